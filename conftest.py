@@ -1,0 +1,110 @@
+"""Fixtures for the tests of every distribution."""
+
+import gc
+import json
+import os
+import signal
+import sys
+import textwrap
+from dataclasses import dataclass
+
+import pytest
+
+from etx import plugins
+from etx.cli import main
+
+# The tests run in two processes, and the tensors are small.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(200_000)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    import torch
+
+    torch.manual_seed(0)
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    def assert_error(self, code, *words):
+        """A short error that has this exit code and holds each of the words."""
+        assert self.code == code, self.err
+        assert "Traceback" not in self.err
+        assert len(self.err.splitlines()) <= 10, self.err
+        assert self.out == ""
+        for word in words:
+            assert word in self.err
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    """Run ``etx`` in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments):
+        capfd.readouterr()
+        handler = signal.getsignal(signal.SIGTERM)
+        with pytest.raises(SystemExit) as exit_:
+            main([str(argument) for argument in arguments])
+        signal.signal(signal.SIGTERM, handler)
+        return Outcome(exit_.value.code, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Put a plugin and its metadata on the import path, as pip would. The source may use ``etx`` and ``hook``."""
+    site, modules = tmp_path / "site", []
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+
+    def forget():
+        plugins.entry_points.cache_clear()
+        plugins.load_plugin.cache_clear()
+
+    def add(prefix, source, distribution=None, api="ETX_API = 1"):
+        distribution = distribution or f"etx-plugin-{prefix}"
+        module = distribution.replace("-", "_")
+        (site / f"{module}.py").write_text(f"import etx\nhook = etx.hookimpl\n{api}\n{textwrap.dedent(source)}")
+        info = site / f"{module}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[etx]\n{prefix} = {module}\n")
+        os.utime(site, ns=(len(modules), len(modules)))  # Finders cache a folder by its time.
+        modules.append(module)
+        forget()
+        return site
+
+    yield add
+    for module in modules:
+        sys.modules.pop(module, None)
+    forget()
+
+
+@pytest.fixture
+def module_of():
+    """``module_of(function, **parts)``: a module in eval mode whose forward is ``function(self, ...)``."""
+    import torch
+
+    def make(forward, **parts):
+        module = type("Net", (torch.nn.Module,), {"forward": forward})()
+        for name, part in parts.items():
+            if type(part) is torch.Tensor:
+                module.register_buffer(name, part)
+            else:
+                setattr(module, name, part)
+        return module.eval()
+
+    return make

@@ -1,0 +1,79 @@
+"""Turn a PyTorch model into a verified ExecuTorch program, for any installed backend.
+
+The names in ``__all__`` and ``etx.testing`` are the public API; other submodules are not. Importing
+this package never imports torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from etx.bridge import from_provider
+from etx.catalog import get_recipe, list_recipes
+from etx.context import Context, run_delegate_passes
+from etx.errors import (
+    EtxError,
+    EtxWarning,
+    ExportError,
+    RunError,
+    UnavailableError,
+    UsageError,
+    VerificationError,
+)
+from etx.hookspecs import hookimpl
+from etx.recipe import AOQuantizationConfig, ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
+from etx.runtime.simulator import simulator
+from etx.specs import Check, Model, Options, PassSpec, RecipeSpec, Runner
+
+if TYPE_CHECKING:
+    from etx.api import export
+    from etx.artifact import ExportResult
+    from etx.runtime.program import Program, load
+
+__all__ = [
+    "AOQuantizationConfig",
+    "Check",
+    "Context",
+    "EtxError",
+    "EtxWarning",
+    "ExportError",
+    "ExportRecipe",
+    "ExportResult",
+    "LoweringRecipe",
+    "Mode",
+    "Model",
+    "Options",
+    "PassSpec",
+    "Program",
+    "QuantizationRecipe",
+    "RecipeSpec",
+    "RunError",
+    "Runner",
+    "UnavailableError",
+    "UsageError",
+    "VerificationError",
+    "export",
+    "from_provider",
+    "get_recipe",
+    "hookimpl",
+    "list_recipes",
+    "load",
+    "run_delegate_passes",
+    "simulator",
+]
+
+_ON_FIRST_USE = {
+    "export": "etx.api",
+    "ExportResult": "etx.artifact",
+    "load": "etx.runtime.program",
+    "Program": "etx.runtime.program",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("etx.testing")
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'etx' has no attribute {name!r}")
+    return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)

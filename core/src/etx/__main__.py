@@ -1,0 +1,3 @@
+from etx.cli import main
+
+main()

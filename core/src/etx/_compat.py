@@ -1,0 +1,206 @@
+"""Every private torch or ExecuTorch name that the core uses. ``test_compat.py`` fails when one moves."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import importlib
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+
+
+def registered_leaves(value: Any) -> list[Any] | None:
+    """The contents of a container class that was registered with torch, such as a key-value cache."""
+    return None if pytree.tree_is_leaf(value) else pytree.tree_leaves(value)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, function, value)
+
+
+def unflatten(leaves: Sequence[Any], spec: Any) -> Any:
+    return pytree.tree_unflatten(leaves, spec)
+
+
+def flat_call_graph(inputs: Sequence[str], outputs: int) -> list[ModuleCallEntry]:
+    """The calling convention of a program that takes and returns plain tuples of tensors."""
+    in_spec = pytree.tree_structure(((0,) * len(inputs), {}))
+    out_spec = pytree.tree_structure((0,) * outputs)
+    return [ModuleCallEntry("", ModuleCallSignature([], [], in_spec, out_spec, list(inputs)))]
+
+
+def unlift(program: ExportedProgram) -> GraphModule:
+    """A module that shares the program's weights and does not check its inputs: the signature does that."""
+    module = program.module(check_guards=False)
+    module.validate_inputs = False  # type: ignore[assignment]
+    return module
+
+
+def schema(node: Node) -> Any:
+    return getattr(node.target, "_schema", None)
+
+
+def fake_mode(program: ExportedProgram) -> contextlib.AbstractContextManager[Any]:
+    values = [node.meta.get("val") for node in program.graph.nodes]
+    return detect_fake_mode([value for value in values if isinstance(value, torch.Tensor)]) or contextlib.nullcontext()
+
+
+def size_expression(size: torch.SymInt) -> Any:
+    return size.node.expr
+
+
+def size_hint(size: torch.SymInt) -> Any:
+    return size.node.hint
+
+
+def guards(size: torch.SymInt) -> list[Any]:
+    """What tracing assumed about sizes, as sympy conditions. ExecuTorch checks none of them."""
+    environment: Any = size.node.shape_env
+    deferred = [item for items in environment.deferred_runtime_asserts.values() for item in items]
+    return [environment.replace(guard.expr) for guard in (*environment.guards, *deferred)]
+
+
+def dim_hint(dim: Any) -> str | None:
+    """``AUTO``, ``DYNAMIC`` or ``STATIC`` for ``Dim.AUTO`` and its like, and None for a named Dim."""
+    return dim.type.name if isinstance(dim, type(torch.export.Dim.AUTO)) else None
+
+
+def is_constraint_error(error: BaseException) -> bool:
+    return "Constraints violated" in str(error) or "ConstraintViolation" in type(error).__name__
+
+
+def scalar_type(code: int) -> torch.dtype:
+    from executorch.exir.scalar_type import ScalarType
+    from executorch.exir.tensor import get_scalar_type
+
+    return get_scalar_type(ScalarType(code))
+
+
+def edge_config(config: Any, check_ir_validity: bool | None) -> Any:
+    """A copy, because lowering writes to the configuration."""
+    from executorch.exir import EdgeCompileConfig
+
+    config = copy.copy(config) if config else EdgeCompileConfig()
+    return config if check_ir_validity is None else dataclasses.replace(config, _check_ir_validity=check_ir_validity)
+
+
+def transform(program: ExportedProgram, executorch_pass: Any) -> ExportedProgram:
+    from executorch.exir.program._program import _transform
+
+    return _transform(program, executorch_pass)
+
+
+def with_program(manager: Any, program: ExportedProgram) -> Any:
+    """A copy of an ``EdgeProgramManager`` of one method, around ``program``. It keeps the ETRecord."""
+    result = copy.copy(manager)
+    result._edge_programs = dict.fromkeys(manager.methods, program)
+    return result
+
+
+def keep_initial_value(placeholder: Node) -> None:
+    """Without this mark, ExecuTorch saves only the shape of a buffer that the program writes to."""
+    placeholder.meta["et_init_buffer"] = True
+
+
+@contextlib.contextmanager
+def rejections(report: Callable[[Node, str], None]) -> Iterator[None]:
+    """Hear why partitioners refuse nodes. They only log it, and debug logging makes some backends dump files."""
+    from executorch.exir.backend.utils import WhyNoPartition, WhyNoPartitionReporter
+
+    def listening(original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def method(self: object, node: Node, reason: str) -> None:
+            report(node, reason)
+            original(self, node, reason)
+
+        return method
+
+    originals = WhyNoPartition.__call__, WhyNoPartitionReporter.report_reject
+    WhyNoPartition.__call__, WhyNoPartitionReporter.report_reject = map(listening, originals)
+    try:
+        yield
+    finally:
+        WhyNoPartition.__call__, WhyNoPartitionReporter.report_reject = originals
+
+
+def read_program(program: bytes) -> Any:
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    return deserialize_pte_binary(program)
+
+
+def functional_variant(namespace: str, name: str, overload: str) -> tuple[Any, list[Any], bool] | None:
+    """The overload that returns what this one writes to ``out``, the arguments to pass, and if it has several."""
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    if packet is None:
+        return None
+    saved = getattr(packet, overload or "default", None) or packet.default
+    arguments = [argument for argument in saved._schema.arguments if not argument.is_out]
+    wanted = [(argument.name, str(argument.type)) for argument in arguments]
+    for candidate in (getattr(packet, other) for other in packet.overloads()):
+        declared = candidate._schema.arguments
+        # The functional form of a factory also takes a type and a device, which ``out`` decides here.
+        kept = [item for item in declared if not item.kwarg_only or item.name in dict(wanted)]
+        if [(item.name, str(item.type)) for item in kept] == wanted and not any(item.is_out for item in declared):
+            return candidate, arguments, len(candidate._schema.returns) > 1
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class SegmentLayout:
+    """Each segment's offset from ``base`` and its size; which hold named data; where constants start in the first."""
+
+    base: int
+    segments: list[tuple[int, int]]
+    named: set[int]
+    constants: list[int]
+
+
+def _tables(program: bytes | bytearray, field: int, kind: str, many: bool = True) -> list[Any]:
+    """The tables in a field of the program, by its number. The generated ``Program`` cannot make nested ones."""
+    package = "executorch.exir._serialize.generated.executorch_flatbuffer"
+    root = importlib.import_module(f"{package}.Program").Program.GetRootAs(program)._tab
+    slot = root.Offset(4 + 2 * field)
+    if not slot:
+        return []
+    places = [root.Vector(slot) + 4 * index for index in range(root.VectorLen(slot))] if many else [root.Pos + slot]
+    tables = [getattr(importlib.import_module(f"{package}.{kind}"), kind)() for _ in places]
+    for table, place in zip(tables, places, strict=True):
+        table.Init(program, root.Indirect(place))
+    return tables
+
+
+def segment_layout(program: bytes) -> SegmentLayout | None:
+    """None unless the program has named data, and constants in its first segment."""
+    from executorch.exir._serialize._program import _get_extended_header
+
+    header, constants = _get_extended_header(program), _tables(program, 5, "SubsegmentOffsets", many=False)
+    segments = [(item.Offset(), item.Size()) for item in _tables(program, 4, "DataSegment")]
+    named = {item.SegmentIndex() for item in _tables(program, 7, "NamedData")}
+    if not (header and constants and named) or constants[0].SegmentIndex() or segments[0][0] or 0 in named:
+        return None
+    offsets = list(map(constants[0].Offsets, range(constants[0].OffsetsLength())))
+    return SegmentLayout(header.segment_base_offset, segments, named, offsets)
+
+
+def move_segments(program: bytearray, offsets: Sequence[int]) -> None:
+    """Write new offsets, and the new length, in place. A flatbuffer does not store an offset of 0, which stays 0."""
+    from executorch.exir._serialize._program import _get_extended_header
+
+    for table, offset in zip((item._tab for item in _tables(program, 4, "DataSegment")), offsets, strict=True):
+        if field := table.Offset(4):
+            struct.pack_into("<Q", program, table.Pos + field, offset)
+    header = _get_extended_header(bytes(program[:64]))
+    header.segment_data_size = len(program) - header.segment_base_offset
+    program[8 : 8 + len(header.to_bytes())] = header.to_bytes()

@@ -1,0 +1,79 @@
+"""``etx.export``: the pipeline as a function call."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from etx.artifact import ExportResult
+from etx.errors import EtxWarning
+from etx.job import Request, plan
+from etx.recipe import ExportRecipe
+
+
+def export(
+    model: Any,
+    example_inputs: Any = None,
+    recipe: str | ExportRecipe | None = None,
+    *,
+    options: Mapping[str, Any] | None = None,
+    calibration: Any = None,
+    evaluation: Any = None,
+    max_samples: int | None = None,
+    model_options: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    passes: Sequence[str] = (),
+    skip_passes: Sequence[str] = (),
+    train: Callable[[Any], object] | None = None,
+    verify: bool = True,
+    min_sqnr: float | None = None,
+    min_agreement: float | None = None,
+) -> ExportResult:
+    """Export ``model`` with ``recipe`` and verify the result. The model is left as it was.
+
+    Args:
+        model: A module, an ``ExportedProgram``, a MODEL string, or a dict of method names to these. With a
+            dict, ``example_inputs``, ``calibration``, ``evaluation`` and ``dynamic_shapes`` are dicts too.
+        example_inputs: A tuple, or a dict of keyword arguments. Each sample has the same form.
+        recipe: A name that ``list_recipes`` gives, an alias, or an ``ExportRecipe``, ours or ExecuTorch's.
+        options: The options of a recipe that is given by name.
+        calibration: Samples for static quantization, as an iterable or a path. They are read once.
+        evaluation: Samples for verification. The default is the first calibration samples, else the example.
+        max_samples: The most samples to read from each of the two.
+        model_options: For the plugin that loads a MODEL string, such as ``{"task": "embedding"}``.
+        dynamic_shapes: As for ``torch.export.export``. Every dynamic axis needs an upper bound.
+        passes: Passes to run besides the recipe's own.
+        skip_passes: Passes of the recipe to leave out.
+        train: For quantization-aware training. It is called with the model to train in place.
+        verify: Whether to run the program and compare it with the model.
+        min_sqnr: The lowest signal-to-noise ratio that passes, in dB.
+        min_agreement: The lowest share of equal top-1 predictions that passes.
+
+    Raises:
+        EtxError: With the cause and a remedy. What is merely suspect is issued as an ``EtxWarning``.
+    """
+    request = Request(
+        model=model,
+        example_inputs=example_inputs,
+        recipe=recipe,
+        options=options or {},
+        calibration=calibration,
+        evaluation=evaluation,
+        max_samples=max_samples,
+        model_options=model_options or {},
+        dynamic_shapes=dynamic_shapes,
+        passes=passes,
+        skip_passes=skip_passes,
+        train=train,
+        verify=verify,
+        min_sqnr=min_sqnr,
+        min_agreement=min_agreement,
+    )
+    job = plan(request)
+    from etx.pipeline.run import run  # After planning, which checks that torch and ExecuTorch go together.
+
+    result = run(job)
+    for message in result.manifest["warnings"]:
+        warnings.warn(message, EtxWarning, stacklevel=2)
+    return result

@@ -1,0 +1,91 @@
+"""The ``etx`` command. Results go to stdout; progress, warnings and errors to stderr."""
+
+from __future__ import annotations
+
+import gc
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+
+import click
+
+from etx import plugins, versions
+from etx.cli import doctor, export, inspect, listings, run
+from etx.errors import EtxError, UsageError, boundary, suggest
+
+
+class _Commands(click.Group):
+    """The core's commands and the plugins'. Plugins are loaded only for a name that the core lacks."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        added = [name for plugin in plugins.all_plugins() for name in plugin.commands]
+        return list(dict.fromkeys([*self.commands, *added]))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name in self.commands:
+            return self.commands[cmd_name]
+        owners = [plugin for plugin in plugins.all_plugins() if cmd_name in plugin.commands]
+        if not owners:
+            raise UsageError(f"There is no command {cmd_name}.", suggest(cmd_name, self.list_commands(ctx)))
+        if len(owners) == 1:
+            return owners[0].commands[cmd_name]
+        clash = f"{' and '.join(plugin.distribution for plugin in owners)} each add the command {cmd_name}."
+
+        def refuse() -> None:
+            raise UsageError(clash, "Uninstall one.")
+
+        settings = {"ignore_unknown_options": True, "allow_extra_args": True}
+        return click.Command(cmd_name, callback=refuse, help=clash, context_settings=settings)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[
+        export.export,
+        run.run,
+        inspect.inspect,
+        listings.recipes,
+        listings.passes,
+        listings.plugins,
+        doctor.doctor,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(versions.installed("etx-core"), prog_name="etx")
+def etx() -> None:
+    """Turn a PyTorch model into a verified ExecuTorch program.
+
+    Try: etx recipes, then etx export demo:digits -r RECIPE -o digits.pte
+    """
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
+    gc.set_threshold(200_000)  # Importing torch and ExecuTorch makes millions of objects, and no garbage.
+    try:
+        with boundary("Unexpected error", "Run with --debug for the traceback, and report it."):
+            code = _dispatch(arguments)
+    except EtxError as error:
+        if "--debug" in arguments:
+            traceback.print_exception(error)
+        click.echo(f"error: {error}", err=True)
+        code = error.exit_code
+    except KeyboardInterrupt:
+        click.echo("Interrupted.", err=True)
+        code = 130
+    sys.exit(code)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    try:
+        code = etx.main(arguments, prog_name="etx", standalone_mode=False)
+    except click.Abort:
+        raise KeyboardInterrupt from None
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except SystemExit as error:  # A plugin's command, or click on a closed pipe.
+        code = error.code
+    return code if isinstance(code, int) else 0

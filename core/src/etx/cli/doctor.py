@@ -1,0 +1,58 @@
+"""``etx doctor``."""
+
+from __future__ import annotations
+
+import dataclasses
+import subprocess
+import sys
+
+import click
+
+from etx import catalog, plugins, versions
+from etx.cli import output
+from etx.errors import UnavailableError
+from etx.specs import Check
+
+_LOAD_RUNTIME = (
+    "from executorch.runtime import Runtime; print(*Runtime.get().backend_registry.registered_backend_names)"
+)
+
+
+@click.command()
+@output.json_flag
+@click.pass_context
+def doctor(context: click.Context, as_json: bool) -> None:
+    """Check that the libraries go together, and what each recipe needs on this machine.
+
+    The exit code is 4 if no export can work. A recipe that is unavailable does not change it.
+    """
+    essential = versions.checks()
+    if all(check.ok for check in essential):
+        essential.append(_runtime())
+    checks = list(essential)
+    for plugin in plugins.all_plugins():
+        detail = plugin.problem or f"{plugin.distribution} {plugin.version}"
+        checks.append(
+            Check(f"plugin {plugin.name}", not plugin.problem, detail, f"Repair or uninstall {plugin.distribution}.")
+        )
+    checks += dict.fromkeys(check for entry in catalog.all_recipes() for check in entry.checks())
+    checks = [dataclasses.replace(check, remedy="") if check.ok else check for check in checks]
+    if as_json:
+        output.print_json([dataclasses.asdict(check) for check in checks])
+    else:
+        rows = []
+        for check in checks:
+            rows.append(("ok" if check.ok else "PROBLEM", check.name, check.detail))
+            rows += [("", "", line) for line in check.remedy.splitlines()]
+        output.print_rows(rows)
+    if not all(check.ok for check in essential):
+        context.exit(UnavailableError.exit_code)
+
+
+def _runtime() -> Check:
+    """In a child, because a native module that does not fit can abort the process."""
+    done = subprocess.run([sys.executable, "-P", "-c", _LOAD_RUNTIME], capture_output=True, text=True, check=False)
+    if done.returncode == 0:
+        return Check("runtime", True, f"loads, with the backends {', '.join(done.stdout.split()) or '(none)'}")
+    last = done.stderr.strip().splitlines()[-1:] or [f"exit code {done.returncode}"]
+    return Check("runtime", False, last[0][:300], "Reinstall executorch and torch together, in a fresh environment.")

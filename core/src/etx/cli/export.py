@@ -1,0 +1,99 @@
+"""``etx export``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from etx import artifact, manifest
+from etx.cli import flags, output, progress, summary
+from etx.errors import EtxError, UsageError
+from etx.job import Request, plan
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command()
+@click.argument("model")
+@click.option("-r", "--recipe", required=True, metavar="RECIPE", help="A name from `etx recipes`.")
+@click.option(
+    "-o", "--output", "path", required=True, type=_PATH, metavar="OUT.pte", help="Where to write the program."
+)
+@click.option("-O", "--option", "options", multiple=True, metavar="KEY=VALUE", help="An option of the recipe.")
+@click.option(
+    "-M", "--model-option", "model_options", multiple=True, metavar="KEY=VALUE", help="An option of the scheme."
+)
+@click.option("--input", "inputs", multiple=True, metavar="[NAME=]1x3x224x224[:int64]", help="The shape of an input.")
+@click.option("--calibrate", "calibration", type=_PATH, help="Samples for static quantization.")
+@click.option("--eval", "evaluation", type=_PATH, help="Samples for verification.")
+@click.option("--max-samples", type=int, metavar="N", help="The most samples to read; for a hub model, 200.")
+@click.option("--dynamic", multiple=True, metavar="NAME:AXIS=MIN..MAX", help="An axis whose size varies.")
+@click.option("--pass", "passes", multiple=True, metavar="PASS", help="Also run this pass.")
+@click.option("--skip-pass", "skip_passes", multiple=True, metavar="PASS", help="Leave out this pass of the recipe.")
+@click.option("--train", metavar="FILE.py:FUNCTION", help="The function that trains the model, with -O qat=true.")
+@click.option("--min-sqnr", type=float, metavar="DB", help="Fail under this signal-to-noise ratio.")
+@click.option("--min-agreement", type=float, metavar="SHARE", help="Fail under this top-1 agreement, from 0 to 1.")
+@click.option("--no-verify", is_flag=True, help="Do not run the program.")
+@click.option("--no-cache", is_flag=True, help="Do not reuse an earlier export.")
+@click.option("--debug", is_flag=True, help="Show tracebacks and logs; keep each stage's graph in OUT.pte.debug/.")
+@output.json_flag
+def export(
+    path: Path,
+    options: tuple[str, ...],
+    model_options: tuple[str, ...],
+    inputs: tuple[str, ...],
+    dynamic: tuple[str, ...],
+    no_verify: bool,
+    no_cache: bool,
+    as_json: bool,
+    **fields: Any,
+) -> None:
+    """Export MODEL to a verified program, with its manifest beside it.
+
+    MODEL is demo:digits, file.py:factory, package.module:factory, model.pt2, or a plugin's scheme. A factory
+    returns a module, or (module, example_inputs). Samples are a .npz, .npy, .safetensors or .pt file, or a
+    folder of them. A plugin may read other kinds, such as images and text.
+    """
+    request = Request(
+        options=flags.options(options),
+        model_options=flags.options(model_options, "-M"),
+        input_shapes=flags.input_shapes(inputs),
+        dynamic_axes=flags.dynamic_axes(dynamic),
+        verify=not no_verify,
+        **fields,
+    )
+    _check_paths(request, path)
+    job = None
+    try:
+        with progress.working(request.debug) as report:
+            report("Loading the recipe")
+            job = plan(request)
+            job.progress = report
+            from etx.pipeline.run import run
+
+            result = run(job)
+            result.save(path)
+    except EtxError:
+        if job and job.debug_files:
+            click.echo(f"The graphs so far are in {artifact.write_debug_folder(path, job.debug_files)}", err=True)
+        raise
+    finally:
+        for message in job.context.warnings if job else ():
+            output.warn(message)
+    if as_json:
+        output.print_json(result.manifest | {"cached": False})
+    else:
+        summary.print_summary(path, result.manifest)
+
+
+def _check_paths(request: Request, path: Path) -> None:
+    for samples in (request.calibration, request.evaluation):
+        if samples is not None and not samples.exists():
+            raise UsageError(f"The samples {samples} do not exist.", "Check the path.")
+    artifact.check_writable(path)
+    artifact.check_writable(manifest.path_for(path))
+    sources = (request.model, request.model.rpartition(":")[0], request.calibration, request.evaluation)
+    if any(source and Path(source).resolve() == path.resolve() for source in sources):
+        raise UsageError(f"{path} is an input of this export.", "Write the program to another file.")

@@ -1,0 +1,55 @@
+"""``etx inspect``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from etx import manifest as manifests
+from etx.cli import output, summary
+from etx.errors import UsageError
+
+
+@click.command()
+@click.argument("path", metavar="OUT.pte", type=click.Path(path_type=Path))
+@output.json_flag
+def inspect(path: Path, as_json: bool) -> None:
+    """Check a program against its manifest, and show what the manifest says."""
+    _, manifest = manifests.read_artifact(path)
+    if manifest is None:
+        raise UsageError(f"{path} has no manifest: {manifests.path_for(path)} is missing.", "Keep the two together.")
+    if as_json:
+        output.print_json(manifest)
+        return
+    summary.print_summary(path, manifest)
+    for name, method in manifest["methods"].items():
+        click.echo(f"\nMethod {name}")
+        rows = [(key[:-1], item["name"], _tensor(item)) for key in ("inputs", "outputs") for item in method[key]]
+        output.print_rows(rows, indent="  ")
+    if fallback := manifest["delegation"]["fallback"]:
+        click.echo("\nOn the CPU")
+        rows = [(f"{item['count']} x {item['op']}", _modules(item["modules"]), item["reason"]) for item in fallback]
+        output.print_rows(rows, indent="  ")
+    click.echo()
+    details = {
+        "options": [f"{key}={value}" for key, value in manifest["options"].items()],
+        "passes": manifest["passes"],
+        "backends": manifest["backends"],
+        "kernels": manifest["operators"],
+        "versions": [f"{name} {version}" for name, version in manifest["versions"].items()],
+    }
+    output.print_rows([(key, ", ".join(items) or "none") for key, items in details.items()])
+    for message in manifest["warnings"]:
+        click.echo(f"warning: {message}")
+
+
+def _tensor(item: Mapping[str, Any]) -> str:
+    sizes = [f"{size['min']}..{size['max']}" if isinstance(size, dict) else str(size or "?") for size in item["shape"]]
+    return f"{item['dtype']} [{', '.join(sizes)}]"
+
+
+def _modules(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "") if names else ""

@@ -1,0 +1,118 @@
+"""``etx recipes``, ``etx passes`` and ``etx plugins``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from etx import catalog
+from etx.cli import output
+from etx.options import describe_options
+from etx.plugins import all_plugins
+
+
+@click.command()
+@click.argument("name", required=False)
+@output.json_flag
+def recipes(name: str | None, as_json: bool) -> None:
+    """List the installed recipes, or show the options and passes of one."""
+    listed = [_recipe(entry) for entry in ([catalog.find_recipe(name)] if name else catalog.all_recipes())]
+    if not name:
+        _mention_broken_plugins()
+    if as_json:
+        output.print_json(listed)
+    elif name:
+        _print_recipe(listed[0])
+    elif listed:
+        output.print_rows(
+            [(item["name"], item["summary"] + ("" if item["available"] else " (unavailable)")) for item in listed]
+        )
+    else:
+        click.echo(
+            "No recipes are installed. Install a backend's plugin, a distribution named etx-plugin-NAME.", err=True
+        )
+
+
+def _recipe(entry: catalog.RecipeEntry) -> dict[str, Any]:
+    missing = [check for check in entry.checks() if not check.ok]
+    return {
+        "name": entry.name,
+        "summary": entry.spec.summary,
+        "available": not missing,
+        "missing": [{"name": check.name, "detail": check.detail, "remedy": check.remedy} for check in missing],
+        "options": describe_options(entry.spec.options),
+        "passes": list(entry.spec.passes),
+        "aliases": list(entry.spec.aliases),
+        "distribution": entry.plugin.distribution,
+    }
+
+
+def _print_recipe(item: dict[str, Any]) -> None:
+    click.echo(f"{item['name']}: {item['summary']}")
+    rows = [("passes", ", ".join(item["passes"]) or "none"), ("aliases", ", ".join(item["aliases"]) or "none")]
+    rows += [("unavailable", f"{check['name']}: {check['detail']} {check['remedy']}") for check in item["missing"]]
+    output.print_rows(rows, indent="  ")
+    click.echo("Options (-O key=value)" if item["options"] else "It takes no options.")
+    for option in item["options"]:
+        default = "required" if option["required"] else f"default {option['default']}"
+        click.echo(f"  {option['name']} ({option['type']}; {default})\n      {option['description']}".rstrip())
+
+
+@click.command()
+@output.json_flag
+def passes(as_json: bool) -> None:
+    """List the installed passes."""
+    listed = [
+        {
+            "name": entry.name,
+            "stage": entry.spec.stage,
+            "summary": entry.spec.summary,
+            "before": list(entry.spec.before),
+            "after": list(entry.spec.after),
+        }
+        for entry in catalog.all_passes()
+    ]
+    _mention_broken_plugins()
+    if as_json:
+        output.print_json(listed)
+    else:
+        output.print_rows([(str(item["name"]), str(item["stage"]), str(item["summary"])) for item in listed])
+
+
+@click.command()
+@output.json_flag
+def plugins(as_json: bool) -> None:
+    """List the installed plugins, and why any was set aside."""
+    listed: list[dict[str, Any]] = [
+        {
+            "name": plugin.name,
+            "distribution": plugin.distribution,
+            "version": plugin.version,
+            "status": "set aside" if plugin.problem else "ok",
+            "reason": plugin.problem,
+            "recipes": [f"{plugin.name}/{name}" for name in plugin.recipes],
+            "passes": [f"{plugin.name}/{name}" for name in plugin.passes],
+            "schemes": list(plugin.schemes),
+            "commands": list(plugin.commands),
+        }
+        for plugin in all_plugins()
+    ]
+    if as_json:
+        output.print_json(listed)
+        return
+    rows = []
+    for item in listed:
+        offers = ", ".join(
+            f"{key}: {len(item[key])}" for key in ("recipes", "passes", "schemes", "commands") if item[key]
+        )
+        rows.append(
+            (item["name"], f"{item['distribution']} {item['version']}", item["status"], item["reason"] or offers)
+        )
+    output.print_rows(rows)
+
+
+def _mention_broken_plugins() -> None:
+    for plugin in all_plugins():
+        if plugin.problem:
+            output.warn(f"The plugin {plugin.name} was set aside: {plugin.problem}")

@@ -1,0 +1,54 @@
+"""``etx run``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from etx import artifact, catalog, versions
+from etx import manifest as manifests
+from etx.cli import output, progress
+from etx.errors import UsageError
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command()
+@click.argument("path", metavar="OUT.pte", type=_PATH)
+@click.option("--inputs", required=True, type=_PATH, metavar="IN.npz", help="Arrays by input name: one call or many.")
+@click.option(
+    "-o", "--output", "destination", required=True, type=_PATH, metavar="OUT.npz", help="Where to write the outputs."
+)
+@click.option("--method", metavar="NAME", help="The method to run, if the program has several.")
+@click.option("--debug", is_flag=True, help="Show tracebacks.")
+@output.json_flag
+def run(path: Path, inputs: Path, destination: Path, method: str | None, debug: bool, as_json: bool) -> None:
+    """Run a program on this machine, and save its outputs by name."""
+    program, manifest = manifests.read_artifact(path)
+    if not inputs.is_file():
+        raise UsageError(f"The file {inputs} does not exist.", "Check the path.")
+    if destination.resolve() in (path.resolve(), inputs.resolve(), manifests.path_for(path).resolve()):
+        raise UsageError(f"{destination} is an input of this run.", "Write the outputs to another file.")
+    artifact.check_writable(destination)
+    catalog.require("ExecuTorch", versions.checks())
+    warnings = [] if manifest else [manifests.missing(path)]
+    try:
+        with progress.working(debug) as report:
+            report("Running")
+            from etx.runtime.files import run_on_file, to_npz
+
+            arrays = run_on_file(program, manifest, method, inputs, warnings.append)
+            artifact.write_files({destination: to_npz(arrays)})
+    finally:
+        for message in dict.fromkeys(warnings):
+            output.warn(message)
+    if as_json:
+        output.print_json(
+            [{"name": name, "dtype": str(array.dtype), "shape": array.shape} for name, array in arrays.items()]
+        )
+    else:
+        click.echo(
+            f"{destination}: "
+            + ", ".join(f"{name} {array.dtype} {list(array.shape)}" for name, array in arrays.items())
+        )

@@ -1,0 +1,62 @@
+"""A manifest in a few lines."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from etx.cli import output
+
+
+def print_summary(path: Path, manifest: Mapping[str, Any]) -> None:
+    click.echo(f"{path}: {output.size(manifest['bytes'])}, {manifest['recipe']}")
+    rows = [_verification(manifest["verification"]), ("delegation", _delegation(manifest["delegation"]))]
+    quantization = manifest["quantization"]
+    if quantization["weight_share"]:
+        how = {
+            "samples": f", calibrated on {_count(quantization['calibration_samples'], 'sample')}",
+            "built-in": ", calibrated on built-in samples",
+            "example": ", calibrated on the example alone",
+            "training": ", trained",
+        }.get(quantization["calibration"], "")
+        rows.append(("quantized", f"{quantization['weight_share']:.0%} of the weights{how}"))
+    if estimates := manifest.get("estimates"):
+        rows.append(("estimated", ", ".join(_estimate(key, value) for key, value in estimates.items())))
+    checked = manifest["verification"]
+    if figures := checked.get("figures"):
+        rows.append(("measured", ", ".join(f"{key} {value}" for key, value in figures.items())))
+    notes = [checked["note"]] if checked["status"] == "passed" and checked["note"] else []
+    output.print_rows([*rows, *(("note", note) for note in (*notes, *manifest["notes"]))], indent="  ")
+
+
+def _verification(section: Mapping[str, Any]) -> tuple[str, str]:
+    if section["status"] != "passed":
+        return "verification", f"{section['status']}. {section['note']}"
+    figures = []
+    if section["sqnr_db"] is not None:
+        figures += [f"SQNR {section['sqnr_db']:.1f} dB", f"largest error {section['max_abs_error']:.3g}"]
+    if section["top1_agreement"] is not None:
+        figures.append(f"top-1 agreement {section['top1_agreement']:.1%}")
+    data = "the example" if section["data"] == "example" else _count(section["samples"], f"{section['data']} sample")
+    return "verification", f"passed on {data} ({section['runner']}): {', '.join(figures)}"
+
+
+def _delegation(section: Mapping[str, Any]) -> str:
+    left = sum(entry["count"] for entry in section["fallback"])
+    text = f"{section['delegated_ops']} of {section['delegated_ops'] + left} operators in "
+    text += _count(section["partitions"], "partition")
+    names = [entry["op"].split(".")[1] for entry in section["fallback"]]
+    return f"{text}; on the CPU: {', '.join(names[:4])}{', ...' if len(names) > 4 else ''}" if left else text
+
+
+def _estimate(key: str, value: Any) -> str:
+    if not isinstance(value, int | float):
+        return f"{key} {value}"
+    return f"{output.size(value)} {key.removesuffix('_bytes')}" if key.endswith("_bytes") else f"{value:,} {key}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,143 @@
+"""Turn what the user gave as samples into a stream of checked inputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from etx import plugins
+from etx.context import Context
+from etx.data import arrays, layout
+from etx.errors import UsageError, boundary
+from etx.signature import Axis, Signature, TensorSpec, resized
+from etx.specs import Model
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The flat inputs of one call, and how an error should refer to them."""
+
+    label: str
+    tensors: list[torch.Tensor]
+
+
+def split_call(value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """An example or sample as positional and keyword arguments."""
+    if isinstance(value, Mapping):
+        return (), dict(value)
+    return (tuple(value), {}) if isinstance(value, tuple | list) else ((value,), {})
+
+
+def check_source(role: str, source: Any) -> None:
+    """Refuse what cannot be samples, before any slow step."""
+    if isinstance(source, str | os.PathLike):
+        if not Path(source).exists():
+            raise UsageError(f"The {role} samples {source} do not exist.", "Check the path.")
+    elif isinstance(source, Mapping | torch.Tensor | np.ndarray) or not hasattr(source, "__iter__"):
+        if source is not None and not isinstance(source, torch.utils.data.Dataset):
+            raise UsageError(
+                f"The {role} samples are a {type(source).__name__}.",
+                "Give a path, or an iterable in which each sample is a tuple or a dict of keyword arguments.",
+            )
+
+
+def stream(role: str, source: Any, signature: Signature, model: Model, context: Context) -> Iterator[Sample]:
+    """The samples of ``source``, one at a time. There is at least one, and each fits ``signature``."""
+    found = False
+    is_path = isinstance(source, str | os.PathLike)
+    for label, tensors in (
+        _from_path(Path(source), signature, model, context) if is_path else _bound(role, source, signature)
+    ):
+        found = True
+        label = f"{role} {label}"
+        try:
+            converted = [_converted(tensor, spec) for tensor, spec in zip(tensors, signature.inputs, strict=True)]
+            sample = Sample(label, signature.check(converted))
+        except UsageError as error:
+            raise UsageError(f"In {label}: {error.cause}", error.remedy) from None
+        yield sample
+    if not found:
+        names = ", ".join(spec.name for spec in signature.inputs)
+        where = f" in {source}" if is_path else ""
+        raise UsageError(f"The {role} data{where} is empty: it has no sample of input {names}.", "Give at least one.")
+
+
+def _converted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    """Another width of the same kind of number is converted: NumPy's default is float64.
+
+    Integers are not turned into floats, because those are usually pixels that were never normalized.
+    """
+    wanted = getattr(torch, spec.dtype)
+    if tensor.dtype == wanted or tensor.is_floating_point() != wanted.is_floating_point:
+        return tensor
+    converted = tensor.to(wanted)
+    return converted if wanted.is_floating_point or torch.equal(converted.to(tensor.dtype), tensor) else tensor
+
+
+def _bound(role: str, source: Iterable[Any], signature: Signature) -> Iterator[tuple[str, list[torch.Tensor]]]:
+    with boundary(f"The {role} samples could not be read", "Correct the code that yields them.", UsageError):
+        for index, value in enumerate(source):
+            try:
+                tensors = signature.bind(*split_call(value))
+            except UsageError as error:
+                raise UsageError(f"In {role} sample {index}: {error.cause}", error.remedy) from None
+            yield f"sample {index}", tensors
+
+
+def _from_path(
+    path: Path, signature: Signature, model: Model, context: Context
+) -> Iterator[tuple[str, list[torch.Tensor]]]:
+    files = [path] if not path.is_dir() else _visible_files(path)
+    readable = [file for file in files if file.suffix.lower() in arrays.SUFFIXES]
+    # A stray array among many photographs does not make a folder of arrays.
+    if len(readable) * 2 < len(files) and (claimed := _from_plugin(path, model, signature, context)) is not None:
+        yield from _bound(str(path), claimed, signature)
+        return
+    if files and not readable:
+        raise UsageError(
+            f"Nothing that is installed can read samples from {path} for this model.",
+            f"Give a {', '.join(arrays.SUFFIXES)} file, or a folder of them. Images, text and audio need a model whose "
+            "preprocessing is known, as with etx-plugin-hub.",
+        )
+    if others := [file.name for file in files if file.suffix.lower() not in arrays.SUFFIXES]:
+        context.warn(f"{len(others)} files in {path.name} are not arrays and were left out, such as {others[0]}.")
+    for file in readable:
+        groups = (
+            layout.plan(file, group, signature.inputs, context.warn, batch=1) for group in arrays.open_arrays(file)
+        )
+        for index, tensors in enumerate(sample for group in groups for sample in group.samples()):
+            filled = [_filled(tensor, spec) for tensor, spec in zip(tensors, signature.inputs, strict=True)]
+            yield f"sample {index} of {file}", filled
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    hidden = lambda file: any(part.startswith(".") for part in file.relative_to(folder).parts)  # noqa: E731
+    return sorted(file for file in folder.rglob("*") if file.is_file() and not hidden(file))
+
+
+def _filled(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    """A short last batch is filled by repeating its rows, so that none is dropped."""
+    if spec.fits(tensor.shape):
+        return tensor
+    first = spec.shape[0]
+    rows = next(size for size in first.sizes if size >= len(tensor)) if isinstance(first, Axis) else first
+    return resized(tensor, (rows or 1, *tensor.shape[1:]))
+
+
+def described(signature: Signature) -> list[dict[str, Any]]:
+    return [spec.to_json() for spec in signature.inputs]
+
+
+def _from_plugin(path: Path, model: Model, signature: Signature, context: Context) -> Iterable[Any] | None:
+    arguments = {"path": path, "model": model, "inputs": described(signature), "context": context}
+    offers = {plugin.name: plugin.call("load_samples", UsageError, **arguments) for plugin in plugins.all_plugins()}
+    claims = {name: samples for name, samples in offers.items() if samples is not None}
+    if len(claims) > 1:
+        raise UsageError(f"The plugins {' and '.join(claims)} each read {path}.", "Uninstall one, or give arrays.")
+    return next(iter(claims.values()), None)

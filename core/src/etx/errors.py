@@ -1,0 +1,113 @@
+"""The errors of etx: each has a cause, a remedy and an exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+
+class EtxError(Exception):
+    """Base of every error that etx raises. Its text is the cause, then the remedy."""
+
+    exit_code = 1
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.remedy}" if self.remedy else self.cause
+
+
+class ExportError(EtxError):
+    """The model could not be captured, quantized, lowered or saved."""
+
+
+class RunError(EtxError):
+    """A program could not be loaded or run."""
+
+
+class UsageError(EtxError):
+    """A name, option, file or input is wrong."""
+
+    exit_code = 2
+
+
+class VerificationError(EtxError):
+    """The program does not match the model, or misses a budget."""
+
+    exit_code = 3
+
+
+class UnavailableError(EtxError):
+    """The recipe needs something that this machine lacks."""
+
+    exit_code = 4
+
+
+class EtxWarning(UserWarning):
+    """The work was done, but something about it needs the user's attention."""
+
+
+def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
+    """A remedy for a misspelled name: the nearest one, else ``otherwise``, else all of them."""
+    choices = {choice.lower(): choice for choice in known}
+    if nearest := difflib.get_close_matches(name.lower(), choices, n=1):
+        return f"Did you mean {choices[nearest[0]]}?"
+    return otherwise or f"Choose from: {', '.join(choices.values()) or '(none)'}."
+
+
+def chain(error: BaseException) -> list[BaseException]:
+    """``error`` and its explicit causes, outermost first."""
+    links = [error]
+    while links[-1].__cause__ is not None and links[-1].__cause__ not in links:
+        links.append(links[-1].__cause__)
+    return links
+
+
+def describe(error: BaseException) -> str:
+    """A foreign exception in one line, with the user's file and line where the traceback has them."""
+    # ExecuTorch's pass managers wrap the real error in a bare Exception.
+    real = next((link for link in chain(error) if type(link) is not Exception), error)
+    if isinstance(real, SyntaxError) and real.filename:
+        return f"{type(real).__name__}: {real.msg} ({real.filename}, line {real.lineno})"
+    first = next((line.strip() for line in str(real).splitlines() if line.strip()), "")
+    first = re.sub(r"\s+", " ", first)
+    text = f"{type(real).__name__}: {first[:300]}" if first else type(real).__name__
+    frames = [
+        frame
+        for link in chain(error)
+        for frame in traceback.extract_tb(link.__traceback__)
+        if _is_user_code(frame.filename)
+    ]
+    return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else text
+
+
+def _is_user_code(filename: str) -> bool:
+    path = Path(filename)
+    if filename.startswith("<") or not path.is_file() or path.is_relative_to(Path(__file__).parent):
+        return False
+    if "site-packages" in path.parts or "dist-packages" in path.parts:
+        # The frameworks only pass errors on. Any other installed package may hold the user's model.
+        return not {"torch", "torchao", "executorch", "pluggy", "numpy", "sympy"} & set(path.parts)
+    return not path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+@contextlib.contextmanager
+def boundary(what: str, remedy: str = "", kind: type[EtxError] = ExportError) -> Iterator[None]:
+    """Turn whatever foreign code raises (the user's, a plugin's, a library's) into a short ``kind``."""
+    try:
+        yield
+    except EtxError:
+        raise
+    except (Exception, SystemExit) as error:
+        ours = next((link for link in chain(error) if isinstance(link, EtxError)), None)
+        if ours is not None:
+            raise ours from ours.__cause__
+        raise kind(f"{what}: {describe(error)}", remedy) from error

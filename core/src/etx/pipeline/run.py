@@ -1,0 +1,31 @@
+"""The whole pipeline, in one function."""
+
+from __future__ import annotations
+
+import contextlib
+
+from etx.artifact import ExportResult
+from etx.job import Job
+from etx.pipeline import passes, report
+from etx.pipeline.capture import capture
+from etx.pipeline.environment import exporting
+from etx.pipeline.load import load
+from etx.pipeline.lower import lower
+from etx.pipeline.quantize import quantize
+from etx.pipeline.serialize import serialize
+from etx.runtime.child import Child
+from etx.verification.verify import verify
+
+
+def run(job: Job) -> ExportResult:
+    with exporting(job), Child() if job.request.verify else contextlib.nullcontext() as child:
+        methods = capture(job, load(job))
+        for method in methods:
+            passes.run_stage(job, method, "aten")
+            quantize(job, method)
+        quantization = report.quantization(job, methods)
+        lowered = lower(job, methods)
+        program = serialize(job, lowered)
+        verification = verify(job, methods, program, child)
+        manifest = report.manifest(job, methods, program, quantization, verification)
+    return ExportResult(program.buffer, manifest, job.debug_files)

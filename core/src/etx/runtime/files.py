@@ -1,0 +1,61 @@
+"""Run a saved program on a file of inputs, in a child process."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from etx.data import arrays, layout
+from etx.errors import UsageError
+from etx.runtime import host
+from etx.runtime.child import Child
+from etx.runtime.program import choose_method, runner_for, signatures_of
+from etx.signature import Signature
+
+
+def run_on_file(
+    program: bytes, manifest: Mapping[str, Any] | None, method: str | None, path: Path, warn: Callable[[str], None]
+) -> dict[str, np.ndarray]:
+    """The outputs by name: stacked if the inputs were stacked, and joined if they were joined."""
+    if path.suffix.lower() not in arrays.SUFFIXES:
+        raise UsageError(f"{path} is not a file of arrays.", f"Give one of: {', '.join(arrays.SUFFIXES)}.")
+    groups = arrays.open_arrays(path)
+    if len(groups) != 1:
+        raise UsageError(f"{path} holds a list of {len(groups)} samples.", "Stack them into one array for each input.")
+    with Child() as child:
+        signatures = signatures_of(manifest) if manifest else child.call(host.read_signatures, program)
+        name = choose_method(signatures, method)
+        signature: Signature = signatures[name]
+        named = groups[0]
+        if manifest is None and not any(spec.name in named for spec in signature.inputs):
+            named = dict(enumerate(named.values()))  # The program has no names, so the file's order decides.
+        plan = layout.plan(path, named, signature.inputs, warn)
+        run = child.load(runner_for(manifest), program, name)
+        results = [signature.run(run, signature.check(sample)) for sample in plan.samples()]
+
+    outputs = {}
+    for spec, column in zip(signature.outputs, zip(*results, strict=True), strict=True):
+        parts = [torch.as_tensor(part) for part in column]
+        if "stacked" in plan.hows or (len(parts) > 1 and not parts[0].dim()):
+            parts = [part[None] for part in parts]
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise UsageError(f"The output {spec.name} has a different shape for each sample.", "Run one at a time.")
+        whole = torch.cat(parts) if len(parts) > 1 else parts[0]
+        outputs[spec.name] = (whole.float() if whole.dtype == torch.bfloat16 else whole).numpy()
+    return outputs
+
+
+def to_npz(outputs: Mapping[str, np.ndarray]) -> bytes:
+    """As ``numpy.savez``, which cannot take an array that is named ``file``."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)
+    return content.getvalue()

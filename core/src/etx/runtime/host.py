@@ -1,0 +1,123 @@
+"""The runner for the ExecuTorch runtime that pip installed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from etx import _compat
+from etx.errors import RunError, UnavailableError
+from etx.signature import Axis, Parameter, Signature, TensorSpec, dtype_name
+from etx.specs import Runner
+
+# From ExecuTorch's runtime/core/error.h.
+_CODES = {
+    0x01: "an internal error, in the runtime or a backend",
+    0x02: "the runtime is in the wrong state",
+    0x10: "an operation is not supported, such as resizing a tensor past its bound",
+    0x11: "an operation is not implemented",
+    0x12: "an operator refused its arguments, such as an index out of range or an unsupported type",
+    0x13: "a value has the wrong type",
+    0x14: "a kernel is missing from this runtime",
+    0x20: "a backend or resource was not found",
+    0x21: "memory could not be allocated",
+    0x22: "the program's data could not be read",
+    0x23: "the program is invalid or damaged",
+    0x24: "the program's external data is invalid",
+    0x25: "the runtime ran out of resources",
+    0x30: "a backend is not compatible with this program",
+    0x31: "a backend could not allocate memory",
+    0x32: "a backend's handle is invalid",
+}
+
+
+def runner(backends: Sequence[str] = (), operators: Sequence[str] = ()) -> Runner:
+    """The host runner, for a program known to need ``backends`` and ``operators``."""
+    return Runner("executorch", functools.partial(HostMethod, backends=backends, operators=operators))
+
+
+def _runtime() -> Any:
+    from executorch.runtime import Runtime
+
+    # Quantize operators outside a delegate need these kernels, which register only once the runtime is loaded.
+    importlib.import_module("executorch.kernels.quantized")
+    return Runtime.get()
+
+
+def _open(program: bytes) -> Any:
+    from executorch.runtime import Verification
+
+    with _in_words("The program could not be loaded"):
+        return _runtime().load_program(program, verification=Verification.InternalConsistency)
+
+
+class HostMethod:
+    """One loaded method."""
+
+    def __init__(self, program: bytes, name: str, backends: Sequence[str] = (), operators: Sequence[str] = ()) -> None:
+        runtime = _runtime()
+        if absent := sorted(set(backends) - set(runtime.backend_registry.registered_backend_names)):
+            raise UnavailableError(
+                f"This machine's ExecuTorch runtime has no {' or '.join(absent)}.",
+                "Run the program on a device whose runtime has that backend.",
+            )
+        if missing := sorted(set(operators) - set(runtime.operator_registry.operator_names)):
+            raise RunError(f"ExecuTorch has no kernel for {', '.join(missing)}.", "Run it on a runtime that links one.")
+        # A method keeps neither its program nor the bytes alive. Methods of one loaded program also share
+        # their memory, and so overwrite each other's state: each gets a program of its own.
+        self._bytes = program
+        self._program = _open(program)
+        with _in_words(f"The method {name} could not be loaded"):
+            self._method = self._program.load_method(name)
+
+    def __call__(self, inputs: list[torch.Tensor]) -> Sequence[Any]:
+        with _in_words("The program failed"):
+            return list(self._method.execute(inputs))
+
+
+def read_signatures(program: bytes) -> dict[str, Signature]:
+    """What a program with no manifest says about itself: no names, and only upper bounds on sizes."""
+    loaded = _open(program)
+    signatures = {}
+    for name in sorted(loaded.method_names):
+        with _in_words(f"The inputs of {name} could not be read"):
+            meta = loaded.metadata(name)
+            tensors = [meta.input_tensor_meta(index) for index in range(meta.num_inputs())]
+        inputs = tuple(
+            TensorSpec(
+                f"input_{index}",
+                dtype_name(_compat.scalar_type(tensor.dtype())),
+                tuple(
+                    Axis(f"{index}:{axis}", 1, size) if size > 1 else size for axis, size in enumerate(tensor.sizes())
+                ),
+            )
+            for index, tensor in enumerate(tensors)
+        )
+        count = meta.num_outputs()
+        signatures[name] = Signature(
+            inputs,
+            tuple(TensorSpec("output" if count == 1 else f"output_{index}", "", ()) for index in range(count)),
+            tuple(Parameter(spec.name, index, {"tensor": index}) for index, spec in enumerate(inputs)),
+            {"tensor": 0} if count == 1 else {"tuple": [{"tensor": index} for index in range(count)]},
+        )
+    return signatures
+
+
+@contextlib.contextmanager
+def _in_words(what: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Some bindings print the code in decimal after "0x:".
+        found = re.search(r"0x(:?)([0-9a-fA-F]+)", str(error))
+        code = int(found[2], 10 if found[1] and found[2].isdigit() else 16) if found else None
+        reason = f"{_CODES[code]} (ExecuTorch error {code:#x})" if code in _CODES else str(error).splitlines()[0]
+        raise RunError(
+            f"{what}: {reason}.", "Check the inputs and the file, or export again with another recipe."
+        ) from error

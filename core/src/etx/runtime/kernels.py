@@ -1,0 +1,82 @@
+"""PyTorch's stand-ins for the CPU kernels of a saved program."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from executorch.exir.scalar_type import ScalarType
+from executorch.exir.tensor import get_scalar_type
+from executorch.runtime import Runtime
+
+from etx import _compat
+from etx.errors import RunError, UnavailableError
+
+# The runtime's own operators, with how many arguments each reads.
+_PRIMITIVES: dict[str, tuple[int, Callable[..., Any]]] = {
+    "executorch_prim::et_view": (2, torch.reshape),
+    "aten::sym_size": (2, torch.Tensor.size),
+    "aten::_local_scalar_dense": (1, torch.Tensor.item),
+    "executorch_prim::neg": (1, operator.neg),
+    "executorch_prim::sym_float": (1, float),
+    "executorch_prim::sym_max": (2, max),
+    "executorch_prim::sym_min": (2, min),
+    **{
+        f"executorch_prim::{name}": (2, getattr(operator, name))
+        for name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "eq", "gt", "lt", "ge", "le")
+    },
+}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An instruction lists ``inputs`` values to read, and then those to which the results go."""
+
+    inputs: int
+    run: Callable[[list[Any]], Sequence[Any]]
+
+
+def find(operators: Sequence[tuple[str, str]]) -> list[Kernel]:
+    importlib.import_module("torch.ao.quantization.fx._decomposed")  # Defines quantized_decomposed.
+    names = [f"{name}.{overload}".rstrip(".") for name, overload in operators]
+    registered = Runtime.get().operator_registry.operator_names
+    # PyTorch could run these, and the device could not.
+    if missing := [name for name in names if name.startswith("aten::") and name not in registered]:
+        raise RunError(f"ExecuTorch has no kernel for {', '.join(missing)}.", "Use other operators there.")
+    return [_kernel(*operator) for operator in operators]
+
+
+def _kernel(name: str, overload: str) -> Kernel:
+    if name in _PRIMITIVES:
+        count, function = _PRIMITIVES[name]
+        return Kernel(count, lambda values: [function(*values)])
+    namespace, _, short = name.partition("::")
+    found = _compat.functional_variant(namespace, short, overload)
+    if found is None and short in ("quantize_per_tensor", "dequantize_per_tensor"):
+        # A vendor's own kernel for the usual conversion.
+        convert = getattr(torch.ops.quantized_decomposed, short)
+        return Kernel(6, lambda values: [convert(*values[:5], get_scalar_type(ScalarType(values[5])))])
+    if found is None:
+        raise UnavailableError(f"The kernel {name} cannot be simulated here.", "Check the program on the device.")
+    target, arguments, has_several_results = found
+
+    def run(values: list[Any]) -> Sequence[Any]:
+        given = {argument.name: _converted(value, argument) for argument, value in zip(arguments, values, strict=True)}
+        positional = [given.pop(argument.name) for argument in arguments if not argument.kwarg_only]
+        result = target(*positional, **given)
+        return result if has_several_results else [result]
+
+    return Kernel(len(arguments), run)
+
+
+def _converted(value: Any, argument: Any) -> Any:
+    kind = str(argument.real_type)
+    if value is not None and "ScalarType" in kind:
+        return get_scalar_type(ScalarType(value))
+    if any(placement in kind for placement in ("MemoryFormat", "Layout", "Device")):
+        return argument.default_value
+    return value

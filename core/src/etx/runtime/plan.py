@@ -1,0 +1,116 @@
+"""Follow the instructions of a saved method, in the memory that was planned for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from executorch.exir import schema
+from executorch.exir.scalar_type import ScalarType
+from executorch.exir.tensor import get_scalar_type, stride_from_dim_order
+
+from etx import _compat
+from etx.errors import RunError, UnavailableError
+from etx.runtime import kernels
+from etx.runtime.simulator import Backends, Function
+
+
+class Plan:
+    """One loaded method. ``_values`` is the program's table of values, which instructions refer to by index."""
+
+    def __init__(self, program: bytes, method: str, backends: Backends) -> None:
+        self._file = _compat.read_program(program)
+        (self._plan,) = (plan for plan in self._file.program.execution_plan if plan.name == method)
+        self._partitions = [self._partition(delegate, backends) for delegate in self._plan.delegates]
+        self._kernels = kernels.find([(operator.name, operator.overload) for operator in self._plan.operators])
+        # A reshape has no instruction: it is a second tensor at the same address.
+        self._arenas = [torch.zeros(size, dtype=torch.uint8) for size in self._plan.non_const_buffer_sizes]
+        self._values: list[Any] = [self._initial(value.val) for value in self._plan.values]
+
+    def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        for index, tensor in zip(self._plan.inputs, inputs, strict=True):
+            self._write(index, tensor)
+        instructions, position = self._plan.chains[0].instructions, 0
+        while position < len(instructions):
+            step, position = instructions[position].instr_args, position + 1
+            if isinstance(step, schema.KernelCall):
+                self._call_kernel(step)
+            elif isinstance(step, schema.DelegateCall):
+                self._call_delegate(step)
+            elif isinstance(step, schema.MoveCall):
+                self._values[step.move_to] = self._values[step.move_from]
+            elif isinstance(step, schema.JumpFalseCall):
+                if not torch.as_tensor(self._values[step.cond_value_index]).all():
+                    position = step.destination_instruction
+        return [self._values[index].clone() for index in self._plan.outputs]
+
+    def _partition(self, delegate: Any, backends: Backends) -> Function:
+        if delegate.id not in backends:
+            raise UnavailableError(f"The simulator has no {delegate.id}.", "Run the program on a device that has it.")
+        return backends[delegate.id](bytes(self._file.program.backend_delegate_data[delegate.processed.index].data))
+
+    def _initial(self, value: Any) -> Any:
+        if isinstance(value, schema.Tensor):
+            tensor = self._placed(value, value.sizes)
+            if value.data_buffer_idx and tensor.numel():
+                buffers = self._file.mutable_data if value.allocation_info else self._file.program.constant_buffer
+                data = bytearray(buffers[value.data_buffer_idx].storage)
+                flat = torch.frombuffer(data, dtype=tensor.dtype, count=tensor.numel())
+                tensor.copy_(flat.as_strided(tensor.shape, tensor.stride()))
+            return tensor
+        if isinstance(value, schema.Double):
+            return float(value.double_val)
+        if isinstance(value, schema.Int | schema.Bool | schema.String | schema.DoubleList | schema.BoolList):
+            return next(iter(vars(value).values()))
+        return None if isinstance(value, schema.Null) else value  # A list of indices is looked up on use.
+
+    def _placed(self, declared: Any, sizes: Sequence[int]) -> torch.Tensor:
+        """The tensor's memory, at its present size."""
+        dtype, count = get_scalar_type(ScalarType(declared.scalar_type)), math.prod(sizes)
+        is_static = declared.shape_dynamism == schema.TensorShapeDynamism.STATIC
+        if (
+            len(sizes) != len(declared.sizes)
+            or count > math.prod(declared.sizes)
+            or (is_static and list(sizes) != declared.sizes)
+        ):
+            raise RunError(f"A result has the shape {list(sizes)}, and the program has room for {declared.sizes}.")
+        if (place := declared.allocation_info) and count:
+            flat = self._arenas[place.memory_id][place.memory_offset :][: count * dtype.itemsize].view(dtype)
+        else:
+            flat = torch.zeros(count, dtype=dtype)
+        return flat.as_strided(tuple(sizes), stride_from_dim_order(list(sizes), list(declared.dim_order)))
+
+    def _read(self, index: int) -> Any:
+        value: Any = self._values[index] if index >= 0 else None
+        is_indirect = isinstance(value, schema.IntList | schema.TensorList | schema.OptionalTensorList)
+        return [self._read(item) for item in value.items] if is_indirect else value
+
+    def _write(self, index: int, result: Any) -> None:
+        declared = self._plan.values[index].val
+        if isinstance(declared, schema.TensorList):
+            for item, part in zip(declared.items, result, strict=True):
+                self._write(item, part)
+        elif isinstance(declared, schema.Tensor):
+            self._values[index] = self._placed(declared, result.shape).copy_(result.clone())
+        else:
+            self._values[index] = result
+
+    def _call_kernel(self, step: Any) -> None:
+        kernel = self._kernels[step.op_index]
+        results = kernel.run([self._read(index) for index in step.args[: kernel.inputs]])
+        for index, result in zip(step.args[kernel.inputs :], results, strict=False):
+            self._write(index, result)
+
+    def _call_delegate(self, step: Any) -> None:
+        arguments = [self._read(index) for index in step.args]
+        copies = [item.clone() if isinstance(item, torch.Tensor) else item for item in arguments]
+        results = list(self._partitions[step.delegate_index](copies))
+        for index, result in zip(step.args[len(step.args) - len(results) :], results, strict=True):
+            old = self._values[index]
+            if isinstance(result, bytes):
+                result = torch.frombuffer(bytearray(result), dtype=old.dtype).reshape(old.shape)
+            if (result := torch.as_tensor(result)).dtype != old.dtype:
+                raise RunError(f"A partition gave {result.dtype}, and the program takes {old.dtype}.")
+            self._write(index, result)

@@ -1,0 +1,40 @@
+"""Compare outputs element by element, and show the worst."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch.export import ExportedProgram
+
+from etx import graphs
+
+
+def output_steps(program: ExportedProgram) -> list[float]:
+    """The size of one quantization step of each output, or 0 for one that is not quantized."""
+    return [
+        node.args[1] if graphs.op_name(node) == "quantized_decomposed.dequantize_per_tensor.default" else 0.0
+        for node in graphs.user_outputs(program)
+    ]
+
+
+def assert_close(name: str, actual: torch.Tensor, expected: torch.Tensor, atol: float, rtol: float) -> None:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        found, wanted = (f"{tensor.dtype} {list(tensor.shape)}" for tensor in (actual, expected))
+        raise AssertionError(f"{name} is {found}, and the reference is {wanted}.")
+    if not (expected.is_floating_point() or expected.is_complex()):
+        atol = rtol = 0
+    wide = torch.complex128 if expected.is_complex() else torch.float64
+    got, reference = actual.to(wide), expected.to(wide)
+    wrong = ~torch.isclose(got, reference, rtol=rtol, atol=atol, equal_nan=True)
+    if not wrong.any():
+        return
+    error = (got - reference).abs().nan_to_num(math.inf)
+    worst = tuple(map(int, torch.unravel_index(torch.where(wrong, error, -1).argmax(), wrong.shape or (1,))))
+    index: Sequence[int] = worst[: wrong.dim()]
+    raise AssertionError(
+        f"{name} differs in {int(wrong.sum())} of {wrong.numel()} elements (atol {atol:g}, rtol {rtol:g}). "
+        f"The worst is at {list(index)}: {actual[index].item():.7g}, "
+        f"where the reference has {expected[index].item():.7g}, a difference of {error[index].item():.3g}."
+    )

@@ -1,0 +1,232 @@
+"""The stages: each is a step of the pipeline that ``etx.export`` runs."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from executorch.exir import EdgeProgramManager, to_edge
+from torch.export import ExportedProgram
+
+from etx import _compat, graphs
+from etx.data.samples import split_call
+from etx.errors import UsageError, boundary
+from etx.pipeline import lower, passes, quantize, report
+from etx.pipeline.method import Method
+from etx.pipeline.serialize import serialize
+from etx.recipe import LoweringRecipe, QuantizationRecipe
+from etx.testing.session import Session
+
+
+class StageType(enum.Enum):
+    QUANTIZE = "quantize"
+    EXPORT = "export"
+    RUN_PASSES = "run_passes"
+    TO_EDGE = "to_edge"
+    TO_EDGE_TRANSFORM_AND_LOWER = "to_edge_transform_and_lower"
+    PARTITION = "partition"
+    TO_EXECUTORCH = "to_executorch"
+    SERIALIZE = "serialize"
+
+
+class Stage:
+    """To change a stage, subclass it. ``run`` gets a copy of the artifact before it, and sets ``self.artifact``."""
+
+    kind: ClassVar[StageType]
+    artifact: Any = None
+    _session: Session
+
+    def stage_type(self) -> StageType:
+        return self.kind
+
+    def run(self, artifact: Any, inputs: Any = None) -> None:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass
+class Quantize(Stage):
+    """Gives a module. With no quantizer it uses the recipe's, and with no samples, the example.
+
+    With ``is_qat``, ``train(model)`` trains it; the default only runs the samples through it in training mode.
+    """
+
+    kind = StageType.QUANTIZE
+    quantizer: Any = None
+    quantization_config: Any = None
+    _: dataclasses.KW_ONLY
+    calibration_samples: Iterable[Any] | None = None
+    is_qat: bool = False
+    train: Callable[[Any], object] | None = None
+
+    def run(self, artifact: torch.nn.Module, inputs: Any = None) -> None:
+        session = self._session
+        samples = [inputs] if self.calibration_samples is None else list(self.calibration_samples)
+        self._choose_quantization(session, self.train or functools.partial(_run_all, samples))
+        method = session.capture(artifact, calibration=samples)
+        module = quantize.convert(session.job, method)
+        session.is_converted = module is not None
+        self.artifact = module or _compat.unlift(graphs.copied(method.program))
+
+    def _choose_quantization(self, session: Session, train: Callable[[Any], object]) -> None:
+        is_qat, request = self.is_qat or self.train is not None, session.request
+        if is_qat and self.quantizer is None and isinstance(request.recipe, str):
+            session.replan(options={**request.options, "qat": True}, train=train)
+        recipe = session.job.recipe.quantization_recipe or QuantizationRecipe()
+        if self.quantizer is not None:
+            if self.quantization_config is not None:
+                self.quantizer.set_global(self.quantization_config)
+            recipe = dataclasses.replace(recipe, quantizers=[self.quantizer], ao_quantization_configs=None)
+        if not recipe.quantizers and not recipe.ao_quantization_configs:
+            raise UsageError(
+                f"{session.job.context.recipe} does not quantize.", "Give a quantizer, or a recipe that has one."
+            )
+        session.set_recipe(quantization_recipe=dataclasses.replace(recipe, is_qat=is_qat or recipe.is_qat))
+        session.job.request = dataclasses.replace(session.job.request, train=train)
+
+
+def _run_all(samples: Sequence[Any], model: torch.nn.Module) -> None:
+    for args, kwargs in map(split_call, samples):
+        model(*args, **kwargs)
+
+
+@dataclasses.dataclass
+class Export(Stage):
+    """Gives an ``ExportedProgram`` with flat inputs and outputs, after the ``aten`` and ``quantized`` passes."""
+
+    kind = StageType.EXPORT
+    dynamic_shapes: Any = None
+
+    def run(self, artifact: torch.nn.Module, inputs: Any = None) -> None:
+        session, method = self._session, self._session.method
+        if method is None:
+            session.set_recipe(quantization_recipe=None)
+            shapes = session.request.dynamic_shapes if self.dynamic_shapes is None else self.dynamic_shapes
+            method = session.capture(artifact, dynamic_shapes=shapes)
+        elif self.dynamic_shapes is not None:
+            raise UsageError("The quantize stage has fixed the shapes.", "Give dynamic_shapes to the Tester.")
+        quantize.adopt(session.job, method, artifact if session.is_converted else None)  # type: ignore[arg-type]
+        report.quantization(session.job, [method])
+        self.artifact = method.program
+
+
+@dataclasses.dataclass
+class ToEdge(Stage):
+    """Gives an ``EdgeProgramManager``, before any ``edge`` pass."""
+
+    kind = StageType.TO_EDGE
+    edge_compile_config: Any = None
+
+    def run(self, artifact: ExportedProgram, inputs: Any = None) -> None:
+        self._session.set_lowering(edge_compile_config=self.edge_compile_config)
+        recipe = self._session.job.recipe.lowering_recipe or LoweringRecipe()
+        config = _compat.edge_config(recipe.edge_compile_config, recipe.check_ir_validity)
+        with boundary("Conversion to the Edge dialect failed"):
+            self.artifact = to_edge(artifact, compile_config=config)
+
+
+@dataclasses.dataclass
+class RunPasses(Stage):
+    """Runs passes on the last graph: full names, pass objects or their classes, and then functions of a program."""
+
+    kind = StageType.RUN_PASSES
+    pass_list: Sequence[Any] | None = None
+    pass_functions: Sequence[Callable[[ExportedProgram], ExportedProgram]] | None = None
+
+    def run(self, artifact: ExportedProgram | EdgeProgramManager, inputs: Any = None) -> None:
+        method = self._session.captured()
+        is_edge = isinstance(artifact, EdgeProgramManager)
+        method.program = artifact.exported_program() if is_edge else artifact  # type: ignore[union-attr]
+        functions = [lambda _, program, function=item: function(program) for item in self.pass_functions or ()]
+        for item in (*(self.pass_list or ()), *functions):
+            passes.run_one(self._session.job, method, _instance(item, method))
+        self.artifact = _compat.with_program(artifact, method.program) if is_edge else method.program
+
+
+def _instance(item: Any, method: Method) -> Any:
+    """A backend's pass class may want the program."""
+    if not isinstance(item, type):
+        return item
+    return item(method.program) if "exported_program" in inspect.signature(item).parameters else item()
+
+
+@dataclasses.dataclass
+class ToEdgeTransformAndLower(Stage):
+    """Gives an ``EdgeProgramManager``. None keeps the recipe's own; an empty list means none."""
+
+    kind = StageType.TO_EDGE_TRANSFORM_AND_LOWER
+    partitioners: Sequence[Any] | None = None
+    edge_compile_config: Any = None
+    transform_passes: Sequence[Any] | None = None
+    generate_etrecord: bool = False
+
+    def run(self, artifact: ExportedProgram, inputs: Any = None) -> None:
+        session, method = self._session, self._session.captured()
+        session.set_lowering(
+            partitioners=self.partitioners,
+            edge_compile_config=self.edge_compile_config,
+            edge_transform_passes=self.transform_passes,
+        )
+        method.program = artifact
+        session.lowered = lower.lower(session.job, [method], self.generate_etrecord)
+        self.artifact = session.lowered.manager
+
+
+@dataclasses.dataclass
+class Partition(Stage):
+    """Runs the recipe's ``edge`` passes, and then its partitioners or the one given."""
+
+    kind = StageType.PARTITION
+    partitioner: Any = None
+
+    def run(self, artifact: EdgeProgramManager, inputs: Any = None) -> None:
+        session, method = self._session, self._session.captured()
+        session.set_lowering(partitioners=self.partitioner and [self.partitioner])
+        recipe = session.job.recipe.lowering_recipe or LoweringRecipe()
+
+        def delegate() -> EdgeProgramManager:
+            lower.EdgeStage(session.job, method).call(artifact.exported_program())
+            manager = _compat.with_program(artifact, method.program)
+            return functools.reduce(EdgeProgramManager.to_backend, recipe.partitioners or (), manager)
+
+        session.lowered = lower.partition(session.job, [method], delegate)
+        self.artifact = session.lowered.manager
+
+
+@dataclasses.dataclass
+class ToExecutorch(Stage):
+    """Gives an ``ExecutorchProgramManager``."""
+
+    kind = StageType.TO_EXECUTORCH
+    config: Any = None
+
+    def run(self, artifact: EdgeProgramManager, inputs: Any = None) -> None:
+        session = self._session
+        if self.config is not None:
+            session.set_recipe(executorch_backend_config=self.config)
+        session.serialized = serialize(session.job, lower.account(artifact))
+        self.artifact = session.serialized.manager
+
+
+@dataclasses.dataclass
+class Serialize(Stage):
+    """Gives the program's bytes."""
+
+    kind = StageType.SERIALIZE
+
+    def run(self, artifact: Any, inputs: Any = None) -> None:
+        self.artifact = bytes(artifact.buffer)
+
+
+def copy_of(artifact: Any) -> Any:
+    """Stages, ExecuTorch's own among them, change the graphs that they are given."""
+    if isinstance(artifact, ExportedProgram):
+        return graphs.copied(artifact, weights=True)
+    if isinstance(artifact, EdgeProgramManager):
+        return _compat.with_program(artifact, graphs.copied(artifact.exported_program(), weights=True))
+    return copy.deepcopy(artifact) if isinstance(artifact, torch.fx.GraphModule) else artifact
