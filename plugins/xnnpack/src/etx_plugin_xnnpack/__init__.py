@@ -1,0 +1,100 @@
+"""CPU recipes on XNNPACK, and the rewrites that make them fast."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+import etx
+from etx_plugin_xnnpack.options import GroupedOptions, Pt2eOptions
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+ETX_API = 1
+
+# In the order in which they run.
+_PASSES = [
+    etx.PassSpec("linears", "Products with a constant matrix as linear layers, which are then quantized"),
+    etx.PassSpec("simplify", "Constants folded, repeated work done once, idle casts and copies dropped"),
+    etx.PassSpec("batch-norm", "Batch norm folded into the layer before it"),
+    etx.PassSpec("gelu", "A GELU that is written as a formula, in operators that XNNPACK runs"),
+    etx.PassSpec("fold-scales", "Attention's scale, layer scales and a norm's affine part folded into weights"),
+    etx.PassSpec("first-token", "Where one token of the last layer is read, that layer computed for it alone"),
+    etx.PassSpec("attention", "Attention as two matrix products and a plain softmax, with one mask for all layers"),
+    etx.PassSpec("depthwise", "Large depthwise kernels split into ones that XNNPACK runs fast"),
+    etx.PassSpec("winograd", "Float 3x3 convolutions with up to half the multiplications, for larger weights"),
+    etx.PassSpec("transposes", "Transposes merged, with each other and with XNNPACK's changes of layout"),
+    etx.PassSpec("prelu", "PReLU on anything but an image, which ExecuTorch fails to lower, in plain arithmetic"),
+    etx.PassSpec("embeddings", "Embedding tables as int8, with a scale for each row", "quantized"),
+    etx.PassSpec("layer-norm", "Layer norm and RMS norm inside the delegate", "quantized"),
+    etx.PassSpec("views", "Changes of shape as views that XNNPACK takes, also under dynamic shapes", "edge"),
+]
+# Winograd's sums do not survive int8. Folded scales make weights small, and the static recipes have a smallest step.
+_ONLY_IN = {"winograd": ("fp32",), "fold-scales": ("fp32", "int8-dynamic")}
+
+# Name, summary, options, and ExecuTorch's name for it.
+_RECIPES: list[tuple[str, str, type[etx.Options], str]] = [
+    ("fp32", "float32", etx.Options, "fp32"),
+    ("int8-dynamic", "int8 weights; activations quantized as it runs", Pt2eOptions, "pt2e_int8_dynamic_per_channel"),
+    (
+        "int8-static",
+        "int8 weights per channel; calibrated int8 activations",
+        Pt2eOptions,
+        "pt2e_int8_static_per_channel",
+    ),
+    (
+        "int8-static-per-tensor",
+        "int8 weights per tensor; calibrated int8 activations",
+        Pt2eOptions,
+        "pt2e_int8_static_per_tensor",
+    ),
+    (
+        "int4-per-channel",
+        "int4 linear weights per channel; dynamic int8 activations",
+        Pt2eOptions,
+        "torchao_int8da_int4w_per_channel",
+    ),
+    # ExecuTorch's "per tensor" recipe quantizes in groups.
+    (
+        "int4-grouped",
+        "int4 linear weights in groups; dynamic int8 activations",
+        GroupedOptions,
+        "torchao_int8da_int4w_per_tensor",
+    ),
+]
+
+
+@etx.hookimpl
+def get_supported_recipes() -> list[etx.RecipeSpec]:
+    return [
+        etx.RecipeSpec(
+            name,
+            f"CPU, {summary}",
+            options,
+            [f"xnnpack/{spec.name}" for spec in _PASSES if _is_default(spec.name, name)],
+            aliases=(f"xnnpack_{alias}",),
+        )
+        for name, summary, options, alias in _RECIPES
+    ]
+
+
+def _is_default(name: str, recipe: str) -> bool:
+    return recipe in _ONLY_IN.get(name, (recipe,)) and (name, recipe) != ("embeddings", "fp32")
+
+
+@etx.hookimpl
+def create_recipe(name: str, options: etx.Options) -> etx.ExportRecipe:
+    from etx_plugin_xnnpack import recipes
+
+    return recipes.create(name, options)
+
+
+@etx.hookimpl
+def get_supported_passes() -> list[etx.PassSpec]:
+    return _PASSES
+
+
+@etx.hookimpl
+def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -> ExportedProgram:
+    return importlib.import_module(f"{__name__}.passes.{name.replace('-', '_')}").run(program, context)

@@ -1,0 +1,26 @@
+"""The options of the recipes."""
+
+from __future__ import annotations
+
+import pydantic
+
+import etx
+
+
+class QuantizedOptions(etx.Options):
+    quantize_embeddings: bool = pydantic.Field(True, description="Store embedding tables as int8.")
+
+
+class Pt2eOptions(QuantizedOptions):
+    qat: bool = pydantic.Field(False, description="Train with simulated quantization; needs --train or train=.")
+
+
+class GroupedOptions(QuantizedOptions):
+    group_size: int = pydantic.Field(32, description="Weights that share one scale: 32, 64, 96, 128, and so on.")
+
+    @pydantic.field_validator("group_size")
+    @classmethod
+    def _fits_the_kernels(cls, size: int) -> int:
+        if size <= 0 or size % 32:
+            raise ValueError("XNNPACK needs a positive multiple of 32")
+        return size

@@ -1,0 +1,48 @@
+"""XNNPACK's partitioner, with the fewest partitions and in linear time.
+
+ExecuTorch decides which nodes XNNPACK takes. It then tries to merge every pair of them, which for a deep network
+takes longer than the rest of the export.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.passes.infra.partitioner import Partition
+
+
+class Partitioner(XnnpackPartitioner):
+    def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
+        groups = self.get_matched_nodes_from_configs(ep)
+        group_of = {node: index for index, group in enumerate(groups) for node in group}
+        levels = _levels(list(ep.graph.nodes), group_of, len(groups))
+        if levels is None:
+            return super().generate_partitions(ep)
+        members = defaultdict(list)
+        for node in ep.graph.nodes:
+            if node in group_of:
+                members[levels[group_of[node]]].append(node)
+        return [Partition(level, nodes) for level, nodes in sorted(members.items())]
+
+
+def _levels(nodes: list[Node], group_of: dict[Node, int], count: int) -> list[int] | None:
+    """For each group, how many times the data has left the delegate on its way there. None if a group is on a cycle."""
+    levels, ready = [0] * count, {}
+    for _ in range(count + 1):  # A group's later node may raise it after its first was read, which is rare.
+        settled, seen = True, set()
+        for node in nodes:
+            inputs = [source for source in node.all_input_nodes if source.op != "placeholder"]
+            if node not in group_of:
+                ready[node] = max((levels[group_of[s]] + 1 if s in group_of else ready[s] for s in inputs), default=0)
+            elif node.op != "placeholder":
+                level = max((levels[group_of[s]] if s in group_of else ready[s] for s in inputs), default=0)
+                if level > levels[group_of[node]]:
+                    levels[group_of[node]] = level
+                    settled &= group_of[node] not in seen
+            seen.update(group_of[s] for s in inputs if s in group_of and group_of[s] != group_of.get(node))
+        if settled:
+            return levels
+    return None

@@ -1,0 +1,67 @@
+"""``xnnpack/depthwise``: a depthwise convolution of more than 25 taps, as a sum of smaller, dilated ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from etx_plugin_xnnpack import layers, taps
+from etx_plugin_xnnpack.builder import Builder, arguments, shape
+from etx_plugin_xnnpack.constants import Constants
+from etx_plugin_xnnpack.rewriting import replace, rewrite
+
+aten = torch.ops.aten
+
+
+@rewrite
+def run(graph: Graph, constants: Constants) -> None:
+    for node in list(graph.nodes):
+        if node.target is aten.linear.default or (found := layers.parts(node, constants)) is None:
+            continue
+        weight, given = found[0], arguments(node)
+        is_depthwise = weight.shape[:2] == (given["groups"], 1) and len(shape(given["input"])) == weight.dim()
+        if is_depthwise and given["groups"] > 1 and weight[0].numel() > taps.KERNELS[-1]:
+            replace(node, _split(node, weight, given, constants))
+
+
+def _split(node: Node, weight: torch.Tensor, given: dict[str, Any], constants: Constants) -> Node:
+    add, x, is_line = Builder(node), given["input"], weight.dim() == 3
+    stride, dilation = layers.pair(given["stride"]), layers.pair(given["dilation"])
+    if is_line:
+        x, weight, stride[1], dilation[1] = add(aten.unsqueeze.default, x, -1), weight[..., None], 1, 1
+    spans = [(size - 1) * step for size, step in zip(weight.shape[2:], dilation, strict=True)]
+    if isinstance(given["padding"], str):
+        margins = [(span // 2, span - span // 2) if given["padding"] == "same" else (0, 0) for span in spans]
+    else:
+        margins = [(size, size) for size in ([*given["padding"], 0] if is_line else layers.pair(given["padding"]))]
+
+    left, total = weight.clone(), None
+    for piece in taps.cover(*weight.shape[2:]):
+        where = (..., *(slice(run.start, run.stop, run.step) for run in piece))
+        part = constants.add(given["weight"].name, left[where].clone(), node)
+        left[where] = 0  # Pieces may overlap.
+        # The taps that a piece leaves out at an edge take the place of as much padding.
+        own = [
+            (front - run[0] * step, back - span + run[-1] * step)
+            for (front, back), run, step, span in zip(margins, piece, dilation, spans, strict=True)
+        ]
+        padding = [max(min(margin), 0) for margin in own]
+        rest = [(front - size, back - size) for (front, back), size in zip(own, padding, strict=True)]
+        steps = [step * run.step if len(run) > 1 else 1 for run, step in zip(piece, dilation, strict=True)]
+        bias = given["bias"] if total is None else None
+        result = add(aten.conv2d.default, _shifted(add, x, rest), part, bias, stride, padding, steps, given["groups"])
+        total = result if total is None else add(aten.add.Tensor, total, result)
+    assert total is not None
+    return add(aten.squeeze.dim, total, -1) if is_line else total
+
+
+def _shifted(add: Builder, x: Node, margins: list[tuple[int, int]]) -> Node:
+    """``x`` padded by the positive margins, and then cropped by the negative: it may be smaller than the crop."""
+    if any(padding := [max(size, 0) for margin in reversed(margins) for size in margin]):
+        x = add(aten.pad.default, x, padding)
+    for axis, (front, back) in enumerate(margins, 2):
+        if front < 0 or back < 0:
+            x = add(aten.slice.Tensor, x, axis, max(-front, 0), back if back < 0 else None)
+    return x

@@ -1,0 +1,115 @@
+"""``xnnpack/first-token``: where only one position of a result is read, compute only that position.
+
+A classifier reads the first token of its last layer, and a language model's sampler the last. All of that layer but
+its keys and values is then needed for one token.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from etx_plugin_xnnpack.builder import Builder, arguments, is_pointwise, is_tensor, permutation, same, shape
+from etx_plugin_xnnpack.constants import Constants
+from etx_plugin_xnnpack.rewriting import rewrite
+
+aten = torch.ops.aten
+_ATTENTION = aten.scaled_dot_product_attention.default
+
+# An axis, counted from the end, and the position on it.
+Position = tuple[int, int]
+
+
+@rewrite
+def run(graph: Graph, constants: Constants) -> None:
+    # Going backwards: the nodes of which one position is enough, and what each reader then needs of its sources.
+    wanted: dict[Node, Position] = {}
+    needs: dict[Node, dict[Node, Position]] = {}
+    for node in reversed(graph.nodes):
+        asked = {needs.get(user, {}).get(node) for user in node.users}
+        if len(asked) == 1 and (position := asked.pop()) and (sources := _sources(node, position)) is not None:
+            wanted[node], needs[node] = position, sources
+        elif (position := _picked(node)) is not None:
+            needs[node] = {node.all_input_nodes[0]: position}
+    if not any(node.target is aten.linear.default for node in wanted):
+        return
+    narrow: dict[tuple[Node, Position], Node] = {}
+    for node in [node for node in graph.nodes if node in needs]:
+        add = Builder(node)
+        for source, (axis, index) in needs[node].items():
+            if node in wanted and (source, (axis, index)) not in narrow:
+                end = None if index == -1 else index + 1
+                narrow[source, (axis, index)] = add(aten.slice.Tensor, source, axis + len(shape(source)), index, end)
+        given = {source: narrow.get((source, position)) for source, position in needs[node].items()}
+        if node in wanted:
+            narrow[node, wanted[node]] = _narrowed(add, node, wanted[node], given)
+        elif (source := node.all_input_nodes[0]) in wanted:
+            node.args = (given[source], node.args[1], *((0,) if node.target is aten.select.int else (0, 1)))
+
+
+def _picked(node: Node) -> Position | None:
+    if node.target not in (aten.select.int, aten.slice.Tensor) or len(node.all_input_nodes) > 1 or len(node.args) < 3:
+        return None
+    axis: Any
+    index: Any
+    source, (axis, index) = shape(node.all_input_nodes[0]), node.args[1:3]
+    if same(source[axis], 1) or (node.target is aten.slice.Tensor and not same(shape(node)[axis], 1)):
+        return None
+    index = index or 0
+    if isinstance(source[axis], int):
+        index = max(index + source[axis], 0) if index < 0 else index
+        index = -1 if index == source[axis] - 1 else index
+    return axis % len(source) - len(source), index
+
+
+def _sources(node: Node, position: Position) -> dict[Node, Position] | None:
+    """The sources of which one position gives that of ``node``. The others are needed whole."""
+    if node.op != "call_function" or not is_tensor(node):
+        return None
+    axis, index = position
+    first: Any = node.args[0] if node.args else None
+    if is_pointwise(node):
+        return {source: position for source in node.all_input_nodes if _varies(source, axis)}
+    if node.target in (aten.linear.default, aten.layer_norm.default, aten.rms_norm.default):
+        given = arguments(node)
+        is_plain = len(shape(given["weight"])) == 2 if node.target is aten.linear.default else True
+        is_once = list(given.values()).count(first) == 1
+        return {first: position} if axis < -len(given.get("normalized_shape", [0])) and is_plain and is_once else None
+    if node.target is aten.mean.dim and axis < -1 and node.args[1:] == ([-1], True):
+        return {first: position}
+    if (order := permutation(node)) is not None:
+        return {first: (order[axis] - len(order), index)}
+    if node.target is aten.reshape.default:
+        sizes, before = shape(node), shape(first)
+        if sum(not isinstance(size, int) for other, size in enumerate(sizes, -len(sizes)) if other != axis) > 1:
+            return None
+        for other in range(-len(before), 0):
+            if same(before[other], sizes[axis]) and same(math.prod(before[:other]), math.prod(sizes[:axis])):
+                return {first: (other, index)}
+    if node.target is _ATTENTION and axis == -2:
+        given = arguments(node)
+        mask, is_square = given["attn_mask"], same(shape(first)[-2], shape(given["key"])[-2])
+        if given["is_causal"] and not (index == 0 or (index == -1 and is_square)):
+            return None
+        if first not in (given["key"], given["value"]) and mask not in (given["key"], given["value"]):
+            return {source: position for source in (first, mask) if source is not None and _varies(source, axis)}
+    return None
+
+
+def _varies(node: Node, axis: int) -> bool:
+    return is_tensor(node) and len(shape(node)) >= -axis and not same(shape(node)[axis], 1)
+
+
+def _narrowed(add: Builder, node: Node, position: Position, sources: dict[Node, Any]) -> Node:
+    axis, index = position
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: sources.get(source, source))
+    if node.target is aten.reshape.default:
+        sizes = [size if isinstance(size, int) else -1 for size in shape(node)]
+        sizes[axis] = 1
+        args = (args[0], sizes)
+    elif node.target is _ATTENTION and index == -1:  # The last row of a causal mask hides nothing.
+        args, kwargs = args[:5], {key: value for key, value in kwargs.items() if key != "is_causal"}
+    return add(node.target, *args, **kwargs)

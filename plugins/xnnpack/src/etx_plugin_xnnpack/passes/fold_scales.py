@@ -1,0 +1,94 @@
+"""``xnnpack/fold-scales``: constant scales and shifts folded into the weights beside them.
+
+It takes a layer scale or any other constant after a layer, attention's scale, and the affine part of a norm that
+only linears read.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from etx_plugin_xnnpack import layers
+from etx_plugin_xnnpack.builder import Builder, arguments, permutation, same_shape, shape
+from etx_plugin_xnnpack.constants import Constants
+from etx_plugin_xnnpack.rewriting import replace, rewrite
+
+aten = torch.ops.aten
+# Each operator's constant, as a scale and a shift.
+_AFFINE: dict[Any, Any] = {
+    aten.mul.Tensor: lambda value: (value, None),
+    aten.div.Tensor: lambda value: (1 / value, None),
+    aten.add.Tensor: lambda value: (None, value),
+    aten.sub.Tensor: lambda value: (None, -value),
+}
+
+
+@rewrite
+def run(graph: Graph, constants: Constants) -> None:
+    for node in list(graph.nodes):
+        if node.target in _AFFINE and not node.kwargs:
+            _after_a_layer(node, constants)
+        elif node.target is aten.scaled_dot_product_attention.default:
+            _attention_scale(node, constants)
+        elif node.target is aten.layer_norm.default:
+            _norm_onward(node, constants)
+
+
+def _after_a_layer(node: Node, constants: Constants) -> None:
+    x: Any
+    x, other = node.args
+    if x in constants and node.target in (aten.mul.Tensor, aten.add.Tensor):
+        x, other = other, x
+    value = torch.tensor(float(other)) if isinstance(other, int | float) else constants.get(other)
+    if value is None or value.dtype != torch.float32 or not isinstance(x, Node):
+        return
+    if (layer := _layer_behind(x, value, constants)) and same_shape(shape(x), shape(node)):
+        if layers.fold_after(layer, constants, *_AFFINE[node.target](value)):
+            replace(node, x)
+
+
+def _layer_behind(x: Any, value: torch.Tensor, constants: Constants) -> Node | None:
+    """The layer of which ``x`` is the only use, if ``value`` varies along nothing but its channels."""
+    axes = [axis - value.dim() for axis, size in enumerate(value.shape) if size != 1]
+    while len(x.users) == 1 and len(axes) <= 1:
+        if layers.parts(x, constants):
+            fits = axes in ([], [layers.channel_axis(x)]) and value.numel() in (1, shape(x)[layers.channel_axis(x)])
+            return x if fits else None
+        if (order := permutation(x)) is not None and value.dim() <= len(order):
+            axes = [order[axis] - len(order) for axis in axes]
+        elif axes or x.target is not aten.reshape.default:
+            break
+        x = x.args[0]
+    return None
+
+
+def _attention_scale(node: Node, constants: Constants) -> None:
+    given = arguments(node)
+    query, width = given["query"], shape(given["query"])[-1]
+    if given["scale"] == 1 or isinstance(given["scale"], Node) or not isinstance(width, int):
+        return
+    scale = torch.tensor(width**-0.5 if given["scale"] is None else given["scale"], dtype=torch.float32)
+    if list(given.values()).count(query) == 1 and (layer := _layer_behind(query, scale, constants)):
+        if layers.fold_after(layer, constants, scale):
+            node.update_kwarg("scale", 1.0)
+
+
+def _norm_onward(node: Node, constants: Constants) -> None:
+    given, readers = arguments(node), list(node.users)
+    if given["weight"] not in constants or len(given["normalized_shape"]) != 1:
+        return
+    if given["bias"] is not None and given["bias"] not in constants:
+        return
+    if not all(reader.target is aten.linear.default and layers.parts(reader, constants) for reader in readers):
+        return
+    scale, shift = constants[given["weight"]], constants.get(given["bias"])
+    bare = Builder(node)(aten.layer_norm.default, given["input"], given["normalized_shape"], None, None, given["eps"])
+    for reader in readers:
+        weight, bias = layers.parts(reader, constants)  # type: ignore[misc]
+        if shift is not None:
+            bias = weight @ shift + (0 if bias is None else bias)
+        if layers.set_parts(reader, constants, weight * scale, bias):
+            reader.replace_input_with(node, bare)

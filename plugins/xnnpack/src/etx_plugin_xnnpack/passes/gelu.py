@@ -1,0 +1,71 @@
+"""``xnnpack/gelu``: a GELU that is written out as a formula, as operators that XNNPACK runs.
+
+Its ``erf`` or its cube would run on a slow portable kernel. A formula is known by its values, not by its spelling.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.nn.functional import gelu
+
+from etx_plugin_xnnpack import _compat
+from etx_plugin_xnnpack.builder import Builder, is_tensor
+from etx_plugin_xnnpack.constants import Constants
+from etx_plugin_xnnpack.rewriting import replace, rewrite
+
+aten = torch.ops.aten
+# All are smooth, so a formula of them that equals GELU on a dense grid does so between its points too.
+_CURVES = (aten.erf.default, aten.tanh.default)
+_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.pow.Tensor_Scalar)
+_MOST_STEPS = 14
+
+
+@rewrite
+def run(graph: Graph, constants: Constants) -> None:
+    if not any(graph.find_nodes(op="call_function", target=curve) for curve in _CURVES):
+        return
+    for node in list(graph.nodes):
+        if node.target not in (aten.mul.Tensor, aten.div.Tensor) or not node.users or not is_tensor(node):
+            continue
+        steps, sources = [], {node}
+        # Back through the formula, latest step first, trying each point at which it has one input.
+        while len(steps) < _MOST_STEPS and sources and (step := max(sources)).target in (*_CURVES, *_ARITHMETIC):
+            steps.append(step)
+            sources = {source for source in (*sources, *step.all_input_nodes) if not _is_scalar(source, constants)}
+            sources.discard(step)
+            if len(sources) == 1 and any(other.target in _CURVES for other in steps):
+                x = next(iter(sources))
+                if form := _form(x, steps, constants):
+                    replace(node, _gelu(Builder(node, keep_float=True), x, form))
+                    break
+
+
+def _is_scalar(node: Node, constants: Constants) -> bool:
+    return node in constants and constants[node].numel() == 1 and constants[node].dim() <= 1
+
+
+def _form(x: Node, steps: list[Node], constants: Constants) -> str | None:
+    if not is_tensor(x) or not x.meta["val"].dim() or any(n.meta["val"].dtype != torch.float32 for n in (x, *steps)):
+        return None
+    far = torch.logspace(1, 6, 50, dtype=torch.float64)
+    grid = torch.cat([torch.linspace(-10, 10, 2001, dtype=torch.float64), far, -far])
+    values: dict[Node, Any] = {x: grid}
+    for step in reversed(steps):
+        args, kwargs = torch.fx.map_arg((step.args, step.kwargs), lambda n: values[n] if n in values else constants[n])
+        values[step] = step.target(*args, **kwargs)  # type: ignore[operator]
+    # The two forms differ by 5e-4. The tolerance lets constants be rounded to five digits.
+    matches = (f for f in ("none", "tanh") if torch.allclose(values[steps[0]], gelu(grid, approximate=f), 1e-6, 5e-6))
+    return next(matches, None)
+
+
+def _gelu(add: Builder, x: Node, form: str) -> Node:
+    if form == "none" or _compat.has_tanh_gelu():
+        return add(aten.gelu.default, x, approximate=form)
+    # ExecuTorch 1.5 would compute the other form. This is the same function, as (1 + tanh u) / 2 = sigmoid 2u.
+    slope = 2 * math.sqrt(2 / math.pi)
+    factor = add(aten.add.Tensor, add(aten.mul.Tensor, add(aten.pow.Tensor_Scalar, x, 2), slope * 0.044715), slope)
+    return add(aten.mul.Tensor, x, add(aten.sigmoid.default, add(aten.mul.Tensor, x, factor)))

@@ -1,0 +1,73 @@
+"""``xnnpack/simplify``: no constant arithmetic, no repeated work, no casts or copies that change nothing.
+
+Each of those would run on a portable kernel, and cut the delegate's partition in two.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from etx_plugin_xnnpack import _compat, folding
+from etx_plugin_xnnpack.builder import Builder, arguments, is_tensor, same_shape, shape
+from etx_plugin_xnnpack.constants import Constants
+from etx_plugin_xnnpack.rewriting import replace, rewrite
+
+aten = torch.ops.aten
+# With the shape and the type of their first argument, these have its values too.
+_COPIES = {
+    *("alias", "clone", "contiguous", "detach", "lift_fresh_copy", "to", "_to_copy", "type_as", "repeat"),
+    *("expand", "expand_as", "reshape", "reshape_as", "flatten", "slice", "squeeze"),
+}
+_FILLS = {aten.new_ones.default: 1, aten.new_zeros.default: 0}
+
+
+@rewrite
+def run(graph: Graph, constants: Constants) -> None:
+    _drop_copies(graph, constants)
+    folding.fold_constants(graph, constants)
+    folding.drop_neutral(graph, constants)
+    constants.sweep()
+    _merge_repeats(graph)
+
+
+def _drop_copies(graph: Graph, constants: Constants) -> None:
+    for node in list(graph.nodes):
+        source: Any = node.args[0] if node.op == "call_function" and node.args else None
+        if not (isinstance(source, Node) and is_tensor(source) and is_tensor(node) and folding.is_pure(node)):
+            continue
+        dtype, add = node.meta["val"].dtype, Builder(node)
+        if _compat.schema(node) and _compat.schema(node).name.removeprefix("aten::") in _COPIES:
+            if dtype == source.meta["val"].dtype and same_shape(shape(source), shape(node)):
+                if all(user.op != "output" for user in node.users):  # There, a copy settles the layout.
+                    replace(node, source)
+            elif node.target is aten.expand_as.default and all(isinstance(size, int) for size in shape(node)):
+                replace(node, add(aten.expand.default, source, list(shape(node))))
+        elif node.target in _FILLS:
+            replace(node, add(aten.full.default, node.args[1], _FILLS[node.target], dtype=dtype))
+        elif node.target is aten.ge.Scalar and node.args[1] == 0 and (count := _positions(source)) is not None:
+            # How Hugging Face writes "every position", which under dynamic shapes is no constant.
+            sizes = [size if isinstance(size, int) else count for size in shape(node)]
+            replace(node, add(aten.expand.default, constants.add("true", torch.ones(1, dtype=torch.bool), node), sizes))
+
+
+def _positions(node: Any) -> Any:
+    """The ``n`` of a node that is ``arange(n)`` with more axes."""
+    while node.target is aten.unsqueeze.default or (node.target is aten.add.Tensor and node.args[1] == 0):
+        node = node.args[0]
+    return node.args[0] if node.target is aten.arange.default else None
+
+
+def _merge_repeats(graph: Graph) -> None:
+    seen: dict[tuple[Any, str], Node] = {}
+    for node in list(graph.nodes):
+        if node.op == "call_function" and folding.is_pure(node) and not _is_random(node):
+            # As text, 1, 1.0 and True differ, as they do to an operator.
+            if (first := seen.setdefault((node.target, repr((node.args, node.kwargs))), node)) is not node:
+                replace(node, first)
+
+
+def _is_random(node: Node) -> bool:
+    return _compat.schema(node) is not None and bool(arguments(node).get("train") or arguments(node).get("dropout_p"))

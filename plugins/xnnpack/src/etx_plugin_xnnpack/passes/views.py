@@ -1,0 +1,60 @@
+"""``xnnpack/views``: every change of shape as the one kind of view that XNNPACK takes.
+
+That is a view whose sizes are numbers, but for one that may be inferred. Under dynamic shapes, PyTorch writes each
+size as an expression, and every such view would cut the partition in two.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+import etx
+from etx_plugin_xnnpack import _compat, folding
+from etx_plugin_xnnpack.builder import Builder, is_tensor, same, same_shape, shape
+from etx_plugin_xnnpack.constants import Constants
+from etx_plugin_xnnpack.rewriting import replace
+
+edge = _compat.edge
+_VIEW = edge.view_copy.default
+# With as many elements as their argument, these are views.
+_RESHAPES = (
+    *(_VIEW, edge.unsqueeze_copy.default, edge.squeeze_copy.dim, edge.squeeze_copy.dims, edge.select_copy.int),
+    *(edge.expand_copy.default, edge.alias_copy.default, edge.slice_copy.Tensor),
+    *(edge.clone.default, _compat.EDGE_CLONE),
+)
+
+
+def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
+    constants = Constants(program)
+    folding.fold_constants(program.graph, constants)  # Lowering has added casts of scalars.
+    for node in list(program.graph.nodes):
+        if node.target not in _RESHAPES or not _keeps_elements(node) or _requantizes(node):
+            continue
+        source: Any = node.args[0]
+        if source.target == _VIEW and not _requantizes(node, source):
+            source = source.args[0]
+        sizes = [size if isinstance(size, int) else -1 for size in shape(node)]
+        if same_shape(shape(source), shape(node)) and not _is_conversion(source):
+            replace(node, source)
+        elif sizes and sizes.count(-1) <= 1 and 0 not in sizes and (node.target, *node.args) != (_VIEW, source, sizes):
+            replace(node, Builder(node)(_VIEW, source, sizes))
+    constants.sweep()
+    return program
+
+
+def _keeps_elements(node: Node) -> bool:
+    values = [other.meta["val"] for other in (node, node.all_input_nodes[0]) if is_tensor(other)]
+    return len(values) == 2 and all(v.is_contiguous() for v in values) and same(values[0].numel(), values[1].numel())
+
+
+def _is_conversion(node: Any) -> bool:
+    return "quantize" in getattr(node.target, "__name__", "")
+
+
+def _requantizes(node: Node, first: Node | None = None) -> bool:
+    """XNNPACK would take a view between two conversions as one of integers, which cannot change their scale."""
+    source: Any = (first or node).args[0]
+    return _is_conversion(source) and any(_is_conversion(u) and u.args[1:] != source.args[1:] for u in node.users)

@@ -1,0 +1,130 @@
+"""``xnnpack/winograd``: a 3x3 convolution with half the multiplications, by Winograd's method along the rows.
+
+F(4, 3) makes four rows of the result from six products in place of twelve, and F(2, 3) two from four in place of
+six (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2015). Depthwise convolutions mix the
+input's rows, each product is a 1x3 convolution, and sums of the products are the result's rows.
+
+The weights grow, to twice or to four thirds, so the layers with the most pixels go first, within a budget.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from etx_plugin_xnnpack import layers
+from etx_plugin_xnnpack.builder import Builder, arguments, shape
+from etx_plugin_xnnpack.constants import Constants
+from etx_plugin_xnnpack.rewriting import replace, rewrite
+
+aten = torch.ops.aten
+# With fewer channels or rows than these, mixing the rows costs more than the products save.
+_FEWEST_CHANNELS, _FEWEST_ROWS = 32, 8
+# Below this many rows, F(4, 3) wastes so much of its last tile that it is not worth its larger weights.
+_FEWEST_FOR_FOUR = 16
+# The program may grow by this share of its constants, or by this many bytes.
+_GROWTH, _GROWTH_BYTES = 0.125, 1 << 20
+
+
+def _two_rows(add: Builder, products: list[Node], times: Callable[[Node, int], Node]) -> list[Node]:
+    a, b, c, d = products
+    plus, minus = aten.add.Tensor, aten.sub.Tensor
+    return [add(plus, add(plus, a, b), c), add(plus, add(minus, b, c), d)]
+
+
+def _four_rows(add: Builder, products: list[Node], times: Callable[[Node, int], Node]) -> list[Node]:
+    a, b, c, d, e, f = products
+    plus, minus = aten.add.Tensor, aten.sub.Tensor
+    even, odd, far_even, far_odd = add(plus, b, c), add(minus, b, c), add(plus, d, e), add(minus, d, e)
+    return [
+        add(plus, add(plus, a, even), far_even),
+        add(plus, odd, times(far_odd, 2)),
+        add(plus, even, times(far_even, 4)),
+        add(plus, add(plus, odd, times(far_odd, 8)), f),
+    ]
+
+
+@dataclass(frozen=True)
+class _Method:
+    """For each product, how the input's rows and the kernel's rows are mixed."""
+
+    rows: int
+    inputs: list[list[int]]
+    kernels: list[list[float]]
+    combine: Callable[[Builder, list[Node], Callable[[Node, int], Node]], list[Node]]
+
+
+_TWO = _Method(
+    2,
+    [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, -1, 0, 1]],
+    [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
+    _two_rows,
+)
+_FOUR = _Method(
+    4,
+    [
+        *([4, 0, -5, 0, 1, 0], [0, -4, -4, 1, 1, 0], [0, 4, -4, -1, 1, 0]),
+        *([0, -2, -1, 2, 1, 0], [0, 2, -1, -2, 1, 0], [0, 4, 0, -5, 0, 1]),
+    ],
+    [
+        *([1 / 4, 0, 0], [-1 / 6, -1 / 6, -1 / 6], [-1 / 6, 1 / 6, -1 / 6]),
+        *([1 / 24, 1 / 12, 1 / 6], [1 / 24, -1 / 12, 1 / 6], [0, 0, 1]),
+    ],
+    _four_rows,
+)
+
+
+@rewrite
+def run(graph: Graph, constants: Constants) -> None:
+    found = [node for node in graph.find_nodes(op="call_function", target=aten.conv2d.default) if _fits(node, constants)]
+    budget = max(_GROWTH * sum(value.nbytes for node, value in constants.items() if node.users), _GROWTH_BYTES)
+    for node in sorted(found, key=lambda node: -math.prod(shape(node)[2:])):
+        weight, height = constants[arguments(node)["weight"]], shape(node)[2]
+        for method in (_FOUR, _TWO) if height >= _FEWEST_FOR_FOUR else (_TWO,):
+            if (growth := weight.nbytes * (len(method.inputs) / 3 - 1)) <= budget:
+                budget -= growth
+                replace(node, _convolution(node, method, constants))
+                break
+
+
+def _fits(node: Node, constants: Constants) -> bool:
+    given, found = arguments(node), layers.parts(node, constants)
+    return (
+        found is not None
+        and found[0].shape[2:] == (3, 3)
+        and min(found[0].shape[:2]) >= _FEWEST_CHANNELS
+        and (layers.pair(given["stride"]), layers.pair(given["dilation"]), given["groups"]) == ([1, 1], [1, 1], 1)
+        and len(shape(node)) == 4
+        and all(isinstance(size, int) for size in shape(node)[1:])
+        and shape(node)[2] >= _FEWEST_ROWS
+    )
+
+
+def _convolution(node: Node, method: _Method, constants: Constants) -> Node:
+    add, given = Builder(node), arguments(node)
+    weight, (above, beside) = constants[given["weight"]].double(), layers.pair(given["padding"])
+    channels, (_, filters, height, width) = weight.shape[1], shape(node)
+    # Rows that fill the last tile. Padding is symmetric, so as many zeros lead the kernel.
+    extra = -height % method.rows
+    products = []
+    for index, (inputs, kernel) in enumerate(zip(method.inputs, method.kernels, strict=True)):
+        mix = torch.tensor([0] * extra + inputs, dtype=torch.float32).expand(channels, 1, -1)[..., None]
+        settings = ([method.rows, 1], [above + extra, 0], [1, 1], channels)
+        mixed = add(aten.conv2d.default, given["input"], constants.add("rows", mix, node), None, *settings)
+        mixed_weight = torch.einsum("r,oirc->oic", weight.new_tensor(kernel), weight)[:, :, None].float()
+        bias = given["bias"] if index == 1 else None  # Every row of the result has this product once.
+        part = constants.add(given["weight"].name, mixed_weight, node)
+        products.append(add(aten.conv2d.default, mixed, part, bias, [1, 1], [0, beside]))
+
+    def times(x: Node, factor: int) -> Node:
+        return add(aten.mul.Tensor, x, constants.add("factor", torch.full((1, 1, 1, 1), float(factor)), node))
+
+    # In XNNPACK's layout, the rows of a tile side by side are the same bytes as one below the other.
+    tiles = add(aten.permute.default, add(aten.cat.default, method.combine(add, products, times), 3), [0, 2, 3, 1])
+    result = add.reshape(tiles, [(tiles, 0), height + extra, width, filters])
+    result = add(aten.permute.default, result, [0, 3, 1, 2])
+    return add(aten.slice.Tensor, result, 2, 0, height) if extra else result
