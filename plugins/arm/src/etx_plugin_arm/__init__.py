@@ -1,0 +1,67 @@
+"""TOSA, Ethos-U and VGF recipes, verified on the TOSA reference model."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import etx
+from etx_plugin_arm import tools
+from etx_plugin_arm.targets import TARGETS
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+ETX_API = 1
+
+_PASSES = [
+    etx.PassSpec("fuse-activations", "A chain of pointwise operators of one tensor as a single table", "aten"),
+    etx.PassSpec("insert-rescale", "Each dequantize and quantize pair as one TOSA RESCALE", "delegate"),
+    etx.PassSpec("insert-table", "Each quantized function of one input as a fitted TOSA TABLE", "delegate"),
+]
+
+
+@etx.hookimpl
+def get_supported_recipes() -> list[etx.RecipeSpec]:
+    passes = tuple(f"arm/{spec.name}" for spec in _PASSES)
+    return [
+        etx.RecipeSpec(name, target.summary, target.options, passes if target.bits else (), target.aliases)
+        for name, target in TARGETS.items()
+    ]
+
+
+@etx.hookimpl
+def check_recipe(name: str) -> list[etx.Check]:
+    return tools.checks(TARGETS[name].kind)
+
+
+@etx.hookimpl
+def create_recipe(name: str, options: etx.Options) -> etx.ExportRecipe:
+    from etx_plugin_arm import recipes
+
+    return recipes.create(TARGETS[name], options)
+
+
+@etx.hookimpl
+def get_supported_passes() -> list[etx.PassSpec]:
+    return _PASSES
+
+
+@etx.hookimpl
+def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -> ExportedProgram:
+    return importlib.import_module(f"{__name__}.passes.{name.replace('-', '_')}").run(program, context)
+
+
+@etx.hookimpl
+def describe_program(name: str, programs: Mapping[str, ExportedProgram], context: etx.Context) -> dict[str, Any]:
+    from etx_plugin_arm import report
+
+    return report.describe(TARGETS[name], programs, context)
+
+
+@etx.hookimpl
+def create_runner(name: str, context: etx.Context | None) -> etx.Runner:
+    from etx_plugin_arm import runner
+
+    return runner.create(TARGETS[name], context)

@@ -1,0 +1,46 @@
+"""``arm/insert-table``: each quantized function of one input as a TOSA TABLE. Float ones stay."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from executorch.exir.dialects._ops import ops
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+import etx
+from etx_plugin_arm import _compat, pointwise, tables
+from etx_plugin_arm.quantizer import calibrated_range
+
+
+def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
+    graph = program.graph
+    for node in list(graph.nodes):
+        function, sides = _function(program, node), _compat.folded_quantization(node)
+        if function is None or sides is None:
+            continue
+        with _compat.real_tensors():
+            table = tables.build(functools.partial(_on_arrays, function), *sides, calibrated_range(node))
+            entries = _compat.add_constant(program, f"b_{node.name}_etx_table", torch.from_numpy(table.entries))
+        with graph.inserting_before(node):
+            result = graph.call_function(ops.backend.tosa.TABLE.default, (node.args[0], entries))
+            result.meta.update({key: node.meta[key] for key in ("input_qparams", "output_qparams")})
+            if table.scale is not None:
+                dtype = getattr(torch, sides[1].dtype)
+                result = graph.call_function(ops.backend.tosa.RESCALE.default, (result, dtype, [table.scale], 0, 0))
+        node.replace_all_uses_with(result)
+        graph.erase_node(node)
+    return program
+
+
+def _function(program: ExportedProgram, node: Node) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    if node.target is ops.edge.etx_arm.pointwise.default:
+        return functools.partial(pointwise.evaluate, chain=str(node.args[1]))
+    return _compat.table_function(program, node)
+
+
+def _on_arrays(function: Callable[[torch.Tensor], torch.Tensor], x: np.ndarray) -> np.ndarray:
+    return function(torch.from_numpy(x)).numpy()

@@ -1,0 +1,49 @@
+"""Run a saved program on the host, with its partitions on the TOSA reference model."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import etx
+from etx_plugin_arm.compilation import compilations
+from etx_plugin_arm.targets import Target
+
+_BACKENDS = {"tosa": "TOSABackend", "ethos-u": "EthosUBackend", "vgf": "VgfBackend"}
+_NOTES = {
+    "ethos-u": "What was verified is the TOSA that was fed to Vela, on the TOSA reference model. "
+    "The Ethos-U command stream was not run.",
+    "vgf": "What was verified is the TOSA that was fed to the VGF converter, on the TOSA reference model. "
+    "The VGF was not run.",
+}
+
+
+def create(target: Target, context: etx.Context | None) -> etx.Runner:
+    sources = {record.sha256: record.tosa for record in compilations(context)} if context else {}
+    load = functools.partial(_load, sources=None if target.kind == "tosa" else sources)
+    return etx.simulator("tosa-reference-model", {_BACKENDS[target.kind]: load}, _NOTES.get(target.kind, ""))
+
+
+def _load(payload: bytes, sources: Mapping[str, bytes] | None) -> Callable[[list[Any]], Sequence[Any]]:
+    """``sources`` has the TOSA of compiled partitions, by the checksum of what it was compiled to."""
+    tosa = payload if sources is None else sources.get(hashlib.sha256(payload).hexdigest())
+    if tosa is None:
+        raise etx.UnavailableError(
+            "The program cannot run on this machine: it holds code that was compiled for a device, and no TOSA.",
+            "Run it on the device, or export with an arm/tosa recipe to get the same numbers here.",
+        )
+    from etx_plugin_arm import reference
+
+    inputs, outputs = reference.arity(tosa)
+
+    def run(arguments: list[Any]) -> list[bytes]:
+        if len(arguments) != inputs + outputs:
+            raise etx.RunError(
+                f"A partition has {inputs + outputs} inputs and outputs, and is called with {len(arguments)}.",
+                "Remove the input that the model uses only for its shape.",
+            )
+        return [output.tobytes() for output in reference.run(tosa, [tensor.numpy() for tensor in arguments[:inputs]])]
+
+    return run

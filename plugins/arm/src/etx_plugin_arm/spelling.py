@@ -1,0 +1,58 @@
+"""Respell operators in the one form that Arm's quantizer knows. One that it passes over splits the partition."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from etx_plugin_arm.pointwise import functional_name
+
+aten = torch.ops.aten
+
+_SYNONYMS = {
+    "concat.default": aten.cat.default,
+    "concatenate.default": aten.cat.default,
+    "absolute.default": aten.abs.default,
+    "negative.default": aten.neg.default,
+    "swapaxes.default": aten.transpose.int,
+    "swapdims.default": aten.transpose.int,
+}
+
+
+def normalize(model: GraphModule) -> None:
+    for node in model.graph.nodes:
+        if node.op != "call_function" or not str(node.target).startswith("aten."):
+            continue
+        name = functional_name(node)
+        # The core leaves only such in-place operators as write to a tensor that nothing else sees.
+        if torch.Tag.pointwise in node.target.tags and name != str(node.target).removeprefix("aten."):
+            packet, _, overload = name.partition(".")
+            node.target = getattr(getattr(aten, packet), overload, node.target)
+        node.target = _SYNONYMS.get(name, node.target)
+        if bounds := _bounds(node, name):
+            source, (low, high) = node.args[0], bounds
+            # From zero, a convolution does it for nothing.
+            if low == 0 and source.meta["val"].is_floating_point():
+                # Tracing drops an argument that has its default, and Arm's lowering then misses it.
+                limits = () if high is None else (0.0, math.nextafter(1, 2) if high == 1 else high)
+                node.target, node.args = aten.hardtanh.default if limits else aten.relu.default, (source, *limits)
+            else:
+                node.target, node.args = aten.clamp.default, (source, low, high)
+            node.kwargs = {}
+    model.recompile()
+
+
+def _bounds(node: Node, name: str) -> tuple[Any, Any] | None:
+    first, second, *_ = *node.args[1:], None, None
+    bounds = {
+        "relu6.default": (0.0, 6.0),
+        "hardtanh.default": (-1.0 if first is None else first, 1.0 if second is None else second),
+        "clamp_min.default": (first, None),
+        "clamp_max.default": (None, first),
+        "clamp.default": (node.kwargs.get("min", first), node.kwargs.get("max", second)),
+        "clip.default": (node.kwargs.get("min", first), node.kwargs.get("max", second)),
+    }.get(name)
+    return None if bounds is None or any(isinstance(bound, Node) for bound in bounds) else bounds
