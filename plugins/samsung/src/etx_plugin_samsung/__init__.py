@@ -1,0 +1,80 @@
+"""Exynos NPU recipes: a preview on the host, lowering with Samsung's SDK, and a runner for a phone."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import etx
+from etx_plugin_samsung import device, native
+from etx_plugin_samsung.options import A8W8Options, EnnOptions, PreviewOptions
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from etx_plugin_samsung.tester import SamsungTester
+
+__all__ = ["SamsungTester"]
+
+ETX_API = 1
+
+_PREVIEW = "preview-a8w8"
+_ENN_PASSES = ("samsung/expand-alpha",)
+_RECIPES = [
+    etx.RecipeSpec(_PREVIEW, "CPU preview of enn-a8w8; needs no SDK", PreviewOptions, ("samsung/forecast",)),
+    etx.RecipeSpec("enn-a8w8", "Exynos NPU, int8", A8W8Options, _ENN_PASSES),
+    etx.RecipeSpec("enn-fp16", "Exynos NPU, float16", EnnOptions, _ENN_PASSES),
+]
+_PASSES = [
+    etx.PassSpec("expand-alpha", "The alpha of add and sub as a product, because ENN has none", "aten"),
+    etx.PassSpec("forecast", "Report what ENN would take; changes nothing", "quantized"),
+]
+
+
+@etx.hookimpl
+def get_supported_recipes() -> list[etx.RecipeSpec]:
+    return _RECIPES
+
+
+@etx.hookimpl
+def check_recipe(name: str, options: Any) -> list[etx.Check]:
+    if name == _PREVIEW:
+        return device.checks(options) if options.device else []
+    return [*native.checks(options.native_dir), *device.checks(options)]
+
+
+@etx.hookimpl
+def create_recipe(name: str, options: etx.Options) -> etx.ExportRecipe:
+    from etx_plugin_samsung import recipes
+
+    return recipes.preview(options) if name == _PREVIEW else recipes.enn(options)
+
+
+@etx.hookimpl
+def get_supported_passes() -> list[etx.PassSpec]:
+    return _PASSES
+
+
+@etx.hookimpl
+def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -> ExportedProgram:
+    return importlib.import_module(f"{__name__}.passes.{name.replace('-', '_')}").run(program, context)
+
+
+@etx.hookimpl
+def describe_program(name: str, programs: Any, context: etx.Context) -> dict[str, Any]:
+    from etx_plugin_samsung import report
+
+    return report.preview(context) if name == _PREVIEW else report.enn(programs, context)
+
+
+@etx.hookimpl
+def create_runner(name: str, options: Any, context: etx.Context | None) -> etx.Runner | None:
+    # A saved program runs only on a device that is named now, never on one that its manifest names.
+    options = options if context else PreviewOptions.model_construct()
+    return None if name == _PREVIEW and not options.device else device.runner(options)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "SamsungTester":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.tester").SamsungTester

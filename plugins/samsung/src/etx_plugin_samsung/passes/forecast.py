@@ -1,0 +1,74 @@
+"""``samsung/forecast``: which operators, in how many partitions, ENN would take. The graph is not changed."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+from collections import defaultdict
+from typing import Any
+
+import torch
+from executorch.exir import to_edge_transform_and_lower
+from executorch.exir.backend.partitioner import Partitioner
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+from torch.fx.passes.operator_support import create_op_support
+
+import etx
+from etx_plugin_samsung import _compat, hazards, preparation, support
+
+
+class _Reached(BaseException):
+    """Carries the graph out of ExecuTorch's lowering, past its handlers for errors."""
+
+
+class _Stop(Partitioner):
+    """Has ExecuTorch prepare the graph exactly as for ENN's partitioner, and stops there."""
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        return preparation.prepare(exported_program)
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
+        return [functools.reduce(getattr, name.split("."), torch.ops) for name in support.read().kept_whole], None
+
+    def partition(self, exported_program: ExportedProgram) -> Any:
+        raise _Reached(exported_program)
+
+
+def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
+    shared = {id(tensor): tensor for tensor in (*program.state_dict.values(), *program.constants.values())}
+    try:
+        to_edge_transform_and_lower(
+            copy.deepcopy(program, shared), partitioner=[_Stop()], compile_config=_compat.edge_config()
+        )
+    except _Reached as reached:
+        context.state.setdefault("samsung", []).append(_forecast(reached.args[0], context))
+    return program
+
+
+def _forecast(program: ExportedProgram, context: etx.Context) -> dict[str, Any]:
+    findings = list(hazards.find(program))
+    for finding in findings:
+        context.warn(f"{finding.message} {finding.hazard.remedy}")
+    refused = {finding.node for finding in findings if finding.effect == "refused"}
+
+    def takes(_: Any, node: Node) -> bool:
+        return node.op == "call_function" and support.read().takes(hazards.name_of(node)) and node not in refused
+
+    partitions = CapabilityBasedPartitioner(
+        program.graph_module, create_op_support(takes), allows_single_node_partition=True
+    ).propose_partitions()
+    taken = {node for partition in partitions for node in partition.nodes}
+    left: dict[str, list[Node]] = defaultdict(list)
+    delegated: list[Node] = []
+    for node in program.graph.nodes:
+        is_tensor = isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+        if node.op == "call_function" and node.target is not operator.getitem and is_tensor:
+            (delegated if node in taken else left[hazards.name_of(node)]).append(node)
+    return {
+        "partitions": len(partitions),
+        "delegated": [name for name in map(hazards.name_of, delegated) if not name.startswith("quantized_decomposed.")],
+        "fallback": {name: [hazards.module_of(node) for node in nodes] for name, nodes in left.items()},
+    }

@@ -1,0 +1,38 @@
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+DOUBLES = Path(__file__).parent / "doubles"
+
+
+@pytest.fixture(autouse=True)
+def _nothing_configured(request, monkeypatch):
+    """No test reaches a developer's own SDK or phone, except those that are for just that."""
+    for name in list(os.environ) if not request.node.get_closest_marker("hardware") else ():
+        if name.startswith(("ETX_SAMSUNG_", "EXYNOS_")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def sdk(monkeypatch):
+    monkeypatch.setenv("ETX_SAMSUNG_NATIVE_DIR", str(DOUBLES))
+
+
+@pytest.fixture
+def phone(tmp_path, monkeypatch):
+    """Stand-in bridges, first on the PATH. Gives the options for one of them."""
+    folder, tools = tmp_path / "phone", tmp_path / "my tools"
+    folder.mkdir()
+    tools.mkdir()
+    scripts = {name: ("bridge.py", name) for name in ("adb", "devicefarm-cli")}
+    for name, (script, *first) in (scripts | {"the runner": ("enn_executor_runner.py",)}).items():
+        command = shlex.join([sys.executable, str(DOUBLES / script), *first])
+        (tools / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (tools / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tools}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PHONE", str(folder))
+    yield lambda device="adb": {"device": device, "executor_runner": tools / "the runner"}
+    assert not list(folder.iterdir()), "files were left on the device"

@@ -1,0 +1,30 @@
+"""Fails when a private name in ``_compat`` moves, or when ExecuTorch's source no longer reads as it did."""
+
+import importlib.metadata
+
+import torch
+
+import etx
+from etx_plugin_samsung import _compat, support
+
+
+def test_the_operators_read_from_the_source_are_those_that_import_gives(sdk):
+    etx.get_recipe("samsung/enn-fp16")
+    from executorch.backends.samsung.builders.node_visitor import get_node_visitors
+    from executorch.backends.samsung.partition import enn_partitioner
+
+    read = support.read()
+    assert set(read.builders) == set(get_node_visitors(None))
+    assert read.rewritten == {operator.__name__ for operator in enn_partitioner.SUPPORTED_OPS}
+    assert list(read.kept_whole) == list(map(str, enn_partitioner.EnnPartitioner([]).ops_to_not_decompose(None)[0]))
+
+
+def test_the_pass_manager_is_found_where_there_is_one():
+    assert (importlib.metadata.version("executorch") >= "1.6") == _compat.HAS_PASS_MANAGER
+
+
+def test_attention_is_decomposed_before_quantization(module_of):
+    model = module_of(lambda _, x: torch.nn.functional.scaled_dot_product_attention(x, x, x))
+    quantizer = etx.get_recipe("samsung/preview-a8w8").quantization_recipe.quantizers[0]
+    traced = quantizer.transform_for_annotation(torch.export.export(model, (torch.randn(1, 2, 4, 8),)).module())
+    assert "scaled_dot_product" not in traced.code
