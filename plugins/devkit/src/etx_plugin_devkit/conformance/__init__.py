@@ -1,0 +1,1 @@
+"""``etx conformance``: the contract, and then small cases on each recipe."""

@@ -1,0 +1,148 @@
+"""The jobs that workers run. ``case`` gives an outcome; the others give a list of problems."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import importlib.metadata
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import etx
+from etx.testing import Tester
+from etx_plugin_devkit.conformance.cases import build
+
+
+def case(name: str, recipe: str) -> tuple[str, str, float | None]:
+    model, samples, shapes = build(name)
+    try:
+        manifest = etx.export(model, samples[0], recipe, calibration=samples, dynamic_shapes=shapes).manifest
+    except etx.EtxError as error:
+        return _status_of(error), " ".join(error.cause.split()), None
+    checked, delegation = manifest["verification"], manifest["delegation"]
+    if checked["status"] != "passed":
+        return "unverified", checked["note"], None
+    if lost := [message for message in manifest["warnings"] if "lowering lost accuracy" in message]:
+        return "wrong", lost[0], checked["sqnr_db"]
+    # Converting to and from integers beside a partition is part of delegating.
+    left = [entry["op"] for entry in delegation["fallback"] if not entry["op"].startswith("quantized_decomposed.")]
+    return "delegated" if delegation["partitions"] and not left else "fell back", ", ".join(left), checked["sqnr_db"]
+
+
+def _status_of(error: etx.EtxError) -> str:
+    """A refusal is clean if someone meant it: an etx error, or ``NotImplementedError``, and no stray exception."""
+    causes = []
+    link = error.__cause__
+    while link is not None and link not in causes:
+        causes.append(link)
+        link = link.__cause__
+    if "no kernel for" in error.cause or "cause is quantization loss" in error.cause:
+        return "refused"
+    if any(isinstance(cause, etx.RunError) for cause in causes):
+        return "crashed"
+    if isinstance(error, etx.VerificationError):
+        return "wrong"
+    is_meant = not causes or any(isinstance(cause, NotImplementedError) for cause in causes)
+    return "refused" if is_meant or isinstance(error, etx.UsageError) else "crashed"
+
+
+def _bytes(recipe: str | None) -> bytes | None:
+    """Of the first network that the recipe takes, if it takes any."""
+    for name in ("classifier", "mlp", "conv2d", "add"):
+        model, samples, _ = build(name)
+        try:
+            return etx.export(model, samples[0], recipe or etx.ExportRecipe(), calibration=samples, verify=False).buffer
+        except etx.EtxError:
+            continue
+    return None
+
+
+def same_bytes(recipe: str) -> list[str]:
+    first = _bytes(recipe)
+    if first is None:
+        return [f"{recipe} exports none of the simplest networks."]
+    return [] if first == _bytes(recipe) else [f"Two exports of one model with {recipe} gave different bytes."]
+
+
+def isolation(prefix: str, recipes: Sequence[str], other: str | None) -> list[str]:
+    before = {name: _bytes(name) for name in dict.fromkeys([None, other])}
+    _entry_module(prefix)
+    for recipe in recipes:
+        _bytes(recipe)
+    changed = [name or "the empty recipe" for name, buffer in before.items() if _bytes(name) != buffer]
+    return [f"After {prefix} was used, {name} gave other bytes than before." for name in changed]
+
+
+def _entry_module(prefix: str) -> Any:
+    return importlib.metadata.entry_points(group="etx")[prefix].load()
+
+
+def _spec(recipe: str) -> etx.RecipeSpec:
+    return next(spec for spec in etx.list_recipes() if spec.name == recipe)
+
+
+def fresh(recipe: str) -> list[str]:
+    prefix, _, name = recipe.partition("/")
+    made = [etx.get_recipe(recipe) for _ in range(2)]
+    if hook := getattr(_entry_module(prefix), "create_recipe", None):  # The core copies a recipe's outer layer.
+        offered = {"name": name, "options": _spec(recipe).options()}
+        made = [hook(**{key: offered[key] for key in inspect.signature(hook).parameters}) for _ in range(2)]
+    first = {id(part) for _, part in _mutable_parts(made[0], "recipe")}
+    shared = [path for path, part in _mutable_parts(made[1], "recipe") if id(part) in first]
+    return [f"Two calls of create_recipe for {recipe} share one object, {path}." for path in shared[:1]]
+
+
+def _mutable_parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    is_code = inspect.isroutine(value) or isinstance(value, type | functools.partial)
+    if value is None or is_code or isinstance(value, str | bytes | int | float | enum.Enum | etx.Options):
+        return
+    if not isinstance(value, tuple):
+        yield path, value
+    if isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _mutable_parts(item, f"{path}[{index}]")
+    elif dataclasses.is_dataclass(value) and type(value).__name__.endswith("Recipe"):
+        for field in dataclasses.fields(value):
+            yield from _mutable_parts(getattr(value, field.name), f"{path}.{field.name}")
+
+
+def bad_options(recipe: str) -> list[str]:
+    problems = []
+    for key in ("no_such_option", *_spec(recipe).options.model_fields):
+        try:
+            etx.get_recipe(recipe, **{key: object()})
+        except etx.UsageError:
+            continue
+        problems.append(f"{recipe} takes any object as its option {key}; give that option a type.")
+    return problems
+
+
+def pass_keeps_results(
+    name: str, stage: str, recipe: str | None, cases: Sequence[str], every_pass: Sequence[dict[str, Any]]
+) -> list[str]:
+    """The pass alone, in float and in PyTorch, so that it is judged apart from the backend and with no runner."""
+    others = [item["name"] for item in every_pass if item["name"] != name and item["stage"] != "delegate"]
+    # In a quantized recipe, a pass of that stage may itself quantize, which costs up to an int8 step.
+    may_quantize = (
+        stage == "quantized" and recipe is not None and etx.get_recipe(recipe).quantization_recipe is not None
+    )
+    for case_name in cases:
+        model, samples, shapes = build(case_name)
+        outputs = model(*samples[0])
+        peak = max(float(item.detach().abs().max()) for item in (outputs if isinstance(outputs, tuple) else [outputs]))
+        try:
+            if stage == "edge":
+                tester = Tester(model, samples[0], recipe, dynamic_shapes=shapes, skip_passes=others)
+                tester.export().to_edge().run_passes([name])
+            else:
+                tester = Tester(model, samples[0], recipe, dynamic_shapes=shapes, passes=[name], skip_passes=others)
+                tester.export()
+            tester.run_method_and_compare_outputs(atol=peak / 127 if may_quantize else 1e-4, rtol=1e-4)
+        except AssertionError as error:
+            return [f"The pass {name} changes the result of the case {case_name}. {error}"]
+        except etx.EtxError as error:
+            if _status_of(error) != "refused":
+                return [f"The pass {name} fails on the case {case_name}. {error.cause}"]
+    return []

@@ -1,0 +1,26 @@
+"""Whether listing a plugin imports torch. It is asked of a fresh interpreter that loads no other plugin."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+
+_SCRIPT = """
+import contextlib, importlib.metadata, runpy, sys
+prefix = sys.argv[1]
+module = importlib.metadata.entry_points(group="etx")[prefix].load()
+for hook in ("get_supported_passes", "get_model_schemes", "get_commands"):
+    list(getattr(module, hook, list)() or ())
+for spec in getattr(module, "get_supported_recipes", list)() or ():
+    sys.argv[1:] = ["recipes", f"{prefix}/{spec.name}"]
+    with contextlib.suppress(SystemExit):
+        runpy.run_module("etx", run_name="__main__")
+sys.exit("torch" in sys.modules and 9)
+"""
+
+
+def problems(prefix: str) -> list[str]:
+    done = subprocess.run([sys.executable, "-P", "-c", _SCRIPT, prefix], capture_output=True, text=True)
+    if done.returncode == 9:
+        return [f"Importing or listing {prefix} imports torch. Move that import into the hook that needs it."]
+    return [f"It could not be listed alone: {' '.join(done.stderr.splitlines()[-1:])}"] if done.returncode else []

@@ -1,0 +1,102 @@
+"""Plan a conformance run, and gather its results."""
+
+from __future__ import annotations
+
+import fnmatch
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import etx
+from etx_plugin_devkit import installed
+from etx_plugin_devkit.conformance import entry, pool
+from etx_plugin_devkit.conformance.report import Clause, Outcome, Report
+
+_SPECS = "valid specs"
+_ISOLATION = "no effect on other plugins"
+_PASSES = "passes keep the model's results"
+
+
+def check_conformance(
+    plugin: str,
+    recipes: Sequence[str] = (),
+    *,
+    cases: Sequence[str] = (),
+    quick: bool = False,
+    timeout: float = 120,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Report:
+    """Check an installed plugin: all of its recipes and cases, or those named (cases by globs).
+
+    With ``quick``, most cases run, each on one recipe in turn. A case that takes ``timeout`` seconds has crashed.
+    """
+    described = installed.plugin(plugin)
+    prefix = described["name"]
+    if described["status"] != "ok":
+        return Report(prefix, [Clause(_SPECS, False, described["reason"])])
+    every_recipe, every_pass = installed.listing("recipes"), installed.listing("passes")
+    own = installed.chosen(prefix, every_recipe, recipes)
+    usable = [recipe for recipe in own if recipe["available"]]
+    names, chosen = [recipe["name"] for recipe in usable], _cases(cases, quick)
+
+    # The first job starts in a process that has not imported the plugin yet.
+    jobs: list[tuple[str, pool.Job]] = [(_ISOLATION, ("isolation", prefix, names[:1], _another(prefix, every_recipe)))]
+    for item in every_pass:
+        if item["name"].startswith(f"{prefix}/") and item["stage"] != "delegate":
+            host = next((recipe["name"] for recipe in usable if item["name"] in recipe["passes"]), None)
+            jobs.append((_PASSES, ("pass_keeps_results", item["name"], item["stage"], host, chosen, every_pass)))
+    for name in names:
+        jobs += [("a fresh recipe on each call", ("fresh", name)), ("bad options refused", ("bad_options", name))]
+    jobs += [("same bytes twice", ("same_bytes", name)) for name in (names[-1:] if quick else names)]
+    pairs = list(zip(chosen, itertools.cycle(names)) if quick else itertools.product(chosen, names))
+
+    replies = pool.run([*(job for _, job in jobs), *(("case", *pair) for pair in pairs)], timeout, progress)
+    problems = {
+        _SPECS: _spec_problems(own, every_recipe, every_pass),
+        "torch-free entry module": entry.problems(prefix),
+    }
+    for (clause, job), reply in zip(jobs, replies, strict=False):
+        found = [f"{job[1]}: {reply.reason}"] if isinstance(reply, pool.Crash) else reply
+        problems.setdefault(clause, []).extend(found)
+    outcomes = [
+        Outcome(case, name, "crashed", reply.reason) if isinstance(reply, pool.Crash) else Outcome(case, name, *reply)
+        for (case, name), reply in zip(pairs, replies[len(jobs) :], strict=True)
+    ]
+    contract = [Clause(name, not found, " ".join(found[:3])) for name, found in problems.items()]
+    return Report(prefix, contract, outcomes, [recipe["name"] for recipe in own if not recipe["available"]])
+
+
+def _cases(globs: Sequence[str], quick: bool) -> list[str]:
+    from etx_plugin_devkit.conformance.cases import CASES, NOT_QUICK
+
+    globs = [globs] if isinstance(globs, str) else globs
+    for glob in globs:
+        if not fnmatch.filter(CASES, glob):
+            raise etx.UsageError(f"No case matches {glob}.", f"The cases are: {', '.join(CASES)}.")
+    if globs:
+        return [name for name in CASES if any(fnmatch.fnmatch(name, glob) for glob in globs)]
+    return [name for name in CASES if not (quick and name in NOT_QUICK)]
+
+
+def _another(prefix: str, recipes: Sequence[dict[str, Any]]) -> str | None:
+    """A recipe of another plugin, a plain float one if there is any."""
+    others = [item["name"] for item in recipes if item["available"] and not item["name"].startswith(f"{prefix}/")]
+    return min(others, key=lambda name: not name.endswith("/fp32"), default=None)
+
+
+def _spec_problems(
+    own: Sequence[dict[str, Any]], recipes: Sequence[dict[str, Any]], passes: Sequence[dict[str, Any]]
+) -> list[str]:
+    known = {item["name"] for item in passes}
+    aliases = [alias for recipe in recipes for alias in recipe["aliases"]]
+    problems = []
+    for recipe in own:
+        name = recipe["name"]
+        problems += [f"{name} has no summary."] * (not str(recipe["summary"]).strip())
+        problems += [
+            f"{name} names the pass {item}, which does not exist." for item in recipe["passes"] if item not in known
+        ]
+        problems += [
+            f"The alias {alias} is not {name}'s alone." for alias in recipe["aliases"] if aliases.count(alias) > 1
+        ]
+    return problems

@@ -1,0 +1,57 @@
+"""Write a new plugin from the template."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import re
+import shutil
+from pathlib import Path
+
+import etx
+
+_TEMPLATE = Path(__file__).parent / "template"
+# etx's own distributions and schemes, whether installed or not.
+_RESERVED = {"etx", "core", "all", "custom", "demo", "xnnpack", "arm", "samsung", "devkit", "hub", "workbench"}
+
+
+def write(name: str, parent: Path) -> Path:
+    _check_name(name)
+    folder = parent / f"etx-plugin-{name}"
+    spellings = {
+        "@name@": name,
+        "@package@": f"etx_plugin_{name.replace('-', '_')}",
+        "@Name@": name.title().replace("-", ""),
+    }
+
+    def filled(text: str) -> str:
+        return re.sub("|".join(spellings), lambda found: spellings[found[0]], text)
+
+    if folder.exists() or folder.is_symlink():
+        raise etx.UsageError(f"{folder} exists already.", "Move it, or choose another name or --dir.")
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise etx.UsageError(f"Cannot make {folder}: {error.strerror}.", "Choose another --dir.") from error
+    try:
+        for source in _TEMPLATE.rglob("*.in"):
+            target = folder / filled(str(source.relative_to(_TEMPLATE).with_suffix("")))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_text(filled(source.read_text(encoding="utf-8")), encoding="utf-8")
+    except OSError as error:
+        shutil.rmtree(folder)
+        raise etx.ExportError(f"Could not write {folder}: {error.strerror}.", "Free some space.") from error
+    return folder
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name) or len(name) > 30:
+        raise etx.UsageError(
+            f"{name!r} is not a name for a plugin.",
+            "Use up to 30 lower-case letters, digits and single hyphens, starting with a letter, such as acme-npu.",
+        )
+    if name.startswith("etx-"):
+        raise etx.UsageError(f"{name} would become etx-plugin-{name}.", "Give the bare name, such as acme.")
+    installed = {entry.name: entry.dist for entry in importlib.metadata.entry_points(group="etx")}
+    if name in _RESERVED or name in installed:
+        owner = getattr(installed.get(name), "name", "etx itself")
+        raise etx.UsageError(f"The name {name} is taken, by {owner}.", "Choose another.")

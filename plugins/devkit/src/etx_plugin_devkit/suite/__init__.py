@@ -1,0 +1,1 @@
+"""ExecuTorch's own operator suite, run through a recipe."""

@@ -1,0 +1,81 @@
+import json
+import time
+
+import pytest
+
+from etx_plugin_devkit import check_conformance
+from etx_plugin_devkit.conformance import cases
+
+WRONG_PASS = """
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
+        node.target = torch.ops.aten.sin.default
+    return program"""
+
+
+def test_there_are_enough_cases_and_each_runs():
+    assert len(cases.CASES) >= 40
+    for name in cases.CASES:
+        model, samples, _ = cases.build(name)
+        assert model(*samples[0]) is not None
+
+
+def test_each_planted_fault_is_caught_by_name(acme, cli):
+    acme("tidy.py", "\n    return program", WRONG_PASS)
+    acme("simulator.py", "np.multiply", "np.subtract")
+    acme("simulator.py", "np.add", "lambda *_: __import__('os').abort()")
+    acme("__init__.py", "ETX_API = 1", "import functools\nimport torch\nETX_API = 1")
+    acme("__init__.py", "[AcmePartitioner(", "[cached(AcmePartitioner, ")
+    acme("__init__.py", "class Options", "cached = functools.cache(lambda make, size: make(size))\n\nclass Options")
+    names = ("add", "mul", "tanh", "linear", "exp", "dynamic-batch")
+    outcome = cli("conformance", "acme", "--json", *(part for name in names for part in ("--case", name)))
+    report = json.loads(outcome.out)
+    assert (outcome.code, report["passed"]) == (3, False)
+    broken = {clause["name"]: clause["detail"] for clause in report["contract"] if not clause["ok"]}
+    assert set(broken) == {"torch-free entry module", "a fresh recipe on each call", "passes keep the model's results"}
+    assert "acme/tidy changes the result of the case tanh" in broken["passes keep the model's results"]
+    assert "partitioners[0]" in broken["a fresh recipe on each call"]
+    statuses = {case["case"]: case["status"] for case in report["cases"]}
+    assert [statuses[name] for name in names] == ["crashed", "wrong", "wrong", "fell back", "fell back", "refused"]
+
+
+def test_a_crash_or_a_hang_in_lowering_costs_one_case_and_leaks_are_caught(acme):
+    trap = """
+        if "aten_mul" in str(graph):
+            __import__("os").abort()
+        if "aten_add_tensor" in str(graph):
+            __import__("time").sleep(600)
+        compiled = {"stamp": __import__("time").time_ns(),"""
+    acme("backend.py", "\n        compiled = {", trap)
+    leak = "    import torch\n    torch.nn.Linear.forward = lambda self, x: x @ self.weight.T\n    lowering ="
+    acme("__init__.py", "    lowering =", leak)
+    started = time.monotonic()
+    report = check_conformance("acme", cases=["add", "mul", "relu"], timeout=20)
+    assert time.monotonic() - started < 300
+    assert [case.status for case in report.cases] == ["crashed", "crashed", "delegated"]
+    assert "hung" in report.cases[0].detail
+    assert "signal 6" in report.cases[1].detail
+    assert {clause.name for clause in report.contract if not clause.ok} == {
+        "same bytes twice",
+        "no effect on other plugins",
+    }
+    assert "| relu | delegated |" in report.to_text(markdown=True)
+
+
+def test_a_plugin_that_was_set_aside_does_not_conform(acme, cli):
+    acme("__init__.py", "ETX_API = 1", "ETX_API = 7")
+    outcome = cli("conformance", "acme")
+    assert outcome.code == 3
+    assert "valid specs: it sets ETX_API = 7" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["acne"], "Did you mean acme?"),
+        (["acme", "--recipe", "fp23"], "acme/fp32"),
+        (["acme", "--case", "convolution"], "conv2d"),
+        (["acme", "--against", "xnnpack"], "does not apply"),
+    ],
+)
+def test_bad_usage(acme, cli, arguments, words):
+    cli("conformance", *arguments).assert_error(2, words)
