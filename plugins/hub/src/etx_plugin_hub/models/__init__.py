@@ -1,0 +1,1 @@
+"""One module for each scheme. Each has ``load(reference, options, context)``."""

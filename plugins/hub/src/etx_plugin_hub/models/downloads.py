@@ -1,0 +1,34 @@
+"""Say in a line why a model could not be had."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import etx
+
+
+@contextlib.contextmanager
+def explained(name: str) -> Iterator[None]:
+    """The libraries wrap the cause in pages of advice, so it is looked for along the whole chain."""
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        links: list[BaseException] = [error]
+        while (link := links[-1].__cause__ or links[-1].__context__) is not None and link not in links:
+            links.append(link)
+        kinds = " ".join(kind.__name__ for link in links for kind in type(link).__mro__)
+        statuses = {getattr(getattr(link, "response", None), "status_code", None) for link in links}
+        if "trust_remote_code" in str(error):
+            cause, remedy = "it needs code from its repository", "If you trust that, add -M trust_remote_code=true."
+        elif "GatedRepo" in kinds:
+            cause, remedy = "it is gated", "Accept its terms on its page, and log in with `hf auth login`."
+        elif "RevisionNotFound" in kinds:
+            cause, remedy = "it has no such revision", "Give a branch, a tag or a commit."
+        elif "RepositoryNotFound" in kinds or "HFValidation" in kinds or statuses & {401, 403}:
+            cause, remedy = "it is unknown, or not open to you", "Check the name. If it is private, log in."
+        elif any(kind in kinds for kind in ("Connect", "Timeout", "URLError", "OfflineMode", "LocalEntryNotFound")):
+            cause, remedy = "its server is unreachable, and it is not in the cache", "Check the connection."
+        else:
+            cause, remedy = " ".join(str(error).split())[:250].rstrip("."), "Check the name and its files."
+        raise etx.UsageError(f"{name} could not be loaded: {cause}.", remedy) from error

@@ -1,0 +1,27 @@
+"""Model options, given as ``-M key=value``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import pydantic
+
+import etx
+
+Settings = TypeVar("Settings", bound=etx.Options)
+
+
+class VisionSettings(etx.Options):
+    pretrained: bool = True
+
+
+def parse(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
+    try:
+        return kind(**{key: str(value) if isinstance(value, str) else value for key, value in given.items()})
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        reason = "there is no such option" if problem["type"] == "extra_forbidden" else problem["msg"]
+        raise etx.UsageError(
+            f"Bad model option {problem['loc'][0]}: {reason}.", f"The options are: {', '.join(kind.model_fields)}."
+        ) from None

@@ -1,0 +1,60 @@
+"""The tasks of Hugging Face models, and how a configuration tells which one it is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+
+import etx
+
+
+@dataclass(frozen=True)
+class Task:
+    """``endings`` are those of its architectures' names. The outputs ``by_position`` have a value for each token."""
+
+    modality: str
+    loader: str
+    outputs: tuple[str, ...]
+    endings: tuple[str, ...] = ()
+    by_position: tuple[str, ...] = ()
+
+
+_HIDDEN, _LOGITS, _SPAN = ("last_hidden_state",), ("logits",), ("start_logits", "end_logits")
+_FEATURES = (*_HIDDEN, "pooler_output")
+
+TASKS = {
+    "embedding": Task("text", "AutoModel", _FEATURES, by_position=_HIDDEN),
+    "text-classification": Task("text", "AutoModelForSequenceClassification", _LOGITS, ("ForSequenceClassification",)),
+    "token-classification": Task(
+        "text", "AutoModelForTokenClassification", _LOGITS, ("ForTokenClassification",), _LOGITS
+    ),
+    "question-answering": Task("text", "AutoModelForQuestionAnswering", _SPAN, ("ForQuestionAnswering",), _SPAN),
+    "causal-lm": Task("text", "AutoModelForCausalLM", _LOGITS, ("ForCausalLM", "LMHeadModel"), _LOGITS),
+    "image-classification": Task(
+        "images", "AutoModelForImageClassification", _LOGITS, ("ForImageClassification", "WithTeacher")
+    ),
+    "image-features": Task("images", "AutoModel", _FEATURES),
+    "speech-encoder": Task("audio", "AutoModel", _HIDDEN),
+    "speech-ctc": Task("audio", "AutoModelForCTC", _LOGITS, ("ForCTC",)),
+}
+_BARE = ("Model", "ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
+
+
+def infer(config: Any, name: str) -> str:
+    architecture = (config.architectures or ["Model"])[0]
+    for task_name, task in TASKS.items():
+        if architecture.endswith(task.endings):
+            return task_name
+    base = transformers.MODEL_MAPPING.get(type(config), None)
+    takes = getattr(base[0] if isinstance(base, tuple) else base, "main_input_name", "input_ids")
+    if takes in ("input_features", "input_values") and (config.is_encoder_decoder or architecture.endswith(_BARE)):
+        return "speech-encoder"
+    has_towers = hasattr(config, "text_config") and hasattr(config, "vision_config")
+    if architecture.endswith(_BARE) and not config.is_encoder_decoder and not has_towers:
+        return "image-features" if takes == "pixel_values" else "embedding"
+    raise etx.UsageError(
+        f"{name} is a {architecture}, whose task is not supported.",
+        f"If one of these fits, give it with -M task=: {', '.join(TASKS)}. Otherwise, use a factory function.",
+    )

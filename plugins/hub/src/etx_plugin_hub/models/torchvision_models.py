@@ -1,0 +1,55 @@
+"""``torchvision:NAME[@WEIGHTS]``, for its image classifiers."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torchvision
+
+import etx
+from etx_plugin_hub.model import assemble
+from etx_plugin_hub.models import downloads, settings, vision
+
+
+def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> etx.Model:
+    pretrained = settings.parse(settings.VisionSettings, options).pretrained
+    name, _, version = reference.partition("@")
+    name, known = name.lower(), torchvision.models.list_models(module=torchvision.models)
+    if name not in known:
+        if name in torchvision.models.list_models():
+            raise etx.UsageError(f"torchvision:{name} is no image classifier.", "Export it from a factory function.")
+        nearest = difflib.get_close_matches(name, known, n=1)
+        raise etx.UsageError(
+            f"torchvision has no model named {name}.", f"Did you mean {nearest[0]}?" if nearest else "Check the name."
+        )
+    choices = torchvision.models.get_model_weights(name).__members__
+    if (weights := choices.get(version.upper() or "DEFAULT")) is None:
+        raise etx.UsageError(f"torchvision:{name} has no weights {version}.", f"Choose from: {', '.join(choices)}.")
+    with downloads.explained(f"torchvision:{reference}"):
+        module = torchvision.models.get_model(name, weights=weights if pretrained else None, progress=False)
+    if not pretrained:
+        context.warn("The weights are random, so the program shows only speed and size.")
+    transform = weights.transforms()
+    shape = (3, *(transform.crop_size * 2)[:2])
+    preprocessing = {
+        "size": list(shape[1:]),
+        "resize": list(transform.resize_size),
+        "crop": "center",
+        "interpolation": transform.interpolation.value,
+        "rescale": 1 / 255,
+        "mean": list(transform.mean),
+        "std": list(transform.std),
+    }
+    source = {
+        "scheme": "torchvision",
+        "id": name,
+        "revision": weights.name if pretrained else None,
+        "task": "image-classification",
+        "preprocessing": preprocessing,
+        "labels": list(weights.meta["categories"]),
+    }
+    argument = next(iter(inspect.signature(module.forward).parameters))
+    return assemble(module, vision.modality(argument, shape, transform, preprocessing), shape, source=source)

@@ -1,0 +1,47 @@
+"""Find the files of one kind."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import etx
+
+_ARRAYS = (".npy", ".npz", ".pt", ".safetensors")
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+
+
+def find(path: Path, kind: str, suffixes: Sequence[str], context: etx.Context) -> list[Path] | None:
+    """None where there are arrays to read instead.
+
+    A folder's files come in a fixed order that is unrelated to their names, so that the first few hundred of a
+    folder sorted by class are not all of one class.
+    """
+    every = _visible(path) if path.is_dir() else [path]
+    found = [file for file in every if file.suffix.lower() in suffixes]
+    if not found and any(file.suffix.lower() in _ARRAYS for file in every):
+        return None
+    if not found:
+        raise etx.UsageError(f"The model takes {kind}, and {path} has none.", f"Give {', '.join(suffixes)} files.")
+    if others := sorted(file.name for file in every if file.suffix.lower() not in suffixes):
+        named = f"{', '.join(others[:5])}{f' and {len(others) - 5} more' if len(others) > 5 else ''}"
+        context.warn(f"Left out of {path.name or 'the folder'}, as not {kind}: {named}.")
+    return sorted(found, key=lambda file: hashlib.sha256(os.fsencode(file.relative_to(path).as_posix())).digest())
+
+
+def _visible(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise etx.UsageError(f"Cannot read {error.filename}: {error.strerror}.", "Remove it, or make it readable.")
+
+    def is_shown(name: str) -> bool:
+        return not name.startswith(".") and name.lower() not in _LITTER
+
+    files, seen = [], set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        is_new = os.path.realpath(parent) not in seen  # A link may lead back up.
+        seen.add(os.path.realpath(parent))
+        folders[:] = sorted(filter(is_shown, folders)) if is_new else []
+        files += [Path(parent, name) for name in names if is_new and is_shown(name)]
+    return files

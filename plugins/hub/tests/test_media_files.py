@@ -1,0 +1,86 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+import etx
+from etx_plugin_hub.model import BUILTIN
+from etx_plugin_hub.readers import audio, files, images
+
+PHOTO = Image.open(BUILTIN / "cat.jpg")
+GREY = PHOTO.convert("L")
+
+
+def rotated(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    PHOTO.rotate(90, expand=True).save(path, exif=exif, quality=95)
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "expected"),
+    [
+        ("grey.PNG", GREY.save, GREY),
+        ("deep.png", Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257).save, GREY),
+        ("alpha.png", PHOTO.convert("RGBA").save, PHOTO),
+        ("clear.png", Image.new("RGBA", (4, 4)).save, Image.new("RGB", (4, 4), "white")),
+        ("palette.gif", PHOTO.quantize().save, PHOTO),
+        ("cmyk.JPG", PHOTO.convert("CMYK").save, PHOTO),
+        ("turned.jpeg", rotated, PHOTO),
+    ],
+)
+def test_images_as_a_viewer_shows_them(tmp_path, name, save, expected):
+    save(tmp_path / name)
+    (image,) = images.read(tmp_path / name)
+    assert np.abs(np.asarray(image, float) - np.asarray(expected.convert("RGB"))).mean() < 4
+
+
+@pytest.mark.parametrize("keep", [0, 3000])
+def test_an_unreadable_image_is_named(tmp_path, keep):
+    (tmp_path / "cut.jpg").write_bytes((BUILTIN / "cat.jpg").read_bytes()[:keep])
+    with pytest.raises(etx.UsageError, match="cut.jpg is not a readable image"):
+        list(images.read(tmp_path / "cut.jpg"))
+
+
+@pytest.mark.parametrize("side", [9_000, 60_000])
+def test_a_huge_image_is_refused_by_its_header(tmp_path, side):
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    header = chunk(b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
+    (tmp_path / "huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT"))
+    with pytest.raises(etx.UsageError, match="huge.png has more than 64,000,000 pixels"):
+        list(images.read(tmp_path / "huge.png"))
+
+
+def test_a_folder_is_nested_and_mixed_and_strays_are_named(tmp_path):
+    for name in [f"{kind}/{index}.JPG" for kind in ("cats", "dogs") for index in range(20)] + ["a.txt", ".DS_Store"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "cats" / "loop").symlink_to(tmp_path)
+    context = etx.Context()
+    found = files.find(tmp_path, "images", images.SUFFIXES, context)
+    assert len(found) == 40
+    assert {path.parent.name for path in found[:10]} == {"cats", "dogs"}
+    assert context.warnings[0].endswith("as not images: a.txt.")
+    with pytest.raises(etx.UsageError, match="takes audio"):
+        files.find(tmp_path, "audio", audio.SUFFIXES, context)
+
+
+@pytest.mark.parametrize(("name", "rate", "channels"), [("a.wav", 16000, 1), ("a.WAV", 8000, 2), ("a.flac", 44100, 2)])
+def test_audio_at_any_rate(tmp_path, name, rate, channels):
+    def tone(rate):
+        return np.sin(np.arange(rate) / rate * 2 * np.pi * 440) / 2
+
+    soundfile.write(tmp_path / name, np.stack([tone(rate)] * channels, 1), rate)
+    (waveform,) = audio.read(tmp_path / name, 16000)
+    np.testing.assert_allclose(waveform[200:-200], tone(16000)[200:-200], atol=0.005)
+
+
+def test_unreadable_audio_is_named(tmp_path):
+    (tmp_path / "a.wav").write_text("not sound")
+    with pytest.raises(etx.UsageError, match="a.wav is not readable audio"):
+        list(audio.read(tmp_path / "a.wav", 16000))
