@@ -1,0 +1,120 @@
+"""etx as users get it: installed by pip into an environment of its own, and used outside the checkout."""
+
+import json
+import re
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+STOCK_RUNTIME = """
+import sys, torch
+from executorch.runtime import Runtime
+program = Runtime.get().load_program("d.pte")
+method = program.load_method("forward")
+one = torch.zeros(1, 1, 8, 8)
+one[..., 3:5] = 1
+print(int(method.execute([one])[0].argmax()), "etx" in sys.modules)
+"""
+
+ACME = """
+import etx
+
+ETX_API = 1
+
+class Options(etx.Options):
+    cores: int = 1
+
+@etx.hookimpl
+def get_supported_recipes():
+    return [etx.RecipeSpec(name="fp32", summary="Acme NPU, float", options=Options, passes=("acme/tidy",))]
+
+@etx.hookimpl
+def create_recipe(name, options):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    return etx.ExportRecipe(lowering_recipe=etx.LoweringRecipe(partitioners=[XnnpackPartitioner()]))
+
+@etx.hookimpl
+def get_supported_passes():
+    return [etx.PassSpec(name="tidy", summary="Drop no-op casts", stage="aten")]
+
+@etx.hookimpl
+def transform_graph(name, program, context):
+    return program
+"""
+
+
+ROUTES = {
+    "folder": lambda wheels: [ROOT],
+    "git": lambda wheels: [f"git+{ROOT.as_uri()}"],
+    "wheels": lambda wheels: ["--find-links", wheels, "etx-plugin-xnnpack"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_demo_exports_and_runs_on_the_stock_runtime(new_environment, wheels, route):
+    environment = new_environment(borrow=False)
+    environment.run("pip", "install", *ROUTES[route](wheels))
+    assert environment.export("xnnpack/int8-static")["verification"]["status"] == "passed"
+    assert environment.run("python", "-c", STOCK_RUNTIME).split() == ["1", "False"]
+
+
+def plugin(folder, name, source):
+    folder = folder / f"etx-plugin-{name}"
+    folder.mkdir()
+    (folder / f"etx_plugin_{name}.py").write_text(source)
+    (folder / "pyproject.toml").write_text(
+        f'[project]\nname = "etx-plugin-{name}"\nversion = "1"\ndependencies = ["etx-core"]\n'
+        f'[project.entry-points.etx]\n{name} = "etx_plugin_{name}"\n'
+    )
+    return folder
+
+
+def test_an_outside_plugin_works_beside_a_broken_one_and_changes_no_other_export(new_environment, wheels, tmp_path):
+    environment = new_environment()
+    environment.run("pip", "install", "--find-links", wheels, "etx-plugin-xnnpack")
+    before = environment.export("xnnpack/fp32", "--no-verify")["sha256"]
+    environment.run("pip", "install", plugin(tmp_path, "acme", ACME), plugin(tmp_path, "bad", "import bad_sdk"))
+    listed = {item["name"]: item for item in json.loads(environment.run("etx", "plugins", "--json"))}
+    assert "No module named 'bad_sdk'" in listed["bad"]["reason"]
+    manifest = environment.export("acme/fp32", "-O", "cores=2")
+    assert (manifest["verification"]["status"], manifest["passes"]) == ("passed", ["acme/tidy"])
+    assert environment.export("xnnpack/fp32", "--no-verify", "--no-cache")["sha256"] == before
+
+
+def test_no_wheel_carries_a_path_or_needs_the_unrelated_etx_package(wheels):
+    for wheel in wheels.glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            (metadata,) = (archive.read(name).decode() for name in archive.namelist() if name.endswith("/METADATA"))
+        needs = [line.split()[1] for line in metadata.splitlines() if line.startswith("Requires-Dist:")]
+        assert "file:" not in metadata
+        assert all(need.startswith("etx-core") for need in needs if need.startswith("etx"))
+
+
+def test_the_tutorial(new_environment, wheels, tmp_path):
+    """Its commands, and its code added to the files that the line before each block names."""
+    environment = new_environment()
+    environment.run("pip", "install", "--find-links", wheels, "etx-plugin-devkit")
+    blocks = re.findall(r"([^\n]*)\n\n```(sh|python)\n(.*?)```", (ROOT / "docs/new-backend.md").read_text(), re.DOTALL)
+    printed = ""
+    for lead, language, code in blocks:
+        if language == "python":
+            with (tmp_path / "etx-plugin-acme" / re.search(r"`(\S+\.py)`", lead)[1]).open("a") as file:
+                file.write(f"\n\n{code}")
+        for line in code.splitlines() if language == "sh" else ():
+            program, *arguments = line.split()
+            printed += environment.run(*(("python", "-m", program) if program == "pytest" else (program,)), *arguments)
+    assert re.search(r"passed on 200 .*\n +delegation +[1-9]", printed)
+    assert "8 passed" in printed
+    assert re.search(r"^tanh +delegated", printed, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_the_core_ml_example(new_environment, wheels):
+    environment = new_environment()
+    environment.run("pip", "install", "--find-links", wheels, ROOT / "examples" / "etx-plugin-coreml")
+    manifest = environment.export("coreml/fp16")
+    assert (manifest["backends"], manifest["verification"]["status"]) == (["CoreMLBackend"], "unverified")

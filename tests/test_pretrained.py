@@ -1,0 +1,71 @@
+"""Pretrained models by name, on real photographs and varied sentences."""
+
+from pathlib import Path
+
+import pytest
+
+REVIEWS = Path(__file__).parent / "data" / "reviews.txt"
+RESNET, MINILM = "timm:resnet18.a1_in1k", "hf:sentence-transformers/all-MiniLM-L6-v2"
+DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+@pytest.fixture
+def export(cli):
+    return lambda model, recipe, *flags: cli("export", model, "-r", recipe, "-o", "a.pte", "--json", *flags).json
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Two folders of the photographs that scikit-image and scikit-learn ship. No photograph is in both."""
+    from PIL import Image
+    from skimage import data
+    from sklearn.datasets import load_sample_images
+
+    china, flower = load_sample_images().images
+    folders = {"seen": [data.astronaut(), data.coffee(), data.rocket(), china], "held out": [data.chelsea(), flower]}
+    for folder, images in folders.items():
+        (tmp_path / folder).mkdir()
+        for index, pixels in enumerate(images):
+            height, width = pixels.shape[:2]
+            parts = [pixels, pixels[: height * 2 // 3, : width * 2 // 3], pixels[height // 3 :, width // 3 :]]
+            for number, part in enumerate(parts if folder == "seen" else parts[:1]):
+                Image.fromarray(part).save(tmp_path / folder / f"{index}-{number}.png")
+    return "--calibrate", tmp_path / "seen", "--eval", tmp_path / "held out"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sqnr"),
+    [
+        ("xnnpack/int8-static", 30),
+        pytest.param("arm/ethos-u85-int8", 25, marks=pytest.mark.slow),
+        pytest.param("samsung/preview-a8w8", 20, marks=pytest.mark.slow),
+    ],
+)
+def test_resnet18(export, photos, recipe, sqnr):
+    manifest = export(RESNET, recipe, *photos)
+    print(manifest["verification"])
+    assert manifest["verification"]["sqnr_db"] >= sqnr
+    assert len(manifest["source"]["revision"]) == 40
+    assert len(manifest["source"]["labels"]) == 1000
+
+
+def test_minilm(export):
+    manifest = export(MINILM, "xnnpack/int8-dynamic", "--eval", REVIEWS, "--max-samples", "20")
+    assert manifest["bytes"] <= 25e6
+    assert manifest["verification"]["sqnr_db"] >= 22
+    assert [item["name"] for item in manifest["verification"]["outputs"]] == ["last_hidden_state", "sentence_embedding"]
+
+
+@pytest.mark.slow
+def test_distilbert_in_int8_dynamic_is_small(export):
+    assert export(DISTILBERT, "xnnpack/int8-dynamic")["bytes"] <= 0.3 * export(DISTILBERT, "xnnpack/fp32")["bytes"]
+
+
+@pytest.mark.slow
+def test_distilbert_in_int8_static_agrees_with_float(export):
+    from etx_plugin_hub.model import BUILTIN
+
+    manifest = export(DISTILBERT, "xnnpack/int8-static", "--calibrate", BUILTIN / "sentences.txt", "--eval", REVIEWS)
+    print(manifest["verification"])
+    assert manifest["verification"]["samples"] == 100
+    assert manifest["verification"]["top1_agreement"] >= 0.95
