@@ -25,6 +25,13 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("ETX_CACHE_DIR", str(folder))
+    return folder
+
+
 @dataclass
 class Outcome:
     code: int

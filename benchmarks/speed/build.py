@@ -84,7 +84,9 @@ def with_onnxruntime(task: Task) -> Iterator[Path]:
             quantization.quant_pre_process(source, ready, skip_symbolic_shape=True)
         settings = {"per_channel": True, "reduce_range": narrow, "extra_options": {"DefaultTensorType": 1}}
         if task.int8 == "static":
-            quantization.quantize_static(ready, path, Reader(), activation_type=quantization.QuantType.QUInt8, **settings)
+            quantization.quantize_static(
+                ready, path, Reader(), activation_type=quantization.QuantType.QUInt8, **settings
+            )
         else:
             quantization.quantize_dynamic(ready, path, ["MatMul", "Gemm", "Attention", "Gather"], **settings)
         yield path

@@ -75,7 +75,9 @@ def chart(rows: Rows, path: Path) -> None:
     rows = [row for row in rows if row["threads"] == 1]
     figure = Figure(figsize=(8, 1.2 + 0.5 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for place, (tool, colour) in enumerate({"executorch": "#999", "onnxruntime": "#0072b2", "litert": "#e69f00"}.items()):
+    for place, (tool, colour) in enumerate(
+        {"executorch": "#999", "onnxruntime": "#0072b2", "litert": "#e69f00"}.items()
+    ):
         found = {index: row["tools"] for index, row in enumerate(rows) if "ms" in row["tools"][tool]}
         shares = [tools[tool]["ms"] / tools["etx"]["ms"] for tools in found.values()]
         bars = axes.barh([index + (place - 1) * 0.27 for index in found], shares, 0.25, color=colour, label=TOOLS[tool])

@@ -99,7 +99,9 @@ def interleaved(calls: Sequence[Callable[[], Any]], seconds: float) -> list[list
     return [found[1:] for found in times]
 
 
-def measure(root: Path, name: str, precision: str, tools: Sequence[str], threads: int, seconds: float) -> dict[str, Any]:
+def measure(
+    root: Path, name: str, precision: str, tools: Sequence[str], threads: int, seconds: float
+) -> dict[str, Any]:
     """Each tool's figures. Where it built several files, those of the fastest that is not plainly wrong."""
     use_threads(threads)
     samples, expected = data.read(root, name, "evaluation"), data.read(root, name, "expected")

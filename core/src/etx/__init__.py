@@ -29,12 +29,14 @@ from etx.specs import Check, Model, Options, PassSpec, RecipeSpec, Runner
 if TYPE_CHECKING:
     from etx.api import export
     from etx.artifact import ExportResult
+    from etx.draft import Draft
     from etx.runtime.program import Program, load
 
 __all__ = [
     "AOQuantizationConfig",
     "Check",
     "Context",
+    "Draft",
     "EtxError",
     "EtxWarning",
     "ExportError",
@@ -64,6 +66,7 @@ __all__ = [
 ]
 
 _ON_FIRST_USE = {
+    "Draft": "etx.draft",
     "export": "etx.api",
     "ExportResult": "etx.artifact",
     "load": "etx.runtime.program",

@@ -95,6 +95,20 @@ def edge_config(config: Any, check_ir_validity: bool | None) -> Any:
     return config if check_ir_validity is None else dataclasses.replace(config, _check_ir_validity=check_ir_validity)
 
 
+def edge_operator(namespace: str, name: str) -> Any:
+    from executorch.exir.dialects._ops import ops
+
+    return getattr(getattr(ops.edge, namespace), name).default
+
+
+def use_threads(count: int) -> None:
+    """For the whole process. It must have no method loaded, because that would keep the old pool."""
+    from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
+
+    _unsafe_reset_threadpool(count)
+    torch.set_num_threads(count)
+
+
 def transform(program: ExportedProgram, executorch_pass: Any) -> ExportedProgram:
     from executorch.exir.program._program import _transform
 

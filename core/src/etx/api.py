@@ -25,6 +25,8 @@ def export(
     dynamic_shapes: Any = None,
     passes: Sequence[str] = (),
     skip_passes: Sequence[str] = (),
+    keep_float: Sequence[str] = (),
+    keep_on_cpu: Sequence[str] = (),
     train: Callable[[Any], object] | None = None,
     verify: bool = True,
     min_sqnr: float | None = None,
@@ -45,6 +47,8 @@ def export(
         dynamic_shapes: As for ``torch.export.export``. Every dynamic axis needs an upper bound.
         passes: Passes to run besides the recipe's own.
         skip_passes: Passes of the recipe to leave out.
+        keep_float: Globs of modules to leave unquantized, such as ``"encoder.layer.5.*"``.
+        keep_on_cpu: Globs of modules to leave undelegated. A glob that matches nothing is an error.
         train: For quantization-aware training. It is called with the model to train in place.
         verify: Whether to run the program and compare it with the model.
         min_sqnr: The lowest signal-to-noise ratio that passes, in dB.
@@ -65,6 +69,8 @@ def export(
         dynamic_shapes=dynamic_shapes,
         passes=passes,
         skip_passes=skip_passes,
+        keep_float=keep_float,
+        keep_on_cpu=keep_on_cpu,
         train=train,
         verify=verify,
         min_sqnr=min_sqnr,

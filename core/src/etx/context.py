@@ -11,6 +11,7 @@ from etx.specs import Options
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+    from torch.fx import Node
 
 
 @dataclass(kw_only=True)
@@ -29,10 +30,24 @@ class Context:
     passes: tuple[str, ...] = ()
     method: str | None = None
     will_train: bool = False
+    keep_float: tuple[str, ...] = ()
+    keep_on_cpu: tuple[str, ...] = ()
     state: dict[str, Any] = field(default_factory=dict)
     fallback: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def keeps_float(self, node: Node) -> bool:
+        """Whether the user's ``keep_float`` globs name this node. A pass that quantizes must then leave it."""
+        from etx.pipeline import keeping
+
+        return keeping.matches(node, self.keep_float)
+
+    def keeps_on_cpu(self, node: Node) -> bool:
+        """The same for ``keep_on_cpu``. A pass must then not give it an operator that only the backend can run."""
+        from etx.pipeline import keeping
+
+        return keeping.matches(node, self.keep_on_cpu)
 
     def warn(self, message: str) -> None:
         """Warn the user once, and record it in the manifest."""

@@ -43,6 +43,8 @@ class VerificationError(EtxError):
     """The program does not match the model, or misses a budget."""
 
     exit_code = 3
+    #: Whether the program is as its recipe makes it, and merely not accurate enough.
+    is_quantization_loss = False
 
 
 class UnavailableError(EtxError):

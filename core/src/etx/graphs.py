@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from torch.fx import GraphModule, Node
 
 from etx import _compat
 
+# The name of the model itself, for operators that are in none of its modules.
+ROOT = "(model)"
+
 
 def op_name(node: Node) -> str:
     """``aten.add.Tensor``, in the ATen and the Edge dialect alike."""
@@ -22,11 +26,14 @@ def op_name(node: Node) -> str:
     return f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
 
 
+def module_paths(node: Node) -> list[str]:
+    """The user's modules that ``node`` came from, outermost first, without the model itself."""
+    stack = (node.meta.get("nn_module_stack") or {}).values()
+    return [path for path, _ in stack if path and not path.startswith("_empty_nn_module_stack")]
+
+
 def module_name(node: Node) -> str:
-    """The innermost of the user's modules that ``node`` came from. The model itself is ``(model)``."""
-    stack = list((node.meta.get("nn_module_stack") or {}).values())
-    path = stack[-1][0] if stack else ""
-    return path if path and not path.startswith("_empty_nn_module_stack") else "(model)"
+    return [ROOT, *module_paths(node)][-1]
 
 
 def calls(module: GraphModule) -> Iterator[Node]:
@@ -44,6 +51,11 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
 def user_outputs(program: ExportedProgram) -> list[Any]:
     pairs = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)  # type: ignore[arg-type]
     return [node for node, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def example_count(value: torch.Tensor) -> int:
+    """Its elements, at the sizes that were traced."""
+    return math.prod(size if isinstance(size, int) else _compat.size_hint(size) or 1 for size in value.shape)
 
 
 def argument(node: Node, name: str) -> Any:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from etx import bridge, catalog, versions
 from etx.catalog import PassEntry, RecipeEntry
 from etx.context import Context
 from etx.errors import UsageError
+from etx.options import parse_options
 from etx.ordering import select_passes
 from etx.recipe import ExportRecipe, Mode
 
@@ -49,6 +50,8 @@ class Request:
     dynamic_shapes: Any = None
     passes: Sequence[str] = ()
     skip_passes: Sequence[str] = ()
+    keep_float: Sequence[str] = ()
+    keep_on_cpu: Sequence[str] = ()
     train: Callable[[Any], object] | str | None = None
     verify: bool = True
     min_sqnr: float | None = None
@@ -56,6 +59,8 @@ class Request:
     input_shapes: Sequence[InputShape] = ()
     dynamic_axes: Sequence[DynamicAxis] = ()
     debug: bool = False
+    # Verify only on the samples that a search is not shown.
+    hold_out: bool = False
 
 
 @dataclass(kw_only=True)
@@ -80,6 +85,7 @@ class Job:
 def plan(request: Request, has_training: bool = True) -> Job:
     """A tester is given its training function later, so for it ``has_training`` is False."""
     _check_budgets(request)
+    request = replace(request, keep_float=_names(request.keep_float), keep_on_cpu=_names(request.keep_on_cpu))
     added, skipped = _names(request.passes), _names(request.skip_passes)
     recipe = bridge.converted(request.recipe)
     if isinstance(recipe, str):
@@ -103,9 +109,18 @@ def plan(request: Request, has_training: bool = True) -> Job:
         context.recipe, context.options = recipe._origin
         owner = catalog.find_recipe(context.recipe)
     passes = select_passes(owner.spec.passes if owner else (), added, skipped)
+    context.keep_float, context.keep_on_cpu = tuple(request.keep_float), tuple(request.keep_on_cpu)
     context.passes = tuple(entry.name for entry in passes)
     debug = request.debug or recipe.mode == Mode.DEBUG
     return Job(request=request, recipe=recipe, owner=owner, passes=passes, context=context, debug=debug)
+
+
+def check(request: Request) -> None:
+    """Refuse what is wrong on any machine, for a recipe that is given by name. It imports no torch."""
+    _check_budgets(request)
+    entry = catalog.find_recipe(request.recipe)
+    select_passes(entry.spec.passes, request.passes, request.skip_passes)
+    parse_options(entry.name, entry.spec.options, request.options)
 
 
 def _names(names: Sequence[str]) -> tuple[str, ...]:

@@ -191,3 +191,19 @@ def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         if size != tensor.shape[axis]:
             tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
     return tensor
+
+
+def noise(shape: Sequence[int], dtype: torch.dtype, seed: int) -> torch.Tensor:
+    """Integers are 0 or 1, which is valid as an index and as a mask; the first is 1, so that no mask is empty."""
+    generator = torch.Generator().manual_seed(seed)
+    if dtype.is_floating_point:
+        return torch.randn(tuple(shape), generator=generator).to(dtype)
+    values = torch.randint(0, 2, tuple(shape), generator=generator)
+    values[(..., 0) if shape else ()] = 1
+    return values.to(dtype)
+
+
+def made_up(spec: TensorSpec, seed: int) -> torch.Tensor:
+    """An input at its largest size."""
+    shape = [axis.max if isinstance(axis, Axis) else axis or 0 for axis in spec.shape]
+    return noise(shape, getattr(torch, spec.dtype), seed)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import click
 
 from etx import plugins, versions
-from etx.cli import doctor, export, inspect, listings, run
+from etx.cli import bench, cache, doctor, export, inspect, listings, run
 from etx.errors import EtxError, UsageError, boundary, suggest
 
 
@@ -44,11 +44,13 @@ class _Commands(click.Group):
     commands=[
         export.export,
         run.run,
+        bench.bench,
         inspect.inspect,
         listings.recipes,
         listings.passes,
         listings.plugins,
         doctor.doctor,
+        cache.cache,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

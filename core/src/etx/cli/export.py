@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from etx import artifact, manifest
+from etx.cache.reuse import Reuse
 from etx.cli import flags, output, progress, summary
 from etx.errors import EtxError, UsageError
 from etx.job import Request, plan
@@ -32,31 +34,71 @@ _PATH = click.Path(path_type=Path)
 @click.option("--dynamic", multiple=True, metavar="NAME:AXIS=MIN..MAX", help="An axis whose size varies.")
 @click.option("--pass", "passes", multiple=True, metavar="PASS", help="Also run this pass.")
 @click.option("--skip-pass", "skip_passes", multiple=True, metavar="PASS", help="Leave out this pass of the recipe.")
+@click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these modules unquantized.")
+@click.option("--keep-on-cpu", multiple=True, metavar="GLOB", help="Leave these modules undelegated.")
 @click.option("--train", metavar="FILE.py:FUNCTION", help="The function that trains the model, with -O qat=true.")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Fail under this signal-to-noise ratio.")
 @click.option("--min-agreement", type=float, metavar="SHARE", help="Fail under this top-1 agreement, from 0 to 1.")
 @click.option("--no-verify", is_flag=True, help="Do not run the program.")
-@click.option("--no-cache", is_flag=True, help="Do not reuse an earlier export.")
+@click.option("--no-cache", is_flag=True, help="Neither read nor write the cache.")
 @click.option("--debug", is_flag=True, help="Show tracebacks and logs; keep each stage's graph in OUT.pte.debug/.")
 @output.json_flag
-def export(
-    path: Path,
-    options: tuple[str, ...],
-    model_options: tuple[str, ...],
-    inputs: tuple[str, ...],
-    dynamic: tuple[str, ...],
-    no_verify: bool,
-    no_cache: bool,
-    as_json: bool,
-    **fields: Any,
-) -> None:
+def export(path: Path, no_cache: bool, as_json: bool, **fields: Any) -> None:
     """Export MODEL to a verified program, with its manifest beside it.
 
     MODEL is demo:digits, file.py:factory, package.module:factory, model.pt2, or a plugin's scheme. A factory
     returns a module, or (module, example_inputs). Samples are a .npz, .npy, .safetensors or .pt file, or a
     folder of them. A plugin may read other kinds, such as images and text.
     """
-    request = Request(
+    request = _request(**fields)
+    _check_paths(request, path)
+    job, warnings = None, []
+    try:
+        with progress.working(request.debug) as report, Reuse(request, not no_cache, report) as reuse:
+            if (result := reuse.before_loading()) is None:
+                report("Loading the recipe")
+                job = plan(request)
+                job.progress = report
+                from etx.pipeline.run import run
+
+                result = run(job, reuse.after_capture)
+            warnings = [*result.manifest["warnings"], *filter(None, [reuse.keep(result)])]
+            result.save(path)
+    except EtxError:
+        if job and job.debug_files:
+            click.echo(f"The graphs so far are in {artifact.write_debug_folder(path, job.debug_files)}", err=True)
+        raise
+    finally:
+        for message in warnings or (job.context.warnings if job else ()):
+            output.warn(message)
+    if as_json:
+        output.print_json(result.manifest | {"cached": reuse.is_hit})
+    else:
+        summary.print_summary(path, result.manifest, cached=reuse.is_hit)
+
+
+def parse(arguments: Sequence[str]) -> tuple[Request, bool]:
+    """The request in a command line that has no ``-o``, and whether it may use the cache."""
+    try:
+        fields = export.make_context("etx export", ["-o", "unused", *map(str, arguments)]).params
+    except click.ClickException as error:
+        raise UsageError(error.format_message(), "`etx export --help` lists the flags.") from None
+    request = _request(**{key: value for key, value in fields.items() if key not in ("path", "no_cache", "as_json")})
+    return request, not fields["no_cache"]
+
+
+def _request(
+    options: Sequence[str],
+    model_options: Sequence[str],
+    inputs: Sequence[str],
+    dynamic: Sequence[str],
+    no_verify: bool,
+    **fields: Any,
+) -> Request:
+    for samples in (fields["calibration"], fields["evaluation"]):
+        if samples is not None and not samples.exists():
+            raise UsageError(f"The samples {samples} do not exist.", "Check the path.")
+    return Request(
         options=flags.options(options),
         model_options=flags.options(model_options, "-M"),
         input_shapes=flags.input_shapes(inputs),
@@ -64,34 +106,9 @@ def export(
         verify=not no_verify,
         **fields,
     )
-    _check_paths(request, path)
-    job = None
-    try:
-        with progress.working(request.debug) as report:
-            report("Loading the recipe")
-            job = plan(request)
-            job.progress = report
-            from etx.pipeline.run import run
-
-            result = run(job)
-            result.save(path)
-    except EtxError:
-        if job and job.debug_files:
-            click.echo(f"The graphs so far are in {artifact.write_debug_folder(path, job.debug_files)}", err=True)
-        raise
-    finally:
-        for message in job.context.warnings if job else ():
-            output.warn(message)
-    if as_json:
-        output.print_json(result.manifest | {"cached": False})
-    else:
-        summary.print_summary(path, result.manifest)
 
 
 def _check_paths(request: Request, path: Path) -> None:
-    for samples in (request.calibration, request.evaluation):
-        if samples is not None and not samples.exists():
-            raise UsageError(f"The samples {samples} do not exist.", "Check the path.")
     artifact.check_writable(path)
     artifact.check_writable(manifest.path_for(path))
     sources = (request.model, request.model.rpartition(":")[0], request.calibration, request.evaluation)

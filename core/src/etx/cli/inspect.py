@@ -37,6 +37,7 @@ def inspect(path: Path, as_json: bool) -> None:
     details = {
         "options": [f"{key}={value}" for key, value in manifest["options"].items()],
         "passes": manifest["passes"],
+        **{key.replace("_", " "): manifest[key] for key in ("keep_float", "keep_on_cpu") if key in manifest},
         "backends": manifest["backends"],
         "kernels": manifest["operators"],
         "versions": [f"{name} {version}" for name, version in manifest["versions"].items()],

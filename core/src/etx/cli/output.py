@@ -27,4 +27,6 @@ def warn(message: str) -> None:
 
 
 def size(count: float) -> str:
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

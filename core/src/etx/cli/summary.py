@@ -11,8 +11,8 @@ import click
 from etx.cli import output
 
 
-def print_summary(path: Path, manifest: Mapping[str, Any]) -> None:
-    click.echo(f"{path}: {output.size(manifest['bytes'])}, {manifest['recipe']}")
+def print_summary(path: Path, manifest: Mapping[str, Any], cached: bool = False) -> None:
+    click.echo(f"{path}: {output.size(manifest['bytes'])}, {manifest['recipe']}{', from the cache' if cached else ''}")
     rows = [_verification(manifest["verification"]), ("delegation", _delegation(manifest["delegation"]))]
     quantization = manifest["quantization"]
     if quantization["weight_share"]:

@@ -14,12 +14,12 @@ from etx import _compat, graphs, structure
 from etx.data.samples import split_call
 from etx.errors import ExportError, UsageError, boundary, chain
 from etx.job import Job
-from etx.pipeline import dynamic, flatten, inputs, modes, mutation
+from etx.pipeline import dynamic, flatten, inputs, keeping, modes, mutation
 from etx.pipeline.inputs import Example
 from etx.pipeline.isolate import copy_for_inference
 from etx.pipeline.method import Function, Method, Source
 from etx.pipeline.source_transform import refuse_graph, source_transform
-from etx.signature import Axis, Signature, TensorSpec, dtype_name
+from etx.signature import Axis, Signature, TensorSpec, dtype_name, made_up
 
 # How the outputs are nested, and their names.
 Returns = tuple[structure.Structure, list[str]]
@@ -31,6 +31,7 @@ def capture(job: Job, sources: Sequence[Source]) -> list[Method]:
         for source in sources
     ]
     _refuse_shared_state(methods)
+    keeping.check(job.request, [method.program for method in methods])
     return methods
 
 
@@ -131,14 +132,7 @@ def _from_program(job: Job, source: Source) -> Method:
     elif original.example_inputs:
         example = signature.bind(*original.example_inputs)
     else:
-        example = [
-            inputs.noise(
-                [axis.max if isinstance(axis, Axis) else axis or 0 for axis in spec.shape],
-                getattr(torch, spec.dtype),
-                seed,
-            )
-            for seed, spec in enumerate(specs)
-        ]
+        example = [made_up(spec, seed) for seed, spec in enumerate(specs)]
     return _finish(job, source, program, signature, signature.check(example), None)
 
 

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from etx import graphs
+from etx.pipeline import keeping
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Reasons:
     """Why partitioners refused nodes. Graphs are copied on the way, so a node is known by what survives that."""
 
     has_partitioners: bool
+    kept: Sequence[str] = ()
     _given: dict[tuple[Any, str], str] = field(default_factory=dict)
 
     def add(self, node: Node, reason: str) -> None:
@@ -31,6 +33,8 @@ class Reasons:
             return "the recipe has no backend"
         if graphs.op_name(node).startswith("quantized_decomposed."):
             return "it converts between float and integers, outside a partition"
+        if keeping.matches(node, self.kept):
+            return "--keep-on-cpu names it"
         return self._given.get(self._key(node), "the backend does not take this operator")
 
     @staticmethod
@@ -52,10 +56,11 @@ def _operators(module: GraphModule) -> list[Node]:
 def summarize(programs: Iterable[ExportedProgram], reasons: Reasons) -> dict[str, Any]:
     from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 
-    partitions = []
+    partitions, stretches = [], []
     left: dict[str, list[Node]] = defaultdict(list)
     for program in programs:
         partitions += get_lowered_backend_modules(program.graph_module)
+        stretches += _stretches(program.graph_module)
         for node in _operators(program.graph_module):
             left[graphs.op_name(node)].append(node)
     return {
@@ -70,7 +75,27 @@ def summarize(programs: Iterable[ExportedProgram], reasons: Reasons) -> dict[str
             }
             for op, nodes in sorted(left.items(), key=lambda item: (-len(item[1]), item[0]))
         ],
+        "map": stretches,
     }
+
+
+def _stretches(module: GraphModule) -> list[dict[str, Any]]:
+    """Each partition, and each run of CPU operators between two, in the order in which they run."""
+    found: list[tuple[str | None, list[Node]]] = []
+    on_cpu = set(_operators(module))
+    for node in module.graph.nodes:
+        if graphs.op_name(node) == "executorch_call_delegate":
+            partition = getattr(module, node.args[0].target)
+            found.append((partition.backend_id, _operators(partition.original_module.graph_module)))
+        elif node in on_cpu:
+            if not found or found[-1][0] is not None:
+                found.append((None, []))
+            found[-1][1].append(node)
+    stretches = []
+    for backend, nodes in found:
+        names = [graphs.module_name(node) for node in nodes if graphs.module_paths(node)] or [graphs.ROOT]
+        stretches.append({"backend": backend, "ops": len(nodes), "from": names[0], "to": names[-1]})
+    return stretches
 
 
 def with_modules(text: str, fallback: Sequence[dict[str, Any]]) -> str:

@@ -14,7 +14,7 @@ from etx import _compat, structure
 from etx.data.samples import split_call
 from etx.errors import UsageError, suggest
 from etx.job import InputShape
-from etx.signature import Parameter, packed, resized
+from etx.signature import Parameter, noise, packed, resized
 
 
 @dataclass(frozen=True)
@@ -96,16 +96,6 @@ def _made_up(shapes: Sequence[InputShape]) -> tuple[tuple[Any, ...], dict[str, A
         for seed, item in enumerate(shapes)
     ]
     return tuple(tensor for name, tensor in tensors if not name), {name: tensor for name, tensor in tensors if name}
-
-
-def noise(shape: Sequence[int], dtype: torch.dtype, seed: int) -> torch.Tensor:
-    """Integers are 0 or 1, which is valid as an index and as a mask; the first is 1, so that no mask is empty."""
-    generator = torch.Generator().manual_seed(seed)
-    if dtype.is_floating_point:
-        return torch.randn(tuple(shape), generator=generator).to(dtype)
-    values = torch.randint(0, 2, tuple(shape), generator=generator)
-    values[(..., 0) if shape else ()] = 1
-    return values.to(dtype)
 
 
 def _reshaped(example: Example, shapes: Sequence[InputShape], linked: Sequence[str]) -> Example:

@@ -16,6 +16,7 @@ from etx.context import delegate_stage
 from etx.errors import ExportError, boundary
 from etx.job import Job
 from etx.pipeline import delegation, integer_io, passes
+from etx.pipeline.keep_on_cpu import Sparing
 from etx.pipeline.method import Method, check_and_keep
 from etx.recipe import LoweringRecipe
 
@@ -42,6 +43,9 @@ class EdgeStage(ExportedProgramPassBase):
 
 def lower(job: Job, methods: Sequence[Method], etrecord: bool = False) -> Lowered:
     recipe = job.recipe.lowering_recipe or LoweringRecipe()
+    partitioners = list(recipe.partitioners or ())
+    if job.request.keep_on_cpu:
+        partitioners = [Sparing(partitioner, job.request.keep_on_cpu) for partitioner in partitioners]
     has_passes = job.debug or recipe.edge_transform_passes or any(entry.spec.stage == "edge" for entry in job.passes)
     return partition(
         job,
@@ -49,7 +53,7 @@ def lower(job: Job, methods: Sequence[Method], etrecord: bool = False) -> Lowere
         lambda: to_edge_transform_and_lower(
             {method.name: method.program for method in methods},
             transform_passes={method.name: [EdgeStage(job, method)] for method in methods} if has_passes else None,
-            partitioner=list(recipe.partitioners) if recipe.partitioners else None,
+            partitioner=partitioners or None,
             compile_config=_compat.edge_config(recipe.edge_compile_config, recipe.check_ir_validity),
             generate_etrecord=job.debug or etrecord,
         ),
@@ -60,7 +64,7 @@ def partition(job: Job, methods: Sequence[Method], delegate: Callable[[], EdgePr
     """Call ``delegate``, which runs the partitioners, and account for what it gives."""
     job.progress("Lowering")
     recipe = job.recipe.lowering_recipe or LoweringRecipe()
-    reasons = delegation.Reasons(has_partitioners=bool(recipe.partitioners))
+    reasons = delegation.Reasons(bool(recipe.partitioners), job.request.keep_on_cpu)
     stage = passes.DelegateStage(job)
     with (
         boundary("Lowering failed", "Run with --debug for the traceback and the graph of each stage."),

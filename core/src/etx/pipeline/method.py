@@ -52,6 +52,8 @@ class Method:
     calibration_count: int = 0
     kept_samples: list[Sample] = field(default_factory=list)
     held_out: list[Sample] = field(default_factory=list)
+    # Whether the quantizer was shown a layer that it is expected to take. Later passes may add ones that it is not.
+    has_layers: bool = False
 
     def reached(self, job: Job, step: str, program: ExportedProgram) -> None:
         """Record the graph that ``step`` gave."""

@@ -24,7 +24,7 @@ def quantize(job: Job, method: Method) -> None:
     adopt(job, method, convert(job, method))
 
 
-def convert(job: Job, method: Method) -> GraphModule | None:
+def convert(job: Job, method: Method, fold: bool = True) -> GraphModule | None:
     """The method as a quantized module, or None if the recipe has nothing for PT2E to do."""
     recipe = job.recipe.quantization_recipe
     if not recipe or not recipe.quantizers:
@@ -34,11 +34,12 @@ def convert(job: Job, method: Method) -> GraphModule | None:
         return None
     job.progress("Quantizing")
     with boundary(*_FAILED):
-        return _converted(job, method, recipe.quantizers, recipe.is_qat, recipe.fold_quantize)
+        return _converted(job, method, recipe.quantizers, recipe.is_qat, fold and recipe.fold_quantize)
 
 
 def adopt(job: Job, method: Method, module: GraphModule | None) -> None:
     """Trace the quantized module, if there is one, and run the ``quantized`` passes."""
+    method.has_layers = weights.count(method.program).has_layers
     if module is not None:
         with boundary(*_FAILED):
             method.reached(job, "quantization", _recaptured(module, method))
@@ -55,6 +56,10 @@ def _converted(job: Job, method: Method, quantizers: Sequence[object], is_qat: b
     from torchao.quantization.pt2e.quantizer import ComposableQuantizer
 
     quantizer = quantizers[0] if len(quantizers) == 1 else ComposableQuantizer(list(quantizers))
+    if job.request.keep_float:
+        from etx.pipeline.keep_float import Sparing
+
+        quantizer = Sparing(quantizer, job.request.keep_float)
     # Training changes the weights, which the earlier stages share.
     module = _compat.unlift(graphs.copied(method.program, weights=True) if is_qat else method.program)
     module = (prepare_qat_pt2e if is_qat else prepare_pt2e)(module, quantizer)

@@ -23,12 +23,14 @@ def quantization(job: Job, methods: Sequence[Method]) -> dict[str, Any]:
     recipe = job.recipe.quantization_recipe
     if recipe and (recipe.quantizers or recipe.ao_quantization_configs) and not quantized:
         untouched = all(method.simulation is None for method in methods)
-        if any(count.has_layers for count in counts):
+        if job.request.keep_float:
+            job.context.warn(f"No weight was quantized: --keep-float leaves {job.context.recipe} no layer to take.")
+        elif any(method.has_layers for method in methods):
             raise ExportError(
                 f"Nothing was quantized: {job.context.recipe} takes none of this model's layers.",
                 recipe.remedy or "Use a recipe that takes them, or a float one. A graph must not be decomposed first.",
             )
-        if untouched:
+        elif untouched:
             job.context.warn(f"Nothing was quantized: the model has no layer that {job.context.recipe} takes.")
     sources = [method.calibrated_on for method in methods if method.calibrated_on]
     return {
@@ -47,6 +49,8 @@ def manifest(
     optional = {
         "estimates": figures.pop("estimates", None),
         "backend": figures,
+        "keep_float": list(job.request.keep_float),
+        "keep_on_cpu": list(job.request.keep_on_cpu),
         "source": next((dict(method.model.source) for method in methods if method.model.source), None),
     }
     fields = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 from etx.artifact import ExportResult
 from etx.job import Job
@@ -11,15 +12,18 @@ from etx.pipeline.capture import capture
 from etx.pipeline.environment import exporting
 from etx.pipeline.load import load
 from etx.pipeline.lower import lower
+from etx.pipeline.method import Method
 from etx.pipeline.quantize import quantize
 from etx.pipeline.serialize import serialize
 from etx.runtime.child import Child
 from etx.verification.verify import verify
 
 
-def run(job: Job) -> ExportResult:
+def run(job: Job, cached: Callable[[Job, list[Method]], ExportResult | None] | None = None) -> ExportResult:
     with exporting(job), Child() if job.request.verify else contextlib.nullcontext() as child:
         methods = capture(job, load(job))
+        if cached and (earlier := cached(job, methods)):
+            return earlier
         for method in methods:
             passes.run_stage(job, method, "aten")
             quantize(job, method)

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from etx import graphs
 from etx.errors import UsageError, boundary
 from etx.job import Job
+from etx.pipeline import keeping
 from etx.recipe import AOQuantizationConfig
 
 
@@ -41,7 +43,11 @@ def source_transform(job: Job, module: torch.nn.Module) -> None:
         job.progress("Quantizing weights")
         takes = config.filter_fn or (lambda layer, name: isinstance(layer, torch.nn.Linear))
         with boundary("The recipe's layer filter failed"):
-            layers = {name: layer for name, layer in module.named_modules() if takes(layer, name)}
+            layers = {
+                name: layer
+                for name, layer in module.named_modules()
+                if not keeping.named([name or graphs.ROOT], job.request.keep_float) and takes(layer, name)
+            }
         # One at a time, so that a failure can name its layer.
         for name, layer in layers.items():
             with boundary(

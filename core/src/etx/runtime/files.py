@@ -1,4 +1,4 @@
-"""Run a saved program on a file of inputs, in a child process."""
+"""Run or time a saved program on a file of inputs, in a child process."""
 
 from __future__ import annotations
 
@@ -13,29 +13,19 @@ import torch
 
 from etx.data import arrays, layout
 from etx.errors import UsageError
-from etx.runtime import host
+from etx.runtime import host, profile
 from etx.runtime.child import Child
 from etx.runtime.program import choose_method, runner_for, signatures_of
-from etx.signature import Signature
+from etx.signature import Signature, made_up
 
 
 def run_on_file(
     program: bytes, manifest: Mapping[str, Any] | None, method: str | None, path: Path, warn: Callable[[str], None]
 ) -> dict[str, np.ndarray]:
     """The outputs by name: stacked if the inputs were stacked, and joined if they were joined."""
-    if path.suffix.lower() not in arrays.SUFFIXES:
-        raise UsageError(f"{path} is not a file of arrays.", f"Give one of: {', '.join(arrays.SUFFIXES)}.")
-    groups = arrays.open_arrays(path)
-    if len(groups) != 1:
-        raise UsageError(f"{path} holds a list of {len(groups)} samples.", "Stack them into one array for each input.")
     with Child() as child:
-        signatures = signatures_of(manifest) if manifest else child.call(host.read_signatures, program)
-        name = choose_method(signatures, method)
-        signature: Signature = signatures[name]
-        named = groups[0]
-        if manifest is None and not any(spec.name in named for spec in signature.inputs):
-            named = dict(enumerate(named.values()))  # The program has no names, so the file's order decides.
-        plan = layout.plan(path, named, signature.inputs, warn)
+        name, signature = _method(child, program, manifest, method)
+        plan = _plan(path, signature, manifest is not None, warn)
         run = child.load(runner_for(manifest), program, name)
         results = [signature.run(run, signature.check(sample)) for sample in plan.samples()]
 
@@ -49,6 +39,50 @@ def run_on_file(
         whole = torch.cat(parts) if len(parts) > 1 else parts[0]
         outputs[spec.name] = (whole.float() if whole.dtype == torch.bfloat16 else whole).numpy()
     return outputs
+
+
+def time_on_host(
+    program: bytes,
+    manifest: Mapping[str, Any] | None,
+    method: str | None,
+    path: Path | None,
+    warn: Callable[[str], None],
+    threads: int,
+    seconds: float,
+) -> dict[str, Any]:
+    """Without a file, the inputs are made up, at their largest size."""
+    with Child() as child:
+        name, signature = _method(child, program, manifest, method)
+        if path:
+            sample = next(iter(_plan(path, signature, manifest is not None, warn).samples()), None)
+            if sample is None:
+                raise UsageError(f"{path} holds no sample.", "Give at least one.")
+        else:
+            sample = [made_up(spec, seed) for seed, spec in enumerate(signature.inputs)]
+        pairs = list(zip(signature.inputs, signature.check(sample), strict=True))
+        inputs = [s.encoding.encode(t) if s.encoding and t.is_floating_point() else t for s, t in pairs]
+        figures = child.call(profile.measure, program, manifest or {}, name, inputs, threads, seconds)
+    return {"method": name, "inputs": {spec.name: list(t.shape) for spec, t in pairs}, "threads": threads} | figures
+
+
+def _method(
+    child: Child, program: bytes, manifest: Mapping[str, Any] | None, name: str | None
+) -> tuple[str, Signature]:
+    signatures = signatures_of(manifest) if manifest else child.call(host.read_signatures, program)
+    name = choose_method(signatures, name)
+    return name, signatures[name]
+
+
+def _plan(path: Path, signature: Signature, has_names: bool, warn: Callable[[str], None]) -> Any:
+    if path.suffix.lower() not in arrays.SUFFIXES:
+        raise UsageError(f"{path} is not a file of arrays.", f"Give one of: {', '.join(arrays.SUFFIXES)}.")
+    groups = arrays.open_arrays(path)
+    if len(groups) != 1:
+        raise UsageError(f"{path} holds a list of {len(groups)} samples.", "Stack them into one array for each input.")
+    named = groups[0]
+    if not has_names and not any(spec.name in named for spec in signature.inputs):
+        named = dict(enumerate(named.values()))  # The file's order decides.
+    return layout.plan(path, named, signature.inputs, warn)
 
 
 def to_npz(outputs: Mapping[str, np.ndarray]) -> bytes:

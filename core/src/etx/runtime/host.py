@@ -42,7 +42,7 @@ def runner(backends: Sequence[str] = (), operators: Sequence[str] = ()) -> Runne
     return Runner("executorch", functools.partial(HostMethod, backends=backends, operators=operators))
 
 
-def _runtime() -> Any:
+def runtime() -> Any:
     from executorch.runtime import Runtime
 
     # Quantize operators outside a delegate need these kernels, which register only once the runtime is loaded.
@@ -54,20 +54,20 @@ def _open(program: bytes) -> Any:
     from executorch.runtime import Verification
 
     with _in_words("The program could not be loaded"):
-        return _runtime().load_program(program, verification=Verification.InternalConsistency)
+        return runtime().load_program(program, verification=Verification.InternalConsistency)
 
 
 class HostMethod:
     """One loaded method."""
 
     def __init__(self, program: bytes, name: str, backends: Sequence[str] = (), operators: Sequence[str] = ()) -> None:
-        runtime = _runtime()
-        if absent := sorted(set(backends) - set(runtime.backend_registry.registered_backend_names)):
+        loaded = runtime()
+        if absent := sorted(set(backends) - set(loaded.backend_registry.registered_backend_names)):
             raise UnavailableError(
                 f"This machine's ExecuTorch runtime has no {' or '.join(absent)}.",
                 "Run the program on a device whose runtime has that backend.",
             )
-        if missing := sorted(set(operators) - set(runtime.operator_registry.operator_names)):
+        if missing := sorted(set(operators) - set(loaded.operator_registry.operator_names)):
             raise RunError(f"ExecuTorch has no kernel for {', '.join(missing)}.", "Run it on a runtime that links one.")
         # A method keeps neither its program nor the bytes alive. Methods of one loaded program also share
         # their memory, and so overwrite each other's state: each gets a program of its own.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from etx.data import selection
 from etx.data.samples import Sample
+from etx.errors import UsageError
 from etx.job import Job
 from etx.pipeline.calibrate import VERIFIED_SAMPLES
 from etx.pipeline.method import Method
@@ -22,7 +23,36 @@ class Probe(Sample):
 
 
 def chosen_samples(job: Job, method: Method) -> tuple[str, Iterable[Sample]]:
-    """The best samples that there are, and their name in the manifest."""
+    """What to verify on, and its name in the manifest."""
+    return ("held-out", _split(job, method)[1]) if job.request.hold_out else _best(job, method)
+
+
+def for_searching(job: Job, method: Method) -> list[Sample]:
+    found = _split(job, method)[0] if job.request.hold_out else _best(job, method)[1]
+    return list(itertools.islice(found, VERIFIED_SAMPLES))
+
+
+def _split(job: Job, method: Method) -> tuple[Iterable[Sample], Iterable[Sample]]:
+    """For a search, and for its proof. The split is the same under every recipe."""
+    model, held = method.model, list[Sample]()
+    if model.calibration is None:
+        found = list(_best(job, method)[1])
+        seen, held = found[::2], found[1::2]
+    else:
+        stream = selection.stream(job, "calibration", model.calibration, method.signature, model)
+        if model.evaluation is not None:
+            return stream, _best(job, method)[1]
+        rest = selection.holding_back(stream, held, VERIFIED_SAMPLES)
+        seen = [sample for number, sample in enumerate(rest) if number < VERIFIED_SAMPLES]
+    if not held:
+        raise UsageError(
+            "There is only one sample, so none can be held out to prove the result on.",
+            "Give real samples with --eval or --calibrate.",
+        )
+    return seen, held
+
+
+def _best(job: Job, method: Method) -> tuple[str, Iterable[Sample]]:
     model = method.model
     if model.evaluation is not None:
         return "evaluation", selection.stream(job, "evaluation", model.evaluation, method.signature, model)

@@ -21,6 +21,7 @@ WARNING_AGREEMENT = 0.9
 _LOWERING_MARGIN_DB, _LOWERING_SAFE_DB = 10.0, 30.0
 # On fewer values than this, a gap of that size can be chance.
 _LOWERING_ELEMENTS = 64
+_LOSS = "The cause is quantization loss"
 
 
 def default_floor(job: Job, method: Method) -> float:
@@ -100,7 +101,9 @@ def _judge_agreement(job: Job, method: Method, spec: TensorSpec, tally: Tally, w
 def _failure(method: Method, problem: str, sample: Sample, floor: float) -> VerificationError:
     cause, remedy = _blame(method, sample, floor)
     name = "" if method.name == "forward" else f" of {method.name}"
-    return VerificationError(f"Verification{name} failed: {problem}.\n{cause}", remedy)
+    error = VerificationError(f"Verification{name} failed: {problem}.\n{cause}", remedy)
+    error.is_quantization_loss = cause.startswith(_LOSS)
+    return error
 
 
 def _blame(method: Method, sample: Sample, floor: float) -> tuple[str, str]:
@@ -123,8 +126,8 @@ def _blame(method: Method, sample: Sample, floor: float) -> tuple[str, str]:
             continue
         if quantizes:
             return (
-                f"The cause is quantization loss: the quantized graph has {lowest:.1f} dB in PyTorch, before lowering.",
-                "Calibrate on more typical samples, use a more precise recipe, or lower the floor if this is enough.",
+                f"{_LOSS}: the quantized graph has {lowest:.1f} dB in PyTorch, before lowering.",
+                "Calibrate on more typical samples, use --keep-float or a more precise recipe, or lower the floor.",
             )
         if step == "capture":
             return (

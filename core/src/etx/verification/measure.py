@@ -14,7 +14,6 @@ from etx.data.samples import Sample
 from etx.errors import RunError, UsageError, VerificationError, boundary
 from etx.job import Job
 from etx.pipeline.method import Method
-from etx.signature import TensorSpec
 from etx.verification import cases
 from etx.verification.metrics import Tally, compare, without_padding
 
@@ -41,7 +40,7 @@ def measure(job: Job, method: Method, run: Callable[[list[Any]], Sequence[Any]])
     data, samples = cases.chosen_samples(job, method)
     empty = [Tally()] * len(method.signature.outputs)
     result = Measurement(method, data, empty, empty, empty)
-    axes = _class_axes(method.signature.outputs, forced=job.request.min_agreement is not None)
+    axes = class_axes(job, method)
     reference = method.reference()
     simulation = graphs.eager(method.simulation) if method.simulation else None
 
@@ -65,12 +64,12 @@ def measure(job: Job, method: Method, run: Callable[[list[Any]], Sequence[Any]])
         job.progress(f"Verifying, sample {result.samples + 1}")
         expected = expect(sample)
         found = observe(sample, expected)
-        result.totals = _added(result.totals, found)
+        result.totals = added(result.totals, found)
         if simulation and result.samples < _SIMULATED_SAMPLES:
             with boundary("The quantized graph fails in PyTorch"):
                 simulated = tallies(method, sample, expected, simulation(sample.tensors), axes)
-            result.simulated = _added(result.simulated, simulated)
-            result.beside_simulated = _added(result.beside_simulated, found)
+            result.simulated = added(result.simulated, simulated)
+            result.beside_simulated = added(result.beside_simulated, found)
         if (lowest := min(map(score, found))) < worst_db:
             result.worst, worst_db = sample, lowest
         first = first or sample
@@ -114,16 +113,17 @@ def tallies(
     return [compare(*without_padding(*column)) for column in zip(expected, actual, axes, masks, strict=True)]
 
 
-def _added(totals: list[Tally], more: list[Tally]) -> list[Tally]:
+def added(totals: list[Tally], more: list[Tally]) -> list[Tally]:
     return [total + tally for total, tally in zip(totals, more, strict=True)]
 
 
-def _class_axes(outputs: Sequence[TensorSpec], forced: bool) -> list[int | None]:
+def class_axes(job: Job, method: Method) -> list[int | None]:
     """For each output that holds logits, the axis of its classes.
 
     Logits are known by their name, or are a model's only output, unnamed and shaped [batch, classes]. If the
     user set a floor on agreement and there are none, the first output that could be is taken.
     """
+    outputs, forced = method.signature.outputs, job.request.min_agreement is not None
     possible = [spec for spec in outputs if "float" in spec.dtype and spec.shape and spec.shape[-1] != 1]
     logits = [spec for spec in possible if re.search("logit|prob", spec.name, re.IGNORECASE)]
     if not logits and (forced or [(spec.name, len(spec.shape)) for spec in outputs] == [("output", 2)]):

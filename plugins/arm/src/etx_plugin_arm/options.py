@@ -17,7 +17,11 @@ _MEMORY = "A Memory_Mode section of Vela's configuration."
 
 
 class QuantizedOptions(etx.Options):
-    int16_modules: _Texts = Field((), description="Globs of modules that get 16-bit activations, such as head.*")
+    int16_modules: _Texts = Field(
+        (),
+        description="Globs of modules that get 16-bit activations, such as head.*",
+        json_schema_extra={"promotes": True},
+    )
     quantized_io: bool = Field(False, description="Integer inputs and outputs; the manifest has their scales.")
 
 

@@ -32,7 +32,11 @@ class DeviceOptions(etx.Options):
 
 
 class PreviewOptions(DeviceOptions):
-    per_channel: bool = Field(True, description="A scale for each output channel of a weight, not one for all.")
+    per_channel: bool = Field(
+        True,
+        description="A scale for each output channel of a weight, not one for all.",
+        json_schema_extra={"search": [True, False]},
+    )
     qat: bool = Field(False, description="Train with simulated quantization; needs --train or train=.")
 
 

@@ -30,7 +30,9 @@ class Constants(dict[Any, torch.Tensor]):
         if not is_packed or tensor.untyped_storage().nbytes() != tensor.nbytes:
             tensor = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
         with program.graph.inserting_before(next(iter(program.graph.nodes))):
-            node = program.graph.placeholder(f"{'p' if trainable else 'b'}_{name.removeprefix('p_').removeprefix('b_')}")
+            node = program.graph.placeholder(
+                f"{'p' if trainable else 'b'}_{name.removeprefix('p_').removeprefix('b_')}"
+            )
         target = node.target = node.name
         while target in program.state_dict or target in program.constants:
             target += "_"

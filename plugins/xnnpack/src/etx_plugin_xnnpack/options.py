@@ -16,7 +16,11 @@ class Pt2eOptions(QuantizedOptions):
 
 
 class GroupedOptions(QuantizedOptions):
-    group_size: int = pydantic.Field(32, description="Weights that share one scale: 32, 64, 96, 128, and so on.")
+    group_size: int = pydantic.Field(
+        32,
+        description="Weights that share one scale: 32, 64, 96, 128, and so on.",
+        json_schema_extra={"search": [32, 64, 128]},
+    )
 
     @pydantic.field_validator("group_size")
     @classmethod

@@ -75,11 +75,12 @@ class ResidualQuantizer(Quantizer):
 
 
 def _config(per_channel: bool, qat: bool, dynamic: bool, **limits: int) -> Any:
-    """ExecuTorch's smallest step, 2^-12, keeps an int32 bias in range. With a float bias it only ruins small weights."""
+    """ExecuTorch's smallest step, 2^-12, keeps an int32 bias in range. With a float bias it ruins small weights."""
     config = get_symmetric_quantization_config(per_channel, qat, dynamic, **limits)
     if not dynamic:
         return config
-    observer = config.weight.observer_or_fake_quant_ctr.with_args(eps=2**-40)
+    usual = config.weight.observer_or_fake_quant_ctr.p
+    observer = usual.func.with_args(**usual.keywords | {"eps": 2**-40})
     return dataclasses.replace(config, weight=dataclasses.replace(config.weight, observer_or_fake_quant_ctr=observer))
 
 

@@ -63,7 +63,11 @@ def _normalize(graph: Graph) -> bool:
         elif (schema := _compat.schema(node)) and schema.is_mutable:
             name, _, overload = node.target.__name__.partition(".")
             target: Any = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
-            if target is None or _compat.schema_of(target).is_mutable or torch.Tag.nondeterministic_seeded in target.tags:
+            if (
+                target is None
+                or _compat.schema_of(target).is_mutable
+                or torch.Tag.nondeterministic_seeded in target.tags
+            ):
                 return False
             new, written = Builder(node)(target, *node.args, **node.kwargs), node.args[0]
             if new.meta["val"].dtype != node.meta["val"].dtype or any(user > node for user in written.users):

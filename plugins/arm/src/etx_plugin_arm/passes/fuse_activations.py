@@ -48,6 +48,8 @@ def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
         if found is None or not _is_worth_a_table(found[1]):
             continue
         root, chain = found
+        if any(context.keeps_float(node) or context.keeps_on_cpu(node) for node in chain):
+            continue
         with graph.inserting_after(last):
             fused = graph.call_function(pointwise.OPERATOR, (root, pointwise.encode(root, chain, constant)))
         # It belongs to the modules of all its links, so that int16_modules can name any of them.

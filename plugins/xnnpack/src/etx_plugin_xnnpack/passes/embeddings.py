@@ -26,6 +26,8 @@ def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
     constants = Constants(program)
     for table, values in list(constants.items()):
         lookups = [user for user in table.users if user.target is aten.embedding.default and user.args[0] is table]
+        if any(map(context.keeps_float, lookups)):
+            continue
         if not lookups or values.dtype != torch.float32 or not values.isfinite().all():
             continue
         # A table that something else reads in float would then be stored twice.
@@ -50,7 +52,9 @@ def _quantized(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (values / scales).round().to(torch.int8), scales
 
 
-def _of_a_tied_linear(program: ExportedProgram, constants: Constants, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+def _of_a_tied_linear(
+    program: ExportedProgram, constants: Constants, values: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor] | None:
     """The codes of an output layer that shares this table. If both have the same bytes, they are stored once."""
     node: Node
     for node in program.graph.nodes:

@@ -80,7 +80,9 @@ _FOUR = _Method(
 
 @rewrite
 def run(graph: Graph, constants: Constants) -> None:
-    found = [node for node in graph.find_nodes(op="call_function", target=aten.conv2d.default) if _fits(node, constants)]
+    found = [
+        node for node in graph.find_nodes(op="call_function", target=aten.conv2d.default) if _fits(node, constants)
+    ]
     budget = max(_GROWTH * sum(value.nbytes for node, value in constants.items() if node.users), _GROWTH_BYTES)
     for node in sorted(found, key=lambda node: -math.prod(shape(node)[2:])):
         weight, height = constants[arguments(node)["weight"]], shape(node)[2]

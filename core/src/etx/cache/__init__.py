@@ -1,0 +1,1 @@
+"""Reuse an earlier export when nothing that could change it has changed."""

@@ -1,0 +1,69 @@
+"""``etx bench``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from etx import catalog, versions
+from etx import manifest as manifests
+from etx.cli import output, progress
+from etx.errors import UsageError
+
+_PATH = click.Path(path_type=Path)
+_MOST_ROWS = 12
+
+
+@click.command()
+@click.argument("path", metavar="OUT.pte", type=_PATH)
+@click.option("--threads", type=click.IntRange(1, 256), default=1, show_default=True, metavar="N")
+@click.option("--inputs", type=_PATH, metavar="IN.npz", help="Time its first sample, not made-up inputs.")
+@click.option("--method", metavar="NAME", help="The method to time, if the program has several.")
+@click.option("--seconds", type=click.FloatRange(0, 3600), default=2.0, metavar="S", help="How long to time it for.")
+@click.option("--debug", is_flag=True, help="Show tracebacks.")
+@output.json_flag
+def bench(
+    path: Path, threads: int, inputs: Path | None, method: str | None, seconds: float, debug: bool, as_json: bool
+) -> None:
+    """Measure a program's latency, load time and memory on this machine, and show where the time goes."""
+    program, manifest = manifests.read_artifact(path)
+    if inputs and not inputs.is_file():
+        raise UsageError(f"The file {inputs} does not exist.", "Check the path.")
+    catalog.require("ExecuTorch", versions.checks())
+    warnings = [] if manifest else [manifests.missing(path)]
+    with progress.working(debug) as report:
+        report("Timing")
+        from etx.runtime.files import time_on_host
+
+        result = time_on_host(program, manifest, method, inputs, warnings.append, threads, seconds)
+    for message in warnings:
+        output.warn(message)
+    if as_json:
+        output.print_json(result)
+    else:
+        _print(path, result)
+
+
+def _print(path: Path, result: Mapping[str, Any]) -> None:
+    shapes = ", ".join(f"{name} {shape}" for name, shape in result["inputs"].items())
+    click.echo(f"{path}: {result['method']}({shapes}), threads: {result['threads']}")
+    latency = f"{result['latency_ms']:.4g} ms ±{result['spread'] / 2:.0%}, the median of {result['runs']} runs"
+    loading = f"{result['load_ms']:.4g} ms, and {result['first_run_ms']:.4g} ms for the first run"
+    output.print_rows([("latency", latency), ("load", loading), ("memory", output.size(result["memory_bytes"]))], "  ")
+    parts = result["breakdown"]
+    rows = [(f"{part['share']:6.1%}", f"{part['ms']:8.3f} ms", part["name"], _detail(part)) for part in parts]
+    if rest := parts[_MOST_ROWS:]:
+        share, ms = (sum(part[key] for part in rest) for key in ("share", "ms"))
+        rows[_MOST_ROWS:] = [(f"{share:6.1%}", f"{ms:8.3f} ms", f"{len(rest)} more", "--json lists them")]
+    click.echo("\nWhere the time goes" if rows else "\nThis runtime was built without its tracer.")
+    output.print_rows(rows, "  ")
+
+
+def _detail(part: Mapping[str, Any]) -> str:
+    if part["kind"] == "fallback":
+        return f"{part['calls']} x, on a CPU kernel"
+    total = sum(part["steps_ms"].values()) or 1
+    return ", ".join(f"{step} {ms / total:.0%}" for step, ms in list(part["steps_ms"].items())[:2] if ms)

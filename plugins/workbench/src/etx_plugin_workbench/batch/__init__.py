@@ -1,0 +1,1 @@
+"""``etx batch``: many exports from one file."""

@@ -1,0 +1,1 @@
+"""``--report``: one page that needs no network and runs no script."""

@@ -1,0 +1,109 @@
+"""One export as a row of figures: making rows, timing them, and marking the best."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import etx
+from etx_plugin_workbench.workers import failure
+
+Row = dict[str, Any]
+
+FIGURES = ("bytes", "sqnr_db", "top1_agreement", "delegated_share", "latency_ms", "cycles")
+_BENCH_SECONDS, _BENCH_TIMEOUT = 1.5, 900
+
+
+def of_manifest(manifest: Mapping[str, Any]) -> Row:
+    verification, delegation = manifest["verification"], manifest["delegation"]
+    # Conversions at a partition's edge are no work that a backend refused.
+    left = sum(entry["count"] for entry in delegation["fallback"] if not entry["op"].startswith("quantized_decomposed"))
+    return {
+        "status": verification["status"],
+        "reason": verification["note"] if verification["status"] != "passed" else "",
+        **{key: manifest[key] for key in ("bytes", "sha256", "options", "warnings")},
+        **{key: verification[key] for key in ("sqnr_db", "top1_agreement", "samples")},
+        "delegated_share": round(delegation["delegated_ops"] / (delegation["delegated_ops"] + left or 1), 4),
+        "weight_share": manifest["quantization"]["weight_share"],
+        "latency_ms": None,
+        "cycles": manifest.get("estimates", {}).get("cycles"),
+        **{key: delegation[key] for key in ("partitions", "fallback", "map")},
+    }
+
+
+def of_error(error: etx.EtxError) -> Row:
+    is_loss = getattr(error, "is_quantization_loss", False)
+    return failure(error.cause, error.remedy, error.exit_code, is_quantization_loss=is_loss)
+
+
+def named(recipe: str, outcome: Mapping[str, Any]) -> Row:
+    """With every figure, so that a reader need not ask which kind of row it has."""
+    internal = ("files_read", "died", "is_quantization_loss")
+    kept = {key: value for key, value in outcome.items() if key not in internal}
+    return {"recipe": recipe, "status": None, **dict.fromkeys(FIGURES), **kept}
+
+
+def has_program(row: Mapping[str, Any]) -> bool:
+    return row.get("bytes") is not None
+
+
+def raise_if_nothing_ran(rows: Sequence[Row]) -> None:
+    """A model or samples that are wrong fail every recipe in one way, and are better said once."""
+    tried = [row for row in rows if row["status"] != "unavailable"]
+    if tried and all(row.get("exit_code") == 2 for row in tried) and len({row["reason"] for row in tried}) == 1:
+        raise etx.UsageError(tried[0]["reason"], tried[0]["remedy"])
+
+
+def add_latency(row: Row, path: Path) -> None:
+    """On one thread. A program for a backend that this host lacks gets none."""
+    if not has_program(row) or row["cycles"] is not None:
+        return
+    start = (
+        "import sys; sys.path[:] = sys.argv.pop(1).split('\\n'); import runpy; runpy.run_module('etx', {}, '__main__')"
+    )
+    command = [
+        sys.executable,
+        "-c",
+        start,
+        "\n".join(sys.path),
+        "bench",
+        path,
+        "--seconds",
+        str(_BENCH_SECONDS),
+        "--json",
+    ]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=_BENCH_TIMEOUT)
+    except subprocess.TimeoutExpired:
+        row["warnings"].append("It could not be timed: it is too slow, or hangs.")
+        return
+    if done.returncode == 0:
+        row["latency_ms"] = json.loads(done.stdout)["latency_ms"]
+    elif done.returncode != etx.UnavailableError.exit_code:
+        row["warnings"].append(f"It could not be timed. {' '.join(done.stderr.decode(errors='replace').split())}")
+
+
+def clock(row: Mapping[str, Any]) -> str | None:
+    """Which figure says how fast it is. Rows with different ones cannot be ranked."""
+    return next((key for key in ("cycles", "latency_ms") if row.get(key) is not None), None)
+
+
+def mark_best(rows: Sequence[Row]) -> None:
+    """``best`` is set where no comparable row is at least as small, accurate and fast, and better in one."""
+
+    def costs(row: Row) -> tuple[float, ...]:
+        # Cycles leave out what stays on the CPU.
+        left = -row["delegated_share"] if clock(row) != "latency_ms" else 0
+        return row["bytes"], -(row["sqnr_db"] or 0), -(row["top1_agreement"] or 0), row.get(clock(row) or "", 0), left
+
+    def beats(other: Row, row: Row) -> bool:
+        pairs = list(zip(costs(other), costs(row), strict=True))
+        return clock(other) == clock(row) and all(a <= b for a, b in pairs) and any(a < b for a, b in pairs)
+
+    passed = [row for row in rows if row["status"] == "passed"]
+    for row in rows:
+        row["best"] = row["status"] == "passed" and not any(beats(other, row) for other in passed)

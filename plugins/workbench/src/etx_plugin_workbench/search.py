@@ -1,0 +1,159 @@
+"""For one recipe: the cheapest modules to make more precise so that a budget is met, and the proof."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import etx
+from etx_plugin_workbench import flags, rows, sensitivity
+
+Accuracy = Mapping[str, Any]
+
+# The search aims this far above the floor, because the proof is on other samples.
+_MARGIN_DB = 0.25
+# Each further proof tells the search a little about the held-out samples, so there are few.
+_MOST_PROOFS = 3
+_MOST_PRUNED = 10
+# Under this floor, verification would otherwise refuse what the user accepts.
+_USUAL_FLOOR_DB = 10
+
+
+@dataclass(frozen=True)
+class Budget:
+    min_sqnr: float | None = None
+    min_agreement: float | None = None
+    max_size: int | None = None
+    goal: str = "speed"
+
+    def misses(self, row: Mapping[str, Any]) -> dict[str, float]:
+        """What is missed, each with how far: in decibels, so that they can be added up."""
+        found = {}
+        sqnr, agreement = row.get("sqnr_db"), row.get("top1_agreement")
+        if row.get("status") == "unverified" and (self.min_sqnr, self.min_agreement) != (None, None):
+            return {"its accuracy cannot be measured on this machine": math.inf}
+        if self.min_sqnr is not None and (sqnr is None or sqnr < self.min_sqnr):
+            found[f"SQNR under {self.min_sqnr:g} dB"] = self.min_sqnr - (sqnr or 0)
+        if self.min_agreement is not None and (agreement is None or agreement < self.min_agreement):
+            found[f"agreement under {self.min_agreement:.1%}"] = 100 * (self.min_agreement - (agreement or 0))
+        if self.max_size is not None and row.get("bytes", 0) > self.max_size:
+            found[f"larger than {self.max_size:,} bytes"] = 20 * math.log10(row["bytes"] / self.max_size)
+        return found
+
+    def floor_flags(self) -> list[str]:
+        is_low = self.min_sqnr is not None and self.min_sqnr < _USUAL_FLOOR_DB
+        return [f"--min-sqnr={self.min_sqnr:g}"] * is_low
+
+
+def best_of(arguments: list[str], path: Path, budget: Budget) -> rows.Row:
+    """The program is saved at ``path``. If none meets the budget, it is the nearest."""
+    arguments = [*arguments, *budget.floor_flags()]
+    ladder = _Ladder(arguments, budget)
+    nearest: rows.Row | None = None
+    for flags_for, accuracy_of in ladder.means():
+        aim, tried = _MARGIN_DB, set()
+        for _ in range(_MOST_PROOFS):
+            promoted = ladder.cheapest(accuracy_of, aim, fewest=max(map(len, tried), default=-1) + 1)
+            if promoted in tried:
+                break
+            tried.add(promoted)
+            row, result = ladder.prove(promoted, flags_for(promoted))
+            misses = budget.misses(row) if result else {"": math.inf}
+            row["distance"] = min(sum(misses.values()), 1e9)
+            if nearest is None or row["distance"] < nearest["distance"]:
+                nearest = row
+                if result:
+                    result.save(path)
+            if not misses:
+                return row
+            if not ladder.modules or any(miss.startswith("larger") for miss in misses):
+                break  # More precision only adds to the size.
+            if not result and not row["is_quantization_loss"]:
+                break
+            if budget.min_sqnr is not None and (simulated := accuracy_of(promoted)["sqnr_db"]) is not None:
+                aim = max(aim, simulated - (row.get("sqnr_db") or simulated - 3) + _MARGIN_DB)
+    assert nearest is not None
+    return nearest
+
+
+class _Ladder:
+    def __init__(self, arguments: list[str], budget: Budget) -> None:
+        self._arguments, self._budget = arguments, budget
+        self._cost = "weights" if budget.goal == "size" else "products"
+        self._draft = self._drafted([])
+        has_floor = (budget.min_sqnr, budget.min_agreement) != (None, None)
+        self._holds_out = has_floor
+        self.modules = self._draft.modules if has_floor else {}
+
+    def _drafted(self, more: Sequence[str], hold_out: bool = True) -> etx.Draft:
+        # A floor of nothing has agreement measured even where the output is not named as logits.
+        measured = ["--min-agreement=0"] * (self._budget.min_agreement is not None)
+        return etx.Draft([*self._arguments, *more, *measured], hold_out=hold_out)
+
+    @functools.cached_property
+    def _ranking(self) -> list[dict[str, Any]]:
+        return sensitivity.ranking(self._draft) if self.modules else []
+
+    def means(self) -> Iterator[tuple[Callable[[tuple[str, ...]], list[str]], Callable[[tuple[str, ...]], Accuracy]]]:
+        """Each way to make modules precise: their flags, and the simulated accuracy. Float comes last."""
+        spec, typed = flags.spec_of(self._arguments[2]), set(map(flags.option_name, self._arguments))
+        for name, field in spec.options.model_fields.items() if spec and self.modules else ():
+            if (
+                isinstance(field.json_schema_extra, dict)
+                and field.json_schema_extra.get("promotes")
+                and name not in typed
+            ):
+
+                def option(names: tuple[str, ...], key: str = name) -> list[str]:
+                    return ["-O", f"{key}={','.join(names)}"] if names else []
+
+                simulated = functools.cache(lambda names, option=option: self._drafted(option(names)).accuracy())
+                if self._meets(self._draft.accuracy(), 0) or self._meets(simulated(("*",)), 0):
+                    yield option, simulated
+        yield (
+            lambda names: [part for name in names for part in ("--keep-float", name)],
+            functools.cache(lambda names: self._draft.accuracy(self._with_inner(names))),
+        )
+
+    def _with_inner(self, names: Sequence[str]) -> set[str]:
+        return {other for other in self.modules for name in names if f"{other}.".startswith(f"{name}.")}
+
+    def _share(self, names: Sequence[str], cost: str) -> float:
+        total = sum(counts[cost] for counts in self.modules.values())
+        return sum(self.modules[name][cost] for name in self._with_inner(names)) / (total or 1)
+
+    def _meets(self, accuracy: Accuracy, aim: float) -> bool:
+        return not self._budget.misses({**accuracy, "sqnr_db": accuracy["sqnr_db"] and accuracy["sqnr_db"] - aim})
+
+    def cheapest(self, accuracy_of: Callable[[tuple[str, ...]], Accuracy], aim: float, fewest: int) -> tuple[str, ...]:
+        """The shortest run of the best buys that meets the floor, less those that it then can do without."""
+        if not self.modules or (not fewest and self._meets(accuracy_of(()), aim)):
+            return ()
+        noise = {item["name"]: sensitivity.noise(item) for item in self._ranking}
+        # Even a module with no weights costs something, in conversions.
+        order = sorted(noise, key=lambda name: -noise[name] / (self._share([name], self._cost) + 0.1 / len(noise)))
+        counts = range(min(max(fewest, 1), len(order) - 1), len(order) - 1)
+        first = bisect.bisect_left(counts, True, key=lambda count: self._meets(accuracy_of(tuple(order[:count])), aim))
+        chosen = order[: counts.start + first]
+        for name in sorted(chosen[:-1], key=noise.__getitem__)[:_MOST_PRUNED]:
+            rest = tuple(other for other in chosen if other != name)
+            if len(rest) >= fewest and self._meets(accuracy_of(rest), aim):
+                chosen = list(rest)
+        return tuple(name for name in chosen if name not in self._with_inner([o for o in chosen if o != name]))
+
+    def prove(self, promoted: tuple[str, ...], more: list[str]) -> tuple[rows.Row, etx.ExportResult | None]:
+        result = None
+        try:
+            result = self._drafted(more, self._holds_out).export()
+            row = rows.of_manifest(result.manifest)
+        except etx.EtxError as error:
+            row = rows.of_error(error)
+        in_float = self._share(promoted, "products") if "--keep-float" in more else 0
+        ranking = self._ranking if promoted else []
+        facts = {"promoted": promoted, "float_share": round(in_float, 4), "modules": ranking}
+        return row | facts | {"arguments": [*self._arguments, *more]}, result
