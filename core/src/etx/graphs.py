@@ -99,6 +99,20 @@ def copied(program: ExportedProgram, weights: bool = False) -> ExportedProgram:
     return rebuilt(program, module, **changes)
 
 
+def are_alike(first: ExportedProgram, second: ExportedProgram) -> bool:
+    """Whether two programs have the same operators and arguments, and the very same weights."""
+
+    def parts(program: ExportedProgram) -> list[Any]:
+        graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule)]
+        nodes = [(node.name, node.target, repr((node.args, node.kwargs))) for graph in graphs for node in graph.nodes]
+        return [
+            nodes,
+            [{name: id(value) for name, value in held.items()} for held in (program.state_dict, program.constants)],
+        ]
+
+    return parts(first) == parts(second)
+
+
 def repair(program: ExportedProgram) -> None:
     """Do the bookkeeping that a pass may leave out: values and origins of new nodes, and output names."""
     with _compat.fake_mode(program):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -73,6 +74,8 @@ class Job:
     passes: list[PassEntry]
     context: Context
     debug: bool
+    # Whether this export was the first in its process to import torch.
+    is_first: bool = False
     progress: Callable[[str], None] = lambda step: None
     debug_files: dict[str, bytes] = field(default_factory=dict)
 
@@ -85,6 +88,7 @@ class Job:
 def plan(request: Request, has_training: bool = True) -> Job:
     """A tester is given its training function later, so for it ``has_training`` is False."""
     _check_budgets(request)
+    is_first = "torch" not in sys.modules
     request = replace(request, keep_float=_names(request.keep_float), keep_on_cpu=_names(request.keep_on_cpu))
     added, skipped = _names(request.passes), _names(request.skip_passes)
     recipe = bridge.converted(request.recipe)
@@ -112,7 +116,9 @@ def plan(request: Request, has_training: bool = True) -> Job:
     context.keep_float, context.keep_on_cpu = tuple(request.keep_float), tuple(request.keep_on_cpu)
     context.passes = tuple(entry.name for entry in passes)
     debug = request.debug or recipe.mode == Mode.DEBUG
-    return Job(request=request, recipe=recipe, owner=owner, passes=passes, context=context, debug=debug)
+    return Job(
+        request=request, recipe=recipe, owner=owner, passes=passes, context=context, debug=debug, is_first=is_first
+    )
 
 
 def check(request: Request) -> None:

@@ -43,7 +43,7 @@ class Method:
     state: frozenset[str] = frozenset()
     # Sizes of dynamic axes, by axis name, for which something that tracing assumed does not hold.
     suspect_sizes: list[dict[str, int]] = field(default_factory=list)
-    # The graph after each step, so that a wrong result can be traced to the step that caused it.
+    # The graph after each step that changed it, so that a wrong result can be traced to the step that caused it.
     stages: list[tuple[str, ExportedProgram]] = field(default_factory=list)
     # The quantized graph, which PyTorch can run: it has the quantization loss and no lowering fault.
     simulation: ExportedProgram | None = None
@@ -59,8 +59,9 @@ class Method:
         """Record the graph that ``step`` gave."""
         self.program = program
         check_and_keep(job, f"{self.name}-{step}", step, program)
-        with boundary(f"The graph is invalid after {step}"):
-            self.stages.append((step, graphs.copied(program)))
+        if job.request.verify and not (self.stages and graphs.are_alike(self.stages[-1][1], program)):
+            with boundary(f"The graph is invalid after {step}"):
+                self.stages.append((step, graphs.copied(program)))
 
 
 def check_and_keep(job: Job, label: str, step: str, program: ExportedProgram, validate: bool = True) -> None:

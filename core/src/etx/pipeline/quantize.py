@@ -48,7 +48,7 @@ def adopt(job: Job, method: Method, module: GraphModule | None) -> None:
     if weights.is_quantized(method.program) or (
         job.recipe.quantization_recipe and weights.count(method.program).quantized
     ):
-        method.simulation = method.stages[-1][1]
+        method.simulation = method.stages[-1][1] if method.stages else method.program
 
 
 def _converted(job: Job, method: Method, quantizers: Sequence[object], is_qat: bool, fold: bool) -> GraphModule:

@@ -20,7 +20,7 @@ from etx.verification.verify import verify
 
 
 def run(job: Job, cached: Callable[[Job, list[Method]], ExportResult | None] | None = None) -> ExportResult:
-    with exporting(job), Child() if job.request.verify else contextlib.nullcontext() as child:
+    with exporting(job), Child(fork=job.is_first) if job.request.verify else contextlib.nullcontext() as child:
         methods = capture(job, load(job))
         if cached and (earlier := cached(job, methods)):
             return earlier

@@ -18,6 +18,7 @@ from typing import IO, Any, Self, cast
 
 from etx.errors import EtxError, RunError, boundary
 from etx.runtime import server
+from etx.runtime.fork import Fork
 from etx.specs import Runner
 
 # The child takes this process's import path before it imports anything, so it finds the same plugins.
@@ -26,18 +27,22 @@ _GRACE_SECONDS = 5
 
 
 class _Server:
-    """A fresh interpreter, and the pipes to it."""
+    """A fresh interpreter or a fork of this one, and the pipes to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, fork: bool = False) -> None:
         self.started_with = _start_settings()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop)
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            # A group of its own, so that whatever a runner starts is stopped with it.
-            start_new_session=True,
+        self._process: Any = (
+            Fork(server.serve, self._log)
+            if fork and server.CAN_FORK
+            else subprocess.Popen(
+                [sys.executable, "-c", _START, *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                # A group of its own, so that whatever a runner starts is stopped with it.
+                start_new_session=True,
+            )
         )
         self._pipes = cast("tuple[IO[bytes], IO[bytes]]", (self._process.stdin, self._process.stdout))
 
@@ -97,13 +102,16 @@ def _stop_idle() -> None:
 
 
 class Child:
-    """A process that has run nothing yet. It starts at once, so its imports overlap with the caller's work."""
+    """A process that has run nothing yet. It starts at once, so its imports overlap with the caller's work.
 
-    def __init__(self) -> None:
+    A caller that has imported ExecuTorch and done nothing else may have it forked, which saves importing it again.
+    """
+
+    def __init__(self, fork: bool = False) -> None:
         self._reused = bool(_idle) and _idle[0].started_with == _start_settings()
         if not self._reused:
             _stop_idle()
-        self._server = _idle.pop() if self._reused else _Server()
+        self._server = _idle.pop() if self._reused else _Server(fork)
         self._begun = False
 
     def __enter__(self) -> Self:

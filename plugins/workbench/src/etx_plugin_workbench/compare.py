@@ -38,8 +38,7 @@ def compare(
             display.say(f"[{len(ended)}/{len(names)}] {names[index]}: {outcome['status']}")
         table = [ended[index] for index in range(len(names))]
         rows.raise_if_nothing_ran(table)
-        for row, path in zip(table, paths, strict=True):
-            rows.add_latency(row, path)
+        rows.add_latencies(zip(table, paths, strict=True))
     rows.mark_best(table)
     display.warn_of(table)
     if as_json:

@@ -52,7 +52,7 @@ def explain(
         }
         row.setdefault("fallback", [])
         if report:
-            rows.add_latency(row, path)
+            rows.add_latencies([(row, path)])
     if "exit_code" in ranked and rows.has_program(row):
         row["warnings"].append(f"The modules could not be ranked. {ranked['reason']}")
     if "exit_code" in exported and not exported.get("is_quantization_loss"):

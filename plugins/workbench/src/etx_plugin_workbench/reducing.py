@@ -18,7 +18,7 @@ from torch.fx import Node
 import etx
 from etx_plugin_workbench import flags
 from etx_plugin_workbench.subgraphs import Cutter, module_of
-from etx_plugin_workbench.workers import Outcome, Task, Worker
+from etx_plugin_workbench.workers import Outcome, Session
 
 # Flags that say how to export, and so apply to a part of the model as to the whole.
 _OF_THE_RECIPE = ("-r", "-O", "--pass", "--skip-pass")
@@ -33,23 +33,6 @@ def _kind(outcome: Outcome) -> Any:
     if outcome.get("died") or outcome["exit_code"] == 3:
         return outcome.get("died"), outcome["exit_code"], "crashed" in outcome["reason"]
     return outcome["exit_code"], re.findall("[A-Za-z]+", outcome["reason"])[:4]
-
-
-class _Exporter(contextlib.ExitStack):
-    """One worker for many exports, and a new one whenever it dies."""
-
-    def __init__(self, timeout: float) -> None:
-        super().__init__()
-        self._timeout = timeout
-        self._worker: Worker | None = None
-
-    def __call__(self, arguments: Sequence[str]) -> Outcome:
-        self._worker = self._worker or self.enter_context(Worker())
-        outcome = self._worker.call(Task("export", {"arguments": [*arguments, "--no-cache"]}, self._timeout))
-        if "died" in outcome:
-            self.close()
-            self._worker = None
-        return outcome
 
 
 def smallest(steps: list[Node], fails: Callable[[Sequence[Node]], bool]) -> list[Node]:
@@ -75,8 +58,11 @@ def reduce(arguments: list[str], fault: Outcome, path: Path, timeout: float) -> 
         if pair[0] in _OF_THE_RECIPE
         for part in pair
     ]
-    with _Exporter(timeout) as export, tempfile.TemporaryDirectory(prefix="etx-") as folder:
+    with Session(timeout) as session, tempfile.TemporaryDirectory(prefix="etx-") as folder:
         trial, saved = Path(folder, "trial.pt2"), {}
+
+        def export(given: Sequence[str]) -> Outcome:
+            return session.call("export", arguments=[*given, "--no-cache"])
 
         def fails(steps: Sequence[Node]) -> bool:
             if (key := tuple(steps)) not in saved:

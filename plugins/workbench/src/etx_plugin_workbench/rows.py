@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import json
-import subprocess
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import etx
-from etx_plugin_workbench.workers import failure
+from etx_plugin_workbench.workers import Session, failure
 
 Row = dict[str, Any]
 
 FIGURES = ("bytes", "sqnr_db", "top1_agreement", "delegated_share", "latency_ms", "cycles")
-_BENCH_SECONDS, _BENCH_TIMEOUT = 1.5, 900
+_BENCH_TIMEOUT = 900
 
 
 def of_manifest(manifest: Mapping[str, Any]) -> Row:
@@ -58,33 +55,15 @@ def raise_if_nothing_ran(rows: Sequence[Row]) -> None:
         raise etx.UsageError(tried[0]["reason"], tried[0]["remedy"])
 
 
-def add_latency(row: Row, path: Path) -> None:
-    """On one thread. A program for a backend that this host lacks gets none."""
-    if not has_program(row) or row["cycles"] is not None:
-        return
-    start = (
-        "import sys; sys.path[:] = sys.argv.pop(1).split('\\n'); import runpy; runpy.run_module('etx', {}, '__main__')"
-    )
-    command = [
-        sys.executable,
-        "-c",
-        start,
-        "\n".join(sys.path),
-        "bench",
-        path,
-        "--seconds",
-        str(_BENCH_SECONDS),
-        "--json",
-    ]
-    try:
-        done = subprocess.run(command, capture_output=True, timeout=_BENCH_TIMEOUT)
-    except subprocess.TimeoutExpired:
-        row["warnings"].append("It could not be timed: it is too slow, or hangs.")
-        return
-    if done.returncode == 0:
-        row["latency_ms"] = json.loads(done.stdout)["latency_ms"]
-    elif done.returncode != etx.UnavailableError.exit_code:
-        row["warnings"].append(f"It could not be timed. {' '.join(done.stderr.decode(errors='replace').split())}")
+def add_latencies(programs: Iterable[tuple[Row, Path]]) -> None:
+    """One after another, on one thread. A program for a backend that this host lacks gets none."""
+    with Session(_BENCH_TIMEOUT) as session:
+        for row, path in programs:
+            if has_program(row) and row["cycles"] is None:
+                outcome = session.call("bench", path=str(path))
+                row["latency_ms"] = outcome.get("latency_ms")
+                if outcome.get("status") == "failed":
+                    row["warnings"].append(f"It could not be timed. {outcome['reason']}")
 
 
 def clock(row: Mapping[str, Any]) -> str | None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import io
 import json
 import os
 import queue
+import runpy
 import sys
 import threading
 import warnings
@@ -32,6 +34,18 @@ def export(arguments: list[str], path: str | None = None, with_modules: bool = F
         with contextlib.suppress(etx.EtxError):  # The program stands without its chart.
             row["modules"] = sensitivity.ranking(draft)
     return row
+
+
+def bench(path: str) -> Outcome:
+    """``etx bench``, in this process."""
+    sys.argv = ["etx", "bench", path, "--seconds", "1.5", "--json"]
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        try:
+            runpy.run_module("etx", run_name="__main__")
+        except SystemExit as end:
+            if end.code:
+                return failure(" ".join(err.getvalue().split()).removeprefix("error: "), "", int(end.code))
+    return json.loads(out.getvalue())
 
 
 def rank(arguments: list[str]) -> Outcome:

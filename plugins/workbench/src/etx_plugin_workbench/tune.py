@@ -61,9 +61,8 @@ def tune(
         trials = _Trials(Path(folder), budget, jobs, flags.seconds(time_limit))
         trials.run(exports)
         rows.raise_if_nothing_ran(trials.table)
-        for row in _ranked(trials.table, budget)[:_VARIED_RECIPES]:
-            trials.wanted |= dict(_variants(row["recipe"], exports[row["recipe"]]))
-        trials.run(trials.wanted)
+        leaders = [row["recipe"] for row in _ranked(trials.table, budget)[:_VARIED_RECIPES]]
+        trials.run({name: varied for recipe in leaders for name, varied in _variants(recipe, exports[recipe])})
         table, ranked = trials.table, _ranked(trials.table, budget)
         meets = bool(ranked) and not budget.misses(ranked[0])
         if meets:
@@ -105,7 +104,6 @@ class _Trials:
         self._deadline = time.monotonic() + seconds * _SEARCH_SHARE
         self.table: list[rows.Row] = []
         self.paths: dict[str, Path] = {}
-        self.wanted: dict[str, list[str]] = {}
 
     def run(self, exports: dict[str, list[str]]) -> None:
         paths = {name: self._folder / f"{len(self.paths) + index}.pte" for index, name in enumerate(exports)}
@@ -128,10 +126,11 @@ class _Trials:
             row.pop("distance", None)
             if rows.has_program(row) and (misses := self._budget.misses(row)):
                 row |= {"status": "missed", "reason": ", ".join(misses)}
-            elif self._budget.goal == "speed":
-                rows.add_latency(row, paths[name])
             self.paths[label] = paths[name]
             self.table.append(row)
+        if self._budget.goal == "speed" and names:
+            fitting = [row for row in self.table[-len(names) :] if row["status"] != "missed"]
+            rows.add_latencies((row, self.paths[row["name"]]) for row in fitting)
 
 
 def _ranked(table: Sequence[rows.Row], budget: Budget) -> list[rows.Row]:

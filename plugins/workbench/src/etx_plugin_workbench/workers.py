@@ -116,6 +116,23 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self._scratch.cleanup()
 
 
+class Session(contextlib.ExitStack):
+    """One worker for many tasks, which saves its imports, and a new one whenever it dies."""
+
+    def __init__(self, timeout: float) -> None:
+        super().__init__()
+        self._timeout = timeout
+        self._worker: Worker | None = None
+
+    def call(self, name: str, **arguments: Any) -> Outcome:
+        self._worker = self._worker or self.enter_context(Worker())
+        outcome = self._worker.call(Task(name, arguments, self._timeout))
+        if "died" in outcome:
+            self.close()
+            self._worker = None
+        return outcome
+
+
 def run_one(task: Task, one_thread: bool = True) -> Outcome:
     with Worker(task.folder, one_thread) as worker:
         return worker.call(task)

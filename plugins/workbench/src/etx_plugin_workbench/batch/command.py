@@ -114,8 +114,8 @@ def _run(
             if "exit_code" not in outcome:
                 state.keep(job, keys[job.name], done[job.name], outcome["files_read"])
             display.say(f"[{len(done)}/{len(plan.jobs)}] {job.name}: {outcome['status']}")
-    for job in plan.jobs if with_charts else ():
-        rows.add_latency(done[job.name], state.path(job))
+    if with_charts:
+        rows.add_latencies((done[job.name], state.path(job)) for job in plan.jobs)
     return [done[job.name] for job in plan.jobs]
 
 
