@@ -199,7 +199,7 @@ def segment_layout(program: bytes) -> SegmentLayout | None:
     """None unless the program has named data, and constants in its first segment."""
     from executorch.exir._serialize._program import _get_extended_header
 
-    header, constants = _get_extended_header(program), _tables(program, 5, "SubsegmentOffsets", many=False)
+    header, constants = _get_extended_header(program[:64]), _tables(program, 5, "SubsegmentOffsets", many=False)
     segments = [(item.Offset(), item.Size()) for item in _tables(program, 4, "DataSegment")]
     named = {item.SegmentIndex() for item in _tables(program, 7, "NamedData")}
     if not (header and constants and named) or constants[0].SegmentIndex() or segments[0][0] or 0 in named:

@@ -88,6 +88,15 @@ def test_winograd_is_not_for_int8_and_keeps_within_its_growth(module_of):
     assert "xnnpack/winograd" not in {spec.name: spec for spec in etx.list_recipes()}["xnnpack/int8-static"].passes
 
 
+@pytest.mark.parametrize(("recipe", "dynamic"), [("fp32", BATCH), ("int8-dynamic", None)])
+def test_windows(module_of, recipe, dynamic):
+    shapes = [(3, 1, 1), (3, 2, 0), (2, 3, 1), (4, 2, 0)] if recipe == "fp32" else [(3, 2, 1)]
+    model = module_of(lambda self, x: self.body(x), body=nn.Sequential(*(nn.Conv1d(64, 64, *s) for s in shapes)))
+    manifest, nodes = export(model, torch.randn(2, 64, 46), recipe, dynamic, passes=["xnnpack/windows"])
+    assert len(nodes["linear"]) == len(shapes)
+    assert dynamic or is_whole(manifest)
+
+
 @pytest.mark.parametrize(("recipe", "dynamic"), [("fp32", LENGTH), ("int8-dynamic", None)])
 def test_simplify_and_views_leave_one_partition(module_of, recipe, dynamic):
     def forward(self, x):

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
 
 import torch
+from torch.export import ExportedProgram
 
 from etx.job import Job
 from etx.quiet import no_logs
 
 # Tracing and some backends keep process-wide state, so exports in one process take turns.
 _ONE_AT_A_TIME = threading.RLock()
+# A collection takes about a second, which a smaller model would not repay.
+_MANY_WEIGHTS = 30_000_000
 
 
 @contextlib.contextmanager
@@ -23,6 +28,17 @@ def exporting(job: Job) -> Iterator[None]:
         # An inference tensor cannot be traced or trained, and the caller may be in that mode.
         with torch.inference_mode(False):
             yield
+
+
+def release_memory(program: ExportedProgram) -> None:
+    """Between steps, give back the copies of a large model's weights that the last one has dropped.
+
+    Graphs are cycles, which rare collections leave lying, and glibc keeps freed blocks of a few megabytes.
+    """
+    if sum(tensor.numel() for tensor in program.state_dict.values()) > _MANY_WEIGHTS:
+        gc.collect()
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
 
 
 @contextlib.contextmanager

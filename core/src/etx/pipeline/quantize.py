@@ -13,6 +13,7 @@ from etx.errors import boundary
 from etx.job import Job
 from etx.pipeline import dynamic, passes, weights
 from etx.pipeline.calibrate import calibrate
+from etx.pipeline.environment import release_memory
 from etx.pipeline.method import Method
 from etx.pipeline.train import train
 from etx.signature import Axis, packed, resized
@@ -69,6 +70,7 @@ def _converted(job: Job, method: Method, quantizers: Sequence[object], is_qat: b
     else:
         calibrate(job, method, module)
     reset_state()
+    release_memory(method.program)
     return convert_pt2e(module, fold_quantize=fold)
 
 

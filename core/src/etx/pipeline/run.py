@@ -9,7 +9,7 @@ from etx.artifact import ExportResult
 from etx.job import Job
 from etx.pipeline import passes, report
 from etx.pipeline.capture import capture
-from etx.pipeline.environment import exporting
+from etx.pipeline.environment import exporting, release_memory
 from etx.pipeline.load import load
 from etx.pipeline.lower import lower
 from etx.pipeline.method import Method
@@ -27,8 +27,10 @@ def run(job: Job, cached: Callable[[Job, list[Method]], ExportResult | None] | N
         for method in methods:
             passes.run_stage(job, method, "aten")
             quantize(job, method)
+            release_memory(method.program)
         quantization = report.quantization(job, methods)
         lowered = lower(job, methods)
+        release_memory(methods[0].program)
         program = serialize(job, lowered)
         verification = verify(job, methods, program, child)
         manifest = report.manifest(job, methods, program, quantization, verification)

@@ -1,7 +1,6 @@
 """``xnnpack/fold-scales``: constant scales and shifts folded into the weights beside them.
 
-It takes a layer scale or any other constant after a layer, attention's scale, and the affine part of a norm that
-only linears read.
+It takes a layer scale or any other constant after a layer, and attention's scale.
 """
 
 from __future__ import annotations
@@ -12,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from etx_plugin_xnnpack import layers
-from etx_plugin_xnnpack.builder import Builder, arguments, permutation, same_shape, shape
+from etx_plugin_xnnpack.builder import arguments, permutation, same_shape, shape
 from etx_plugin_xnnpack.constants import Constants
 from etx_plugin_xnnpack.rewriting import replace, rewrite
 
@@ -33,8 +32,6 @@ def run(graph: Graph, constants: Constants) -> None:
             _after_a_layer(node, constants)
         elif node.target is aten.scaled_dot_product_attention.default:
             _attention_scale(node, constants)
-        elif node.target is aten.layer_norm.default:
-            _norm_onward(node, constants)
 
 
 def _after_a_layer(node: Node, constants: Constants) -> None:
@@ -74,21 +71,3 @@ def _attention_scale(node: Node, constants: Constants) -> None:
     if list(given.values()).count(query) == 1 and (layer := _layer_behind(query, scale, constants)):
         if layers.fold_after(layer, constants, scale):
             node.update_kwarg("scale", 1.0)
-
-
-def _norm_onward(node: Node, constants: Constants) -> None:
-    given, readers = arguments(node), list(node.users)
-    if given["weight"] not in constants or len(given["normalized_shape"]) != 1:
-        return
-    if given["bias"] is not None and given["bias"] not in constants:
-        return
-    if not all(reader.target is aten.linear.default and layers.parts(reader, constants) for reader in readers):
-        return
-    scale, shift = constants[given["weight"]], constants.get(given["bias"])
-    bare = Builder(node)(aten.layer_norm.default, given["input"], given["normalized_shape"], None, None, given["eps"])
-    for reader in readers:
-        weight, bias = layers.parts(reader, constants)  # type: ignore[misc]
-        if shift is not None:
-            bias = weight @ shift + (0 if bias is None else bias)
-        if layers.set_parts(reader, constants, weight * scale, bias):
-            reader.replace_input_with(node, bare)
