@@ -20,6 +20,9 @@ LANES = {"1.5.1": ("2.14.1", "0.29.1"), "1.6.0": ("2.15.0", "0.29.2")}
 BASE = "1.5.1"
 TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "psutil"]
 PHOTOS = ["scikit-image", "scikit-learn"]
+BENCHMARKS = ["speed", "export_time", "workbench", "arm", "startup"]
+PEERS = ["onnxruntime", "onnx", "onnxscript", "ai-edge-litert", "matplotlib"]
+LITERT_TOOLS = ["litert-torch", "ai-edge-quantizer", "timm", "transformers"]
 
 
 def install(session: nox.Session, folders: list[str], *more: str, lane: str = BASE) -> None:
@@ -67,7 +70,8 @@ def build(session: nox.Session) -> None:
 
 def test_alone(session: nox.Session, name: str, lane: str) -> None:
     folder = "core" if name == "core" else f"plugins/{name}"
-    install(session, list(dict.fromkeys(["core", folder])), *TEST_TOOLS, lane=lane)
+    more = ["distributed", "playwright"] if name == "workbench" else []
+    install(session, list(dict.fromkeys(["core", folder])), *TEST_TOOLS, *more, lane=lane)
     pytest(session, f"{folder}/tests")
 
 
@@ -96,7 +100,7 @@ def together(session: nox.Session) -> None:
 @nox.session(requires=["build"], default=False)
 def slow(session: nox.Session) -> None:
     """Full installs by each route, and the larger models."""
-    install(session, FOLDERS, *TEST_TOOLS, *PHOTOS)
+    install(session, FOLDERS, *TEST_TOOLS, *PHOTOS, "distributed", "playwright")
     pytest(session, "-m", "slow", "tests", *(f"{folder}/tests" for folder in FOLDERS))
 
 
@@ -147,7 +151,14 @@ def samsung_hardware(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def benchmark(session: nox.Session) -> None:
-    """The scripts in benchmarks/, or those named after --. Run nothing else meanwhile."""
-    install(session, FOLDERS)
-    for name in session.posargs or sorted(path.stem for path in Path("benchmarks").glob("*.py")):
-        session.run("python", f"benchmarks/{name}.py")
+    """Each benchmark, or after -- one of them with its arguments. Run nothing else meanwhile."""
+    install(session, FOLDERS, *PHOTOS, *PEERS)
+    for name, *arguments in [session.posargs] if session.posargs else [[name] for name in BENCHMARKS]:
+        if name == "speed":
+            # LiteRT's converter needs another torch.
+            folder = f"{session.bin}/../litert"
+            session.run("uv", "venv", "--quiet", "--clear", "--python", f"{session.bin}/python", folder)
+            session.run("uv", "pip", "install", "--quiet", "--python", folder, *LITERT_TOOLS)
+            session.run("python", "benchmarks/speed", "--litert-python", f"{folder}/bin/python", *arguments)
+        else:
+            session.run("python", f"benchmarks/{name}.py", *arguments)

@@ -16,7 +16,7 @@ FORMAT = 1
 
 class _Section(pydantic.BaseModel):
     # Later releases and plugins add keys without a new format number.
-    model_config = pydantic.ConfigDict(extra="allow", allow_inf_nan=False, strict=True)
+    model_config = pydantic.ConfigDict(extra="allow", allow_inf_nan=False, strict=True, defer_build=True)
 
 
 class _Axis(_Section):

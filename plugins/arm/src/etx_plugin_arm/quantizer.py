@@ -98,8 +98,8 @@ def _modules(node: Node) -> list[str]:
 
 
 def _matches(node: Node, glob: str) -> bool:
-    """A module matches with all that is inside it. The model itself has the empty name, which ``*`` matches."""
-    paths = _modules(node)
+    """A module matches with all that is inside it. ``(model)`` names the operators that are in none."""
+    paths = _modules(node) or ["(model)"]
     # A container such as ModuleList is never called, so it is in no stack.
-    names = {"", *(".".join(path.split(".")[:end]) for path in paths for end in range(1, path.count(".") + 2))}
+    names = {".".join(path.split(".")[:end]) for path in paths for end in range(1, path.count(".") + 2)}
     return node.op == "call_function" and any(fnmatch.fnmatchcase(name, glob) for name in names)

@@ -47,7 +47,7 @@ class Budget:
 
     def floor_flags(self) -> list[str]:
         is_low = self.min_sqnr is not None and self.min_sqnr < _USUAL_FLOOR_DB
-        return [f"--min-sqnr={self.min_sqnr:g}"] * is_low
+        return [f"--min-sqnr={self.min_sqnr}"] if is_low else []
 
 
 def best_of(arguments: list[str], path: Path, budget: Budget) -> rows.Row:

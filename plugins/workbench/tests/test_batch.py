@@ -1,0 +1,103 @@
+import json
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+from etx_plugin_workbench.batch import config, files
+
+FACTORY = """
+import torch
+from parts.layers import WIDTH
+
+def model():
+    layer = torch.nn.Linear(WIDTH, WIDTH, bias=False)
+    layer.weight.data.fill_(float(open("gain" + ".txt").read()))
+    return layer, (torch.ones(1, WIDTH),)
+"""
+
+
+def write(path, text, **settings):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text, **settings)
+
+
+def test_a_file_as_people_save_it_and_a_second_run(toy, cli):
+    write("mes modèles/the factory.py", FACTORY)
+    write("mes modèles/parts/layers.py", "WIDTH = 4")
+    write("mes modèles/gain.txt", "2")
+    text = """output = "sortie é"
+        [models."réseau 1"]
+        model = '.\\the factory.py:model'
+        recipes = ["toy/cpu", "toy/absent"]
+        """
+    write("mes modèles/etx.toml", text, encoding="utf-8-sig", newline="\r\n")
+    program = Path("mes modèles/sortie é/réseau 1/toy-cpu.pte")
+
+    def run():
+        outcome = cli("batch", "mes modèles/etx.toml", "--json")
+        assert outcome.code == 4
+        return [job["action"] for job in json.loads(outcome.out)["jobs"]]
+
+    assert run() == ["exported", "failed"]
+    first, written = program.read_bytes(), program.stat().st_mtime_ns
+    assert run() == ["unchanged", "failed"]
+    assert program.stat().st_mtime_ns == written
+    write("mes modèles/gain.txt", "3")  # Which only running the factory shows to be an input.
+    assert run() == ["exported", "failed"]
+    assert program.read_bytes() != first
+
+
+@pytest.mark.slow
+def test_a_crash_or_a_missed_budget_costs_one_job(toy, cli):
+    text = """recipes = "toy/cpu"
+        models.a.model = "models.py:crashes"
+        models.b = {model = "models.py:sine", max_size = 100}
+        models.c.model = "models.py:sine"
+        """
+    write("etx.toml", text)
+    outcome = cli("batch", "--json")
+    assert outcome.code == 1
+    assert [job.get("exit_code") for job in json.loads(outcome.out)["jobs"]] == [1, 3, None]
+    assert [str(path) for path in Path().rglob("*.pte")] == ["programs/c/toy-cpu.pte"]
+    Path("programs/c/toy-cpu.pte").write_text("damaged")
+    assert json.loads(cli("batch", "--json").out)["exported"] == 1
+
+
+def test_what_is_sent_to_a_cluster(toy, tmp_path):
+    write(tmp_path / "a/f.py", "from parts import layers\nWEIGHTS = 'w.pt'")
+    for name in ("a/parts/layers.py", "a/w.pt", "a/secret.txt", "a/unused.py", "données/1.npz", "extra.bin"):
+        write(tmp_path / name, "")
+    data = unicodedata.normalize("NFD", "données")
+    text = (
+        f'recipes = ["toy/cpu"]\n[models.m]\nmodel = "../a/f.py:f"\neval = "../{data}"\nfiles = "{tmp_path}/extra.bin"'
+    )
+    write(tmp_path / "b/etx.toml", text, encoding="utf-16")
+    batch = config.read(tmp_path / "b/etx.toml")
+    expected = ["../a/f.py", "../a/parts/layers.py", "../a/w.pt", "../données/1.npz", "../extra.bin"]
+    assert files.needed(batch.jobs[0], batch.folder) == expected
+
+
+MODEL = '[models.m]\nmodel = "demo:digits"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (f'recipes = ["toy/cpu"]\n{MODEL}calibrat = "x"', ["models.m.calibrat", "Did you mean calibrate?"]),
+        (f'recipes = ["toy/cpu"]\n{MODEL}eval = "x.npz"\nmax_size = "big"', ["models.m.eval", "models.m.max_size"]),
+        (f'recipes = ["toy/cpu", "toy/cpuu"]\n{MODEL}', ["recipes[1]", "Did you mean toy/cpu?"]),
+        (MODEL + 'recipes = [{name = "toy/cpu", options = {cores = "x"}}]', ["models.m.recipes[0].options", "cores"]),
+        (f'recipes = ["toy/cpu", "toy/c*"]\n{MODEL}', ["recipes[1]", "label"]),
+        (f'recipes = ["toy/cpu"]\n{MODEL}dynamic = "x:0"', ["models.m.dynamic"]),
+        (f'recipes = ["toy/cpu"]\nmin_agreement = 98\n{MODEL}', ["min_agreement"]),
+        ('recipes = ["toy/cpu"]\n[models."../m"]\nmodel = "demo:digits"', ["models.../m", "name of a file"]),
+        (MODEL, ["models.m.recipes"]),
+        ('[[models]]\nmodel = "demo:digits"', ["[models.NAME]"]),
+        ('output = "C:\\Users"', ["line 1", "single quotes"]),
+    ],
+)
+def test_errors_name_the_key(toy, cli, text, words):
+    write("etx.toml", text)
+    cli("batch").assert_error(2, *words)
+    assert not Path("programs").exists()
