@@ -14,5 +14,5 @@ def model():
         layers[1].weight[0] = layers[1].bias[0] = 0
         layers[2].weight[:, 0] = 25
     net = nn.Sequential(*[part for layer in layers for part in (layer, nn.ReLU())][:-1]).eval()
-    samples = [(torch.randn(4, 32),) for _ in range(40)]
-    return etx.Model(net, samples[0], calibration=samples[:32], evaluation=samples[32:])
+    samples = [(torch.randn(4, 32),) for _ in range(144)]
+    return etx.Model(net, samples[0], calibration=samples[:128], evaluation=samples[128:])

@@ -14,6 +14,9 @@ from etx.pipeline.calibrate import VERIFIED_SAMPLES
 from etx.pipeline.method import Method
 from etx.signature import Axis, packed, resized
 
+# A search is better run on evaluation samples, because those that set the ranges are never clipped by them.
+_FEWEST_TO_HALVE = 16
+
 
 @dataclass(frozen=True)
 class Probe(Sample):
@@ -35,15 +38,15 @@ def for_searching(job: Job, method: Method) -> list[Sample]:
 def _split(job: Job, method: Method) -> tuple[Iterable[Sample], Iterable[Sample]]:
     """For a search, and for its proof. The split is the same under every recipe."""
     model, held = method.model, list[Sample]()
-    if model.calibration is None:
-        found = list(_best(job, method)[1])
-        seen, held = found[::2], found[1::2]
-    else:
-        stream = selection.stream(job, "calibration", model.calibration, method.signature, model)
-        if model.evaluation is not None:
-            return stream, _best(job, method)[1]
+    stream = selection.stream(job, "calibration", model.calibration, method.signature, model)
+    if model.calibration is not None and model.evaluation is None:
         rest = selection.holding_back(stream, held, VERIFIED_SAMPLES)
         seen = [sample for number, sample in enumerate(rest) if number < VERIFIED_SAMPLES]
+    else:
+        found = list(_best(job, method)[1])
+        if model.calibration is not None and len(found) < _FEWEST_TO_HALVE:
+            return stream, found
+        seen, held = found[::2], found[1::2]
     if not held:
         raise UsageError(
             "There is only one sample, so none can be held out to prove the result on.",
