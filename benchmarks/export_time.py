@@ -80,7 +80,7 @@ def main() -> None:
     )
     for name, seconds in found.items():
         print(f"MobileNetV2 int8, {name}: {seconds:.1f} s, {found['executorch.export'] / seconds:.2f} times as fast")
-    first, again = whole_processes(dict.fromkeys(("first", "again"), [*export, "demo:digits"])).values()
+    first, again = whole_processes({name: [*export, "demo:digits"] for name in ("first", "again")}).values()
     print(f"demo:digits: {first:.1f} s, and {again:.2f} s from the cache, {first / again:.0f} times as fast")
     by_depth(1)  # The imports.
     shallow, deep = (statistics.median(by_depth(blocks) for _ in range(ROUNDS)) for blocks in DEPTHS)

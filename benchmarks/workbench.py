@@ -1,8 +1,12 @@
-"""``etx tune`` on MiniLM, 2 dB above plain int8; and ``etx batch`` with two workers against one."""
+"""``etx tune`` on MiniLM, 2 dB above plain int8; and ``etx batch`` with two workers against one.
+
+With REPORT=FILE.html, the first also writes its page.
+"""
 
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -29,11 +33,12 @@ def etx(folder: str, *arguments: str) -> tuple[Any, float]:
 def tune(folder: str) -> None:
     plain, _ = etx(folder, "export", *MINILM, "-r", "xnnpack/int8-dynamic", "-o", "plain.pte")
     floor = plain["verification"]["sqnr_db"] + 2
-    recipes = ["-r", "xnnpack/fp32", "-r", "xnnpack/int8-dynamic"]
-    winner, seconds = etx(folder, "tune", *MINILM, *recipes, "--min-sqnr", f"{floor:.2f}", "-o", "tuned.pte")
+    recipes = ["-r", "xnnpack/*"]
+    page = ["--report", os.path.abspath(os.environ["REPORT"])] if "REPORT" in os.environ else []
+    winner, seconds = etx(folder, "tune", *MINILM, *recipes, "--min-sqnr", f"{floor:.2f}", "-o", "tuned.pte", *page)
     print(f"MiniLM, floor {floor:.2f} dB, {seconds:.0f} s; the winner is {winner['recipe']}")
-    in_float, mixed = winner["candidates"]
-    for row in (in_float, mixed):
+    in_float, mixed, *_ = winner["candidates"]
+    for row in (row for row in winner["candidates"] if row["bytes"]):
         print(
             f"  {row['name']}: {row['sqnr_db']} dB held out, {row['latency_ms']} ms, {row['weight_share']:.0%} in int8"
         )

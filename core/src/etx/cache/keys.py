@@ -82,7 +82,7 @@ def _of_tools() -> list[Any]:
     records = {item for place in sys.path if os.path.isdir(place) for item in Path(place).glob("*.*-info")}
     installed = sorted((item.name, of_file(item / "RECORD") or "") for item in records)
     entries = [entry for claims in plugins.entry_points().values() for entry in claims]
-    sources, names = hashlib.sha256(), set()
+    sources, names = hashlib.sha256(), set[str]()
     for package in sorted({"etx", *(entry.module.partition(".")[0] for entry in entries)}):
         spec = importlib.util.find_spec(package)
         for place in (spec.submodule_search_locations or [spec.origin or os.devnull]) if spec else ():

@@ -45,7 +45,7 @@ def explain(
         if exported.get("exit_code") in (2, 4):
             kind = etx.UsageError if exported["exit_code"] == 2 else etx.UnavailableError
             raise kind(exported["reason"], exported["remedy"])
-        row = rows.named(recipe, exported) | {
+        row: rows.Row = rows.named(recipe, exported) | {
             "modules": ranked.get("modules", []),
             "reproducer": None,
             "workaround": None,

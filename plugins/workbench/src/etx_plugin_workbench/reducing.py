@@ -59,7 +59,7 @@ def reduce(arguments: list[str], fault: Outcome, path: Path, timeout: float) -> 
         for part in pair
     ]
     with Session(timeout) as session, tempfile.TemporaryDirectory(prefix="etx-") as folder:
-        trial, saved = Path(folder, "trial.pt2"), {}
+        trial, saved = Path(folder, "trial.pt2"), dict[tuple[Node, ...], bytes | None]()
 
         def export(given: Sequence[str]) -> Outcome:
             return session.call("export", arguments=[*given, "--no-cache"])

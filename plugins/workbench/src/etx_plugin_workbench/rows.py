@@ -56,14 +56,20 @@ def raise_if_nothing_ran(rows: Sequence[Row]) -> None:
 
 
 def add_latencies(programs: Iterable[tuple[Row, Path]]) -> None:
-    """One after another, on one thread. A program for a backend that this host lacks gets none."""
+    """One after another, on one thread. A program for a backend that this host lacks gets none.
+
+    The lower of two rounds counts, so that a busy moment of the machine does not decide the ranking.
+    """
+    timed = [(row, path) for row, path in programs if has_program(row) and row["cycles"] is None]
     with Session(_BENCH_TIMEOUT) as session:
-        for row, path in programs:
-            if has_program(row) and row["cycles"] is None:
-                outcome = session.call("bench", path=str(path))
-                row["latency_ms"] = outcome.get("latency_ms")
-                if outcome.get("status") == "failed":
-                    row["warnings"].append(f"It could not be timed. {outcome['reason']}")
+        for row, path in timed:
+            outcome = session.call("bench", path=str(path))
+            row["latency_ms"] = outcome.get("latency_ms")
+            if outcome.get("status") == "failed":
+                row["warnings"].append(f"It could not be timed. {outcome['reason']}")
+        for row, path in timed if len(timed) > 1 else ():
+            if row["latency_ms"] and (again := session.call("bench", path=str(path)).get("latency_ms")):
+                row["latency_ms"] = min(row["latency_ms"], again)
 
 
 def clock(row: Mapping[str, Any]) -> str | None:

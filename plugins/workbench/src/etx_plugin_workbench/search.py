@@ -56,7 +56,7 @@ def best_of(arguments: list[str], path: Path, budget: Budget) -> rows.Row:
     ladder = _Ladder(arguments, budget)
     nearest: rows.Row | None = None
     for flags_for, accuracy_of in ladder.means():
-        aim, tried = _MARGIN_DB, set()
+        aim, tried = _MARGIN_DB, set[tuple[str, ...]]()
         for _ in range(_MOST_PROOFS):
             promoted = ladder.cheapest(accuracy_of, aim, fewest=max(map(len, tried), default=-1) + 1)
             if promoted in tried:

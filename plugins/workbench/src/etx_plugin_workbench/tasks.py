@@ -38,7 +38,7 @@ def export(arguments: list[str], path: str | None = None, with_modules: bool = F
 
 def bench(path: str) -> Outcome:
     """``etx bench``, in this process."""
-    sys.argv = ["etx", "bench", path, "--seconds", "1.5", "--json"]
+    sys.argv = ["etx", "bench", path, "--seconds", "0.75", "--json"]
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
         try:
             runpy.run_module("etx", run_name="__main__")

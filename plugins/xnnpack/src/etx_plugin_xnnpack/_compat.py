@@ -80,7 +80,7 @@ def _quantizes_for_convolution(node: Node, depth: int = 4) -> bool:
 
 
 def _present(program: Any) -> str:
-    words = set()
+    words: set[str] = set()
     for node in program.graph.nodes:
         words.update(node.meta.get("custom") or ())
         if node.op == "call_function":

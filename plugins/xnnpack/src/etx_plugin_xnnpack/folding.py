@@ -20,7 +20,7 @@ _MOST_ELEMENTS = 1 << 24
 # A result may be this much larger than the constants that it frees.
 _SPARE_BYTES = 1 << 18
 # The constant with which an operator gives back its other operand, and whether it may stand first.
-_NEUTRAL = {
+_NEUTRAL: dict[Any, tuple[int, bool]] = {
     aten.add.Tensor: (0, True),
     aten.sub.Tensor: (0, False),
     aten.mul.Tensor: (1, True),

@@ -30,9 +30,9 @@ class Partitioner(XnnpackPartitioner):
 
 def _levels(nodes: list[Node], group_of: dict[Node, int], count: int) -> list[int] | None:
     """For each group, how many times the data has left the delegate on its way there. None if a group is on a cycle."""
-    levels, ready = [0] * count, {}
+    levels, ready = [0] * count, dict[Node, int]()
     for _ in range(count + 1):  # A group's later node may raise it after its first was read, which is rare.
-        settled, seen = True, set()
+        settled, seen = True, set[int]()
         for node in nodes:
             inputs = [source for source in node.all_input_nodes if source.op != "placeholder"]
             if node not in group_of:

@@ -57,7 +57,7 @@ def connect(address: str) -> Any:
 
 def run_all(client: Any, tasks: Sequence[Task], needed: Sequence[Sequence[str]]) -> Iterator[tuple[int, Outcome]]:
     """As ``workers.run_all``. Dask itself starts a lost worker's job again on another."""
-    waiting, running, staffed = list(range(len(tasks))), {}, time.monotonic()
+    waiting, running, staffed = list(range(len(tasks))), dict[int, Any](), time.monotonic()
     while waiting or running:
         try:
             if client.status != "running":

@@ -33,9 +33,9 @@ class _Settings(_Table):
     skip_passes: _Texts = []
     keep_float: _Texts = []
     keep_on_cpu: _Texts = []
-    max_samples: int | None = Field(None, ge=1)
+    max_samples: int | None = Field(default=None, ge=1)
     min_sqnr: float | None = None
-    min_agreement: float | None = Field(None, ge=0, le=1)
+    min_agreement: float | None = Field(default=None, ge=0, le=1)
     max_size: Any = None
     timeout: Any = "1h"
 

@@ -39,7 +39,7 @@ def _split(node: Node, weight: torch.Tensor, given: dict[str, Any], constants: C
 
     left, total = weight.clone(), None
     for piece in taps.cover(*weight.shape[2:]):
-        where = (..., *(slice(run.start, run.stop, run.step) for run in piece))
+        where: Any = (..., *(slice(run.start, run.stop, run.step) for run in piece))
         part = constants.add(given["weight"].name, left[where].clone(), node)
         left[where] = 0  # Pieces may overlap.
         # The taps that a piece leaves out at an edge take the place of as much padding.

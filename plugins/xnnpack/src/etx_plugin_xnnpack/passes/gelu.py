@@ -31,7 +31,7 @@ def run(graph: Graph, constants: Constants) -> None:
     for node in list(graph.nodes):
         if node.target not in (aten.mul.Tensor, aten.div.Tensor) or not node.users or not is_tensor(node):
             continue
-        steps, sources = [], {node}
+        steps, sources = list[Node](), {node}
         # Back through the formula, latest step first, trying each point at which it has one input.
         while len(steps) < _MOST_STEPS and sources and (step := max(sources)).target in (*_CURVES, *_ARITHMETIC):
             steps.append(step)
