@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 SENTENCES = Path(__file__).parents[1] / "tests" / "data" / "reviews.txt"
-MINILM = ["hf:sentence-transformers/all-MiniLM-L6-v2", "--eval", str(SENTENCES), "--no-cache"]
+MINILM = ["hf:sentence-transformers/all-MiniLM-L6-v2", "--eval", SENTENCES.name, "--no-cache"]
 FLEET = """
 recipes = ["xnnpack/fp32", "xnnpack/int8-static", "arm/ethos-u55-int8", "samsung/preview-a8w8"]
 models.digits.model = "demo:digits"
@@ -31,6 +32,7 @@ def etx(folder: str, *arguments: str) -> tuple[Any, float]:
 
 
 def tune(folder: str) -> None:
+    shutil.copy(SENTENCES, folder)
     plain, _ = etx(folder, "export", *MINILM, "-r", "xnnpack/int8-dynamic", "-o", "plain.pte")
     floor = plain["verification"]["sqnr_db"] + 2
     recipes = ["-r", "xnnpack/*"]
@@ -40,7 +42,7 @@ def tune(folder: str) -> None:
     in_float, mixed, *_ = winner["candidates"]
     for row in (row for row in winner["candidates"] if row["bytes"]):
         print(
-            f"  {row['name']}: {row['sqnr_db']} dB held out, {row['latency_ms']} ms, {row['weight_share']:.0%} in int8"
+            f"  {row['name']}: {row['sqnr_db']} dB held out, {row['latency_ms']} ms, {row['weight_share']:.0%} quantized"
         )
     print(f"  Mixed is {in_float['latency_ms'] / mixed['latency_ms']:.2f} times as fast as float")
     again, _ = etx(folder, "export", *mixed["arguments"], "-o", "again.pte")

@@ -74,6 +74,10 @@ class Draft:
         """
         return self._study.accuracy(in_float, samples)
 
+    def accuracy_of(self, result: ExportResult) -> dict[str, float | None]:
+        """The same figures for a lowered program of this model, on its runner."""
+        return self._study.accuracy_of(result)
+
     @functools.cached_property
     def _study(self) -> Study:
         job = plan(self._request)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from etx import _compat, graphs
+from etx.artifact import ExportResult
 from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
 from etx.job import Job
@@ -15,7 +16,10 @@ from etx.pipeline import passes, quantize
 from etx.pipeline.capture import capture
 from etx.pipeline.environment import exporting
 from etx.pipeline.load import load
+from etx.pipeline.method import Function
 from etx.pipeline.switchable import Switchable
+from etx.runtime.child import Child
+from etx.runtime.program import runner_for, signatures_of
 from etx.verification import cases, measure
 from etx.verification.metrics import Tally
 
@@ -52,7 +56,16 @@ class Study:
         return {name: dict(counts) for name, counts in self._graph.modules.items()}
 
     def accuracy(self, in_float: Collection[str], count: int | None) -> dict[str, float | None]:
-        method, function = self._method, self._graph.function(in_float)
+        return self._scored(self._graph.function(in_float), count)
+
+    def accuracy_of(self, result: ExportResult) -> dict[str, float | None]:
+        name = self._method.name
+        with Child() as child:
+            run = child.load(runner_for(result.manifest), result.buffer, name)
+            return self._scored(functools.partial(signatures_of(result.manifest)[name].run, run), None)
+
+    def _scored(self, function: Function, count: int | None) -> dict[str, float | None]:
+        method = self._method
         axes = measure.class_axes(self._job, method)
         totals = [Tally()] * len(axes)
         for sample, expected in zip(self.samples[:count], self._expected, strict=False):

@@ -14,9 +14,12 @@ import etx
 from etx_plugin_workbench import flags, rows, sensitivity
 
 Accuracy = Mapping[str, Any]
+# Of the modules that are made more precise.
+Flags = Callable[[tuple[str, ...]], list[str]]
+Simulation = Callable[[tuple[str, ...]], Accuracy]
 
 # The search aims this far above the floor, because the proof is on other samples.
-_MARGIN_DB = 0.25
+_MARGIN_DB, _WORTH_ANOTHER_DB = 0.25, 1.0
 # Each further proof tells the search a little about the held-out samples, so there are few.
 _MOST_PROOFS = 3
 _MOST_PRUNED = 10
@@ -52,33 +55,20 @@ class Budget:
 
 def best_of(arguments: list[str], path: Path, budget: Budget) -> rows.Row:
     """The program is saved at ``path``. If none meets the budget, it is the nearest."""
-    arguments = [*arguments, *budget.floor_flags()]
-    ladder = _Ladder(arguments, budget)
-    nearest: rows.Row | None = None
+    ladder = _Ladder([*arguments, *budget.floor_flags()], budget)
+    best: rows.Row = {}
+    nearest = math.inf
     for flags_for, accuracy_of in ladder.means():
-        aim, tried = _MARGIN_DB, set[tuple[str, ...]]()
-        for _ in range(_MOST_PROOFS):
-            promoted = ladder.cheapest(accuracy_of, aim, fewest=max(map(len, tried), default=-1) + 1)
-            if promoted in tried:
-                break
-            tried.add(promoted)
-            row, result = ladder.prove(promoted, flags_for(promoted))
-            misses = budget.misses(row) if result else {"": math.inf}
-            row["distance"] = min(sum(misses.values()), 1e9)
-            if nearest is None or row["distance"] < nearest["distance"]:
-                nearest = row
+        for row, result in ladder.attempts(flags_for, accuracy_of):
+            distance = sum(budget.misses(row).values()) if result else math.inf
+            # An attempt after one that met the budget is a cheaper one.
+            if not best or not distance or distance < nearest:
+                best, nearest = row, distance
                 if result:
                     result.save(path)
-            if not misses:
-                return row
-            if not ladder.modules or any(miss.startswith("larger") for miss in misses):
-                break  # More precision only adds to the size.
-            if not result and not row["is_quantization_loss"]:
-                break
-            if budget.min_sqnr is not None and (simulated := accuracy_of(promoted)["sqnr_db"]) is not None:
-                aim = max(aim, simulated - (row.get("sqnr_db") or simulated - 3) + _MARGIN_DB)
-    assert nearest is not None
-    return nearest
+        if not nearest:
+            break
+    return best
 
 
 class _Ladder:
@@ -99,7 +89,7 @@ class _Ladder:
     def _ranking(self) -> list[dict[str, Any]]:
         return sensitivity.ranking(self._draft) if self.modules else []
 
-    def means(self) -> Iterator[tuple[Callable[[tuple[str, ...]], list[str]], Callable[[tuple[str, ...]], Accuracy]]]:
+    def means(self) -> Iterator[tuple[Flags, Simulation]]:
         """Each way to make modules precise: their flags, and the simulated accuracy. Float comes last."""
         spec, typed = flags.spec_of(self._arguments[2]), set(map(flags.option_name, self._arguments))
         for name, field in spec.options.model_fields.items() if spec and self.modules else ():
@@ -120,6 +110,36 @@ class _Ladder:
             functools.cache(lambda names: self._draft.accuracy(self._with_inner(names))),
         )
 
+    def attempts(self, flags_for: Flags, accuracy_of: Simulation) -> Iterator[tuple[rows.Row, etx.ExportResult | None]]:
+        """Lowered candidates. Each one's result corrects the aim of the next, up or down."""
+        aim, fewest, tried = _MARGIN_DB, 0, list[tuple[str, ...]]()
+        while len(tried) < _MOST_PROOFS and (promoted := self._cheapest(accuracy_of, aim, fewest)) not in tried:
+            tried.append(promoted)
+            row, result = self._prove(promoted, flags_for(promoted))
+            yield row, result
+            if not self.modules or not (result or row["is_quantization_loss"]):
+                return
+            simulated = accuracy_of(promoted)["sqnr_db"] or 0
+            if result and not self._budget.misses(row | {"bytes": 0}):
+                # A backend may do better than PyTorch's simulation, as XNNPACK does with a scale for each row.
+                gain = self._lowered(result) - simulated if promoted and self._budget.min_sqnr is not None else 0
+                if fewest or not gain > _WORTH_ANOTHER_DB or len(tried) > 1:
+                    return
+                aim = _MARGIN_DB - gain
+            elif len(tried) > 1 and not fewest:  # The cheaper one fell short, so the next lies between the two.
+                aim, fewest = (aim + _MARGIN_DB) / 2, len(promoted) + 1
+            else:
+                aim, fewest = (
+                    max(aim, simulated - (row.get("sqnr_db") or simulated - 3) + _MARGIN_DB),
+                    len(promoted) + 1,
+                )
+
+    def _lowered(self, result: etx.ExportResult) -> float:
+        try:
+            return self._draft.accuracy_of(result)["sqnr_db"] or -math.inf
+        except etx.EtxError:  # Some programs run only within their export.
+            return -math.inf
+
     def _with_inner(self, names: Sequence[str]) -> set[str]:
         return {other for other in self.modules for name in names if f"{other}.".startswith(f"{name}.")}
 
@@ -130,7 +150,7 @@ class _Ladder:
     def _meets(self, accuracy: Accuracy, aim: float) -> bool:
         return not self._budget.misses({**accuracy, "sqnr_db": accuracy["sqnr_db"] and accuracy["sqnr_db"] - aim})
 
-    def cheapest(self, accuracy_of: Callable[[tuple[str, ...]], Accuracy], aim: float, fewest: int) -> tuple[str, ...]:
+    def _cheapest(self, accuracy_of: Simulation, aim: float, fewest: int) -> tuple[str, ...]:
         """The shortest run of the best buys that meets the floor, less those that it then can do without."""
         if not self.modules or (not fewest and self._meets(accuracy_of(()), aim)):
             return ()
@@ -146,7 +166,7 @@ class _Ladder:
                 chosen = list(rest)
         return tuple(name for name in chosen if name not in self._with_inner([o for o in chosen if o != name]))
 
-    def prove(self, promoted: tuple[str, ...], more: list[str]) -> tuple[rows.Row, etx.ExportResult | None]:
+    def _prove(self, promoted: tuple[str, ...], more: list[str]) -> tuple[rows.Row, etx.ExportResult | None]:
         result = None
         try:
             result = self._drafted(more, self._holds_out).export()

@@ -123,7 +123,6 @@ class _Trials:
             how = "in float" if "--keep-float" in outcome.get("arguments", ())[len(exports[name]) :] else "promoted"
             label = f"{name}, {count} module{'s' * (count > 1)} {how}" if count else name
             row = rows.named(exports[name][2], outcome) | {"name": label}
-            row.pop("distance", None)
             if rows.has_program(row) and (misses := self._budget.misses(row)):
                 row |= {"status": "missed", "reason": ", ".join(misses)}
             self.paths[label] = paths[name]

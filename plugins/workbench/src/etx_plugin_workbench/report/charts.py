@@ -10,7 +10,7 @@ from etx_plugin_workbench import display
 from etx_plugin_workbench.report.markup import Markup, tag
 
 _WIDTH, _HEIGHT = 440, 270
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 24, 16, 42
+_LEFT, _RIGHT, _TOP, _BOTTOM = 44, 32, 16, 34
 # Float programs are far above this, and would squeeze the others into a line.
 _EXACT_DB = 60
 _MOST_MODULES = 20

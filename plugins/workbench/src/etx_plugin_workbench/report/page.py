@@ -49,7 +49,7 @@ def _section(rows: Rows, command: str) -> list[Markup | None]:
     detailed = {number: row for number, row in numbered.items() if row.get("map")}
     shown = max(detailed, key=lambda n: (bool(detailed[n].get("modules")), n in marked, -n), default=None)
     return [
-        _table(table, marked),
+        _table(table, "exports", marked),
         tag("p", _MARKED.get(command), " Latency is this host's, on one thread.", class_="note"),
         tag("div", [charts.scatter(numbered, key) for key in ("latency_ms", "cycles", "bytes")], class_="charts"),
         *(
@@ -60,12 +60,12 @@ def _section(rows: Rows, command: str) -> list[Markup | None]:
     ]
 
 
-def _table(table: display.Table, marked: Sequence[int] = ()) -> Markup:
+def _table(table: display.Table, kind: str, marked: Sequence[int] = ()) -> Markup:
     lines = [
         tag("tr", [tag("td" if number else "th", cell) for cell in line], class_="best" * (number in marked))
         for number, line in enumerate(table)
     ]
-    return tag("div", tag("table", lines), class_="scroll")
+    return tag("div", tag("table", lines, class_=kind), class_="scroll")
 
 
 def _details(number: int, row: Mapping[str, Any], is_open: bool) -> Markup:
@@ -75,6 +75,6 @@ def _details(number: int, row: Mapping[str, Any], is_open: bool) -> Markup:
         [tag("p", f"Warning: {message}", class_="note") for message in row.get("warnings") or ()],
         charts.modules(row["modules"], row.get("promoted", ())) if row.get("modules") else None,
         charts.partitions(row["map"]) if row.get("map") else None,
-        _table(display.of_fallback(row["fallback"])) if row.get("fallback") else None,
+        _table(display.of_fallback(row["fallback"]), "fallback") if row.get("fallback") else None,
         **({"open": ""} if is_open else {}),
     )
