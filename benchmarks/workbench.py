@@ -41,9 +41,7 @@ def tune(folder: str) -> None:
     print(f"MiniLM, floor {floor:.2f} dB, {seconds:.0f} s; the winner is {winner['recipe']}")
     in_float, mixed, *_ = winner["candidates"]
     for row in (row for row in winner["candidates"] if row["bytes"]):
-        print(
-            f"  {row['name']}: {row['sqnr_db']} dB held out, {row['latency_ms']} ms, {row['weight_share']:.0%} quantized"
-        )
+        print(f"  {row['name']}: {row['sqnr_db']} dB, {row['latency_ms']} ms, {row['weight_share']:.0%} quantized")
     print(f"  Mixed is {in_float['latency_ms'] / mixed['latency_ms']:.2f} times as fast as float")
     again, _ = etx(folder, "export", *mixed["arguments"], "-o", "again.pte")
     print(f"  Its flags give the same bytes again: {again['sha256'] == mixed['sha256']}")

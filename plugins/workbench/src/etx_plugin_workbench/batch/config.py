@@ -104,13 +104,13 @@ class _Problems(list[str]):
 
 
 def read(path: Path) -> Batch:
-    content, folder, problems = _parsed(path), path.absolute().parent, _Problems()
+    content, folder, problems = _parsed(path), path.absolute().parent.resolve(), _Problems()
     jobs: dict[str, Job] = {}
     for key, job in _jobs(content, folder, problems):
         if jobs.setdefault(job.name.casefold(), job) is not job:
             problems.append(f"{key}: a second export would be saved as {job.name}.pte. Give it a label of its own.")
     _refuse(path, problems)
-    return Batch(folder, folder / _path(folder, content.output), list(jobs.values()))
+    return Batch(folder, (folder / _path(folder, content.output)).resolve(), list(jobs.values()))
 
 
 def _refuse(path: Path, problems: Sequence[str]) -> None:
@@ -129,7 +129,7 @@ def _parsed(path: Path) -> _File:
     except UnicodeError:
         raise etx.UsageError(f"{path} is not in UTF-8.", "Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        hint = "Write a path with / or in single quotes." if "\\" in text else "Text goes in straight quotes."
+        hint = "Write a path with / or in single quotes." if "\\" in text else "Correct that line."
         raise etx.UsageError(f"{path} is not valid TOML: {error}.", hint) from None
     except pydantic.ValidationError as error:
         _refuse(path, [_described(problem) for problem in error.errors()])

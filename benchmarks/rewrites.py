@@ -1,0 +1,95 @@
+"""What each of XNNPACK's rewrites gains: a block of a real architecture, without the pass and with it."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import timm.models
+import torch
+import transformers
+from executorch.runtime import Runtime
+from torch import nn
+
+import etx
+
+sys.path.append(str(Path(__file__).with_name("speed")))
+import timing
+
+
+class _Text(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Any, mask: Any) -> Any:
+        return self.model(input_ids=ids, attention_mask=mask)[0]
+
+
+class _Projections(nn.Module):
+    """Attention's queries, keys and values, as three linears or as one."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(384, 1152 // count) for _ in range(count))
+
+    def forward(self, x: Any) -> Any:
+        parts = [y[..., at : at + 384] for y in (f(x) for f in self.layers) for at in range(0, y.shape[-1], 384)]
+        return sum(part.view(1, -1, 12, 32).transpose(1, 2) for part in parts)
+
+
+def _blocks() -> dict[str, tuple[Any, ...]]:
+    """Each with its recipe, its dynamic shapes, and the passes that are measured on it."""
+    text, length = (torch.ones(1, 128, dtype=torch.long),) * 2, {1: torch.export.Dim("length", max=256)}
+    sizes = {"vocab_size": 99, "hidden_size": 384, "num_attention_heads": 12, "num_hidden_layers": 2}
+    bert = _Text(transformers.BertForSequenceClassification(transformers.BertConfig(intermediate_size=1536, **sizes)))
+    gpt = _Text(transformers.GPT2Model(transformers.GPT2Config(use_cache=False, **sizes)))
+    convnext = nn.Sequential(*(timm.models.convnext.ConvNeXtBlock(96) for _ in range(2)))
+    resnet = nn.Sequential(*(timm.models.resnet.BasicBlock(64, 64) for _ in range(2)))
+    whisper = nn.Sequential(nn.Conv1d(80, 384, 3, 1, 1), nn.GELU(), nn.Conv1d(384, 384, 3, 2, 1))
+    return {
+        "BERT": (bert, text, "fp32", None, "attention simplify layer-norm first-token"),
+        "BERT, dynamic": (bert, text, "fp32", (length, length), "views"),
+        "GPT-2": (gpt, text, "fp32", None, "gelu"),
+        "ConvNeXt": (
+            convnext,
+            (torch.randn(1, 96, 56, 56),),
+            "fp32",
+            None,
+            "depthwise transposes fold-scales fold-norms",
+        ),
+        "ResNet": (resnet, (torch.randn(1, 64, 56, 56),), "fp32", None, "winograd batch-norm"),
+        "Whisper's stem": (whisper, (torch.randn(1, 80, 3000),), "int8-dynamic", None, "windows"),
+    }
+
+
+def _over_the_first(results: list[etx.ExportResult], inputs: tuple[Any, ...]) -> list[float]:
+    timing.use_threads(1)
+    programs = [Runtime.get().load_program(result.buffer) for result in results]
+    calls = [functools.partial(program.load_method("forward").execute, list(inputs)) for program in programs]
+    first, *others = timing.interleaved(calls, 1.5 * len(calls))
+    return [statistics.median(a / b for a, b in zip(times, first, strict=True)) for times in others]
+
+
+def main() -> None:
+    print("| Pass | On | Time without it, over time with it |\n|---|---|---|")
+    for title, (model, inputs, recipe, shapes, names) in _blocks().items():
+        export = functools.partial(
+            etx.export, model.eval(), inputs, f"xnnpack/{recipe}", dynamic_shapes=shapes, verify=False
+        )
+        results = [export(), *(export(skip_passes=[f"xnnpack/{name}"]) for name in names.split())]
+        for name, ratio in zip(names.split(), _over_the_first(results, inputs), strict=True):
+            print(f"| `{name}` | {title} | {ratio:.2f} |", flush=True)
+    for recipe in ("fp32", "int8-dynamic"):
+        inputs = (torch.randn(1, 128, 384),)
+        results = [
+            etx.export(_Projections(count).eval(), inputs, f"xnnpack/{recipe}", verify=False) for count in (1, 3)
+        ]
+        print(f"Three projections over one, {recipe}: {_over_the_first(results, inputs)[0]:.2f}")
+
+
+if __name__ == "__main__":
+    main()
