@@ -20,6 +20,8 @@ from etx.options import parse_options
 
 # Variables that the libraries read. Those that a plugin reads are found in its source.
 _VARIABLES = ("TORCH", "PYTORCH", "EXECUTORCH", "ET_", "XNN", "LD_LIBRARY_PATH", "LD_PRELOAD")
+# A plugin may ship a whole SDK, which would take too long to read for each export.
+_LARGE_BYTES = 1 << 22
 _QUOTED_NAME = re.compile(rb"""["']([A-Z][A-Z0-9_]{2,})["']""")
 
 
@@ -87,7 +89,9 @@ def _of_tools() -> list[Any]:
         spec = importlib.util.find_spec(package)
         for place in (spec.submodule_search_locations or [spec.origin or os.devnull]) if spec else ():
             for file in _files(Path(place)):
-                content = file.read_bytes()
+                status = file.stat()
+                is_large = status.st_size > _LARGE_BYTES
+                content = repr((status.st_size, status.st_ctime_ns)).encode() if is_large else file.read_bytes()
                 sources.update(f"{package}/{file.relative_to(place)} {len(content)}".encode() + content)
                 names.update(map(bytes.decode, _QUOTED_NAME.findall(content)) if file.suffix == ".py" else ())
     variables = {
