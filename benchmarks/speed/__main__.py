@@ -32,7 +32,8 @@ def main() -> None:
         if not (given.folder / f"{name}.npz").exists():
             data.write(given.folder, name)
         for precision in ("fp32", "int8") if zoo.MODELS[name].int8 else ("fp32",):
-            tools[name, precision] = [tool for tool in report.TOOLS if tool != "etx_dynamic" or name == "minilm"]
+            only = {"etx_dynamic": name == "minilm", "etx_avx2": (name, precision) == ("resnet18", "fp32")}
+            tools[name, precision] = [tool for tool in report.TOOLS if only.get(tool, True)]
             for tool in tools[name, precision]:
                 _build(given, tool, name, precision)
 

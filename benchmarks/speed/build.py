@@ -30,19 +30,21 @@ class Task:
     folder: Path
 
 
-def with_etx(task: Task, dynamic_shapes: Any = None) -> Iterator[Path]:
+def with_etx(task: Task, **more: Any) -> Iterator[Path]:
     import etx
 
     recipe = f"xnnpack/int8-{task.int8}" if task.int8 else "xnnpack/fp32"
-    result = etx.export(
-        task.module, task.samples[0], recipe, calibration=task.samples, dynamic_shapes=dynamic_shapes, verify=False
-    )
+    result = etx.export(task.module, task.samples[0], recipe, calibration=task.samples, verify=False, **more)
     yield result.save(task.folder / "default.pte")
 
 
 def with_etx_dynamic(task: Task) -> Iterator[Path]:
     length = torch.export.Dim("length", min=1, max=2 * data.TOKENS)
-    return with_etx(task, ({1: length}, {1: length}))
+    return with_etx(task, dynamic_shapes=({1: length}, {1: length}))
+
+
+def with_etx_avx2(task: Task) -> Iterator[Path]:
+    return with_etx(task, options={"cpu": "avx2"})
 
 
 def with_executorch(task: Task) -> Iterator[Path]:

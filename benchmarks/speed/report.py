@@ -12,6 +12,7 @@ import zoo
 TOOLS = {
     "etx": "etx",
     "etx_dynamic": "etx, 1 to 256 tokens",
+    "etx_avx2": "etx, `cpu=avx2`",
     "executorch": "ExecuTorch",
     "onnxruntime": "ONNX Runtime",
     "litert": "LiteRT",
@@ -61,6 +62,8 @@ def ratios(rows: Rows) -> str:
                 parts.append(f"{tools['executorch']['ms'] / ours['ms']:.2f} times as fast as ExecuTorch's recipe")
             if "etx_dynamic" in tools:
                 parts.append(f"dynamic over static {tools['etx_dynamic']['ms'] / ours['ms']:.2f}")
+            if "etx_avx2" in tools:
+                parts.append(f"with cpu=avx2 {tools['etx_avx2']['ms'] / tools[peer]['ms']:.2f} of the peer's time")
             lines.append(f"{_title(row)}: {'; '.join(parts)}")
         rates = {f"{row['precision']} {row['rate'] / 1e9:.0f} G/s" for row in rows if row["threads"] == threads}
         mean = statistics.geometric_mean(shares)

@@ -62,3 +62,23 @@ def test_a_branch_on_a_size_never_gives_a_wrong_program(portable, module_of, for
 def test_a_misspelled_input(portable, module_of):
     with pytest.raises(etx.UsageError, match="Did you mean tokens"):
         portable(module_of(lambda _, tokens: tokens + 1), (torch.ones(3),), dynamic_shapes={"token": {0: Dim("n")}})
+
+
+def test_a_pass_may_add_operators_and_may_not_fix_an_axis(module_of):
+    def padding(_method, program):
+        (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default)
+        with program.graph.inserting_before(node):
+            node.args = (program.graph.call_function(torch.ops.aten.pad.default, (node.args[0], [0, 0])),)
+        return program
+
+    def fixing(_method, program):
+        int(program.graph.find_nodes(op="placeholder")[-1].meta["val"].shape[0])
+        return program
+
+    def export(item):
+        recipe, shapes = etx.ExportRecipe(pre_edge_transform_passes=[item]), ({0: Dim("b", max=8)},)
+        return etx.export(nn.ReLU().eval(), (torch.randn(2, 4),), recipe, dynamic_shapes=shapes)
+
+    assert len(export(padding).manifest["verification"]["probes"]) == 2
+    with pytest.raises(etx.ExportError, match="The pass fixing fixed a dynamic axis"):
+        export(fixing)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.fx import GraphModule, Node
@@ -51,9 +52,13 @@ def schema(node: Node) -> Any:
     return getattr(node.target, "_schema", None)
 
 
-def fake_mode(program: ExportedProgram) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def fake_mode(program: ExportedProgram) -> Iterator[None]:
     values = [node.meta.get("val") for node in program.graph.nodes]
-    return detect_fake_mode([value for value in values if isinstance(value, torch.Tensor)]) or contextlib.nullcontext()
+    mode = detect_fake_mode([value for value in values if isinstance(value, torch.Tensor)])
+    # Without Python's dispatcher, some operators, such as pad, fix a dynamic size at the example's.
+    with mode or contextlib.nullcontext(), enable_python_dispatcher():
+        yield
 
 
 def size_expression(size: torch.SymInt) -> Any:

@@ -113,6 +113,13 @@ def are_alike(first: ExportedProgram, second: ExportedProgram) -> bool:
     return parts(first) == parts(second)
 
 
+def dynamic_sizes(program: ExportedProgram) -> int:
+    """How many sizes of the inputs are still free."""
+    values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    sizes = [size for value in values if isinstance(value, torch.Tensor) for size in value.shape]
+    return sum(isinstance(size, torch.SymInt) and not _compat.size_expression(size).is_number for size in sizes)
+
+
 def repair(program: ExportedProgram) -> None:
     """Do the bookkeeping that a pass may leave out: values and origins of new nodes, and output names."""
     with _compat.fake_mode(program):

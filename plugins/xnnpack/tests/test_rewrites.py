@@ -18,10 +18,10 @@ from etx_plugin_xnnpack import taps
 BATCH, LENGTH = {"x": {0: Dim("batch", max=3)}}, {"x": {1: Dim("length", max=9)}}
 
 
-def export(model, x, recipe="fp32", dynamic=None, **arguments):
+def export(model, x, recipe="fp32", dynamic=None, options=None, **arguments):
     """Verified on the runtime, to 90 dB in float. Gives the manifest, and the operators that reach the partitioner."""
     seen = []
-    chosen = etx.get_recipe(f"xnnpack/{recipe}")
+    chosen = etx.get_recipe(f"xnnpack/{recipe}", **options or {})
 
     def look(_method, program):
         seen[:] = [program]
@@ -63,7 +63,7 @@ def test_the_pieces_of_a_kernel_hold_every_tap(height, width):
         ({"kernel_size": 7, "padding": 3}, (9, 9), "fp32", BATCH),
         ({"kernel_size": 7, "padding": 3}, (9, 9), "int8-static", None),
         ({"kernel_size": (6, 9), "padding": (1, 0), "stride": (2, 3), "bias": False}, (11, 14), "fp32", None),
-        ({"kernel_size": 8, "padding": "same", "dilation": 2}, (3, 5), "fp32", None),
+        ({"kernel_size": 8, "padding": "same", "dilation": 2}, (3, 5), "fp32", BATCH),
         ({"kernel_size": 31, "padding": 15, "stride": 2}, (20,), "fp32", None),
     ],
 )
@@ -95,6 +95,30 @@ def test_windows(module_of, recipe, dynamic):
     manifest, nodes = export(model, torch.randn(2, 64, 46), recipe, dynamic, passes=["xnnpack/windows"])
     assert len(nodes["linear"]) == len(shapes)
     assert dynamic or is_whole(manifest)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "size"),
+    [
+        ([(7, 2, 3), (3, 1, 1), (1, 2, 0), (2, 2, 0)], (2, 37, 21)),
+        ([((2, 5), (3, 1), (1, 0)), ((1, 3), 1, (0, 1)), ((4, 2), (2, 3), 2), ((3, 1), 1, 0)], (1, 14, 13)),
+    ],
+)
+def test_patches(module_of, shapes, size):
+    convolutions = [nn.Conv2d(32, 32, *shape, bias=index % 2) for index, shape in enumerate(shapes)]
+    model = module_of(lambda self, x: self.body(x).relu(), body=nn.Sequential(*convolutions))
+    manifest, nodes = export(model, torch.randn(size[0], 32, *size[1:]), options={"cpu": "avx2"})
+    products = [node.args[1].meta["val"] for node in nodes["convolution"] if node.args[-1] == 1]
+    assert {weight.shape[2:] for weight in products} == {(1, 1)}
+    assert is_whole(manifest)
+
+
+@pytest.mark.parametrize(("dynamic", "rewritten"), [(None, 1), (BATCH, 0)])
+def test_patches_are_by_default_for_wide_layers_of_static_shape(module_of, dynamic, rewritten):
+    model = module_of(lambda self, x: self.body(x), body=nn.Sequential(nn.Conv1d(2, 256, 3), nn.Conv1d(256, 64, 3)))
+    manifest, nodes = export(model, torch.randn(2, 2, 9), dynamic=dynamic)
+    assert (len(nodes["linear"]), len(nodes["convolution"])) == (rewritten, 2 - rewritten)
+    assert is_whole(manifest)
 
 
 @pytest.mark.parametrize(("recipe", "dynamic"), [("fp32", LENGTH), ("int8-dynamic", None)])

@@ -29,6 +29,7 @@ def run_one(job: Job, method: Method, item: Any) -> None:
     job.context.method = method.name
     quantization = job.recipe.quantization_recipe
     job.context.will_train = bool(quantization and quantization.is_qat and not method.calibrated_on)
+    free = graphs.dynamic_sizes(method.program)
     if isinstance(item, PassEntry):
         name = item.name
         job.progress(f"Running {name}")
@@ -37,6 +38,11 @@ def run_one(job: Job, method: Method, item: Any) -> None:
         name = getattr(item, "__name__", type(item).__name__)
         with boundary(f"The pass {name} failed"):
             program = _apply(item, method.name, method.program)
+    if graphs.dynamic_sizes(program) < free:
+        raise ExportError(
+            f"The pass {name} fixed a dynamic axis at the example's size.",
+            "Skip that pass, or export with static shapes.",
+        )
     method.reached(job, f"the pass {name}", program)
     job.context.method, job.context.will_train = None, False
 

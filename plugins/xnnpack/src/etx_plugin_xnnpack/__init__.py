@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 import etx
-from etx_plugin_xnnpack.options import GroupedOptions, Pt2eOptions
+from etx_plugin_xnnpack.options import FloatOptions, GroupedOptions, Pt2eOptions
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -26,6 +26,7 @@ _PASSES = [
     etx.PassSpec("attention", "Attention as two matrix products and a plain softmax, with one mask for all layers"),
     etx.PassSpec("depthwise", "Large depthwise kernels split into ones that XNNPACK runs fast"),
     etx.PassSpec("winograd", "Float 3x3 convolutions with up to half the multiplications, for larger weights"),
+    etx.PassSpec("patches", "Wide float convolutions as plain matrix products"),
     etx.PassSpec("transposes", "Transposes merged, with each other and with XNNPACK's changes of layout"),
     etx.PassSpec("prelu", "PReLU on anything but an image, which ExecuTorch fails to lower, in plain arithmetic"),
     etx.PassSpec("embeddings", "Embedding tables as int8, with a scale for each row", "quantized"),
@@ -36,6 +37,7 @@ _PASSES = [
 # A norm's weight is what evens out its channels, so folding it costs a quantized transformer about 2 dB.
 _ONLY_IN = {
     "winograd": ("fp32",),
+    "patches": ("fp32",),
     "fold-scales": ("fp32", "int8-dynamic"),
     "fold-norms": ("fp32",),
     "windows": ("int8-dynamic",),
@@ -43,7 +45,7 @@ _ONLY_IN = {
 
 # Name, summary, options, and ExecuTorch's name for it.
 _RECIPES: list[tuple[str, str, type[etx.Options], str]] = [
-    ("fp32", "float32", etx.Options, "fp32"),
+    ("fp32", "float32", FloatOptions, "fp32"),
     ("int8-dynamic", "int8 weights; activations quantized as it runs", Pt2eOptions, "pt2e_int8_dynamic_per_channel"),
     (
         "int8-static",

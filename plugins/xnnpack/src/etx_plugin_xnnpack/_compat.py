@@ -13,6 +13,7 @@ from executorch.backends.xnnpack._passes.channels_last_tagged_reshape_pass impor
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema
 from executorch.backends.xnnpack.utils.quant_utils import is_dynamic_qdq
 from executorch.exir.dialects._ops import ops as exir_ops
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 
 from etx_plugin_xnnpack.layouts import merge_transposes
@@ -47,6 +48,13 @@ def schema(node: Node) -> Any:
 
 def schema_of(target: Any) -> Any:
     return getattr(target, "_schema", None)
+
+
+@contextlib.contextmanager
+def fake_mode(node: Node) -> Iterator[None]:
+    # Without Python's dispatcher, some operators, such as pad, fix a dynamic size at the example's.
+    with node.meta["val"].fake_mode, enable_python_dispatcher():
+        yield
 
 
 def has_tanh_gelu() -> bool:

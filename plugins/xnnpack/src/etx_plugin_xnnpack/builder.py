@@ -85,7 +85,7 @@ class Builder:
         if self._keep_float or keeps_float(self._origin):
             keep_float(node)
         values, named = torch.fx.map_arg((args, kwargs), lambda source: source.meta["val"])
-        with self._origin.meta["val"].fake_mode:
+        with _compat.fake_mode(self._origin):
             node.meta["val"] = target(*values, **named)
         return node
 

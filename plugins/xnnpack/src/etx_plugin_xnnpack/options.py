@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import pydantic
 
 import etx
+
+
+class FloatOptions(etx.Options):
+    cpu: Literal["any", "avx2"] = pydantic.Field(
+        "any", description="The processor to be fastest on. avx2 is x86 without AVX-512. The program runs on any."
+    )
 
 
 class QuantizedOptions(etx.Options):
