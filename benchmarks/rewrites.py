@@ -49,6 +49,7 @@ def _blocks() -> dict[str, tuple[Any, ...]]:
     gpt = _Text(transformers.GPT2Model(transformers.GPT2Config(use_cache=False, **sizes)))
     convnext = nn.Sequential(*(timm.models.convnext.ConvNeXtBlock(96) for _ in range(2)))
     resnet = nn.Sequential(*(timm.models.resnet.BasicBlock(64, 64) for _ in range(2)))
+    deep = timm.models.resnet.BasicBlock(512, 512)
     whisper = nn.Sequential(nn.Conv1d(80, 384, 3, 1, 1), nn.GELU(), nn.Conv1d(384, 384, 3, 2, 1))
     return {
         "BERT": (bert, text, "fp32", None, "attention simplify layer-norm first-token"),
@@ -62,6 +63,7 @@ def _blocks() -> dict[str, tuple[Any, ...]]:
             "depthwise transposes fold-scales fold-norms",
         ),
         "ResNet": (resnet, (torch.randn(1, 64, 56, 56),), "fp32", None, "winograd batch-norm"),
+        "ResNet's last stage": (deep, (torch.randn(1, 512, 7, 7),), "fp32", None, "patches"),
         "Whisper's stem": (whisper, (torch.randn(1, 80, 3000),), "int8-dynamic", None, "windows"),
     }
 

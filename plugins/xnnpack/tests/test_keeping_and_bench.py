@@ -33,7 +33,8 @@ def test_keep_on_cpu(cli, recipe):
     delegation = digits(cli, *flags, recipe=recipe).json["delegation"]
     kept = [entry for entry in delegation["fallback"] if "--keep-on-cpu" in entry["reason"]]
     assert {name for entry in kept for name in entry["modules"]} == {"features.2", "classifier"}
-    assert [part["from"] for part in delegation["map"] if part["backend"]] == ["features.0", "features.4"]
+    stretches = [(part["from"], part["to"]) for part in delegation["map"] if part["backend"]]
+    assert stretches[:2] == [("features.0", "features.1"), ("features.3", "features.5")]
 
 
 @pytest.mark.parametrize("flag", ["--keep-float", "--keep-on-cpu"])

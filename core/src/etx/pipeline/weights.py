@@ -48,10 +48,16 @@ def count(program: ExportedProgram) -> WeightCount:
         if is_table or any(_converts(user) for user, _ in uses):
             quantized += value.numel()
             total += value.numel()
-        elif uses and value.is_floating_point():
+        elif uses and value.is_floating_point() and not _is_mean(program, node):
             total += value.numel()
             has_layers |= any(graphs.op_name(user).startswith(_WEIGHTED) for user, _ in uses)
     return WeightCount(quantized, total, has_layers)
+
+
+def _is_mean(program: ExportedProgram, node: Node) -> bool:
+    """A buffer of one row and one value is no weight: a pass has written a mean as a linear."""
+    row = program.state_dict.get(program.graph_signature.inputs_to_buffers.get(node.name, ""))
+    return row is not None and len(row) == 1 and row.unique().numel() == 1
 
 
 def _uses(node: Node) -> list[tuple[Node, Node]]:

@@ -9,6 +9,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 
+from etx_plugin_xnnpack import _compat
+
+
+def _writes(user: Node, node: Node) -> bool:
+    schema = _compat.schema(user)
+    return bool(schema and schema.is_mutable and user.all_input_nodes[0] is node)
+
 
 class Constants(dict[Any, torch.Tensor]):
     """The plain tensors that no call can change, by placeholder."""
@@ -20,7 +27,8 @@ class Constants(dict[Any, torch.Tensor]):
         for node, spec in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
             found: Any = program.state_dict.get(spec.target or "", program.constants.get(spec.target or ""))
             if type(found) in (torch.Tensor, torch.nn.Parameter) and spec.target not in written:
-                self[node] = found.detach()
+                if not any(_writes(user, node) for user in node.users):
+                    self[node] = found.detach()
 
     def add(self, name: str, tensor: torch.Tensor, like: Node, trainable: bool = False) -> Node:
         """``like`` is any node of the graph that gives a tensor."""

@@ -65,6 +65,7 @@ def _normalize(graph: Graph) -> bool:
             target: Any = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
             if (
                 target is None
+                or node.all_input_nodes[0].op == "placeholder"  # State: after quantization, a copy writes it back.
                 or _compat.schema_of(target).is_mutable
                 or torch.Tag.nondeterministic_seeded in target.tags
             ):
