@@ -21,7 +21,7 @@ import psutil
 Outcome = dict[str, Any]
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from etx_plugin_workbench.tasks import serve; serve(sys.argv[1])"
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _DYING_SECONDS = 0.05, 5
 _MOST_BY_DEFAULT = 8
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -107,10 +107,15 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return total
 
     def stop(self) -> None:
-        for process in self._family():
+        family, deadline = self._family(), time.monotonic() + _DYING_SECONDS
+        for process in family:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self._process.wait()
+        for process in family[1:]:  # They hold their memory until they are gone. An orphan may stay a zombie.
+            with contextlib.suppress(psutil.Error):
+                while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(_POLL_SECONDS)
         with contextlib.suppress(OSError):
             self._process.stdin.close()
         self._scratch.cleanup()

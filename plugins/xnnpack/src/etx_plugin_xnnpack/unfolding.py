@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch.fx import Node
 
@@ -37,7 +39,7 @@ def _strides_in(taps: int, stride: int) -> int:
     return -(-taps // stride)
 
 
-def _padded(add: Builder, x: Node, *geometry: list[int]) -> Node:
+def _padded(add: Builder, x: Node, *geometry: Sequence[int]) -> Node:
     """Padded or cut to whole strides. XNNPACK takes no slice with a step, so a stride becomes one position."""
     padding, lengths = list[int](), {}
     for axis, (count, taps, stride, before) in enumerate(zip(*geometry, strict=True), 1):
