@@ -8,15 +8,9 @@ MODEL = f"{Path(__file__).parent.parent / 'examples' / 'minilm.py'}:model"
 DYNAMIC = ("--dynamic", "input_ids:1=1..256")
 
 
-@pytest.mark.parametrize(
-    ("recipe", "flags", "sqnr"),
-    [
-        pytest.param("int8-dynamic", (), 22, marks=pytest.mark.slow),
-        pytest.param("int8-dynamic", DYNAMIC, 22, marks=pytest.mark.slow),
-        ("fp32", (), 100),
-        pytest.param("fp32", DYNAMIC, 100, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), DYNAMIC])
+@pytest.mark.parametrize(("recipe", "sqnr"), [("int8-dynamic", 22), ("fp32", 100)])
 def test_minilm(cli, recipe, flags, sqnr):
     manifest = cli("export", MODEL, "-r", f"xnnpack/{recipe}", "-o", "m.pte", "--json", *flags).json
     assert manifest["verification"]["sqnr_db"] >= sqnr

@@ -22,7 +22,8 @@ def assert_reproduced(cli, manifest):
     assert again["sha256"] == manifest["sha256"]
 
 
-@pytest.mark.parametrize("recipe", ["arm/ethos-u55-int8", pytest.param("xnnpack/int8-static", marks=slow)])
+@slow
+@pytest.mark.parametrize("recipe", ["arm/ethos-u55-int8", "xnnpack/int8-static"])
 def test_tune_promotes_only_the_outlier(cli, recipe):
     manifest = cli("tune", OUTLIER, "-r", recipe, "--min-sqnr", 25, "-o", "t.pte", "--json").json
     assert manifest["keep_float"] == ["4"]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-import resource
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -125,8 +125,13 @@ def main(tool: str, name: str, precision: str, root: str) -> None:
             record["files"].append(path.name)
             # A user would build one setting, so the first gives the time and the memory.
             record.setdefault("seconds", time.perf_counter() - start)
-            record.setdefault("peak_bytes", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+            record.setdefault("peak_bytes", _peak_bytes())
     (folder / "built.json").write_text(json.dumps(record))
+
+
+def _peak_bytes() -> int:
+    """Not ``ru_maxrss``, which starts at the parent's."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 @contextlib.contextmanager
