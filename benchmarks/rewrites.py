@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import statistics
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +50,13 @@ def _blocks() -> dict[str, tuple[Any, ...]]:
     gpt = _Text(transformers.GPT2Model(transformers.GPT2Config(use_cache=False, **sizes)))
     convnext = nn.Sequential(*(timm.models.convnext.ConvNeXtBlock(96) for _ in range(2)))
     resnet = nn.Sequential(*(timm.models.resnet.BasicBlock(64, 64) for _ in range(2)))
+    attention = timm.models.vision_transformer.Block(64, 4, 2, init_values=0.5)
     deep = timm.models.resnet.BasicBlock(512, 512)
     whisper = nn.Sequential(nn.Conv1d(80, 384, 3, 1, 1), nn.GELU(), nn.Conv1d(384, 384, 3, 2, 1))
+    whisper.append(nn.Linear(1500, 8))  # Or int8 would have nothing to take without the pass.
     return {
         "BERT": (bert, text, "fp32", None, "attention simplify layer-norm first-token"),
+        "A narrow ViT block": (attention, (torch.randn(4, 256, 64),), "fp32", None, "fold-scales"),
         "BERT, dynamic": (bert, text, "fp32", (length, length), "views"),
         "GPT-2": (gpt, text, "fp32", None, "gelu"),
         "ConvNeXt": (
@@ -60,7 +64,7 @@ def _blocks() -> dict[str, tuple[Any, ...]]:
             (torch.randn(1, 96, 56, 56),),
             "fp32",
             None,
-            "depthwise transposes fold-scales fold-norms",
+            "depthwise transposes fold-norms",
         ),
         "ResNet": (resnet, (torch.randn(1, 64, 56, 56),), "fp32", None, "winograd batch-norm"),
         "ResNet's last stage": (deep, (torch.randn(1, 512, 7, 7),), "fp32", None, "patches"),
@@ -68,8 +72,8 @@ def _blocks() -> dict[str, tuple[Any, ...]]:
     }
 
 
-def _over_the_first(results: list[etx.ExportResult], inputs: tuple[Any, ...]) -> list[float]:
-    timing.use_threads(1)
+def _over_the_first(results: list[etx.ExportResult], inputs: tuple[Any, ...], threads: int = 1) -> list[float]:
+    timing.use_threads(threads)
     programs = [Runtime.get().load_program(result.buffer) for result in results]
     calls = [functools.partial(program.load_method("forward").execute, list(inputs)) for program in programs]
     first, *others = timing.interleaved(calls, 1.5 * len(calls))
@@ -77,14 +81,22 @@ def _over_the_first(results: list[etx.ExportResult], inputs: tuple[Any, ...]) ->
 
 
 def main() -> None:
-    print("| Pass | On | Time without it, over time with it |\n|---|---|---|")
+    print("| Pass | On | 1 thread | 2 threads | Export | Partitions |\n|---|---|---|---|---|---|")
     for title, (model, inputs, recipe, shapes, names) in _blocks().items():
         export = functools.partial(
             etx.export, model.eval(), inputs, f"xnnpack/{recipe}", dynamic_shapes=shapes, verify=False
         )
-        results = [export(), *(export(skip_passes=[f"xnnpack/{name}"]) for name in names.split())]
-        for name, ratio in zip(names.split(), _over_the_first(results, inputs), strict=True):
-            print(f"| `{name}` | {title} | {ratio:.2f} |", flush=True)
+        export()  # The imports.
+        results, seconds = [], []
+        for skipped in ([], *([f"xnnpack/{name}"] for name in names.split())):
+            start = time.perf_counter()
+            results.append(export(skip_passes=skipped))
+            seconds.append(time.perf_counter() - start)
+        first, *partitions = (result.manifest["delegation"]["partitions"] for result in results)
+        ratios = [_over_the_first(results, inputs, threads) for threads in (1, 2)]
+        for name, one, two, took, count in zip(names.split(), *ratios, seconds[1:], partitions, strict=True):
+            cells = f"{one:.2f} | {two:.2f} | {took / seconds[0]:.1f} | {count} → {first}"
+            print(f"| `{name}` | {title} | {cells} |", flush=True)
     for recipe in ("fp32", "int8-dynamic"):
         inputs = (torch.randn(1, 128, 384),)
         results = [

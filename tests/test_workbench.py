@@ -22,8 +22,7 @@ def assert_reproduced(cli, manifest):
     assert again["sha256"] == manifest["sha256"]
 
 
-@slow
-@pytest.mark.parametrize("recipe", ["arm/ethos-u55-int8", "xnnpack/int8-static"])
+@pytest.mark.parametrize("recipe", ["xnnpack/int8-static", pytest.param("arm/ethos-u55-int8", marks=slow)])
 def test_tune_promotes_only_the_outlier(cli, recipe):
     manifest = cli("tune", OUTLIER, "-r", recipe, "--min-sqnr", 25, "-o", "t.pte", "--json").json
     assert manifest["keep_float"] == ["4"]

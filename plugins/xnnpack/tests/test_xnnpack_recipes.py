@@ -226,7 +226,7 @@ def test_the_same_export_gives_the_same_bytes():
 
 
 MEMORY = """
-import json, resource, sys, numpy, torch, etx
+import json, re, sys, numpy, torch, etx
 peaks = []
 for count in (40, 400):
     numpy.lib.format.open_memmap(f"{count}.npy", "w+", "float32", (count, 1, 3, 384, 384))
@@ -235,7 +235,7 @@ for count in (40, 400):
         file.write(b"?" * 1024)
     model = torch.nn.Conv2d(3, 1, 8, 8)
     etx.export(model, (torch.ones(1, 3, 384, 384),), "xnnpack/int8-static", calibration=f"{count}.npy", verify=False)
-    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    peaks.append(int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]))
 print(json.dumps(peaks))
 """
 
