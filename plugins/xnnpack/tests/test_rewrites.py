@@ -185,7 +185,7 @@ def test_scales_norms_and_transposes(module_of, recipe, dynamic):
     assert not any("norm" in name for name in nodes)
     assert is_whole(manifest)
     if recipe == "fp32":
-        assert len(nodes["mul"]) == 2  # Each norm's division. Its weight and the layer scale have gone.
+        assert len(nodes["mul"]) == 4  # Each norm's division and weight. The layer scales have gone.
 
 
 def test_transposes_cancel(module_of):

@@ -20,7 +20,6 @@ _PASSES = [
     etx.PassSpec("batch-norm", "Batch norm folded into the layer before it"),
     etx.PassSpec("gelu", "A GELU that is written as a formula, in operators that XNNPACK runs"),
     etx.PassSpec("fold-scales", "Attention's scale and layer scales folded into weights"),
-    etx.PassSpec("fold-norms", "A layer norm's weight and bias folded into the linears that read it"),
     etx.PassSpec("windows", "One-dimensional convolutions as linears, which are then quantized"),
     etx.PassSpec("first-token", "Where one token of the last layer is read, that layer computed for it alone"),
     etx.PassSpec("attention", "Attention as two matrix products and a plain softmax, with one mask for all layers"),
@@ -34,12 +33,10 @@ _PASSES = [
     etx.PassSpec("views", "Changes of shape as views that XNNPACK takes, also under dynamic shapes", "edge"),
 ]
 # Winograd's sums do not survive int8. Folded scales make weights small, and the static recipes have a smallest step.
-# A norm's weight is what evens out its channels, so folding it costs a quantized transformer about 2 dB.
 _ONLY_IN = {
     "winograd": ("fp32",),
     "patches": ("fp32",),
     "fold-scales": ("fp32", "int8-dynamic"),
-    "fold-norms": ("fp32",),
     "windows": ("int8-dynamic",),
 }
 

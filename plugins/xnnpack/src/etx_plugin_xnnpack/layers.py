@@ -31,7 +31,7 @@ def channel_axis(layer: Node) -> int:
     return -1 if layer.target is aten.linear.default else 1 - len(shape(arguments(layer)["weight"]))
 
 
-def set_parts(layer: Node, constants: Constants, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+def _set_parts(layer: Node, constants: Constants, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
     """False, with no change, if the new values overflowed."""
     if not all(bool(tensor.float().sum().isfinite()) for tensor in (weight, bias) if tensor is not None):
         return False
@@ -53,7 +53,7 @@ def fold_after(layer: Node, constants: Constants, scale: Any = None, shift: Any 
         bias = None if bias is None else bias * scale.reshape(-1)
     if shift is not None:
         bias = (torch.zeros(len(weight)) if bias is None else bias) + shift.reshape(-1)
-    return set_parts(layer, constants, weight, bias)
+    return _set_parts(layer, constants, weight, bias)
 
 
 def pair(value: Any) -> list[int]:
