@@ -73,6 +73,7 @@ def plugin(folder, name, source):
     return folder
 
 
+@pytest.mark.slow
 def test_an_outside_plugin_works_beside_a_broken_one_and_changes_no_other_export(new_environment, wheels, tmp_path):
     environment = new_environment()
     environment.run("pip", "install", "--find-links", wheels, "etx-plugin-xnnpack")

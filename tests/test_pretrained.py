@@ -33,13 +33,9 @@ def photos(tmp_path):
     return "--calibrate", tmp_path / "seen", "--eval", tmp_path / "held out"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "sqnr"),
-    [
-        ("xnnpack/int8-static", 30),
-        pytest.param("arm/ethos-u85-int8", 25, marks=pytest.mark.slow),
-        pytest.param("samsung/preview-a8w8", 20, marks=pytest.mark.slow),
-    ],
+    ("recipe", "sqnr"), [("xnnpack/int8-static", 30), ("arm/ethos-u85-int8", 25), ("samsung/preview-a8w8", 20)]
 )
 def test_resnet18(export, photos, recipe, sqnr):
     manifest = export(RESNET, recipe, *photos)

@@ -240,6 +240,7 @@ print(json.dumps(peaks))
 """
 
 
+@pytest.mark.slow
 def test_calibration_is_streamed(tmp_path):
     """The larger file is 700 MB, about as much as the whole process takes."""
     done = subprocess.run([sys.executable, "-c", MEMORY], cwd=tmp_path, check=True, stdout=subprocess.PIPE)
