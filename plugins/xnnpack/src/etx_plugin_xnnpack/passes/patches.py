@@ -40,8 +40,8 @@ def _unfold(fewest: int, graph: Graph, constants: Constants) -> None:
             continue
         weight = found[0]
         if (
-            (weight.dtype, weight.dim(), given["groups"], max(given["dilation"]))
-            == (torch.float32, len(shape(node)), 1, 1)
+            weight.dim() == len(shape(node))
+            and given["groups"] == max(given["dilation"]) == 1
             and len(weight) >= fewest
             and math.prod(weight.shape[2:]) * math.prod(given["stride"]) > 1
             and 0 < math.prod(shape(node)) // len(weight) * weight[0].nbytes <= _MOST_BYTES
