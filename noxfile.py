@@ -105,6 +105,20 @@ def slow(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def record_release(session: nox.Session) -> None:
+    """Record HEAD, or the commit named after --, as a release that every later commit is tested against."""
+    found = session.run("git", "rev-parse", "--short=7", *session.posargs or ["HEAD"], external=True, silent=True)
+    commit, source = str(found).strip(), Path(session.create_tmp()).resolve() / "source"
+    shutil.rmtree(source, ignore_errors=True)
+    session.run("git", "archive", f"--output={source}.tar", commit, external=True)
+    shutil.unpack_archive(f"{source}.tar", source)
+    with session.chdir(source):
+        build(session)
+        install(session, FOLDERS)
+    session.run("python", "tests/release/record.py", f"tests/release/{commit}", str(source / "dist"))
+
+
+@nox.session(default=False)
 def models(session: nox.Session) -> None:
     """Export seven pretrained models from the command line, and print the table of docs/hub.md."""
     install(session, FOLDERS)
