@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from etx import plugins
 from etx.cli import main
+from etx.registry import discovery
 
 # The tests run in two processes, and the tensors are small.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -78,8 +78,8 @@ def install(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(site)
 
     def forget():
-        plugins.entry_points.cache_clear()
-        plugins.load_plugin.cache_clear()
+        discovery.entry_points.cache_clear()
+        discovery.load_plugin.cache_clear()
 
     def add(prefix, source, distribution=None, api="ETX_API = 1"):
         distribution = distribution or f"etx-plugin-{prefix}"

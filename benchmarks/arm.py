@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 import etx
-from etx.quiet import no_logs
+from etx.registry.quiet import no_logs
 from etx_plugin_arm import runner
 from etx_plugin_arm.targets import TARGETS
 

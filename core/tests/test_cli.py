@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from etx import versions
+from etx.registry import versions
 
 MODELS = """import torch
 

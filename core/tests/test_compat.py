@@ -6,7 +6,8 @@ from executorch.exir.backend.utils import WhyNoPartition, WhyNoPartitionReporter
 from executorch.exir.pass_base import ExportPass
 from torch.export import Dim
 
-from etx import _compat, graphs
+from etx import _compat
+from etx.graph import programs
 
 
 def traced(module_of):
@@ -16,7 +17,7 @@ def traced(module_of):
 
 def test_sizes_and_guards(module_of):
     program = traced(module_of)
-    size = graphs.user_inputs(program)[0].meta["val"].shape[0]
+    size = programs.user_inputs(program)[0].meta["val"].shape[0]
     assert _compat.size_hint(size) == 4
     assert _compat.size_expression(size).free_symbols
     assert any("Mod" in str(guard) for guard in _compat.guards(size))
@@ -26,9 +27,9 @@ def test_sizes_and_guards(module_of):
 def test_graphs(module_of):
     program = traced(module_of)
     assert program.graph.find_nodes(op="call_function", target=_compat.ASSERT_METADATA)
-    assert _compat.schema(graphs.user_outputs(program)[0]).name == "aten::add"
+    assert _compat.schema(programs.user_outputs(program)[0]).name == "aten::add"
     assert _compat.unlift(program)(torch.ones(12)).tolist() == [2] * 12
-    with _compat.fake_mode(program):
+    with _compat.fake_mode(program.graph):
         assert type(torch.ones(1)).__name__ == "FakeTensor"
 
 
@@ -42,7 +43,7 @@ def test_executorch():
 def test_rejections_are_heard_only_inside_the_block(module_of):
     import logging
 
-    node, heard = graphs.user_outputs(traced(module_of))[0], []
+    node, heard = programs.user_outputs(traced(module_of))[0], []
     with _compat.rejections(lambda _, reason: heard.append(reason)):
         WhyNoPartition(logging.getLogger())(node, "a")
         WhyNoPartitionReporter().report_reject(node, "b")

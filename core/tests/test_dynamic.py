@@ -17,7 +17,7 @@ def test_a_dynamic_axis_is_verified_at_both_bounds(portable, module_of, shapes, 
     assert result.manifest["verification"]["probes"] == ["x of shape [1, 4]", "x of shape [8, 4]"]
     for x in (torch.randn(1, 4), torch.randn(8, 4)):
         assert_close(program(x), model(x))
-    with pytest.raises(etx.UsageError, match=r"expected float32 \[1\.\.8, 4\], but came float32 \[9, 4\]"):
+    with pytest.raises(etx.UsageError, match=r"expected float32 \[1\.\.8, 4\], but got float32 \[9, 4\]"):
         program(torch.randn(9, 4))
 
 

@@ -155,7 +155,7 @@ def test_the_reference_has_every_hook_with_its_arguments():
     import inspect
     from pathlib import Path
 
-    from etx import hookspecs
+    from etx.spec import hookspecs
 
     page = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text()
     hooks = {name: hook for name, hook in vars(hookspecs).items() if hasattr(hook, "etx_spec")}

@@ -40,9 +40,9 @@ def test_any_layout_gives_the_right_numbers(path, x):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ((X.double(), TWO), r"image: expected float32 \[1, 3, 2, 2\], but came float64"),
-        ((X[0], TWO), r"image: expected float32 \[1, 3, 2, 2\], but came float32 \[3, 2, 2\]"),
-        ((X,), r"gain \(float32 \[1\]\) is missing; .* came: image"),
+        ((X.double(), TWO), r"image: expected float32 \[1, 3, 2, 2\], but got float64"),
+        ((X[0], TWO), r"image: expected float32 \[1, 3, 2, 2\], but got float32 \[3, 2, 2\]"),
+        ((X,), r"gain \(float32 \[1\]\) is missing; got: image"),
         ((X, TWO, TWO), "no input at position 3"),
         ((X, 2), "gain: expected a tensor"),
     ],

@@ -10,7 +10,7 @@ import torch
 
 import etx
 from etx.data import samples
-from etx.signature import Axis, Parameter, Signature, TensorSpec
+from etx.program.signature import Axis, Parameter, Signature, TensorSpec
 
 DATA = torch.arange(24.0).reshape(6, 4)
 
@@ -72,7 +72,7 @@ def test_a_dynamic_batch_takes_any_number_of_rows(tmp_path):
         ({"x": DATA, "y": DATA[:, :3]}, r"input y with shape \[6, 3\]"),
         ({"x": DATA, "y": DATA[:5]}, "6 of x, 5 of y"),
         ({"x": DATA[:0], "y": DATA[:0]}, "empty"),
-        ({"x": DATA, "y": DATA.byte()}, r"sample 0 of .*Input y: expected float32 .* came uint8"),
+        ({"x": DATA, "y": DATA.byte()}, r"sample 0 of .*Input y: expected float32 .* got uint8"),
         ({"x": DATA, "y": np.full((6, 4), None)}, "pickled objects"),
     ],
 )

@@ -1,6 +1,6 @@
 """Turn a PyTorch model into a verified ExecuTorch program, for any installed backend.
 
-The names in ``__all__`` and ``etx.testing`` are the public API; other submodules are not. Importing
+The names in ``__all__``, ``etx.graph`` and ``etx.testing`` are the public API; other submodules are not. Importing
 this package never imports torch.
 """
 
@@ -9,9 +9,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from etx.bridge import from_provider
-from etx.catalog import get_recipe, list_recipes
-from etx.context import Context, run_delegate_passes
 from etx.errors import (
     EtxError,
     EtxWarning,
@@ -21,16 +18,19 @@ from etx.errors import (
     UsageError,
     VerificationError,
 )
-from etx.hookspecs import hookimpl
-from etx.recipe import AOQuantizationConfig, ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
+from etx.registry.bridge import from_provider
+from etx.registry.catalog import get_recipe, list_recipes
 from etx.runtime.simulator import simulator
-from etx.specs import Check, Model, Options, PassSpec, RecipeSpec, Runner
+from etx.spec.context import Context, run_delegate_passes
+from etx.spec.hookspecs import hookimpl
+from etx.spec.recipe import AOQuantizationConfig, ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
+from etx.spec.records import Check, Model, Options, PassSpec, RecipeSpec, Runner
 
 if TYPE_CHECKING:
     from etx.api import export
-    from etx.artifact import ExportResult
-    from etx.draft import Draft
+    from etx.program.artifact import ExportResult
     from etx.runtime.program import Program, load
+    from etx.study.draft import Draft
 
 __all__ = [
     "AOQuantizationConfig",
@@ -66,17 +66,17 @@ __all__ = [
 ]
 
 _ON_FIRST_USE = {
-    "Draft": "etx.draft",
+    "Draft": "etx.study.draft",
     "export": "etx.api",
-    "ExportResult": "etx.artifact",
+    "ExportResult": "etx.program.artifact",
     "load": "etx.runtime.program",
     "Program": "etx.runtime.program",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return importlib.import_module("etx.testing")
+    if name in ("graph", "testing"):
+        return importlib.import_module(f"etx.{name}")
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module 'etx' has no attribute {name!r}")
     return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)

@@ -1,4 +1,7 @@
-"""Every private torch or ExecuTorch name that the core uses. ``test_compat.py`` fails when one moves."""
+"""Every private name and every message of torch or ExecuTorch that the core relies on.
+
+``test_compat.py`` fails when one moves.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,20 @@ import copy
 import dataclasses
 import functools
 import importlib
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree as pytree
 
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
 def registered_leaves(value: Any) -> list[Any] | None:
@@ -49,16 +54,36 @@ def unlift(program: ExportedProgram) -> GraphModule:
 
 
 def schema(node: Node) -> Any:
-    return getattr(node.target, "_schema", None)
+    return schema_of(node.target)
+
+
+def schema_of(target: Any) -> Any:
+    return getattr(target, "_schema", None)
+
+
+def is_aten_dialect(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def write_count(value: Any) -> int:
+    """How often a tensor has been written to in place."""
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+
+
+def _fake_mode_of(graph: Graph) -> Any:
+    values = (node.meta.get("val") for node in reversed(graph.nodes))
+    return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
 
 
 @contextlib.contextmanager
-def fake_mode(program: ExportedProgram) -> Iterator[None]:
-    values = [node.meta.get("val") for node in program.graph.nodes]
-    mode = detect_fake_mode([value for value in values if isinstance(value, torch.Tensor)])
+def fake_mode(graph: Graph) -> Iterator[None]:
     # Without Python's dispatcher, some operators, such as pad, fix a dynamic size at the example's.
-    with mode or contextlib.nullcontext(), enable_python_dispatcher():
+    with _fake_mode_of(graph) or contextlib.nullcontext(), enable_python_dispatcher():
         yield
+
+
+def fake_tensor(graph: Graph, tensor: torch.Tensor) -> torch.Tensor:
+    return _fake_mode_of(graph).from_tensor(tensor, static_shapes=True)
 
 
 def size_expression(size: torch.SymInt) -> Any:
@@ -81,8 +106,22 @@ def dim_hint(dim: Any) -> str | None:
     return dim.type.name if isinstance(dim, type(torch.export.Dim.AUTO)) else None
 
 
-def is_constraint_error(error: BaseException) -> bool:
-    return "Constraints violated" in str(error) or "ConstraintViolation" in type(error).__name__
+def violated_constraint(errors: Sequence[BaseException]) -> str | None:
+    """Why tracing refused the dynamic shapes, if that is what an error and its causes say."""
+    if not any("Constraints violated" in str(e) or "ConstraintViolation" in type(e).__name__ for e in errors):
+        return None
+    return (re.findall(r"^\s*- (.*)", str(errors[0]), re.MULTILINE) or [str(errors[0])])[0]
+
+
+def missing_kernels(error: RuntimeError) -> list[str]:
+    """The operators that have no kernel, if that is why ``to_executorch`` failed."""
+    return sorted(re.findall(r"'([^']+)'", str(error))) if "Missing out variants" in str(error) else []
+
+
+def runtime_error_number(error: RuntimeError) -> int | None:
+    """The runtime's error code, which its bindings give only as text: some in decimal, after ``0x:``."""
+    found = re.search(r"0x(:?)([0-9a-fA-F]+)", str(error))
+    return int(found[2], 10 if found[1] and found[2].isdigit() else 16) if found else None
 
 
 def scalar_type(code: int) -> torch.dtype:

@@ -6,10 +6,11 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from etx.artifact import ExportResult
 from etx.errors import EtxWarning
-from etx.job import Request, plan
-from etx.recipe import ExportRecipe
+from etx.job.plan import make_plan
+from etx.job.request import Request
+from etx.program.artifact import ExportResult
+from etx.spec.recipe import ExportRecipe
 
 
 def export(
@@ -76,10 +77,10 @@ def export(
         min_sqnr=min_sqnr,
         min_agreement=min_agreement,
     )
-    job = plan(request)
+    plan = make_plan(request)
     from etx.pipeline.run import run  # After planning, which checks that torch and ExecuTorch go together.
 
-    result = run(job)
-    for message in result.manifest["warnings"]:
-        warnings.warn(message, EtxWarning, stacklevel=2)
+    result = run(plan)
+    for message, code in zip(result.manifest["warnings"], result.manifest["warning_codes"], strict=True):
+        warnings.warn(EtxWarning(message, code=code), stacklevel=2)
     return result

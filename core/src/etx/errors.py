@@ -1,4 +1,4 @@
-"""The errors of etx: each has a cause, a remedy and an exit code."""
+"""The errors of etx: each has a code, a cause, a remedy and an exit code."""
 
 from __future__ import annotations
 
@@ -12,14 +12,22 @@ from pathlib import Path
 
 
 class EtxError(Exception):
-    """Base of every error that etx raises. Its text is the cause, then the remedy."""
+    """Base of every error that etx raises. Its text is the cause, then the remedy.
+
+    The words may change between releases, and ``code`` does not: decide by that. ``pass_name`` is the full name of
+    the pass that is to blame, if one is.
+    """
 
     exit_code = 1
+    code = "failed"
+    pass_name: str | None = None
 
-    def __init__(self, cause: str, remedy: str = "") -> None:
+    def __init__(self, cause: str, remedy: str = "", *, code: str | None = None) -> None:
         super().__init__(cause, remedy)
         self.cause = cause
         self.remedy = remedy
+        if code is not None:
+            self.code = code
 
     def __str__(self) -> str:
         return f"{self.cause}\n{self.remedy}" if self.remedy else self.cause
@@ -28,21 +36,27 @@ class EtxError(Exception):
 class ExportError(EtxError):
     """The model could not be captured, quantized, lowered or saved."""
 
+    code = "export-failed"
+
 
 class RunError(EtxError):
     """A program could not be loaded or run."""
+
+    code = "run-failed"
 
 
 class UsageError(EtxError):
     """A name, option, file or input is wrong."""
 
     exit_code = 2
+    code = "bad-usage"
 
 
 class VerificationError(EtxError):
     """The program does not match the model, or misses a budget."""
 
     exit_code = 3
+    code = "verification-failed"
     #: Whether the program is as its recipe makes it, and merely not accurate enough.
     is_quantization_loss = False
 
@@ -51,10 +65,18 @@ class UnavailableError(EtxError):
     """The recipe needs something that this machine lacks."""
 
     exit_code = 4
+    code = "unavailable"
 
 
 class EtxWarning(UserWarning):
-    """The work was done, but something about it needs the user's attention."""
+    """The work was done, but something about it needs the user's attention. ``code`` is as an error's."""
+
+    code = "other"
+
+    def __init__(self, *message: object, code: str | None = None) -> None:
+        super().__init__(*message)
+        if code is not None:
+            self.code = code
 
 
 def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
@@ -102,7 +124,9 @@ def _is_user_code(filename: str) -> bool:
 
 
 @contextlib.contextmanager
-def boundary(what: str, remedy: str = "", kind: type[EtxError] = ExportError) -> Iterator[None]:
+def boundary(
+    what: str, remedy: str = "", kind: type[EtxError] = ExportError, *, code: str | None = None
+) -> Iterator[None]:
     """Turn whatever foreign code raises (the user's, a plugin's, a library's) into a short ``kind``."""
     try:
         yield
@@ -112,4 +136,4 @@ def boundary(what: str, remedy: str = "", kind: type[EtxError] = ExportError) ->
         ours = next((link for link in chain(error) if isinstance(link, EtxError)), None)
         if ours is not None:
             raise ours from ours.__cause__
-        raise kind(f"{what}: {describe(error)}", remedy) from error
+        raise kind(f"{what}: {describe(error)}", remedy, code=code) from error

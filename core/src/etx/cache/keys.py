@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from etx import catalog, plugins
-from etx.job import Request
-from etx.options import parse_options
+from etx.job.request import Request
+from etx.registry import catalog, discovery
+from etx.spec.options import parse_options
 
-# Variables that the libraries read. Those that a plugin reads are found in its source.
-_VARIABLES = ("TORCH", "PYTORCH", "EXECUTORCH", "ET_", "XNN", "LD_LIBRARY_PATH", "LD_PRELOAD")
+# Variables that the libraries read. A plugin's are named in its source, or start with its prefix.
+_VARIABLES = ("TORCH", "PYTORCH", "EXECUTORCH", "ET_", "LD_LIBRARY_PATH", "LD_PRELOAD")
 # A plugin may ship a whole SDK, which would take too long to read for each export.
 _LARGE_BYTES = 1 << 22
 _QUOTED_NAME = re.compile(rb"""["']([A-Z][A-Z0-9_]{2,})["']""")
@@ -63,7 +63,7 @@ def of_settings(request: Request) -> str:
     values = options.model_dump()
     fields = {field.name: getattr(request, field.name) for field in dataclasses.fields(request)}
     fields |= {"model": None, "calibration": None, "evaluation": None, "recipe": entry.name, "options": values}
-    return digest(fields, list(_named_files(values)), entry.checks(options), _of_tools())
+    return digest(fields, list(_named_files(values)), entry.checks(options), _of_tools(entry.plugin.name))
 
 
 def _named_files(value: Any) -> Iterator[Any]:
@@ -79,11 +79,11 @@ def _named_files(value: Any) -> Iterator[Any]:
                 yield [(str(file), file.stat().st_size, file.stat().st_ctime_ns) for file in _files(Path(text))]
 
 
-def _of_tools() -> list[Any]:
+def _of_tools(prefix: str) -> list[Any]:
     """Each distribution with the checksums that pip recorded, and the source of etx and its plugins."""
     records = {item for place in sys.path if os.path.isdir(place) for item in Path(place).glob("*.*-info")}
     installed = sorted((item.name, of_file(item / "RECORD") or "") for item in records)
-    entries = [entry for claims in plugins.entry_points().values() for entry in claims]
+    entries = [entry for claims in discovery.entry_points().values() for entry in claims]
     sources, names = hashlib.sha256(), set[str]()
     for package in sorted({"etx", *(entry.module.partition(".")[0] for entry in entries)}):
         spec = importlib.util.find_spec(package)
@@ -97,7 +97,8 @@ def _of_tools() -> list[Any]:
     variables = {
         name: value
         for name, value in sorted(os.environ.items())
-        if (name in names or name.startswith(_VARIABLES)) and not name.startswith("ETX_CACHE_")
+        if (name in names or name.startswith((*_VARIABLES, prefix.upper().replace("-", "_"))))
+        and not name.startswith("ETX_CACHE_")
     }
     return [
         installed,

@@ -15,9 +15,9 @@ from pathlib import Path
 import platformdirs
 import pydantic
 
-from etx import artifact
-from etx.artifact import ExportResult
 from etx.errors import UsageError
+from etx.program import artifact
+from etx.program.artifact import ExportResult
 
 _DEFAULT_LIMIT = "5GB"
 # Entries are written atomically, so the lock only saves work, and nobody need wait for a stuck process for ever.

@@ -10,22 +10,22 @@ from collections.abc import Sequence
 
 import click
 
-from etx import plugins, versions
 from etx.cli import bench, cache, doctor, export, inspect, listings, run
 from etx.errors import EtxError, UsageError, boundary, suggest
+from etx.registry import discovery, versions
 
 
 class _Commands(click.Group):
     """The core's commands and the plugins'. Plugins are loaded only for a name that the core lacks."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        added = [name for plugin in plugins.all_plugins() for name in plugin.commands]
+        added = [name for plugin in discovery.all_plugins() for name in plugin.commands]
         return list(dict.fromkeys([*self.commands, *added]))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name in self.commands:
             return self.commands[cmd_name]
-        owners = [plugin for plugin in plugins.all_plugins() if cmd_name in plugin.commands]
+        owners = [plugin for plugin in discovery.all_plugins() if cmd_name in plugin.commands]
         if not owners:
             raise UsageError(f"There is no command {cmd_name}.", suggest(cmd_name, self.list_commands(ctx)))
         if len(owners) == 1:

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from etx import catalog, versions
-from etx import manifest as manifests
 from etx.cli import output, progress
 from etx.errors import UsageError
+from etx.program import manifest as manifests
+from etx.registry import catalog, versions
 
 _PATH = click.Path(path_type=Path)
 _MOST_ROWS = 12

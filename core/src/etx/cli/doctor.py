@@ -8,10 +8,10 @@ import sys
 
 import click
 
-from etx import catalog, plugins, versions
 from etx.cli import output
 from etx.errors import UnavailableError
-from etx.specs import Check
+from etx.registry import catalog, discovery, versions
+from etx.spec.records import Check
 
 _LOAD_RUNTIME = (
     "from executorch.runtime import Runtime; print(*Runtime.get().backend_registry.registered_backend_names)"
@@ -30,7 +30,7 @@ def doctor(context: click.Context, as_json: bool) -> None:
     if all(check.ok for check in essential):
         essential.append(_runtime())
     checks = list(essential)
-    for plugin in plugins.all_plugins():
+    for plugin in discovery.all_plugins():
         detail = plugin.problem or f"{plugin.distribution} {plugin.version}"
         checks.append(
             Check(f"plugin {plugin.name}", not plugin.problem, detail, f"Repair or uninstall {plugin.distribution}.")

@@ -2,47 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from etx import artifact, manifest
-from etx.cache.reuse import Reuse
-from etx.cli import flags, output, progress, summary
+from etx.cache.session import CacheSession
+from etx.cli import output, progress, summary
 from etx.errors import EtxError, UsageError
-from etx.job import Request, plan
-
-_PATH = click.Path(path_type=Path)
+from etx.job import export_arguments
+from etx.job.plan import make_plan
+from etx.job.request import Request
+from etx.program import artifact, manifest
 
 
 @click.command()
-@click.argument("model")
-@click.option("-r", "--recipe", required=True, metavar="RECIPE", help="A name from `etx recipes`.")
-@click.option(
-    "-o", "--output", "path", required=True, type=_PATH, metavar="OUT.pte", help="Where to write the program."
-)
-@click.option("-O", "--option", "options", multiple=True, metavar="KEY=VALUE", help="An option of the recipe.")
-@click.option(
-    "-M", "--model-option", "model_options", multiple=True, metavar="KEY=VALUE", help="An option of the scheme."
-)
-@click.option("--input", "inputs", multiple=True, metavar="[NAME=]1x3x224x224[:int64]", help="The shape of an input.")
-@click.option("--calibrate", "calibration", type=_PATH, help="Samples for static quantization.")
-@click.option("--eval", "evaluation", type=_PATH, help="Samples for verification.")
-@click.option("--max-samples", type=int, metavar="N", help="The most samples to read; for a hub model, 200.")
-@click.option("--dynamic", multiple=True, metavar="NAME:AXIS=MIN..MAX", help="An axis whose size varies.")
-@click.option("--pass", "passes", multiple=True, metavar="PASS", help="Also run this pass.")
-@click.option("--skip-pass", "skip_passes", multiple=True, metavar="PASS", help="Leave out this pass of the recipe.")
-@click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these modules unquantized.")
-@click.option("--keep-on-cpu", multiple=True, metavar="GLOB", help="Leave these modules undelegated.")
-@click.option("--train", metavar="FILE.py:FUNCTION", help="The function that trains the model, with -O qat=true.")
-@click.option("--min-sqnr", type=float, metavar="DB", help="Fail under this signal-to-noise ratio.")
-@click.option("--min-agreement", type=float, metavar="SHARE", help="Fail under this top-1 agreement, from 0 to 1.")
-@click.option("--no-verify", is_flag=True, help="Do not run the program.")
-@click.option("--no-cache", is_flag=True, help="Neither read nor write the cache.")
-@click.option("--debug", is_flag=True, help="Show tracebacks and logs; keep each stage's graph in OUT.pte.debug/.")
-@output.json_flag
+@export_arguments.options
 def export(path: Path, no_cache: bool, as_json: bool, **fields: Any) -> None:
     """Export MODEL to a verified program, with its manifest beside it.
 
@@ -50,62 +25,32 @@ def export(path: Path, no_cache: bool, as_json: bool, **fields: Any) -> None:
     returns a module, or (module, example_inputs). Samples are a .npz, .npy, .safetensors or .pt file, or a
     folder of them. A plugin may read other kinds, such as images and text.
     """
-    request = _request(**fields)
+    request = export_arguments.to_request(**fields)
     _check_paths(request, path)
-    job, warnings = None, []
+    warnings: list[str] = []
+    debug_files: dict[str, bytes] = {}
     try:
-        with progress.working(request.debug) as report, Reuse(request, not no_cache, report) as reuse:
-            if (result := reuse.before_loading()) is None:
+        with progress.working(request.debug) as report, CacheSession(request, not no_cache, report) as cache:
+            if (result := cache.before_loading()) is None:
                 report("Loading the recipe")
-                job = plan(request)
-                job.progress = report
+                plan = make_plan(request)
+                warnings = plan.context.warnings
                 from etx.pipeline.run import run
 
-                result = run(job, reuse.after_capture)
-            warnings = [*result.manifest["warnings"], *filter(None, [reuse.keep(result)])]
+                result = run(plan, report, debug_files, cache.after_capture)
+            warnings = [*result.manifest["warnings"], *filter(None, [cache.keep(result)])]
             result.save(path)
     except EtxError:
-        if job and job.debug_files:
-            click.echo(f"The graphs so far are in {artifact.write_debug_folder(path, job.debug_files)}", err=True)
+        if debug_files:
+            click.echo(f"The graphs so far are in {artifact.write_debug_folder(path, debug_files)}", err=True)
         raise
     finally:
-        for message in warnings or (job.context.warnings if job else ()):
+        for message in warnings:
             output.warn(message)
     if as_json:
-        output.print_json(result.manifest | {"cached": reuse.is_hit})
+        output.print_json(result.manifest | {"cached": cache.is_hit})
     else:
-        summary.print_summary(path, result.manifest, cached=reuse.is_hit)
-
-
-def parse(arguments: Sequence[str]) -> tuple[Request, bool]:
-    """The request in a command line that has no ``-o``, and whether it may use the cache."""
-    try:
-        fields = export.make_context("etx export", ["-o", "unused", *map(str, arguments)]).params
-    except click.ClickException as error:
-        raise UsageError(error.format_message(), "`etx export --help` lists the flags.") from None
-    request = _request(**{key: value for key, value in fields.items() if key not in ("path", "no_cache", "as_json")})
-    return request, not fields["no_cache"]
-
-
-def _request(
-    options: Sequence[str],
-    model_options: Sequence[str],
-    inputs: Sequence[str],
-    dynamic: Sequence[str],
-    no_verify: bool,
-    **fields: Any,
-) -> Request:
-    for samples in (fields["calibration"], fields["evaluation"]):
-        if samples is not None and not samples.exists():
-            raise UsageError(f"The samples {samples} do not exist.", "Check the path.")
-    return Request(
-        options=flags.options(options),
-        model_options=flags.options(model_options, "-M"),
-        input_shapes=flags.input_shapes(inputs),
-        dynamic_axes=flags.dynamic_axes(dynamic),
-        verify=not no_verify,
-        **fields,
-    )
+        summary.print_summary(path, result.manifest, cached=cache.is_hit)
 
 
 def _check_paths(request: Request, path: Path) -> None:

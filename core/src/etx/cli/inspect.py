@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from etx import manifest as manifests
 from etx.cli import output, summary
 from etx.errors import UsageError
+from etx.program import manifest as manifests
 
 
 @click.command()

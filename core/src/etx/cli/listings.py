@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from etx import catalog
 from etx.cli import output
-from etx.options import describe_options
-from etx.plugins import all_plugins
+from etx.registry import catalog
+from etx.registry.discovery import all_plugins
+from etx.spec.options import describe_options
 
 
 @click.command()

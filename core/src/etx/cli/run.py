@@ -6,10 +6,11 @@ from pathlib import Path
 
 import click
 
-from etx import artifact, catalog, versions
-from etx import manifest as manifests
 from etx.cli import output, progress
 from etx.errors import UsageError
+from etx.program import artifact
+from etx.program import manifest as manifests
+from etx.registry import catalog, versions
 
 _PATH = click.Path(path_type=Path)
 

@@ -17,7 +17,7 @@ import safetensors
 import torch
 
 from etx.errors import UsageError, boundary
-from etx.structure import as_tensor
+from etx.program.structure import as_tensor
 
 # Pages of a mapped file count as memory until it is closed, so it is reopened after this many bytes.
 _WINDOW = 8 << 20

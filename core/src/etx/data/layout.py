@@ -11,7 +11,7 @@ import torch
 
 from etx.data.arrays import Array, Arrays
 from etx.errors import UsageError
-from etx.signature import Axis, TensorSpec
+from etx.program.signature import Axis, TensorSpec
 
 How = Literal["whole", "stacked", "joined", "unbatched"]
 

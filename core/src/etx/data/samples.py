@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from etx import plugins
-from etx.context import Context
 from etx.data import arrays, layout
 from etx.errors import UsageError, boundary
-from etx.signature import Axis, Signature, TensorSpec, resized
-from etx.specs import Model
+from etx.program.signature import Axis, Signature, TensorSpec, resized
+from etx.registry import discovery
+from etx.spec.context import Context
+from etx.spec.records import Model
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def described(signature: Signature) -> list[dict[str, Any]]:
 
 def _from_plugin(path: Path, model: Model, signature: Signature, context: Context) -> Iterable[Any] | None:
     arguments = {"path": path, "model": model, "inputs": described(signature), "context": context}
-    offers = {plugin.name: plugin.call("load_samples", UsageError, **arguments) for plugin in plugins.all_plugins()}
+    offers = {plugin.name: plugin.call("load_samples", UsageError, **arguments) for plugin in discovery.all_plugins()}
     claims = {name: samples for name, samples in offers.items() if samples is not None}
     if len(claims) > 1:
         raise UsageError(f"The plugins {' and '.join(claims)} each read {path}.", "Uninstall one, or give arrays.")

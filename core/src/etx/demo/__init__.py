@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from etx.errors import UsageError
-from etx.specs import Model
+from etx.spec.records import Model
 
 
 class Digits(nn.Module):

@@ -1,1 +1,1 @@
-"""The export pipeline: `run` has the order, and each step is a plain function in the file of its name."""
+"""The whole export: ``run`` has the order of the steps, and ``report`` writes the manifest."""

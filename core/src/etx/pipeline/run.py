@@ -1,37 +1,85 @@
-"""The whole pipeline, in one function."""
+"""The order of the steps, and what each is given."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
-from etx.artifact import ExportResult
-from etx.job import Job
-from etx.pipeline import passes, report
-from etx.pipeline.capture import capture
-from etx.pipeline.environment import exporting, release_memory
-from etx.pipeline.load import load
-from etx.pipeline.lower import lower
-from etx.pipeline.method import Method
-from etx.pipeline.quantize import quantize
-from etx.pipeline.serialize import serialize
+from torch.fx import GraphModule
+
+from etx.job.method import Method
+from etx.job.plan import Plan
+from etx.job.recorder import Recorder
+from etx.job.selection import Selection
+from etx.pipeline import report
+from etx.program.artifact import ExportResult
 from etx.runtime.child import Child
-from etx.verification.verify import verify
+from etx.steps.capture.capture import capture
+from etx.steps.capture.load import load
+from etx.steps.environment import exporting, release_memory
+from etx.steps.lower.lower import Lowered, lower, to_backends
+from etx.steps.lower.serialize import serialize
+from etx.steps.passes import run_passes
+from etx.steps.quantize import quantize
+from etx.verification.verify import choose_runner, verify
 
 
-def run(job: Job, cached: Callable[[Job, list[Method]], ExportResult | None] | None = None) -> ExportResult:
-    with exporting(job), Child(fork=job.is_first) if job.request.verify else contextlib.nullcontext() as child:
-        methods = capture(job, load(job))
-        if cached and (earlier := cached(job, methods)):
+def run(
+    plan: Plan,
+    progress: Callable[[str], None] = lambda step: None,
+    debug_files: dict[str, bytes] | None = None,
+    cached: Callable[[Plan, list[Method]], ExportResult | None] | None = None,
+) -> ExportResult:
+    """The whole export. ``debug_files`` is filled as it goes, so that the caller has them after a failure too."""
+    request, recipe, context = plan.request, plan.recipe, plan.context
+    recorder = Recorder(plan.debug, request.verify, progress, {} if debug_files is None else debug_files)
+    with exporting(plan.debug), Child(fork=plan.is_first) if request.verify else contextlib.nullcontext() as child:
+        methods = captured(plan, recorder)
+        if cached and (earlier := cached(plan, methods)):
             return earlier
-        for method in methods:
-            passes.run_stage(job, method, "aten")
-            quantize(job, method)
-            release_memory(method.program)
-        quantization = report.quantization(job, methods)
-        lowered = lower(job, methods)
-        release_memory(methods[0].program)
-        program = serialize(job, lowered)
-        verification = verify(job, methods, program, child)
-        manifest = report.manifest(job, methods, program, quantization, verification)
-    return ExportResult(program.buffer, manifest, job.debug_files)
+        for index in range(len(methods)):  # In place, so that nothing holds on to the float weights.
+            methods[index] = rewritten(methods[index], plan, recorder)
+            methods[index] = quantized(*converted(methods[index], plan, recorder), plan, recorder)
+            release_memory(methods[index].program)
+        quantization = report.quantization(methods, recipe.quantization_recipe, context)
+        delegated = lowered(methods, plan, recorder)
+        del methods
+        release_memory(delegated.methods[0].program)
+        program = serialize(delegated, recipe.executorch_backend_config, recorder)
+        verification = {"status": "unverified", "note": "Verification was turned off."}
+        if child:
+            runner = choose_runner(plan.owner, program, context)
+            verification = verify(program, runner, child, Selection(request, context), plan.floors, context, recorder)
+        manifest = report.manifest(plan, program, quantization, verification)
+    return ExportResult(program.buffer, manifest, recorder.files)
+
+
+# The tester and drafts take these one at a time.
+
+
+def captured(plan: Plan, recorder: Recorder) -> list[Method]:
+    return capture(load(plan.request, plan.context, recorder), plan.recipe, plan.context, recorder)
+
+
+def rewritten(method: Method, plan: Plan, recorder: Recorder) -> Method:
+    return run_passes(method, plan.passes_of("aten"), plan.context, recorder, plan.will_train)
+
+
+def converted(method: Method, plan: Plan, recorder: Recorder) -> tuple[Method, GraphModule | None]:
+    request, context = plan.request, plan.context
+    selection = Selection(request, context)
+    return quantize.convert(method, plan.recipe.quantization_recipe, selection, request.train, context, recorder)
+
+
+def quantized(method: Method, module: GraphModule | None, plan: Plan, recorder: Recorder) -> Method:
+    method = run_passes(quantize.adopt(method, module, recorder), plan.passes_of("quantized"), plan.context, recorder)
+    return quantize.with_simulation(method, plan.recipe.quantization_recipe)
+
+
+def lowered(methods: Sequence[Method], plan: Plan, recorder: Recorder, etrecord: bool = False) -> Lowered:
+    recipe, context = plan.recipe, plan.context
+    partitioning = functools.partial(
+        to_backends, methods, recipe.lowering_recipe, plan.passes_of("edge"), context, recorder, etrecord
+    )
+    return lower(partitioning, recipe, plan.passes_of("delegate"), plan.owner, context, recorder)

@@ -19,7 +19,7 @@ from typing import IO, Any, Self, cast
 from etx.errors import EtxError, RunError, boundary
 from etx.runtime import server
 from etx.runtime.fork import Fork
-from etx.specs import Runner
+from etx.spec.records import Runner
 
 # The child takes this process's import path before it imports anything, so it finds the same plugins.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from etx.runtime.server import serve; serve()"

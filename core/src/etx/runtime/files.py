@@ -13,10 +13,10 @@ import torch
 
 from etx.data import arrays, layout
 from etx.errors import UsageError
+from etx.program.signature import Signature, made_up
 from etx.runtime import host, profile
 from etx.runtime.child import Child
 from etx.runtime.program import choose_method, runner_for, signatures_of
-from etx.signature import Signature, made_up
 
 
 def run_on_file(

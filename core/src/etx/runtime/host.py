@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,8 +12,8 @@ import torch
 
 from etx import _compat
 from etx.errors import RunError, UnavailableError
-from etx.signature import Axis, Parameter, Signature, TensorSpec, dtype_name
-from etx.specs import Runner
+from etx.program.signature import Axis, Parameter, Signature, TensorSpec, dtype_name
+from etx.spec.records import Runner
 
 # From ExecuTorch's runtime/core/error.h.
 _CODES = {
@@ -68,7 +67,11 @@ class HostMethod:
                 "Run the program on a device whose runtime has that backend.",
             )
         if missing := sorted(set(operators) - set(loaded.operator_registry.operator_names)):
-            raise RunError(f"ExecuTorch has no kernel for {', '.join(missing)}.", "Run it on a runtime that links one.")
+            raise RunError(
+                f"ExecuTorch has no kernel for {', '.join(missing)}.",
+                "Run it on a runtime that links one.",
+                code="no-kernel",
+            )
         # A method keeps neither its program nor the bytes alive. Methods of one loaded program also share
         # their memory, and so overwrite each other's state: each gets a program of its own.
         self._bytes = program
@@ -114,9 +117,7 @@ def _in_words(what: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # Some bindings print the code in decimal after "0x:".
-        found = re.search(r"0x(:?)([0-9a-fA-F]+)", str(error))
-        code = int(found[2], 10 if found[1] and found[2].isdigit() else 16) if found else None
+        code = _compat.runtime_error_number(error)
         reason = f"{_CODES[code]} (ExecuTorch error {code:#x})" if code in _CODES else str(error).splitlines()[0]
         raise RunError(
             f"{what}: {reason}.", "Check the inputs and the file, or export again with another recipe."

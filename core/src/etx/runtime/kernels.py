@@ -46,7 +46,9 @@ def find(operators: Sequence[tuple[str, str]]) -> list[Kernel]:
     registered = Runtime.get().operator_registry.operator_names
     # PyTorch could run these, and the device could not.
     if missing := [name for name in names if name.startswith("aten::") and name not in registered]:
-        raise RunError(f"ExecuTorch has no kernel for {', '.join(missing)}.", "Use other operators there.")
+        raise RunError(
+            f"ExecuTorch has no kernel for {', '.join(missing)}.", "Use other operators there.", code="no-kernel"
+        )
     return [_kernel(*operator) for operator in operators]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from executorch.exir.tensor import get_scalar_type, stride_from_dim_order
 from etx import _compat
 from etx.errors import RunError, UnavailableError
 from etx.runtime import kernels
-from etx.runtime.simulator import Backends, Function
+
+Function = Callable[[list[Any]], Sequence[Any]]
+Backends = Mapping[str, Callable[[bytes], Function]]
 
 
 class Plan:

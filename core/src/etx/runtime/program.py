@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from etx import catalog, plugins, structure, versions
-from etx import manifest as manifests
 from etx.errors import EtxWarning, RunError, UsageError, boundary, suggest
+from etx.program import manifest as manifests
+from etx.program import structure
+from etx.program.signature import Signature
+from etx.registry import catalog, discovery, versions
 from etx.runtime import host
-from etx.signature import Signature
-from etx.specs import Runner
+from etx.spec.records import Runner
 
 
 class Program:
@@ -61,7 +62,7 @@ def load(path: str | os.PathLike[str]) -> Program:
     """Read a program into memory, and check it against the manifest beside it."""
     buffer, manifest = manifests.read_artifact(Path(path))
     if manifest is None:
-        warnings.warn(manifests.missing(Path(path)), EtxWarning, stacklevel=2)
+        warnings.warn(EtxWarning(manifests.missing(Path(path)), code="no-manifest"), stacklevel=2)
     return Program(buffer, manifest)
 
 
@@ -84,7 +85,7 @@ def runner_for(manifest: Mapping[str, Any] | None) -> Runner:
     if manifest is None:
         return host.runner()
     prefix, _, name = manifest["recipe"].partition("/")
-    if prefix in plugins.entry_points() and name in (plugin := plugins.load_plugin(prefix)).recipes:
+    if prefix in discovery.entry_points() and name in (plugin := discovery.load_plugin(prefix)).recipes:
         model = plugin.recipes[name].options
         stored = {key: value for key, value in manifest["options"].items() if key in model.model_fields}
         # Not validated again: an option may name a file that was only on the exporting machine.

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 from etx.errors import EtxError, RunError, boundary
-from etx.specs import Runner
+from etx.spec.records import Runner
 
 # Elsewhere the system's own libraries do not survive a fork, so a server is used once.
 CAN_FORK = sys.platform == "linux"

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from etx.specs import Runner
+from etx.spec.records import Runner
 
-Function = Callable[[list[Any]], Sequence[Any]]
-Backends = Mapping[str, Callable[[bytes], Function]]
+if TYPE_CHECKING:
+    from etx.runtime.plan import Backends, Function
 
 
 def simulator(name: str, backends: Backends, note: str = "") -> Runner:

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 import torch
 from torch.export import ExportedProgram
 
-from etx import graphs
+from etx.graph import programs
+from etx.graph.nodes import op_name
 
 
 def output_steps(program: ExportedProgram) -> list[float]:
     """The size of one quantization step of each output, or 0 for one that is not quantized."""
     return [
-        node.args[1] if graphs.op_name(node) == "quantized_decomposed.dequantize_per_tensor.default" else 0.0
-        for node in graphs.user_outputs(program)
+        node.args[1] if op_name(node) == "quantized_decomposed.dequantize_per_tensor.default" else 0.0
+        for node in programs.user_outputs(program)
     ]
 
 

@@ -6,46 +6,53 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from etx.job import Job, Request, plan
-from etx.pipeline import passes
-from etx.pipeline.capture import capture
-from etx.pipeline.load import load
-from etx.pipeline.lower import Lowered
-from etx.pipeline.method import Method
-from etx.pipeline.serialize import Serialized
-from etx.recipe import LoweringRecipe
+from etx.job.method import Method
+from etx.job.plan import Plan, make_plan
+from etx.job.recorder import Recorder
+from etx.job.request import Request
+from etx.pipeline import run as pipeline
+from etx.spec.recipe import LoweringRecipe
+from etx.steps.lower.lower import Lowered
+from etx.steps.lower.serialize import Serialized
 
 
 @dataclass
 class Session:
-    """``request`` is what the tester was given; ``job`` is planned from it, and stages then adjust its recipe."""
+    """``request`` is what the tester was given; ``plan`` is made from it, and stages then adjust its recipe."""
 
     request: Request
-    job: Job
+    plan: Plan
     method: Method | None = None
     # Whether the quantize stage gave a module that PT2E converted, which the export stage must trace.
     is_converted: bool = False
     lowered: Lowered | None = None
     serialized: Serialized | None = None
 
+    @property
+    def recorder(self) -> Recorder:
+        return Recorder(self.plan.debug, keeps_stages=False)
+
     def replan(self, **changes: Any) -> None:
-        self.job = plan(dataclasses.replace(self.request, **changes))
+        self.plan = make_plan(dataclasses.replace(self.request, **changes))
 
     def set_recipe(self, **fields: Any) -> None:
-        self.job.recipe = dataclasses.replace(self.job.recipe, **fields)
+        self.plan = dataclasses.replace(self.plan, recipe=dataclasses.replace(self.plan.recipe, **fields))
+
+    def set_request(self, **fields: Any) -> None:
+        self.plan = dataclasses.replace(self.plan, request=dataclasses.replace(self.plan.request, **fields))
 
     def set_lowering(self, **fields: Any) -> None:
         """None keeps the recipe's own."""
         given = {key: value for key, value in fields.items() if value is not None}
         if "edge_compile_config" in given:
             given["check_ir_validity"] = None
-        lowering = self.job.recipe.lowering_recipe or LoweringRecipe()
+        lowering = self.plan.recipe.lowering_recipe or LoweringRecipe()
         self.set_recipe(lowering_recipe=dataclasses.replace(lowering, **given))
 
     def capture(self, model: Any, **changes: Any) -> Method:
-        self.job.request = dataclasses.replace(self.job.request, model=model, **changes)
-        (self.method,) = capture(self.job, load(self.job))
-        passes.run_stage(self.job, self.method, "aten")
+        self.set_request(model=model, **changes)
+        (method,) = pipeline.captured(self.plan, self.recorder)
+        self.method = pipeline.rewritten(method, self.plan, self.recorder)
         return self.method
 
     def captured(self) -> Method:

@@ -14,13 +14,17 @@ import torch
 from executorch.exir import EdgeProgramManager, to_edge
 from torch.export import ExportedProgram
 
-from etx import _compat, graphs
+from etx import _compat
 from etx.data.samples import split_call
 from etx.errors import UsageError, boundary
-from etx.pipeline import lower, passes, quantize, report
-from etx.pipeline.method import Method
-from etx.pipeline.serialize import serialize
-from etx.recipe import LoweringRecipe, QuantizationRecipe
+from etx.graph import programs
+from etx.job.method import Method
+from etx.pipeline import report
+from etx.pipeline import run as pipeline
+from etx.spec.recipe import LoweringRecipe, QuantizationRecipe
+from etx.steps import passes
+from etx.steps.lower import lower
+from etx.steps.lower.serialize import serialize
 from etx.testing.session import Session
 
 
@@ -69,25 +73,25 @@ class Quantize(Stage):
         samples = [inputs] if self.calibration_samples is None else list(self.calibration_samples)
         self._choose_quantization(session, self.train or functools.partial(_run_all, samples))
         method = session.capture(artifact, calibration=samples)
-        module = quantize.convert(session.job, method)
+        session.method, module = pipeline.converted(method, session.plan, session.recorder)
         session.is_converted = module is not None
-        self.artifact = module or _compat.unlift(graphs.copied(method.program))
+        self.artifact = module or _compat.unlift(programs.copied(method.program))
 
     def _choose_quantization(self, session: Session, train: Callable[[Any], object]) -> None:
         is_qat, request = self.is_qat or self.train is not None, session.request
         if is_qat and self.quantizer is None and isinstance(request.recipe, str):
             session.replan(options={**request.options, "qat": True}, train=train)
-        recipe = session.job.recipe.quantization_recipe or QuantizationRecipe()
+        recipe = session.plan.recipe.quantization_recipe or QuantizationRecipe()
         if self.quantizer is not None:
             if self.quantization_config is not None:
                 self.quantizer.set_global(self.quantization_config)
             recipe = dataclasses.replace(recipe, quantizers=[self.quantizer], ao_quantization_configs=None)
         if not recipe.quantizers and not recipe.ao_quantization_configs:
             raise UsageError(
-                f"{session.job.context.recipe} does not quantize.", "Give a quantizer, or a recipe that has one."
+                f"{session.plan.context.recipe} does not quantize.", "Give a quantizer, or a recipe that has one."
             )
         session.set_recipe(quantization_recipe=dataclasses.replace(recipe, is_qat=is_qat or recipe.is_qat))
-        session.job.request = dataclasses.replace(session.job.request, train=train)
+        session.set_request(train=train)
 
 
 def _run_all(samples: Sequence[Any], model: torch.nn.Module) -> None:
@@ -110,8 +114,9 @@ class Export(Stage):
             method = session.capture(artifact, dynamic_shapes=shapes)
         elif self.dynamic_shapes is not None:
             raise UsageError("The quantize stage has fixed the shapes.", "Give dynamic_shapes to the Tester.")
-        quantize.adopt(session.job, method, artifact if session.is_converted else None)  # type: ignore[arg-type]
-        report.quantization(session.job, [method])
+        converted: Any = artifact if session.is_converted else None
+        method = session.method = pipeline.quantized(method, converted, session.plan, session.recorder)
+        report.quantization([method], session.plan.recipe.quantization_recipe, session.plan.context)
         self.artifact = method.program
 
 
@@ -124,7 +129,7 @@ class ToEdge(Stage):
 
     def run(self, artifact: ExportedProgram, inputs: Any = None) -> None:
         self._session.set_lowering(edge_compile_config=self.edge_compile_config)
-        recipe = self._session.job.recipe.lowering_recipe or LoweringRecipe()
+        recipe = self._session.plan.recipe.lowering_recipe or LoweringRecipe()
         config = _compat.edge_config(recipe.edge_compile_config, recipe.check_ir_validity)
         with boundary("Conversion to the Edge dialect failed"):
             self.artifact = to_edge(artifact, compile_config=config)
@@ -139,12 +144,13 @@ class RunPasses(Stage):
     pass_functions: Sequence[Callable[[ExportedProgram], ExportedProgram]] | None = None
 
     def run(self, artifact: ExportedProgram | EdgeProgramManager, inputs: Any = None) -> None:
-        method = self._session.captured()
-        is_edge = isinstance(artifact, EdgeProgramManager)
-        method.program = artifact.exported_program() if is_edge else artifact  # type: ignore[union-attr]
+        session, is_edge = self._session, isinstance(artifact, EdgeProgramManager)
+        program = artifact.exported_program() if is_edge else artifact  # type: ignore[union-attr]
+        method = dataclasses.replace(session.captured(), program=program)
         functions = [lambda _, program, function=item: function(program) for item in self.pass_functions or ()]
         for item in (*(self.pass_list or ()), *functions):
-            passes.run_one(self._session.job, method, _instance(item, method))
+            method = passes.run_passes(method, [_instance(item, method)], session.plan.context, session.recorder)
+        session.method = method
         self.artifact = _compat.with_program(artifact, method.program) if is_edge else method.program
 
 
@@ -172,8 +178,9 @@ class ToEdgeTransformAndLower(Stage):
             edge_compile_config=self.edge_compile_config,
             edge_transform_passes=self.transform_passes,
         )
-        method.program = artifact
-        session.lowered = lower.lower(session.job, [method], self.generate_etrecord)
+        method = dataclasses.replace(method, program=artifact)
+        session.lowered = pipeline.lowered([method], session.plan, session.recorder, self.generate_etrecord)
+        (session.method,) = session.lowered.methods
         self.artifact = session.lowered.manager
 
 
@@ -187,14 +194,17 @@ class Partition(Stage):
     def run(self, artifact: EdgeProgramManager, inputs: Any = None) -> None:
         session, method = self._session, self._session.captured()
         session.set_lowering(partitioners=self.partitioner and [self.partitioner])
-        recipe = session.job.recipe.lowering_recipe or LoweringRecipe()
+        plan, recorder = session.plan, session.recorder
+        partitioners = (plan.recipe.lowering_recipe or LoweringRecipe()).partitioners or ()
 
-        def delegate() -> EdgeProgramManager:
-            lower.EdgeStage(session.job, method).call(artifact.exported_program())
-            manager = _compat.with_program(artifact, method.program)
-            return functools.reduce(EdgeProgramManager.to_backend, recipe.partitioners or (), manager)
+        def partitioning() -> tuple[EdgeProgramManager, list[Method]]:
+            stage = lower.EdgeStage(method, plan.passes_of("edge"), plan.context, recorder)
+            manager = _compat.with_program(artifact, stage.call(artifact.exported_program()).exported_program)
+            return functools.reduce(EdgeProgramManager.to_backend, partitioners, manager), [stage.method]
 
-        session.lowered = lower.partition(session.job, [method], delegate)
+        delegate_passes = plan.passes_of("delegate")
+        session.lowered = lower.lower(partitioning, plan.recipe, delegate_passes, plan.owner, plan.context, recorder)
+        (session.method,) = session.lowered.methods
         self.artifact = session.lowered.manager
 
 
@@ -209,7 +219,9 @@ class ToExecutorch(Stage):
         session = self._session
         if self.config is not None:
             session.set_recipe(executorch_backend_config=self.config)
-        session.serialized = serialize(session.job, lower.account(artifact))
+        session.serialized = serialize(
+            lower.account(artifact), session.plan.recipe.executorch_backend_config, session.recorder
+        )
         self.artifact = session.serialized.manager
 
 
@@ -226,7 +238,7 @@ class Serialize(Stage):
 def copy_of(artifact: Any) -> Any:
     """Stages, ExecuTorch's own among them, change the graphs that they are given."""
     if isinstance(artifact, ExportedProgram):
-        return graphs.copied(artifact, weights=True)
+        return programs.copied(artifact, weights=True)
     if isinstance(artifact, EdgeProgramManager):
-        return _compat.with_program(artifact, graphs.copied(artifact.exported_program(), weights=True))
+        return _compat.with_program(artifact, programs.copied(artifact.exported_program(), weights=True))
     return copy.deepcopy(artifact) if isinstance(artifact, torch.fx.GraphModule) else artifact

@@ -14,19 +14,21 @@ import torch
 from executorch.exir import EdgeCompileConfig
 from torch.export import ExportedProgram
 
-from etx import graphs
 from etx.data.samples import Sample, split_call
 from etx.errors import UsageError
-from etx.job import Request, plan
-from etx.pipeline.environment import exporting
-from etx.pipeline.isolate import copy_for_inference
-from etx.pipeline.method import Function, Method
-from etx.recipe import ExportRecipe
+from etx.graph import programs
+from etx.graph.nodes import op_name
+from etx.job.method import Function, Method
+from etx.job.plan import make_plan
+from etx.job.request import Request
 from etx.runtime.child import Child
+from etx.spec.recipe import ExportRecipe
+from etx.steps.capture.isolate import copy_for_inference
+from etx.steps.environment import exporting
 from etx.testing import comparison, stages
 from etx.testing.session import Session
 from etx.testing.stages import Stage, StageType
-from etx.verification import cases
+from etx.verification.probes import probes
 from etx.verification.verify import choose_runner
 
 _T = StageType
@@ -77,7 +79,7 @@ class Tester:
             passes=passes,
             skip_passes=skip_passes,
         )
-        self._session = Session(request, plan(request, has_training=False))
+        self._session = Session(request, make_plan(request, has_training=False))
         self._classes = {stage.kind: stage for stage in Stage.__subclasses__() if stage.__module__ == stages.__name__}
         self._classes |= {_kind(kind): stage for kind, stage in (stage_classes or {}).items()}
         self._artifacts: dict[StageType, Any] = {}
@@ -86,7 +88,7 @@ class Tester:
     @property
     def warnings(self) -> list[str]:
         """What an export would have warned of so far."""
-        return list(self._session.job.context.warnings)
+        return list(self._session.plan.context.warnings)
 
     def quantize(self, *stage: Any, **arguments: Any) -> Self:
         return self._run(_T.QUANTIZE, stage, arguments)
@@ -128,7 +130,7 @@ class Tester:
             stage = self._classes[kind](*given, **arguments)
         stage._session = self._session
         request = self._session.request
-        with exporting(self._session.job):
+        with exporting(self._session.plan.debug):
             # The pipeline copies the module itself, and a replaced stage may not.
             is_ours = type(stage).__module__ == stages.__name__
             module = request.model if is_ours or self._artifacts else copy_for_inference(request.model)
@@ -169,7 +171,7 @@ class Tester:
     def check_node_count(self, counts: Mapping[Any, int]) -> Self:
         """By operator, or by a name such as ``aten.add.Tensor``, which is the same in every dialect."""
         calls = [node for node in self._graph().graph.nodes if node.op == "call_function"]
-        found = collections.Counter([*(node.target for node in calls), *map(graphs.op_name, calls)])
+        found = collections.Counter([*(node.target for node in calls), *map(op_name, calls)])
         return self._require_counts(counts, found)
 
     def _require_counts(self, wanted: Mapping[Any, int], found: Mapping[Any, int]) -> Self:
@@ -206,10 +208,10 @@ class Tester:
         at the bounds of dynamic axes, and on ``num_runs - 1`` shuffles of the example's floats.
         """
         artifact, exported = self.get_artifact(stage), self.get_artifact(_T.EXPORT)
-        with exporting(self._session.job):
+        with exporting(self._session.plan.debug):
             method = self._session.captured()
             is_float = against_float or _T.QUANTIZE not in self._artifacts
-            reference = method.reference() if is_float else graphs.eager(exported)
+            reference = method.reference() if is_float else programs.eager(exported)
             steps = comparison.output_steps(exported)
             with self._function(artifact, method) as run:
                 for sample in _samples(method, inputs, num_runs):
@@ -222,13 +224,13 @@ class Tester:
     @contextlib.contextmanager
     def _function(self, artifact: Any, method: Method) -> Iterator[Function]:
         if isinstance(artifact, torch.fx.GraphModule):
-            yield graphs.eager(self.get_artifact(_T.EXPORT))
+            yield programs.eager(self.get_artifact(_T.EXPORT))
         elif not isinstance(artifact, bytes) and not hasattr(artifact, "buffer"):
-            function = graphs.eager(_program(artifact))
+            function = programs.eager(_program(artifact))
             is_lowered = self._session.lowered is not None and artifact is self._session.lowered.manager
             yield (lambda tensors: method.signature.run(function, tensors)) if is_lowered else function
         else:
-            runner = choose_runner(self._session.job, self._session.serialized)
+            runner = choose_runner(self._session.plan.owner, self._session.serialized, self._session.plan.context)
             with Child() as child:
                 run = child.load(runner, bytes(getattr(artifact, "buffer", artifact)), method.name)
                 yield lambda tensors: method.signature.run(run, tensors)
@@ -256,9 +258,7 @@ def _samples(method: Method, inputs: Any, runs: int) -> Iterator[Sample]:
         return
     example = Sample("the example", method.example)
     yield example
-    yield from (
-        probe for probe in cases.probes(method, example) if probe.required and probe.tensors is not example.tensors
-    )
+    yield from (probe for probe in probes(method, example) if probe.required and probe.is_resized)
     generator = torch.Generator().manual_seed(0)
     for run in range(1, runs):
         tensors = [

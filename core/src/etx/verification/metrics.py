@@ -14,7 +14,7 @@ _HUGE = 1e30
 
 
 @dataclass(frozen=True)
-class Tally:
+class ErrorStats:
     """Sums over one output of any number of samples."""
 
     signal: float = 0.0
@@ -24,16 +24,16 @@ class Tally:
     agreed: int = 0
     decisions: int = 0
 
-    def __add__(self, other: Tally) -> Tally:
+    def __add__(self, other: ErrorStats) -> ErrorStats:
         sums = {field.name: getattr(self, field.name) + getattr(other, field.name) for field in fields(self)}
         sums["max_error"] = max(self.max_error, other.max_error)
-        return Tally(**sums)
+        return ErrorStats(**sums)
 
     @property
     def sqnr_db(self) -> float:
         return decibels(self.signal, self.noise)
 
-    def sqnr_db_among(self, others: Tally) -> float:
+    def sqnr_db_among(self, others: ErrorStats) -> float:
         """The SQNR, unless this signal is weaker than that of ``others``: a chance zero is no fault."""
         usual = others.signal / others.elements * self.elements if others.elements else 0.0
         return decibels(max(self.signal, usual), self.noise)
@@ -51,12 +51,12 @@ def decibels(signal: float, noise: float) -> float:
     return max(-CEILING_DB, min(CEILING_DB, 10 * math.log10(signal / noise)))
 
 
-def compare(expected: torch.Tensor, actual: torch.Tensor, class_axis: int | None = None) -> Tally:
+def compare(expected: torch.Tensor, actual: torch.Tensor, class_axis: int | None = None) -> ErrorStats:
     """Compare two tensors of one shape. Integers and booleans are decisions: each agrees or does not."""
     if expected.is_complex():
         expected, actual = torch.view_as_real(expected), torch.view_as_real(actual)
     if not expected.is_floating_point():
-        return Tally(agreed=int((expected == actual).sum()), decisions=expected.numel())
+        return ErrorStats(agreed=int((expected == actual).sum()), decisions=expected.numel())
     wanted, got = expected.double(), actual.double()
     ordinary = wanted.abs() < _HUGE
     same_kind = (wanted.isnan() & got.isnan()) | ((got.abs() >= _HUGE) & (got.sign() == wanted.sign()))
@@ -68,7 +68,7 @@ def compare(expected: torch.Tensor, actual: torch.Tensor, class_axis: int | None
         # Where the model itself has a tie, either class is right.
         chosen = wanted.gather(class_axis, got.argmax(class_axis, keepdim=True))
         agreed, decisions = int((chosen >= wanted.amax(class_axis, keepdim=True)).sum()), chosen.numel()
-    return Tally(
+    return ErrorStats(
         signal=float(wanted[ordinary].square().sum()),
         noise=float(error.square().sum()),
         elements=int((~wanted.isnan()).sum()),

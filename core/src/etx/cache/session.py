@@ -1,0 +1,97 @@
+"""One export's dealings with the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from etx.cache import keys, store, watch
+from etx.errors import EtxError, boundary
+from etx.job.plan import Plan
+from etx.job.request import Request
+from etx.program.artifact import ExportResult
+
+if TYPE_CHECKING:
+    from etx.job.method import Method
+
+
+class CacheSession(contextlib.ExitStack):
+    """A model that is data is looked up before any work, and one that is code once it has been captured.
+
+    Whatever keeps a key from being made only turns the cache off: the export itself says if it is an error.
+    """
+
+    def __init__(
+        self, request: Request, is_wanted: bool, progress: Callable[[str], None], always_watch: bool = False
+    ) -> None:
+        super().__init__()
+        self.is_hit = False
+        self._request, self._progress, self._always_watch = request, progress, always_watch
+        self._watch = watch.Watch()
+        self._read_earlier: dict[str, str] = {}
+        self._settings = self._inputs = ""
+        if is_wanted and not (request.debug or request.train) and store.limit():
+            with contextlib.suppress(EtxError), boundary("No key"):
+                self._settings = keys.of_settings(request)
+
+    def before_loading(self) -> ExportResult | None:
+        if self._settings and keys.is_plain(self._request.model):
+            self._inputs = keys.of_plain_inputs(self._request)
+            if found := self._find():
+                return found
+        if self._settings or self._always_watch:
+            self._watch = self.enter_context(watch.watching())
+        return None
+
+    def after_capture(self, plan: Plan, methods: Sequence[Method]) -> ExportResult | None:
+        from etx.cache import captured
+
+        if plan.debug:
+            self._settings = ""
+        if not self._settings or self._inputs:
+            return None
+        self._progress("Looking in the cache")
+        with contextlib.suppress(EtxError), boundary("No key"):
+            self._inputs = captured.key_of(plan.request, plan.context, methods) or ""
+        return self._find() if self._inputs else None
+
+    def keep(self, result: ExportResult) -> str | None:
+        """Store the result if it would be the same next time. Gives a warning if the cache cannot be written."""
+        verification = result.manifest["verification"]
+        # A device's timings, or the lack of a runner, are facts of this moment.
+        is_lasting = "figures" not in verification and (verification["status"] == "passed") == self._request.verify
+        if self.is_hit or not (self._settings and self._inputs and is_lasting):
+            return None
+        entry = store.Entry(result, self.files_read())
+        if keys.is_plain(self._request.model) and keys.of_plain_inputs(self._request) != self._inputs:
+            return None
+        try:
+            with boundary("The cache cannot be written"):
+                store.put(keys.digest(self._settings, self._inputs), entry)
+        except EtxError as error:
+            return f"The export was not cached. {error.cause} Set ETX_CACHE_DIR, or use --no-cache."
+        return None
+
+    def files_read(self) -> dict[str, str]:
+        """Without those whose content is in the key, wherever they are."""
+        given = (self._request.model, self._request.calibration, self._request.evaluation)
+        in_key = tuple(os.path.join(os.path.abspath(path), "") for path in given if path)
+        read = {path: value for path, value in self._watch.files().items() if not f"{path}{os.sep}".startswith(in_key)}
+        return self._read_earlier | read
+
+    def _find(self) -> ExportResult | None:
+        key = keys.digest(self._settings, self._inputs)
+        if not (found := self._valid(key)):
+            self.enter_context(store.locked(key, lambda: self._progress("Waiting for the same export elsewhere")))
+            found = self._valid(key)
+        self.is_hit = found is not None
+        return found
+
+    def _valid(self, key: str) -> ExportResult | None:
+        entry = store.get(key)
+        if entry is None or any(keys.of_file(path) != checksum for path, checksum in entry.read.items()):
+            return None
+        self._read_earlier = entry.read
+        return entry.result

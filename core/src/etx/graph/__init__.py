@@ -1,0 +1,57 @@
+"""The toolkit for writing graph passes. Importing it imports torch, so do that inside the hook that needs it.
+
+A ``Rule`` is a pattern, a check and a rewrite, and ``make_pass`` turns rules into what ``transform_graph`` calls.
+``etx.testing.check_pass`` compares a pass's results before and after.
+"""
+
+from etx.graph.builder import Builder, prefer_float, prefers_float
+from etx.graph.constants import Constants
+from etx.graph.editor import Editor, PassResult, make_pass
+from etx.graph.folding import drop_neutral, fold_constants
+from etx.graph.layers import channel_axis, fold_into_layer, layer_weights
+from etx.graph.module_globs import check_globs, in_modules, module_name, module_paths
+from etx.graph.nodes import (
+    arguments,
+    is_pointwise,
+    is_pure,
+    is_tensor,
+    op_name,
+    permutation,
+    same_shape,
+    same_size,
+    shape,
+)
+from etx.graph.rules import Match, Rule
+from etx.graph.writes import aliased, written
+
+__all__ = [
+    "Builder",
+    "Constants",
+    "Editor",
+    "Match",
+    "PassResult",
+    "Rule",
+    "aliased",
+    "arguments",
+    "channel_axis",
+    "check_globs",
+    "drop_neutral",
+    "fold_constants",
+    "fold_into_layer",
+    "in_modules",
+    "is_pointwise",
+    "is_pure",
+    "is_tensor",
+    "layer_weights",
+    "make_pass",
+    "module_name",
+    "module_paths",
+    "op_name",
+    "permutation",
+    "prefer_float",
+    "prefers_float",
+    "same_shape",
+    "same_size",
+    "shape",
+    "written",
+]

@@ -1,0 +1,76 @@
+"""Add nodes to a graph, each with its value and with the origin of the node that it replaces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from etx import _compat
+from etx.graph.nodes import same_shape, shape
+
+aten = torch.ops.aten
+_PREFERS_FLOAT = "etx_prefers_float"
+
+
+def mark(node: Node, name: str) -> None:
+    """Only the ``custom`` metadata survives another tracing."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), name: True}
+
+
+def is_marked(node: Node, name: str) -> bool:
+    return bool(node.meta.get("custom", {}).get(name))
+
+
+def prefer_float(node: Node) -> None:
+    """Tell quantizers that this node loses much in integers. One whose backend can run it in float should leave it."""
+    mark(node, _PREFERS_FLOAT)
+
+
+def prefers_float(node: Node) -> bool:
+    """Whether ``prefer_float`` has marked the node, or the one that it replaced."""
+    return is_marked(node, _PREFERS_FLOAT)
+
+
+class Builder:
+    """``add = Builder(origin)``, and ``add(aten.relu.default, x)`` inserts a call before ``origin``.
+
+    Each new node belongs to the module of ``origin``, and has its shape and type worked out at once.
+    """
+
+    def __init__(self, origin: Node, *, prefer_float: bool = False) -> None:
+        self._origin = origin
+        self._prefers_float = prefer_float
+
+    def __call__(self, target: Any, /, *args: Any, **kwargs: Any) -> Node:
+        origin = self._origin
+        with origin.graph.inserting_before(origin):
+            node = origin.graph.call_function(target, args, kwargs)
+        node.meta.update({key: origin.meta[key] for key in ("nn_module_stack", "stack_trace") if key in origin.meta})
+        if self._prefers_float or prefers_float(origin):
+            prefer_float(node)
+        values, named = torch.fx.map_arg((args, kwargs), lambda source: source.meta["val"])
+        with _compat.fake_mode(origin.graph):
+            node.meta["val"] = target(*values, **named)
+        return node
+
+    def size(self, node: Node, axis: int) -> int | Node:
+        """A size of ``node`` as an operator's argument: a number, or a new node if it is dynamic."""
+        size = shape(node)[axis]
+        return size if isinstance(size, int) else self(aten.sym_size.int, node, axis % len(shape(node)))
+
+    def reshape(self, node: Node, sizes: Sequence[int | tuple[Node, int]]) -> Node:
+        """Each size is a number, or a node and one of its axes.
+
+        Backends tend to take a reshape only if its sizes are numbers, so a lone dynamic size is written as -1.
+        """
+        known = [size if isinstance(size, int) else shape(size[0])[size[1]] for size in sizes]
+        if same_shape(known, shape(node)):
+            return node
+        varying = [index for index, size in enumerate(known) if not isinstance(size, int) or size == -1]
+        if len(varying) == 1:
+            known[varying[0]] = -1
+            return self(aten.reshape.default, node, known)
+        return self(aten.reshape.default, node, [size if isinstance(size, int) else self.size(*size) for size in sizes])

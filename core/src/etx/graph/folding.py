@@ -1,0 +1,129 @@
+"""Compute at export what does not depend on the inputs, and drop arithmetic that changes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from etx.graph.builder import Builder
+from etx.graph.constants import Constants
+from etx.graph.editor import Editor
+from etx.graph.nodes import is_pure, is_tensor, same_shape, shape
+
+aten = torch.ops.aten
+_MOST_ELEMENTS = 1 << 24
+# A result may be this much larger than the constants that it frees.
+_SPARE_BYTES = 1 << 18
+# The constant with which an operator gives back its other operand, and whether it may stand first.
+_NEUTRAL: dict[Any, tuple[int, bool]] = {
+    aten.add.Tensor: (0, True),
+    aten.sub.Tensor: (0, False),
+    aten.mul.Tensor: (1, True),
+    aten.div.Tensor: (1, False),
+    aten.__and__.Tensor: (True, True),
+    aten.bitwise_and.Tensor: (True, True),
+    aten.logical_and.default: (True, True),
+}
+_BROADCASTING = {*_NEUTRAL, aten.where.self, aten.maximum.default, aten.minimum.default}
+
+
+def fold_constants(editor: Editor) -> None:
+    """A step that stores each result which does not depend on the inputs, unless the program would grow by much."""
+    graph, constants = editor.graph, editor.constants
+    values: dict[Node, Any] = dict(constants)
+    for node in graph.nodes:
+        if node.op == "call_function" and is_pure(node) and all(source in values for source in node.all_input_nodes):
+            if not is_tensor(node) or _is_small(node):
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                # What fails here, such as an index out of range, is left to fail where the model does.
+                with contextlib.suppress(RuntimeError, IndexError), torch.no_grad():
+                    values[node] = node.target(*args, **kwargs)
+    for node in reversed(list(graph.nodes)):
+        if node.op != "call_function" or node not in values or not node.users:
+            continue
+        if all(user in values for user in node.users):
+            continue
+        value = values.pop(node)  # If it is not stored, its sources are considered in turn.
+        if isinstance(value, torch.Tensor) and all(user.op != "output" for user in node.users):
+            is_broadcast = all(user.target in _BROADCASTING or _is_mask_of(user, node) for user in node.users)
+            stored = _narrowed(value) if is_broadcast else value
+            if stored.nbytes <= _freed_bytes(node, constants) + _SPARE_BYTES and editor.may_change(node):
+                new = constants.add(node.name, stored)
+                editor.replace(
+                    node, new if stored is value else Builder(node)(aten.expand.default, new, list(value.shape))
+                )
+
+
+def _is_small(node: Node) -> bool:
+    return all(isinstance(size, int) for size in shape(node)) and math.prod(shape(node)) <= _MOST_ELEMENTS
+
+
+def _is_mask_of(user: Node, node: Node) -> bool:
+    return user.target is aten.scaled_dot_product_attention.default and node not in user.args[:3]
+
+
+def _narrowed(value: torch.Tensor) -> torch.Tensor:
+    """Without the repeats along any axis."""
+    for axis, size in enumerate(value.shape):
+        if size > 1 and torch.equal(value, value.narrow(axis, 0, 1).expand_as(value)):
+            value = value.narrow(axis, 0, 1)
+    return value
+
+
+def _freed_bytes(node: Node, constants: Constants) -> int:
+    if node in constants:
+        return constants[node].nbytes
+    return sum(_freed_bytes(source, constants) for source in node.all_input_nodes if len(source.users) == 1)
+
+
+def drop_neutral(editor: Editor) -> None:
+    """A step that drops ``x + 0``, ``x * 1`` and their like, and an ``expand`` whose reader broadcasts anyway."""
+    for node in list(editor.graph.nodes):
+        if node.target not in _BROADCASTING or node.kwargs:
+            continue
+        if (kept := _beside_neutral(node, editor.constants)) is not None:
+            if same_shape(shape(kept), shape(node)):
+                editor.replace(node, kept)
+                continue
+            add = Builder(node)
+            if (sizes := _sizes(add, node)) is not None:
+                editor.replace(node, add(aten.expand.default, kept, sizes))
+                continue
+        for source in node.all_input_nodes:
+            if source.target is aten.expand.default and shape(narrow := source.all_input_nodes[0]):
+                others = [other for other in node.all_input_nodes if other is not source and is_tensor(other)]
+                if any(same_shape(shape(other), shape(node)) for other in others) and editor.may_change(node):
+                    node.replace_input_with(source, narrow)
+
+
+def _beside_neutral(node: Node, constants: Constants) -> Node | None:
+    neutral, commutes = _NEUTRAL.get(node.target, (None, False))
+    for kept, other in [node.args[:2], node.args[1::-1]][: 1 + commutes] if neutral is not None else ():
+        while isinstance(other, Node) and other.target is aten.expand.default:
+            other = other.args[0]
+        value: Any = constants.get(other) if isinstance(other, Node) else other
+        if isinstance(kept, Node) and is_tensor(kept) and kept.meta["val"].dtype == node.meta["val"].dtype:
+            if neutral is not True or kept.meta["val"].dtype == torch.bool:
+                if value is not None and bool(torch.as_tensor(value, dtype=torch.float64).eq(neutral or 0).all()):
+                    return kept
+    return None
+
+
+def _sizes(add: Builder, node: Node) -> list[Any] | None:
+    """The sizes of ``node``'s result, from its operands."""
+    sizes: list[Any] = []
+    for axis, size in enumerate(shape(node), -len(shape(node))):
+        owners = [
+            source
+            for source in node.all_input_nodes
+            if is_tensor(source) and len(shape(source)) >= -axis and same_shape([shape(source)[axis]], [size])
+        ]
+        if not owners:
+            return None
+        given: Any = owners[0].args[1][axis] if owners[0].target is aten.expand.default else None  # type: ignore[index]
+        sizes.append(given if isinstance(given, Node) else add.size(owners[0], axis))
+    return sizes

@@ -1,0 +1,62 @@
+"""Linears and convolutions with weights of their own, and folding a scale and a shift into them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from etx.graph.constants import Constants
+from etx.graph.nodes import arguments, shape
+
+aten = torch.ops.aten
+_LAYERS = (aten.linear.default, aten.conv1d.default, aten.conv2d.default, aten.conv1d.padding, aten.conv2d.padding)
+
+
+def layer_weights(node: Any, constants: Constants) -> tuple[torch.Tensor, torch.Tensor | None] | None:
+    """The weight and the bias of a linear, or of a convolution of one or two dimensions.
+
+    None for any other node, and unless the weight is a float32 constant with no other reader: a changed copy of a
+    shared one would take more room.
+    """
+    if not isinstance(node, Node) or node.target not in _LAYERS:
+        return None
+    weight, bias = (arguments(node)[name] for name in ("weight", "bias"))
+    if weight not in constants or len(weight.users) > 1:
+        return None
+    if constants[weight].dtype != torch.float32 or constants[weight].dim() < 2:
+        return None
+    if bias is not None and (bias not in constants or shape(bias) != shape(weight)[:1]):
+        return None
+    return constants[weight], constants.get(bias)
+
+
+def channel_axis(layer: Node) -> int:
+    """The axis of the channels in such a layer's result, counted from the end."""
+    return -1 if layer.target is aten.linear.default else 1 - len(shape(arguments(layer)["weight"]))
+
+
+def fold_into_layer(
+    layer: Node, constants: Constants, scale: torch.Tensor | None = None, shift: torch.Tensor | None = None
+) -> bool:
+    """Have ``layer`` give ``result * scale + shift``. Each has one value, or one for each channel.
+
+    False, with no change, if ``layer_weights`` does not take the layer or the new values overflow.
+    """
+    found = layer_weights(layer, constants)
+    if found is None:
+        return False
+    weight, bias = found
+    if scale is not None:
+        weight = weight * scale.reshape(-1, *[1] * (weight.dim() - 1))
+        bias = None if bias is None else bias * scale.reshape(-1)
+    if shift is not None:
+        bias = (torch.zeros(len(weight)) if bias is None else bias) + shift.reshape(-1)
+    if not all(bool(tensor.float().sum().isfinite()) for tensor in (weight, bias) if tensor is not None):
+        return False
+    name = arguments(layer)["weight"].name
+    new = (constants.add(name, weight), None if bias is None else constants.add(f"{name}_bias", bias))
+    layer.args = (layer.args[0], *new, *layer.args[3:])
+    layer.kwargs = {key: value for key, value in layer.kwargs.items() if key not in ("weight", "bias")}
+    return True

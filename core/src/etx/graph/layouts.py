@@ -1,0 +1,92 @@
+"""Protect the few operators, such as ``as_strided``, whose result depends on how a tensor lies in memory.
+
+A rewrite keeps values, but it may change the strides of everything that follows it. So the views that lead to such an
+operator are left alone, and the tensor behind them is copied to its old layout if anything before it has changed.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import GraphModule, Node
+
+from etx import _compat
+from etx.graph import writes
+from etx.graph.builder import Builder
+from etx.graph.nodes import calls, is_tensor, op_name, same_size
+from etx.graph.programs import Snapshot
+
+aten = torch.ops.aten
+_READERS = (
+    *("aten.as_strided", "aten._reshape_alias", "aten.sym_stride", "aten.sym_storage_offset"),
+    *("aten.view.dtype", "aten.view_copy.dtype", "aten.view_as_complex"),
+)
+
+
+class LayoutGuard:
+    """``protected`` has each node that must stay as it is, with the name of the operator that reads its layout."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self.protected: dict[Node, str] = {}
+        self._copies: dict[Node, Node] = {}
+        for node in list(module.graph.nodes):
+            if reader := _reader_in(module, node):
+                self._protect_sources(node, reader)
+
+    def _protect_sources(self, start: Node, reader: str) -> None:
+        waiting = [start]
+        while waiting:
+            node = waiting.pop()
+            for source in node.all_input_nodes:
+                if source.op != "call_function" or source in self.protected or not _holds_tensors(source):
+                    continue
+                is_view = writes.aliased(source) is not None and not writes.written(source)
+                if source.target is aten.clone.default and source.kwargs.get("memory_format"):
+                    self.protected[source] = reader  # It sets its own layout.
+                elif is_view or not _is_contiguous(source):
+                    self.protected[source] = reader
+                    waiting.append(source)
+                else:
+                    if source not in self._copies:
+                        add = Builder(source.next)
+                        self._copies[source] = add(aten.clone.default, source, memory_format=torch.contiguous_format)
+                        self._copies[source].meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
+                        self.protected[self._copies[source]] = reader
+                    node.replace_input_with(source, self._copies[source])
+
+    def drop_needless_copies(self, before: Snapshot) -> None:
+        if not self._copies:
+            return
+        affected: set[Node] = set()
+        for node in next(iter(self._copies)).graph.nodes:
+            if before.has_changed(node) or not affected.isdisjoint(node.all_input_nodes):
+                affected.add(node)
+        for copy in self._copies.values():
+            if copy.users and copy not in affected:
+                copy.replace_all_uses_with(copy.all_input_nodes[0])
+                copy.graph.erase_node(copy)
+
+
+def _reader_in(module: GraphModule, node: Node) -> str | None:
+    """A branch or a loop body that holds a reader may apply it to any of its operands."""
+    bodies = [getattr(module, str(source.target), None) for source in node.all_input_nodes if source.op == "get_attr"]
+    for call in (node, *(inner for body in bodies if isinstance(body, GraphModule) for inner in calls(body))):
+        # The Edge dialect has no views, so there every tensor is contiguous.
+        if _compat.is_aten_dialect(call.target) and (name := op_name(call)).startswith(_READERS):
+            return name.split(".")[1]
+    return None
+
+
+def _holds_tensors(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+
+
+def _is_contiguous(node: Node) -> bool:
+    """For every input. ``Tensor.is_contiguous`` would add a guard on dynamic sizes."""
+    if not is_tensor(node):
+        return False
+    value, expected = node.meta["val"], 1
+    for size, stride in zip(reversed(value.shape), reversed(value.stride()), strict=True):
+        if not same_size(size, 1) and not same_size(stride, expected):
+            return False
+        expected = expected * size
+    return True

@@ -1,0 +1,131 @@
+"""Copy, repair, watch and run a whole exported program. This is for the core, and not part of the toolkit."""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
+from torch.fx import GraphModule, Node
+
+from etx import _compat
+
+
+def user_inputs(program: ExportedProgram) -> list[Node]:
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def user_outputs(program: ExportedProgram) -> list[Any]:
+    pairs = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)  # type: ignore[arg-type]
+    return [node for node, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def example_count(value: torch.Tensor) -> int:
+    """Its elements, at the sizes that were traced."""
+    return math.prod(size if isinstance(size, int) else _compat.size_hint(size) or 1 for size in value.shape)
+
+
+def rebuilt(program: ExportedProgram, module: GraphModule, **changes: Any) -> ExportedProgram:
+    """A program like ``program`` around ``module``. Weights are shared unless ``changes`` replace them."""
+    fields = {
+        "graph_signature": copy.deepcopy(program.graph_signature),
+        "state_dict": dict(program.state_dict),
+        "range_constraints": dict(program.range_constraints),
+        "module_call_graph": program.module_call_graph,
+        "example_inputs": program.example_inputs,
+        "constants": dict(program.constants),
+        "verifiers": program.verifiers,
+    }
+    return ExportedProgram(root=module, graph=module.graph, **(fields | changes))
+
+
+def copied(program: ExportedProgram, weights: bool = False) -> ExportedProgram:
+    """A copy of the graph, and on request of the weights."""
+    changes = copy.deepcopy({"state_dict": program.state_dict, "constants": program.constants}) if weights else {}
+    module = copy.deepcopy(program.graph_module)
+    # A copied node may not have the name of a Python builtin, such as input, but the signature refers to it so.
+    for old, new in zip(program.graph.nodes, module.graph.nodes, strict=True):
+        new.name = old.name
+    module.recompile()
+    return rebuilt(program, module, **changes)
+
+
+class Snapshot:
+    """Tells later which nodes have been added or edited. fx gives a node new tuples of arguments on each edit."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        self._nodes = {node: (node.target, node.args, node.kwargs) for node in _nodes(program)}
+        self._weights = {name: (value, _compat.write_count(value)) for name, value in _weights(program).items()}
+
+    def has_changed(self, node: Node) -> bool:
+        before = self._nodes.get(node)
+        return before is None or not all(map(operator.is_, before, (node.target, node.args, node.kwargs)))
+
+    def differs_from(self, program: ExportedProgram) -> bool:
+        nodes, weights = _nodes(program), _weights(program)
+        if nodes != list(self._nodes) or any(map(self.has_changed, nodes)) or weights.keys() != self._weights.keys():
+            return True
+        return any(
+            weights[name] is not value or _compat.write_count(value) != count
+            for name, (value, count) in self._weights.items()
+        )
+
+
+def _nodes(program: ExportedProgram) -> list[Node]:
+    parts = (part for part in program.graph_module.modules() if isinstance(part, GraphModule))
+    return [node for part in parts for node in part.graph.nodes]
+
+
+def _weights(program: ExportedProgram) -> dict[str, Any]:
+    return {**program.state_dict, **program.constants}
+
+
+def dynamic_sizes(program: ExportedProgram) -> int:
+    """How many sizes of the inputs are still free."""
+    values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    sizes = [size for value in values if isinstance(value, torch.Tensor) for size in value.shape]
+    return sum(isinstance(size, torch.SymInt) and not _compat.size_expression(size).is_number for size in sizes)
+
+
+def repair(program: ExportedProgram) -> None:
+    """Do the bookkeeping that a pass may leave out: values and origins of new nodes, and output names."""
+    with _compat.fake_mode(program.graph):
+        for node in program.graph.nodes:
+            if node.op == "call_function" and "val" not in node.meta and node.users:
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: _value(program, source))
+                node.meta["val"] = node.target(*args, **kwargs)
+    for node in reversed(program.graph.nodes):
+        if node.op == "call_function" and "nn_module_stack" not in node.meta:
+            for neighbour in (*node.users, *node.all_input_nodes):
+                if "nn_module_stack" in neighbour.meta:
+                    node.meta["nn_module_stack"] = neighbour.meta["nn_module_stack"]
+                    break
+    results: Any = program.graph.output_node().args[0]
+    for result, spec in zip(results, program.graph_signature.output_specs, strict=True):
+        if isinstance(result, Node) and isinstance(spec.arg, TensorArgument):
+            spec.arg = TensorArgument(result.name)
+    program.graph_module.recompile()
+
+
+def _value(program: ExportedProgram, node: Node) -> Any:
+    return getattr(program.graph_module, str(node.target)) if node.op == "get_attr" else node.meta["val"]
+
+
+def eager(program: ExportedProgram) -> Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]:
+    """The program as a function in PyTorch, with state of its own."""
+    module = _compat.unlift(program)
+    for owner in module.modules():
+        for name, buffer in list(owner.named_buffers(recurse=False)):
+            setattr(owner, name, buffer.clone())
+
+    def run(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        with torch.no_grad():
+            return [output.clone() for output in module(*(tensor.clone() for tensor in inputs))]
+
+    return run

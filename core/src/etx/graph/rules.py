@@ -1,0 +1,137 @@
+"""A rewrite as a rule: a pattern, a check that says why it declines, and the nodes to put in its place."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.passes.utils.matcher_utils import SubgraphMatcher
+
+from etx import _compat
+from etx.errors import ExportError
+from etx.graph.builder import Builder
+from etx.graph.constants import Constants
+from etx.graph.editor import Editor
+from etx.graph.nodes import arguments, is_tensor, same_shape, shape, target_name
+
+
+@dataclass(frozen=True)
+class Match:
+    """One place where a pattern was found. ``node`` gives its result, and ``match["name"]`` is an argument.
+
+    The names are those in the operator's schema, or of the pattern function's parameters.
+    """
+
+    node: Node
+    arguments: Mapping[str, Any]
+    editor: Editor
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.arguments:
+            raise KeyError(f"The pattern has no argument {name}; it has {', '.join(self.arguments)}")
+        return self.arguments[name]
+
+    @property
+    def add(self) -> Builder:
+        """Inserts new nodes before ``node``."""
+        return Builder(self.node)
+
+    @property
+    def constants(self) -> Constants:
+        return self.editor.constants
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A step for ``make_pass``.
+
+    ``pattern`` is an operator such as ``aten.gelu.default``, a function that calls such operators on its parameters,
+    or a list of these. ``where(match)`` narrows it: a place for which it is false is no match. ``check(match)`` returns
+    the reason to leave a match alone, which goes into the manifest, or None. ``rewrite(match)`` returns the node that
+    takes the place of ``match.node``, or None if it has edited the graph itself.
+    """
+
+    pattern: Any
+    rewrite: Callable[[Match], Node | None]
+    _: KW_ONLY
+    where: Callable[[Match], object] | None = None
+    check: Callable[[Match], str | None] | None = None
+
+    def __call__(self, editor: Editor) -> None:
+        patterns = self.pattern if isinstance(self.pattern, list | tuple) else [self.pattern]
+        for match in _matches(patterns, editor):
+            if self.where and not self.where(match):
+                continue
+            if reason := self.check and self.check(match):
+                editor.decline(match.node, reason)
+            elif editor.may_change(match.node) and (new := self.rewrite(match)) not in (None, match.node):
+                _check_replacement(match.node, new)
+                editor.replace(match.node, new)
+
+
+def _matches(patterns: Sequence[Any], editor: Editor) -> Iterator[Match]:
+    """Each is made just before it is used, so that it refers to no node that an earlier rewrite has replaced."""
+    graph = editor.graph
+    # By name, a pattern fits the Edge dialect too.
+    present = {target_name(target): target for target in {n.target for n in graph.nodes if n.op == "call_function"}}
+    operators = {present.get(target_name(item)) for item in patterns if _compat.schema_of(item)}
+    for node in [node for node in graph.nodes if node.target in operators]:
+        if node.users:
+            yield Match(node, arguments(node), editor)
+    for function in (item for item in patterns if not _compat.schema_of(item)):
+        pattern = Graph()
+        pattern.output(pattern.graph_copy(_traced(function), {}))
+        for node in (node for node in pattern.nodes if node.op == "call_function"):
+            node.target = present.get(target_name(node.target), node.target)
+        names = [node.target for node in pattern.find_nodes(op="placeholder")]
+        # The last first: its inputs are then still in the graph, and a match that overlaps it has lost its readers.
+        for found in reversed(SubgraphMatcher(pattern, remove_overlapping_matches=False).match(graph)):
+            if found.returning_nodes[0].users:
+                yield Match(found.returning_nodes[0], dict(zip(names, found.placeholder_nodes, strict=True)), editor)
+
+
+@functools.cache
+def _traced(function: Any) -> Graph:
+    remedy = "Write it with operators such as torch.ops.aten.mul.Tensor, use each parameter, and return one result."
+    if not inspect.isfunction(function):
+        raise ExportError(f"The pattern {function} is no operator with its overload.", remedy, code="bad-pattern")
+    graph = torch.fx.symbolic_trace(function).graph
+    *nodes, output = graph.nodes
+    for node in nodes:
+        if node.op != "placeholder" and not _compat.schema(node) and node.target is not operator.getitem:
+            raise ExportError(
+                f"A pattern has {target_name(node.target)}, which no exported graph has.", remedy, code="bad-pattern"
+            )
+        if not node.users:
+            raise ExportError(f"A pattern does not use {node.name}.", remedy, code="bad-pattern")
+    if getattr(output.args[0], "op", None) != "call_function":
+        raise ExportError("A pattern does not return the result of one operator.", remedy, code="bad-pattern")
+    return graph
+
+
+def _check_replacement(old: Node, new: Any) -> None:
+    """The readers keep the shapes and types that they were traced with, so another would go unnoticed."""
+
+    def described(node: Any) -> str:
+        return f"{node.meta['val'].dtype} {list(shape(node))}" if is_tensor(node) else f"a {type(node).__name__}"
+
+    if isinstance(new, Node) and not (is_tensor(old) and is_tensor(new)):
+        return
+    if not is_tensor(new) or old.meta["val"].dtype != new.meta["val"].dtype or _differ(shape(old), shape(new)):
+        raise ExportError(
+            f"A rule put {described(new)} in the place of {old.name}, which is {described(old)}.",
+            "Return a node of the same shape and type, or decline that case in the rule's check.",
+            code="bad-rewrite",
+        )
+
+
+def _differ(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Two expressions for one dynamic size cannot always be proved equal, so those are compared at the example."""
+    sizes = [[size if isinstance(size, int) else _compat.size_hint(size) for size in item] for item in (first, second)]
+    return not same_shape(first, second) and sizes[0] != sizes[1]

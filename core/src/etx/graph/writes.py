@@ -1,0 +1,105 @@
+"""In-place operators and views: what a node writes to or shares memory with, and making writes safe to transform."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+
+from etx import _compat
+from etx.graph import programs
+from etx.graph.builder import Builder
+from etx.graph.nodes import arguments
+
+
+def written(node: Node) -> list[Node]:
+    """The arguments that ``node`` writes to."""
+    schema = _compat.schema(node)
+    if schema is None or not schema.is_mutable:
+        return []
+    found: list[Node] = []
+    for declared, value in zip(schema.arguments, arguments(node).values(), strict=True):
+        if declared.alias_info is not None and declared.alias_info.is_write:
+            torch.fx.map_arg(value, found.append)
+    return found
+
+
+def aliased(node: Node) -> Node | None:
+    """The argument whose memory the result of ``node`` may share, as that of a view or an in-place operator does."""
+    if node.target is operator.getitem:
+        source = node.all_input_nodes[0]
+        return source if aliased(source) else None
+    schema = _compat.schema(node)
+    shares = schema and (any(result.alias_info for result in schema.returns) or schema.name == "aten::dropout")
+    return node.all_input_nodes[0] if shares and node.all_input_nodes else None
+
+
+def _base(node: Node) -> Node:
+    while source := aliased(node):
+        node = source
+    return node
+
+
+def written_placeholders(graph: Graph) -> list[Node]:
+    bases = (_base(target) for node in graph.nodes for target in written(node))
+    return [base for base in dict.fromkeys(bases) if base.op == "placeholder"]
+
+
+def protect_inputs(program: ExportedProgram) -> list[Node]:
+    """Have the graph write to copies of its inputs. ExecuTorch would return each written input as an output."""
+    inputs = programs.user_inputs(program)
+    changed = [node for node in written_placeholders(program.graph) if node in inputs]
+    for node in changed:
+        with program.graph.inserting_after(program.graph.find_nodes(op="placeholder")[-1]):
+            clone = program.graph.call_function(torch.ops.aten.clone.default, (node,))
+        node.replace_all_uses_with(clone, lambda user, clone=clone: user is not clone)  # type: ignore[misc]
+    if changed:
+        programs.repair(program)
+    return changed
+
+
+def without_aliased_writes(program: ExportedProgram) -> ExportedProgram:
+    """Remove in-place writes if any is seen through another name.
+
+    A pass or a quantizer that puts a node between a view and the write to it would lose the write. A plain
+    ``relu_`` or ``+=`` on a fresh tensor is harmless, and not worth tracing again.
+    """
+
+    def is_private(target: Node, writer: Node) -> bool:
+        if target.op == "placeholder" or any(user is not writer and aliased(user) is target for user in target.users):
+            return False
+        source = aliased(target)
+        return source is None or (source in written(target) and is_private(source, target))
+
+    if all(is_private(target, node) for node in program.graph.nodes for target in written(node)):
+        return program
+    return program.run_decompositions({})
+
+
+def without_writes(program: ExportedProgram) -> ExportedProgram:
+    """Remove the writes that ``without_aliased_writes`` leaves, by tracing again only where that is needed."""
+    is_done = all(_to_functional(node) for node in list(program.graph.nodes) if written(node))
+    return program if is_done else program.run_decompositions({})
+
+
+def _to_functional(node: Node) -> bool:
+    name, _, overload = node.target.__name__.partition(".")  # type: ignore[union-attr]
+    target: Any = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload, None)
+    destination = written(node)[0]
+    if (
+        target is None
+        or destination.op == "placeholder"  # State: after quantization, a copy writes it back.
+        or _compat.schema_of(target).is_mutable
+        or torch.Tag.nondeterministic_seeded in target.tags
+        or any(user > node for user in destination.users)
+    ):
+        return False
+    trial = Builder(node)(target, *node.args, **node.kwargs)
+    keeps_type = trial.meta["val"].dtype == node.meta["val"].dtype
+    node.graph.erase_node(trial)
+    if keeps_type:
+        node.target = target
+    return keeps_type

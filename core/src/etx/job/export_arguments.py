@@ -1,0 +1,88 @@
+"""The arguments of ``etx export``, which ``etx.Draft`` takes too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from etx.errors import UsageError
+from etx.job import flags
+from etx.job.request import Request
+
+_PATH = click.Path(path_type=Path)
+_OPTIONS = [
+    click.argument("model"),
+    click.option("-r", "--recipe", required=True, metavar="RECIPE", help="A name from `etx recipes`."),
+    click.option(
+        "-o", "--output", "path", required=True, type=_PATH, metavar="OUT.pte", help="Where to write the program."
+    ),
+    click.option("-O", "--option", "options", multiple=True, metavar="KEY=VALUE", help="An option of the recipe."),
+    click.option(
+        "-M", "--model-option", "model_options", multiple=True, metavar="KEY=VALUE", help="An option of the scheme."
+    ),
+    click.option(
+        "--input", "inputs", multiple=True, metavar="[NAME=]1x3x224x224[:int64]", help="The shape of an input."
+    ),
+    click.option("--calibrate", "calibration", type=_PATH, help="Samples for static quantization."),
+    click.option("--eval", "evaluation", type=_PATH, help="Samples for verification."),
+    click.option("--max-samples", type=int, metavar="N", help="The most samples to read; for a hub model, 200."),
+    click.option("--dynamic", multiple=True, metavar="NAME:AXIS=MIN..MAX", help="An axis whose size varies."),
+    click.option("--pass", "passes", multiple=True, metavar="PASS", help="Also run this pass."),
+    click.option(
+        "--skip-pass", "skip_passes", multiple=True, metavar="PASS", help="Leave out this pass of the recipe."
+    ),
+    click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these modules unquantized."),
+    click.option("--keep-on-cpu", multiple=True, metavar="GLOB", help="Leave these modules undelegated."),
+    click.option("--train", metavar="FILE.py:FUNCTION", help="The function that trains the model, with -O qat=true."),
+    click.option("--min-sqnr", type=float, metavar="DB", help="Fail under this signal-to-noise ratio."),
+    click.option("--min-agreement", type=float, metavar="SHARE", help="Fail under this top-1 agreement, from 0 to 1."),
+    click.option("--no-verify", is_flag=True, help="Do not run the program."),
+    click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
+    click.option("--debug", is_flag=True, help="Show tracebacks and logs; keep each stage's graph in OUT.pte.debug/."),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON value."),
+]
+
+
+def options(command: Any) -> Any:
+    """A decorator that gives a command these arguments."""
+    for add in reversed(_OPTIONS):
+        command = add(command)
+    return command
+
+
+def parse(arguments: Sequence[str]) -> tuple[Request, bool]:
+    """The request in a command line that has no ``-o``, and whether it may use the cache."""
+    try:
+        fields = (
+            click.command()(options(lambda: None))
+            .make_context("etx export", ["-o", "unused", *map(str, arguments)])
+            .params
+        )
+    except click.ClickException as error:
+        raise UsageError(error.format_message(), "`etx export --help` lists the flags.") from None
+    request = to_request(**{key: value for key, value in fields.items() if key not in ("path", "no_cache", "as_json")})
+    return request, not fields["no_cache"]
+
+
+def to_request(
+    options: Sequence[str],
+    model_options: Sequence[str],
+    inputs: Sequence[str],
+    dynamic: Sequence[str],
+    no_verify: bool,
+    **fields: Any,
+) -> Request:
+    for samples in (fields["calibration"], fields["evaluation"]):
+        if samples is not None and not samples.exists():
+            raise UsageError(f"The samples {samples} do not exist.", "Check the path.")
+    return Request(
+        options=flags.options(options),
+        model_options=flags.options(model_options, "-M"),
+        input_shapes=flags.input_shapes(inputs),
+        dynamic_axes=flags.dynamic_axes(dynamic),
+        verify=not no_verify,
+        **fields,
+    )

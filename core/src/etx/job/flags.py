@@ -1,0 +1,60 @@
+"""Parse the values of ``-O``, ``--input`` and ``--dynamic``."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from etx.errors import UsageError, suggest
+from etx.job.request import DynamicAxis, InputShape
+from etx.spec.options import Text
+
+_DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+
+
+def options(texts: Sequence[str], flag: str = "-O") -> dict[str, Text]:
+    parsed = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        key = key.strip().replace("-", "_")
+        if not equals or not key:
+            raise UsageError(f"{flag} {text} is not key=value.", f"Write, for example, {flag} {key or 'key'}=true.")
+        if key in parsed:
+            raise UsageError(
+                f"The option {key} is given twice.", "Give it once; separate the items of a list by commas."
+            )
+        parsed[key] = Text(value.strip())
+    return parsed
+
+
+def input_shapes(texts: Sequence[str]) -> list[InputShape]:
+    shapes: list[InputShape] = []
+    for text in texts:
+        found = re.fullmatch(r"(?:([\w.]+)=)?([0-9]+(?:[xX×,][0-9]+)*)(?::(\w+))?", text.replace(" ", ""))
+        sizes = tuple(map(int, re.split("[xX×,]", found[2]))) if found else ()
+        if not found or 0 in sizes:
+            raise UsageError(f"--input {text} is not a shape.", "Write [NAME=]1x3x224x224[:int64], with sizes from 1.")
+        if found[3] and found[3] not in _DTYPES:
+            raise UsageError(f"--input {text}: there is no type {found[3]}.", suggest(found[3], _DTYPES))
+        if found[1] and any(shape.name == found[1] for shape in shapes):
+            raise UsageError(f"--input {found[1]} is given twice.", "Give it once.")
+        shapes.append(InputShape(found[1], sizes, found[3]))
+    return shapes
+
+
+def dynamic_axes(texts: Sequence[str]) -> list[DynamicAxis]:
+    axes = []
+    for text in texts:
+        found = re.fullmatch(r"([\w.]+):(-?[0-9]+)=([0-9]+)\.\.([0-9]*)", text.replace(" ", ""))
+        if not found:
+            raise UsageError(f"--dynamic {text} is not NAME:AXIS=MIN..MAX.", "Write, for example, --dynamic x:0=1..8.")
+        if not found[4]:
+            raise UsageError(
+                f"--dynamic {text} has no upper bound, and ExecuTorch plans memory for the largest size.",
+                f"Give the bound, as in --dynamic {text}128.",
+            )
+        axis = DynamicAxis(found[1], int(found[2]), int(found[3]), int(found[4]))
+        if not 1 <= axis.min < axis.max:
+            raise UsageError(f"--dynamic {text} is not a range.", "MIN must be at least 1, and MAX larger than MIN.")
+        axes.append(axis)
+    return axes

@@ -1,0 +1,103 @@
+"""One method of the program, on its way through the pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from etx.data.samples import Sample
+from etx.errors import boundary
+from etx.graph import programs
+from etx.job.recorder import Recorder
+from etx.job.request import DynamicAxis, InputShape
+from etx.program.signature import Signature
+from etx.spec.records import Model
+
+Function = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A method as the user gave it, with the user's choices already laid over the model's own."""
+
+    name: str
+    model: Model
+    dynamic_shapes: Any = None
+    input_shapes: Sequence[InputShape] = ()
+    dynamic_axes: Sequence[DynamicAxis] = ()
+
+
+@dataclass(frozen=True)
+class StageGraph:
+    """The graph as a step left it. ``pass_name`` is set if the step is a named pass."""
+
+    step: str
+    program: ExportedProgram
+    pass_name: str | None = None
+
+
+@dataclass(frozen=True)
+class PassReport:
+    """What one run of a named pass did, as ``PassResult`` has it."""
+
+    name: str
+    status: str
+    declined: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What ranges were measured on. Samples for verification are kept, because an iterator cannot be read again."""
+
+    source: str
+    count: int = 0
+    first_samples: Sequence[Sample] = ()
+    held_out: Sequence[Sample] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """From capture on, ``program`` takes and returns flat tuples of tensors; ``signature`` has the rest.
+
+    A step returns a new method, and may have edited the old one's program.
+    """
+
+    name: str
+    model: Model
+    signature: Signature
+    program: ExportedProgram
+    example: list[torch.Tensor]
+    # Builds the float model that the program must match, in its initial state.
+    reference: Callable[[], Function]
+    # Buffers that the method writes to.
+    state: frozenset[str] = frozenset()
+    # Sizes of dynamic axes, by axis name, that break a shape guard from tracing.
+    suspect_sizes: Sequence[dict[str, int]] = ()
+    # The graph after each step that changed it, so that a wrong result can be traced to the step that caused it.
+    stages: tuple[StageGraph, ...] = ()
+    pass_reports: tuple[PassReport, ...] = ()
+    calibration: Calibration | None = None
+    # The quantized graph, which PyTorch can run: it has the quantization loss and no lowering fault.
+    simulation: ExportedProgram | None = None
+    # Whether the quantizer was shown a layer that it is expected to take. Later passes may add ones that it is not.
+    has_layers: bool = False
+
+    def record_stage(
+        self,
+        step: str,
+        program: ExportedProgram,
+        recorder: Recorder,
+        pass_name: str | None = None,
+        changed: bool = True,
+    ) -> Method:
+        """This method with the graph that ``step`` gave."""
+        recorder.dump(f"{self.name}-{step}", step, program)
+        stages = self.stages
+        if changed and recorder.keeps_stages:
+            with boundary(f"The graph is invalid after {step}", code="invalid-graph"):
+                stages += (StageGraph(step, programs.copied(program), pass_name),)
+        return replace(self, program=program, stages=stages)

@@ -1,0 +1,123 @@
+"""Check a request, and resolve its recipe and passes, before any slow work."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from etx.errors import UsageError
+from etx.job.request import Floors, Request
+from etx.registry import bridge, catalog, versions
+from etx.registry.catalog import PassEntry, RecipeEntry
+from etx.registry.ordering import select_passes
+from etx.spec.context import Context, PassNames
+from etx.spec.options import parse_options
+from etx.spec.recipe import ExportRecipe, LoweringRecipe, Mode
+from etx.spec.records import Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Everything that is decided about an export. ``owner`` is None for a recipe that the user built."""
+
+    request: Request
+    recipe: ExportRecipe
+    owner: RecipeEntry | None
+    passes: Sequence[PassEntry]
+    context: Context
+    # Whether this export was the first in its process to import torch.
+    is_first: bool
+
+    @property
+    def debug(self) -> bool:
+        return self.request.debug or self.recipe.mode == Mode.DEBUG
+
+    @property
+    def floors(self) -> Floors:
+        return Floors(self.request.min_sqnr, self.request.min_agreement, self.recipe.min_sqnr)
+
+    @property
+    def will_train(self) -> bool:
+        return bool(self.recipe.quantization_recipe and self.recipe.quantization_recipe.is_qat)
+
+    def passes_of(self, stage: Stage) -> list[Any]:
+        """First the recipe's own pass objects, and then the named passes."""
+        own = {
+            "aten": self.recipe.pre_edge_transform_passes,
+            "quantized": self.recipe._after_quantization,
+            "edge": (self.recipe.lowering_recipe or LoweringRecipe()).edge_transform_passes,
+        }
+        return [*(own.get(stage) or ()), *(entry for entry in self.passes if entry.spec.stage == stage)]
+
+
+def make_plan(request: Request, has_training: bool = True) -> Plan:
+    """A tester is given its training function later, so for it ``has_training`` is False."""
+    _check_budgets(request)
+    is_first = "torch" not in sys.modules
+    request = replace(request, keep_float=_names(request.keep_float), keep_on_cpu=_names(request.keep_on_cpu))
+    added, skipped = _names(request.passes), _names(request.skip_passes)
+    recipe = bridge.converted(request.recipe)
+    if isinstance(recipe, str):
+        entry = catalog.find_recipe(recipe)
+        select_passes(entry.spec.passes, added, skipped)  # Refuse a bad name before the recipe imports torch.
+        recipe = entry.create(request.options)
+    elif not isinstance(recipe, ExportRecipe):
+        raise UsageError(
+            "No recipe was given." if recipe is None else f"The recipe is a {type(recipe).__name__}.",
+            "Pass recipe= a name from etx.list_recipes(), or an etx.ExportRecipe.",
+        )
+    elif request.options:
+        raise UsageError("Options apply only to a recipe that is given by name.", "Pass them to etx.get_recipe.")
+    else:
+        catalog.require("ExecuTorch", versions.checks())
+    if has_training:
+        _check_training(request, recipe)
+
+    owner, context = None, Context(recipe=recipe.name or "custom")
+    if recipe._origin:
+        context.recipe, context.options = recipe._origin
+        owner = catalog.find_recipe(context.recipe)
+    passes = select_passes(owner.spec.passes if owner else (), added, skipped)
+    context.keep_float, context.keep_on_cpu = tuple(request.keep_float), tuple(request.keep_on_cpu)
+    context.passes = PassNames((entry.name for entry in passes), catalog.current_pass_name)
+    return Plan(request=request, recipe=recipe, owner=owner, passes=passes, context=context, is_first=is_first)
+
+
+def check(request: Request) -> None:
+    """Refuse what is wrong on any machine, for a recipe that is given by name. It imports no torch."""
+    _check_budgets(request)
+    entry = catalog.find_recipe(request.recipe)
+    select_passes(entry.spec.passes, request.passes, request.skip_passes)
+    parse_options(entry.name, entry.spec.options, request.options)
+
+
+def _names(names: Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+def _check_budgets(request: Request) -> None:
+    if request.max_samples is not None and (not isinstance(request.max_samples, int) or request.max_samples < 1):
+        raise UsageError(f"The most samples to use is {request.max_samples}.", "Give a whole number from 1.")
+    if request.min_sqnr is not None and not math.isfinite(request.min_sqnr):
+        raise UsageError(f"The lowest SQNR is {request.min_sqnr}.", "Give a number of decibels, such as 25.")
+    if request.min_agreement is not None and not 0 <= request.min_agreement <= 1:
+        raise UsageError(f"The lowest agreement is {request.min_agreement}.", "Give a share from 0 to 1, such as 0.98.")
+    if not request.verify and (request.min_sqnr is not None or request.min_agreement is not None):
+        raise UsageError("An accuracy floor cannot be checked with verification off.", "Drop one of the two.")
+
+
+def _check_training(request: Request, recipe: ExportRecipe) -> None:
+    is_qat = bool(recipe.quantization_recipe and recipe.quantization_recipe.is_qat)
+    if is_qat and request.train is None:
+        raise UsageError(
+            "Quantization-aware training needs a function that trains the model.",
+            "Pass train=function, or --train file.py:function. It is called with the model to train.",
+        )
+    if request.train is not None and not is_qat:
+        raise UsageError(
+            "A training function was given, but the recipe does not train.",
+            "Turn on the recipe's qat option, or drop the function.",
+        )

@@ -1,0 +1,63 @@
+"""What the user asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class InputShape:
+    """An ``--input`` flag. With no dtype, it keeps that of the model's own example, else it is float32."""
+
+    name: str | None
+    shape: tuple[int, ...]
+    dtype: str | None
+
+
+@dataclass(frozen=True)
+class DynamicAxis:
+    """A ``--dynamic`` flag."""
+
+    name: str
+    axis: int
+    min: int
+    max: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The arguments of ``etx.export``, and those that only the command line has."""
+
+    model: Any
+    example_inputs: Any = None
+    recipe: Any = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    calibration: Any = None
+    evaluation: Any = None
+    max_samples: int | None = None
+    model_options: Mapping[str, Any] = field(default_factory=dict)
+    dynamic_shapes: Any = None
+    passes: Sequence[str] = ()
+    skip_passes: Sequence[str] = ()
+    keep_float: Sequence[str] = ()
+    keep_on_cpu: Sequence[str] = ()
+    train: Callable[[Any], object] | str | None = None
+    verify: bool = True
+    min_sqnr: float | None = None
+    min_agreement: float | None = None
+    input_shapes: Sequence[InputShape] = ()
+    dynamic_axes: Sequence[DynamicAxis] = ()
+    debug: bool = False
+    # Verify only on the samples that a search is not shown.
+    hold_out: bool = False
+
+
+@dataclass(frozen=True)
+class Floors:
+    """The least accuracy that passes: as the user set it, and the recipe's SQNR for when the user did not."""
+
+    min_sqnr: float | None = None
+    min_agreement: float | None = None
+    recipe_sqnr: float | None = None

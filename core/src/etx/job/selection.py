@@ -1,0 +1,114 @@
+"""Which samples an export calibrates, searches and verifies on."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from etx.data import samples
+from etx.data.samples import Sample
+from etx.errors import UsageError
+from etx.job.method import Calibration, Method
+from etx.job.request import Request
+from etx.spec.context import Context
+
+# Raw data, such as a folder of photographs, is often far larger than an export needs.
+DEFAULT_MAX_SAMPLES = 200
+# With no evaluation samples, this many calibration samples are verified on.
+VERIFIED_SAMPLES = 32
+_HOLD_OUT_EVERY = 5
+# A search is better run on evaluation samples, because those that set the ranges are never clipped by them.
+_FEWEST_TO_HALVE = 16
+
+
+class Selection:
+    def __init__(self, request: Request, context: Context) -> None:
+        self._most, self._verifies, self._hides_from_search = request.max_samples, request.verify, request.hold_out
+        self._context = context
+
+    def stream(self, role: str, method: Method) -> Iterator[Sample]:
+        """The model's ``calibration`` or ``evaluation`` samples, up to the limit."""
+        source: Any = getattr(method.model, role)
+        is_raw = isinstance(source, str | os.PathLike) and method.model.builtin_samples is not None
+        limit = self._most or (DEFAULT_MAX_SAMPLES if is_raw else None)
+        found = samples.stream(role, source, method.signature, method.model, self._context)
+        yield from itertools.islice(found, limit)
+        if limit and next(found, None) is not None:
+            self._context.note(f"Only {limit} of the {role} samples were used. --max-samples raises the limit.")
+
+    def builtin(self, method: Method) -> Iterator[Sample]:
+        assert method.model.builtin_samples is not None
+        source = method.model.builtin_samples(samples.described(method.signature))
+        return samples.stream("built-in", source, method.signature, method.model, self._context)
+
+    def for_calibration(self, method: Method, held_out: list[Sample]) -> tuple[str, Iterable[Sample]]:
+        """Their name in the manifest, and the samples. Those that are held out go to ``held_out`` as they are read."""
+        model = method.model
+        if model.calibration is not None:
+            data = self.stream("calibration", method)
+            holds_out = model.builtin_samples is not None and model.evaluation is None and self._verifies
+            return "samples", _holding_out(data, held_out) if holds_out else data
+        self._context.warn(
+            "There is no calibration data, so activation ranges come from "
+            f"{'a few built-in samples' if model.builtin_samples else 'the example alone'} and real inputs may be "
+            "clipped. Give real samples with --calibrate or calibration=.",
+            code="no-calibration-data",
+        )
+        if model.builtin_samples:
+            return "built-in", self.builtin(method)
+        return "example", [Sample("the example", method.example)]
+
+    def for_verification(self, method: Method) -> tuple[str, Iterable[Sample]]:
+        """Their name in the manifest, and the samples."""
+        return ("held-out", self._split(method)[1]) if self._hides_from_search else self._best(method)
+
+    def for_search(self, method: Method) -> list[Sample]:
+        found = self._split(method)[0] if self._hides_from_search else self._best(method)[1]
+        return list(itertools.islice(found, VERIFIED_SAMPLES))
+
+    def _split(self, method: Method) -> tuple[Iterable[Sample], Iterable[Sample]]:
+        """For a search, and for its proof. The split is the same under every recipe."""
+        model, held = method.model, list[Sample]()
+        if model.calibration is not None and model.evaluation is None:
+            rest = _holding_out(self.stream("calibration", method), held)
+            seen = [sample for number, sample in enumerate(rest) if number < VERIFIED_SAMPLES]
+        else:
+            found = list(self._best(method)[1])
+            if model.calibration is not None and len(found) < _FEWEST_TO_HALVE:
+                return self.stream("calibration", method), found
+            seen, held = found[::2], found[1::2]
+        if not held:
+            raise UsageError(
+                "There is only one sample, so none can be held out to prove the result on.",
+                "Give real samples with --eval or --calibrate.",
+            )
+        return seen, held
+
+    def _best(self, method: Method) -> tuple[str, Iterable[Sample]]:
+        model, calibration = method.model, method.calibration or Calibration("")
+        if model.evaluation is not None:
+            return "evaluation", self.stream("evaluation", method)
+        if calibration.held_out:
+            return "held-out", calibration.held_out
+        if calibration.first_samples:
+            return "calibration", calibration.first_samples
+        if model.calibration is not None:
+            return "calibration", itertools.islice(self.stream("calibration", method), VERIFIED_SAMPLES)
+        if model.builtin_samples is not None:
+            self._context.note("No samples were given, so a few built-in ones were used. Give your own with --eval.")
+            return "built-in", self.builtin(method)
+        return "example", [Sample("the example", method.example)]
+
+
+def _holding_out(data: Iterable[Sample], held: list[Sample]) -> Iterator[Sample]:
+    """``data`` without every fifth sample, which goes to ``held``. Of two to four samples, the last does."""
+    for number, (sample, following) in enumerate(itertools.pairwise(itertools.chain(data, [None])), 1):
+        assert sample is not None
+        is_last_chance = following is None and number > 1 and not held
+        if (number % _HOLD_OUT_EVERY == 0 and len(held) < VERIFIED_SAMPLES) or is_last_chance:
+            held.append(dataclasses.replace(sample, label=f"held-out {sample.label}"))
+        else:
+            yield sample

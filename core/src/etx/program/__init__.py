@@ -1,0 +1,1 @@
+"""A saved program: its signature, its manifest, and its files."""

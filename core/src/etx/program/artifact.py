@@ -1,0 +1,125 @@
+"""The result of an export, and saving it so that a failure leaves the old files whole."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from etx.errors import ExportError, UsageError
+from etx.program import manifest as manifests
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """A program's bytes and its manifest, a dict of JSON values."""
+
+    buffer: bytes = field(repr=False)
+    manifest: dict[str, Any]
+    _debug_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the program to ``path`` and the manifest beside it, making folders as needed."""
+        target = Path(path)
+        write_files({target: self.buffer, manifests.path_for(target): manifests.to_text(self.manifest).encode()})
+        if self._debug_files:
+            write_debug_folder(target, self._debug_files)
+        return target
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a destination that cannot work, before any slow step."""
+    if path.exists() and not path.is_file():
+        raise UsageError(f"Cannot write {path}: it is a folder or a device.", "Give the name of a file.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(f"Cannot write {path}: {folder} is not a writable folder.", "Choose another place.")
+
+
+def write_files(files: Mapping[Path, bytes]) -> None:
+    """Replace all of ``files`` or none."""
+    for path in files:
+        check_writable(path)
+    contents = {path.resolve(): content for path, content in files.items()}
+    token = secrets.token_hex(4)
+    new = {path: path.with_name(f".etx-{token}-{index}.new") for index, path in enumerate(contents)}
+    old = {path: temporary.with_suffix(".old") for path, temporary in new.items()}
+    try:
+        for path, content in contents.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with new[path].open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            if path.exists():
+                shutil.copymode(path, new[path])
+                _keep(path, old[path])
+        with _interrupts_deferred():
+            _swap(new, old)
+    except OSError as error:
+        raise ExportError(
+            f"Could not write {next(iter(files))}: {error.strerror or error}.",
+            "What was there is unchanged. Free some space, or choose another place.",
+        ) from error
+    finally:
+        for temporary in (*new.values(), *old.values()):
+            temporary.unlink(missing_ok=True)
+
+
+def _keep(path: Path, backup: Path) -> None:
+    try:
+        os.link(path, backup)
+    except OSError:  # Not every file system has hard links.
+        shutil.copy2(path, backup)
+
+
+def _swap(new: Mapping[Path, Path], old: Mapping[Path, Path]) -> None:
+    done = []
+    try:
+        for path, temporary in new.items():
+            os.replace(temporary, path)
+            done.append(path)
+    except OSError:
+        for path in done:
+            if old[path].exists():
+                os.replace(old[path], path)
+            else:
+                path.unlink()
+        raise
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if signal.getsignal(number) is not None
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
+
+
+def write_debug_folder(program: Path, files: Mapping[str, bytes]) -> Path:
+    folder = program.with_name(f"{program.name}.debug")
+    write_files({folder / name: content for name, content in files.items()})
+    # Graphs of an earlier export would pass for stages of this one.
+    for path in [*folder.glob("[0-9][0-9]-*.txt"), *folder.glob("etrecord.bin")]:
+        if path.name not in files:
+            path.unlink()
+    return folder

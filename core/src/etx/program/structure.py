@@ -1,0 +1,148 @@
+"""Nested values as a list of tensors and a JSON description of the nesting, and back.
+
+A structure is one of ``{"tensor": index}``, ``{"constant": value}``, ``{"tuple" | "list": [structure]}``, or
+``{"dict" | "namedtuple" | "record": [[key, structure]], "type": name}``.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from etx import _compat
+from etx.errors import UsageError
+
+Structure = dict[str, Any]
+_KINDS = ("tensor", "constant", "tuple", "list", "dict", "namedtuple", "record")
+
+
+class Record:
+    """Stands in for the model's own output class: fields by attribute, by name or by position."""
+
+    def keys(self) -> list[str]:
+        return list(vars(self))
+
+    def items(self) -> list[tuple[str, Any]]:
+        return list(vars(self).items())
+
+    def __getitem__(self, key: str | int) -> Any:
+        return vars(self)[key] if isinstance(key, str) else list(vars(self).values())[key]
+
+
+def kind_of(structure: Structure) -> str:
+    return next(kind for kind in _KINDS if kind in structure)
+
+
+def children(structure: Structure) -> list[tuple[Any, Structure]]:
+    kind = kind_of(structure)
+    if kind in ("tensor", "constant"):
+        return []
+    return list(enumerate(structure[kind])) if kind in ("tuple", "list") else [tuple(pair) for pair in structure[kind]]
+
+
+def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
+    if isinstance(value, Mapping):
+        return "record" if dataclasses.is_dataclass(value) else "dict", list(value.items())
+    if isinstance(value, Record):
+        return "record", value.items()
+    if dataclasses.is_dataclass(value):
+        return "record", [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if isinstance(value, tuple) and (fields := getattr(value, "_fields", None) or getattr(value, "__match_args__", ())):
+        return "namedtuple", list(zip(fields, value, strict=True))
+    if isinstance(value, tuple | list):
+        return "tuple" if isinstance(value, tuple) else "list", list(enumerate(value))
+    leaves = _compat.registered_leaves(value)
+    return None if leaves is None else ("tuple", list(enumerate(leaves)))
+
+
+def flatten(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Structure:
+    """Describe ``value``, and add its tensors to ``tensors`` under dotted names that start with ``name``."""
+    if isinstance(value, torch.Tensor):
+        while name in tensors:
+            name += "_"
+        tensors[name] = value
+        return {"tensor": len(tensors) - 1}
+    if value is None or isinstance(value, bool | int | float | str):
+        return {"constant": _constant(value)}
+    parts = _parts(value)
+    if parts is None or not all(isinstance(key, str | int) for key, _ in parts[1]):
+        raise UsageError(
+            f"{name or 'The output'} is a {type(value).__name__}, which a program cannot take or return.",
+            "Use tensors, alone or in tuples, lists, dataclasses and dicts with string keys.",
+        )
+    kind, items = parts
+    described = [[key, flatten(item, f"{name}.{key}" if name else str(key), tensors)] for key, item in items]
+    if kind in ("tuple", "list"):
+        return {kind: [structure for _, structure in described]}
+    return {kind: described} if kind == "dict" else {kind: described, "type": type(value).__name__}
+
+
+def _constant(value: Any) -> Any:
+    """Strict JSON has no NaN or Infinity."""
+    return {"float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def rebuild(structure: Structure, tensors: Sequence[Any]) -> Any:
+    kind = kind_of(structure)
+    if kind == "tensor":
+        return tensors[structure["tensor"]]
+    if kind == "constant":
+        value = structure["constant"]
+        return float(value["float"]) if isinstance(value, dict) else value
+    items = {key: rebuild(child, tensors) for key, child in children(structure)}
+    if kind in ("tuple", "list"):
+        return tuple(items.values()) if kind == "tuple" else list(items.values())
+    return items if kind == "dict" else _class(kind, structure["type"], tuple(items))(*items.values())
+
+
+@functools.cache
+def _class(kind: str, name: str, fields: tuple[str, ...]) -> Any:
+    # The model's own class is not imported: the app that loads a program need not have it.
+    if kind == "namedtuple":
+        return collections.namedtuple(name, fields)
+    return dataclasses.make_dataclass(name, fields, bases=(Record,))
+
+
+def match(structure: Structure, value: Any, name: str) -> Iterator[tuple[int, torch.Tensor]]:
+    """The tensors of ``value``, each with its index, provided that it is nested as ``structure`` says."""
+    kind = kind_of(structure)
+    if kind == "tensor":
+        yield structure["tensor"], as_tensor(value, name)
+    elif kind == "constant":
+        if isinstance(value, torch.Tensor | np.ndarray) or _constant(value) != structure["constant"]:
+            raise UsageError(
+                f"Input {name} was fixed at {rebuild(structure, ())!r} by the export, but got {_brief(value)}.",
+                "Only tensors can vary. Export again with this value, or make the input a tensor.",
+            )
+    else:
+        expected, parts = children(structure), _parts(value)
+        given = dict(parts[1]) if parts else {}
+        if parts and {kind, parts[0]} <= {"tuple", "list", "namedtuple"} and len(given) == len(expected):
+            given = {key: item for (key, _), item in zip(expected, given.values(), strict=True)}
+        if parts is None or set(given) != {key for key, _ in expected}:
+            found = f"one with {list(given)}" if parts else _brief(value)
+            raise UsageError(
+                f"Input {name}: expected a {kind} with {[key for key, _ in expected]}, but got {found}.",
+                "Nest it as the example input was.",
+            )
+        for key, child in expected:
+            yield from match(child, given[key], f"{name}.{key}")
+
+
+def as_tensor(value: Any, name: str) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
+    raise UsageError(f"Input {name}: expected a tensor, but got {_brief(value)}.", "Pass a tensor or a NumPy array.")
+
+
+def _brief(value: Any) -> str:
+    return repr(value) if value is None or isinstance(value, int | float | str) else f"a {type(value).__name__}"

@@ -1,0 +1,1 @@
+"""Find plugins, and resolve the names of their recipes and passes."""

@@ -1,0 +1,160 @@
+"""Resolve the names of recipes and passes to the plugins that own them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from etx.errors import EtxError, ExportError, UnavailableError, UsageError, boundary, suggest
+from etx.registry import bridge, discovery, versions
+from etx.registry.discovery import Plugin
+from etx.registry.quiet import no_logs
+from etx.spec.context import Context
+from etx.spec.options import parse_options
+from etx.spec.recipe import ExportRecipe
+from etx.spec.records import Check, Options, PassSpec, RecipeSpec
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Something that a plugin offers."""
+
+    plugin: Plugin
+    spec: RecipeSpec | PassSpec
+
+    @property
+    def name(self) -> str:
+        return f"{self.plugin.name}/{self.spec.name}"
+
+
+@dataclass(frozen=True)
+class PassEntry(Offer):
+    spec: PassSpec
+
+
+@dataclass(frozen=True)
+class RecipeEntry(Offer):
+    spec: RecipeSpec
+
+    def checks(self, options: Options | None = None) -> list[Check]:
+        """What the recipe needs on this machine, with ``options`` or else its defaults."""
+        if options is None:
+            options = self.spec.options.model_construct()
+        try:
+            with boundary(f"The {self.plugin.name} plugin failed in check_recipe"):
+                found = self.plugin.call("check_recipe", name=self.spec.name, options=options)
+                return [dataclasses.replace(check) for check in found or ()]
+        except EtxError as error:
+            return [Check(self.name, False, error.cause, error.remedy)]
+
+    def ask(self, hook: str, context: Context, **arguments: Any) -> Any:
+        """The answer of the recipe's plugin to a hook of a running export."""
+        return self.plugin.call(hook, name=self.spec.name, context=context, **arguments)
+
+    def create(self, given: Mapping[str, Any]) -> ExportRecipe:
+        options = parse_options(self.name, self.spec.options, given)
+        require(self.name, [*versions.checks(), *self.checks(options)])
+        with no_logs():
+            recipe = bridge.converted(self.plugin.call("create_recipe", name=self.spec.name, options=options))
+        if not isinstance(recipe, ExportRecipe):
+            raise ExportError(
+                f"create_recipe gave a {type(recipe).__name__} for {self.name}, not an etx.ExportRecipe.",
+                f"Report this to the makers of {self.plugin.distribution}.",
+            )
+        return dataclasses.replace(recipe, name=self.name, _origin=(self.name, options))
+
+
+def require(what: str, checks: list[Check]) -> None:
+    if failed := [check for check in checks if not check.ok]:
+        causes = "; ".join(f"{check.name}: {check.detail or 'missing'}" for check in failed)
+        remedies = dict.fromkeys(check.remedy for check in failed if check.remedy)
+        raise UnavailableError(f"{what} is not available on this machine. {causes}", "\n".join(remedies))
+
+
+def all_recipes() -> list[RecipeEntry]:
+    return [RecipeEntry(plugin, spec) for plugin in discovery.all_plugins() for spec in plugin.recipes.values()]
+
+
+def all_passes() -> list[PassEntry]:
+    return [PassEntry(plugin, spec) for plugin in discovery.all_plugins() for spec in plugin.passes.values()]
+
+
+def find_recipe(name: str) -> RecipeEntry:
+    """The recipe with this full name or alias."""
+    plugin, short = _owner(name)
+    if plugin and short in plugin.recipes:
+        return RecipeEntry(plugin, plugin.recipes[short])
+    claims = [entry for entry in all_recipes() if name in entry.spec.aliases]
+    # An alias that starts with a plugin's prefix is that plugin's, whoever else claims it.
+    claims = [entry for entry in claims if name.startswith(f"{entry.plugin.name}_")] or claims
+    if len(claims) > 1:
+        both = " and ".join(entry.name for entry in claims)
+        raise UsageError(f"{name} is an alias of {both}.", "Use the full name.")
+    if claims:
+        return claims[0]
+    raise _unknown("recipe", name, [known for entry in all_recipes() for known in (entry.name, *entry.spec.aliases)])
+
+
+def find_pass(name: str) -> PassEntry:
+    """The pass that has, or used to have, this full name."""
+    name = current_pass_name(name)
+    plugin, short = _owner(name)
+    if plugin and short in plugin.passes and not plugin.passes[short].alias_of:
+        return PassEntry(plugin, plugin.passes[short])
+    raise _unknown("pass", name, [entry.name for entry in all_passes() if not entry.spec.alias_of])
+
+
+def current_pass_name(name: str) -> str:
+    """``name`` itself, unless it is an alias."""
+    seen = set()
+    while name not in seen:
+        seen.add(name)
+        plugin, short = _owner(name)
+        name = (plugin and short in plugin.passes and plugin.passes[short].alias_of) or name
+    return name
+
+
+def _owner(name: str) -> tuple[Plugin | None, str]:
+    prefix, _, short = name.partition("/")
+    return (discovery.load_plugin(prefix) if prefix in discovery.entry_points() else None), short
+
+
+def _unknown(kind: str, name: str, known: list[str]) -> EtxError:
+    listing = f"`etx {'recipes' if kind == 'recipe' else 'passes'}` lists what is installed."
+    prefix = re.split(r"[/_]", name)[0]
+    if prefix in discovery.entry_points():
+        plugin = discovery.load_plugin(prefix)
+        if plugin.problem:
+            return UnavailableError(
+                f"The {kind} {name} is not available, because its plugin was set aside: {plugin.problem}",
+                f"Repair or reinstall {plugin.distribution}.",
+            )
+        return UsageError(f"There is no {kind} named {name}.", suggest(name, known, listing))
+    if endings := [full for full in known if full.endswith(f"/{name}")]:
+        return UsageError(f"The {kind} name {name} lacks its prefix.", f"Did you mean {' or '.join(endings)}?")
+    misspelled = suggest(prefix, discovery.entry_points(), listing) != listing
+    if misspelled or prefix in (name, ""):
+        return UsageError(f"There is no {kind} named {name}.", suggest(name, known, listing))
+    return UnavailableError(
+        f"The {kind} {name} needs a plugin named {prefix}, and none is installed.",
+        f"Install the distribution etx-plugin-{prefix} from its folder or its wheel. {listing}",
+    )
+
+
+def list_recipes() -> list[RecipeSpec]:
+    """The recipes of every working plugin, under their full names."""
+    listed = []
+    for entry in all_recipes():
+        spec = copy.copy(entry.spec)
+        object.__setattr__(spec, "name", entry.name)  # The constructor refuses a prefix, to catch plugins' slips.
+        listed.append(spec)
+    return listed
+
+
+def get_recipe(name: str, /, **options: Any) -> ExportRecipe:
+    """A fresh recipe by its full name or an alias. It keeps its default passes when given to ``export``."""
+    return find_recipe(name).create(options)

@@ -1,0 +1,148 @@
+"""Find plugins through entry points, and keep a broken one from affecting the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import click
+import importlib_metadata
+import pluggy
+
+from etx.errors import EtxError, ExportError, boundary, describe, suggest
+from etx.spec import hookspecs
+from etx.spec.records import PassSpec, RecipeSpec
+
+_HOOKS = [name for name, value in vars(hookspecs).items() if hasattr(value, "etx_spec")]
+# Each is called before a hook, with the plugin's prefix, the hook's name and its arguments.
+listeners: list[Callable[[str, str, Mapping[str, Any]], None]] = []
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A loaded plugin, or, if ``problem`` is set, one that was set aside and offers nothing."""
+
+    name: str
+    distribution: str
+    version: str
+    problem: str | None = None
+    recipes: Mapping[str, RecipeSpec] = field(default_factory=dict)
+    passes: Mapping[str, PassSpec] = field(default_factory=dict)
+    schemes: Sequence[str] = ()
+    commands: Mapping[str, click.Command] = field(default_factory=dict)
+    # One manager each: a call reaches only its owner, and a failed registration leaves nothing behind.
+    manager: pluggy.PluginManager | None = None
+
+    def call(self, hook: str, kind: type[EtxError] = ExportError, /, **arguments: Any) -> Any:
+        """The result of this plugin's ``hook``, or None if it has none. What it raises becomes ``kind``."""
+        subject = f" for {self.name}/{arguments['name']}" if "name" in arguments else ""
+        remedy = f"If the input is sound, report this to the makers of {self.distribution}."
+        with boundary(f"The {self.name} plugin failed in {hook}{subject}", remedy, kind):
+            return _call(self.manager, hook, **arguments)
+
+    def takes(self, hook: str, argument: str) -> bool:
+        implementations = getattr(self.manager.hook, hook).get_hookimpls() if self.manager else ()
+        return any(argument in implementation.argnames for implementation in implementations)
+
+
+class _ContractError(Exception):
+    """A plugin broke the contract; the text is the whole reason."""
+
+
+@functools.cache
+def entry_points() -> dict[str, list[importlib_metadata.EntryPoint]]:
+    found = defaultdict(list)
+    for entry in importlib_metadata.entry_points(group="etx"):
+        found[entry.name].append(entry)
+    return dict(sorted(found.items()))
+
+
+def all_plugins() -> list[Plugin]:
+    return [load_plugin(name) for name in entry_points()]
+
+
+@functools.cache
+def load_plugin(name: str) -> Plugin:
+    """Import the plugin with this prefix, and no other."""
+    entries = entry_points()[name]
+    owners = sorted((entry.dist.name, entry.dist.version) if entry.dist else (entry.value, "") for entry in entries)
+    distribution, version = (", ".join(column) for column in zip(*owners, strict=True))
+    try:
+        if len(entries) > 1:
+            both = " and ".join(owner for owner, _ in owners)
+            raise _ContractError(f"{both} each use the prefix {name}; uninstall one")
+        # Standard output belongs to results, whatever a plugin prints as it loads.
+        with contextlib.redirect_stdout(sys.stderr):
+            return Plugin(name, distribution, version, **_offers(_register(name, entries[0].load())))
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # noqa: BLE001 (the plugin boundary)
+        problem = str(error) if isinstance(error, _ContractError) else describe(error)
+        return Plugin(name, distribution, version, problem)
+
+
+def _register(prefix: str, module: object) -> pluggy.PluginManager:
+    declared = getattr(module, "ETX_API", None)
+    if declared != hookspecs.API_VERSION:
+        found = "does not set ETX_API" if declared is None else f"sets ETX_API = {declared!r}"
+        raise _ContractError(f"it {found}, and this etx needs ETX_API = {hookspecs.API_VERSION}")
+    manager = pluggy.PluginManager("etx")
+    manager.add_hookspecs(hookspecs)
+    manager.register(module, prefix)
+    manager.add_hookcall_monitoring(_announce, lambda *_: None)
+    for caller in manager.get_hookcallers(module) or ():
+        if caller.name not in _HOOKS and not all(impl.optionalhook for impl in caller.get_hookimpls()):
+            raise _ContractError(f"{caller.name} is not a hook. {suggest(caller.name, _HOOKS)}")
+        # pluggy 1.6 never passes an argument that has a default, and 1.7 does.
+        if defaults := [argument for impl in caller.get_hookimpls() for argument in impl.kwargnames]:
+            raise _ContractError(f"the argument {defaults[0]} of {caller.name} has a default; remove it")
+    for hook in _HOOKS:
+        if inspect.isroutine(getattr(module, hook, None)) and not _implements(manager, hook):
+            raise _ContractError(f"{hook} is not marked with @etx.hookimpl")
+    return manager
+
+
+def _announce(hook: str, implementations: Sequence[pluggy.HookImpl], arguments: Mapping[str, Any]) -> None:
+    for implementation in implementations:
+        for listener in listeners:
+            listener(implementation.plugin_name, hook, arguments)
+
+
+def _offers(manager: pluggy.PluginManager) -> dict[str, Any]:
+    return {
+        "recipes": _listed(manager, "get_supported_recipes", RecipeSpec, "create_recipe"),
+        "passes": _listed(manager, "get_supported_passes", PassSpec, "transform_graph"),
+        "schemes": tuple(_listed(manager, "get_model_schemes", str, "load_model")),
+        "commands": _listed(manager, "get_commands", click.Command),
+        "manager": manager,
+    }
+
+
+def _listed(manager: pluggy.PluginManager, hook: str, kind: type, partner: str | None = None) -> dict[str, Any]:
+    items: dict[str, Any] = {}
+    for item in _call(manager, hook) or ():
+        if not isinstance(item, kind):
+            raise _ContractError(f"{hook} gave a {type(item).__name__} where a {kind.__name__} belongs")
+        name = getattr(item, "name", str(item))
+        if name in items:
+            raise _ContractError(f"{hook} lists {name} twice")
+        items[name] = item
+    is_needed = any(not getattr(item, "alias_of", None) for item in items.values())
+    if is_needed and partner and not _implements(manager, partner):
+        raise _ContractError(f"it has {hook} but no {partner}")
+    return items
+
+
+def _implements(manager: pluggy.PluginManager, hook: str) -> bool:
+    return bool(getattr(manager.hook, hook).get_hookimpls())
+
+
+def _call(manager: pluggy.PluginManager | None, hook: str, /, **arguments: Any) -> Any:
+    results = getattr(manager.hook, hook)(**arguments) if manager else []
+    return results[0] if results else None

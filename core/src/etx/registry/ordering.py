@@ -1,0 +1,46 @@
+"""Choose the named passes of an export, and put them in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from etx.errors import UsageError
+from etx.registry.catalog import PassEntry, current_pass_name, find_pass
+from etx.spec.records import STAGES
+
+
+def select_passes(defaults: Sequence[str], added: Sequence[str], skipped: Sequence[str]) -> list[PassEntry]:
+    defaults, added, skipped = ([*map(current_pass_name, names)] for names in (defaults, added, skipped))
+    for name in skipped:
+        if name in added:
+            raise UsageError(f"The pass {name} is both asked for and skipped.", "Drop one of the two.")
+        if name not in defaults:
+            find_pass(name)  # A misspelling would otherwise skip nothing, in silence.
+    return order([find_pass(name) for name in dict.fromkeys([*defaults, *added]) if name not in skipped])
+
+
+def order(requested: Sequence[PassEntry]) -> list[PassEntry]:
+    """Sort by stage, then by ``before`` and ``after``, then as requested."""
+
+    def precedes(first: PassEntry, second: PassEntry) -> bool:
+        return (
+            STAGES.index(first.spec.stage) < STAGES.index(second.spec.stage)
+            or second.name in map(current_pass_name, first.spec.before)
+            or first.name in map(current_pass_name, second.spec.after)
+        )
+
+    waiting, ordered = list(requested), []
+    while waiting:
+        ready = next((entry for entry in waiting if not any(precedes(other, entry) for other in waiting)), None)
+        if ready is None:
+            walk = [waiting[0]]
+            while (earlier := next(other for other in waiting if precedes(other, walk[0]))) not in walk:
+                walk.insert(0, earlier)
+            cycle = [earlier, *walk[: walk.index(earlier) + 1]]
+            raise UsageError(
+                f"The order of these passes is a cycle: {' before '.join(entry.name for entry in cycle)}.",
+                "Skip one of them, or correct their stages and their before and after constraints.",
+            )
+        waiting.remove(ready)
+        ordered.append(ready)
+    return ordered

@@ -1,0 +1,91 @@
+"""What a hook may know about, and say to, the export that is running."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from etx.errors import EtxWarning
+from etx.spec.records import Options
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.fx import Node
+
+
+class PassNames(tuple[str, ...]):
+    """The names of passes, in which ``in`` also finds a pass under a name that it used to have."""
+
+    _current_name: Callable[[str], str]
+
+    def __new__(cls, names: Iterable[str] = (), current_name: Callable[[str], str] = str) -> PassNames:
+        self = super().__new__(cls, names)
+        self._current_name = current_name
+        return self
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or (isinstance(name, str) and super().__contains__(self._current_name(name)))
+
+
+@dataclass(kw_only=True)
+class Context:
+    """One export, as hooks see it.
+
+    ``recipe`` is the full name and ``options`` its validated options. ``passes`` names every pass of this
+    export. ``method`` is the method being transformed, or None inside a backend's lowering. ``will_train`` is
+    set for a pass whose graph is yet to be trained, and so needs its dropout and its parameters. ``state`` is
+    scratch space that lives as long as the export; key it by your prefix. Once the methods are lowered,
+    ``fallback`` lists the operators that stayed on the CPU, as the manifest does.
+    """
+
+    recipe: str = "custom"
+    options: Options = field(default_factory=Options)
+    passes: tuple[str, ...] = ()
+    method: str | None = None
+    will_train: bool = False
+    keep_float: tuple[str, ...] = ()
+    keep_on_cpu: tuple[str, ...] = ()
+    state: dict[str, Any] = field(default_factory=dict)
+    fallback: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    _warning_codes: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def keeps_float(self, node: Node) -> bool:
+        """Whether the user's ``keep_float`` globs name this node. A pass that quantizes must then leave it."""
+        from etx.graph import module_globs
+
+        return module_globs.in_modules(node, self.keep_float)
+
+    def keeps_on_cpu(self, node: Node) -> bool:
+        """The same for ``keep_on_cpu``. A pass must then not give it an operator that only the backend can run."""
+        from etx.graph import module_globs
+
+        return module_globs.in_modules(node, self.keep_on_cpu)
+
+    def warn(self, message: str, *, code: str = EtxWarning.code) -> None:
+        """Warn the user once, and record it in the manifest. Start a code of your own with your prefix and a slash."""
+        if message not in self.warnings:
+            self.warnings.append(message)
+            self._warning_codes[message] = code
+
+    def note(self, message: str) -> None:
+        """Add a fact about the program to the summary and the manifest."""
+        if message not in self.notes:
+            self.notes.append(message)
+
+
+DelegateStage = Callable[["ExportedProgram", Sequence[str] | None], "ExportedProgram"]
+delegate_stage: ContextVar[DelegateStage | None] = ContextVar("delegate_stage", default=None)
+
+
+def run_delegate_passes(program: ExportedProgram, only: Sequence[str] | None = None) -> ExportedProgram:
+    """Run this export's ``delegate`` passes on one partition. A backend calls it from its own lowering.
+
+    ``only`` narrows the call to these full names, for a backend that runs different passes at different
+    points. Outside an etx export the program is returned as it is.
+    """
+    run = delegate_stage.get()
+    return run(program, only) if run else program

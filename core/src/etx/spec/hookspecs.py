@@ -1,0 +1,106 @@
+"""The hooks. An implementation may leave out arguments that it does not need, and gives none a default.
+
+A plugin's entry module must not import torch: heavy imports go inside the hooks that need them.
+"""
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    import click
+    from torch.export import ExportedProgram
+
+    from etx.graph import PassResult
+    from etx.spec.context import Context
+    from etx.spec.recipe import ExportRecipe
+    from etx.spec.records import Check, Model, Options, PassSpec, RecipeSpec, Runner
+
+API_VERSION = 1
+
+hookspec = pluggy.HookspecMarker("etx")
+hookimpl = pluggy.HookimplMarker("etx")
+
+
+@hookspec
+def get_supported_recipes() -> Iterable[RecipeSpec]:
+    """List recipes: ``return [etx.RecipeSpec(name="fp32", summary="Acme NPU, float")]``."""
+
+
+@hookspec
+def check_recipe(name: str, options: Options) -> Iterable[Check]:
+    """Say, quickly and without torch, what your recipe needs on this machine.
+
+    ``return [etx.Check("Acme SDK", ok=bool(shutil.which("acmec")), remedy="Install the Acme SDK.")]``
+    """
+
+
+@hookspec
+def create_recipe(name: str, options: Options) -> ExportRecipe:
+    """Build a fresh recipe. ``name`` has no prefix, and ``options`` have been validated.
+
+    ``return etx.ExportRecipe(lowering_recipe=etx.LoweringRecipe(partitioners=[AcmePartitioner()]))``
+    """
+
+
+@hookspec
+def get_supported_passes() -> Iterable[PassSpec]:
+    """List passes: ``return [etx.PassSpec(name="tidy", summary="Drop no-op casts", stage="aten")]``."""
+
+
+@hookspec
+def transform_graph(name: str, program: ExportedProgram, context: Context) -> PassResult | ExportedProgram:
+    """Run your pass ``name`` on one method, in place or not: ``return etx.graph.make_pass(RULE)(program, context)``.
+
+    A ``PassResult`` says what the pass did and declined. A bare program has changed if a node or a weight is new.
+    """
+
+
+@hookspec
+def create_runner(name: str, options: Options, context: Context | None) -> Runner | None:
+    """Supply a runner for programs of your recipe: ``return etx.Runner("acme-simulator", load)``.
+
+    ``context`` is the export that is being verified, or None for a saved program. With no runner, the host's
+    ExecuTorch runtime is used if it has the program's backends.
+    """
+
+
+@hookspec
+def describe_program(name: str, programs: Mapping[str, ExportedProgram], context: Context) -> Mapping[str, Any] | None:
+    """Add figures about the lowered methods to the manifest: ``return {"estimates": {"cycles": 1200}}``.
+
+    ``estimates`` keeps its name; other keys go under ``backend``.
+    """
+
+
+@hookspec
+def get_model_schemes() -> Iterable[str]:
+    """List the schemes of MODEL strings that you load: ``return ["zoo"]`` for ``zoo:resnet``."""
+
+
+@hookspec
+def load_model(scheme: str, reference: str, options: Mapping[str, Any], context: Context) -> Model:
+    """Load ``scheme:reference``: ``return etx.Model(zoo.load(reference), (torch.zeros(1, 3, 8, 8),))``.
+
+    ``options`` are the user's model options, unchecked, and text if they come from the command line.
+    """
+
+
+@hookspec
+def load_samples(
+    path: Path, model: Model, inputs: Sequence[Mapping[str, Any]], context: Context
+) -> Iterable[Any] | None:
+    """Read samples that are not arrays, or return None if ``path`` is not yours. ``inputs`` are as in the manifest.
+
+    ``return (encode(line) for line in lines(path)) if path.suffix == ".txt" else None``
+    """
+
+
+@hookspec
+def get_commands() -> Iterable[click.Command]:
+    """Add commands to ``etx``: ``return [flash]``, where ``flash`` is a click command."""

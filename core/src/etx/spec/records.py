@@ -1,0 +1,130 @@
+"""The records that plugins hand to the core. None of them needs torch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, get_args
+
+import pydantic
+
+Stage = Literal["aten", "quantized", "edge", "delegate"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
+class Options(pydantic.BaseModel):
+    """Base of a recipe's options: frozen, and unknown keys are refused."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+@dataclass(frozen=True)
+class RecipeSpec:
+    """A recipe as it is listed.
+
+    ``name`` has no prefix. ``passes`` are the full names of the passes that run unless skipped, and
+    ``aliases`` are further complete names under which the recipe resolves.
+    """
+
+    name: str
+    summary: str
+    options: type[Options] = Options
+    passes: Sequence[str] = ()
+    aliases: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        _check_name(self.name)
+        if not (isinstance(self.options, type) and issubclass(self.options, Options)):
+            raise TypeError(f"the options of {self.name} must be a subclass of etx.Options")
+        _freeze_names(self, "passes", "aliases")
+        for alias in self.aliases:
+            _check_name(alias)
+
+
+@dataclass(frozen=True)
+class PassSpec:
+    """A pass as it is listed.
+
+    ``before`` and ``after`` hold full names. They order passes that were both asked for, and never add one.
+
+    ``alias_of`` keeps an old name working: it is the full name under which the pass is now found.
+    """
+
+    name: str
+    summary: str
+    stage: Stage = "aten"
+    before: Sequence[str] = ()
+    after: Sequence[str] = ()
+    alias_of: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_name(self.name)
+        if self.stage not in STAGES:
+            raise ValueError(f"the stage of {self.name} is {self.stage!r}, not one of {', '.join(STAGES)}")
+        _freeze_names(self, "before", "after")
+
+
+@dataclass(frozen=True)
+class Check:
+    """One thing that must be on this machine: whether it is, what was found, and how to get it."""
+
+    name: str
+    ok: bool
+    detail: str = ""
+    remedy: str = ""
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A way to execute programs.
+
+    ``load(program_bytes, method_name)`` returns a function from the method's input tensors, as a list, to its
+    output tensors. It is called in a child process, so it must be picklable: a module-level function, or a
+    ``functools.partial`` of one. It raises ``UnavailableError`` if it cannot run on this machine. ``note``
+    goes into the manifest and the summary; use it when something other than the saved bytes is run.
+
+    The function may have two attributes: ``figures``, a dict of numbers such as timings, which goes into the
+    manifest after the last call, and ``close()``, which is called at the end, also after Ctrl-C.
+    """
+
+    name: str
+    load: Callable[[bytes, str], Callable[[list[Any]], Sequence[Any]]]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A module with what it brings along. A factory or a plugin's scheme may return one.
+
+    ``calibration`` and ``evaluation`` are used when the user gives none. ``source`` is copied into the
+    manifest, so it must be JSON.
+
+    ``builtin_samples(inputs)`` gives a few natural samples for inputs as the manifest describes them. They are used
+    when there is no data at all. A model that has them also has some calibration samples held back for verification.
+    The inputs in ``same_shape`` follow each other when one is resized or made dynamic. ``padding`` gives, by output
+    name, the input that is 0 at that output's padded positions, which then do not count towards accuracy.
+    """
+
+    module: Any
+    example_inputs: Any = None
+    _: KW_ONLY
+    calibration: Iterable[Any] | None = None
+    evaluation: Iterable[Any] | None = None
+    source: Mapping[str, Any] = field(default_factory=dict)
+    builtin_samples: Callable[[Sequence[Mapping[str, Any]]], Iterable[Any]] | None = None
+    same_shape: Sequence[str] = ()
+    padding: Mapping[str, str] = field(default_factory=dict)
+
+
+def _check_name(name: str) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name):
+        raise ValueError(f"{name!r} is not a name: use letters, digits, '.', '_' and '-', with no prefix")
+
+
+def _freeze_names(spec: RecipeSpec | PassSpec, *fields: str) -> None:
+    for name in fields:
+        value = getattr(spec, name)
+        if isinstance(value, str) or not all(isinstance(item, str) for item in value):
+            raise TypeError(f"{name} of {spec.name} must be a tuple of names, not {value!r}")
+        object.__setattr__(spec, name, tuple(value))

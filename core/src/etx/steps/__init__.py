@@ -1,0 +1,1 @@
+"""The steps of an export. Each takes what it needs, and returns what it made."""

@@ -1,0 +1,248 @@
+"""Trace each method once, into a flat program in eval mode."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.export import ExportedProgram
+
+from etx import _compat
+from etx.data.samples import split_call
+from etx.errors import ExportError, UsageError, boundary, chain
+from etx.graph import module_globs, programs, writes
+from etx.graph.nodes import calls
+from etx.job.method import Function, Method, Source
+from etx.job.recorder import Recorder
+from etx.program import structure
+from etx.program.signature import Axis, Signature, TensorSpec, dtype_name, made_up
+from etx.spec.context import Context
+from etx.spec.recipe import ExportRecipe
+from etx.steps.capture import dynamic, flatten, inputs, modes
+from etx.steps.capture.inputs import Example
+from etx.steps.capture.isolate import copy_for_inference
+from etx.steps.capture.source_transform import refuse_graph, source_transform
+
+# How the outputs are nested, and their names.
+Returns = tuple[structure.Structure, list[str]]
+
+
+class _Traced(NamedTuple):
+    """With no ``reference``, the model was a graph: its mode is yet to be set, and it is its own reference."""
+
+    program: ExportedProgram
+    signature: Signature
+    example: list[torch.Tensor]
+    reference: Callable[[], Function] | None
+
+
+def capture(sources: Sequence[Source], recipe: ExportRecipe, context: Context, recorder: Recorder) -> list[Method]:
+    methods = []
+    for source in sources:
+        if isinstance(source.model.module, ExportedProgram):
+            refuse_graph(recipe.quantization_recipe, context)
+            traced = _from_program(source)
+        else:
+            traced = _from_module(source, recipe, context, recorder)
+        if recipe.lowering_recipe and recipe.lowering_recipe.static_shapes:
+            _refuse_dynamic_axes(traced.signature, context.recipe)
+        method = _prepared(source, traced, context)
+        methods.append(method.record_stage("capture", method.program, recorder))
+    _refuse_shared_state(methods)
+    nodes = [node for method in methods for node in calls(method.program.graph_module)]
+    module_globs.check_globs("--keep-float", context.keep_float, nodes)
+    module_globs.check_globs("--keep-on-cpu", context.keep_on_cpu, nodes)
+    return methods
+
+
+def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorder: Recorder) -> _Traced:
+    original = source.model.module
+    linked = source.model.same_shape
+    example = inputs.check_example(original, source.model.example_inputs, source.input_shapes, linked)
+    dims = dynamic.requested(example, source.dynamic_shapes, source.dynamic_axes)
+    dims = {(other, axis): dim for (name, axis), dim in dims.items() if name in linked for other in linked} | dims
+    module = copy_for_inference(original)
+    is_graph = isinstance(original, torch.fx.GraphModule)
+    if not is_graph:
+        _warn_of_training(context, [name for name, layer in original.named_modules() if _depends_on_mode(layer)])
+    source_transform(module, recipe.quantization_recipe, context, recorder)
+    recorder.progress("Capturing the graph")
+
+    returned: list[Returns] = []
+
+    def flatten_output(_module: torch.nn.Module, _args: Any, output: Any) -> tuple[torch.Tensor, ...]:
+        tensors: dict[str, torch.Tensor] = {}
+        returned.append((structure.flatten(output, "", tensors), list(tensors)))
+        return tuple(tensors.values())
+
+    module.register_forward_hook(flatten_output)
+    reference = functools.partial(_reference, original, example)
+    try:
+        program, specs = _trace(module, example, dims, returned)
+    except ExportError as error:
+        with boundary("The model fails on its example inputs", "Correct the model or the example.", UsageError):
+            reference()(list(example.tensors.values()))
+        wider = dynamic.carried_over(example, dims)
+        if len(wider) == len(dims):
+            raise
+        try:
+            program, specs = _trace(module, example, wider, returned)
+        except ExportError:
+            raise error from error.__cause__
+        added = ", ".join(f"axis {axis} of {name}" for name, axis in wider if (name, axis) not in dims)
+        context.note(f"Also dynamic, to match the other inputs: {added}.")
+        dims = wider
+    if not all(spec.fits(tensor.shape) for spec, tensor in zip(specs, example.tensors.values(), strict=True)):
+        example = dynamic.for_tracing(example, dims)
+    signature = _signature(program, specs, example, *returned[-1])
+    return _Traced(program, signature, list(example.tensors.values()), None if is_graph else reference)
+
+
+def _trace(
+    module: torch.nn.Module, example: Example, dims: dynamic.Dims, returned: list[Returns]
+) -> tuple[ExportedProgram, tuple[TensorSpec, ...]]:
+    example = dynamic.for_tracing(example, dims)
+    remedy = "Make that code traceable by torch.export: no Python branch, loop or conversion on a tensor's values."
+    with boundary("The model could not be captured", remedy):
+        try:
+            shapes = dynamic.torch_shapes(example, dims)
+            program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=shapes, strict=False)
+        except (RuntimeError, ValueError) as error:
+            if (reason := _compat.violated_constraint(chain(error))) is None:
+                raise
+            raise ExportError(
+                f"The model's code does not allow the dynamic shapes: {reason[:400]}",
+                "Narrow the range, make the axis static, or give axes that must be equal the same Dim.",
+            ) from error
+        if not returned:  # torch interprets a graph module, and calls none of its hooks.
+            returned.append(flatten.returns_of(program))
+        program = flatten.flatten(program)
+    return program, dynamic.traced_inputs(program, list(example.tensors), dims)
+
+
+def _reference(original: torch.nn.Module, example: Example) -> Function:
+    module = copy_for_inference(original, share_parameters=True)
+
+    def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        args, kwargs = example.call_with([tensor.clone() for tensor in tensors])
+        outputs: dict[str, torch.Tensor] = {}
+        with torch.no_grad():
+            structure.flatten(module(*args, **kwargs), "", outputs)
+        return [output.clone() for output in outputs.values()]
+
+    return run
+
+
+def _from_program(source: Source) -> _Traced:
+    if source.dynamic_shapes is not None or source.dynamic_axes or source.input_shapes:
+        raise UsageError(
+            "The shapes of an exported program were fixed when it was traced.",
+            "Give dynamic_shapes to torch.export.export, or give etx the module.",
+        )
+    original = source.model.module
+    with boundary("The exported program could not be read"):
+        call, returns = flatten.call_of(original), flatten.returns_of(original)
+        program = flatten.flatten(programs.copied(original, weights=True))
+    specs = dynamic.traced_inputs(program, list(call.tensors), {})
+    signature = _signature(program, specs, call, *returns)
+    if source.model.example_inputs is not None:
+        example = signature.bind(*split_call(source.model.example_inputs))
+    elif original.example_inputs:
+        example = signature.bind(*original.example_inputs)
+    else:
+        example = [made_up(spec, seed) for seed, spec in enumerate(specs)]
+    return _Traced(program, signature, signature.check(example), None)
+
+
+def _signature(
+    program: ExportedProgram,
+    specs: tuple[TensorSpec, ...],
+    call: Example,
+    returns: structure.Structure,
+    names: list[str],
+) -> Signature:
+    outputs = tuple(
+        TensorSpec(
+            "output" if not name else f"output_{name}" if name[0].isdigit() else name,
+            dtype_name(node.meta["val"].dtype),
+            tuple(size if isinstance(size, int) else None for size in node.meta["val"].shape),
+        )
+        for name, node in zip(names, programs.user_outputs(program), strict=True)
+    )
+    return Signature(specs, outputs, call.parameters, returns)
+
+
+def _refuse_dynamic_axes(signature: Signature, recipe: str) -> None:
+    if varying := [spec.name for spec in signature.inputs if any(isinstance(axis, Axis) for axis in spec.shape)]:
+        raise UsageError(
+            f"Input {varying[0]} has a dynamic axis, and {recipe} has only fixed shapes.",
+            "Export without dynamic shapes: pad the input, or export one method for each size.",
+        )
+
+
+def _prepared(source: Source, traced: _Traced, context: Context) -> Method:
+    program, signature, example, reference = traced
+    with boundary("The captured graph could not be prepared"):
+        if reference is None:
+            _warn_of_training(context, [module_globs.module_name(node) for node in modes.to_eval(program.graph_module)])
+            reference = functools.partial(programs.eager, programs.copied(program, weights=True))
+        suspects = dynamic.suspect_sizes(program, signature.inputs)
+        placeholders = programs.user_inputs(program)
+        for node in writes.protect_inputs(program):
+            name = signature.inputs[placeholders.index(node)].name
+            context.warn(f"The model writes to its input {name}. The program leaves its inputs unchanged.")
+        program = writes.without_aliased_writes(program)
+    return Method(
+        name=source.name,
+        model=source.model,
+        signature=signature,
+        program=program,
+        example=example,
+        reference=reference,
+        state=frozenset(program.graph_signature.buffers_to_mutate.values()),
+        suspect_sizes=suspects,
+    )
+
+
+def _depends_on_mode(layer: torch.nn.Module) -> bool:
+    """Whether training mode changes what the layer computes. A new module is in that mode, mostly harmlessly."""
+    dropout = getattr(layer, "p" if "Drop" in type(layer).__name__ else "dropout", 0)
+    reads_mode = "training" in getattr(getattr(type(layer).forward, "__code__", None), "co_names", ())
+    is_torch = type(layer).__module__.startswith("torch.")
+    has_statistics = getattr(layer, "running_mean", None) is not None
+    return layer.training and (
+        has_statistics or (isinstance(dropout, float) and dropout > 0) or (reads_mode and not is_torch)
+    )
+
+
+def _warn_of_training(context: Context, names: list[str]) -> None:
+    if names:
+        where = names[0] or "(model)"
+        context.warn(f"The model is in training mode (at {where}); it was exported as in eval mode. Call model.eval().")
+
+
+def _refuse_shared_state(methods: Sequence[Method]) -> None:
+    """Each method of a program has its own copy of a buffer, so one would not see the other's writes."""
+
+    def buffers(method: Method) -> dict[str, torch.Tensor]:
+        module = method.model.module
+        return dict(
+            module.named_buffers()
+            if isinstance(module, ExportedProgram)
+            else module.named_buffers(remove_duplicate=False)
+        )
+
+    for writer in methods:
+        written = {id(buffer): name for name, buffer in buffers(writer).items() if name in writer.state}
+        for reader in methods:
+            targets = reader.program.graph_signature.inputs_to_buffers
+            used = {targets.get(node.name) for node in reader.program.graph.find_nodes(op="placeholder") if node.users}
+            for name, buffer in buffers(reader).items():
+                if reader is not writer and name in used and id(buffer) in written:
+                    raise ExportError(
+                        f"The method {writer.name} writes to the buffer {written[id(buffer)]}, which {reader.name} "
+                        "also uses, and methods of a program do not share state.",
+                        "Pass that state as an input and an output, or give each method its own copy.",
+                    )

@@ -1,0 +1,218 @@
+"""Dynamic axes: what was asked for, and what the traced graph really allows."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+
+from etx import _compat
+from etx.errors import ExportError, UsageError, suggest
+from etx.graph import programs
+from etx.job.request import DynamicAxis
+from etx.program import structure
+from etx.program.signature import Axis, TensorSpec, dtype_name, resized
+from etx.steps.capture.inputs import Example
+
+# Dims by input name and axis.
+Dims = dict[tuple[str, int], Any]
+
+
+def requested(example: Example, dynamic_shapes: Any, flags: Sequence[DynamicAxis] = ()) -> Dims:
+    """Unlike ``torch.export``, static inputs may be left out, and a nested tensor named by its dotted name."""
+    entries = [(flag.name, {flag.axis: Dim.DYNAMIC(min=flag.min, max=flag.max)}) for flag in flags]
+    if isinstance(dynamic_shapes, Mapping):
+        entries += dynamic_shapes.items()
+    elif isinstance(dynamic_shapes, tuple | list) and len(dynamic_shapes) <= len(example.parameters):
+        entries += zip((parameter.name for parameter in example.parameters), dynamic_shapes, strict=False)
+    elif dynamic_shapes is not None:
+        raise UsageError("dynamic_shapes does not match the inputs.", 'Write it as {"x": {0: Dim("batch", max=8)}}.')
+    names = list(example.tensors)
+    places = {name: {"tensor": index} for index, name in enumerate(names)}
+    places |= {parameter.name: parameter.structure for parameter in example.parameters}
+    dims: Dims = {}
+    for key, entry in entries:
+        if key not in places:
+            raise UsageError(f"A dynamic axis is asked for on {key}, which is no input.", suggest(str(key), names))
+        for index, axis, dim in _walk(places[key], entry, key):
+            name, rank = names[index], example.tensors[names[index]].dim()
+            if not isinstance(axis, int) or not -rank <= axis < rank:
+                raise UsageError(f"Input {name} has no axis {axis}.", f"It has {rank} axes, counted from 0.")
+            if not isinstance(dim, Dim) and not _compat.dim_hint(dim):
+                raise UsageError(f"Axis {axis} of {name} is given as {dim!r}.", 'Give a Dim("name", max=...).')
+            if _bounds(dim)[1] is None and _compat.dim_hint(dim) != "AUTO":
+                raise _unbounded(name, axis)
+            dims[name, axis % rank] = dim
+    return dims
+
+
+def _walk(place: structure.Structure, entry: Any, name: str) -> Iterator[tuple[int, Any, Any]]:
+    if entry is None:
+        return
+    if not isinstance(entry, Mapping | tuple | list) or "constant" in place:
+        raise UsageError(f"The dynamic axes of {name} are given as {entry!r}.", "Give {axis: Dim} for each tensor.")
+    children = structure.children(place)
+    for key, item in entry.items() if isinstance(entry, Mapping) else enumerate(entry):
+        if "tensor" in place:
+            if not (item is None or isinstance(item, int) or _compat.dim_hint(item) == "STATIC"):
+                yield place["tensor"], key, item
+        elif key in dict(children) or (isinstance(key, int) and key < len(children)):
+            yield from _walk(dict(children).get(key) or children[key][1], item, f"{name}.{key}")
+        else:
+            raise UsageError(f"A dynamic axis is asked for on {name}.{key}, which is no input.", "Match the example.")
+
+
+def _bounds(dim: Any) -> tuple[int, int | None]:
+    if hasattr(dim, "root"):
+        low, high = _bounds(dim.root)
+        return max(1, dim.fn(low)), high and dim.fn(high)
+    unbounded = dim.max is None or dim.max >= sys.maxsize - 1
+    return max(1, int(dim.min or 1)), None if unbounded else int(dim.max)
+
+
+def _unbounded(name: str, axis: int) -> UsageError:
+    return UsageError(
+        f"Axis {axis} of {name} is dynamic with no upper bound, and ExecuTorch plans memory for the largest size.",
+        f'Give the bound: Dim("name", max=128), or --dynamic {name}:{axis}=1..128.',
+    )
+
+
+def carried_over(example: Example, dims: Dims) -> Dims:
+    """``dims``, also on the same axis of each other input that has the same size there."""
+    more = dict(dims)
+    for (source, axis), dim in dims.items():
+        for name, tensor in example.tensors.items():
+            if axis < tensor.dim() and tensor.shape[axis] == example.tensors[source].shape[axis]:
+                more.setdefault((name, axis), dim)
+    return more
+
+
+def for_tracing(example: Example, dims: Dims) -> Example:
+    """The example with each dynamic size in range and at least 2: torch treats a size of 1 as a constant."""
+    shapes = {name: list(tensor.shape) for name, tensor in example.tensors.items()}
+    chosen: dict[Any, int] = {}
+    for (name, axis), dim in sorted(dims.items(), key=lambda item: hasattr(item[1], "root")):
+        low, high = _bounds(dim)
+        if hasattr(dim, "root"):
+            shapes[name][axis] = dim.fn(chosen[dim.root]) if dim.root in chosen else shapes[name][axis]
+        elif high is not None:
+            shapes[name][axis] = min(max(shapes[name][axis], low, 2), high)
+            if isinstance(dim, Dim):
+                chosen[dim] = shapes[name][axis]
+    return example.replaced([resized(tensor, shapes[name]) for name, tensor in example.tensors.items()])
+
+
+def torch_shapes(example: Example, dims: Dims) -> Any:
+    if not dims:
+        return None
+    shapes = torch.export.ShapesCollection()
+    for name, tensor in example.tensors.items():
+        shapes[tensor] = {axis: dim for (owner, axis), dim in dims.items() if owner == name}
+    return shapes
+
+
+def again(inputs: Sequence[TensorSpec]) -> Any:
+    """The ``dynamic_shapes`` with which to trace a flat program a second time."""
+    shapes = tuple(
+        {
+            index: Dim.DYNAMIC(min=axis.min, max=axis.max)
+            for index, axis in enumerate(spec.shape)
+            if isinstance(axis, Axis)
+        }
+        for spec in inputs
+    )
+    return shapes if any(shapes) else None
+
+
+def traced_inputs(program: ExportedProgram, names: Sequence[str], dims: Dims) -> tuple[TensorSpec, ...]:
+    """The inputs as the graph has them, provided that each axis has the range that was asked for."""
+    labels: dict[Any, str] = {}
+    specs = []
+    for name, node in zip(names, programs.user_inputs(program), strict=True):
+        value = node.meta["val"]
+        shape = tuple(
+            _axis(program, size, name, index, dims.get((name, index)), labels) for index, size in enumerate(value.shape)
+        )
+        specs.append(TensorSpec(name, dtype_name(value.dtype), shape))
+    return tuple(specs)
+
+
+def _axis(program: ExportedProgram, size: Any, name: str, index: int, dim: Any, labels: dict[Any, str]) -> int | Axis:
+    low, high = _bounds(dim) if dim is not None else (None, None)
+    expression = _compat.size_expression(size) if isinstance(size, torch.SymInt) else None
+    if expression is None or not expression.free_symbols:
+        found: int | Axis = int(size)
+        sizes = range(int(size), int(size) + 1)
+    else:
+        symbol, *others = expression.free_symbols
+        offset, factor = expression.as_independent(symbol, as_Add=True)
+        step = factor / symbol
+        if others or not step.is_Integer or step < 1:
+            raise ExportError(
+                f"Axis {index} of {name} is not independent: the model makes it {expression}.",
+                "Make it static, or a multiple of one other axis plus a constant.",
+            )
+        allowed = program.range_constraints[symbol]
+        if allowed.upper >= sys.maxsize - 1:
+            raise _unbounded(name, index)
+        # A traced range starts at 2 even where 1 was asked for. Verification tries the lower bound.
+        start = 1 if allowed.lower <= 2 and low is not None else max(1, int(allowed.lower))
+        sizes = range(int(start * step + offset), int(allowed.upper * step + offset) + 1, int(step))
+        sizes = sizes[max(0, -((sizes.start - (low or 1)) // sizes.step)) :]
+        label = getattr(getattr(dim, "root", dim), "__name__", f"{name}:{index}")
+        found = Axis(labels.setdefault(symbol, label), sizes[0], sizes[-1], sizes.step)
+    if (
+        low
+        and high
+        and _compat.dim_hint(dim) != "AUTO"
+        and (sizes[0] - low >= sizes.step or high - sizes[-1] >= sizes.step)
+    ):
+        raise ExportError(
+            f"Axis {index} of {name} was asked to be {low}..{high}, but the model's code allows only {found}.",
+            "Narrow the range, or remove the branch or fixed size in the model that depends on it.",
+        )
+    return found
+
+
+def suspect_sizes(program: ExportedProgram, inputs: Sequence[TensorSpec]) -> list[dict[str, int]]:
+    """Sizes, as steps along the axes, that break a shape guard from tracing, such as that a length is even.
+
+    Most guards concern only strides, so they are tested by verification and not refused.
+    """
+    axes, guards = {}, []
+    for spec, node in zip(inputs, programs.user_inputs(program), strict=True):
+        for axis, size in zip(spec.shape, node.meta["val"].shape, strict=True):
+            if isinstance(axis, Axis):
+                expression = _compat.size_expression(size)
+                (symbol,) = expression.free_symbols
+                first = (axis.min - int(expression.subs(symbol, 0))) // axis.step
+                axes[symbol] = (axis, first, ((_compat.size_hint(size) or axis.max) - axis.min) // axis.step)
+                guards = _compat.guards(size)
+    traced = {symbol: first + step for symbol, (_, first, step) in axes.items()}
+    found: list[dict[str, int]] = []
+    for guard in dict.fromkeys(guards):
+        if not guard.free_symbols <= set(axes):
+            continue
+        for symbol in sorted(guard.free_symbols, key=str):
+            axis, first, at = axes[symbol]
+            count = len(axis.sizes)
+            # Near the example, then spread over the range. The bounds are tried anyway.
+            near = [*range(at - 16, at + 17), *range(1, count, max(1, count // 256))]
+            steps = sorted({step for step in near if 0 < step < count - 1}, key=lambda step: abs(step - at))
+            false = next((step for step in steps if _is_false(guard, traced | {symbol: first + step})), None)
+            if false is not None:
+                probe = {other.name: step for other, _, step in axes.values()} | {axis.name: false}
+                found += [probe] if probe not in found else []
+    return found
+
+
+def _is_false(guard: Any, values: Mapping[Any, int]) -> bool:
+    import sympy
+
+    try:
+        return guard.xreplace({symbol: sympy.Integer(value) for symbol, value in values.items()}) == sympy.false
+    except ZeroDivisionError:
+        return True

@@ -1,0 +1,173 @@
+"""Turn what the user named into modules or exported programs."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from etx import demo
+from etx.data import samples
+from etx.errors import UsageError, boundary, suggest
+from etx.job.method import Source
+from etx.job.recorder import Recorder
+from etx.job.request import Request
+from etx.registry import discovery
+from etx.spec.context import Context
+from etx.spec.records import Model
+
+_FORMS = "MODEL is demo:digits, file.py:factory, package.module:factory, model.pt2, or a plugin's scheme."
+
+
+def load(request: Request, context: Context, recorder: Recorder) -> list[Source]:
+    recorder.progress("Loading the model")
+    given = {
+        "example_inputs": request.example_inputs,
+        "calibration": request.calibration,
+        "evaluation": request.evaluation,
+        "dynamic_shapes": request.dynamic_shapes,
+    }
+    if request.model_options and not (isinstance(request.model, str) and _scheme_owner(request.model)):
+        raise UsageError("Model options apply only to a model that a plugin loads.", "Drop them.")
+    model = _resolve(request.model, request.model_options, context)
+    if not isinstance(model.module, Mapping):
+        source = _source("forward", model, given)
+        return [dataclasses.replace(source, input_shapes=request.input_shapes, dynamic_axes=request.dynamic_axes)]
+    if not model.module or not all(isinstance(name, str) and name for name in model.module):
+        raise UsageError("A dict of methods needs at least one, each under a name.", 'For example {"encode": encoder}.')
+    if request.input_shapes or request.dynamic_axes:
+        raise UsageError("--input and --dynamic apply to a single method.", "Export several methods from Python.")
+    for key in ("example_inputs", "calibration", "evaluation"):
+        given[key] = getattr(model, key) if given[key] is None else given[key]
+    for key, value in given.items():
+        if value is not None and (not isinstance(value, Mapping) or not set(value) <= set(model.module)):
+            names = ", ".join(model.module)
+            raise UsageError(f"With several methods, {key} must be a dict by method name.", f"The names are: {names}.")
+    return [
+        _source(
+            name,
+            _resolve(part, request.model_options, context),
+            {key: (value or {}).get(name) for key, value in given.items()},
+        )
+        for name, part in model.module.items()
+    ]
+
+
+def _source(name: str, model: Model, given: dict[str, Any]) -> Source:
+    module = model.module
+    if not isinstance(module, torch.nn.Module | ExportedProgram) or isinstance(module, torch.jit.ScriptModule):
+        raise UsageError(
+            f"The model is a {type(module).__name__}, not a torch.nn.Module or an ExportedProgram.",
+            "Give an eager module. A factory returns one, or (module, example_inputs).",
+        )
+    dynamic_shapes = given.pop("dynamic_shapes")
+    model = dataclasses.replace(model, **{key: value for key, value in given.items() if value is not None})
+    samples.check_source("calibration", model.calibration)
+    samples.check_source("evaluation", model.evaluation)
+    return Source(name, model, dynamic_shapes)
+
+
+def _resolve(model: Any, options: Mapping[str, Any], context: Context) -> Model:
+    if isinstance(model, str | Path):
+        model = _named(str(model), options, context)
+    if isinstance(model, tuple) and len(model) == 2:
+        return Model(*model)
+    return model if isinstance(model, Model) else Model(model)
+
+
+def _scheme_owner(text: str) -> discovery.Plugin | None:
+    scheme, colon, _ = text.partition(":")
+    if not colon or scheme == "demo" or not re.fullmatch(r"[\w-]+", scheme):
+        return None
+    owners = [plugin for plugin in discovery.all_plugins() if scheme in plugin.schemes]
+    if len(owners) > 1:
+        both = " and ".join(plugin.distribution for plugin in owners)
+        raise UsageError(f"{both} each load {scheme}: models.", "Uninstall one.")
+    return next(iter(owners), None)
+
+
+def _named(text: str, options: Mapping[str, Any], context: Context) -> Any:
+    if text.lower().endswith(".pt2"):
+        _must_exist(Path(text))
+        with boundary(f"{text} could not be loaded", "Save it with torch.export.save, on this torch.", UsageError):
+            return torch.export.load(text)
+    scheme, colon, reference = text.partition(":")
+    if not colon:
+        hint = f"Name the function that builds the model, as in {text}:model." if text.endswith(".py") else _FORMS
+        raise UsageError(f"{text} does not name a model.", hint)
+    if scheme == "demo":
+        return demo.load(reference)
+    if owner := _scheme_owner(text):
+        if options and not owner.takes("load_model", "options"):
+            raise UsageError(f"{scheme}: models take no options.", "Drop them.")
+        return owner.call(
+            "load_model", UsageError, scheme=scheme, reference=reference, options=options, context=context
+        )
+    factory = find_function(text)
+    if isinstance(factory, torch.nn.Module | ExportedProgram):
+        return factory
+    with boundary(f"The factory {text} failed", "Correct it, so that it returns the model.", UsageError):
+        return factory()
+
+
+def find_function(text: str) -> Any:
+    """The callable named by ``file.py:name`` or ``package.module:name``."""
+    place, _, name = text.rpartition(":")
+    if not place or not name:
+        raise UsageError(f"{text} does not name a function.", "Write file.py:function or package.module:function.")
+    found: Any = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            known = [key for key, value in inspect.getmembers(found, callable) if not key.startswith("_")]
+            raise UsageError(f"{place} has no {name}.", suggest(part, known, "Name a function that it defines."))
+        found = getattr(found, part)
+    if not callable(found) and not isinstance(found, ExportedProgram):
+        raise UsageError(f"{text} is a {type(found).__name__}.", "Name a function.")
+    return found
+
+
+def _import_file(path: Path) -> ModuleType:
+    _must_exist(path)
+    path = path.resolve()
+    _search_first(path.parent)  # As for a script, its neighbours can be imported.
+    name = path.stem
+    while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    with boundary(f"{path.name} could not be imported", "Correct it, so that Python can run it.", UsageError):
+        spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    _search_first(Path.cwd())
+    with boundary(f"{name} could not be imported", "Correct it, so that Python can import it.", UsageError):
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+            raise UsageError(f"{name} is neither a Python module nor an installed plugin's scheme.", _FORMS) from None
+
+
+def _search_first(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def _must_exist(path: Path) -> None:
+    if not path.is_file():
+        raise UsageError(f"The file {path} does not exist.", "Check the path.")

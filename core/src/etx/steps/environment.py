@@ -1,0 +1,58 @@
+"""Process-wide settings for the length of an export, put back afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch.export import ExportedProgram
+
+from etx.registry.quiet import no_logs
+
+# Tracing and some backends keep process-wide state, so exports in one process take turns.
+_ONE_AT_A_TIME = threading.RLock()
+# A collection takes about a second, which a smaller model would not repay.
+_MANY_WEIGHTS = 30_000_000
+
+
+@contextlib.contextmanager
+def exporting(debug: bool) -> Iterator[None]:
+    with _ONE_AT_A_TIME, _rare_collections(), contextlib.nullcontext() if debug else _quiet():
+        # An inference tensor cannot be traced or trained, and the caller may be in that mode.
+        with torch.inference_mode(False):
+            yield
+
+
+def release_memory(program: ExportedProgram) -> None:
+    """Between steps, give back the copies of a large model's weights that the last one has dropped.
+
+    Graphs are cycles, which rare collections leave lying, and glibc keeps freed blocks of a few megabytes.
+    """
+    if sum(tensor.numel() for tensor in program.state_dict.values()) > _MANY_WEIGHTS:
+        gc.collect()
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    with no_logs(), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Tracing makes millions of objects, and at the default thresholds scanning them takes a quarter of the time."""
+    thresholds = gc.get_threshold()
+    if thresholds[0]:
+        gc.set_threshold(max(thresholds[0], 200_000), *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

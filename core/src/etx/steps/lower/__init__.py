@@ -1,0 +1,1 @@
+"""From the ATen dialect to the program's bytes."""

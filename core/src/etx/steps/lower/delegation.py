@@ -1,0 +1,111 @@
+"""What the backends took, and where each operator that they left came from."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from etx.graph import module_globs
+from etx.graph.nodes import calls, op_name
+
+
+@dataclass
+class Reasons:
+    """Why partitioners refused nodes. Graphs are copied on the way, so a node is known by what survives that."""
+
+    has_partitioners: bool
+    kept: Sequence[str] = ()
+    _given: dict[tuple[Any, str], str] = field(default_factory=dict)
+
+    def add(self, node: Node, reason: str) -> None:
+        self._given.setdefault(self._key(node), " ".join(str(reason).split()).rstrip("."))
+
+    def of(self, node: Node) -> str:
+        if not self.has_partitioners:
+            return "the recipe has no backend"
+        if op_name(node).startswith("quantized_decomposed."):
+            return "it converts between float and integers, outside a partition"
+        if module_globs.in_modules(node, self.kept):
+            return "--keep-on-cpu names it"
+        return self._given.get(self._key(node), "the backend does not take this operator")
+
+    @staticmethod
+    def _key(node: Node) -> tuple[Any, str]:
+        return node.meta.get("debug_handle", node.name), op_name(node)
+
+
+def _operators(module: GraphModule) -> list[Node]:
+    """Calls that compute tensors: not size arithmetic, unpacking or control flow."""
+    return [
+        node
+        for node in calls(module)
+        if node.target is not operator.getitem
+        and "." in op_name(node)
+        and isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+    ]
+
+
+def summarize(programs: Iterable[ExportedProgram], reasons: Reasons) -> dict[str, Any]:
+    from executorch.exir.lowered_backend_module import get_lowered_backend_modules
+
+    partitions, stretches = [], []
+    left: dict[str, list[Node]] = defaultdict(list)
+    for program in programs:
+        partitions += get_lowered_backend_modules(program.graph_module)
+        stretches += _stretches(program.graph_module)
+        for node in _operators(program.graph_module):
+            left[op_name(node)].append(node)
+    return {
+        "partitions": len(partitions),
+        "delegated_ops": sum(len(_operators(partition.original_module.graph_module)) for partition in partitions),
+        "fallback": [
+            {
+                "op": op,
+                "count": len(nodes),
+                "modules": list(dict.fromkeys(map(module_globs.module_name, nodes))),
+                "reason": "; ".join(list(dict.fromkeys(map(reasons.of, nodes)))[:3]),
+            }
+            for op, nodes in sorted(left.items(), key=lambda item: (-len(item[1]), item[0]))
+        ],
+        "map": stretches,
+    }
+
+
+def _stretches(module: GraphModule) -> list[dict[str, Any]]:
+    """Each partition, and each run of CPU operators between two, in the order in which they run."""
+    found: list[tuple[str | None, list[Node]]] = []
+    on_cpu = set(_operators(module))
+    for node in module.graph.nodes:
+        if op_name(node) == "executorch_call_delegate":
+            partition = getattr(module, node.args[0].target)
+            found.append((partition.backend_id, _operators(partition.original_module.graph_module)))
+        elif node in on_cpu:
+            if not found or found[-1][0] is not None:
+                found.append((None, []))
+            found[-1][1].append(node)
+    stretches = []
+    for backend, nodes in found:
+        names = [module_globs.module_name(node) for node in nodes if module_globs.module_paths(node)] or [
+            module_globs.ROOT
+        ]
+        stretches.append({"backend": backend, "ops": len(nodes), "from": names[0], "to": names[-1]})
+    return stretches
+
+
+def with_modules(text: str, fallback: Sequence[dict[str, Any]]) -> str:
+    """``text`` with the user's modules after each kernel that it names: ``aten::sort.values (in head.rank)``."""
+
+    def described(kernel: re.Match[str]) -> str:
+        prefix = f"{kernel[1]}.{kernel[2]}."
+        modules = [module for entry in fallback if entry["op"].startswith(prefix) for module in entry["modules"]]
+        return f"{kernel[0]} (in {', '.join(modules[:3])})" if modules else kernel[0]
+
+    return re.sub(r"(\w+)::(\w+)(?:\.\w+)?", described, text)

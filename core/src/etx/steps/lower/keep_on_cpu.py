@@ -1,0 +1,69 @@
+"""Keep chosen modules from any backend's partitioner, by showing it an operator that no backend knows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from executorch.exir.backend.partitioner import Partitioner
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etx import _compat
+from etx.graph import module_globs
+from etx.graph.nodes import calls, op_name
+
+_TAG = "delegation_tag"
+
+
+@functools.cache
+def _unknown_operator() -> Any:
+    torch.library.define("etx::kept", "(Tensor x) -> Tensor")
+    return _compat.edge_operator("etx", "kept")
+
+
+class KeepOnCpuPartitioner(Partitioner):
+    def __init__(self, partitioner: Any, globs: Sequence[str]) -> None:
+        super().__init__()
+        self._partitioner, self._globs = partitioner, globs
+
+    def _is_kept(self, node: Node) -> bool:
+        # A conversion belongs to whichever side needs it.
+        is_operator = _compat.schema(node) is not None and "quantize" not in op_name(node)
+        return is_operator and "choose_qparams" not in op_name(node) and module_globs.in_modules(node, self._globs)
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        transform = getattr(self._partitioner, "transform_for_pre_decomposition", None)
+        return transform(exported_program) if transform else exported_program
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
+        operators, takes = self._partitioner.ops_to_not_decompose(ep)
+        return operators, lambda node: not self._is_kept(node) and (takes is None or takes(node))
+
+    def partition(self, exported_program: ExportedProgram) -> Any:
+        kept = {node: node.target for node in calls(exported_program.graph_module) if self._is_kept(node)}
+        for node in kept:
+            node.target = _unknown_operator()
+        try:
+            result = self._partitioner(exported_program)
+        finally:
+            for node, target in kept.items():
+                node.target = target
+        for tag in {node.meta[_TAG] for node in kept if _TAG in node.meta}:
+            _split(result, tag, set(kept))
+        return result
+
+
+def _split(result: Any, tag: str, kept: set[Node]) -> None:
+    """For a partitioner that takes even what it does not know: its partition is cut at each kept node."""
+    spec, part = result.partition_tags.pop(tag), 0
+    for node in result.tagged_exported_program.graph.nodes:
+        part += node in kept
+        if node.meta.get(_TAG) == tag:
+            del node.meta[_TAG]
+            is_unpacking = _compat.schema(node) is None and any(source in kept for source in node.all_input_nodes)
+            if node.op == "call_function" and node not in kept and not is_unpacking:
+                node.meta[_TAG] = f"{tag}_{part}"
+                result.partition_tags[f"{tag}_{part}"] = spec

@@ -1,0 +1,131 @@
+"""To the Edge dialect, its passes, and the backends' partitioners."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
+from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
+from torch.export import ExportedProgram
+
+from etx import _compat
+from etx.errors import ExportError, boundary
+from etx.job.method import Method, PassReport
+from etx.job.recorder import Recorder
+from etx.registry.catalog import PassEntry, RecipeEntry
+from etx.spec.context import Context, delegate_stage
+from etx.spec.recipe import ExportRecipe, LoweringRecipe
+from etx.steps import passes
+from etx.steps.lower import delegation, integer_io
+from etx.steps.lower.keep_on_cpu import KeepOnCpuPartitioner
+
+# Runs the edge passes and the partitioners.
+Partitioning = Callable[[], tuple[EdgeProgramManager, Sequence[Method]]]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    manager: EdgeProgramManager
+    delegation: dict[str, Any]
+    # After the edge passes, and with the encodings of any integer inputs and outputs.
+    methods: Sequence[Method] = ()
+    # What the recipe's plugin adds to the manifest.
+    figures: Mapping[str, Any] = field(default_factory=dict)
+    delegate_reports: Sequence[PassReport] = ()
+
+
+class EdgeStage(ExportedProgramPassBase):
+    """The whole stage as one pass, so that ExecuTorch can neither drop nor repeat a part of it."""
+
+    def __init__(self, method: Method, items: Sequence[Any], context: Context, recorder: Recorder) -> None:
+        self.method = method
+        self._items, self._context, self._recorder = items, context, recorder
+
+    def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
+        converted = self.method.record_stage("conversion to the Edge dialect", exported_program, self._recorder)
+        self.method = passes.run_passes(converted, self._items, self._context, self._recorder)
+        return ExportedProgramPassResult(self.method.program, True)
+
+
+def to_backends(
+    methods: Sequence[Method],
+    recipe: LoweringRecipe | None,
+    edge_passes: Sequence[Any],
+    context: Context,
+    recorder: Recorder,
+    etrecord: bool = False,
+) -> tuple[EdgeProgramManager, list[Method]]:
+    """The usual ``Partitioning``, which lets partitioners keep operators from being decomposed."""
+    recipe = recipe or LoweringRecipe()
+    partitioners = list(recipe.partitioners or ())
+    if context.keep_on_cpu:
+        partitioners = [KeepOnCpuPartitioner(partitioner, context.keep_on_cpu) for partitioner in partitioners]
+    stages = {method.name: EdgeStage(method, edge_passes, context, recorder) for method in methods}
+    manager = to_edge_transform_and_lower(
+        {method.name: method.program for method in methods},
+        transform_passes={name: [stage] for name, stage in stages.items()} if edge_passes or recorder.debug else None,
+        partitioner=partitioners or None,
+        compile_config=_compat.edge_config(recipe.edge_compile_config, recipe.check_ir_validity),
+        generate_etrecord=recorder.debug or etrecord,
+    )
+    return manager, [stage.method for stage in stages.values()]
+
+
+def lower(
+    partitioning: Partitioning,
+    recipe: ExportRecipe,
+    delegate_passes: Sequence[PassEntry],
+    owner: RecipeEntry | None,
+    context: Context,
+    recorder: Recorder,
+) -> Lowered:
+    """Call ``partitioning`` in the recipe's scope, and account for what it gives."""
+    recorder.progress("Lowering")
+    lowering = recipe.lowering_recipe or LoweringRecipe()
+    reasons = delegation.Reasons(bool(lowering.partitioners), context.keep_on_cpu)
+    stage = passes.DelegateStage(delegate_passes, context, recorder)
+    with (
+        boundary("Lowering failed", "Run with --debug for the traceback and the graph of each stage."),
+        _compat.rejections(reasons.add),
+        _offering(stage),
+        lowering.scope(context) if lowering.scope else nullcontext(),
+    ):
+        manager, methods = partitioning()
+        for make_passes in recipe._after_lowering:
+            if made := make_passes(manager):
+                manager = manager.transform(made)
+    programs = {method.name: manager.exported_program(method.name) for method in methods}
+    if recipe.quantization_recipe and recipe.quantization_recipe.quantized_io:
+        methods = [replace(item, signature=integer_io.strip(programs[item.name], item.signature)) for item in methods]
+    for name, program in programs.items():
+        recorder.dump(f"{name}-lowering", "lowering", program, validate=False)
+    summary = delegation.summarize(programs.values(), reasons)
+    context.fallback = summary["fallback"]
+    figures = dict((owner and owner.ask("describe_program", context, programs=programs)) or {})
+    if stage.never_run:
+        raise ExportError(
+            f"The pass {stage.never_run[0]} runs inside a backend's lowering, and no backend of "
+            f"{context.recipe} asked for it.",
+            "Drop the pass, or use a recipe of the plugin that has it.",
+        )
+    if lowering.partitioners and not summary["partitions"] and not lowering.may_fall_back:
+        context.warn("The backend took no operator, so the whole program runs on portable CPU kernels.")
+    return Lowered(manager, summary, methods, figures, stage.reports)
+
+
+def account(manager: EdgeProgramManager) -> Lowered:
+    """For a manager that has been changed since it was lowered, or never was."""
+    programs = map(manager.exported_program, manager.methods)
+    return Lowered(manager, delegation.summarize(programs, delegation.Reasons(has_partitioners=False)))
+
+
+@contextmanager
+def _offering(stage: passes.DelegateStage) -> Iterator[None]:
+    token = delegate_stage.set(stage)
+    try:
+        yield
+    finally:
+        delegate_stage.reset(token)

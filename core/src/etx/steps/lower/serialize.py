@@ -1,0 +1,64 @@
+"""Plan memory and write the program's bytes."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import io
+from dataclasses import dataclass
+from typing import Any
+
+from executorch.exir import ExecutorchProgramManager
+
+from etx import _compat
+from etx.errors import ExportError, boundary
+from etx.job.recorder import Recorder
+from etx.steps.lower import delegation
+from etx.steps.lower.lower import Lowered
+from etx.steps.lower.sharing import share_segments
+
+
+@dataclass(frozen=True)
+class Serialized:
+    buffer: bytes
+    operators: list[str]
+    backends: list[str]
+    lowered: Lowered
+    manager: ExecutorchProgramManager
+
+
+def serialize(lowered: Lowered, backend_config: Any, recorder: Recorder) -> Serialized:
+    recorder.progress("Serializing")
+    for name in lowered.manager.methods:
+        program = lowered.manager.exported_program(name)
+        signature = program.graph_signature
+        for node in program.graph.find_nodes(op="placeholder"):
+            if signature.inputs_to_buffers.get(node.name) in signature.buffers_to_mutate.values():
+                _compat.keep_initial_value(node)
+
+    with boundary("The program could not be serialized", "Run with --debug for the traceback."):
+        if any(entry["op"].startswith("quantized_decomposed.") for entry in lowered.delegation["fallback"]):
+            # Their out variants come with the kernels, which register only once the runtime is loaded.
+            importlib.import_module("executorch.runtime")
+            importlib.import_module("executorch.kernels.quantized")
+        try:
+            manager = lowered.manager.to_executorch(copy.copy(backend_config))
+        except RuntimeError as error:
+            if not (missing := ", ".join(_compat.missing_kernels(error))):
+                raise
+            raise ExportError(
+                f"ExecuTorch has no kernel for {delegation.with_modules(missing, lowered.delegation['fallback'])}.",
+                "Write that part of the model with other operators.",
+                code="no-kernel",
+            ) from error
+        buffer = share_segments(bytes(manager.buffer))
+    if recorder.debug:
+        with boundary("The ETRecord could not be written"):
+            record = io.BytesIO()
+            manager.get_etrecord().save(record)
+        recorder.files["etrecord.bin"] = record.getvalue()
+
+    plans = manager.executorch_program.execution_plan
+    operators = {f"{op.name}.{op.overload}" if op.overload else op.name for plan in plans for op in plan.operators}
+    backends = {delegate.id for plan in plans for delegate in plan.delegates}
+    return Serialized(buffer, sorted(operators), sorted(backends), lowered, manager)

@@ -1,0 +1,1 @@
+"""PT2E quantization: calibration or training, and then conversion."""

@@ -1,0 +1,73 @@
+"""Run samples through the observers, one at a time, and refuse data that would give useless ranges."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import GraphModule, Node
+
+from etx.data.samples import Sample
+from etx.errors import UsageError, boundary
+from etx.job.method import Calibration, Method
+from etx.job.recorder import Recorder
+from etx.job.selection import VERIFIED_SAMPLES, Selection
+
+
+def calibrate(module: GraphModule, method: Method, selection: Selection, recorder: Recorder) -> Calibration | None:
+    """None if no range depends on the inputs."""
+    observed = _observed_activations(module)
+    if not observed:
+        _run(module, Sample("the example", method.example))  # Only the weights are observed, and any input shows them.
+        return None
+    count, first, held_out = 0, list[Sample](), list[Sample]()
+    source, data = selection.for_calibration(method, held_out)
+    always_zero = set(range(len(method.example)))
+    for count, sample in enumerate(data, 1):
+        recorder.progress(f"Calibrating, sample {count}")
+        _refuse_non_finite(method, sample)
+        always_zero = {index for index in always_zero if not sample.tensors[index].any()}
+        _run(module, sample)
+        if source == "samples" and method.model.evaluation is None and len(first) < VERIFIED_SAMPLES:
+            first.append(sample)
+
+    # A mask or a token type may well be zero throughout; an input whose range is measured may not.
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for index in sorted(always_zero):
+        if placeholders[index] in observed or len(always_zero) == len(placeholders):
+            where = sample.label if count == 1 else f"every calibration sample, from sample 0 to sample {count - 1}"
+            raise UsageError(
+                f"Input {method.signature.inputs[index].name} is all zeros in {where}, so it has no range to measure.",
+                "Calibrate on real inputs.",
+            )
+    return Calibration(source, count, first, held_out)
+
+
+def _observed_activations(module: GraphModule) -> set[Node]:
+    """The nodes whose range is measured and depends on the inputs."""
+    from torchao.quantization.pt2e import FixedQParamsObserver, PlaceholderObserver
+
+    varying, observed = set(), set()
+    for node in module.graph.nodes:
+        if node.op == "placeholder" or any(source in varying for source in node.all_input_nodes):
+            varying.add(node)
+            if node.op == "call_module":
+                observer = module.get_submodule(node.target)
+                fixed = isinstance(observer, PlaceholderObserver | FixedQParamsObserver)
+                if hasattr(observer, "calculate_qparams") and not fixed and not getattr(observer, "is_dynamic", False):
+                    observed.add(node.args[0])
+    return observed
+
+
+def _refuse_non_finite(method: Method, sample: Sample) -> None:
+    for spec, tensor, example in zip(method.signature.inputs, sample.tensors, method.example, strict=True):
+        bad = ~tensor.isfinite()
+        if tensor.is_floating_point() and example.isneginf().any() and example[example.isfinite()].eq(0).all():
+            bad &= ~tensor.isneginf()  # An additive mask.
+        if bad.any():
+            kind = "NaN" if tensor.isnan().any() else "Inf"
+            raise UsageError(f"Input {spec.name} holds {kind} in {sample.label}.", "Remove or correct that sample.")
+
+
+def _run(module: GraphModule, sample: Sample) -> None:
+    remedy = "Check that the float model runs on it and gives finite values."
+    with boundary(f"Calibration failed on {sample.label}", remedy, UsageError), torch.no_grad():
+        module(*(tensor.clone() for tensor in sample.tensors))

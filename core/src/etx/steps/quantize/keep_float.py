@@ -1,0 +1,85 @@
+"""Leave chosen modules in float under any backend's quantizer, by taking its annotations off them again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import quantizer as pt2e
+
+from etx.graph import module_globs
+
+ANNOTATION = "quantization_annotation"
+
+
+class KeepFloatQuantizer(pt2e.Quantizer):
+    def __init__(self, quantizer: Any, globs: Sequence[str]) -> None:
+        super().__init__()
+        self._quantizer, self._globs = quantizer, globs
+
+    def transform_for_annotation(self, model: GraphModule) -> GraphModule:
+        return self._quantizer.transform_for_annotation(model)
+
+    def annotate(self, model: GraphModule) -> GraphModule:
+        model = self._quantizer.annotate(model) or model
+        self._quantizer.validate(model)
+        for part in model.modules():
+            if isinstance(part, GraphModule):
+                _remove_annotations(part, lambda node: module_globs.in_modules(node, self._globs))
+        return model
+
+    def validate(self, model: GraphModule) -> None:
+        """Done before the annotations were changed."""
+
+    def prepare_obs_or_fq_callback(self, model: GraphModule, observers: dict[Any, Any]) -> None:
+        self._quantizer.prepare_obs_or_fq_callback(model, observers)
+
+
+def reads_integers(node: Node) -> bool:
+    return any(getattr(node.meta.get(ANNOTATION), "input_qspec_map", {}).values())
+
+
+def writes_integers(node: Node) -> bool:
+    return getattr(node.meta.get(ANNOTATION), "output_qspec", None) is not None
+
+
+def fused_head(node: Node) -> Node:
+    """The layer that the quantizer fused ``node`` with, as a ReLU with a convolution; else the node itself."""
+    while node.op == "call_function" and not reads_integers(node) and node.args and isinstance(node.args[0], Node):
+        source = node.args[0]
+        if source.op != "call_function" or writes_integers(source) or len(source.users) > 1:
+            break
+        if not (getattr(source.meta.get(ANNOTATION), "_annotated", False) or "batch_norm" in str(source.target)):
+            break
+        node = source
+    return node
+
+
+def _remove_annotations(model: GraphModule, is_named: Callable[[Node], bool]) -> None:
+    nodes = [node for node in model.graph.nodes if ANNOTATION in node.meta]
+    # A fused pair is quantized as a whole or not at all.
+    heads = {fused_head(node) for node in nodes if is_named(node)}
+    in_float = {node for node in nodes if fused_head(node) in heads}
+    # Some quantizers annotate the model's inputs, weights and outputs on their own.
+    in_float |= {node for node in nodes if node.op != "call_function" and node.users and set(node.users) <= in_float}
+    removed: dict[Any, Any] = {}
+    for node in nodes:
+        annotation = node.meta[ANNOTATION]
+        for source in list(annotation.input_qspec_map):
+            if node in in_float or (node.op == "output" and source in in_float):
+                removed[source, node] = annotation.input_qspec_map.pop(source)
+        if node in in_float:
+            removed[node] = node.meta.pop(ANNOTATION).output_qspec
+
+    def resolved(place: Any, spec: Any) -> Any:
+        """What shared its range with a node that is now float takes that node's place."""
+        while isinstance(spec, pt2e.SharedQuantizationSpec) and (shared := spec.edge_or_node) in removed:
+            spec, removed[shared] = removed[shared], pt2e.SharedQuantizationSpec(place)
+        return spec
+
+    for node in (node for node in nodes if node not in in_float):
+        annotation = node.meta[ANNOTATION]
+        for source, spec in annotation.input_qspec_map.items():
+            annotation.input_qspec_map[source] = resolved((source, node), spec)
+        annotation.output_qspec = resolved(node, annotation.output_qspec)

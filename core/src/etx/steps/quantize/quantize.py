@@ -1,0 +1,114 @@
+"""PT2E quantization, after calibration or training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from etx import _compat
+from etx.errors import boundary
+from etx.graph import programs
+from etx.job.method import Method
+from etx.job.recorder import Recorder
+from etx.job.selection import Selection
+from etx.program.signature import Axis, packed, resized
+from etx.spec.context import Context
+from etx.spec.recipe import QuantizationRecipe
+from etx.steps.capture import dynamic
+from etx.steps.capture.load import find_function
+from etx.steps.environment import release_memory
+from etx.steps.quantize import weights
+from etx.steps.quantize.calibrate import calibrate
+from etx.steps.quantize.train import train
+
+_FAILED = ("Quantization failed", "Try a float recipe, or --debug for the traceback.")
+
+
+def convert(
+    method: Method,
+    recipe: QuantizationRecipe | None,
+    selection: Selection,
+    training: Callable[[Any], object] | str | None,
+    context: Context,
+    recorder: Recorder,
+) -> tuple[Method, GraphModule | None]:
+    """The method with its calibration, and as a quantized module unless the recipe has nothing for PT2E to do."""
+    if not recipe or not recipe.quantizers:
+        return method, None
+    if weights.is_quantized(method.program) and not recipe.ao_quantization_configs:
+        context.warn("The model was quantized already, so the recipe's own quantization was not applied.")
+        return method, None
+    recorder.progress("Quantizing")
+    with boundary(*_FAILED, code="quantization-failed"):
+        from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
+        function: Any = find_function(training) if isinstance(training, str) else training
+        module = _prepared(method.program, recipe, context.keep_float)
+        reset_state = _state_keeper(module, method)
+        if not recipe.is_qat or method.model.calibration is not None:  # Training starts from those ranges.
+            method = replace(method, calibration=calibrate(module, method, selection, recorder))
+        if recipe.is_qat:
+            method = train(module, method, function, reset_state, context, recorder)
+        reset_state()
+        release_memory(method.program)
+        return method, convert_pt2e(module, fold_quantize=recipe.fold_quantize)
+
+
+def adopt(method: Method, module: GraphModule | None, recorder: Recorder) -> Method:
+    """The method with the graph of what ``convert`` gave."""
+    method = replace(method, has_layers=weights.count(method.program).has_layers)
+    if module is None:
+        return method
+    with boundary(*_FAILED, code="quantization-failed"):
+        return method.record_stage("quantization", _recaptured(module, method), recorder)
+
+
+def with_simulation(method: Method, recipe: QuantizationRecipe | None) -> Method:
+    """For after the ``quantized`` passes, one of which may have been the first to quantize anything."""
+    if weights.is_quantized(method.program) or (recipe and weights.count(method.program).quantized):
+        return replace(method, simulation=method.stages[-1].program if method.stages else method.program)
+    return method
+
+
+def _prepared(program: ExportedProgram, recipe: QuantizationRecipe, keep_float: Sequence[str]) -> GraphModule:
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e
+    from torchao.quantization.pt2e.quantizer import ComposableQuantizer
+
+    quantizers = list(recipe.quantizers or ())
+    quantizer = quantizers[0] if len(quantizers) == 1 else ComposableQuantizer(quantizers)
+    if keep_float:
+        from etx.steps.quantize.keep_float import KeepFloatQuantizer
+
+        quantizer = KeepFloatQuantizer(quantizer, keep_float)
+    # Training changes the weights, which the earlier stages share.
+    module = _compat.unlift(programs.copied(program, weights=True) if recipe.is_qat else program)
+    return (prepare_qat_pt2e if recipe.is_qat else prepare_pt2e)(module, quantizer)
+
+
+def _state_keeper(module: GraphModule, method: Method) -> Callable[[], None]:
+    """Running samples advances the model's state, and the program must start where the model did."""
+    initial = {name: buffer.clone() for name, buffer in module.named_buffers() if name in method.state}
+
+    def reset() -> None:
+        for name, value in initial.items():
+            module.get_buffer(name).copy_(value)
+
+    return reset
+
+
+def _recaptured(module: GraphModule, method: Method) -> ExportedProgram:
+    example = []
+    for spec, tensor in zip(method.signature.inputs, method.example, strict=True):
+        # Axes of one name step together, so if one is traced at a larger size than the example's, all are.
+        shape = [
+            axis.sizes[max(axis.sizes.index(size), 1)] if isinstance(axis, Axis) and len(axis.sizes) > 1 else size
+            for axis, size in zip(spec.shape, tensor.shape, strict=True)
+        ]
+        example.append(packed(resized(tensor, shape)))
+    shapes = dynamic.again(method.signature.inputs)
+    return torch.export.export(module, tuple(example), dynamic_shapes=shapes, strict=False)

@@ -1,0 +1,87 @@
+"""Quantization-aware training, through the user's function."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch.fx import GraphModule
+
+from etx.errors import ExportError, UsageError, boundary
+from etx.job.method import Calibration, Function, Method
+from etx.job.recorder import Recorder
+from etx.program import structure
+from etx.program.signature import Signature
+from etx.spec.context import Context
+from etx.steps.capture import modes
+
+
+class Trainable(torch.nn.Module):
+    """The prepared graph, called like the user's model and with a working ``train()`` and ``eval()``."""
+
+    def __init__(self, graph: GraphModule, signature: Signature) -> None:
+        super().__init__()
+        self.graph_module = graph
+        self.signature = signature
+        self.calls = 0
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.calls += 1
+        return structure.rebuild(self.signature.returns, self.graph_module(*self.signature.bind(args, kwargs)))
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        modes.set_training(self.graph_module, mode)
+        return self
+
+
+def train(
+    module: GraphModule,
+    method: Method,
+    function: Callable[[Any], object],
+    reset_state: Callable[[], None],
+    context: Context,
+    recorder: Recorder,
+) -> Method:
+    """Have the user's ``function`` train ``module`` in place."""
+    recorder.progress("Training")
+    trainable = Trainable(module, method.signature).train()
+    with boundary("The training function failed", "Correct it. A batch size that varies needs a dynamic axis."):
+        with torch.enable_grad():
+            function(trainable)
+    if not trainable.calls:
+        raise UsageError(
+            "The training function never ran the model that it was given.", "Train its argument, in place."
+        )
+    if not all(parameter.isfinite().all() for parameter in module.parameters()):
+        raise ExportError("Training left NaN or Inf in the weights.", "Lower the learning rate.")
+    trainable.eval().zero_grad()
+    reset_state()
+
+    # The user's own model no longer has these weights, so it is not what the program should match.
+    trained = _without_quantization(module)
+    context.note("The program is compared with the trained weights in float, not with the model before training.")
+    calibration = replace(method.calibration or Calibration(""), source="training")
+    return replace(method, reference=lambda: _function(copy.deepcopy(trained)), stages=(), calibration=calibration)
+
+
+def _without_quantization(module: GraphModule) -> GraphModule:
+    from torchao.quantization.pt2e import FakeQuantizeBase
+
+    result = copy.deepcopy(module)
+    for layer in result.modules():
+        if isinstance(layer, FakeQuantizeBase):
+            layer.disable_fake_quant()
+            layer.disable_observer()
+    return result
+
+
+def _function(module: GraphModule) -> Function:
+    def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        with torch.no_grad():
+            return [output.clone() for output in module(*inputs)]
+
+    return run

@@ -1,0 +1,64 @@
+"""Count how much of a graph's weights is quantized."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etx.graph import programs
+from etx.graph.constants import is_weight
+from etx.graph.nodes import calls, op_name
+
+_WEIGHTED = ("aten.linear.", "aten.conv", "aten.addmm.")
+_EMBEDDING = "aten.embedding.default"
+# Changes of shape, and the unpacking of a weight that torchao has wrapped with its scales.
+_TRANSPARENT = ("aten.view.", "aten.reshape.", "aten.permute.", "aten.t.", "aten.transpose.", "export.access_subclass")
+
+
+@dataclass(frozen=True)
+class WeightCount:
+    """Elements of tensors with two or more axes: biases and norms stay in float under every recipe."""
+
+    quantized: int
+    total: int
+    # Whether some weight goes straight into a linear or a convolution, which quantizers are expected to take.
+    has_layers: bool
+
+
+def _converts(node: Node) -> bool:
+    return node.op == "call_function" and "quantize" in op_name(node).split(".", 1)[-1]
+
+
+def is_quantized(program: ExportedProgram) -> bool:
+    return any(_converts(node) for node in calls(program.graph_module))
+
+
+def count(program: ExportedProgram) -> WeightCount:
+    quantized = total = 0
+    has_layers = False
+    inputs = programs.user_inputs(program)
+    for node in program.graph.find_nodes(op="placeholder"):
+        value = node.meta.get("val")
+        if node in inputs or not isinstance(value, torch.Tensor) or value.dim() < 2:
+            continue
+        # A scale or a zero point is a later argument of a conversion, and no weight.
+        uses = [(user, source) for user, source in _uses(node) if not _converts(user) or user.args[0] is source]
+        is_table = value.dtype == torch.int8 and any(op_name(user) == _EMBEDDING for user, _ in uses)
+        if is_table or any(_converts(user) for user, _ in uses):
+            quantized += value.numel()
+            total += value.numel()
+        elif uses and value.is_floating_point() and is_weight(node):
+            total += value.numel()
+            has_layers |= any(op_name(user).startswith(_WEIGHTED) for user, _ in uses)
+    return WeightCount(quantized, total, has_layers)
+
+
+def _uses(node: Node) -> list[tuple[Node, Node]]:
+    """Who reads ``node``, and under which node."""
+    uses = []
+    for user in node.users:
+        uses += _uses(user) if op_name(user).startswith(_TRANSPARENT) else [(user, node)]
+    return uses

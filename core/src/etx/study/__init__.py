@@ -1,0 +1,1 @@
+"""``etx.Draft``, and what serves only it."""

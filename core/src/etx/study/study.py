@@ -1,0 +1,84 @@
+"""The first half of the pipeline, kept in memory so that it can be measured again and again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import torch
+
+from etx import _compat
+from etx.data.samples import Sample
+from etx.errors import UsageError, boundary
+from etx.graph import programs
+from etx.job.method import Function
+from etx.job.plan import Plan
+from etx.job.recorder import Recorder
+from etx.job.selection import Selection
+from etx.pipeline import run as pipeline
+from etx.program.artifact import ExportResult
+from etx.runtime.child import Child
+from etx.runtime.program import runner_for, signatures_of
+from etx.steps.environment import exporting
+from etx.study.switchable import Switchable
+from etx.verification import measure
+from etx.verification.metrics import ErrorStats
+
+
+class Study:
+    def __init__(self, plan: Plan) -> None:
+        # Weights stay in float beside their conversions, so that any module can be switched back.
+        quantization = plan.recipe.quantization_recipe and replace(plan.recipe.quantization_recipe, fold_quantize=False)
+        self._plan = replace(plan, recipe=replace(plan.recipe, quantization_recipe=quantization))
+        self._recorder = Recorder(plan.debug, keeps_stages=False)
+        with exporting(plan.debug):
+            self._method, *others = pipeline.captured(self._plan, self._recorder)
+        if others:
+            raise UsageError("This works on a model of one method.", "Give a factory that returns one of them.")
+        self.program = programs.copied(self._method.program)
+
+    @functools.cached_property
+    def samples(self) -> list[Sample]:
+        return Selection(self._plan.request, self._plan.context).for_search(self._method)
+
+    @functools.cached_property
+    def _expected(self) -> list[Sequence[torch.Tensor]]:
+        reference = self._method.reference()
+        with boundary("The float model fails on a sample", "Remove or correct that sample.", UsageError):
+            return [reference(sample.tensors) for sample in self.samples]
+
+    @functools.cached_property
+    def _graph(self) -> Switchable:
+        with exporting(self._plan.debug):
+            method = pipeline.rewritten(self._method, self._plan, self._recorder)
+            self._method, module = pipeline.converted(method, self._plan, self._recorder)
+            module = module or _compat.unlift(method.program)
+            with boundary("The quantized graph could not be simulated"):
+                return Switchable(module, method.model.module, method.state)
+
+    def modules(self) -> dict[str, dict[str, int]]:
+        return {name: dict(counts) for name, counts in self._graph.modules.items()}
+
+    def accuracy(self, in_float: Collection[str], count: int | None) -> dict[str, float | None]:
+        return self._scored(self._graph.function(in_float), count)
+
+    def accuracy_of(self, result: ExportResult) -> dict[str, float | None]:
+        name = self._method.name
+        with Child() as child:
+            run = child.load(runner_for(result.manifest), result.buffer, name)
+            return self._scored(functools.partial(signatures_of(result.manifest)[name].run, run), None)
+
+    def _scored(self, function: Function, count: int | None) -> dict[str, float | None]:
+        method = self._method
+        axes = measure.class_axes(method, self._plan.floors)
+        totals = [ErrorStats()] * len(axes)
+        for sample, expected in zip(self.samples[:count], self._expected, strict=False):
+            with boundary("The quantized graph fails in PyTorch"):
+                totals = measure.added(
+                    totals, measure.output_stats(method, sample, expected, function(sample.tensors), axes)
+                )
+        return {
+            "sqnr_db": min((stats.sqnr_db for stats in totals if stats.elements), default=None),
+            "top1_agreement": min((stats.agreement for stats in totals if stats.agreement is not None), default=None),
+        }
