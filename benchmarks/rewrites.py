@@ -1,4 +1,4 @@
-"""What each of XNNPACK's rewrites gains: a block of a real architecture, without the pass and with it."""
+"""What each rewrite gains on XNNPACK: a block of a real architecture, without the pass and with it."""
 
 from __future__ import annotations
 
@@ -55,14 +55,14 @@ def _blocks() -> dict[str, tuple[Any, ...]]:
     whisper = nn.Sequential(nn.Conv1d(80, 384, 3, 1, 1), nn.GELU(), nn.Conv1d(384, 384, 3, 2, 1))
     whisper.append(nn.Linear(1500, 8))  # Or int8 would have nothing to take without the pass.
     return {
-        "BERT": (bert, text, "fp32", None, "attention simplify layer-norm first-token"),
-        "A narrow ViT block": (attention, (torch.randn(4, 256, 64),), "fp32", None, "fold-scales"),
-        "BERT, dynamic": (bert, text, "fp32", (length, length), "views"),
-        "GPT-2": (gpt, text, "fp32", None, "gelu"),
-        "ConvNeXt": (convnext, (torch.randn(1, 96, 56, 56),), "fp32", None, "depthwise transposes"),
-        "ResNet": (resnet, (torch.randn(1, 64, 56, 56),), "fp32", None, "winograd batch-norm"),
-        "ResNet's last stage": (deep, (torch.randn(1, 512, 7, 7),), "fp32", None, "patches"),
-        "Whisper's stem": (whisper, (torch.randn(1, 80, 3000),), "int8-dynamic", None, "windows"),
+        "BERT": (bert, text, "fp32", None, "xnnpack/attention common/simplify xnnpack/layer-norm common/first-token"),
+        "A narrow ViT block": (attention, (torch.randn(4, 256, 64),), "fp32", None, "common/fold-scales"),
+        "BERT, dynamic": (bert, text, "fp32", (length, length), "xnnpack/views"),
+        "GPT-2": (gpt, text, "fp32", None, "common/gelu"),
+        "ConvNeXt": (convnext, (torch.randn(1, 96, 56, 56),), "fp32", None, "xnnpack/depthwise xnnpack/transposes"),
+        "ResNet": (resnet, (torch.randn(1, 64, 56, 56),), "fp32", None, "xnnpack/winograd common/batch-norm"),
+        "ResNet's last stage": (deep, (torch.randn(1, 512, 7, 7),), "fp32", None, "xnnpack/patches"),
+        "Whisper's stem": (whisper, (torch.randn(1, 80, 3000),), "int8-dynamic", None, "xnnpack/windows"),
     }
 
 
@@ -82,7 +82,7 @@ def main() -> None:
         )
         export()  # The imports.
         results, seconds = [], []
-        for skipped in ([], *([f"xnnpack/{name}"] for name in names.split())):
+        for skipped in ([], *([name] for name in names.split())):
             start = time.perf_counter()
             results.append(export(skip_passes=skipped))
             seconds.append(time.perf_counter() - start)

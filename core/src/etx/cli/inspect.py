@@ -33,10 +33,14 @@ def inspect(path: Path, as_json: bool) -> None:
         click.echo("\nOn the CPU")
         rows = [(f"{item['count']} x {item['op']}", _modules(item["modules"]), item["reason"]) for item in fallback]
         output.print_rows(rows, indent="  ")
+    if notes := manifest.get("pass_notes"):
+        click.echo("\nLeft alone by a pass")
+        output.print_rows([(name, reason) for name, reasons in notes.items() for reason in reasons], indent="  ")
     click.echo()
+    results = manifest.get("pass_results") or {}
     details = {
         "options": [f"{key}={value}" for key, value in manifest["options"].items()],
-        "passes": manifest["passes"],
+        "passes": [f"{name} ({results[name]})" if name in results else name for name in manifest["passes"]],
         **{key.replace("_", " "): manifest[key] for key in ("keep_float", "keep_on_cpu") if key in manifest},
         "backends": manifest["backends"],
         "kernels": manifest["operators"],

@@ -74,7 +74,8 @@ class Editor:
 
     def may_change(self, node: Node) -> bool:
         """Ask before editing a node in place. If ``as_strided`` or its like reads its layout, it is declined."""
-        if reader := self._layouts.protected.get(node):
+        reader = self._layouts.protected.get(node)
+        if reader and not self._layouts.has_added(node):
             self.decline(node, f"{reader} depends on how its result lies in memory")
         return not reader
 

@@ -53,6 +53,9 @@ class LayoutGuard:
                         self.protected[self._copies[source]] = reader
                     node.replace_input_with(source, self._copies[source])
 
+    def has_added(self, node: Node) -> bool:
+        return node in self._copies.values()
+
     def drop_needless_copies(self, before: Snapshot) -> None:
         if not self._copies:
             return

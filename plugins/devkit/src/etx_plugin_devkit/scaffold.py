@@ -11,7 +11,20 @@ import etx
 
 _TEMPLATE = Path(__file__).parent / "template"
 # etx's own distributions and schemes, whether installed or not.
-_RESERVED = {"etx", "core", "all", "custom", "demo", "xnnpack", "arm", "samsung", "devkit", "hub", "workbench"}
+_RESERVED = {
+    "etx",
+    "core",
+    "all",
+    "common",
+    "custom",
+    "demo",
+    "xnnpack",
+    "arm",
+    "samsung",
+    "devkit",
+    "hub",
+    "workbench",
+}
 
 
 def write(name: str, parent: Path) -> Path:

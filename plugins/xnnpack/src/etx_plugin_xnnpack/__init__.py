@@ -11,17 +11,13 @@ from etx_plugin_xnnpack.options import FloatOptions, GroupedOptions, Pt2eOptions
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+    from etx.graph import PassResult
+
 ETX_API = 1
 
-# In the order in which they run.
 _PASSES = [
-    etx.PassSpec("linears", "Products with a constant matrix as linear layers, which are then quantized"),
-    etx.PassSpec("simplify", "Constants folded, repeated work done once, idle casts and copies dropped"),
-    etx.PassSpec("batch-norm", "Batch norm folded into the layer before it"),
-    etx.PassSpec("gelu", "A GELU that is written as a formula, in operators that XNNPACK runs"),
-    etx.PassSpec("fold-scales", "Attention's scale and layer scales folded into weights"),
+    etx.PassSpec("tanh-gelu", "GELU's tanh form in operators that ExecuTorch 1.5 gets right", after=["common/gelu"]),
     etx.PassSpec("windows", "One-dimensional convolutions as linears, which are then quantized"),
-    etx.PassSpec("first-token", "Where one token of the last layer is read, that layer computed for it alone"),
     etx.PassSpec("attention", "Attention as two matrix products and a plain softmax, with one mask for all layers"),
     etx.PassSpec("depthwise", "Large depthwise kernels split into ones that XNNPACK runs fast"),
     etx.PassSpec("winograd", "Float 3x3 convolutions with up to half the multiplications, for larger weights"),
@@ -32,12 +28,24 @@ _PASSES = [
     etx.PassSpec("layer-norm", "Layer norm and RMS norm inside the delegate", "quantized"),
     etx.PassSpec("views", "Changes of shape as views that XNNPACK takes, also under dynamic shapes", "edge"),
 ]
+# Shared passes that users know under this plugin's prefix too.
+_ALIASES = [
+    etx.PassSpec(name, f"Another name for common/{name}", alias_of=f"common/{name}")
+    for name in ("linears", "simplify", "batch-norm", "gelu", "fold-scales", "first-token")
+]
+# The recipes' passes, in the order in which they run.
+_ORDER = [
+    *("common/linears", "common/simplify", "common/batch-norm", "common/gelu", "xnnpack/tanh-gelu"),
+    *("common/fold-scales", "xnnpack/windows", "common/first-token", "xnnpack/attention", "xnnpack/depthwise"),
+    *("xnnpack/winograd", "xnnpack/patches", "xnnpack/transposes", "xnnpack/prelu", "xnnpack/embeddings"),
+    *("xnnpack/layer-norm", "xnnpack/views"),
+]
 # Winograd's sums do not survive int8. Folded scales make weights small, and the static recipes have a smallest step.
 _ONLY_IN = {
-    "winograd": ("fp32",),
-    "patches": ("fp32",),
-    "fold-scales": ("fp32", "int8-dynamic"),
-    "windows": ("int8-dynamic",),
+    "xnnpack/winograd": ("fp32",),
+    "xnnpack/patches": ("fp32",),
+    "common/fold-scales": ("fp32", "int8-dynamic"),
+    "xnnpack/windows": ("int8-dynamic",),
 }
 
 # Name, summary, options, and ExecuTorch's name for it.
@@ -79,7 +87,7 @@ def get_supported_recipes() -> list[etx.RecipeSpec]:
             name,
             f"CPU, {summary}",
             options,
-            [f"xnnpack/{spec.name}" for spec in _PASSES if _is_default(spec.name, name)],
+            [item for item in _ORDER if _is_default(item, name)],
             aliases=(f"xnnpack_{alias}",),
         )
         for name, summary, options, alias in _RECIPES
@@ -87,7 +95,7 @@ def get_supported_recipes() -> list[etx.RecipeSpec]:
 
 
 def _is_default(name: str, recipe: str) -> bool:
-    return recipe in _ONLY_IN.get(name, (recipe,)) and (name, recipe) != ("embeddings", "fp32")
+    return recipe in _ONLY_IN.get(name, (recipe,)) and (name, recipe) != ("xnnpack/embeddings", "fp32")
 
 
 @etx.hookimpl
@@ -99,9 +107,9 @@ def create_recipe(name: str, options: etx.Options) -> etx.ExportRecipe:
 
 @etx.hookimpl
 def get_supported_passes() -> list[etx.PassSpec]:
-    return _PASSES
+    return [*_PASSES, *_ALIASES]
 
 
 @etx.hookimpl
-def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -> ExportedProgram:
+def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -> PassResult:
     return importlib.import_module(f"{__name__}.passes.{name.replace('-', '_')}").run(program, context)

@@ -5,21 +5,17 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
-import torch
 from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack._passes.channels_last_tagged_reshape_pass import ChannelsLastTaggedReshapePass
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema
 from executorch.backends.xnnpack.utils.quant_utils import is_dynamic_qdq
 from executorch.exir.dialects._ops import ops as exir_ops
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 
 from etx_plugin_xnnpack.layouts import merge_transposes
 
 edge = exir_ops.edge.aten
-UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 EDGE_CLONE = exir_ops.edge.dim_order_ops._clone_dim_order.default
 
 # The backend's own passes, each with parts of operators' names. Without one of those, it has nothing to do.
@@ -40,21 +36,6 @@ NEEDS = {
     "PReLUReshapePass": ("prelu",),
     "RemoveRedundantCopyPass": ("to_dim_order", "to_copy", "clone", "_copy."),
 }
-
-
-def schema(node: Node) -> Any:
-    return schema_of(node.target)
-
-
-def schema_of(target: Any) -> Any:
-    return getattr(target, "_schema", None)
-
-
-@contextlib.contextmanager
-def fake_mode(node: Node) -> Iterator[None]:
-    # Without Python's dispatcher, some operators, such as pad, fix a dynamic size at the example's.
-    with node.meta["val"].fake_mode, enable_python_dispatcher():
-        yield
 
 
 def has_tanh_gelu() -> bool:
@@ -117,5 +98,8 @@ def lowering(merge: bool, skip_idle: bool = True) -> Iterator[None]:
             merge_transposes(graph)
         return serialize(graph, *arguments)
 
-    with mock.patch.multiple(xnnpack_preprocess, XNNPACKPassManager=manager, serialize_xnnpack_binary=merged):
+    xnnpack_preprocess.XNNPACKPassManager, xnnpack_preprocess.serialize_xnnpack_binary = manager, merged
+    try:
         yield
+    finally:
+        xnnpack_preprocess.XNNPACKPassManager, xnnpack_preprocess.serialize_xnnpack_binary = make, serialize

@@ -20,8 +20,8 @@ _HUGE = 1e4
 
 
 def fragile_nodes(model: GraphModule) -> set[Node]:
-    """Every node in a stretch that has one of those signs."""
-    found = {node for node in model.graph.nodes if _is_in_a_stretch(node) and _is_a_sign(node)}
+    """Every node in a stretch that holds a range-sensitive operator."""
+    found = {node for node in model.graph.nodes if _is_in_a_stretch(node) and _is_range_sensitive(node)}
     waiting = list(found)
     while waiting:
         node = waiting.pop()
@@ -42,7 +42,7 @@ def _is_in_a_stretch(node: Node) -> bool:
     return node.op == "call_function" and is_float and not str(node.target).startswith(_WEIGHTED)
 
 
-def _is_a_sign(node: Node) -> bool:
+def _is_range_sensitive(node: Node) -> bool:
     is_made_from_integers = any(
         not value.is_floating_point() for source in node.all_input_nodes for value in _values(source)
     )

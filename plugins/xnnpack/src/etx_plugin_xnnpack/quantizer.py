@@ -10,7 +10,11 @@ import torch
 from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import XNNPACKQuantizer, get_symmetric_quantization_config
 from torch.fx import GraphModule, Node
 
-from etx_plugin_xnnpack.builder import keep_float, keeps_float, shape
+from etx.graph import (
+    prefer_float,
+    prefers_float,
+    shape,
+)
 from etx_plugin_xnnpack.fragile import fragile_nodes, residual_writers
 
 aten = torch.ops.aten
@@ -50,14 +54,14 @@ class Quantizer(XNNPACKQuantizer):
         # Only the arithmetic: an activation that is refused would take its convolution with it.
         for node in fragile_nodes(model):
             if str(node.target).startswith(("aten.add", "aten.mul", "aten.cat")):
-                keep_float(node)
-        spared = {
+                prefer_float(node)
+        hidden = {
             node: node.target for node in model.graph.nodes if node.target in _ARITHMETIC and not _may_quantize(node)
         }
-        for node in spared:
+        for node in hidden:
             node.target = aten.sub.Tensor  # Any operator that the base class passes over.
         model = super().transform_for_annotation(model)
-        for node, target in spared.items():
+        for node, target in hidden.items():
             node.target = target
         model.recompile()
         return model
@@ -98,4 +102,4 @@ def _may_quantize(node: Node) -> bool:
         values = [other.meta.get("val") for other in (node, *node.all_input_nodes)]
         if not all(isinstance(value, torch.Tensor) and value.dtype == torch.float32 for value in values):
             return False
-    return not keeps_float(node)
+    return not prefers_float(node)

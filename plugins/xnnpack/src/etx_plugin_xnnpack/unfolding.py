@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
 
-from etx_plugin_xnnpack import layers
-from etx_plugin_xnnpack.builder import Builder, arguments, shape
-from etx_plugin_xnnpack.constants import Constants
+from etx.graph import (
+    Builder,
+    Constants,
+    arguments,
+    shape,
+)
 
 aten = torch.ops.aten
+
+
+def pair(value: Any) -> list[int]:
+    """A convolution's stride, padding or dilation, for both axes."""
+    return list(value) * (2 // len(value))
 
 
 def sequence(node: Node, weight: torch.Tensor, constants: Constants) -> Node:
@@ -20,7 +29,7 @@ def sequence(node: Node, weight: torch.Tensor, constants: Constants) -> Node:
     x = add(aten.permute.default, given["input"], [0, 2, 1])
     geometry = (shape(node)[2:], weight.shape[2:], given["stride"])
     x = _columns(add, _padded(add, x, *geometry, given["padding"]), *(part[0] for part in geometry))
-    matrix = constants.add(given["weight"].name, weight.transpose(1, 2).flatten(1), node)
+    matrix = constants.add(given["weight"].name, weight.transpose(1, 2).flatten(1))
     return add(aten.permute.default, add(aten.linear.default, x, matrix, given["bias"]), [0, 2, 1])
 
 
@@ -28,10 +37,10 @@ def image(node: Node, weight: torch.Tensor, constants: Constants) -> Node:
     """A two-dimensional convolution of static shape, as one of 1x1."""
     add, given = Builder(node), arguments(node)
     x = add(aten.permute.default, given["input"], [0, 2, 3, 1])
-    geometry = (shape(node)[2:], weight.shape[2:], layers.pair(given["stride"]))
-    x = _padded(add, x, *geometry, layers.pair(given["padding"]))
+    geometry = (shape(node)[2:], weight.shape[2:], pair(given["stride"]))
+    x = _padded(add, x, *geometry, pair(given["padding"]))
     x = _rows(add, _columns(add, x, *(part[1] for part in geometry)), *(part[0] for part in geometry))
-    matrix = constants.add(given["weight"].name, weight.permute(0, 2, 3, 1).reshape(len(weight), -1, 1, 1), node)
+    matrix = constants.add(given["weight"].name, weight.permute(0, 2, 3, 1).reshape(len(weight), -1, 1, 1))
     return add(aten.conv2d.default, add(aten.permute.default, x, [0, 3, 1, 2]), matrix, given["bias"])
 
 

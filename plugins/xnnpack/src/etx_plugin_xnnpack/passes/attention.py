@@ -7,23 +7,33 @@ alone, so here it is worked out once, and those rows are zeroed in the much smal
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 import etx
-from etx_plugin_xnnpack import folding
-from etx_plugin_xnnpack.builder import Builder, Size, same, shape
-from etx_plugin_xnnpack.constants import Constants
-from etx_plugin_xnnpack.rewriting import rewrite
+from etx.graph import (
+    Builder,
+    Match,
+    PassResult,
+    Rule,
+    drop_neutral,
+    fold_constants,
+    make_pass,
+    same_shape,
+    same_size,
+    shape,
+)
 
 aten = torch.ops.aten
 
-_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_OPERANDS = ("query", "key", "value")
 
 
 @dataclass(frozen=True)
@@ -34,51 +44,48 @@ class _Mask:
     keep: Node | None = None
 
 
-def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
+def run(program: ExportedProgram, context: etx.Context) -> PassResult:
     masks: dict[Any, _Mask] = {}
-    for node in program.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
-        given = dict(zip(_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
-        if _is_supported(given):
-            node.replace_all_uses_with(_attention(Builder(node, keep_float=True), given, masks))
-            program.graph.erase_node(node)
-    return _settle_masks(program, context) if masks else program
-
-
-@rewrite
-def _settle_masks(graph: Graph, constants: Constants) -> None:
-    """A mask that does not depend on the inputs is worked out now, and one that hides nothing is dropped."""
-    folding.fold_constants(graph, constants)
-    folding.drop_neutral(graph, constants)
-
-
-def _is_supported(given: dict[str, Any]) -> bool:
-    query, key, value = (shape(given[name]) for name in _ARGUMENTS[:3])
-    return (
-        given["query"].meta["val"].dtype == torch.float32
-        and not given.get("dropout_p")
-        and not isinstance(given.get("scale"), Node)
-        and isinstance(query[-1], int)
-        and len(query) == len(key) == len(value)
-        and all(map(same, key[:-2], value[:-2]))
-        and all(map(same, query[:-3], key[:-3]))
-        and _groups(query, key) is not None
+    rule = Rule(
+        aten.scaled_dot_product_attention.default,
+        lambda match: _attention(Builder(match.node, prefer_float=True), match.arguments, masks),
+        check=_check,
     )
+    result = make_pass(rule, functional=False)(program, context)
+    if not masks:
+        return result
+    # A mask that does not depend on the inputs is worked out now, and one that hides nothing is dropped.
+    return dataclasses.replace(result, program=make_pass(fold_constants, drop_neutral)(result.program, context).program)
+
+
+def _check(match: Match) -> str | None:
+    query, key, value = (shape(match[name]) for name in _OPERANDS)
+    if match["query"].meta["val"].dtype != torch.float32:
+        return "it is not in float32"
+    if match["dropout_p"]:
+        return "it has dropout"
+    if isinstance(match["scale"], Node) or not isinstance(query[-1], int):
+        return "its scale or the width of its heads is dynamic"
+    is_aligned = len(query) == len(key) and same_shape(key[:-2], value[:-2]) and same_shape(query[:-3], key[:-3])
+    if not is_aligned or len(key) != len(value) or _groups(query, key) is None:
+        return "it broadcasts its query, key or value"
+    return None
 
 
 def _groups(query: tuple[Any, ...], key: tuple[Any, ...]) -> int | None:
     """How many heads of the query share one head of the key."""
-    if len(query) < 3 or same(query[-3], key[-3]):
+    if len(query) < 3 or same_size(query[-3], key[-3]):
         return 1
     if isinstance(query[-3], int) and isinstance(key[-3], int) and query[-3] % key[-3] == 0:
         return query[-3] // key[-3]
     return None
 
 
-def _attention(add: Builder, given: dict[str, Any], masks: dict[Any, _Mask]) -> Node:
-    query, key, value = (given[name] for name in _ARGUMENTS[:3])
+def _attention(add: Builder, given: Mapping[str, Any], masks: dict[Any, _Mask]) -> Node:
+    query, key, value = (given[name] for name in _OPERANDS)
     groups = _groups(shape(query), shape(key))
     batch = math.prod(shape(key)[:-2])
-    rows: list[Size] = [(query, axis) for axis in range(len(shape(query)) - 1)]
+    rows: list[Any] = [(query, axis) for axis in range(len(shape(query)) - 1)]
 
     def stacked(node: Node) -> Node:
         return add.reshape(node, [batch if isinstance(batch, int) else -1, (node, -2), (node, -1)])
@@ -86,7 +93,7 @@ def _attention(add: Builder, given: dict[str, Any], masks: dict[Any, _Mask]) -> 
     # Transposed before it is stacked, where the transpose merges with the one that split the heads.
     keys, values = stacked(add(aten.transpose.int, key, -1, -2)), stacked(value)
     # Heads that share a key become more rows of one product, so keys and values are never repeated.
-    grouped: list[Size] = [(keys, 0), (query, -2) if groups == 1 else -1]
+    grouped: list[Any] = [(keys, 0), (query, -2) if groups == 1 else -1]
     scale = given.get("scale")
     scale = shape(query)[-1] ** -0.5 if scale is None else scale
     scaled = query if scale == 1 else add(aten.mul.Tensor, query, float(scale))
@@ -96,7 +103,7 @@ def _attention(add: Builder, given: dict[str, Any], masks: dict[Any, _Mask]) -> 
     mask = _mask(add, given, masks)
     if mask is not None:
         # Under dynamic shapes a reshape of the scores leaves the delegate, so it is made only when needed.
-        fits = len(shape(mask.bias)) <= 2 and (groups == 1 or same(math.prod(shape(mask.bias)[:-1]), 1))
+        fits = len(shape(mask.bias)) <= 2 and (groups == 1 or same_size(math.prod(shape(mask.bias)[:-1]), 1))
         scores = add(aten.add.Tensor, scores if fits else add.reshape(scores, [*rows, (key, -2)]), mask.bias)
     weights = add(aten.softmax.int, scores, -1)
     weights = add.reshape(weights, [(queries, 0), (queries, 1), (key, -2)])
@@ -104,7 +111,7 @@ def _attention(add: Builder, given: dict[str, Any], masks: dict[Any, _Mask]) -> 
     return add(aten.mul.Tensor, result, mask.keep) if mask and mask.keep else result
 
 
-def _mask(add: Builder, given: dict[str, Any], masks: dict[Any, _Mask]) -> _Mask | None:
+def _mask(add: Builder, given: Mapping[str, Any], masks: dict[Any, _Mask]) -> _Mask | None:
     source, query, key = given.get("attn_mask"), given["query"], given["key"]
     causal = (str(shape(query)[-2]), str(shape(key)[-2])) if given.get("is_causal") else None
     if source is None and causal is None:
@@ -136,7 +143,9 @@ def _narrowest(mask: Node) -> Node:
     """The mask before it was expanded or aliased: the addition broadcasts it for nothing."""
     while mask.target in (aten.expand.default, aten.alias.default, aten.contiguous.default, aten.slice.Tensor):
         source = mask.all_input_nodes[0]
-        if not shape(source) or (mask.target is aten.slice.Tensor and not all(map(same, shape(source), shape(mask)))):
+        if not shape(source) or (
+            mask.target is aten.slice.Tensor and not all(map(same_size, shape(source), shape(mask)))
+        ):
             break
         mask = source
     return mask
@@ -144,7 +153,7 @@ def _narrowest(mask: Node) -> Node:
 
 def _additive(add: Builder, mask: Node) -> Node:
     sizes = shape(mask)
-    if len(sizes) > 2 and all(same(size, 1) for size in sizes[:-2]):
+    if len(sizes) > 2 and all(same_size(size, 1) for size in sizes[:-2]):
         mask = add(aten.squeeze.dims, mask, list(range(len(sizes) - 2)))
     if mask.meta["val"].dtype != torch.bool:
         return mask

@@ -2,45 +2,54 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from etx_plugin_xnnpack import layers, taps
-from etx_plugin_xnnpack.builder import Builder, arguments, shape
-from etx_plugin_xnnpack.constants import Constants
-from etx_plugin_xnnpack.rewriting import replace, rewrite
+from etx.graph import (
+    Builder,
+    Match,
+    Rule,
+    layer_weights,
+    make_pass,
+    shape,
+)
+from etx_plugin_xnnpack import taps, unfolding
 
 aten = torch.ops.aten
+_CONVOLUTIONS = [aten.conv1d.default, aten.conv2d.default, aten.conv1d.padding, aten.conv2d.padding]
 
 
-@rewrite
-def run(graph: Graph, constants: Constants) -> None:
-    for node in list(graph.nodes):
-        if node.target is aten.linear.default or (found := layers.parts(node, constants)) is None:
-            continue
-        weight, given = found[0], arguments(node)
-        is_depthwise = weight.shape[:2] == (given["groups"], 1) and len(shape(given["input"])) == weight.dim()
-        if is_depthwise and given["groups"] > 1 and weight[0].numel() > taps.KERNELS[-1]:
-            replace(node, _split(node, weight, given, constants))
+def _is_large(match: Match) -> bool:
+    sizes = shape(match["weight"])
+    return match["groups"] > 1 and sizes[:2] == (match["groups"], 1) and math.prod(sizes[2:]) > taps.KERNELS[-1]
 
 
-def _split(node: Node, weight: torch.Tensor, given: dict[str, Any], constants: Constants) -> Node:
+def _check(match: Match) -> str | None:
+    if not layer_weights(match.node, match.constants):
+        return "its weights are not float32 constants of its own"
+    return None if len(shape(match["input"])) == len(shape(match["weight"])) else "its input has no batch axis"
+
+
+def _split(match: Match) -> Node:
+    node, given, constants = match.node, match.arguments, match.constants
+    weight = constants[given["weight"]]
     add, x, is_line = Builder(node), given["input"], weight.dim() == 3
-    stride, dilation = layers.pair(given["stride"]), layers.pair(given["dilation"])
+    stride, dilation = unfolding.pair(given["stride"]), unfolding.pair(given["dilation"])
     if is_line:
         x, weight, stride[1], dilation[1] = add(aten.unsqueeze.default, x, -1), weight[..., None], 1, 1
     spans = [(size - 1) * step for size, step in zip(weight.shape[2:], dilation, strict=True)]
     if isinstance(given["padding"], str):
         margins = [(span // 2, span - span // 2) if given["padding"] == "same" else (0, 0) for span in spans]
     else:
-        margins = [(size, size) for size in ([*given["padding"], 0] if is_line else layers.pair(given["padding"]))]
+        margins = [(size, size) for size in ([*given["padding"], 0] if is_line else unfolding.pair(given["padding"]))]
 
     left, total = weight.clone(), None
     for piece in taps.cover(*weight.shape[2:]):
         where: Any = (..., *(slice(run.start, run.stop, run.step) for run in piece))
-        part = constants.add(given["weight"].name, left[where].clone(), node)
+        part = constants.add(given["weight"].name, left[where].clone())
         left[where] = 0  # Pieces may overlap.
         # The taps that a piece leaves out at an edge take the place of as much padding.
         own = [
@@ -65,3 +74,6 @@ def _shifted(add: Builder, x: Node, margins: list[tuple[int, int]]) -> Node:
         if front < 0 or back < 0:
             x = add(aten.slice.Tensor, x, axis, max(-front, 0), back if back < 0 else None)
     return x
+
+
+run = make_pass(Rule(_CONVOLUTIONS, _split, where=_is_large, check=_check))

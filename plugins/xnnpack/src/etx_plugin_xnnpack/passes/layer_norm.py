@@ -7,43 +7,56 @@ output, which is three times as fast as XNNPACK's pooling. The pass runs after q
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from etx_plugin_xnnpack.builder import Builder, arguments, shape
-from etx_plugin_xnnpack.constants import Constants
-from etx_plugin_xnnpack.rewriting import replace, rewrite
+from etx.graph import (
+    Builder,
+    Editor,
+    Match,
+    Rule,
+    make_pass,
+    shape,
+)
 
 aten = torch.ops.aten
 
 
-@rewrite
-def run(graph: Graph, constants: Constants) -> None:
+@make_pass
+def run(editor: Editor) -> None:
     @functools.cache
     def filled(value: float, *sizes: int) -> Node:
-        return constants.add("mean", torch.full(sizes, value), node)
+        return editor.constants.add("mean", torch.full(sizes, value), is_weight=False)
 
-    for node in list(graph.nodes):
-        if node.target not in (aten.layer_norm.default, aten.rms_norm.default, aten.mean.dim):
-            continue
-        given: dict[str, Any] = arguments(node)
-        x: Any = node.args[0]
-        if len(shape(x)) < 2 or not isinstance(width := shape(x)[-1], int) or not width:
-            continue
-        if {x.meta["val"].dtype, node.meta["val"].dtype} != {torch.float32}:
-            continue
-        add = Builder(node)
-        if node.target is not aten.mean.dim:
-            if len(given["normalized_shape"]) == 1:
-                replace(node, _norm(add, given, filled, centred=node.target is aten.layer_norm.default))
-        elif given["keepdim"] and list(given["dim"] or ()) in ([-1], [len(shape(x)) - 1]):
-            replace(node, add(aten.linear.default, x, filled(1 / width, 1, width)))
+    def rewrite(match: Match) -> Node:
+        if match.node.target is not aten.mean.dim:
+            return _norm(match.add, match.arguments, filled, centred=match.node.target is aten.layer_norm.default)
+        width = shape(match["self"])[-1]
+        return match.add(aten.linear.default, match["self"], filled(1 / width, 1, width))
+
+    Rule([aten.layer_norm.default, aten.rms_norm.default, aten.mean.dim], rewrite, where=_is_norm, check=_check)(editor)
 
 
-def _norm(add: Builder, given: dict[str, Any], filled: Callable[..., Node], centred: bool) -> Node:
+def _is_norm(match: Match) -> bool:
+    """A mean is taken to be part of one if it keeps the last axis that it reduces."""
+    if match.node.target is not aten.mean.dim:
+        return True
+    return match["keepdim"] and list(match["dim"] or ()) in ([-1], [len(shape(match["self"])) - 1])
+
+
+def _check(match: Match) -> str | None:
+    x: Any = match.node.args[0]
+    if len(shape(x)) < 2 or len(match.arguments.get("normalized_shape", [0])) != 1:
+        return "it is not over the last axis of several"
+    if not isinstance(shape(x)[-1], int) or not shape(x)[-1]:
+        return "its width is dynamic or 0"
+    return None if {x.meta["val"].dtype, match.node.meta["val"].dtype} == {torch.float32} else "it is not in float32"
+
+
+def _norm(add: Builder, given: Mapping[str, Any], filled: Callable[..., Node], centred: bool) -> Node:
     x, width = given["input"], shape(given["input"])[-1]
     eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
     average = filled(1 / width, 1, width)

@@ -7,43 +7,46 @@ costs them little are rewritten.
 
 from __future__ import annotations
 
-import functools
 import math
+from typing import Any
 
 import torch
-from torch.export import ExportedProgram
-from torch.fx import Graph
+from torch.fx import Node
 
-import etx
-from etx_plugin_xnnpack import layers, unfolding
-from etx_plugin_xnnpack.builder import arguments, shape
-from etx_plugin_xnnpack.constants import Constants
-from etx_plugin_xnnpack.rewriting import replace, rewrite
+from etx.graph import (
+    Match,
+    Rule,
+    layer_weights,
+    make_pass,
+    shape,
+)
+from etx_plugin_xnnpack import unfolding
 
 aten = torch.ops.aten
 _FEWEST_FILTERS = {"any": 256, "avx2": 32}
 # Larger windows would leave the processor's cache, and raise the program's memory.
 _MOST_BYTES = 8 << 20
-_FORMS = {aten.conv1d.default: unfolding.sequence, aten.conv2d.default: unfolding.image}
+_FORMS: dict[Any, Any] = {aten.conv1d.default: unfolding.sequence, aten.conv2d.default: unfolding.image}
 
 
-def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
-    fewest = _FEWEST_FILTERS[getattr(context.options, "cpu", "any")]
-    return rewrite(functools.partial(_unfold, fewest))(program, context)
+def _pays(match: Match) -> bool:
+    (filters, _, *kernel), cpu = shape(match["weight"]), getattr(match.editor.context.options, "cpu", "any")
+    is_plain = match["groups"] == max(match["dilation"]) == 1 and len(kernel) + 2 == len(shape(match.node))
+    return is_plain and filters >= _FEWEST_FILTERS[cpu] and math.prod(kernel) * math.prod(match["stride"]) > 1
 
 
-def _unfold(fewest: int, graph: Graph, constants: Constants) -> None:
-    for node in [node for node in graph.nodes if node.target in _FORMS]:
-        given, found = arguments(node), layers.parts(node, constants)
-        # Under dynamic shapes, slices leave the delegate.
-        if found is None or not all(isinstance(size, int) for size in (*shape(node), *shape(given["input"]))):
-            continue
-        weight = found[0]
-        if (
-            weight.dim() == len(shape(node))
-            and given["groups"] == max(given["dilation"]) == 1
-            and len(weight) >= fewest
-            and math.prod(weight.shape[2:]) * math.prod(given["stride"]) > 1
-            and 0 < math.prod(shape(node)) // len(weight) * weight[0].nbytes <= _MOST_BYTES
-        ):
-            replace(node, _FORMS[node.target](node, weight, constants))
+def _check(match: Match) -> str | None:
+    if not (found := layer_weights(match.node, match.constants)):
+        return "its weights are not float32 constants of its own"
+    if not all(isinstance(size, int) for size in (*shape(match.node), *shape(match["input"]))):
+        return "under dynamic shapes, slices would leave the delegate"
+    if not 0 < math.prod(shape(match.node)) // len(found[0]) * found[0][0].nbytes <= _MOST_BYTES:
+        return "its windows would take too much memory"
+    return None
+
+
+def _unfold(match: Match) -> Node:
+    return _FORMS[match.node.target](match.node, match.constants[match["weight"]], match.constants)
+
+
+run = make_pass(Rule(list(_FORMS), _unfold, where=_pays, check=_check))

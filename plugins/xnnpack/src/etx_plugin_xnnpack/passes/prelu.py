@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import torch
-from torch.export import ExportedProgram
+from torch.fx import Node
 
-import etx
-from etx_plugin_xnnpack.builder import Builder, shape
+from etx.graph import (
+    Builder,
+    Match,
+    Rule,
+    make_pass,
+    shape,
+)
 
 aten = torch.ops.aten
 
 
-def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
-    for node in program.graph.find_nodes(op="call_function", target=aten.prelu.default):
-        x, slopes = node.args
-        rank, add = len(shape(x)), Builder(node, keep_float=True)
-        if rank == 4:
-            continue
-        slopes = add(aten.reshape.default, slopes, [-1, *[1] * (rank - 2)] if rank else [])
-        below = add(aten.mul.Tensor, add(aten.relu.default, add(aten.neg.default, x)), slopes)
-        node.replace_all_uses_with(add(aten.sub.Tensor, add(aten.relu.default, x), below))
-        program.graph.erase_node(node)
-    return program
+def _in_arithmetic(match: Match) -> Node:
+    x, rank, add = match["self"], len(shape(match.node)), Builder(match.node, prefer_float=True)
+    slopes = add(aten.reshape.default, match["weight"], [-1, *[1] * (rank - 2)] if rank else [])
+    below = add(aten.mul.Tensor, add(aten.relu.default, add(aten.neg.default, x)), slopes)
+    return add(aten.sub.Tensor, add(aten.relu.default, x), below)
+
+
+run = make_pass(
+    Rule(aten.prelu.default, _in_arithmetic, where=lambda match: len(shape(match.node)) != 4), functional=False
+)

@@ -8,14 +8,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.export import ExportedProgram
 from torch.fx import Node
 
-import etx
-from etx_plugin_xnnpack import _compat, folding
-from etx_plugin_xnnpack.builder import Builder, is_tensor, same, same_shape, shape
-from etx_plugin_xnnpack.constants import Constants
-from etx_plugin_xnnpack.rewriting import replace
+from etx.graph import (
+    Builder,
+    Editor,
+    fold_constants,
+    is_tensor,
+    make_pass,
+    same_shape,
+    same_size,
+    shape,
+)
+from etx_plugin_xnnpack import _compat
 
 edge = _compat.edge
 _VIEW = edge.view_copy.default
@@ -27,10 +32,8 @@ _RESHAPES = (
 )
 
 
-def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
-    constants = Constants(program)
-    folding.fold_constants(program.graph, constants)  # Lowering has added casts of scalars.
-    for node in list(program.graph.nodes):
+def _as_views(editor: Editor) -> None:
+    for node in list(editor.graph.nodes):
         if node.target not in _RESHAPES or not _keeps_elements(node) or _requantizes(node):
             continue
         source: Any = node.args[0]
@@ -38,16 +41,20 @@ def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
             source = source.args[0]
         sizes = [size if isinstance(size, int) else -1 for size in shape(node)]
         if same_shape(shape(source), shape(node)) and not _is_conversion(source):
-            replace(node, source)
+            editor.replace(node, source)
         elif sizes and sizes.count(-1) <= 1 and 0 not in sizes and (node.target, *node.args) != (_VIEW, source, sizes):
-            replace(node, Builder(node)(_VIEW, source, sizes))
-    constants.sweep()
-    return program
+            editor.replace(node, Builder(node)(_VIEW, source, sizes))
+
+
+# Lowering has added casts of scalars, which are folded first.
+run = make_pass(fold_constants, _as_views, functional=False)
 
 
 def _keeps_elements(node: Node) -> bool:
     values = [other.meta["val"] for other in (node, node.all_input_nodes[0]) if is_tensor(other)]
-    return len(values) == 2 and all(v.is_contiguous() for v in values) and same(values[0].numel(), values[1].numel())
+    return (
+        len(values) == 2 and all(v.is_contiguous() for v in values) and same_size(values[0].numel(), values[1].numel())
+    )
 
 
 def _is_conversion(node: Any) -> bool:

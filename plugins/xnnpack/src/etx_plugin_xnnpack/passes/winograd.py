@@ -14,12 +14,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from etx_plugin_xnnpack import layers
-from etx_plugin_xnnpack.builder import Builder, arguments, shape
-from etx_plugin_xnnpack.constants import Constants
-from etx_plugin_xnnpack.rewriting import replace, rewrite
+from etx.graph import (
+    Builder,
+    Constants,
+    Editor,
+    arguments,
+    layer_weights,
+    make_pass,
+    shape,
+)
+from etx_plugin_xnnpack import unfolding
 
 aten = torch.ops.aten
 # With fewer channels or rows than these, mixing the rows costs more than the products save.
@@ -78,10 +84,13 @@ _FOUR = _Method(
 )
 
 
-@rewrite
-def run(graph: Graph, constants: Constants) -> None:
+@make_pass
+def run(editor: Editor) -> None:
+    graph, constants = editor.graph, editor.constants
     found = [
-        node for node in graph.find_nodes(op="call_function", target=aten.conv2d.default) if _fits(node, constants)
+        node
+        for node in graph.find_nodes(op="call_function", target=aten.conv2d.default)
+        if _fits(node, constants) and editor.may_change(node)
     ]
     budget = max(_GROWTH * sum(value.nbytes for node, value in constants.items() if node.users), _GROWTH_BYTES)
     for node in sorted(found, key=lambda node: -math.prod(shape(node)[2:])):
@@ -89,17 +98,19 @@ def run(graph: Graph, constants: Constants) -> None:
         for method in (_FOUR, _TWO) if height >= _FEWEST_FOR_FOUR else (_TWO,):
             if (growth := weight.nbytes * (len(method.inputs) / 3 - 1)) <= budget:
                 budget -= growth
-                replace(node, _convolution(node, method, constants))
+                editor.replace(node, _convolution(node, method, constants))
                 break
+        else:
+            editor.decline(node, "its larger weights would make the program grow too much")
 
 
 def _fits(node: Node, constants: Constants) -> bool:
-    given, found = arguments(node), layers.parts(node, constants)
+    given, found = arguments(node), layer_weights(node, constants)
     return (
         found is not None
         and found[0].shape[2:] == (3, 3)
         and min(found[0].shape[:2]) >= _FEWEST_CHANNELS
-        and (layers.pair(given["stride"]), layers.pair(given["dilation"]), given["groups"]) == ([1, 1], [1, 1], 1)
+        and (unfolding.pair(given["stride"]), unfolding.pair(given["dilation"]), given["groups"]) == ([1, 1], [1, 1], 1)
         and len(shape(node)) == 4
         and all(isinstance(size, int) for size in shape(node)[1:])
         and shape(node)[2] >= _FEWEST_ROWS
@@ -108,7 +119,7 @@ def _fits(node: Node, constants: Constants) -> bool:
 
 def _convolution(node: Node, method: _Method, constants: Constants) -> Node:
     add, given = Builder(node), arguments(node)
-    weight, (above, beside) = constants[given["weight"]].double(), layers.pair(given["padding"])
+    weight, (above, beside) = constants[given["weight"]].double(), unfolding.pair(given["padding"])
     channels, (_, filters, height, width) = weight.shape[1], shape(node)
     # Rows that fill the last tile. Padding is symmetric, so as many zeros lead the kernel.
     extra = -height % method.rows
@@ -116,14 +127,14 @@ def _convolution(node: Node, method: _Method, constants: Constants) -> Node:
     for index, (inputs, kernel) in enumerate(zip(method.inputs, method.kernels, strict=True)):
         mix = torch.tensor([0] * extra + inputs, dtype=torch.float32).expand(channels, 1, -1)[..., None]
         settings = ([method.rows, 1], [above + extra, 0], [1, 1], channels)
-        mixed = add(aten.conv2d.default, given["input"], constants.add("rows", mix, node), None, *settings)
+        mixed = add(aten.conv2d.default, given["input"], constants.add("rows", mix), None, *settings)
         mixed_weight = torch.einsum("r,oirc->oic", weight.new_tensor(kernel), weight)[:, :, None].float()
         bias = given["bias"] if index == 1 else None  # Every row of the result has this product once.
-        part = constants.add(given["weight"].name, mixed_weight, node)
+        part = constants.add(given["weight"].name, mixed_weight)
         products.append(add(aten.conv2d.default, mixed, part, bias, [1, 1], [0, beside]))
 
     def times(x: Node, factor: int) -> Node:
-        return add(aten.mul.Tensor, x, constants.add("factor", torch.full((1, 1, 1, 1), float(factor)), node))
+        return add(aten.mul.Tensor, x, constants.add("factor", torch.full((1, 1, 1, 1), float(factor))))
 
     # In XNNPACK's layout, the rows of a tile side by side are the same bytes as one below the other.
     tiles = add(aten.permute.default, add(aten.cat.default, method.combine(add, products, times), 3), [0, 2, 3, 1])

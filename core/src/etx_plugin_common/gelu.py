@@ -1,21 +1,24 @@
-"""``xnnpack/gelu``: a GELU that is written out as a formula, as operators that XNNPACK runs.
+"""``common/gelu``: a GELU that is written out as a formula, as one operator.
 
-Its ``erf`` or its cube would run on a slow portable kernel. A formula is known by its values, not by its spelling.
+Few backends take its ``erf`` or its cube, and the steps between lose much in int8.
+A formula is known by its values, not by its spelling.
 """
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.nn.functional import gelu
 
-from etx_plugin_xnnpack import _compat
-from etx_plugin_xnnpack.builder import Builder, is_tensor
-from etx_plugin_xnnpack.constants import Constants
-from etx_plugin_xnnpack.rewriting import replace, rewrite
+from etx.graph import (
+    Builder,
+    Constants,
+    Editor,
+    is_tensor,
+    make_pass,
+)
 
 aten = torch.ops.aten
 # All are smooth, so a formula of them that equals GELU on a dense grid does so between its points too.
@@ -24,8 +27,9 @@ _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 _MOST_STEPS = 14
 
 
-@rewrite
-def run(graph: Graph, constants: Constants) -> None:
+@make_pass
+def run(editor: Editor) -> None:
+    graph, constants = editor.graph, editor.constants
     if not any(graph.find_nodes(op="call_function", target=curve) for curve in _CURVES):
         return
     for node in list(graph.nodes):
@@ -40,7 +44,7 @@ def run(graph: Graph, constants: Constants) -> None:
             if len(sources) == 1 and any(other.target in _CURVES for other in steps):
                 x = next(iter(sources))
                 if form := _form(x, steps, constants):
-                    replace(node, _gelu(Builder(node, keep_float=True), x, form))
+                    editor.replace(node, Builder(node, prefer_float=True)(aten.gelu.default, x, approximate=form))
                     break
 
 
@@ -60,12 +64,3 @@ def _form(x: Node, steps: list[Node], constants: Constants) -> str | None:
     # The two forms differ by 5e-4. The tolerance lets constants be rounded to five digits.
     matches = (f for f in ("none", "tanh") if torch.allclose(values[steps[0]], gelu(grid, approximate=f), 1e-6, 5e-6))
     return next(matches, None)
-
-
-def _gelu(add: Builder, x: Node, form: str) -> Node:
-    if form == "none" or _compat.has_tanh_gelu():
-        return add(aten.gelu.default, x, approximate=form)
-    # ExecuTorch 1.5 would compute the other form. This is the same function, as (1 + tanh u) / 2 = sigmoid 2u.
-    slope = 2 * math.sqrt(2 / math.pi)
-    factor = add(aten.add.Tensor, add(aten.mul.Tensor, add(aten.pow.Tensor_Scalar, x, 2), slope * 0.044715), slope)
-    return add(aten.mul.Tensor, x, add(aten.sigmoid.default, add(aten.mul.Tensor, x, factor)))

@@ -1,4 +1,4 @@
-"""``xnnpack/first-token``: where only one position of a result is read, compute only that position.
+"""``common/first-token``: where only one position of a result is read, compute only that position.
 
 A classifier reads the first token of its last layer, and a language model's sampler the last. All of that layer but
 its keys and values is then needed for one token.
@@ -10,11 +10,19 @@ import math
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from etx_plugin_xnnpack.builder import Builder, arguments, is_pointwise, is_tensor, permutation, same, shape
-from etx_plugin_xnnpack.constants import Constants
-from etx_plugin_xnnpack.rewriting import rewrite
+from etx.graph import (
+    Builder,
+    Editor,
+    arguments,
+    is_pointwise,
+    is_tensor,
+    make_pass,
+    permutation,
+    same_size,
+    shape,
+)
 
 aten = torch.ops.aten
 _ATTENTION = aten.scaled_dot_product_attention.default
@@ -23,8 +31,9 @@ _ATTENTION = aten.scaled_dot_product_attention.default
 Position = tuple[int, int]
 
 
-@rewrite
-def run(graph: Graph, constants: Constants) -> None:
+@make_pass
+def run(editor: Editor) -> None:
+    graph = editor.graph
     # Going backwards: the nodes of which one position is enough, and what each reader then needs of its sources.
     wanted: dict[Node, Position] = {}
     needs: dict[Node, dict[Node, Position]] = {}
@@ -32,7 +41,7 @@ def run(graph: Graph, constants: Constants) -> None:
         asked = {needs.get(user, {}).get(node) for user in node.users}
         if len(asked) == 1 and (position := asked.pop()) and (sources := _sources(node, position)) is not None:
             wanted[node], needs[node] = position, sources
-        elif (position := _picked(node)) is not None:
+        elif (position := _picked(node)) is not None and editor.may_change(node):
             needs[node] = {node.all_input_nodes[0]: position}
     if not any(node.target is aten.linear.default for node in wanted):
         return
@@ -56,7 +65,7 @@ def _picked(node: Node) -> Position | None:
     axis: Any
     index: Any
     source, (axis, index) = shape(node.all_input_nodes[0]), node.args[1:3]
-    if same(source[axis], 1) or (node.target is aten.slice.Tensor and not same(shape(node)[axis], 1)):
+    if same_size(source[axis], 1) or (node.target is aten.slice.Tensor and not same_size(shape(node)[axis], 1)):
         return None
     index = index or 0
     if isinstance(source[axis], int):
@@ -87,11 +96,11 @@ def _sources(node: Node, position: Position) -> dict[Node, Position] | None:
         if sum(not isinstance(size, int) for other, size in enumerate(sizes, -len(sizes)) if other != axis) > 1:
             return None
         for other in range(-len(before), 0):
-            if same(before[other], sizes[axis]) and same(math.prod(before[:other]), math.prod(sizes[:axis])):
+            if same_size(before[other], sizes[axis]) and same_size(math.prod(before[:other]), math.prod(sizes[:axis])):
                 return {first: (other, index)}
     if node.target is _ATTENTION and axis == -2:
         given = arguments(node)
-        mask, is_square = given["attn_mask"], same(shape(first)[-2], shape(given["key"])[-2])
+        mask, is_square = given["attn_mask"], same_size(shape(first)[-2], shape(given["key"])[-2])
         if given["is_causal"] and not (index == 0 or (index == -1 and is_square)):
             return None
         if first not in (given["key"], given["value"]) and mask not in (given["key"], given["value"]):
@@ -100,7 +109,7 @@ def _sources(node: Node, position: Position) -> dict[Node, Position] | None:
 
 
 def _varies(node: Node, axis: int) -> bool:
-    return is_tensor(node) and len(shape(node)) >= -axis and not same(shape(node)[axis], 1)
+    return is_tensor(node) and len(shape(node)) >= -axis and not same_size(shape(node)[axis], 1)
 
 
 def _narrowed(add: Builder, node: Node, position: Position, sources: dict[Node, Any]) -> Node:

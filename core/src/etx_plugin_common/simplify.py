@@ -1,6 +1,6 @@
-"""``xnnpack/simplify``: no constant arithmetic, no repeated work, no casts or copies that change nothing.
+"""``common/simplify``: no constant arithmetic, no repeated work, no casts or copies that change nothing.
 
-Each of those would run on a portable kernel, and cut the delegate's partition in two.
+Each of those would run on a portable kernel, and cut a backend's partition in two.
 """
 
 from __future__ import annotations
@@ -8,12 +8,21 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from etx_plugin_xnnpack import _compat, folding
-from etx_plugin_xnnpack.builder import Builder, arguments, is_tensor, same_shape, shape
-from etx_plugin_xnnpack.constants import Constants
-from etx_plugin_xnnpack.rewriting import replace, rewrite
+from etx.graph import (
+    Builder,
+    Editor,
+    arguments,
+    drop_neutral,
+    fold_constants,
+    is_pure,
+    is_tensor,
+    make_pass,
+    op_name,
+    same_shape,
+    shape,
+)
 
 aten = torch.ops.aten
 # With the shape and the type of their first argument, these have its values too.
@@ -24,33 +33,26 @@ _COPIES = {
 _FILLS = {aten.new_ones.default: 1, aten.new_zeros.default: 0}
 
 
-@rewrite
-def run(graph: Graph, constants: Constants) -> None:
-    _drop_copies(graph, constants)
-    folding.fold_constants(graph, constants)
-    folding.drop_neutral(graph, constants)
-    constants.sweep()
-    _merge_repeats(graph)
-
-
-def _drop_copies(graph: Graph, constants: Constants) -> None:
-    for node in list(graph.nodes):
+def _drop_copies(editor: Editor) -> None:
+    for node in list(editor.graph.nodes):
         source: Any = node.args[0] if node.op == "call_function" and node.args else None
-        if not (isinstance(source, Node) and is_tensor(source) and is_tensor(node) and folding.is_pure(node)):
+        if not (isinstance(source, Node) and is_tensor(source) and is_tensor(node) and is_pure(node)):
             continue
         dtype, add = node.meta["val"].dtype, Builder(node)
-        if _compat.schema(node) and _compat.schema(node).name.removeprefix("aten::") in _COPIES:
+        if op_name(node).removeprefix("aten.").partition(".")[0] in _COPIES:
             if dtype == source.meta["val"].dtype and same_shape(shape(source), shape(node)):
                 if all(user.op != "output" for user in node.users):  # There, a copy settles the layout.
-                    replace(node, source)
+                    editor.replace(node, source)
             elif node.target is aten.expand_as.default and all(isinstance(size, int) for size in shape(node)):
-                replace(node, add(aten.expand.default, source, list(shape(node))))
+                editor.replace(node, add(aten.expand.default, source, list(shape(node))))
         elif node.target in _FILLS:
-            replace(node, add(aten.full.default, node.args[1], _FILLS[node.target], dtype=dtype))
+            editor.replace(node, add(aten.full.default, node.args[1], _FILLS[node.target], dtype=dtype))
         elif node.target is aten.ge.Scalar and node.args[1] == 0 and (count := _positions(source)) is not None:
             # How Hugging Face writes "every position", which under dynamic shapes is no constant.
             sizes = [size if isinstance(size, int) else count for size in shape(node)]
-            replace(node, add(aten.expand.default, constants.add("true", torch.ones(1, dtype=torch.bool), node), sizes))
+            editor.replace(
+                node, add(aten.expand.default, editor.constants.add("true", torch.ones(1, dtype=torch.bool)), sizes)
+            )
 
 
 def _positions(node: Any) -> Any:
@@ -60,14 +62,18 @@ def _positions(node: Any) -> Any:
     return node.args[0] if node.target is aten.arange.default else None
 
 
-def _merge_repeats(graph: Graph) -> None:
+def _merge_repeats(editor: Editor) -> None:
+    editor.constants.sweep()
     seen: dict[tuple[Any, str], Node] = {}
-    for node in list(graph.nodes):
-        if node.op == "call_function" and folding.is_pure(node) and not _is_random(node):
+    for node in list(editor.graph.nodes):
+        if node.op == "call_function" and is_pure(node) and not _is_random(node):
             # As text, 1, 1.0 and True differ, as they do to an operator.
             if (first := seen.setdefault((node.target, repr((node.args, node.kwargs))), node)) is not node:
-                replace(node, first)
+                editor.replace(node, first)
 
 
 def _is_random(node: Node) -> bool:
-    return _compat.schema(node) is not None and bool(arguments(node).get("train") or arguments(node).get("dropout_p"))
+    return bool(arguments(node).get("train") or arguments(node).get("dropout_p"))
+
+
+run = make_pass(_drop_copies, fold_constants, drop_neutral, _merge_repeats)

@@ -1,4 +1,4 @@
-"""``xnnpack/fold-scales``: constant scales and shifts folded into the weights beside them.
+"""``common/fold-scales``: constant scales and shifts folded into the weights beside them.
 
 It takes a layer scale or any other constant after a layer, and attention's scale.
 """
@@ -8,12 +8,20 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from etx_plugin_xnnpack import layers
-from etx_plugin_xnnpack.builder import arguments, permutation, same_shape, shape
-from etx_plugin_xnnpack.constants import Constants
-from etx_plugin_xnnpack.rewriting import replace, rewrite
+from etx.graph import (
+    Constants,
+    Editor,
+    arguments,
+    channel_axis,
+    fold_into_layer,
+    layer_weights,
+    make_pass,
+    permutation,
+    same_shape,
+    shape,
+)
 
 aten = torch.ops.aten
 # Each operator's constant, as a scale and a shift.
@@ -25,34 +33,34 @@ _AFFINE: dict[Any, Any] = {
 }
 
 
-@rewrite
-def run(graph: Graph, constants: Constants) -> None:
-    for node in list(graph.nodes):
+@make_pass
+def run(editor: Editor) -> None:
+    for node in list(editor.graph.nodes):
         if node.target in _AFFINE and not node.kwargs:
-            _after_a_layer(node, constants)
+            _after_a_layer(node, editor)
         elif node.target is aten.scaled_dot_product_attention.default:
-            _attention_scale(node, constants)
+            _attention_scale(node, editor.constants)
 
 
-def _after_a_layer(node: Node, constants: Constants) -> None:
+def _after_a_layer(node: Node, editor: Editor) -> None:
     x: Any
-    x, other = node.args
+    constants, (x, other) = editor.constants, node.args
     if x in constants and node.target in (aten.mul.Tensor, aten.add.Tensor):
         x, other = other, x
     value = torch.tensor(float(other)) if isinstance(other, int | float) else constants.get(other)
     if value is None or value.dtype != torch.float32 or not isinstance(x, Node):
         return
     if (layer := _layer_behind(x, value, constants)) and same_shape(shape(x), shape(node)):
-        if layers.fold_after(layer, constants, *_AFFINE[node.target](value)):
-            replace(node, x)
+        if editor.may_change(node) and fold_into_layer(layer, constants, *_AFFINE[node.target](value)):
+            editor.replace(node, x)
 
 
 def _layer_behind(x: Any, value: torch.Tensor, constants: Constants) -> Node | None:
     """The layer of which ``x`` is the only use, if ``value`` varies along nothing but its channels."""
     axes = [axis - value.dim() for axis, size in enumerate(value.shape) if size != 1]
     while len(x.users) == 1 and len(axes) <= 1:
-        if layers.parts(x, constants):
-            fits = axes in ([], [layers.channel_axis(x)]) and value.numel() in (1, shape(x)[layers.channel_axis(x)])
+        if layer_weights(x, constants):
+            fits = axes in ([], [channel_axis(x)]) and value.numel() in (1, shape(x)[channel_axis(x)])
             return x if fits else None
         if (order := permutation(x)) is not None and value.dim() <= len(order):
             axes = [order[axis] - len(order) for axis in axes]
@@ -69,5 +77,5 @@ def _attention_scale(node: Node, constants: Constants) -> None:
         return
     scale = torch.tensor(width**-0.5 if given["scale"] is None else given["scale"], dtype=torch.float32)
     if list(given.values()).count(query) == 1 and (layer := _layer_behind(query, scale, constants)):
-        if layers.fold_after(layer, constants, scale):
+        if fold_into_layer(layer, constants, scale):
             node.update_kwarg("scale", 1.0)

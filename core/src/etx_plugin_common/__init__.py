@@ -1,0 +1,38 @@
+"""Passes that suit any backend. They ship with the core, and are a plugin like any other.
+
+Each is in the file of its name, which has ``run(program, context)``.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+import etx
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from etx.graph import PassResult
+
+ETX_API = 1
+
+# In the order in which they work best.
+_PASSES = [
+    etx.PassSpec("linears", "Products with a constant matrix as linear layers, which are then quantized"),
+    etx.PassSpec("simplify", "Constants folded, repeated work done once, idle casts and copies dropped"),
+    etx.PassSpec("batch-norm", "Batch norm folded into the layer before it"),
+    etx.PassSpec("gelu", "A GELU that is written as a formula, as one operator"),
+    etx.PassSpec("fold-scales", "Attention's scale and layer scales folded into weights"),
+    etx.PassSpec("first-token", "Where one token of the last layer is read, that layer computed for it alone"),
+]
+
+
+@etx.hookimpl
+def get_supported_passes() -> list[etx.PassSpec]:
+    return _PASSES
+
+
+@etx.hookimpl
+def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -> PassResult:
+    return importlib.import_module(f"{__name__}.{name.replace('-', '_')}").run(program, context)
