@@ -44,6 +44,7 @@ TABLES = {
     "a padded title": "Customer reviews;;\n;;\n" + table(";") + ";;\n",
     "a title that is a column's name": "Text\n" + table(),
     "sep=": "sep=;\n" + table(";"),
+    "sep= with a rare separator": "sep=^\n" + table("^"),
     "another case": table(header=("ID", " Text ", "Label")),
     "another name": table(header=("id", "what they wrote", "label")),
     "another name, a title and semicolons": "Reviews of 2024\n" + table(";", header=("id", "remark", "label")),
@@ -74,6 +75,19 @@ def test_tables(tmp_path, way):
 def test_a_text_over_two_lines_and_one_that_starts_with_a_quotation(tmp_path):
     assert read(tmp_path, "a.csv", 'text,n\n"one\ntwo",1\n') == ["one\ntwo"]
     assert read(tmp_path, "a.tsv", 'text\tn\n"Go" he said\t1\n') == ['"Go" he said']
+
+
+def test_commas_in_a_title_or_in_the_only_column_are_text(tmp_path):
+    assert read(tmp_path, "a.csv", "text\nWell, then\nYes, sir\nNo, never\n") == ["Well, then", "Yes, sir", "No, never"]
+    assert read(tmp_path, "a.csv", "Reviews, 2024\n\ntext;label\nHard, but good;1\n") == ["Hard, but good"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "lines", [["“Go” he said", "and left"], ["plain words"] * 500 + ["Привет"], ["a" + "é" * 3000]]
+)
+def test_what_is_not_ascii_may_come_first_or_late(tmp_path, lines, encoding):
+    assert read(tmp_path, "a.txt", "\n".join(lines).encode(encoding)) == lines
 
 
 TWO = "question,context\nWho is it?,It is the postman\n"

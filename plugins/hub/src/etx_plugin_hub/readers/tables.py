@@ -1,4 +1,4 @@
-"""CSV and its relatives: find the separator, the header and the column that holds the text."""
+"""CSV and its relatives: find the header and the column that holds the text."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import clevercsv
+
 import etx
 
 _TEXT_NAMES = ("text", "texts", "sentence", "sentences", "review", "content", "body", "message", "prompt", "query")
 _PAIR = ("question", "context")
-_SEPARATORS = ",;\t|"
+_SEPARATORS = [",", ";", "\t", "|"]
 _SNIFFED_LINES = 200
 
 Row = list[str]
@@ -21,10 +23,16 @@ Row = list[str]
 
 def read(path: Path, lines: Iterator[str], columns: Sequence[str], pairs: bool) -> Iterator[Sequence[str]]:
     head = list(itertools.islice(lines, _SNIFFED_LINES))
-    declared = re.fullmatch(r'"?sep=(.)"?\n?', head[0], re.IGNORECASE) if head else None
+    declared = re.fullmatch(r'"?sep=(.)"?\n?', head[0], re.IGNORECASE) if head else None  # As Excel reads it.
     head = head[1:] if declared else head
     names = {_key(name) for name in columns or (_PAIR if pairs else _TEXT_NAMES)}
-    separator = declared[1] if declared else _separator(head, names)
+    below_title = itertools.dropwhile(lambda line: not names & set(map(_key, re.split(r'[,;|\t"]', line))), head)
+    dialect = clevercsv.Sniffer().sniff(
+        "".join(below_title) or "".join(head), delimiters=[declared[1]] if declared else _SEPARATORS
+    )
+    separator = (dialect and dialect.delimiter) or "\t"
+    if _has_one_column(list(clevercsv.reader(head, delimiter=separator, quotechar='"')), names):
+        separator = "\t"  # A comma in a text is then part of it.
     rows = _rows(path, itertools.chain(head, lines), separator)
     first = list(itertools.islice(rows, _SNIFFED_LINES))
     if not first:
@@ -36,7 +44,9 @@ def read(path: Path, lines: Iterator[str], columns: Sequence[str], pairs: bool) 
         if " " in header[0].strip():
             header, body = ["text"], first[start:]
     elif not names & set(map(_key, header)) and not columns and _looks_like_data(header):
-        raise etx.UsageError(f"{path} has no header row.", "Add one, and name the text's column text.")
+        raise etx.UsageError(
+            f"{path} has no header row.", "Add one, and name the text's column text.", code="bad-samples"
+        )
     chosen = choose(path, header, [row for _, row in body], columns, pairs)
     for number, row in itertools.chain(body, rows):
         if list(map(_key, row)) == list(map(_key, header)):  # Files that were joined.
@@ -45,6 +55,7 @@ def read(path: Path, lines: Iterator[str], columns: Sequence[str], pairs: bool) 
             raise etx.UsageError(
                 f"Line {number} of {path} has {len(row)} fields, and its header {len(header)}.",
                 f"Put quotes round a text that holds {separator!r}.",
+                code="bad-samples",
             )
         yield [row[index] if index < len(row) else "" for index in chosen]
 
@@ -61,7 +72,9 @@ def _rows(path: Path, lines: Iterator[str], separator: str) -> Iterator[tuple[in
             if row:
                 yield reader.line_num, row
     except csv.Error as error:
-        raise etx.UsageError(f"Line {reader.line_num} of {path} is not valid: {error}.", "Check its quotes.") from None
+        raise etx.UsageError(
+            f"Line {reader.line_num} of {path} is not valid: {error}.", "Check its quotes.", code="bad-samples"
+        ) from None
 
 
 def _quoted_if_stray(line: str) -> str:
@@ -76,23 +89,12 @@ def _key(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name.strip().lower())
 
 
-def _separator(lines: Sequence[str], names: set[str]) -> str:
-    """The one that sets a known column apart, else the one that gives the most rows of one width."""
-
-    def merit(separator: str) -> tuple[bool, float]:
-        try:
-            rows = [row for row in csv.reader(lines, delimiter=separator, skipinitialspace=True) if any(row)]
-        except csv.Error:
-            return False, 0
-        width, count = max(collections.Counter(map(len, rows)).items(), key=lambda item: item[1], default=(0, 0))
-        if headers := [len(row) for row in rows if names & set(map(_key, row))]:
-            # The first may be a title that happens to be such a name.
-            return True, width if width in headers and count > len(rows) / 2 else headers[0]
-        return False, count / len(rows) if width > 1 and count > len(rows) / 2 else 0
-
-    best = max(_SEPARATORS, key=merit)
-    # With one column there is no separator, and a comma in a text is part of it.
-    return "\t" if merit(best) in ((True, 1), (False, 0)) else best
+def _has_one_column(rows: Sequence[Row], names: set[str]) -> bool:
+    """By the row that names the text's column, else by most rows."""
+    if named := [len(row) for row in rows if names & set(map(_key, row))]:
+        return max(named) == 1
+    widths = [len(row) for row in rows if any(row)]
+    return not any(width > 1 and 2 * widths.count(width) > len(widths) for width in set(widths))
 
 
 def _header_position(rows: Sequence[Row], names: set[str]) -> int:
@@ -116,7 +118,9 @@ def choose(path: Path, header: Row, rows: Sequence[Row], columns: Sequence[str],
         for name in wanted:
             if keys.count(_key(name)) != 1:
                 raise etx.UsageError(
-                    f"{path} has {'several columns' if _key(name) in keys else 'no column'} {name}.", how
+                    f"{path} has {'several columns' if _key(name) in keys else 'no column'} {name}.",
+                    how,
+                    code="bad-samples",
                 )
         return [keys.index(_key(name)) for name in wanted]
 
@@ -134,5 +138,9 @@ def choose(path: Path, header: Row, rows: Sequence[Row], columns: Sequence[str],
     )
     if len(candidates) != 1:
         found = " or ".join(header[index].strip() for index in candidates)
-        raise etx.UsageError(f"The text column of {path} is ambiguous{f': it could be {found}' if found else ''}.", how)
+        raise etx.UsageError(
+            f"The text column of {path} is ambiguous{f': it could be {found}' if found else ''}.",
+            how,
+            code="bad-samples",
+        )
     return candidates
