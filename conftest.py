@@ -16,6 +16,8 @@ from etx.registry import discovery
 # The tests run in two processes, and the tensors are small.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(200_000)
+# A shell starts a background job with Ctrl-C ignored, and every process that a test starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +50,7 @@ class Outcome:
         assert self.code == code, self.err
         assert "Traceback" not in self.err
         assert len(self.err.splitlines()) <= 10, self.err
-        assert self.out == ""
+        assert self.out == "" or set(json.loads(self.out)) == {"error"}
         for word in words:
             assert word in self.err
 

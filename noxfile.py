@@ -20,7 +20,7 @@ LANES = {"1.5.1": ("2.14.1", "0.29.1"), "1.6.0": ("2.15.0", "0.29.2")}
 BASE = "1.5.1"
 TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "psutil"]
 PHOTOS = ["scikit-image", "scikit-learn"]
-BENCHMARKS = ["speed", "rewrites", "export_time", "workbench", "arm", "startup"]
+BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup"]
 PEERS = ["onnxruntime", "onnx", "onnxscript", "ai-edge-litert", "matplotlib"]
 LITERT_TOOLS = ["litert-torch", "ai-edge-quantizer", "timm", "transformers"]
 

@@ -109,7 +109,7 @@ def test_the_tutorial(new_environment, wheels, tmp_path):
             program, *arguments = line.split()
             printed += environment.run(*(("python", "-m", program) if program == "pytest" else (program,)), *arguments)
     assert re.search(r"passed on 200 .*\n +delegation +[1-9]", printed)
-    assert "8 passed" in printed
+    assert "10 passed" in printed
     assert re.search(r"^tanh +delegated", printed, re.MULTILINE)
 
 

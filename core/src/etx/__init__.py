@@ -25,10 +25,12 @@ from etx.spec.context import Context, run_delegate_passes
 from etx.spec.hookspecs import hookimpl
 from etx.spec.recipe import AOQuantizationConfig, ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
 from etx.spec.records import Check, Model, Options, PassSpec, RecipeSpec, Runner
+from etx.spec.sizes import parse_size
 
 if TYPE_CHECKING:
     from etx.api import export
     from etx.program.artifact import ExportResult
+    from etx.runtime.processes.pool import Task, WorkerPool
     from etx.runtime.program import Program, load
     from etx.study.draft import Draft
 
@@ -52,15 +54,18 @@ __all__ = [
     "RecipeSpec",
     "RunError",
     "Runner",
+    "Task",
     "UnavailableError",
     "UsageError",
     "VerificationError",
+    "WorkerPool",
     "export",
     "from_provider",
     "get_recipe",
     "hookimpl",
     "list_recipes",
     "load",
+    "parse_size",
     "run_delegate_passes",
     "simulator",
 ]
@@ -71,6 +76,8 @@ _ON_FIRST_USE = {
     "ExportResult": "etx.program.artifact",
     "load": "etx.runtime.program",
     "Program": "etx.runtime.program",
+    "Task": "etx.runtime.processes.pool",
+    "WorkerPool": "etx.runtime.processes.pool",
 }
 
 

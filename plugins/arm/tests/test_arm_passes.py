@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import etx
 from etx.testing import Tester
-from etx_plugin_arm import tables
+from etx_plugin_arm.quantization import tables
 
 SHAPE = (1, 4, 8, 8)
 TABLE_OPERATORS = [
@@ -123,8 +123,8 @@ def test_each_pass_can_be_skipped(export, between_convolutions, tosa_in, built, 
 
 
 def test_the_rescales_between_precisions_are_ours(export, module_of, tosa_in, monkeypatch):
-    from etx_plugin_arm import integer
     from etx_plugin_arm.passes import insert_rescale
+    from etx_plugin_arm.quantization import integer
 
     checked = []
     monkeypatch.setattr(insert_rescale, "check_rescale", lambda *sides: checked.append(sides[:2]))
@@ -153,7 +153,7 @@ def test_rescale_keeps_other_users_drops_identities_and_keeps_a_narrow_range(mod
     exported = torch.export.export(module_of(forward), (torch.zeros(4, dtype=torch.int8),))
     program = to_edge(exported, compile_config=EdgeCompileConfig(_check_ir_validity=False)).exported_program()
     with TosaLoweringContext(TosaSpecification.create_from_string("TOSA-1.0+INT")):
-        other, same, scaled, narrow = insert_rescale.run(program, etx.Context()).graph.output_node().args[0]
+        other, same, scaled, narrow = insert_rescale.run(program, etx.Context()).program.graph.output_node().args[0]
     assert "dequantize" in other.args[0].name
     assert same.op == "placeholder"
     assert scaled.args == (same, torch.int8, [2.0], 3, -7)

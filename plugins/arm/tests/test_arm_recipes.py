@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import etx
-from etx_plugin_arm import tools, vela
+from etx_plugin_arm.compilers import tools, vela
 
 SHAPE = (1, 4, 8, 8)
 RECIPES = [spec.name for spec in etx.list_recipes() if spec.name.startswith(("arm/tosa", "arm/ethos"))]

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import etx
-from etx_plugin_arm import integer, reference, tables
-from etx_plugin_arm.integer import Quantization
+from etx_plugin_arm import reference
+from etx_plugin_arm.quantization import integer, tables
+from etx_plugin_arm.quantization.integer import Quantization
 
 F = torch.nn.functional
 FUNCTIONS = {

@@ -6,10 +6,7 @@ import pytest
 from etx_plugin_devkit import check_conformance
 from etx_plugin_devkit.conformance import cases
 
-WRONG_PASS = """
-    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
-        node.target = torch.ops.aten.sin.default
-    return program"""
+WRONG_PASS = "make_pass(Rule(torch.ops.aten.tanh.default, lambda m: m.add(torch.ops.aten.sin.default, m['self'])))"
 
 
 def test_there_are_enough_cases_and_each_runs():
@@ -20,7 +17,7 @@ def test_there_are_enough_cases_and_each_runs():
 
 
 def test_each_planted_fault_is_caught_by_name(acme, cli):
-    acme("tidy.py", "\n    return program", WRONG_PASS)
+    acme("tidy.py", "make_pass(rule)", WRONG_PASS)
     acme("simulator.py", "np.multiply", "np.subtract")
     acme("simulator.py", "np.add", "lambda *_: __import__('os').abort()")
     acme("__init__.py", "ETX_API = 1", "import functools\nimport torch\nETX_API = 1")

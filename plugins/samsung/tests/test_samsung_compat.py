@@ -5,7 +5,8 @@ import importlib.metadata
 import torch
 
 import etx
-from etx_plugin_samsung import _compat, support
+from etx_plugin_samsung import _compat
+from etx_plugin_samsung.enn import support
 
 
 def test_the_operators_read_from_the_source_are_those_that_import_gives(sdk):

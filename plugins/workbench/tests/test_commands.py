@@ -9,7 +9,7 @@ import pytest
 import torch
 from playwright.sync_api import sync_playwright
 
-from etx_plugin_workbench.reducing import smallest
+from etx_plugin_workbench.reduction.reducing import smallest
 
 
 def test_compare_and_its_page(toy, cli):

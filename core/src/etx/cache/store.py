@@ -6,18 +6,17 @@ import contextlib
 import hashlib
 import json
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
-import pydantic
 
 from etx.errors import UsageError
 from etx.program import artifact
 from etx.program.artifact import ExportResult
+from etx.spec.sizes import parse_size
 
 _DEFAULT_LIMIT = "5GB"
 # Entries are written atomically, so the lock only saves work, and nobody need wait for a stuck process for ever.
@@ -38,11 +37,10 @@ def folder() -> Path:
 
 
 def limit() -> int:
-    text = os.environ.get("ETX_CACHE_SIZE", "").strip() or _DEFAULT_LIMIT
-    if re.fullmatch(r"[0-9.]+ ?[A-Za-z]*", text):
-        with contextlib.suppress(ValueError):
-            return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
-    raise UsageError(f"ETX_CACHE_SIZE is {text}, which is not a size.", "Write bytes, or as in 500MB or 2GiB.")
+    try:
+        return parse_size(os.environ.get("ETX_CACHE_SIZE", "").strip() or _DEFAULT_LIMIT)
+    except UsageError as error:
+        raise UsageError(f"ETX_CACHE_SIZE: {error.cause}", error.remedy) from None
 
 
 def entries() -> dict[Path, os.stat_result]:

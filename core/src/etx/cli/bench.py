@@ -31,7 +31,7 @@ def bench(
     """Measure a program's latency, load time and memory on this machine, and show where the time goes."""
     program, manifest = manifests.read_artifact(path)
     if inputs and not inputs.is_file():
-        raise UsageError(f"The file {inputs} does not exist.", "Check the path.")
+        raise UsageError(f"The file {inputs} does not exist.", "Check the path.", code="missing-file")
     catalog.require("ExecuTorch", versions.checks())
     warnings = [] if manifest else [manifests.missing(path)]
     with progress.working(debug) as report:

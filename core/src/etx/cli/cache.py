@@ -36,7 +36,7 @@ def info(as_json: bool) -> None:
 def clear(as_json: bool) -> None:
     """Remove every cached export."""
     held = _contents()
-    with boundary("The cache could not be emptied", f"Check the permissions of {store.folder()}."):
+    with boundary("The cache could not be emptied", f"Check the permissions of {store.folder()}.", code="cannot-write"):
         store.shrink(0)
     if as_json:
         output.print_json(held)

@@ -58,4 +58,6 @@ def _check_paths(request: Request, path: Path) -> None:
     artifact.check_writable(manifest.path_for(path))
     sources = (request.model, request.model.rpartition(":")[0], request.calibration, request.evaluation)
     if any(source and Path(source).resolve() == path.resolve() for source in sources):
-        raise UsageError(f"{path} is an input of this export.", "Write the program to another file.")
+        raise UsageError(
+            f"{path} is an input of this export.", "Write the program to another file.", code="cannot-write"
+        )

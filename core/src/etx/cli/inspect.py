@@ -20,7 +20,11 @@ def inspect(path: Path, as_json: bool) -> None:
     """Check a program against its manifest, and show what the manifest says."""
     _, manifest = manifests.read_artifact(path)
     if manifest is None:
-        raise UsageError(f"{path} has no manifest: {manifests.path_for(path)} is missing.", "Keep the two together.")
+        raise UsageError(
+            f"{path} has no manifest: {manifests.path_for(path)} is missing.",
+            "Keep the two together.",
+            code="no-manifest",
+        )
     if as_json:
         output.print_json(manifest)
         return

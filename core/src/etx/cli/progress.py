@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
+from etx.registry import discovery
+
 # Where stderr is a log and not a terminal, only a step that lasts this long gets a line.
 _LONG_STEP_SECONDS = 3.0
 
@@ -19,7 +21,7 @@ _LONG_STEP_SECONDS = 3.0
 def working(debug: bool = False) -> Iterator[Callable[[str], None]]:
     """Yields a function that names the current step. With ``debug``, the libraries' output goes to stderr."""
     with _diverted(debug) as terminal:
-        if terminal.isatty() and not debug:
+        if terminal.isatty() and not debug and not discovery.listeners:  # Their lines would break the spinner.
             from rich.console import Console
             from rich.live import Live
             from rich.spinner import Spinner

@@ -28,9 +28,11 @@ def run(path: Path, inputs: Path, destination: Path, method: str | None, debug: 
     """Run a program on this machine, and save its outputs by name."""
     program, manifest = manifests.read_artifact(path)
     if not inputs.is_file():
-        raise UsageError(f"The file {inputs} does not exist.", "Check the path.")
+        raise UsageError(f"The file {inputs} does not exist.", "Check the path.", code="missing-file")
     if destination.resolve() in (path.resolve(), inputs.resolve(), manifests.path_for(path).resolve()):
-        raise UsageError(f"{destination} is an input of this run.", "Write the outputs to another file.")
+        raise UsageError(
+            f"{destination} is an input of this run.", "Write the outputs to another file.", code="cannot-write"
+        )
     artifact.check_writable(destination)
     catalog.require("ExecuTorch", versions.checks())
     warnings = [] if manifest else [manifests.missing(path)]

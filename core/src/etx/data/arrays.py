@@ -39,7 +39,12 @@ Arrays = dict[str | int, Array]
 
 
 def reading(path: Path) -> contextlib.AbstractContextManager[None]:
-    return boundary(f"{path} is not a readable {path.suffix} file", "It may be damaged: save it again.", UsageError)
+    return boundary(
+        f"{path} is not a readable {path.suffix} file",
+        "It may be damaged: save it again.",
+        UsageError,
+        code="bad-samples",
+    )
 
 
 def open_arrays(path: Path) -> list[Arrays]:
@@ -82,6 +87,7 @@ def _numpy_array(path: Path, open_file: Callable[[], contextlib.AbstractContextM
             raise UsageError(
                 f"{path} holds {'pickled objects' if dtype.hasobject else dtype}, not numbers.",
                 "Save numeric arrays. Put samples of different shapes in a folder, one file each.",
+                code="bad-samples",
             )
         with reading(path), open_file() as file:
             if column_major or not shape:  # Its rows are not stored together.
@@ -130,6 +136,7 @@ def _pt(path: Path) -> list[Arrays]:
             raise UsageError(
                 f"{path} is damaged, or is a pickle of more than tensors. etx does not run pickled code.",
                 "Save plain tensors with torch.save, or use .npz or .safetensors.",
+                code="bad-samples",
             ) from error
         return [
             dict(sample) if isinstance(sample, Mapping) else dict(enumerate(sample))

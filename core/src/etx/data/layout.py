@@ -49,6 +49,7 @@ def plan(
             raise UsageError(
                 f"{path} has no array for input {spec.name} ({spec}); it holds {held}.",
                 f"Key the arrays by input name: {', '.join(spec.name for spec in inputs)}.",
+                code="bad-samples",
             )
         keys.append(spec.name if spec.name in arrays else position)
     if unused := [str(key) for key in arrays if key not in keys]:
@@ -60,14 +61,20 @@ def plan(
         return plan(path, arrays, inputs, warn)  # Only some inputs have a batch axis.
     if len(set(counts.values())) > 1:
         found = ", ".join(f"{count} of {name}" for name, count in counts.items())
-        raise UsageError(f"{path} holds different numbers of samples: {found}.", "Give each input as many.")
+        raise UsageError(
+            f"{path} holds different numbers of samples: {found}.", "Give each input as many.", code="bad-samples"
+        )
     return Layout(chosen, [how for how, _, _ in cuts], [rows for _, rows, _ in cuts])
 
 
 def _cut(path: Path, array: Array, spec: TensorSpec, batch: int | None) -> tuple[How, int, int]:
     shape, first = array.shape, spec.shape[0] if spec.shape else None
     if shape and shape[0] == 0:
-        raise UsageError(f"{path} is empty: it holds no sample of input {spec.name}.", "Give at least one sample.")
+        raise UsageError(
+            f"{path} is empty: it holds no sample of input {spec.name}.",
+            "Give at least one sample.",
+            code="bad-samples",
+        )
     if shape and spec.fits(shape[1:]):
         return "stacked", 1, shape[0]
     rows = first or 1
@@ -84,4 +91,5 @@ def _cut(path: Path, array: Array, spec: TensorSpec, batch: int | None) -> tuple
     raise UsageError(
         f"{path} holds input {spec.name} with shape {list(shape)}, but the model takes {spec}.",
         "Stack samples of that shape on a new first axis, or join them along the batch axis.",
+        code="bad-samples",
     )

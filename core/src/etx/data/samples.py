@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -38,12 +39,13 @@ def check_source(role: str, source: Any) -> None:
     """Refuse what cannot be samples, before any slow step."""
     if isinstance(source, str | os.PathLike):
         if not Path(source).exists():
-            raise UsageError(f"The {role} samples {source} do not exist.", "Check the path.")
+            raise UsageError(f"The {role} samples {source} do not exist.", "Check the path.", code="missing-file")
     elif isinstance(source, Mapping | torch.Tensor | np.ndarray) or not hasattr(source, "__iter__"):
         if source is not None and not isinstance(source, torch.utils.data.Dataset):
             raise UsageError(
                 f"The {role} samples are a {type(source).__name__}.",
                 "Give a path, or an iterable in which each sample is a tuple or a dict of keyword arguments.",
+                code="bad-samples",
             )
 
 
@@ -60,12 +62,16 @@ def stream(role: str, source: Any, signature: Signature, model: Model, context: 
             converted = [_converted(tensor, spec) for tensor, spec in zip(tensors, signature.inputs, strict=True)]
             sample = Sample(label, signature.check(converted))
         except UsageError as error:
-            raise UsageError(f"In {label}: {error.cause}", error.remedy) from None
+            raise UsageError(f"In {label}: {error.cause}", error.remedy, code="bad-samples") from None
         yield sample
     if not found:
         names = ", ".join(spec.name for spec in signature.inputs)
         where = f" in {source}" if is_path else ""
-        raise UsageError(f"The {role} data{where} is empty: it has no sample of input {names}.", "Give at least one.")
+        raise UsageError(
+            f"The {role} data{where} is empty: it has no sample of input {names}.",
+            "Give at least one.",
+            code="bad-samples",
+        )
 
 
 def _converted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
@@ -81,12 +87,14 @@ def _converted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
 
 
 def _bound(role: str, source: Iterable[Any], signature: Signature) -> Iterator[tuple[str, list[torch.Tensor]]]:
-    with boundary(f"The {role} samples could not be read", "Correct the code that yields them.", UsageError):
+    with boundary(
+        f"The {role} samples could not be read", "Correct the code that yields them.", UsageError, code="bad-samples"
+    ):
         for index, value in enumerate(source):
             try:
                 tensors = signature.bind(*split_call(value))
             except UsageError as error:
-                raise UsageError(f"In {role} sample {index}: {error.cause}", error.remedy) from None
+                raise UsageError(f"In {role} sample {index}: {error.cause}", error.remedy, code="bad-samples") from None
             yield f"sample {index}", tensors
 
 
@@ -104,13 +112,16 @@ def _from_path(
             f"Nothing that is installed can read samples from {path} for this model.",
             f"Give a {', '.join(arrays.SUFFIXES)} file, or a folder of them. Images, text and audio need a model whose "
             "preprocessing is known, as with etx-plugin-hub.",
+            code="bad-samples",
         )
     if others := [file.name for file in files if file.suffix.lower() not in arrays.SUFFIXES]:
-        context.warn(f"{len(others)} files in {path.name} are not arrays and were left out, such as {others[0]}.")
-    for file in readable:
-        groups = (
-            layout.plan(file, group, signature.inputs, context.warn, batch=1) for group in arrays.open_arrays(file)
+        context.warn(
+            f"{len(others)} files in {path.name} are not arrays and were left out, such as {others[0]}.",
+            code="samples-ignored",
         )
+    warn = functools.partial(context.warn, code="samples-ignored")
+    for file in readable:
+        groups = (layout.plan(file, group, signature.inputs, warn, batch=1) for group in arrays.open_arrays(file))
         for index, tensors in enumerate(sample for group in groups for sample in group.samples()):
             filled = [_filled(tensor, spec) for tensor, spec in zip(tensors, signature.inputs, strict=True)]
             yield f"sample {index} of {file}", filled
@@ -139,5 +150,9 @@ def _from_plugin(path: Path, model: Model, signature: Signature, context: Contex
     offers = {plugin.name: plugin.call("load_samples", UsageError, **arguments) for plugin in discovery.all_plugins()}
     claims = {name: samples for name, samples in offers.items() if samples is not None}
     if len(claims) > 1:
-        raise UsageError(f"The plugins {' and '.join(claims)} each read {path}.", "Uninstall one, or give arrays.")
+        raise UsageError(
+            f"The plugins {' and '.join(claims)} each read {path}.",
+            "Uninstall one, or give arrays.",
+            code="plugin-conflict",
+        )
     return next(iter(claims.values()), None)

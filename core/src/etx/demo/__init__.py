@@ -41,7 +41,7 @@ def stored() -> dict[str, torch.Tensor]:
 
 def load(name: str) -> Model:
     if name != "digits":
-        raise UsageError(f"There is no model demo:{name}.", "Did you mean demo:digits?")
+        raise UsageError(f"There is no model demo:{name}.", "Did you mean demo:digits?", code="bad-model")
     tensors = stored()
     with torch.device("meta"):  # No random initialization, which would advance the caller's generator.
         module = Digits()

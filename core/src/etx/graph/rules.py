@@ -19,6 +19,7 @@ from etx.graph.builder import Builder
 from etx.graph.constants import Constants
 from etx.graph.editor import Editor
 from etx.graph.nodes import arguments, is_tensor, same_shape, shape, target_name
+from etx.graph.writes import written
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _matches(patterns: Sequence[Any], editor: Editor) -> Iterator[Match]:
     present = {target_name(target): target for target in {n.target for n in graph.nodes if n.op == "call_function"}}
     operators = {present.get(target_name(item)) for item in patterns if _compat.schema_of(item)}
     for node in [node for node in graph.nodes if node.target in operators]:
-        if node.users:
+        if node.users or written(node):
             yield Match(node, arguments(node), editor)
     for function in (item for item in patterns if not _compat.schema_of(item)):
         pattern = Graph()

@@ -77,7 +77,7 @@ def to_request(
 ) -> Request:
     for samples in (fields["calibration"], fields["evaluation"]):
         if samples is not None and not samples.exists():
-            raise UsageError(f"The samples {samples} do not exist.", "Check the path.")
+            raise UsageError(f"The samples {samples} do not exist.", "Check the path.", code="missing-file")
     return Request(
         options=flags.options(options),
         model_options=flags.options(model_options, "-M"),

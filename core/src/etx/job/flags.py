@@ -18,10 +18,16 @@ def options(texts: Sequence[str], flag: str = "-O") -> dict[str, Text]:
         key, equals, value = text.partition("=")
         key = key.strip().replace("-", "_")
         if not equals or not key:
-            raise UsageError(f"{flag} {text} is not key=value.", f"Write, for example, {flag} {key or 'key'}=true.")
+            raise UsageError(
+                f"{flag} {text} is not key=value.",
+                f"Write, for example, {flag} {key or 'key'}=true.",
+                code="bad-option",
+            )
         if key in parsed:
             raise UsageError(
-                f"The option {key} is given twice.", "Give it once; separate the items of a list by commas."
+                f"The option {key} is given twice.",
+                "Give it once; separate the items of a list by commas.",
+                code="bad-option",
             )
         parsed[key] = Text(value.strip())
     return parsed
@@ -47,14 +53,23 @@ def dynamic_axes(texts: Sequence[str]) -> list[DynamicAxis]:
     for text in texts:
         found = re.fullmatch(r"([\w.]+):(-?[0-9]+)=([0-9]+)\.\.([0-9]*)", text.replace(" ", ""))
         if not found:
-            raise UsageError(f"--dynamic {text} is not NAME:AXIS=MIN..MAX.", "Write, for example, --dynamic x:0=1..8.")
+            raise UsageError(
+                f"--dynamic {text} is not NAME:AXIS=MIN..MAX.",
+                "Write, for example, --dynamic x:0=1..8.",
+                code="bad-dynamic-shapes",
+            )
         if not found[4]:
             raise UsageError(
                 f"--dynamic {text} has no upper bound, and ExecuTorch plans memory for the largest size.",
                 f"Give the bound, as in --dynamic {text}128.",
+                code="bad-dynamic-shapes",
             )
         axis = DynamicAxis(found[1], int(found[2]), int(found[3]), int(found[4]))
         if not 1 <= axis.min < axis.max:
-            raise UsageError(f"--dynamic {text} is not a range.", "MIN must be at least 1, and MAX larger than MIN.")
+            raise UsageError(
+                f"--dynamic {text} is not a range.",
+                "MIN must be at least 1, and MAX larger than MIN.",
+                code="bad-dynamic-shapes",
+            )
         axes.append(axis)
     return axes

@@ -68,9 +68,12 @@ def make_plan(request: Request, has_training: bool = True) -> Plan:
         raise UsageError(
             "No recipe was given." if recipe is None else f"The recipe is a {type(recipe).__name__}.",
             "Pass recipe= a name from etx.list_recipes(), or an etx.ExportRecipe.",
+            code="unknown-recipe",
         )
     elif request.options:
-        raise UsageError("Options apply only to a recipe that is given by name.", "Pass them to etx.get_recipe.")
+        raise UsageError(
+            "Options apply only to a recipe that is given by name.", "Pass them to etx.get_recipe.", code="bad-option"
+        )
     else:
         catalog.require("ExecuTorch", versions.checks())
     if has_training:

@@ -84,6 +84,7 @@ class Selection:
             raise UsageError(
                 "There is only one sample, so none can be held out to prove the result on.",
                 "Give real samples with --eval or --calibrate.",
+                code="bad-samples",
             )
         return seen, held
 

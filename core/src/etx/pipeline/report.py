@@ -25,14 +25,20 @@ def quantization(methods: Sequence[Method], recipe: QuantizationRecipe | None, c
     if recipe and (recipe.quantizers or recipe.ao_quantization_configs) and not quantized:
         untouched = all(method.simulation is None for method in methods)
         if context.keep_float:
-            context.warn(f"No weight was quantized: --keep-float leaves {context.recipe} no layer to take.")
+            context.warn(
+                f"No weight was quantized: --keep-float leaves {context.recipe} no layer to take.",
+                code="nothing-quantized",
+            )
         elif any(method.has_layers for method in methods):
             raise ExportError(
                 f"Nothing was quantized: {context.recipe} takes none of this model's layers.",
                 recipe.remedy or "Use a recipe that takes them, or a float one. A graph must not be decomposed first.",
+                code="nothing-quantized",
             )
         elif untouched:
-            context.warn(f"Nothing was quantized: the model has no layer that {context.recipe} takes.")
+            context.warn(
+                f"Nothing was quantized: the model has no layer that {context.recipe} takes.", code="nothing-quantized"
+            )
     calibrations = [method.calibration for method in methods if method.calibration]
     sources = [calibration.source for calibration in calibrations]
     return {
@@ -78,7 +84,9 @@ def manifest(
         **{key: value for key, value in optional.items() if value},
     }
     with boundary(
-        "The manifest is not strict JSON", "A plugin's figures must be finite numbers, text, lists and dicts."
+        "The manifest is not strict JSON",
+        "A plugin's figures must be finite numbers, text, lists and dicts.",
+        code="plugin-failed",
     ):
         return manifests.validate(fields)
 

@@ -37,10 +37,14 @@ class ExportResult:
 def check_writable(path: Path) -> None:
     """Refuse a destination that cannot work, before any slow step."""
     if path.exists() and not path.is_file():
-        raise UsageError(f"Cannot write {path}: it is a folder or a device.", "Give the name of a file.")
+        raise UsageError(
+            f"Cannot write {path}: it is a folder or a device.", "Give the name of a file.", code="cannot-write"
+        )
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UsageError(f"Cannot write {path}: {folder} is not a writable folder.", "Choose another place.")
+        raise UsageError(
+            f"Cannot write {path}: {folder} is not a writable folder.", "Choose another place.", code="cannot-write"
+        )
 
 
 def write_files(files: Mapping[Path, bytes]) -> None:
@@ -67,6 +71,7 @@ def write_files(files: Mapping[Path, bytes]) -> None:
         raise ExportError(
             f"Could not write {next(iter(files))}: {error.strerror or error}.",
             "What was there is unchanged. Free some space, or choose another place.",
+            code="cannot-write",
         ) from error
     finally:
         for temporary in (*new.values(), *old.values()):

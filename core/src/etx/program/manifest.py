@@ -124,9 +124,12 @@ def read_artifact(path: Path) -> tuple[bytes, dict[str, Any] | None]:
         raise UsageError(
             f"{path} does not match the checksum in its manifest{sizes}: it is damaged, or another export's.",
             "Copy the program and its manifest again, or export again.",
+            code="bad-program",
         )
     if program[4:6] != b"ET":
-        raise UsageError(f"{path} is not an ExecuTorch program.", "Give the .pte file that `etx export` wrote.")
+        raise UsageError(
+            f"{path} is not an ExecuTorch program.", "Give the .pte file that `etx export` wrote.", code="bad-program"
+        )
     return program, manifest
 
 
@@ -134,7 +137,7 @@ def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+        raise UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path.", code="missing-file") from error
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -145,11 +148,14 @@ def _parse(path: Path) -> dict[str, Any]:
             raise UsageError(
                 f"{path} has manifest format {fields['format']!r}, and this etx reads format {FORMAT}.",
                 "Upgrade etx.",
+                code="newer-manifest",
             )
         return validate(fields)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"])) or "top level"
-        raise UsageError(f"{path} is not a valid manifest ({where}: {problem['msg']}).", remedy) from None
+        raise UsageError(
+            f"{path} is not a valid manifest ({where}: {problem['msg']}).", remedy, code="bad-manifest"
+        ) from None
     except ValueError as error:
-        raise UsageError(f"{path} is not valid JSON ({error}).", remedy) from None
+        raise UsageError(f"{path} is not valid JSON ({error}).", remedy, code="bad-manifest") from None

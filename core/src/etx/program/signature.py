@@ -133,12 +133,16 @@ class Signature:
             if position in by_position:
                 values[by_position[position]] = value
             elif value is not None:
-                raise UsageError(f"There is no input at position {position + 1}, but got {len(args)} inputs.", takes)
+                raise UsageError(
+                    f"There is no input at position {position + 1}, but got {len(args)} inputs.",
+                    takes,
+                    code="bad-input",
+                )
         for name, value in kwargs.items():
             if name not in names:
-                raise UsageError(f"There is no input named {name}.", suggest(str(name), names, takes))
+                raise UsageError(f"There is no input named {name}.", suggest(str(name), names, takes), code="bad-input")
             if name in values:
-                raise UsageError(f"Input {name} is given twice, by position and by name.", takes)
+                raise UsageError(f"Input {name} is given twice, by position and by name.", takes, code="bad-input")
             values[name] = value
         tensors: dict[int, torch.Tensor] = {}
         for parameter in self.parameters:
@@ -147,7 +151,7 @@ class Signature:
         for index, spec in enumerate(self.inputs):
             if index not in tensors:
                 given = ", ".join(values) or "none"
-                raise UsageError(f"Input {spec.name} ({spec}) is missing; got: {given}.", takes)
+                raise UsageError(f"Input {spec.name} ({spec}) is missing; got: {given}.", takes, code="bad-input")
         return [tensors[index] for index in range(len(self.inputs))]
 
     def check(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -159,13 +163,15 @@ class Signature:
             ):
                 remedy = f"Convert it to {spec.dtype}." if spec.fits(tensor.shape) else _SHAPE_REMEDY
                 given = f"{dtype_name(tensor.dtype)} {list(tensor.shape)}"
-                raise UsageError(f"Input {spec.name}: expected {spec}, but got {given}.", remedy)
+                raise UsageError(f"Input {spec.name}: expected {spec}, but got {given}.", remedy, code="bad-input")
             for index, (axis, size) in enumerate(zip(spec.shape, tensor.shape, strict=True)):
                 if isinstance(axis, Axis):
                     here = f"axis {index} of {spec.name} is {size}"
                     step, there = steps.setdefault(axis.name, (axis.sizes.index(size), here))
                     if step != axis.sizes.index(size):
-                        raise UsageError(f"Inputs disagree: {there}, but {here}.", "These axes must vary together.")
+                        raise UsageError(
+                            f"Inputs disagree: {there}, but {here}.", "These axes must vary together.", code="bad-input"
+                        )
         return [packed(tensor) for tensor in tensors]
 
 

@@ -76,6 +76,7 @@ def flatten(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Structur
         raise UsageError(
             f"{name or 'The output'} is a {type(value).__name__}, which a program cannot take or return.",
             "Use tensors, alone or in tuples, lists, dataclasses and dicts with string keys.",
+            code="unsupported-model",
         )
     kind, items = parts
     described = [[key, flatten(item, f"{name}.{key}" if name else str(key), tensors)] for key, item in items]
@@ -120,6 +121,7 @@ def match(structure: Structure, value: Any, name: str) -> Iterator[tuple[int, to
             raise UsageError(
                 f"Input {name} was fixed at {rebuild(structure, ())!r} by the export, but got {_brief(value)}.",
                 "Only tensors can vary. Export again with this value, or make the input a tensor.",
+                code="bad-input",
             )
     else:
         expected, parts = children(structure), _parts(value)
@@ -131,6 +133,7 @@ def match(structure: Structure, value: Any, name: str) -> Iterator[tuple[int, to
             raise UsageError(
                 f"Input {name}: expected a {kind} with {[key for key, _ in expected]}, but got {found}.",
                 "Nest it as the example input was.",
+                code="bad-input",
             )
         for key, child in expected:
             yield from match(child, given[key], f"{name}.{key}")
@@ -141,7 +144,11 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
         return value
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
-    raise UsageError(f"Input {name}: expected a tensor, but got {_brief(value)}.", "Pass a tensor or a NumPy array.")
+    raise UsageError(
+        f"Input {name}: expected a tensor, but got {_brief(value)}.",
+        "Pass a tensor or a NumPy array.",
+        code="bad-input",
+    )
 
 
 def _brief(value: Any) -> str:

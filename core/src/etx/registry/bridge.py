@@ -30,7 +30,9 @@ def from_provider(provider: Any, name: str, options: Options | None = None) -> E
     arguments = {key: value for key, value in options or () if value is not None}
     recipe = kind and provider.create_recipe(kind, **arguments)
     if recipe is None:
-        raise UsageError(f"{type(provider).__name__} has no recipe {name}.", suggest(name, kinds))
+        raise UsageError(
+            f"{type(provider).__name__} has no recipe {name}.", suggest(name, kinds), code="unknown-recipe"
+        )
     return converted(recipe)
 
 
@@ -64,6 +66,7 @@ def converted(recipe: Any) -> Any:
             raise UsageError(
                 "The ExecuTorch recipe's partitioners are given by method, which cannot be carried over.",
                 "Give one list, or export each method with its own recipe.",
+                code="unsupported-recipe",
             )
         result._after_lowering = fields.pop("edge_manager_transform_passes") or ()
         # As in ExecuTorch's own pipeline, on which a partitioner that edits the graph relies.
@@ -80,5 +83,6 @@ def _refuse_others(part: Any, *carried: str) -> dict[str, Any]:
             raise UsageError(
                 f"The ExecuTorch recipe sets {field.name}, which cannot be carried over.",
                 _INSTEAD.get(field.name, "Leave it unset, and do that work in a pass, a quantizer or the model."),
+                code="unsupported-recipe",
             )
     return {name: getattr(part, name, None) for name in carried}

@@ -45,7 +45,7 @@ class RecipeEntry(Offer):
         if options is None:
             options = self.spec.options.model_construct()
         try:
-            with boundary(f"The {self.plugin.name} plugin failed in check_recipe"):
+            with boundary(f"The {self.plugin.name} plugin failed in check_recipe", code="plugin-failed"):
                 found = self.plugin.call("check_recipe", name=self.spec.name, options=options)
                 return [dataclasses.replace(check) for check in found or ()]
         except EtxError as error:
@@ -64,6 +64,7 @@ class RecipeEntry(Offer):
             raise ExportError(
                 f"create_recipe gave a {type(recipe).__name__} for {self.name}, not an etx.ExportRecipe.",
                 f"Report this to the makers of {self.plugin.distribution}.",
+                code="plugin-failed",
             )
         return dataclasses.replace(recipe, name=self.name, _origin=(self.name, options))
 
@@ -93,7 +94,7 @@ def find_recipe(name: str) -> RecipeEntry:
     claims = [entry for entry in claims if name.startswith(f"{entry.plugin.name}_")] or claims
     if len(claims) > 1:
         both = " and ".join(entry.name for entry in claims)
-        raise UsageError(f"{name} is an alias of {both}.", "Use the full name.")
+        raise UsageError(f"{name} is an alias of {both}.", "Use the full name.", code="plugin-conflict")
     if claims:
         return claims[0]
     raise _unknown("recipe", name, [known for entry in all_recipes() for known in (entry.name, *entry.spec.aliases)])
@@ -132,16 +133,20 @@ def _unknown(kind: str, name: str, known: list[str]) -> EtxError:
             return UnavailableError(
                 f"The {kind} {name} is not available, because its plugin was set aside: {plugin.problem}",
                 f"Repair or reinstall {plugin.distribution}.",
+                code="plugin-set-aside",
             )
-        return UsageError(f"There is no {kind} named {name}.", suggest(name, known, listing))
+        return UsageError(f"There is no {kind} named {name}.", suggest(name, known, listing), code=f"unknown-{kind}")
     if endings := [full for full in known if full.endswith(f"/{name}")]:
-        return UsageError(f"The {kind} name {name} lacks its prefix.", f"Did you mean {' or '.join(endings)}?")
+        return UsageError(
+            f"The {kind} name {name} lacks its prefix.", f"Did you mean {' or '.join(endings)}?", code=f"unknown-{kind}"
+        )
     misspelled = suggest(prefix, discovery.entry_points(), listing) != listing
     if misspelled or prefix in (name, ""):
-        return UsageError(f"There is no {kind} named {name}.", suggest(name, known, listing))
+        return UsageError(f"There is no {kind} named {name}.", suggest(name, known, listing), code=f"unknown-{kind}")
     return UnavailableError(
         f"The {kind} {name} needs a plugin named {prefix}, and none is installed.",
         f"Install the distribution etx-plugin-{prefix} from its folder or its wheel. {listing}",
+        code="missing-plugin",
     )
 
 

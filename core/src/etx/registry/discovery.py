@@ -43,7 +43,7 @@ class Plugin:
         """The result of this plugin's ``hook``, or None if it has none. What it raises becomes ``kind``."""
         subject = f" for {self.name}/{arguments['name']}" if "name" in arguments else ""
         remedy = f"If the input is sound, report this to the makers of {self.distribution}."
-        with boundary(f"The {self.name} plugin failed in {hook}{subject}", remedy, kind):
+        with boundary(f"The {self.name} plugin failed in {hook}{subject}", remedy, kind, code="plugin-failed"):
             return _call(self.manager, hook, **arguments)
 
     def takes(self, hook: str, argument: str) -> bool:

@@ -13,7 +13,9 @@ def select_passes(defaults: Sequence[str], added: Sequence[str], skipped: Sequen
     defaults, added, skipped = ([*map(current_pass_name, names)] for names in (defaults, added, skipped))
     for name in skipped:
         if name in added:
-            raise UsageError(f"The pass {name} is both asked for and skipped.", "Drop one of the two.")
+            raise UsageError(
+                f"The pass {name} is both asked for and skipped.", "Drop one of the two.", code="pass-conflict"
+            )
         if name not in defaults:
             find_pass(name)  # A misspelling would otherwise skip nothing, in silence.
     return order([find_pass(name) for name in dict.fromkeys([*defaults, *added]) if name not in skipped])
@@ -40,6 +42,7 @@ def order(requested: Sequence[PassEntry]) -> list[PassEntry]:
             raise UsageError(
                 f"The order of these passes is a cycle: {' before '.join(entry.name for entry in cycle)}.",
                 "Skip one of them, or correct their stages and their before and after constraints.",
+                code="pass-conflict",
             )
         waiting.remove(ready)
         ordered.append(ready)

@@ -35,7 +35,9 @@ def run_on_file(
         if "stacked" in plan.hows or (len(parts) > 1 and not parts[0].dim()):
             parts = [part[None] for part in parts]
         if len({part.shape[1:] for part in parts}) > 1:
-            raise UsageError(f"The output {spec.name} has a different shape for each sample.", "Run one at a time.")
+            raise UsageError(
+                f"The output {spec.name} has a different shape for each sample.", "Run one at a time.", code="bad-input"
+            )
         whole = torch.cat(parts) if len(parts) > 1 else parts[0]
         outputs[spec.name] = (whole.float() if whole.dtype == torch.bfloat16 else whole).numpy()
     return outputs
@@ -56,7 +58,7 @@ def time_on_host(
         if path:
             sample = next(iter(_plan(path, signature, manifest is not None, warn).samples()), None)
             if sample is None:
-                raise UsageError(f"{path} holds no sample.", "Give at least one.")
+                raise UsageError(f"{path} holds no sample.", "Give at least one.", code="bad-input")
         else:
             sample = [made_up(spec, seed) for seed, spec in enumerate(signature.inputs)]
         pairs = list(zip(signature.inputs, signature.check(sample), strict=True))
@@ -75,10 +77,16 @@ def _method(
 
 def _plan(path: Path, signature: Signature, has_names: bool, warn: Callable[[str], None]) -> Any:
     if path.suffix.lower() not in arrays.SUFFIXES:
-        raise UsageError(f"{path} is not a file of arrays.", f"Give one of: {', '.join(arrays.SUFFIXES)}.")
+        raise UsageError(
+            f"{path} is not a file of arrays.", f"Give one of: {', '.join(arrays.SUFFIXES)}.", code="bad-input"
+        )
     groups = arrays.open_arrays(path)
     if len(groups) != 1:
-        raise UsageError(f"{path} holds a list of {len(groups)} samples.", "Stack them into one array for each input.")
+        raise UsageError(
+            f"{path} holds a list of {len(groups)} samples.",
+            "Stack them into one array for each input.",
+            code="bad-input",
+        )
     named = groups[0]
     if not has_names and not any(spec.name in named for spec in signature.inputs):
         named = dict(enumerate(named.values()))  # The file's order decides.

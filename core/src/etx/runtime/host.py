@@ -65,6 +65,7 @@ class HostMethod:
             raise UnavailableError(
                 f"This machine's ExecuTorch runtime has no {' or '.join(absent)}.",
                 "Run the program on a device whose runtime has that backend.",
+                code="no-runner",
             )
         if missing := sorted(set(operators) - set(loaded.operator_registry.operator_names)):
             raise RunError(

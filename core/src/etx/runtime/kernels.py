@@ -63,7 +63,9 @@ def _kernel(name: str, overload: str) -> Kernel:
         convert = getattr(torch.ops.quantized_decomposed, short)
         return Kernel(6, lambda values: [convert(*values[:5], get_scalar_type(ScalarType(values[5])))])
     if found is None:
-        raise UnavailableError(f"The kernel {name} cannot be simulated here.", "Check the program on the device.")
+        raise UnavailableError(
+            f"The kernel {name} cannot be simulated here.", "Check the program on the device.", code="no-runner"
+        )
     target, arguments, has_several_results = found
 
     def run(values: list[Any]) -> Sequence[Any]:

@@ -50,7 +50,9 @@ class Plan:
 
     def _partition(self, delegate: Any, backends: Backends) -> Function:
         if delegate.id not in backends:
-            raise UnavailableError(f"The simulator has no {delegate.id}.", "Run the program on a device that has it.")
+            raise UnavailableError(
+                f"The simulator has no {delegate.id}.", "Run the program on a device that has it.", code="no-runner"
+            )
         return backends[delegate.id](bytes(self._file.program.backend_delegate_data[delegate.processed.index].data))
 
     def _initial(self, value: Any) -> Any:

@@ -76,7 +76,7 @@ def choose_method(signatures: Mapping[str, Signature], name: str | None) -> str:
     name = name or "forward"
     if name not in signatures:
         remedy = suggest(name, signatures, f"Name one of its methods: {', '.join(signatures)}.")
-        raise UsageError(f"The program has no method named {name}.", remedy)
+        raise UsageError(f"The program has no method named {name}.", remedy, code="unknown-method")
     return name
 
 

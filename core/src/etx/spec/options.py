@@ -26,12 +26,16 @@ def parse_options(recipe: str, model: type[Options], given: Mapping[str, Any]) -
     for key, value in given.items():
         if key not in fields:
             remedy = suggest(key, fields) if fields else "It takes no options."
-            raise UsageError(f"{recipe} has no option {key}.", remedy)
+            raise UsageError(f"{recipe} has no option {key}.", remedy, code="bad-option")
         # pydantic would read True as 1.
         if isinstance(value, bool) and fields[key].annotation in (int, float, int | None, float | None):
-            raise UsageError(f"Bad option for {recipe}: {key}={value}: expected a number.", _help(recipe, model, key))
+            raise UsageError(
+                f"Bad option for {recipe}: {key}={value}: expected a number.",
+                _help(recipe, model, key),
+                code="bad-option",
+            )
         values[key] = _from_text(value, fields[key].annotation) if isinstance(value, Text) else value
-    with boundary(f"The options of {recipe} could not be checked", kind=UsageError):
+    with boundary(f"The options of {recipe} could not be checked", kind=UsageError, code="bad-option"):
         try:
             return model(**values)
         except pydantic.ValidationError as error:
@@ -39,7 +43,9 @@ def parse_options(recipe: str, model: type[Options], given: Mapping[str, Any]) -
             key = str(problem["loc"][0]) if problem["loc"] else ""
             subject = f"{key}={given[key]}: " if key in given else f"{key}: " if key else ""
             reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
-            raise UsageError(f"Bad option for {recipe}: {subject}{reason}.", _help(recipe, model, key)) from None
+            raise UsageError(
+                f"Bad option for {recipe}: {subject}{reason}.", _help(recipe, model, key), code="bad-option"
+            ) from None
 
 
 def _help(recipe: str, model: type[Options], key: str) -> str:

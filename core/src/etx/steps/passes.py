@@ -70,16 +70,19 @@ def _run_named(
 ) -> tuple[ExportedProgram, PassReport]:
     result = entry.plugin.call("transform_graph", name=entry.spec.name, program=program, context=context)
     remedy = f"Skip it with --skip-pass {entry.name}, and report this to the makers of {entry.plugin.distribution}."
-    if isinstance(result, ExportedProgram):
-        result = PassResult(result, before.differs_from(result))
-    if not isinstance(result, PassResult) or not isinstance(result.program, ExportedProgram):
-        returned = type(getattr(result, "program", result)).__name__
-        raise ExportError(
-            f"The pass {entry.name} returned {returned}, not an ExportedProgram.", remedy, code="pass-failed"
-        )
-    with boundary(f"The pass {entry.name} left an invalid graph", remedy, code="invalid-graph"):
-        programs.repair(result.program)
+    result = as_result(result, before, entry.name, remedy)
     return result.program, PassReport(entry.name, result.status, result.declined)
+
+
+def as_result(returned: Any, before: programs.Snapshot, name: str, remedy: str) -> PassResult:
+    """What ``transform_graph`` returned, checked, and with the bookkeeping that a pass may leave out."""
+    result = PassResult(returned, before.differs_from(returned)) if isinstance(returned, ExportedProgram) else returned
+    if not isinstance(result, PassResult) or not isinstance(result.program, ExportedProgram):
+        kind = type(getattr(result, "program", result)).__name__
+        raise ExportError(f"The pass {name} returned {kind}, not an ExportedProgram.", remedy, code="pass-failed")
+    with boundary(f"The pass {name} left an invalid graph", remedy, code="invalid-graph"):
+        programs.repair(result.program)
+    return result
 
 
 def _apply(item: Any, method: str, program: ExportedProgram) -> ExportedProgram:

@@ -35,7 +35,11 @@ class Study:
         with exporting(plan.debug):
             self._method, *others = pipeline.captured(self._plan, self._recorder)
         if others:
-            raise UsageError("This works on a model of one method.", "Give a factory that returns one of them.")
+            raise UsageError(
+                "This works on a model of one method.",
+                "Give a factory that returns one of them.",
+                code="unsupported-model",
+            )
         self.program = programs.copied(self._method.program)
 
     @functools.cached_property
@@ -45,7 +49,9 @@ class Study:
     @functools.cached_property
     def _expected(self) -> list[Sequence[torch.Tensor]]:
         reference = self._method.reference()
-        with boundary("The float model fails on a sample", "Remove or correct that sample.", UsageError):
+        with boundary(
+            "The float model fails on a sample", "Remove or correct that sample.", UsageError, code="bad-samples"
+        ):
             return [reference(sample.tensors) for sample in self.samples]
 
     @functools.cached_property
@@ -54,7 +60,7 @@ class Study:
             method = pipeline.rewritten(self._method, self._plan, self._recorder)
             self._method, module = pipeline.converted(method, self._plan, self._recorder)
             module = module or _compat.unlift(method.program)
-            with boundary("The quantized graph could not be simulated"):
+            with boundary("The quantized graph could not be simulated", code="quantization-failed"):
                 return Switchable(module, method.model.module, method.state)
 
     def modules(self) -> dict[str, dict[str, int]]:
@@ -74,7 +80,7 @@ class Study:
         axes = measure.class_axes(method, self._plan.floors)
         totals = [ErrorStats()] * len(axes)
         for sample, expected in zip(self.samples[:count], self._expected, strict=False):
-            with boundary("The quantized graph fails in PyTorch"):
+            with boundary("The quantized graph fails in PyTorch", code="quantization-failed"):
                 totals = measure.added(
                     totals, measure.output_stats(method, sample, expected, function(sample.tensors), axes)
                 )

@@ -1,8 +1,9 @@
-"""Step a module through a recipe, and check each stage. It needs no test framework.
+"""Step a module through a recipe, and check each stage, or check one pass. It needs no test framework.
 
 Names follow ExecuTorch's own harness, so that tests move over by changing an import.
 """
 
+from etx.testing.passes import check_pass
 from etx.testing.stages import (
     Export,
     Partition,
@@ -29,4 +30,5 @@ __all__ = [
     "ToEdge",
     "ToEdgeTransformAndLower",
     "ToExecutorch",
+    "check_pass",
 ]

@@ -1,15 +1,37 @@
-"""Compare outputs element by element, and show the worst."""
+"""The inputs to compare on, and comparing outputs element by element."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
+from etx.data.samples import Sample, split_call
 from etx.graph import programs
 from etx.graph.nodes import op_name
+from etx.job.method import Method
+from etx.verification.probes import probes
+
+
+def made_from_example(method: Method, shuffles: int) -> Iterator[Sample]:
+    example = Sample("the example", method.example)
+    yield example
+    yield from (probe for probe in probes(method, example) if probe.required and probe.is_resized)
+    generator = torch.Generator().manual_seed(0)
+    for number in range(1, shuffles + 1):
+        tensors = [
+            x.flatten()[torch.randperm(x.numel(), generator=generator)].view(x.shape) if x.is_floating_point() else x
+            for x in method.example
+        ]
+        yield Sample(f"shuffle {number} of the example", tensors)
+
+
+def given(method: Method, calls: Iterable[Any]) -> Iterator[Sample]:
+    for call in calls:
+        yield Sample("the given inputs", method.signature.check(method.signature.bind(*split_call(call))))
 
 
 def output_steps(program: ExportedProgram) -> list[float]:

@@ -131,7 +131,7 @@ class ToEdge(Stage):
         self._session.set_lowering(edge_compile_config=self.edge_compile_config)
         recipe = self._session.plan.recipe.lowering_recipe or LoweringRecipe()
         config = _compat.edge_config(recipe.edge_compile_config, recipe.check_ir_validity)
-        with boundary("Conversion to the Edge dialect failed"):
+        with boundary("Conversion to the Edge dialect failed", code="lowering-failed"):
             self.artifact = to_edge(artifact, compile_config=config)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,6 @@ import torch
 from executorch.exir import EdgeCompileConfig
 from torch.export import ExportedProgram
 
-from etx.data.samples import Sample, split_call
 from etx.errors import UsageError
 from etx.graph import programs
 from etx.graph.nodes import op_name
@@ -28,7 +26,6 @@ from etx.steps.environment import exporting
 from etx.testing import comparison, stages
 from etx.testing.session import Session
 from etx.testing.stages import Stage, StageType
-from etx.verification.probes import probes
 from etx.verification.verify import choose_runner
 
 _T = StageType
@@ -214,7 +211,8 @@ class Tester:
             reference = method.reference() if is_float else programs.eager(exported)
             steps = comparison.output_steps(exported)
             with self._function(artifact, method) as run:
-                for sample in _samples(method, inputs, num_runs):
+                made = comparison.made_from_example(method, num_runs - 1)
+                for sample in made if inputs is None else comparison.given(method, [inputs]):
                     columns = (method.signature.outputs, run(sample.tensors), reference(sample.tensors), steps)
                     for spec, actual, expected, step in zip(*columns, strict=True):
                         name = f"On {sample.label}, {spec.name}"
@@ -250,19 +248,3 @@ def _listed(texts: Iterable[str] | str) -> Iterable[str]:
 
 def _program(artifact: Any) -> ExportedProgram:
     return artifact if isinstance(artifact, ExportedProgram) else artifact.exported_program()
-
-
-def _samples(method: Method, inputs: Any, runs: int) -> Iterator[Sample]:
-    if inputs is not None:
-        yield Sample("the given inputs", method.signature.check(method.signature.bind(*split_call(inputs))))
-        return
-    example = Sample("the example", method.example)
-    yield example
-    yield from (probe for probe in probes(method, example) if probe.required and probe.is_resized)
-    generator = torch.Generator().manual_seed(0)
-    for run in range(1, runs):
-        tensors = [
-            x.flatten()[torch.randperm(x.numel(), generator=generator)].view(x.shape) if x.is_floating_point() else x
-            for x in method.example
-        ]
-        yield dataclasses.replace(example, label=f"shuffle {run} of the example", tensors=tensors)

@@ -44,6 +44,7 @@ def judge(measured: Measurement, floors: Floors, context: Context) -> None:
         raise VerificationError(
             f"The float model gives only NaN or empty outputs on the {measured.data} data, so nothing can be compared.",
             "Verify on real inputs, with --eval or evaluation=.",
+            code="cannot-verify",
         )
     where = "the example" if measured.data == "example" else f"{measured.samples} {measured.data} samples"
     assert measured.worst is not None
@@ -52,9 +53,14 @@ def judge(measured: Measurement, floors: Floors, context: Context) -> None:
             raise _failure(method, f"{problem} on {where}", measured.worst, floor)
         _judge_agreement(method, floors, spec, stats, where, measured.worst, context)
         if method.simulation is not None and stats.sqnr_db < WARNING_DB:
-            context.warn(f"{spec.name} has an SQNR of only {stats.sqnr_db:.1f} dB. Check the model on its real task.")
+            context.warn(
+                f"{spec.name} has an SQNR of only {stats.sqnr_db:.1f} dB. Check the model on its real task.",
+                code="low-accuracy",
+            )
     if floors.min_agreement is not None and not any(stats.decisions for stats in measured.totals):
-        raise VerificationError("A floor on agreement was set, but no output has classes.", "Set a floor on SQNR.")
+        raise VerificationError(
+            "A floor on agreement was set, but no output has classes.", "Set a floor on SQNR.", code="cannot-verify"
+        )
 
     # A probe is no real input, so a floor that the user raised does not apply to it.
     for probe, found in measured.probes:
@@ -99,7 +105,7 @@ def _judge_agreement(
     if stats.agreement < floor:
         raise _failure(method, f"{found} (floor {floor:.1%}) on {where}", worst, FLOAT_FLOOR_DB)
     if stats.agreement < WARNING_AGREEMENT:
-        context.warn(f"{found}. Check the model on its real task.")
+        context.warn(f"{found}. Check the model on its real task.", code="low-accuracy")
 
 
 class _Blame(NamedTuple):

@@ -50,7 +50,7 @@ def measure(
 
     def expect(sample: Sample) -> Sequence[torch.Tensor]:
         remedy = "Narrow the dynamic range." if isinstance(sample, Probe) else "Remove or correct that sample."
-        with boundary(f"The float model itself fails on {sample.label}", remedy, UsageError):
+        with boundary(f"The float model itself fails on {sample.label}", remedy, UsageError, code="bad-samples"):
             return reference(sample.tensors)
 
     def observe(sample: Sample, expected: Sequence[torch.Tensor]) -> list[ErrorStats]:
@@ -70,7 +70,7 @@ def measure(
         found = observe(sample, expected)
         result.totals = added(result.totals, found)
         if simulation and result.samples < _SIMULATED_SAMPLES:
-            with boundary("The quantized graph fails in PyTorch"):
+            with boundary("The quantized graph fails in PyTorch", code="quantization-failed"):
                 simulated = output_stats(method, sample, expected, simulation(sample.tensors), axes)
             result.simulated = added(result.simulated, simulated)
             result.beside_simulated = added(result.beside_simulated, found)
@@ -102,7 +102,9 @@ def output_stats(
     remedy = "If the model branches on a size, narrow the dynamic range. Otherwise try another recipe."
     if not len(actual) == len(expected) == len(axes):
         raise VerificationError(
-            f"On {sample.label} the program gives {len(actual)} outputs, and the model {len(expected)}.", remedy
+            f"On {sample.label} the program gives {len(actual)} outputs, and the model {len(expected)}.",
+            remedy,
+            code="wrong-shape",
         )
     for spec, wanted, got in zip(method.signature.outputs, expected, actual, strict=True):
         if not isinstance(got, torch.Tensor) or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
@@ -111,6 +113,7 @@ def output_stats(
                 f"On {sample.label} the program's {spec.name} is {shown}, "
                 f"and the model's {wanted.dtype} {list(wanted.shape)}.",
                 remedy,
+                code="wrong-shape",
             )
     inputs = dict(zip((spec.name for spec in method.signature.inputs), sample.tensors, strict=True))
     masks = [inputs.get(method.model.padding.get(spec.name, "")) for spec in method.signature.outputs]

@@ -60,8 +60,10 @@ def choose_runner(owner: RecipeEntry | None, program: Serialized | None, context
 
 def _unverified(reason: UnavailableError, floors: Floors, context: Context) -> dict[str, Any]:
     if floors.min_sqnr is not None or floors.min_agreement is not None:
-        raise VerificationError(f"The accuracy floor cannot be checked. {reason.cause}", reason.remedy) from reason
-    context.warn(f"The program is unverified. {reason.cause}")
+        raise VerificationError(
+            f"The accuracy floor cannot be checked. {reason.cause}", reason.remedy, code="cannot-verify"
+        ) from reason
+    context.warn(f"The program is unverified. {reason.cause}", code="unverified")
     return {"status": "unverified", "note": reason.cause}
 
 

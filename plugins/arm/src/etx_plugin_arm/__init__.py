@@ -7,14 +7,18 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import etx
-from etx_plugin_arm import tools
+from etx_plugin_arm.compilers import tools
 from etx_plugin_arm.targets import TARGETS
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+    from etx.graph import PassResult
+
 ETX_API = 1
 
+# Those that save cycles on Ethos-U.
+_SHARED = ("common/linears", "common/simplify", "common/first-token")
 _PASSES = [
     etx.PassSpec("fuse-activations", "A chain of pointwise operators of one tensor as a single table", "aten"),
     etx.PassSpec("insert-rescale", "Each dequantize and quantize pair as one TOSA RESCALE", "delegate"),
@@ -24,7 +28,7 @@ _PASSES = [
 
 @etx.hookimpl
 def get_supported_recipes() -> list[etx.RecipeSpec]:
-    passes = tuple(f"arm/{spec.name}" for spec in _PASSES)
+    passes = (*_SHARED, *(f"arm/{spec.name}" for spec in _PASSES))
     return [
         etx.RecipeSpec(name, target.summary, target.options, passes if target.bits else (), target.aliases)
         for name, target in TARGETS.items()
@@ -49,7 +53,7 @@ def get_supported_passes() -> list[etx.PassSpec]:
 
 
 @etx.hookimpl
-def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -> ExportedProgram:
+def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -> PassResult:
     return importlib.import_module(f"{__name__}.passes.{name.replace('-', '_')}").run(program, context)
 
 

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import etx
-from etx_plugin_arm import _compat, budget, tools, vela
-from etx_plugin_arm.compilation import Compilation, compilations
+from etx_plugin_arm import _compat
+from etx_plugin_arm.compilers import budget, tools, vela
+from etx_plugin_arm.compilers.compilation import Compilation, compilations
 from etx_plugin_arm.targets import Target
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import shlex
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 import etx
-from etx_plugin_arm import vela
+from etx_plugin_arm.compilers import vela
 
 _Texts = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
 _MACS = "Multiply-accumulates per cycle, as the NPU was built."
@@ -61,11 +61,9 @@ class EthosUOptions(QuantizedOptions):
         if not isinstance(size, str):
             return size
         try:
-            if any(mark in size for mark in ",_") or len(size.split()) > 2:  # pydantic would stop reading there.
-                raise ValueError("write it without separators")
-            return int(TypeAdapter(ByteSize).validate_python(size))
-        except ValidationError:
-            raise ValueError("expected bytes, or a number and KiB, MiB, kB or MB") from None
+            return etx.parse_size(size)
+        except etx.UsageError:
+            raise ValueError("expected bytes without separators, or a number and KiB, MiB, kB or MB") from None
 
     @field_validator("extra_flags")
     @classmethod

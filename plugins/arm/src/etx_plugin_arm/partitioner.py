@@ -10,7 +10,7 @@ from executorch.backends.arm.vgf import VgfPartitioner
 from executorch.exir.dialects._ops import ops
 from torch.export import ExportedProgram
 
-from etx_plugin_arm import pointwise
+from etx_plugin_arm.quantization import pointwise
 
 _BASES = {"tosa": TOSAPartitioner, "ethos-u": EthosUPartitioner, "vgf": VgfPartitioner}
 _QUANTIZE = ops.edge.quantized_decomposed.quantize_per_tensor.default

@@ -11,16 +11,18 @@ from executorch.backends.arm.vgf import VgfCompileSpec
 from executorch.exir import ExecutorchBackendConfig
 
 import etx
-from etx_plugin_arm import clamps, lowering, partitioner
-from etx_plugin_arm.quantizer import Quantizer
+from etx_plugin_arm import lowering, partitioner
+from etx_plugin_arm.passes import clamps
+from etx_plugin_arm.quantization.quantizer import Quantizer
 from etx_plugin_arm.targets import Target
 
 
 def create(target: Target, options: Any) -> etx.ExportRecipe:
     spec = _compile_spec(target, options)
-    quantization = None
+    quantization, first_passes = None, []
     if target.bits:
         quantizer = Quantizer(spec, target.bits, options.int16_modules)
+        first_passes = [quantizer.match_globs] if options.int16_modules else []
         quantization = etx.QuantizationRecipe(
             quantizers=[quantizer],
             quantized_io=options.quantized_io,
@@ -28,6 +30,7 @@ def create(target: Target, options: Any) -> etx.ExportRecipe:
         )
     return etx.ExportRecipe(
         quantization_recipe=quantization,
+        pre_edge_transform_passes=first_passes,
         lowering_recipe=etx.LoweringRecipe(
             partitioners=[partitioner.create(target.kind, spec)],
             edge_transform_passes=[clamps.keep_needed_clamps] if target.bits else None,

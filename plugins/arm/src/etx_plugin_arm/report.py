@@ -9,9 +9,9 @@ from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from torch.export import ExportedProgram
 
 import etx
-from etx_plugin_arm.compilation import compilations
+from etx_plugin_arm.compilers.compilation import compilations
+from etx_plugin_arm.compilers.vela import Compiled
 from etx_plugin_arm.targets import Target
-from etx_plugin_arm.vela import Compiled
 
 _HEAVY = ("aten.convolution.", "aten.linear.", "aten.addmm.", "aten.mm.", "aten.bmm.")
 
@@ -24,10 +24,11 @@ def describe(target: Target, programs: Mapping[str, ExportedProgram], context: e
         raise etx.ExportError(
             f"Nothing reached {where}: the whole model would run on the CPU.{reasons}",
             "Change those layers, or try a recipe for another target.",
+            code="nothing-delegated",
         )
     for entry in left:
         if entry["op"].startswith(_HEAVY):
-            context.warn(f"A layer is left to the CPU, in float. {_refusal(entry)}")
+            context.warn(f"A layer is left to the CPU, in float. {_refusal(entry)}", code="arm/layer-on-cpu")
     partitions = [record.vela for record in compilations(context) if record.vela]
     return _estimates(partitions, context, bool(left)) if partitions else {}
 
@@ -51,11 +52,13 @@ def _estimates(partitions: Sequence[Compiled], context: etx.Context, has_cpu_wor
             f"The model does not fit in an SRAM budget of {budget} bytes ({budget / 1024:.1f} KiB): "
             f"the smallest size that Vela reached is {needed} bytes ({needed / 1024:.1f} KiB).",
             "Raise sram_budget, shrink the input or the widest layers, or choose a memory_mode with the arena in DRAM.",
+            code="over-budget",
         )
     if budget is not None and any(partition.weights_in_sram for partition in partitions):
         context.warn(
             f"This memory mode also keeps {estimates['flash_bytes']} bytes of weights in SRAM, beside sram_budget. "
-            "With memory_mode=Shared_Sram they stay outside it."
+            "With memory_mode=Shared_Sram they stay outside it.",
+            code="arm/weights-in-sram",
         )
     if has_cpu_work:
         context.note("The estimates leave out the operators on the CPU.")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import etx
-from etx_plugin_arm.compilation import compilations
+from etx_plugin_arm.compilers.compilation import compilations
 from etx_plugin_arm.targets import Target
 
 _BACKENDS = {"tosa": "TOSABackend", "ethos-u": "EthosUBackend", "vgf": "VgfBackend"}
@@ -33,6 +33,7 @@ def _load(payload: bytes, sources: Mapping[str, bytes] | None) -> Callable[[list
         raise etx.UnavailableError(
             "The program cannot run on this machine: it holds code that was compiled for a device, and no TOSA.",
             "Run it on the device, or export with an arm/tosa recipe to get the same numbers here.",
+            code="no-runner",
         )
     from etx_plugin_arm import reference
 

@@ -17,7 +17,9 @@ def listing(command: str) -> list[dict[str, Any]]:
     if done.returncode:
         said = done.stderr.strip().splitlines()[-1:] or ["no message"]
         raise etx.VerificationError(
-            f"`etx {command}` ended with exit code {done.returncode}: {said[0]}", "A plugin crashes as it loads."
+            f"`etx {command}` ended with exit code {done.returncode}: {said[0]}",
+            "A plugin crashes as it loads.",
+            code="plugin-failed",
         )
     return json.loads(done.stdout)
 
@@ -27,7 +29,9 @@ def plugin(name: str) -> dict[str, Any]:
     found = next((item for item in plugins if name in (item["name"], item["distribution"])), None)
     if found is None:
         raise etx.UsageError(
-            f"No plugin named {name} is installed.", _nearest(name, [item["name"] for item in plugins])
+            f"No plugin named {name} is installed.",
+            _nearest(name, [item["name"] for item in plugins]),
+            code="missing-plugin",
         )
     return found
 
@@ -39,7 +43,9 @@ def chosen(prefix: str, recipes: Sequence[dict[str, Any]], names: Sequence[str])
     found = []
     for name in [names] if isinstance(names, str) else dict.fromkeys(names):
         if (recipe := known.get(name) or known.get(f"{prefix}/{name}")) is None:
-            raise etx.UsageError(f"{prefix} has no recipe {name}.", _nearest(name, [item["name"] for item in own]))
+            raise etx.UsageError(
+                f"{prefix} has no recipe {name}.", _nearest(name, [item["name"] for item in own]), code="unknown-recipe"
+            )
         found.append(recipe)
     unavailable = [recipe for recipe in found or own if not recipe["available"]]
     if unavailable and (found or unavailable == own):

@@ -40,11 +40,15 @@ def write(name: str, parent: Path) -> Path:
         return re.sub("|".join(spellings), lambda found: spellings[found[0]], text)
 
     if folder.exists() or folder.is_symlink():
-        raise etx.UsageError(f"{folder} exists already.", "Move it, or choose another name or --dir.")
+        raise etx.UsageError(
+            f"{folder} exists already.", "Move it, or choose another name or --dir.", code="cannot-write"
+        )
     try:
         folder.mkdir(parents=True)
     except OSError as error:
-        raise etx.UsageError(f"Cannot make {folder}: {error.strerror}.", "Choose another --dir.") from error
+        raise etx.UsageError(
+            f"Cannot make {folder}: {error.strerror}.", "Choose another --dir.", code="cannot-write"
+        ) from error
     try:
         for source in _TEMPLATE.rglob("*.in"):
             target = folder / filled(str(source.relative_to(_TEMPLATE).with_suffix("")))
@@ -52,7 +56,9 @@ def write(name: str, parent: Path) -> Path:
             target.write_text(filled(source.read_text(encoding="utf-8")), encoding="utf-8")
     except OSError as error:
         shutil.rmtree(folder)
-        raise etx.ExportError(f"Could not write {folder}: {error.strerror}.", "Free some space.") from error
+        raise etx.ExportError(
+            f"Could not write {folder}: {error.strerror}.", "Free some space.", code="cannot-write"
+        ) from error
     return folder
 
 

@@ -23,7 +23,7 @@ def get_model_schemes() -> list[str]:
 @etx.hookimpl
 def load_model(scheme: str, reference: str, options: Mapping[str, Any], context: etx.Context) -> etx.Model:
     if not reference.strip():
-        raise etx.UsageError(f"{scheme}: names no model.", "Put its name after the colon.")
+        raise etx.UsageError(f"{scheme}: names no model.", "Put its name after the colon.", code="bad-model")
     return importlib.import_module(f"{__name__}.models.{_SCHEMES[scheme]}").load(reference, options, context)
 
 

@@ -6,12 +6,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 import etx
-from etx_plugin_samsung import device, native
+from etx_plugin_samsung.enn import native
 from etx_plugin_samsung.options import A8W8Options, EnnOptions, PreviewOptions
+from etx_plugin_samsung.phone import device
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+    from etx.graph import PassResult
     from etx_plugin_samsung.tester import SamsungTester
 
 __all__ = ["SamsungTester"]
@@ -19,9 +21,11 @@ __all__ = ["SamsungTester"]
 ETX_API = 1
 
 _PREVIEW = "preview-a8w8"
-_ENN_PASSES = ("samsung/expand-alpha",)
+# Those that keep operators on the NPU, by the forecast.
+_SHARED = ("common/linears", "common/simplify", "common/gelu")
+_ENN_PASSES = (*_SHARED, "samsung/expand-alpha")
 _RECIPES = [
-    etx.RecipeSpec(_PREVIEW, "CPU preview of enn-a8w8; needs no SDK", PreviewOptions, ("samsung/forecast",)),
+    etx.RecipeSpec(_PREVIEW, "CPU preview of enn-a8w8; needs no SDK", PreviewOptions, (*_SHARED, "samsung/forecast")),
     etx.RecipeSpec("enn-a8w8", "Exynos NPU, int8", A8W8Options, _ENN_PASSES),
     etx.RecipeSpec("enn-fp16", "Exynos NPU, float16", EnnOptions, _ENN_PASSES),
 ]
@@ -56,7 +60,7 @@ def get_supported_passes() -> list[etx.PassSpec]:
 
 
 @etx.hookimpl
-def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -> ExportedProgram:
+def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -> PassResult:
     return importlib.import_module(f"{__name__}.passes.{name.replace('-', '_')}").run(program, context)
 
 

@@ -19,7 +19,7 @@ from torch.fx import Node
 
 import etx
 from etx_plugin_samsung import _compat
-from etx_plugin_samsung.hazards import name_of
+from etx_plugin_samsung.enn.hazards import name_of
 
 _LARGE_MULTIPLICATIONS = 1_000_000
 

@@ -9,7 +9,7 @@ from executorch.backends.samsung.quantizer import Precision
 from executorch.backends.samsung.serialization import compile_options
 
 import etx
-from etx_plugin_samsung import native
+from etx_plugin_samsung.enn import native
 from etx_plugin_samsung.quantizer import Quantizer
 
 # What a float32 graph can be expected to keep when the NPU runs it in float16.
@@ -37,7 +37,7 @@ def enn(options: Any) -> etx.ExportRecipe:
     native.load(options.native_dir)
     from executorch.backends.samsung.utils.export_utils import get_edge_compile_config
 
-    from etx_plugin_samsung.partitioner import Partitioner
+    from etx_plugin_samsung.enn.partitioner import Partitioner
 
     with warnings.catch_warnings(action="ignore"):  # That performance modes are experimental.
         mode = compile_options.PerformanceMode[options.perf_mode.upper()]

@@ -45,7 +45,9 @@ def enn(programs: Mapping[str, ExportedProgram], context: etx.Context) -> dict[s
     if not any(get_lowered_backend_modules(program.graph_module) for program in programs.values()):
         names = ", ".join(entry["op"] for entry in context.fallback[:4]) or "nothing"
         raise etx.ExportError(
-            f"Nothing reached the NPU: the model has only {names}.", "Use operators that ENN takes, or a CPU recipe."
+            f"Nothing reached the NPU: the model has only {names}.",
+            "Use operators that ENN takes, or a CPU recipe.",
+            code="nothing-delegated",
         )
     context.note(f"Compiled for the {getattr(context.options, 'chipset', '')} chipset.")
     return {"preview": False}

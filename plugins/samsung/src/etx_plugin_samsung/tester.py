@@ -32,7 +32,7 @@ class SamsungTester(testing.Tester):
         recipe = "samsung/preview-a8w8" if preview else "samsung/enn-a8w8"
         if compile_specs and not preview:
             etx.get_recipe(recipe, **(options or {}))  # Loads the native modules, or says how to get them.
-            from etx_plugin_samsung.partitioner import Partitioner
+            from etx_plugin_samsung.enn.partitioner import Partitioner
 
             stages = {
                 "to_edge_transform_and_lower": functools.partial(

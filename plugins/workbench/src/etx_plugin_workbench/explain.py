@@ -44,7 +44,7 @@ def explain(
         exported, ranked = map(dict(workers.run_all(tasks)).__getitem__, range(2))
         if exported.get("exit_code") in (2, 4):
             kind = etx.UsageError if exported["exit_code"] == 2 else etx.UnavailableError
-            raise kind(exported["reason"], exported["remedy"])
+            raise kind(exported["reason"], exported["remedy"], code=exported["code"])
         row: rows.Row = rows.named(recipe, exported) | {
             "modules": ranked.get("modules", []),
             "reproducer": None,
@@ -55,14 +55,14 @@ def explain(
             rows.add_latencies([(row, path)])
     if "exit_code" in ranked and rows.has_program(row):
         row["warnings"].append(f"The modules could not be ranked. {ranked['reason']}")
-    if "exit_code" in exported and not exported.get("is_quantization_loss"):
+    if "exit_code" in exported and exported["code"] != "quantization-loss":
         display.say("The export fails. Looking for the smallest part that does")
         # No part should take much longer than the whole did.
         patience = min(timeout, 60 + 3 * (time.monotonic() - started))
         details = {"arguments": arguments, "fault": exported, "path": str(reproducer), "timeout": patience}
         reduced = workers.run_one(workers.Task("reduce", details))
         row |= {key: reduced.get(key) for key in ("reproducer", "workaround")}
-        if "exit_code" in reduced and reduced["reason"] != exported["reason"]:
+        if "exit_code" in reduced and reduced["code"] != exported["code"]:
             row["warnings"] = [f"The failure could not be narrowed down. {reduced['reason']}"]
     display.warn_of([row])
     if as_json:
@@ -79,7 +79,9 @@ def _place(given: Path | None, model: str) -> Path:
         names = (Path(f"reproducer{f'-{number}' if number > 1 else ''}.pt2") for number in itertools.count(1))
         return next(path for path in names if not path.exists())
     if given.suffix != ".pt2" or given.resolve() == Path(model).resolve():
-        raise etx.UsageError(f"The reproducer cannot be saved as {given}.", "Name a new file that ends in .pt2.")
+        raise etx.UsageError(
+            f"The reproducer cannot be saved as {given}.", "Name a new file that ends in .pt2.", code="cannot-write"
+        )
     return flags.writable(given)
 
 

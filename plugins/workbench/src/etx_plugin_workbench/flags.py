@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import pydantic
 
 import etx
 
@@ -63,7 +62,9 @@ timeout: Decorator = click.option(
 def writable(path: Path) -> Path:
     nearest = next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
     if nearest.is_dir() == path.exists() or not os.access(nearest, os.W_OK):
-        raise etx.UsageError(f"Cannot write {path}.", "Give the name of a file in a writable folder.")
+        raise etx.UsageError(
+            f"Cannot write {path}.", "Give the name of a file in a writable folder.", code="cannot-write"
+        )
     return path
 
 
@@ -75,14 +76,9 @@ def seconds(text: Any) -> float:
 
 
 def size(text: Any) -> int:
-    try:
-        # pydantic would stop reading at a separator.
-        if re.fullmatch(r"[0-9.]+ ?[A-Za-z]*", str(text).strip()):
-            if count := int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(str(text).strip())):
-                return count
-    except ValueError:
-        pass
-    raise etx.UsageError(f"{text} is not a size.", "Write bytes, or as in 500kB, 24MB or 2GiB.")
+    if not (count := etx.parse_size(text)):
+        raise etx.UsageError(f"{text} is not a size that anything fits in.", "Give one above 0, as in 500kB.")
+    return count
 
 
 def spec_of(recipe: str) -> etx.RecipeSpec | None:
@@ -96,7 +92,9 @@ def matching(globs: Sequence[str]) -> list[str]:
         spec = spec_of(glob)
         found += (names := [spec.name if spec else glob] if not set(glob) & set("*?[") else fnmatch.filter(known, glob))
         if not names:
-            raise etx.UsageError(f"{glob} matches no recipe.", "`etx recipes` lists what is installed.")
+            raise etx.UsageError(
+                f"{glob} matches no recipe.", "`etx recipes` lists what is installed.", code="unknown-recipe"
+            )
     return list(dict.fromkeys(found))
 
 

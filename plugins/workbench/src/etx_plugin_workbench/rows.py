@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import etx
-from etx_plugin_workbench.workers import Session, failure
+from etx_plugin_workbench.workers import session
 
 Row = dict[str, Any]
 
@@ -22,7 +22,7 @@ def of_manifest(manifest: Mapping[str, Any]) -> Row:
     return {
         "status": verification["status"],
         "reason": verification["note"] if verification["status"] != "passed" else "",
-        **{key: manifest[key] for key in ("bytes", "sha256", "options", "warnings")},
+        **{key: manifest[key] for key in ("bytes", "sha256", "options", "warnings", "warning_codes")},
         **{key: verification[key] for key in ("sqnr_db", "top1_agreement", "samples")},
         "delegated_share": round(delegation["delegated_ops"] / (delegation["delegated_ops"] + left or 1), 4),
         "weight_share": manifest["quantization"]["weight_share"],
@@ -32,14 +32,9 @@ def of_manifest(manifest: Mapping[str, Any]) -> Row:
     }
 
 
-def of_error(error: etx.EtxError) -> Row:
-    is_loss = getattr(error, "is_quantization_loss", False)
-    return failure(error.cause, error.remedy, error.exit_code, is_quantization_loss=is_loss)
-
-
 def named(recipe: str, outcome: Mapping[str, Any]) -> Row:
     """With every figure, so that a reader need not ask which kind of row it has."""
-    internal = ("files_read", "died", "is_quantization_loss")
+    internal = ("files_read", "pass_name", "raised")
     kept = {key: value for key, value in outcome.items() if key not in internal}
     return {"recipe": recipe, "status": None, **dict.fromkeys(FIGURES), **kept}
 
@@ -52,7 +47,7 @@ def raise_if_nothing_ran(rows: Sequence[Row]) -> None:
     """A model or samples that are wrong fail every recipe in one way, and are better said once."""
     tried = [row for row in rows if row["status"] != "unavailable"]
     if tried and all(row.get("exit_code") == 2 for row in tried) and len({row["reason"] for row in tried}) == 1:
-        raise etx.UsageError(tried[0]["reason"], tried[0]["remedy"])
+        raise etx.UsageError(tried[0]["reason"], tried[0]["remedy"], code=tried[0]["code"])
 
 
 def add_latencies(programs: Iterable[tuple[Row, Path]]) -> None:
@@ -61,14 +56,14 @@ def add_latencies(programs: Iterable[tuple[Row, Path]]) -> None:
     The lower of two rounds counts, so that a busy moment of the machine does not decide the ranking.
     """
     timed = [(row, path) for row, path in programs if has_program(row) and row["cycles"] is None]
-    with Session(_BENCH_TIMEOUT) as session:
+    with session(_BENCH_TIMEOUT) as call:
         for row, path in timed:
-            outcome = session.call("bench", path=str(path))
+            outcome = call("bench", path=str(path))
             row["latency_ms"] = outcome.get("latency_ms")
             if outcome.get("status") == "failed":
                 row["warnings"].append(f"It could not be timed. {outcome['reason']}")
         for row, path in timed if len(timed) > 1 else ():
-            if row["latency_ms"] and (again := session.call("bench", path=str(path)).get("latency_ms")):
+            if row["latency_ms"] and (again := call("bench", path=str(path)).get("latency_ms")):
                 row["latency_ms"] = min(row["latency_ms"], again)
 
 

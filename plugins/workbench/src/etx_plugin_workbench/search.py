@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import etx
-from etx_plugin_workbench import flags, rows, sensitivity
+from etx_plugin_workbench import flags, rows, sensitivity, workers
 
 Accuracy = Mapping[str, Any]
 # Of the modules that are made more precise.
@@ -111,13 +111,13 @@ class _Ladder:
         )
 
     def attempts(self, flags_for: Flags, accuracy_of: Simulation) -> Iterator[tuple[rows.Row, etx.ExportResult | None]]:
-        """Lowered candidates. Each one's result corrects the aim of the next, up or down."""
+        """Lowered candidates. Each one's measured accuracy moves the target for the next, up or down."""
         aim, fewest, tried = _MARGIN_DB, 0, list[tuple[str, ...]]()
         while len(tried) < _MOST_PROOFS and (promoted := self._cheapest(accuracy_of, aim, fewest)) not in tried:
             tried.append(promoted)
             row, result = self._prove(promoted, flags_for(promoted))
             yield row, result
-            if not self.modules or not (result or row["is_quantization_loss"]):
+            if not self.modules or not (result or row["code"] == "quantization-loss"):
                 return
             simulated = accuracy_of(promoted)["sqnr_db"] or 0
             if result and not self._budget.misses(row | {"bytes": 0}):
@@ -172,7 +172,7 @@ class _Ladder:
             result = self._drafted(more, self._holds_out).export()
             row = rows.of_manifest(result.manifest)
         except etx.EtxError as error:
-            row = rows.of_error(error)
+            row = workers.failure(error)
         in_float = self._share(promoted, "products") if "--keep-float" in more else 0
         ranking = self._ranking if promoted else []
         facts = {"promoted": promoted, "float_share": round(in_float, 4), "modules": ranking}

@@ -79,7 +79,12 @@ def tune(
     display.warn_of(ranked[:1])
     display.print_table(display.of_exports(table), err=as_json or not meets)
     if not meets:
-        _give_up(table, ranked, line, as_json)
+        error = _refusal(table, ranked, line)
+        if as_json:
+            failure = {"code": error.code, "cause": error.cause, "remedy": error.remedy}
+            nearest = ranked[0] if ranked else None
+            display.print_json({"error": failure, "nearest": nearest, "command": line, "candidates": table})
+        raise error
     if goal == "speed" and len({rows.clock(row) for row in ranked if not budget.misses(row)}) > 1:
         display.say("warning: Latency and cycles cannot be ranked together, so the first pattern's kind was chosen.")
     click.echo(f"\n{path} is {ranked[0]['name']}. This gives the same bytes:\n{line}", err=as_json)
@@ -93,7 +98,9 @@ def _check(path: Path, model: str, given: dict[str, Any], budget: Budget) -> Non
         raise etx.UsageError(f"The lowest SQNR is {budget.min_sqnr}.", "Give a number of decibels, such as 25.")
     sources = filter(None, (model, model.rpartition(":")[0], given["calibrate"], given["eval"]))
     if path.resolve() in {Path(source).resolve() for source in sources}:
-        raise etx.UsageError(f"{path} is an input of this search.", "Write the program to another file.")
+        raise etx.UsageError(
+            f"{path} is an input of this search.", "Write the program to another file.", code="cannot-write"
+        )
 
 
 class _Trials:
@@ -111,10 +118,12 @@ class _Trials:
         tasks = [
             workers.Task("tune", {"arguments": exports[n], "path": str(paths[n]), "budget": budget}) for n in names
         ]
-        outcomes = dict.fromkeys(names, workers.failure("The time limit came first.", "Raise it.", 3))
+        outcomes = dict.fromkeys(
+            names, workers.failure(etx.VerificationError("The time limit came first.", "Raise it.", code="timeout"))
+        )
         # With the threads of a plain export, whose sums then round alike, so that the printed line gives these bytes.
         for index, outcome in workers.run_all(
-            tasks, self._jobs, None, False, lambda: time.monotonic() < self._deadline
+            tasks, self._jobs, None, False, lambda: time.monotonic() >= self._deadline
         ):
             outcomes[names[index]] = outcome
             display.say(f"Searched {names[index]}")
@@ -166,18 +175,17 @@ def _line(row: rows.Row, path: Path) -> str:
     return shlex.join(["etx", "export", *(part for part in row["arguments"] if part != "--no-cache"), "-o", str(path)])
 
 
-def _give_up(table: Sequence[rows.Row], ranked: Sequence[rows.Row], line: str | None, as_json: bool) -> None:
-    if as_json:
-        display.print_json({"nearest": ranked[0] if ranked else None, "command": line, "candidates": table})
+def _refusal(table: Sequence[rows.Row], ranked: Sequence[rows.Row], line: str | None) -> etx.EtxError:
     if ranked:
         nearest = ranked[0]
         figures = ", ".join(
             f"{name} {show(nearest[key])}" for key, (name, show) in list(display.COLUMNS.items())[:3] if nearest[key]
         )
-        raise etx.VerificationError(
+        return etx.VerificationError(
             f"Nothing meets the budget. The nearest is {nearest['name']}, with {figures}:\n{line}",
             "Loosen the budget, or add recipes. Nothing was written.",
+            code="over-budget",
         )
     kinds = {3: etx.VerificationError, 4: etx.UnavailableError}
     code = 3 if any(row["exit_code"] == 3 for row in table) else min(row["exit_code"] for row in table)
-    raise kinds.get(code, etx.ExportError)("No recipe gave a program.", "The table has each one's reason.")
+    return kinds.get(code, etx.ExportError)("No recipe gave a program.", "The table has each one's reason.")

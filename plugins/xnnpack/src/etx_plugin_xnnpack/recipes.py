@@ -50,6 +50,7 @@ def _int4_grouped(options: Any) -> etx.QuantizationRecipe:
                 f"{name or '(model)'}.",
                 (f"That layer takes a group_size of {fitting}. " if fitting else "")
                 + "xnnpack/int4-per-channel takes any width.",
+                code="bad-option",
             )
         return True
 

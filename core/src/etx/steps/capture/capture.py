@@ -82,7 +82,9 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
     try:
         program, specs = _trace(module, example, dims, returned)
     except ExportError as error:
-        with boundary("The model fails on its example inputs", "Correct the model or the example.", UsageError):
+        with boundary(
+            "The model fails on its example inputs", "Correct the model or the example.", UsageError, code="bad-example"
+        ):
             reference()(list(example.tensors.values()))
         wider = dynamic.carried_over(example, dims)
         if len(wider) == len(dims):
@@ -105,7 +107,7 @@ def _trace(
 ) -> tuple[ExportedProgram, tuple[TensorSpec, ...]]:
     example = dynamic.for_tracing(example, dims)
     remedy = "Make that code traceable by torch.export: no Python branch, loop or conversion on a tensor's values."
-    with boundary("The model could not be captured", remedy):
+    with boundary("The model could not be captured", remedy, code="capture-failed"):
         try:
             shapes = dynamic.torch_shapes(example, dims)
             program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=shapes, strict=False)
@@ -115,6 +117,7 @@ def _trace(
             raise ExportError(
                 f"The model's code does not allow the dynamic shapes: {reason[:400]}",
                 "Narrow the range, make the axis static, or give axes that must be equal the same Dim.",
+                code="bad-dynamic-shapes",
             ) from error
         if not returned:  # torch interprets a graph module, and calls none of its hooks.
             returned.append(flatten.returns_of(program))
@@ -140,9 +143,10 @@ def _from_program(source: Source) -> _Traced:
         raise UsageError(
             "The shapes of an exported program were fixed when it was traced.",
             "Give dynamic_shapes to torch.export.export, or give etx the module.",
+            code="bad-dynamic-shapes",
         )
     original = source.model.module
-    with boundary("The exported program could not be read"):
+    with boundary("The exported program could not be read", code="capture-failed"):
         call, returns = flatten.call_of(original), flatten.returns_of(original)
         program = flatten.flatten(programs.copied(original, weights=True))
     specs = dynamic.traced_inputs(program, list(call.tensors), {})
@@ -179,12 +183,13 @@ def _refuse_dynamic_axes(signature: Signature, recipe: str) -> None:
         raise UsageError(
             f"Input {varying[0]} has a dynamic axis, and {recipe} has only fixed shapes.",
             "Export without dynamic shapes: pad the input, or export one method for each size.",
+            code="static-shapes-only",
         )
 
 
 def _prepared(source: Source, traced: _Traced, context: Context) -> Method:
     program, signature, example, reference = traced
-    with boundary("The captured graph could not be prepared"):
+    with boundary("The captured graph could not be prepared", code="capture-failed"):
         if reference is None:
             _warn_of_training(context, [module_globs.module_name(node) for node in modes.to_eval(program.graph_module)])
             reference = functools.partial(programs.eager, programs.copied(program, weights=True))
@@ -192,7 +197,10 @@ def _prepared(source: Source, traced: _Traced, context: Context) -> Method:
         placeholders = programs.user_inputs(program)
         for node in writes.protect_inputs(program):
             name = signature.inputs[placeholders.index(node)].name
-            context.warn(f"The model writes to its input {name}. The program leaves its inputs unchanged.")
+            context.warn(
+                f"The model writes to its input {name}. The program leaves its inputs unchanged.",
+                code="writes-to-input",
+            )
         program = writes.without_aliased_writes(program)
     return Method(
         name=source.name,
@@ -220,7 +228,10 @@ def _depends_on_mode(layer: torch.nn.Module) -> bool:
 def _warn_of_training(context: Context, names: list[str]) -> None:
     if names:
         where = names[0] or "(model)"
-        context.warn(f"The model is in training mode (at {where}); it was exported as in eval mode. Call model.eval().")
+        context.warn(
+            f"The model is in training mode (at {where}); it was exported as in eval mode. Call model.eval().",
+            code="training-mode",
+        )
 
 
 def _refuse_shared_state(methods: Sequence[Method]) -> None:
@@ -245,4 +256,5 @@ def _refuse_shared_state(methods: Sequence[Method]) -> None:
                         f"The method {writer.name} writes to the buffer {written[id(buffer)]}, which {reader.name} "
                         "also uses, and methods of a program do not share state.",
                         "Pass that state as an input and an output, or give each method its own copy.",
+                        code="unsupported-model",
                     )

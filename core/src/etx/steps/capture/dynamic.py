@@ -29,20 +29,36 @@ def requested(example: Example, dynamic_shapes: Any, flags: Sequence[DynamicAxis
     elif isinstance(dynamic_shapes, tuple | list) and len(dynamic_shapes) <= len(example.parameters):
         entries += zip((parameter.name for parameter in example.parameters), dynamic_shapes, strict=False)
     elif dynamic_shapes is not None:
-        raise UsageError("dynamic_shapes does not match the inputs.", 'Write it as {"x": {0: Dim("batch", max=8)}}.')
+        raise UsageError(
+            "dynamic_shapes does not match the inputs.",
+            'Write it as {"x": {0: Dim("batch", max=8)}}.',
+            code="bad-dynamic-shapes",
+        )
     names = list(example.tensors)
     places = {name: {"tensor": index} for index, name in enumerate(names)}
     places |= {parameter.name: parameter.structure for parameter in example.parameters}
     dims: Dims = {}
     for key, entry in entries:
         if key not in places:
-            raise UsageError(f"A dynamic axis is asked for on {key}, which is no input.", suggest(str(key), names))
+            raise UsageError(
+                f"A dynamic axis is asked for on {key}, which is no input.",
+                suggest(str(key), names),
+                code="bad-dynamic-shapes",
+            )
         for index, axis, dim in _walk(places[key], entry, key):
             name, rank = names[index], example.tensors[names[index]].dim()
             if not isinstance(axis, int) or not -rank <= axis < rank:
-                raise UsageError(f"Input {name} has no axis {axis}.", f"It has {rank} axes, counted from 0.")
+                raise UsageError(
+                    f"Input {name} has no axis {axis}.",
+                    f"It has {rank} axes, counted from 0.",
+                    code="bad-dynamic-shapes",
+                )
             if not isinstance(dim, Dim) and not _compat.dim_hint(dim):
-                raise UsageError(f"Axis {axis} of {name} is given as {dim!r}.", 'Give a Dim("name", max=...).')
+                raise UsageError(
+                    f"Axis {axis} of {name} is given as {dim!r}.",
+                    'Give a Dim("name", max=...).',
+                    code="bad-dynamic-shapes",
+                )
             if _bounds(dim)[1] is None and _compat.dim_hint(dim) != "AUTO":
                 raise _unbounded(name, axis)
             dims[name, axis % rank] = dim
@@ -53,7 +69,11 @@ def _walk(place: structure.Structure, entry: Any, name: str) -> Iterator[tuple[i
     if entry is None:
         return
     if not isinstance(entry, Mapping | tuple | list) or "constant" in place:
-        raise UsageError(f"The dynamic axes of {name} are given as {entry!r}.", "Give {axis: Dim} for each tensor.")
+        raise UsageError(
+            f"The dynamic axes of {name} are given as {entry!r}.",
+            "Give {axis: Dim} for each tensor.",
+            code="bad-dynamic-shapes",
+        )
     children = structure.children(place)
     for key, item in entry.items() if isinstance(entry, Mapping) else enumerate(entry):
         if "tensor" in place:
@@ -62,7 +82,11 @@ def _walk(place: structure.Structure, entry: Any, name: str) -> Iterator[tuple[i
         elif key in dict(children) or (isinstance(key, int) and key < len(children)):
             yield from _walk(dict(children).get(key) or children[key][1], item, f"{name}.{key}")
         else:
-            raise UsageError(f"A dynamic axis is asked for on {name}.{key}, which is no input.", "Match the example.")
+            raise UsageError(
+                f"A dynamic axis is asked for on {name}.{key}, which is no input.",
+                "Match the example.",
+                code="bad-dynamic-shapes",
+            )
 
 
 def _bounds(dim: Any) -> tuple[int, int | None]:
@@ -77,6 +101,7 @@ def _unbounded(name: str, axis: int) -> UsageError:
     return UsageError(
         f"Axis {axis} of {name} is dynamic with no upper bound, and ExecuTorch plans memory for the largest size.",
         f'Give the bound: Dim("name", max=128), or --dynamic {name}:{axis}=1..128.',
+        code="bad-dynamic-shapes",
     )
 
 
@@ -154,6 +179,7 @@ def _axis(program: ExportedProgram, size: Any, name: str, index: int, dim: Any, 
             raise ExportError(
                 f"Axis {index} of {name} is not independent: the model makes it {expression}.",
                 "Make it static, or a multiple of one other axis plus a constant.",
+                code="bad-dynamic-shapes",
             )
         allowed = program.range_constraints[symbol]
         if allowed.upper >= sys.maxsize - 1:
@@ -173,6 +199,7 @@ def _axis(program: ExportedProgram, size: Any, name: str, index: int, dim: Any, 
         raise ExportError(
             f"Axis {index} of {name} was asked to be {low}..{high}, but the model's code allows only {found}.",
             "Narrow the range, or remove the branch or fixed size in the model that depends on it.",
+            code="bad-dynamic-shapes",
         )
     return found
 

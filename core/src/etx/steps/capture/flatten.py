@@ -24,7 +24,9 @@ def _stand_ins(values: Sequence[Any], what: str) -> list[Any]:
     """A distinct tensor for each tensor, by which to find its place in the nesting; constants as they are."""
     values = [value.meta.get("val") if isinstance(value, Node) else value for value in values]
     if any(isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) for value in values):
-        raise UsageError(f"One of the model's {what} is a Python number that varies.", "Make it a tensor.")
+        raise UsageError(
+            f"One of the model's {what} is a Python number that varies.", "Make it a tensor.", code="unsupported-model"
+        )
     return [torch.empty(0) if isinstance(value, torch.Tensor) else value for value in values]
 
 
@@ -76,7 +78,7 @@ def flatten(program: ExportedProgram) -> ExportedProgram:
         returned.arg = TensorArgument(node.name)
     count = sum(spec.kind == OutputKind.USER_OUTPUT for _, spec in kept)
     if not count:
-        raise UsageError("The model returns no tensor.", "Return its results from forward.")
+        raise UsageError("The model returns no tensor.", "Return its results from forward.", code="unsupported-model")
     output.args = (tuple(node for node, _ in kept),)
     program.graph_module.recompile()
     names = [spec.arg.name for spec in input_specs if spec.kind == InputKind.USER_INPUT]

@@ -59,6 +59,7 @@ def check_example(
         raise UsageError(
             f"The model has no example inputs; it takes {', '.join(names)}.",
             "Give --input 1x3x224x224, return (module, example_inputs) from the factory, or pass example_inputs.",
+            code="bad-example",
         )
     args, kwargs = _made_up(shapes) if given is None else split_call(given)
     try:
@@ -69,7 +70,7 @@ def check_example(
         takes = f"Its forward takes: {', '.join(declared.parameters)}."
         remedy = suggest(str(unknown[0]), declared.parameters, takes) if unknown else takes
         cause = f"there is no input named {unknown[0]}" if unknown and not takes_any else error
-        raise UsageError(f"The example inputs do not fit the model: {cause}.", remedy) from None
+        raise UsageError(f"The example inputs do not fit the model: {cause}.", remedy, code="bad-example") from None
     # The program's inputs come in the order of the model's parameters, however the example was written.
     order = {name: index for index, name in enumerate(declared.parameters)}
     kwargs = dict(sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order))))
@@ -84,6 +85,7 @@ def check_example(
         raise UsageError(
             f"Input {hidden[0]} is inside a class that torch.export cannot look into.",
             "Register the class with torch.export.register_dataclass, or pass a dict.",
+            code="bad-example",
         )
     return _reshaped(example, shapes, linked) if given is not None and shapes else example
 
@@ -106,7 +108,9 @@ def _reshaped(example: Example, shapes: Sequence[InputShape], linked: Sequence[s
     for index, item in enumerate(shapes):
         name = item.name or (names[index] if index < len(names) else f"number {index + 1}")
         if name not in tensors:
-            raise UsageError(f"--input: the model's example has no input {name}.", suggest(name, names))
+            raise UsageError(
+                f"--input: the model's example has no input {name}.", suggest(name, names), code="bad-example"
+            )
         old = tensors[name]
         dtype = getattr(torch, item.dtype) if item.dtype else old.dtype
         alike = dtype == old.dtype and len(item.shape) == old.dim()

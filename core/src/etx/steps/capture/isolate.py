@@ -15,15 +15,23 @@ def copy_for_inference(module: torch.nn.Module, share_parameters: bool = False) 
     """A copy in eval mode. Buffers are never shared, because running a model may write to them."""
     tensors = [*module.parameters(), *module.buffers()]
     if any(map(torch.nn.parameter.is_lazy, tensors)):
-        raise UsageError("The model has lazy layers whose weights do not exist yet.", "Run it once before the export.")
+        raise UsageError(
+            "The model has lazy layers whose weights do not exist yet.",
+            "Run it once before the export.",
+            code="unsupported-model",
+        )
     if devices := {tensor.device.type for tensor in tensors} - {"cpu"}:
-        raise UsageError(f"The model has weights on the {devices.pop()} device.", "Load it on the CPU: model.cpu().")
+        raise UsageError(
+            f"The model has weights on the {devices.pop()} device.",
+            "Load it on the CPU: model.cpu().",
+            code="unsupported-model",
+        )
     memo: dict[int, Any] = {id(parameter): parameter for parameter in module.parameters()} if share_parameters else {}
     for owner in module.modules():
         for value in (*vars(owner).values(), *owner.buffers(recurse=False)):
             if isinstance(value, torch.Tensor) and not value.is_leaf:  # weight_norm keeps one; deepcopy refuses it.
                 memo[id(value)] = value.detach().clone()
-    with boundary("The model could not be copied", "Remove what copy.deepcopy cannot copy."):
+    with boundary("The model could not be copied", "Remove what copy.deepcopy cannot copy.", code="unsupported-model"):
         try:
             result = copy.deepcopy(module, dict(memo))
         except TypeError:

@@ -38,13 +38,17 @@ def load(request: Request, context: Context, recorder: Recorder) -> list[Source]
         "dynamic_shapes": request.dynamic_shapes,
     }
     if request.model_options and not (isinstance(request.model, str) and _scheme_owner(request.model)):
-        raise UsageError("Model options apply only to a model that a plugin loads.", "Drop them.")
+        raise UsageError("Model options apply only to a model that a plugin loads.", "Drop them.", code="bad-option")
     model = _resolve(request.model, request.model_options, context)
     if not isinstance(model.module, Mapping):
         source = _source("forward", model, given)
         return [dataclasses.replace(source, input_shapes=request.input_shapes, dynamic_axes=request.dynamic_axes)]
     if not model.module or not all(isinstance(name, str) and name for name in model.module):
-        raise UsageError("A dict of methods needs at least one, each under a name.", 'For example {"encode": encoder}.')
+        raise UsageError(
+            "A dict of methods needs at least one, each under a name.",
+            'For example {"encode": encoder}.',
+            code="bad-model",
+        )
     if request.input_shapes or request.dynamic_axes:
         raise UsageError("--input and --dynamic apply to a single method.", "Export several methods from Python.")
     for key in ("example_inputs", "calibration", "evaluation"):
@@ -69,6 +73,7 @@ def _source(name: str, model: Model, given: dict[str, Any]) -> Source:
         raise UsageError(
             f"The model is a {type(module).__name__}, not a torch.nn.Module or an ExportedProgram.",
             "Give an eager module. A factory returns one, or (module, example_inputs).",
+            code="bad-model",
         )
     dynamic_shapes = given.pop("dynamic_shapes")
     model = dataclasses.replace(model, **{key: value for key, value in given.items() if value is not None})
@@ -92,31 +97,38 @@ def _scheme_owner(text: str) -> discovery.Plugin | None:
     owners = [plugin for plugin in discovery.all_plugins() if scheme in plugin.schemes]
     if len(owners) > 1:
         both = " and ".join(plugin.distribution for plugin in owners)
-        raise UsageError(f"{both} each load {scheme}: models.", "Uninstall one.")
+        raise UsageError(f"{both} each load {scheme}: models.", "Uninstall one.", code="plugin-conflict")
     return next(iter(owners), None)
 
 
 def _named(text: str, options: Mapping[str, Any], context: Context) -> Any:
     if text.lower().endswith(".pt2"):
         _must_exist(Path(text))
-        with boundary(f"{text} could not be loaded", "Save it with torch.export.save, on this torch.", UsageError):
+        with boundary(
+            f"{text} could not be loaded",
+            "Save it with torch.export.save, on this torch.",
+            UsageError,
+            code="bad-model",
+        ):
             return torch.export.load(text)
     scheme, colon, reference = text.partition(":")
     if not colon:
         hint = f"Name the function that builds the model, as in {text}:model." if text.endswith(".py") else _FORMS
-        raise UsageError(f"{text} does not name a model.", hint)
+        raise UsageError(f"{text} does not name a model.", hint, code="bad-model")
     if scheme == "demo":
         return demo.load(reference)
     if owner := _scheme_owner(text):
         if options and not owner.takes("load_model", "options"):
-            raise UsageError(f"{scheme}: models take no options.", "Drop them.")
+            raise UsageError(f"{scheme}: models take no options.", "Drop them.", code="bad-option")
         return owner.call(
             "load_model", UsageError, scheme=scheme, reference=reference, options=options, context=context
         )
     factory = find_function(text)
     if isinstance(factory, torch.nn.Module | ExportedProgram):
         return factory
-    with boundary(f"The factory {text} failed", "Correct it, so that it returns the model.", UsageError):
+    with boundary(
+        f"The factory {text} failed", "Correct it, so that it returns the model.", UsageError, code="bad-model"
+    ):
         return factory()
 
 
@@ -124,15 +136,19 @@ def find_function(text: str) -> Any:
     """The callable named by ``file.py:name`` or ``package.module:name``."""
     place, _, name = text.rpartition(":")
     if not place or not name:
-        raise UsageError(f"{text} does not name a function.", "Write file.py:function or package.module:function.")
+        raise UsageError(
+            f"{text} does not name a function.", "Write file.py:function or package.module:function.", code="bad-model"
+        )
     found: Any = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
     for part in name.split("."):
         if not hasattr(found, part):
             known = [key for key, value in inspect.getmembers(found, callable) if not key.startswith("_")]
-            raise UsageError(f"{place} has no {name}.", suggest(part, known, "Name a function that it defines."))
+            raise UsageError(
+                f"{place} has no {name}.", suggest(part, known, "Name a function that it defines."), code="bad-model"
+            )
         found = getattr(found, part)
     if not callable(found) and not isinstance(found, ExportedProgram):
-        raise UsageError(f"{text} is a {type(found).__name__}.", "Name a function.")
+        raise UsageError(f"{text} is a {type(found).__name__}.", "Name a function.", code="bad-model")
     return found
 
 
@@ -147,20 +163,26 @@ def _import_file(path: Path) -> ModuleType:
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    with boundary(f"{path.name} could not be imported", "Correct it, so that Python can run it.", UsageError):
+    with boundary(
+        f"{path.name} could not be imported", "Correct it, so that Python can run it.", UsageError, code="bad-model"
+    ):
         spec.loader.exec_module(module)
     return module
 
 
 def _import_module(name: str) -> ModuleType:
     _search_first(Path.cwd())
-    with boundary(f"{name} could not be imported", "Correct it, so that Python can import it.", UsageError):
+    with boundary(
+        f"{name} could not be imported", "Correct it, so that Python can import it.", UsageError, code="bad-model"
+    ):
         try:
             return importlib.import_module(name)
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
-            raise UsageError(f"{name} is neither a Python module nor an installed plugin's scheme.", _FORMS) from None
+            raise UsageError(
+                f"{name} is neither a Python module nor an installed plugin's scheme.", _FORMS, code="bad-model"
+            ) from None
 
 
 def _search_first(folder: Path) -> None:
@@ -170,4 +192,4 @@ def _search_first(folder: Path) -> None:
 
 def _must_exist(path: Path) -> None:
     if not path.is_file():
-        raise UsageError(f"The file {path} does not exist.", "Check the path.")
+        raise UsageError(f"The file {path} does not exist.", "Check the path.", code="missing-file")

@@ -35,6 +35,7 @@ def to_eval(module: GraphModule) -> list[Node]:
         raise UsageError(
             "The program was exported in training mode and then decomposed, which cannot be undone.",
             "Call model.eval() before torch.export.export.",
+            code="unsupported-model",
         )
     for node in list(calls(module)):
         if "scaled_dot_product" in op_name(node) and arguments(node).get("dropout_p"):

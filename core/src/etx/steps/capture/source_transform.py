@@ -28,6 +28,7 @@ def refuse_graph(recipe: QuantizationRecipe | None, context: Context) -> None:
         raise UsageError(
             f"{context.recipe} quantizes the layers of a module, and an exported graph no longer has layers.",
             "Give the original torch.nn.Module, or choose a recipe that quantizes graphs, such as an int8 one.",
+            code="unsupported-model",
         )
 
 
@@ -44,7 +45,7 @@ def source_transform(
 
         recorder.progress("Quantizing weights")
         takes = config.filter_fn or (lambda layer, name: isinstance(layer, torch.nn.Linear))
-        with boundary("The recipe's layer filter failed"):
+        with boundary("The recipe's layer filter failed", code="quantization-failed"):
             layers = {
                 name: layer
                 for name, layer in module.named_modules()
@@ -53,6 +54,8 @@ def source_transform(
         # One at a time, so that a failure can name its layer.
         for name, layer in layers.items():
             with boundary(
-                f"The layer {name or '(model)'} could not be quantized", "Try other options or another recipe."
+                f"The layer {name or '(model)'} could not be quantized",
+                "Try other options or another recipe.",
+                code="quantization-failed",
             ):
                 quantize_(module, config.ao_base_config, lambda other, _, layer=layer: other is layer)

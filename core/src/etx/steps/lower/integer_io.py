@@ -46,7 +46,9 @@ def _encoded(spec: TensorSpec, conversions: list[Node], kind: str) -> TensorSpec
         elif other is not None:
             cause = f"{op_name(other)} in {module_globs.module_name(other)} works on it in float, on the CPU"
         raise ExportError(
-            f"{spec.name} cannot be made an integer: {cause}.", "Move that out of the model, or drop quantized_io."
+            f"{spec.name} cannot be made an integer: {cause}.",
+            "Move that out of the model, or drop quantized_io.",
+            code="lowering-failed",
         )
     arguments: Any = conversions[0].args
     scale, zero_point, low, high, dtype = arguments[1:6]

@@ -88,7 +88,9 @@ def lower(
     reasons = delegation.Reasons(bool(lowering.partitioners), context.keep_on_cpu)
     stage = passes.DelegateStage(delegate_passes, context, recorder)
     with (
-        boundary("Lowering failed", "Run with --debug for the traceback and the graph of each stage."),
+        boundary(
+            "Lowering failed", "Run with --debug for the traceback and the graph of each stage.", code="lowering-failed"
+        ),
         _compat.rejections(reasons.add),
         _offering(stage),
         lowering.scope(context) if lowering.scope else nullcontext(),
@@ -110,9 +112,12 @@ def lower(
             f"The pass {stage.never_run[0]} runs inside a backend's lowering, and no backend of "
             f"{context.recipe} asked for it.",
             "Drop the pass, or use a recipe of the plugin that has it.",
+            code="pass-conflict",
         )
     if lowering.partitioners and not summary["partitions"] and not lowering.may_fall_back:
-        context.warn("The backend took no operator, so the whole program runs on portable CPU kernels.")
+        context.warn(
+            "The backend took no operator, so the whole program runs on portable CPU kernels.", code="nothing-delegated"
+        )
     return Lowered(manager, summary, methods, figures, stage.reports)
 
 

@@ -36,7 +36,9 @@ def serialize(lowered: Lowered, backend_config: Any, recorder: Recorder) -> Seri
             if signature.inputs_to_buffers.get(node.name) in signature.buffers_to_mutate.values():
                 _compat.keep_initial_value(node)
 
-    with boundary("The program could not be serialized", "Run with --debug for the traceback."):
+    with boundary(
+        "The program could not be serialized", "Run with --debug for the traceback.", code="serialization-failed"
+    ):
         if any(entry["op"].startswith("quantized_decomposed.") for entry in lowered.delegation["fallback"]):
             # Their out variants come with the kernels, which register only once the runtime is loaded.
             importlib.import_module("executorch.runtime")
@@ -53,7 +55,7 @@ def serialize(lowered: Lowered, backend_config: Any, recorder: Recorder) -> Seri
             ) from error
         buffer = share_segments(bytes(manager.buffer))
     if recorder.debug:
-        with boundary("The ETRecord could not be written"):
+        with boundary("The ETRecord could not be written", code="serialization-failed"):
             record = io.BytesIO()
             manager.get_etrecord().save(record)
         recorder.files["etrecord.bin"] = record.getvalue()

@@ -37,6 +37,7 @@ def calibrate(module: GraphModule, method: Method, selection: Selection, recorde
             raise UsageError(
                 f"Input {method.signature.inputs[index].name} is all zeros in {where}, so it has no range to measure.",
                 "Calibrate on real inputs.",
+                code="bad-samples",
             )
     return Calibration(source, count, first, held_out)
 
@@ -64,10 +65,14 @@ def _refuse_non_finite(method: Method, sample: Sample) -> None:
             bad &= ~tensor.isneginf()  # An additive mask.
         if bad.any():
             kind = "NaN" if tensor.isnan().any() else "Inf"
-            raise UsageError(f"Input {spec.name} holds {kind} in {sample.label}.", "Remove or correct that sample.")
+            raise UsageError(
+                f"Input {spec.name} holds {kind} in {sample.label}.",
+                "Remove or correct that sample.",
+                code="bad-samples",
+            )
 
 
 def _run(module: GraphModule, sample: Sample) -> None:
     remedy = "Check that the float model runs on it and gives finite values."
-    with boundary(f"Calibration failed on {sample.label}", remedy, UsageError), torch.no_grad():
+    with boundary(f"Calibration failed on {sample.label}", remedy, UsageError, code="bad-samples"), torch.no_grad():
         module(*(tensor.clone() for tensor in sample.tensors))

@@ -41,7 +41,10 @@ def convert(
     if not recipe or not recipe.quantizers:
         return method, None
     if weights.is_quantized(method.program) and not recipe.ao_quantization_configs:
-        context.warn("The model was quantized already, so the recipe's own quantization was not applied.")
+        context.warn(
+            "The model was quantized already, so the recipe's own quantization was not applied.",
+            code="already-quantized",
+        )
         return method, None
     recorder.progress("Quantizing")
     with boundary(*_FAILED, code="quantization-failed"):

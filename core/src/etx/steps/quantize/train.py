@@ -49,15 +49,23 @@ def train(
     """Have the user's ``function`` train ``module`` in place."""
     recorder.progress("Training")
     trainable = Trainable(module, method.signature).train()
-    with boundary("The training function failed", "Correct it. A batch size that varies needs a dynamic axis."):
+    with boundary(
+        "The training function failed",
+        "Correct it. A batch size that varies needs a dynamic axis.",
+        code="training-failed",
+    ):
         with torch.enable_grad():
             function(trainable)
     if not trainable.calls:
         raise UsageError(
-            "The training function never ran the model that it was given.", "Train its argument, in place."
+            "The training function never ran the model that it was given.",
+            "Train its argument, in place.",
+            code="training-failed",
         )
     if not all(parameter.isfinite().all() for parameter in module.parameters()):
-        raise ExportError("Training left NaN or Inf in the weights.", "Lower the learning rate.")
+        raise ExportError(
+            "Training left NaN or Inf in the weights.", "Lower the learning rate.", code="training-failed"
+        )
     trainable.eval().zero_grad()
     reset_state()
 

@@ -1,1 +1,1 @@
-"""One pass in each file. Each has ``run(program, context)``, which returns the program."""
+"""One pass in each file. A named one has ``run(program, context)``, which returns a ``PassResult``."""

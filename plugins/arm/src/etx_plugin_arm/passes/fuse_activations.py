@@ -13,7 +13,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 import etx
-from etx_plugin_arm import pointwise
+from etx.graph import Constants, Editor, PassResult, make_pass
+from etx_plugin_arm.quantization import pointwise
 
 # Operators by name. These are pointwise, though torch does not tag them so.
 _UNTAGGED = {
@@ -36,11 +37,16 @@ _MAX_RANK = 6
 Constant = Callable[[Node], torch.Tensor | None]
 
 
-def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
+def run(program: ExportedProgram, context: etx.Context) -> PassResult:
     if "arm/insert-table" not in context.passes or not context.recipe.startswith("arm/") or "fp32" in context.recipe:
-        context.note("arm/fuse-activations did nothing: it needs a quantized Arm recipe and arm/insert-table.")
-        return program
-    graph, constant = program.graph, _constants(program)
+        reason = "it needs a quantized Arm recipe and arm/insert-table"
+        context.note(f"arm/fuse-activations did nothing: {reason}.")
+        return PassResult(program, False, [reason])
+    return make_pass(_fuse, functional=False)(program, context)
+
+
+def _fuse(editor: Editor) -> None:
+    graph, context, constant = editor.graph, editor.context, _scalars(editor.constants)
     position = {node: index for index, node in enumerate(graph.nodes)}
     taken: set[Node] = set()
     for last in reversed(position):
@@ -49,6 +55,9 @@ def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
             continue
         root, chain = found
         if any(context.keeps_float(node) or context.keeps_on_cpu(node) for node in chain):
+            editor.decline(last, "--keep-float or --keep-on-cpu names a part of the chain")
+            continue
+        if not editor.may_change(last):
             continue
         with graph.inserting_after(last):
             fused = graph.call_function(pointwise.OPERATOR, (root, pointwise.encode(root, chain, constant)))
@@ -60,9 +69,6 @@ def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
         for node in reversed(chain):
             graph.erase_node(node)
         taken.update(chain)
-    if taken:
-        graph.eliminate_dead_code()
-    return program
 
 
 def _longest_chain(last: Node, constant: Constant, position: dict[Node, int]) -> tuple[Node, list[Node]] | None:
@@ -115,15 +121,8 @@ def _is_worth_a_table(chain: list[Node]) -> bool:
     return not set(names) <= _CLAMPS and (len(names) > 1 or names[0] not in _CHEAP_ALONE)
 
 
-def _constants(program: ExportedProgram) -> Constant:
+def _scalars(constants: Constants) -> Constant:
     """A function that gives the value of a node which is one fixed number, and None for any other node."""
-    signature = program.graph_signature
-    stored = {**program.state_dict, **program.constants}
-    fixed = {
-        spec.arg.name: stored[spec.target]
-        for spec in signature.input_specs
-        if spec.target in stored and spec.target not in signature.buffers_to_mutate.values()
-    }
 
     @functools.cache
     def constant(node: Node) -> torch.Tensor | None:
@@ -131,7 +130,7 @@ def _constants(program: ExportedProgram) -> Constant:
         if not isinstance(value, torch.Tensor) or value.numel() != 1:
             return None
         if node.op == "placeholder":
-            return fixed[node.name].detach() if node.name in fixed else None
+            return constants.get(node)
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         if not _name(node) or is_random or any(constant(source) is None for source in node.all_input_nodes):
             return None

@@ -10,13 +10,14 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 import etx
-from etx_plugin_arm.integer import Quantization, check_rescale
+from etx.graph import PassResult, module_paths
+from etx_plugin_arm.quantization.integer import Quantization, check_rescale
 
 _DECOMPOSED = ops.edge.quantized_decomposed
 
 
-def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
-    graph = program.graph
+def run(program: ExportedProgram, context: etx.Context) -> PassResult:
+    graph, changed = program.graph, False
     for quantize in graph.find_nodes(op="call_function", target=_DECOMPOSED.quantize_per_tensor.default):
         dequantize = quantize.all_input_nodes[0]
         if dequantize.target is not _DECOMPOSED.dequantize_per_tensor.default:
@@ -26,7 +27,8 @@ def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
         graph.erase_node(quantize)
         if not dequantize.users:
             graph.erase_node(dequantize)
-    return program
+        changed = True
+    return PassResult(program, changed)
 
 
 def _requantized(dequantize: Node, quantize: Node) -> Node:
@@ -51,5 +53,4 @@ def _quantization(node: Node) -> Quantization:
 
 
 def _place(node: Node) -> str:
-    stacks = [list((near.meta.get("nn_module_stack") or {}).values()) for near in (*node.users, node)]
-    return next((stack[-1][0] for stack in stacks if stack and stack[-1][0]), node.name)
+    return next((paths[-1] for near in (*node.users, node) if (paths := module_paths(near))), node.name)

@@ -12,12 +12,14 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 import etx
-from etx_plugin_arm import _compat, pointwise, tables
-from etx_plugin_arm.quantizer import calibrated_range
+from etx.graph import PassResult
+from etx_plugin_arm import _compat
+from etx_plugin_arm.quantization import pointwise, tables
+from etx_plugin_arm.quantization.quantizer import calibrated_range
 
 
-def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
-    graph = program.graph
+def run(program: ExportedProgram, context: etx.Context) -> PassResult:
+    graph, changed = program.graph, False
     for node in list(graph.nodes):
         function, sides = _function(program, node), _compat.folded_quantization(node)
         if function is None or sides is None:
@@ -33,7 +35,8 @@ def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
                 result = graph.call_function(ops.backend.tosa.RESCALE.default, (result, dtype, [table.scale], 0, 0))
         node.replace_all_uses_with(result)
         graph.erase_node(node)
-    return program
+        changed = True
+    return PassResult(program, changed)
 
 
 def _function(program: ExportedProgram, node: Node) -> Callable[[torch.Tensor], torch.Tensor] | None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import etx
-from etx.testing import Tester
+from etx.testing import check_pass
 from etx_plugin_devkit.conformance.cases import build
 
 
@@ -24,8 +24,9 @@ def case(name: str, recipe: str) -> tuple[str, str, float | None]:
     checked, delegation = manifest["verification"], manifest["delegation"]
     if checked["status"] != "passed":
         return "unverified", checked["note"], None
-    if lost := [message for message in manifest["warnings"] if "lowering lost accuracy" in message]:
-        return "wrong", lost[0], checked["sqnr_db"]
+    warned = dict(zip(manifest["warning_codes"], manifest["warnings"], strict=True))
+    if "lowering-loss" in warned:
+        return "wrong", warned["lowering-loss"], checked["sqnr_db"]
     # Converting to and from integers beside a partition is part of delegating.
     left = [entry["op"] for entry in delegation["fallback"] if not entry["op"].startswith("quantized_decomposed.")]
     return "delegated" if delegation["partitions"] and not left else "fell back", ", ".join(left), checked["sqnr_db"]
@@ -38,7 +39,7 @@ def _status_of(error: etx.EtxError) -> str:
     while link is not None and link not in causes:
         causes.append(link)
         link = link.__cause__
-    if "no kernel for" in error.cause or "cause is quantization loss" in error.cause:
+    if error.code in ("no-kernel", "quantization-loss"):
         return "refused"
     if any(isinstance(cause, etx.RunError) for cause in causes):
         return "crashed"
@@ -119,11 +120,8 @@ def bad_options(recipe: str) -> list[str]:
     return problems
 
 
-def pass_keeps_results(
-    name: str, stage: str, recipe: str | None, cases: Sequence[str], every_pass: Sequence[dict[str, Any]]
-) -> list[str]:
+def pass_keeps_results(name: str, stage: str, recipe: str | None, cases: Sequence[str]) -> list[str]:
     """The pass alone, in float and in PyTorch, so that it is judged apart from the backend and with no runner."""
-    others = [item["name"] for item in every_pass if item["name"] != name and item["stage"] != "delegate"]
     # In a quantized recipe, a pass of that stage may itself quantize, which costs up to an int8 step.
     may_quantize = (
         stage == "quantized" and recipe is not None and etx.get_recipe(recipe).quantization_recipe is not None
@@ -133,13 +131,8 @@ def pass_keeps_results(
         outputs = model(*samples[0])
         peak = max(float(item.detach().abs().max()) for item in (outputs if isinstance(outputs, tuple) else [outputs]))
         try:
-            if stage == "edge":
-                tester = Tester(model, samples[0], recipe, dynamic_shapes=shapes, skip_passes=others)
-                tester.export().to_edge().run_passes([name])
-            else:
-                tester = Tester(model, samples[0], recipe, dynamic_shapes=shapes, passes=[name], skip_passes=others)
-                tester.export()
-            tester.run_method_and_compare_outputs(atol=peak / 127 if may_quantize else 1e-4, rtol=1e-4)
+            atol = peak / 127 if may_quantize else 1e-4
+            check_pass(name, model, samples[0], samples=samples[1:], dynamic_shapes=shapes, recipe=recipe, atol=atol)
         except AssertionError as error:
             return [f"The pass {name} changes the result of the case {case_name}. {error}"]
         except etx.EtxError as error:

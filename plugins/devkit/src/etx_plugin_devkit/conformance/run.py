@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import fnmatch
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import etx
 from etx_plugin_devkit import installed
-from etx_plugin_devkit.conformance import entry, pool
+from etx_plugin_devkit.conformance import entry
 from etx_plugin_devkit.conformance.report import Clause, Outcome, Report
 
 _SPECS = "valid specs"
 _ISOLATION = "no effect on other plugins"
 _PASSES = "passes keep the model's results"
+# A new worker imports torch and the backend, which is no case's fault.
+_STARTUP_SECONDS = 45
+
+# The name of a function in checks.py, and its arguments.
+_Job = tuple[Any, ...]
 
 
 def check_conformance(
@@ -40,30 +46,43 @@ def check_conformance(
     names, chosen = [recipe["name"] for recipe in usable], _cases(cases, quick)
 
     # The first job starts in a process that has not imported the plugin yet.
-    jobs: list[tuple[str, pool.Job]] = [(_ISOLATION, ("isolation", prefix, names[:1], _another(prefix, every_recipe)))]
-    for item in every_pass:
-        if item["name"].startswith(f"{prefix}/") and item["stage"] != "delegate":
-            host = next((recipe["name"] for recipe in usable if item["name"] in recipe["passes"]), None)
-            jobs.append((_PASSES, ("pass_keeps_results", item["name"], item["stage"], host, chosen, every_pass)))
+    jobs: list[tuple[str, _Job]] = [(_ISOLATION, ("isolation", prefix, names[:1], _another(prefix, every_recipe)))]
+    checked = [
+        (item["name"], item["stage"], next((r["name"] for r in usable if item["name"] in r["passes"]), None))
+        for item in every_pass
+        if item["name"].startswith(f"{prefix}/") and item["stage"] != "delegate" and not item.get("alias_of")
+    ]
+    jobs += [(_PASSES, ("pass_keeps_results", *item, chosen)) for item in checked]
     for name in names:
         jobs += [("a fresh recipe on each call", ("fresh", name)), ("bad options refused", ("bad_options", name))]
     jobs += [("same bytes twice", ("same_bytes", name)) for name in (names[-1:] if quick else names)]
     pairs = list(zip(chosen, itertools.cycle(names)) if quick else itertools.product(chosen, names))
 
-    replies = pool.run([*(job for _, job in jobs), *(("case", *pair) for pair in pairs)], timeout, progress)
+    replies = _run([*(job for _, job in jobs), *(("case", *pair) for pair in pairs)], timeout, progress)
     problems = {
         _SPECS: _spec_problems(own, every_recipe, every_pass),
         "torch-free entry module": entry.problems(prefix),
     }
     for (clause, job), reply in zip(jobs, replies, strict=False):
-        found = [f"{job[1]}: {reply.reason}"] if isinstance(reply, pool.Crash) else reply
+        found = [f"{job[1]}: {reply.cause}"] if isinstance(reply, etx.EtxError) else reply
         problems.setdefault(clause, []).extend(found)
     outcomes = [
-        Outcome(case, name, "crashed", reply.reason) if isinstance(reply, pool.Crash) else Outcome(case, name, *reply)
+        Outcome(case, name, "crashed", reply.cause) if isinstance(reply, etx.EtxError) else Outcome(case, name, *reply)
         for (case, name), reply in zip(pairs, replies[len(jobs) :], strict=True)
     ]
     contract = [Clause(name, not found, " ".join(found[:3])) for name, found in problems.items()]
     return Report(prefix, contract, outcomes, [recipe["name"] for recipe in own if not recipe["available"]])
+
+
+def _run(jobs: Sequence[_Job], timeout: float, progress: Callable[[int, int], None]) -> list[Any]:
+    """Each job's result, or the error that ended it."""
+    tasks = [etx.Task(f"{__package__}.checks:{name}", arguments, timeout) for name, *arguments in jobs]
+    variables, results = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}, {}
+    with etx.WorkerPool(variables=variables, reuse=True, startup_seconds=_STARTUP_SECONDS) as pool:
+        for index, result in pool.run(tasks):
+            results[index] = result
+            progress(len(results), len(jobs))
+    return [results[index] for index in range(len(jobs))]
 
 
 def _cases(globs: Sequence[str], quick: bool) -> list[str]:

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 import etx
+from etx_plugin_hub import _compat
 
 
 @contextlib.contextmanager
@@ -19,7 +20,7 @@ def explained(name: str) -> Iterator[None]:
             links.append(link)
         kinds = " ".join(kind.__name__ for link in links for kind in type(link).__mro__)
         statuses = {getattr(getattr(link, "response", None), "status_code", None) for link in links}
-        if "trust_remote_code" in str(error):
+        if _compat.needs_remote_code(error):
             cause, remedy = "it needs code from its repository", "If you trust that, add -M trust_remote_code=true."
         elif "GatedRepo" in kinds:
             cause, remedy = "it is gated", "Accept its terms on its page, and log in with `hf auth login`."
@@ -31,4 +32,4 @@ def explained(name: str) -> Iterator[None]:
             cause, remedy = "its server is unreachable, and it is not in the cache", "Check the connection."
         else:
             cause, remedy = " ".join(str(error).split())[:250].rstrip("."), "Check the name and its files."
-        raise etx.UsageError(f"{name} could not be loaded: {cause}.", remedy) from error
+        raise etx.UsageError(f"{name} could not be loaded: {cause}.", remedy, code="bad-model") from error

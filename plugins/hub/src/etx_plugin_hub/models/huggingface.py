@@ -26,23 +26,27 @@ class Settings(etx.Options):
 def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> etx.Model:
     chosen, label = settings.parse(Settings, options), f"hf:{reference}"
     if chosen.task is not None and chosen.task not in tasks.TASKS:
-        raise etx.UsageError(f"There is no task {chosen.task}.", f"Choose from: {', '.join(tasks.TASKS)}.")
+        raise etx.UsageError(
+            f"There is no task {chosen.task}.", f"Choose from: {', '.join(tasks.TASKS)}.", code="bad-option"
+        )
     folder = Path(reference).expanduser()
     if (
         not folder.is_dir()
         and (reference.startswith((".", "/", "~")) or reference.count("/") > 1)
         and "@" not in reference
     ):
-        raise etx.UsageError(f"The folder {reference} does not exist.", "Check the path.")
+        raise etx.UsageError(f"The folder {reference} does not exist.", "Check the path.", code="missing-file")
     name, _, revision = (str(folder), "", "") if folder.is_dir() else reference.partition("@")
     # Never None, on which transformers would ask at the terminal whether to run the repository's code.
     source = {"revision": revision or "main", "trust_remote_code": chosen.trust_remote_code}
     transformers.utils.logging.disable_progress_bar()
     with downloads.explained(label):
         if _file(name, "config.json", source) is None:
-            raise etx.UsageError(f"{label} has no config.json.", "Give a model that transformers saved.")
+            raise etx.UsageError(
+                f"{label} has no config.json.", "Give a model that transformers saved.", code="bad-model"
+            )
         if "pretrained_cfg" in (_json(name, "config.json", source) or {}):
-            raise etx.UsageError(f"{label} is a timm model.", f"Name it timm:{reference}.")
+            raise etx.UsageError(f"{label} is a timm model.", f"Name it timm:{reference}.", code="bad-model")
         config = transformers.AutoConfig.from_pretrained(name, **source)
         task_name = chosen.task or tasks.infer(config, label)
         task = tasks.TASKS[task_name]
@@ -89,13 +93,16 @@ def _module(name: str, source: dict[str, Any], task_name: str, label: str) -> wr
         raise etx.UsageError(
             f"{label} has no weights for {random[0]}, so as {task_name} it would give random results.",
             "Choose a checkpoint that was trained for that task.",
+            code="bad-model",
         )
     has_pooler = not pooling and not any("pooler" in key for key in missing)
     outputs = [output for output in task.outputs if output != "pooler_output" or has_pooler]
     model = model.get_encoder() if is_headless and model.config.is_encoder_decoder else model
     if model.main_input_name not in wrapper.BY_INPUT:
         raise etx.UsageError(
-            f"{label} takes {model.main_input_name}, which is not supported.", "Use a factory function."
+            f"{label} takes {model.main_input_name}, which is not supported.",
+            "Use a factory function.",
+            code="unsupported-model",
         )
     return wrapper.BY_INPUT[model.main_input_name](model, outputs, pooling, normalized)
 
@@ -116,6 +123,7 @@ def _sentence_pooling(name: str, source: dict[str, Any], label: str) -> tuple[st
         raise etx.UsageError(
             f"The sentence embedding of {label} has a step that is not supported: {others[0] or 'unknown pooling'}.",
             "Export it from a factory function.",
+            code="unsupported-model",
         )
     return used[0], "Normalize" in steps
 

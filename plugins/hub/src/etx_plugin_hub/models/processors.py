@@ -32,7 +32,9 @@ class Processing:
 def for_text(name: str, source: dict[str, Any], model: Any, columns: Sequence[str], pairs: bool) -> Processing:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes up when the files are missing.
-        raise etx.UsageError(f"{name} has no tokenizer.", "Save the tokenizer in the same folder as the model.")
+        raise etx.UsageError(
+            f"{name} has no tokenizer.", "Save the tokenizer in the same folder as the model.", code="bad-model"
+        )
     tokenizer.padding_side = "right"
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token

@@ -23,5 +23,7 @@ def parse(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
         problem = error.errors()[0]
         reason = "there is no such option" if problem["type"] == "extra_forbidden" else problem["msg"]
         raise etx.UsageError(
-            f"Bad model option {problem['loc'][0]}: {reason}.", f"The options are: {', '.join(kind.model_fields)}."
+            f"Bad model option {problem['loc'][0]}: {reason}.",
+            f"The options are: {', '.join(kind.model_fields)}.",
+            code="bad-option",
         ) from None

@@ -57,4 +57,5 @@ def infer(config: Any, name: str) -> str:
     raise etx.UsageError(
         f"{name} is a {architecture}, whose task is not supported.",
         f"If one of these fits, give it with -M task=: {', '.join(TASKS)}. Otherwise, use a factory function.",
+        code="unsupported-model",
     )

@@ -25,11 +25,12 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
         raise etx.UsageError(
             f"timm has no pretrained model named {name}.",
             f"Did you mean {nearest[0]}?" if nearest else "Check the name.",
+            code="bad-model",
         )
     with downloads.explained(f"timm:{reference}"):
         module = timm.create_model(f"hf-hub:{name}" if "/" in name else name, pretrained=pretrained)
     if not pretrained:
-        context.warn("The weights are random, so the program shows only speed and size.")
+        context.warn("The weights are random, so the program shows only speed and size.", code="hub/random-weights")
     data = timm.data.resolve_model_data_config(module)
     preprocessing = {
         "size": list(data["input_size"][1:]),

@@ -20,18 +20,26 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
     name, known = name.lower(), torchvision.models.list_models(module=torchvision.models)
     if name not in known:
         if name in torchvision.models.list_models():
-            raise etx.UsageError(f"torchvision:{name} is no image classifier.", "Export it from a factory function.")
+            raise etx.UsageError(
+                f"torchvision:{name} is no image classifier.",
+                "Export it from a factory function.",
+                code="unsupported-model",
+            )
         nearest = difflib.get_close_matches(name, known, n=1)
         raise etx.UsageError(
-            f"torchvision has no model named {name}.", f"Did you mean {nearest[0]}?" if nearest else "Check the name."
+            f"torchvision has no model named {name}.",
+            f"Did you mean {nearest[0]}?" if nearest else "Check the name.",
+            code="bad-model",
         )
     choices = torchvision.models.get_model_weights(name).__members__
     if (weights := choices.get(version.upper() or "DEFAULT")) is None:
-        raise etx.UsageError(f"torchvision:{name} has no weights {version}.", f"Choose from: {', '.join(choices)}.")
+        raise etx.UsageError(
+            f"torchvision:{name} has no weights {version}.", f"Choose from: {', '.join(choices)}.", code="bad-model"
+        )
     with downloads.explained(f"torchvision:{reference}"):
         module = torchvision.models.get_model(name, weights=weights if pretrained else None, progress=False)
     if not pretrained:
-        context.warn("The weights are random, so the program shows only speed and size.")
+        context.warn("The weights are random, so the program shows only speed and size.", code="hub/random-weights")
     transform = weights.transforms()
     shape = (3, *(transform.crop_size * 2)[:2])
     preprocessing = {

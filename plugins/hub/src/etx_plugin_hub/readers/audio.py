@@ -25,7 +25,9 @@ def read(path: Path, rate: int) -> Iterator[np.ndarray]:
             up, down = rate // common, file.samplerate // common
     except (OSError, soundfile.SoundFileError) as error:
         cause = str(getattr(error, "error_string", error)).rstrip(".")
-        raise etx.UsageError(f"{path} is not readable audio: {cause}.", "Remove it, or save it as WAV.") from error
+        raise etx.UsageError(
+            f"{path} is not readable audio: {cause}.", "Remove it, or save it as WAV.", code="bad-samples"
+        ) from error
     if not waveform.size:
-        raise etx.UsageError(f"{path} holds no sound.", "Remove it.")
+        raise etx.UsageError(f"{path} holds no sound.", "Remove it.", code="bad-samples")
     yield waveform if up == down else resample_poly(waveform, up, down).astype(np.float32)

@@ -24,16 +24,20 @@ def find(path: Path, kind: str, suffixes: Sequence[str], context: etx.Context) -
     if not found and any(file.suffix.lower() in _ARRAYS for file in every):
         return None
     if not found:
-        raise etx.UsageError(f"The model takes {kind}, and {path} has none.", f"Give {', '.join(suffixes)} files.")
+        raise etx.UsageError(
+            f"The model takes {kind}, and {path} has none.", f"Give {', '.join(suffixes)} files.", code="bad-samples"
+        )
     if others := sorted(file.name for file in every if file.suffix.lower() not in suffixes):
         named = f"{', '.join(others[:5])}{f' and {len(others) - 5} more' if len(others) > 5 else ''}"
-        context.warn(f"Left out of {path.name or 'the folder'}, as not {kind}: {named}.")
+        context.warn(f"Left out of {path.name or 'the folder'}, as not {kind}: {named}.", code="samples-ignored")
     return sorted(found, key=lambda file: hashlib.sha256(os.fsencode(file.relative_to(path).as_posix())).digest())
 
 
 def _visible(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
-        raise etx.UsageError(f"Cannot read {error.filename}: {error.strerror}.", "Remove it, or make it readable.")
+        raise etx.UsageError(
+            f"Cannot read {error.filename}: {error.strerror}.", "Remove it, or make it readable.", code="bad-samples"
+        )
 
     def is_shown(name: str) -> bool:
         return not name.startswith(".") and name.lower() not in _LITTER

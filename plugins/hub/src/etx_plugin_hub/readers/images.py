@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 import etx
 
@@ -32,7 +32,7 @@ MAX_PIXELS = 64_000_000
 
 def read(path: Path) -> Iterator[Image.Image]:
     too_large = etx.UsageError(
-        f"{path} has more than {MAX_PIXELS:,} pixels, the limit.", "Scale it down, or remove it."
+        f"{path} has more than {MAX_PIXELS:,} pixels, the limit.", "Scale it down, or remove it.", code="bad-samples"
     )
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
@@ -42,8 +42,11 @@ def read(path: Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, ValueError, SyntaxError) as error:
-        cause = "it is damaged, or in a format that Pillow lacks" if "identify" in str(error) else error
-        raise etx.UsageError(f"{path} is not a readable image: {cause}.", "Remove it, or save it again.") from error
+        is_unknown = isinstance(error, UnidentifiedImageError)
+        cause = "it is damaged, or in a format that Pillow lacks" if is_unknown else error
+        raise etx.UsageError(
+            f"{path} is not a readable image: {cause}.", "Remove it, or save it again.", code="bad-samples"
+        ) from error
     yield image
 
 

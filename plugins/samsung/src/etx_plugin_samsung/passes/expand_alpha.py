@@ -5,29 +5,25 @@ ExecuTorch 1.5.1 hands ENN the operator without its alpha, and 1.6.0 leaves it t
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-from torch.export import ExportedProgram
 from torch.fx import Node
 
-import etx
+from etx.graph import Match, Rule, make_pass
 
 aten = torch.ops.aten
-_SCALED = {aten.add, aten.add_, aten.sub, aten.sub_, aten.subtract}
+_SCALED = [
+    overload
+    for operator in (aten.add, aten.add_, aten.sub, aten.sub_, aten.subtract, aten.rsub)
+    for overload in (operator.Tensor, operator.Scalar)
+]
 
 
-def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
-    for node in list(program.graph.nodes):
-        operator = getattr(node.target, "overloadpacket", None)
-        alpha: Any = node.kwargs.get("alpha", node.args[2] if len(node.args) > 2 else 1)
-        if (operator not in _SCALED and operator is not aten.rsub) or alpha == 1:
-            continue
-        arguments, scaled = list(node.args[:2]), 0 if operator is aten.rsub else 1
-        if isinstance(arguments[scaled], Node):
-            with program.graph.inserting_before(node):
-                arguments[scaled] = program.graph.call_function(aten.mul.Tensor, (arguments[scaled], alpha))
-        else:
-            arguments[scaled] *= alpha
-        node.args, node.kwargs = tuple(arguments), {}
-    return program
+def _expand(match: Match) -> None:
+    """The node is edited, not replaced, because it may write to its first operand."""
+    operands, scaled = list(match.node.args[:2]), 0 if match.node.target in (aten.rsub.Tensor, aten.rsub.Scalar) else 1
+    value, alpha = match["other" if scaled else "self"], match["alpha"]
+    operands[scaled] = match.add(aten.mul.Tensor, value, alpha) if isinstance(value, Node) else value * alpha
+    match.node.args, match.node.kwargs = tuple(operands), {}
+
+
+run = make_pass(Rule(_SCALED, _expand, where=lambda match: match["alpha"] != 1), functional=False)

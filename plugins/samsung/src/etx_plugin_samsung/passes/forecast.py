@@ -17,7 +17,9 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
 import etx
-from etx_plugin_samsung import _compat, hazards, preparation, support
+from etx.graph import PassResult, module_name
+from etx_plugin_samsung import _compat
+from etx_plugin_samsung.enn import hazards, preparation, support
 
 
 class _Reached(BaseException):
@@ -37,7 +39,7 @@ class _Stop(Partitioner):
         raise _Reached(exported_program)
 
 
-def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
+def run(program: ExportedProgram, context: etx.Context) -> PassResult:
     shared = {id(tensor): tensor for tensor in (*program.state_dict.values(), *program.constants.values())}
     try:
         to_edge_transform_and_lower(
@@ -45,13 +47,13 @@ def run(program: ExportedProgram, context: etx.Context) -> ExportedProgram:
         )
     except _Reached as reached:
         context.state.setdefault("samsung", []).append(_forecast(reached.args[0], context))
-    return program
+    return PassResult(program, changed=False)
 
 
 def _forecast(program: ExportedProgram, context: etx.Context) -> dict[str, Any]:
     findings = list(hazards.find(program))
     for finding in findings:
-        context.warn(f"{finding.message} {finding.hazard.remedy}")
+        context.warn(f"{finding.message} {finding.hazard.remedy}", code="samsung/ignored-argument")
     refused = {finding.node for finding in findings if finding.effect == "refused"}
 
     def takes(_: Any, node: Node) -> bool:
@@ -70,5 +72,5 @@ def _forecast(program: ExportedProgram, context: etx.Context) -> dict[str, Any]:
     return {
         "partitions": len(partitions),
         "delegated": [name for name in map(hazards.name_of, delegated) if not name.startswith("quantized_decomposed.")],
-        "fallback": {name: [hazards.module_of(node) for node in nodes] for name, nodes in left.items()},
+        "fallback": {name: [module_name(node) for node in nodes] for name, nodes in left.items()},
     }

@@ -73,7 +73,7 @@ def run_all(client: Any, tasks: Sequence[Task], needed: Sequence[Sequence[str]])
                 running[waiting[0]] = client.submit(remotely, task, contents, pure=False)
                 del waiting[0]
         except Exception as error:  # noqa: BLE001 (the process boundary)
-            lost = workers.failure(f"The cluster cannot be used: {error}.", "Run the batch again to do the rest.")
+            lost = _lost(f"The cluster cannot be used: {error}.", "Run the batch again to do the rest.")
             yield from ((index, lost) for index in (*running, *waiting))
             return
         time.sleep(0.25)
@@ -81,12 +81,16 @@ def run_all(client: Any, tasks: Sequence[Task], needed: Sequence[Sequence[str]])
             yield index, _collected(running.pop(index), tasks[index])
 
 
+def _lost(cause: str, remedy: str) -> Outcome:
+    return workers.failure(etx.RunError(cause, remedy, code="workbench/cluster-failed"))
+
+
 def _collected(future: Any, task: Task) -> Outcome:
     try:
         outcome, outputs = future.result(timeout=task.timeout)
     except Exception as error:  # noqa: BLE001 (the process boundary)
         reason = f"The cluster lost the job: {type(error).__name__}: {str(error)[:200]}"
-        return workers.failure(reason, "Its workers need etx, this plugin and the backends, in the same versions.")
+        return _lost(reason, "Its workers need etx, this plugin and the backends, in the same versions.")
     for suffix, content in outputs.items():
         Path(task.arguments["path"] + suffix).write_bytes(content)
     return outcome

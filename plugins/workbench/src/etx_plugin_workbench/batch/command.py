@@ -126,10 +126,11 @@ def _saved(job: Job, outcome: workers.Outcome, source: Path, target: Path) -> wo
             raise etx.VerificationError(
                 f"The program has {outcome['bytes']:,} bytes, and max_size is {job.max_size:,}.",
                 "Use a smaller recipe.",
+                code="over-budget",
             )
         etx.ExportResult(source.read_bytes(), json.loads(Path(f"{source}.json").read_bytes())).save(target)
     except etx.EtxError as error:
-        return rows.of_error(error)
+        return workers.failure(error)
     finally:
         source.unlink()
     return outcome

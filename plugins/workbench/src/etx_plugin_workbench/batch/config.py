@@ -116,21 +116,21 @@ def read(path: Path) -> Batch:
 def _refuse(path: Path, problems: Sequence[str]) -> None:
     if problems:
         lines = "".join(f"\n  {problem}" for problem in dict.fromkeys(problems))
-        raise etx.UsageError(f"{path} is not valid:{lines}", "Nothing was exported.")
+        raise etx.UsageError(f"{path} is not valid:{lines}", "Nothing was exported.", code="workbench/bad-batch-file")
 
 
 def _parsed(path: Path) -> _File:
     try:
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
         return _File.model_validate(tomllib.loads(text))
     except OSError as error:
-        raise etx.UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
+        raise etx.UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path.", code="missing-file") from None
     except UnicodeError:
-        raise etx.UsageError(f"{path} is not in UTF-8.", "Save it as UTF-8.") from None
+        raise etx.UsageError(f"{path} is not in UTF-8.", "Save it as UTF-8.", code="workbench/bad-batch-file") from None
     except tomllib.TOMLDecodeError as error:
         hint = "Write a path with / or in single quotes." if "\\" in text else "Correct that line."
-        raise etx.UsageError(f"{path} is not valid TOML: {error}.", hint) from None
+        raise etx.UsageError(f"{path} is not valid TOML: {error}.", hint, code="workbench/bad-batch-file") from None
     except pydantic.ValidationError as error:
         _refuse(path, [_described(problem) for problem in error.errors()])
         raise
@@ -160,7 +160,7 @@ def _path(folder: Path, text: str) -> str:
 
 def _existing(folder: Path, text: str) -> str:
     if not text or not (folder / (found := _path(folder, text))).exists():
-        raise etx.UsageError(f"{text} does not exist.", f"Paths are relative to {folder}.")
+        raise etx.UsageError(f"{text} does not exist.", f"Paths are relative to {folder}.", code="missing-file")
     return found
 
 
@@ -171,7 +171,9 @@ def _model(folder: Path, text: str) -> tuple[str, list[str]]:
     if place.endswith(".py"):
         return f"{_existing(folder, place)}:{name}", [_existing(folder, place)]
     if not place or not name:
-        raise etx.UsageError(f"{text} does not name a model.", "Write file.py:factory, model.pt2 or scheme:name.")
+        raise etx.UsageError(
+            f"{text} does not name a model.", "Write file.py:factory, model.pt2 or scheme:name.", code="bad-model"
+        )
     scheme, _, reference = text.partition(":")
     if os.path.exists(folder / _path(folder, reference)):
         return f"{scheme}:{_path(folder, reference)}", [_path(folder, reference)]
@@ -186,7 +188,11 @@ def _pairs(options: dict[str, Any]) -> list[str]:
 
 def _file_name(text: str) -> str:
     if text.strip(". ") != text or not text or re.search(r'[\\/:*?"<>|\x00-\x1f]', text):
-        raise etx.UsageError(f"{text!r} cannot be the name of a file.", "Use letters, digits and dashes.")
+        raise etx.UsageError(
+            f"{text!r} cannot be the name of a file.",
+            "Use letters, digits and dashes.",
+            code="workbench/bad-batch-file",
+        )
     return text
 
 

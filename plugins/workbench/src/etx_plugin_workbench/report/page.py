@@ -38,7 +38,9 @@ def write(path: Path, command: str, subject: str, rows: Rows, findings: Sequence
         draft.write_text(f"<!doctype html>\n{text}\n", encoding="utf-8", errors="replace")
         draft.replace(path)
     except OSError as error:
-        raise etx.ExportError(f"Could not write {path}: {error.strerror}.", "Choose another place.") from error
+        raise etx.ExportError(
+            f"Could not write {path}: {error.strerror}.", "Choose another place.", code="cannot-write"
+        ) from error
 
 
 def _section(rows: Rows, command: str) -> list[Markup | None]:

@@ -1,4 +1,4 @@
-"""A forked copy of this process, with as much of ``subprocess.Popen`` as the child's server needs."""
+"""A forked copy of this process, with as much of ``subprocess.Popen`` as ``Process`` needs."""
 
 from __future__ import annotations
 
@@ -33,10 +33,6 @@ class Fork:
         if self.returncode is None:
             self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         return self.returncode
-
-    def kill(self) -> None:
-        if self.returncode is None:
-            os.kill(self.pid, signal.SIGKILL)
 
 
 def _detach(*streams: int) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,11 +14,13 @@ from executorch.backends.arm.quantizer import (
     get_symmetric_quantization_config,
 )
 from executorch.backends.arm.vgf import VgfCompileSpec
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import quantizer as pt2e
 
-import etx
-from etx_plugin_arm import _compat, pointwise, spelling
+from etx.graph import check_globs, in_modules
+from etx_plugin_arm import _compat
+from etx_plugin_arm.quantization import pointwise, spelling
 
 _ANNOTATION = "quantization_annotation"
 _RANGE = "etx_arm_input_range"
@@ -44,16 +45,16 @@ class Quantizer(pt2e.Quantizer):
             _compat.configure_nodes(self._arm, self._in_int16_modules, wide)
 
     def _in_int16_modules(self, model: GraphModule) -> Iterator[Node]:
-        return (node for node in model.graph.nodes if any(_matches(node, glob) for glob in self._globs))
+        return (node for node in model.graph.nodes if in_modules(node, self._globs))
+
+    def match_globs(self, method: str, program: ExportedProgram) -> ExportedProgram:
+        """To run before the named passes, which may fold away a whole module that a glob rightly names."""
+        nodes = program.graph.nodes
+        self._matched |= {glob for glob in self._globs if any(in_modules(node, [glob]) for node in nodes)}
+        return program
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
-        self._matched |= {glob for glob in self._globs if any(_matches(node, glob) for node in model.graph.nodes)}
-        if idle := [glob for glob in self._globs if glob not in self._matched]:
-            names = list(dict.fromkeys(path for node in model.graph.nodes for path in _modules(node)))
-            raise etx.UsageError(
-                f"int16_modules: {idle[0]} matches no module that computes anything.",
-                f"The modules are: {', '.join(names[:12]) or '(none)'}{', ...' if len(names) > 12 else '.'}",
-            )
+        check_globs("int16_modules:", [glob for glob in self._globs if glob not in self._matched], model.graph.nodes)
         spelling.normalize(model)
         return self._arm.transform_for_annotation(model)
 
@@ -90,16 +91,3 @@ def _widen_range(node: Node, _observer: Any, inputs: tuple[torch.Tensor]) -> Non
     if inputs[0].numel():
         values = [*(calibrated_range(node) or ()), *map(float, inputs[0].aminmax())]
         node.meta["custom"] = {**node.meta.get("custom", {}), _RANGE: (min(values), max(values))}
-
-
-def _modules(node: Node) -> list[str]:
-    stack = node.meta.get("nn_module_stack") or {} if node.op == "call_function" else {}
-    return [path for path, _ in stack.values() if path and not path.startswith("_empty_nn_module_stack")]
-
-
-def _matches(node: Node, glob: str) -> bool:
-    """A module matches with all that is inside it. ``(model)`` names the operators that are in none."""
-    paths = _modules(node) or ["(model)"]
-    # A container such as ModuleList is never called, so it is in no stack.
-    names = {".".join(path.split(".")[:end]) for path in paths for end in range(1, path.count(".") + 2)}
-    return node.op == "call_function" and any(fnmatch.fnmatchcase(name, glob) for name in names)

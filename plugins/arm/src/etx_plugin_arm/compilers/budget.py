@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from etx_plugin_arm.vela import Compiled
+from etx_plugin_arm.compilers.vela import Compiled
 
 _BISECTIONS = 5
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import etx
-from etx_plugin_arm.vela import Compiled
+from etx_plugin_arm.compilers.vela import Compiled
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ import sysconfig
 
 import etx
 
-_OLD_GLIBC = (
-    "It needs glibc 2.38. Use a newer system, or set MODEL_CONVERTER_PATH to a wrapper that runs it on conda-forge's "
-    "sysroot_linux-64=2.39; plugins/arm/scripts/wrap_converter.sh writes one."
+_CANNOT_START = (
+    "It needs glibc 2.38. On an older system, set MODEL_CONVERTER_PATH to a wrapper that runs it on conda-forge's "
+    "sysroot_linux-64=2.39; plugins/arm/scripts/wrap_converter.sh writes one. Otherwise reinstall the vgf extra."
 )
 
 
@@ -54,6 +54,4 @@ def _converter_starts(path: str | None) -> etx.Check:
     if done.returncode == 0:
         return etx.Check(name, True, " ".join(done.stdout.split())[:80])
     said = (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[0]
-    is_old = "GLIBC" in done.stderr
-    detail = said[said.find("version `") :].partition(" (")[0] if "version `" in said else said[:200]
-    return etx.Check(name, False, f"cannot start: {detail}", _OLD_GLIBC if is_old else "Reinstall the vgf extra.")
+    return etx.Check(name, False, f"cannot start: {said[:400]}", _CANNOT_START)

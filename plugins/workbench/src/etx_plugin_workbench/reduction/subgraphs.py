@@ -70,8 +70,3 @@ class Cutter:
         results = [node for node in ordered if isinstance(self._values[node], torch.Tensor)]
         graph.output(tuple(copies[node] for node in results if not node.users or not inside.issuperset(node.users)))
         return torch.export.export(GraphModule(root, graph), tuple(tensor.clone() for tensor in inputs), strict=False)
-
-
-def module_of(node: Node) -> str:
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    return next((path for path in reversed(paths) if path and not path.startswith("_empty")), "(model)")

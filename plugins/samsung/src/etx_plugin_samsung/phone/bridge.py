@@ -46,7 +46,9 @@ class Bridge:
             )
         except subprocess.TimeoutExpired:
             raise etx.RunError(
-                f"{what} timed out after {self.timeout:g} seconds.", "Check the connection, or raise device_timeout."
+                f"{what} timed out after {self.timeout:g} seconds.",
+                "Check the connection, or raise device_timeout.",
+                code="samsung/device-failed",
             ) from None
         except OSError as error:
             raise etx.UnavailableError(f"{self.program[0]} cannot start: {error.strerror}.", "Install it.") from None
@@ -60,6 +62,7 @@ class Bridge:
         return etx.RunError(
             f"{what} failed with exit code {status}: {last or 'it said nothing'}",
             "Check that the device is reachable, and that the chipset and enn_executor_runner are its own.",
+            code="samsung/device-failed",
         )
 
 
@@ -75,12 +78,24 @@ def connect(device: str, timeout: float) -> Bridge:
     states = dict(re.findall(r"^(\S+)\t(\w+)", listing, re.MULTILINE))
     serial, attached = device.partition(":")[2], ", ".join(states)
     if not states:
-        raise etx.RunError("adb finds no device.", "Connect the phone, and turn on USB debugging.")
+        raise etx.RunError(
+            "adb finds no device.", "Connect the phone, and turn on USB debugging.", code="samsung/device-failed"
+        )
     if not serial and len(states) > 1:
-        raise etx.RunError(f"adb finds several devices: {attached}.", "Choose one with device=adb:SERIAL.")
+        raise etx.RunError(
+            f"adb finds several devices: {attached}.",
+            "Choose one with device=adb:SERIAL.",
+            code="samsung/device-failed",
+        )
     serial = serial or attached
     if serial not in states:
-        raise etx.RunError(f"adb finds no device with the serial {serial}.", f"It finds: {attached}.")
+        raise etx.RunError(
+            f"adb finds no device with the serial {serial}.", f"It finds: {attached}.", code="samsung/device-failed"
+        )
     if states[serial] != "device":
-        raise etx.RunError(f"The device {serial} is {states[serial]}.", "Reconnect it, and allow debugging on it.")
+        raise etx.RunError(
+            f"The device {serial} is {states[serial]}.",
+            "Reconnect it, and allow debugging on it.",
+            code="samsung/device-failed",
+        )
     return Bridge(("adb", "-s", serial), verbs, timeout)

@@ -53,7 +53,9 @@ def check_rescale(source: Quantization, result: Quantization, where: str) -> Non
     """Refuse what TOSA forbids, or leaves unpredictable."""
 
     def refuse(problem: str, remedy: str) -> etx.ExportError:
-        return etx.ExportError(f"The change of scale at {where} cannot be a TOSA RESCALE: {problem}.", remedy)
+        return etx.ExportError(
+            f"The change of scale at {where} cannot be a TOSA RESCALE: {problem}.", remedy, code="lowering-failed"
+        )
 
     for role, side in (("input", source), ("output", result)):
         if side.dtype not in RESCALE_TYPES:

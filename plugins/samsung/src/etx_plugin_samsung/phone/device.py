@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import etx
-from etx_plugin_samsung import bridge
 from etx_plugin_samsung.options import DEVICE_FORM, DeviceOptions
+from etx_plugin_samsung.phone import bridge
 
 _CONFIGURE = "To run it on a phone, set ETX_SAMSUNG_DEVICE to adb, adb:SERIAL or devicefarm, and ETX_SAMSUNG_RUNNER."
 
@@ -44,7 +44,7 @@ def checks(options: DeviceOptions) -> list[etx.Check]:
 def runner(options: DeviceOptions) -> etx.Runner:
     device, executable = _settings(options)
     if failed := [check for check in checks(options) if not check.ok]:
-        raise etx.UnavailableError(f"{failed[0].name}: {failed[0].detail}.", failed[0].remedy)
+        raise etx.UnavailableError(f"{failed[0].name}: {failed[0].detail}.", failed[0].remedy, code="no-runner")
     load = functools.partial(_load, device=device, executable=executable, timeout=options.device_timeout)
     return etx.Runner(f"enn_executor_runner over {bridge.tool(device or 'adb')}", load)
 
@@ -54,8 +54,8 @@ def _load(
 ) -> Callable[[list[Any]], Sequence[Any]]:
     if device is None or executable is None:
         raise etx.UnavailableError(
-            "An ENN program runs only on an Exynos NPU, and no device is configured.", _CONFIGURE
+            "An ENN program runs only on an Exynos NPU, and no device is configured.", _CONFIGURE, code="no-runner"
         )
-    from etx_plugin_samsung.remote import RemoteMethod
+    from etx_plugin_samsung.phone.remote import RemoteMethod
 
     return RemoteMethod(program, method, functools.partial(bridge.connect, device, timeout), executable)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import etx
-from etx_plugin_arm.integer import Quantization
+from etx_plugin_arm.quantization.integer import Quantization
 
 Function = Callable[[np.ndarray], np.ndarray]
 
@@ -44,6 +44,7 @@ def build(
         raise etx.ExportError(
             f"A TOSA TABLE cannot turn {source.dtype} into {result.dtype}.",
             "Quantize that operator from int8 to int8, or from int16 to int16 or int32.",
+            code="lowering-failed",
         )
     # The last knot stands one past the highest code.
     inputs = _real(np.arange(-32768, 32769), source, beyond=source.high == 32767)
@@ -52,7 +53,11 @@ def build(
     low, high = seen or (-math.inf, math.inf)
     is_seen = (inputs >= low - source.scale) & (inputs <= high + source.scale) & np.isfinite(values)
     if np.abs(wanted[is_seen]).max(initial=0) > _INT32_REACH:
-        raise etx.ExportError("A TOSA TABLE cannot give int32 codes of 2**29 or more.", "Use a coarser output scale.")
+        raise etx.ExportError(
+            "A TOSA TABLE cannot give int32 codes of 2**29 or more.",
+            "Use a coarser output scale.",
+            code="lowering-failed",
+        )
     wanted = wanted.clip(-_INT32_REACH, _INT32_REACH)
     shift = _shift(np.append(wanted[np.isfinite(values)], 0))
     unit = 2.0**shift

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import io
-import re
 import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -16,9 +15,10 @@ import torch
 from torch.fx import Node
 
 import etx
+from etx.graph import module_name
 from etx_plugin_workbench import flags
-from etx_plugin_workbench.subgraphs import Cutter, module_of
-from etx_plugin_workbench.workers import Outcome, Session
+from etx_plugin_workbench.reduction.subgraphs import Cutter
+from etx_plugin_workbench.workers import Outcome, session
 
 # Flags that say how to export, and so apply to a part of the model as to the whole.
 _OF_THE_RECIPE = ("-r", "-O", "--pass", "--skip-pass")
@@ -28,11 +28,9 @@ _MOST_SAMPLES = 4
 
 def _kind(outcome: Outcome) -> Any:
     """Equal for failures that are alike. Names and numbers differ between a model and a part of it."""
-    if "exit_code" not in outcome or outcome.get("is_quantization_loss"):
+    if "exit_code" not in outcome or outcome["code"] == "quantization-loss":
         return None
-    if outcome.get("died") or outcome["exit_code"] == 3:
-        return outcome.get("died"), outcome["exit_code"], "crashed" in outcome["reason"]
-    return outcome["exit_code"], re.findall("[A-Za-z]+", outcome["reason"])[:4]
+    return outcome["exit_code"], outcome["code"], outcome["raised"]
 
 
 def smallest(steps: list[Node], fails: Callable[[Sequence[Node]], bool]) -> list[Node]:
@@ -58,11 +56,11 @@ def reduce(arguments: list[str], fault: Outcome, path: Path, timeout: float) -> 
         if pair[0] in _OF_THE_RECIPE
         for part in pair
     ]
-    with Session(timeout) as session, tempfile.TemporaryDirectory(prefix="etx-") as folder:
+    with session(timeout) as call, tempfile.TemporaryDirectory(prefix="etx-") as folder:
         trial, saved = Path(folder, "trial.pt2"), dict[tuple[Node, ...], bytes | None]()
 
         def export(given: Sequence[str]) -> Outcome:
-            return session.call("export", arguments=[*given, "--no-cache"])
+            return call("export", arguments=[*given, "--no-cache"])
 
         def fails(steps: Sequence[Node]) -> bool:
             if (key := tuple(steps)) not in saved:
@@ -87,7 +85,7 @@ def reduce(arguments: list[str], fault: Outcome, path: Path, timeout: float) -> 
             found["reproducer"] = {
                 "path": str(path),
                 "operators": [str(node.target) for node in steps],
-                "modules": list(dict.fromkeys(map(module_of, steps))),
+                "modules": list(dict.fromkeys(map(module_name, steps))),
                 "command": shlex.join(["etx", "export", str(path), *recipe, "-o", str(path.with_suffix(".pte"))]),
             }
 
@@ -105,11 +103,11 @@ def _candidates(
     """The mildest first. The same operator is likely to fail elsewhere in the model too."""
     spec = flags.spec_of(recipe)
     passes = spec.passes if spec else ()
-    named = [name for name in passes if name in f"{fault['reason']} {fault['remedy']}"]
+    named = [name for name in passes if name == fault["pass_name"]]
     yield from (["--skip-pass", name] for name in named)
     targets = {node.target for node in steps}
     alike = [node for node in steps[0].graph.nodes if node.target in targets] if steps else []
-    scopes = dict.fromkeys(tuple(dict.fromkeys(map(module_of, nodes))) for nodes in (steps, alike) if nodes)
+    scopes = dict.fromkeys(tuple(dict.fromkeys(map(module_name, nodes))) for nodes in (steps, alike) if nodes)
     for flag in ("--keep-on-cpu", "--keep-float"):
         yield from ([part for name in names for part in (flag, name)] for names in scopes)
     if steps:

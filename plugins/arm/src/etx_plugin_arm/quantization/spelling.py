@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from etx_plugin_arm.pointwise import functional_name
+from etx_plugin_arm.quantization.pointwise import functional_name
 
 aten = torch.ops.aten
 

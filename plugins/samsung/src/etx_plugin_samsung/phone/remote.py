@@ -20,7 +20,7 @@ from executorch.exir.tensor import get_scalar_type
 
 import etx
 from etx_plugin_samsung import _compat
-from etx_plugin_samsung.bridge import Bridge
+from etx_plugin_samsung.phone.bridge import Bridge
 
 _RUNNER = "enn_executor_runner"
 _TIMED = ["--warm_up", "3", "--num_executions", "10", "--dump_statistics"]
@@ -80,11 +80,14 @@ class RemoteMethod:
 
 def _require_runnable(plan: Any, method: str) -> None:
     if plan.name != method:
-        raise etx.UnavailableError(f"{_RUNNER} runs only a program's first method, {plan.name}.", "Export each alone.")
+        raise etx.UnavailableError(
+            f"{_RUNNER} runs only a program's first method, {plan.name}.", "Export each alone.", code="no-runner"
+        )
     if any(getattr(value.val, "allocation_info", None) and value.val.data_buffer_idx for value in plan.values):
         raise etx.UnavailableError(
             f"{_RUNNER} starts afresh for each call, so it cannot run a model with state.",
             "Pass the state as an input and an output.",
+            code="no-runner",
         )
 
 
@@ -101,5 +104,6 @@ def _tensor(name: str, pulled: dict[str, bytes], spec: Any) -> torch.Tensor:
         raise etx.RunError(
             f"The device's {name} {problem}.",
             f"Check the device's free space, and that {_RUNNER} fits this ExecuTorch.",
+            code="samsung/device-failed",
         )
     return torch.frombuffer(bytearray(pulled[name] + bytes(dtype.itemsize)), dtype=dtype)[:-1].reshape(spec.sizes)

@@ -10,7 +10,7 @@ from executorch.backends.samsung.partition.enn_partitioner import EnnPartitioner
 from torch.export import ExportedProgram
 
 import etx
-from etx_plugin_samsung import hazards, preparation
+from etx_plugin_samsung.enn import hazards, preparation
 
 
 class Partitioner(EnnPartitioner):
@@ -29,7 +29,7 @@ class Partitioner(EnnPartitioner):
     def partition(self, edge_program: ExportedProgram) -> Any:
         for finding in hazards.find(edge_program):
             if finding.effect in ("wrong", "fails"):
-                raise etx.ExportError(finding.message, finding.hazard.remedy)
+                raise etx.ExportError(finding.message, finding.hazard.remedy, code="samsung/ignored-argument")
             if finding.effect == "inexact" and self._context:
-                self._context.warn(f"{finding.message} {finding.hazard.remedy}")
+                self._context.warn(f"{finding.message} {finding.hazard.remedy}", code="samsung/ignored-argument")
         return super().partition(edge_program)

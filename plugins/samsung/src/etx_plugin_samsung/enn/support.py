@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass
 
 import etx
-from etx_plugin_samsung.native import executorch_folder
+from etx_plugin_samsung.enn.native import executorch_folder
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,9 @@ from typing import Any, Literal
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etx_plugin_samsung import _compat, support
+from etx.graph import module_name
+from etx_plugin_samsung import _compat
+from etx_plugin_samsung.enn import support
 
 Effect = Literal["wrong", "inexact", "fails", "refused"]
 
@@ -91,16 +93,11 @@ class Finding:
             "fails": "lowering to ENN would fail",
             "refused": "ENN would leave it to the CPU",
         }[self.effect]
-        return f"{name_of(self.node)} in {module_of(self.node)} has {self.hazard.what}: {outcome}."
+        return f"{name_of(self.node)} in {module_name(self.node)} has {self.hazard.what}: {outcome}."
 
 
 def name_of(node: Node) -> str:
     return getattr(node.target, "__name__", "")
-
-
-def module_of(node: Node) -> str:
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    return paths[-1] if paths and paths[-1] and not paths[-1].startswith("_empty_") else "(model)"
 
 
 def find(edge_program: ExportedProgram) -> Iterator[Finding]:

@@ -5,10 +5,10 @@ It runs in a process of its own: it prints, changes the recursion limit, and can
 
 from __future__ import annotations
 
-import codecs
 import configparser
 import csv
 import importlib.util
+import json
 import re
 import subprocess
 import sys
@@ -64,8 +64,7 @@ def configuration(config_ini: str | None) -> str:
     if path is None:
         raise ValueError(f"config_ini: the file {config_ini or 'Arm/vela.ini'} does not exist")
     data = path.read_bytes()
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return "\n".join(data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace").splitlines()) + "\n"
+    return "\n".join(data.decode(json.detect_encoding(data), errors="replace").splitlines()) + "\n"
 
 
 def check_configuration(family: str, config_ini: str | None, system_config: str, memory_mode: str) -> None:
@@ -102,6 +101,7 @@ def compile_tosa(tosa: bytes, ini: str, flags: Sequence[str]) -> Compiled:
             raise etx.ExportError(
                 f"Vela could not compile the model: {_complaint(done)}",
                 "Try another NPU or memory mode, or 8-bit activations. The arm/tosa recipes need no Vela.",
+                code="arm/vela-failed",
             )
         (summary,) = folder.glob("out_summary_*.csv")
         (row,) = csv.DictReader(summary.read_text().splitlines())

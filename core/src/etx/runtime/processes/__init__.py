@@ -1,0 +1,1 @@
+"""Child processes: starting one, talking to it, stopping it with all that it started, and a pool of them."""

@@ -1,0 +1,1 @@
+"""The quantizer, and the integer arithmetic of TOSA's tables and rescales."""

@@ -1,0 +1,1 @@
+"""Samsung's ENN backend: its SDK, what it takes, and partitioning for it."""

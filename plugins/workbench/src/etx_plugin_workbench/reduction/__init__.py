@@ -1,0 +1,1 @@
+"""Shrink a failing export to the smallest part that fails."""
