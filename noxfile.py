@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import nox
+from nox.command import CommandFailed
 
 nox.needs_version = ">=2025.5.1"
 nox.options.default_venv_backend = "uv"
@@ -18,8 +19,21 @@ PYTHONS = ["3.11", "3.12", "3.13"]
 # ExecuTorch releases, each with the torch and torchvision that go with it.
 LANES = {"1.5.1": ("2.14.1", "0.29.1"), "1.6.0": ("2.15.0", "0.29.2")}
 BASE = "1.5.1"
-TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "psutil"]
+TEST_TOOLS = ["pytest", "pytest-xdist", "pytest-timeout", "hypothesis", "psutil"]
 PHOTOS = ["scikit-image", "scikit-learn"]
+# What each suite installs of the repository and besides it, and its tests. hub and together share large libraries.
+SUITES = {
+    "core": (["core"], [], "core/tests"),
+    **{
+        name: (
+            ["core", f"plugins/{name}"],
+            ["distributed", "playwright"] * (name == "workbench"),
+            f"plugins/{name}/tests",
+        )
+        for name in sorted(PLUGINS, key=lambda name: name == "hub")
+    },
+    "together": (FOLDERS, PHOTOS, "tests"),
+}
 BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup"]
 PEERS = ["onnxruntime", "onnx", "onnxscript", "ai-edge-litert", "matplotlib"]
 LITERT_TOOLS = ["litert-torch", "ai-edge-quantizer", "timm", "transformers"]
@@ -34,7 +48,7 @@ def install(session: nox.Session, folders: list[str], *more: str, lane: str = BA
 
 
 def pytest(session: nox.Session, *arguments: str) -> None:
-    session.run("pytest", "-n", "auto", "--maxprocesses", "4", "--dist", "worksteal", *arguments, *session.posargs)
+    session.run("pytest", "-n", "auto", "--maxprocesses", "4", "--dist", "worksteal", "--durations", "5", *arguments)
 
 
 @nox.session
@@ -54,7 +68,7 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def imports(session: nox.Session) -> None:
-    """The core imports no plugin, and plugins import only the public API."""
+    """The core's layers; no import circle; the core imports no plugin, and plugins only the public API."""
     session.install("import-linter")
     session.install("--no-deps", *(f"./{folder}" for folder in FOLDERS))
     session.run("lint-imports", "--no-cache")
@@ -68,40 +82,45 @@ def build(session: nox.Session) -> None:
         session.run("uv", "build", "--quiet", "--wheel", "--out-dir", "dist", folder)
 
 
-def test_alone(session: nox.Session, name: str, lane: str) -> None:
-    folder = "core" if name == "core" else f"plugins/{name}"
-    more = ["distributed", "playwright"] if name == "workbench" else []
-    install(session, list(dict.fromkeys(["core", folder])), *TEST_TOOLS, *more, lane=lane)
-    pytest(session, f"{folder}/tests")
+def run_suites(session: nox.Session, names: list[str], lane: str) -> None:
+    """All in one environment, so that torch is unpacked and compiled once. --exact removes what the last one needed."""
+    chosen = [name for name in session.posargs if name in SUITES] or names
+    failed = []
+    for name in chosen:
+        folders, more, tests = SUITES[name]
+        install(session, folders, "--exact", *TEST_TOOLS, *more, lane=lane)
+        try:
+            pytest(session, tests, *(argument for argument in session.posargs if argument not in SUITES))
+        except CommandFailed:
+            failed.append(name)
+    if failed:
+        session.error(f"Tests failed in: {', '.join(failed)}")
 
 
-@nox.session
-@nox.parametrize("name", ["core", *PLUGINS], ids=["core", *PLUGINS])
-def test(session: nox.Session, name: str) -> None:
-    """One distribution's tests, installed with the core alone."""
-    test_alone(session, name, BASE)
+@nox.session(requires=["build"])
+def test(session: nox.Session) -> None:
+    """Each distribution's tests, installed with the core alone, and then `together`. After --, only those named."""
+    run_suites(session, list(SUITES), BASE)
+
+
+@nox.session(python=PYTHONS[-1])
+def newest(session: nox.Session) -> None:
+    """The core's and XNNPACK's tests on the newest ExecuTorch and Python."""
+    run_suites(session, ["core", "xnnpack"], list(LANES)[-1])
 
 
 @nox.session(python=PYTHONS, default=False)
 @nox.parametrize("lane", list(LANES), ids=list(LANES))
-@nox.parametrize("name", ["core", *PLUGINS], ids=["core", *PLUGINS])
-def matrix(session: nox.Session, name: str, lane: str) -> None:
-    """The same on each ExecuTorch release and Python. For example: nox -k "matrix and 3.13 and 1.6.0"."""
-    test_alone(session, name, lane)
-
-
-@nox.session(requires=["build"])
-def together(session: nox.Session) -> None:
-    """The tests that cross distributions."""
-    install(session, FOLDERS, *TEST_TOOLS, *PHOTOS)
-    pytest(session, "tests")
+def matrix(session: nox.Session, lane: str) -> None:
+    """Each distribution's tests on each ExecuTorch and Python. For example: nox -s "matrix-3.12(1.6.0)" -- arm."""
+    run_suites(session, ["core", *PLUGINS], lane)
 
 
 @nox.session(requires=["build"], default=False)
 def slow(session: nox.Session) -> None:
     """Full installs by each route, and the larger models."""
     install(session, FOLDERS, *TEST_TOOLS, *PHOTOS, "distributed", "playwright")
-    pytest(session, "-m", "slow", "tests", *(f"{folder}/tests" for folder in FOLDERS))
+    pytest(session, "-m", "slow", "--timeout", "3600", *(tests for _, _, tests in SUITES.values()), *session.posargs)
 
 
 @nox.session(default=False)

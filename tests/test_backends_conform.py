@@ -8,3 +8,9 @@ def test_quick_conformance(plugin):
     report = check_conformance(plugin, quick=True)
     assert report.passed, report
     assert sum(case.status in ("delegated", "fell back") for case in report.cases) >= 32
+
+
+def test_the_shared_passes_conform():
+    report = check_conformance("common", quick=True)
+    assert report.passed, report
+    assert "passes keep the model's results" in [clause.name for clause in report.contract]

@@ -95,19 +95,34 @@ def test_no_wheel_carries_a_path_or_needs_the_unrelated_etx_package(wheels):
         assert all(need.startswith("etx-core") for need in needs if need.startswith("etx"))
 
 
-def test_the_tutorial(new_environment, wheels, tmp_path):
-    """Its commands, and its code added to the files that the line before each block names."""
-    environment = new_environment()
-    environment.run("pip", "install", "--find-links", wheels, "etx-plugin-devkit")
-    blocks = re.findall(r"([^\n]*)\n\n```(sh|python)\n(.*?)```", (ROOT / "docs/new-backend.md").read_text(), re.DOTALL)
+def follow(page, environment):
+    """Run a page's commands, and add its code to the files that the line before each block names."""
+    blocks = re.findall(r"([^\n]*)\n\n```(sh|python|toml)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     printed = ""
     for lead, language, code in blocks:
-        if language == "python":
-            with (tmp_path / "etx-plugin-acme" / re.search(r"`(\S+\.py)`", lead)[1]).open("a") as file:
+        if language != "sh":
+            path = environment.folder / "etx-plugin-acme" / re.search(r"`(\S+\.(?:py|toml))`", lead)[1]
+            path.parent.mkdir(exist_ok=True)
+            with path.open("a") as file:
                 file.write(f"\n\n{code}")
         for line in code.splitlines() if language == "sh" else ():
             program, *arguments = line.split()
             printed += environment.run(*(("python", "-m", program) if program == "pytest" else (program,)), *arguments)
+    return printed
+
+
+def test_a_short_rule_and_a_shared_pass_with_the_core_alone(new_environment, wheels):
+    environment = new_environment()
+    environment.run("pip", "install", "--find-links", wheels, "etx-core")
+    assert "3 passed" in follow("passes.md", environment)
+    assert [plugin["name"] for plugin in json.loads(environment.run("etx", "plugins", "--json"))] == ["acme", "common"]
+    assert len((environment.folder / "etx-plugin-acme/acme_silu.py").read_text().strip().splitlines()) < 20
+
+
+def test_the_tutorial(new_environment, wheels):
+    environment = new_environment()
+    environment.run("pip", "install", "--find-links", wheels, "etx-plugin-devkit")
+    printed = follow("new-backend.md", environment)
     assert re.search(r"passed on 200 .*\n +delegation +[1-9]", printed)
     assert "10 passed" in printed
     assert re.search(r"^tanh +delegated", printed, re.MULTILINE)

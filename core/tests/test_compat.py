@@ -1,5 +1,6 @@
-"""Fails when a private name in ``_compat`` moves or changes its meaning."""
+"""Fails when a private name or a message in ``_compat`` moves or changes its meaning."""
 
+import pytest
 import torch
 from executorch.exir import to_edge
 from executorch.exir.backend.utils import WhyNoPartition, WhyNoPartitionReporter
@@ -31,6 +32,10 @@ def test_graphs(module_of):
     assert _compat.unlift(program)(torch.ones(12)).tolist() == [2] * 12
     with _compat.fake_mode(program.graph):
         assert type(torch.ones(1)).__name__ == "FakeTensor"
+    assert type(_compat.fake_tensor(program.graph, torch.ones(1))).__name__ == "FakeTensor"
+    assert _compat.write_count(torch.ones(1).add_(1)) == 1
+    assert _compat.is_aten_dialect(_compat.UNSAFE_VIEW)
+    assert not _compat.is_aten_dialect(_compat.edge_operator("aten", "relu"))
 
 
 def test_executorch():
@@ -55,3 +60,33 @@ def test_functional_variants():
     assert _compat.functional_variant("aten", "add", "out")[0] is torch.ops.aten.add.Tensor
     assert _compat.functional_variant("aten", "full", "out")[0] is torch.ops.aten.full.default
     assert _compat.functional_variant("aten", "topk", "values")[2]
+
+
+def test_the_message_of_a_violated_constraint(module_of):
+    with pytest.raises(RuntimeError) as raised:
+        torch.export.export(
+            module_of(lambda _, x: x.reshape(4)), (torch.ones(4),), dynamic_shapes=({0: Dim("length", max=9)},)
+        )
+    assert "length" in _compat.violated_constraint([raised.value])
+    assert _compat.violated_constraint([RuntimeError("another")]) is None
+
+
+def test_the_message_of_a_missing_kernel(module_of):
+    with torch.library._scoped_library("etx_test", "DEF") as library:
+        library.define("alone(Tensor x) -> Tensor")
+        library.impl("alone", torch.clone, "CompositeExplicitAutograd")
+        program = torch.export.export(module_of(lambda _, x: torch.ops.etx_test.alone(x)), (torch.ones(1),))
+        with pytest.raises(RuntimeError) as raised:
+            to_edge(program).to_executorch()
+    assert _compat.missing_kernels(raised.value) == ["etx_test::alone"]
+    assert _compat.missing_kernels(RuntimeError("'another'")) == []
+
+
+def test_the_message_of_the_runtime():
+    from executorch.runtime import Runtime
+
+    buffer = to_edge(torch.export.export(torch.nn.ReLU(), (torch.ones(1),))).to_executorch().buffer
+    loaded = Runtime.get().load_program(buffer)
+    with pytest.raises(RuntimeError) as raised:
+        loaded.load_method("forward").execute([torch.ones(2)])
+    assert _compat.runtime_error_number(raised.value) == 0x10

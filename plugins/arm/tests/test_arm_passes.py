@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import etx
 from etx.testing import Tester
-from etx_plugin_arm.quantization import tables
+from etx_plugin_arm.arithmetic import tables
 
 SHAPE = (1, 4, 8, 8)
 TABLE_OPERATORS = [
@@ -123,8 +123,8 @@ def test_each_pass_can_be_skipped(export, between_convolutions, tosa_in, built, 
 
 
 def test_the_rescales_between_precisions_are_ours(export, module_of, tosa_in, monkeypatch):
+    from etx_plugin_arm.arithmetic import integer
     from etx_plugin_arm.passes import insert_rescale
-    from etx_plugin_arm.quantization import integer
 
     checked = []
     monkeypatch.setattr(insert_rescale, "check_rescale", lambda *sides: checked.append(sides[:2]))
@@ -181,3 +181,19 @@ def test_exports_do_not_affect_each_other_or_plain_executorch(export, module_of,
     assert plain() == before
     assert len(built) == 1
     assert ours() == first != without
+
+
+def test_shared_passes_keep_a_product_and_constant_positions_on_the_npu(module_of):
+    """A glob may name a module that is folded away."""
+    positions = module_of(lambda _: torch.arange(8.0).sin())
+    model = module_of(
+        lambda m, x: torch.addmm(m.bias, x + m.positions(), m.matrix),
+        positions=positions,
+        matrix=torch.randn(8, 8),
+        bias=torch.randn(8),
+    )
+    samples = [(torch.randn(4, 8),) for _ in range(4)]
+    options = {"int16_modules": "positions"}
+    manifest = etx.export(model, samples[0], "arm/tosa-int8", calibration=samples, options=options).manifest
+    assert manifest["pass_results"]["common/simplify"] == manifest["pass_results"]["common/linears"] == "changed"
+    assert manifest["verification"]["sqnr_db"] > 30

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import etx
 from etx_plugin_arm import reference
-from etx_plugin_arm.quantization import integer, tables
-from etx_plugin_arm.quantization.integer import Quantization
+from etx_plugin_arm.arithmetic import integer, tables
+from etx_plugin_arm.arithmetic.integer import Quantization
 
 F = torch.nn.functional
 FUNCTIONS = {

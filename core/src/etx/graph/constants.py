@@ -51,6 +51,7 @@ class Constants(Mapping[Any, torch.Tensor]):
         Without ``is_weight``, it does not count towards the manifest's share of quantized weights.
         """
         program = self._program
+        tensor = tensor.resolve_conj().resolve_neg()  # These are flags, which would not be saved.
         # ExecuTorch saves a tensor's whole storage, and infers its layout from the strides, even of axes of size 1.
         is_packed = tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
         if not is_packed or tensor.untyped_storage().nbytes() != tensor.nbytes:

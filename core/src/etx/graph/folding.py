@@ -108,7 +108,7 @@ def _beside_neutral(node: Node, constants: Constants) -> Node | None:
         value: Any = constants.get(other) if isinstance(other, Node) else other
         if isinstance(kept, Node) and is_tensor(kept) and kept.meta["val"].dtype == node.meta["val"].dtype:
             if neutral is not True or kept.meta["val"].dtype == torch.bool:
-                if value is not None and bool(torch.as_tensor(value, dtype=torch.float64).eq(neutral or 0).all()):
+                if value is not None and bool(torch.as_tensor(value, dtype=torch.complex128).eq(neutral or 0).all()):
                     return kept
     return None
 

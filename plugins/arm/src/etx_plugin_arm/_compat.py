@@ -25,7 +25,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
-from etx_plugin_arm.quantization.integer import Quantization
+from etx_plugin_arm.arithmetic.integer import Quantization
 
 real_tensors = unset_fake_temporarily
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 import etx
 from etx.graph import PassResult, module_paths
-from etx_plugin_arm.quantization.integer import Quantization, check_rescale
+from etx_plugin_arm.arithmetic.integer import Quantization, check_rescale
 
 _DECOMPOSED = ops.edge.quantized_decomposed
 

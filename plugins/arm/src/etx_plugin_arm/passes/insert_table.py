@@ -14,7 +14,8 @@ from torch.fx import Node
 import etx
 from etx.graph import PassResult
 from etx_plugin_arm import _compat
-from etx_plugin_arm.quantization import pointwise, tables
+from etx_plugin_arm.arithmetic import tables
+from etx_plugin_arm.quantization import pointwise
 from etx_plugin_arm.quantization.quantizer import calibrated_range
 
 

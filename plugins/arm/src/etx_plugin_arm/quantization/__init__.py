@@ -1,1 +1,1 @@
-"""The quantizer, and the integer arithmetic of TOSA's tables and rescales."""
+"""The quantizer, and the operators that it is taught."""

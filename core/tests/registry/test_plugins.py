@@ -157,7 +157,7 @@ def test_the_reference_has_every_hook_with_its_arguments():
 
     from etx.spec import hookspecs
 
-    page = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "plugins.md").read_text()
     hooks = {name: hook for name, hook in vars(hookspecs).items() if hasattr(hook, "etx_spec")}
     assert len(hooks) >= 11
     for name, hook in hooks.items():

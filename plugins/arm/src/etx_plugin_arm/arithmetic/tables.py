@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import etx
-from etx_plugin_arm.quantization.integer import Quantization
+from etx_plugin_arm.arithmetic.integer import Quantization
 
 Function = Callable[[np.ndarray], np.ndarray]
 

@@ -68,8 +68,55 @@ def test_a_pass_that_returns_nothing_is_named(export):
 
 
 def test_verification_blames_the_pass_that_changed_the_result(export):
-    with pytest.raises(etx.VerificationError, match="--skip-pass p/wrong"):
+    with pytest.raises(etx.VerificationError, match="--skip-pass p/wrong") as raised:
         export({"fine": {}, "wrong": {}, "later": {}})
+    assert (raised.value.code, raised.value.pass_name) == ("wrong-pass", "p/wrong")
+
+
+def test_an_old_name_works_wherever_a_pass_is_named(export):
+    specs = {"a": {"after": ["p/old"]}, "new": {}, "old": {"alias_of": "p/new"}}
+    assert export(specs, passes=["p/a", "p/old", "p/new"], verify=False) == ["new", "a"]
+    arguments = (torch.nn.ReLU(), (torch.ones(1),), etx.ExportRecipe())
+    with pytest.raises(etx.UsageError, match="p/new is both asked for and skipped"):
+        etx.export(*arguments, passes=["p/new"], skip_passes=["p/old"])
+    assert etx.export(*arguments, passes=["p/old"], verify=False).manifest["pass_results"] == {"p/new": "unchanged"}
+
+
+def test_a_plugin_finds_a_pass_under_its_old_name(acme, install):
+    install("old", "@hook\ndef get_supported_passes(): return [etx.PassSpec('tidy', '', alias_of='acme/tidy')]")
+    acme("""
+        @hook
+        def transform_graph(program, context):
+            context.note(str([name in context.passes for name in ("old/tidy", "acme/tidy", "old/other", "no/tidy")]))
+            return program
+    """)
+    manifest = etx.export(torch.nn.ReLU(), (torch.ones(1),), "acme/fp32", verify=False).manifest
+    assert manifest["notes"] == ["[True, True, False, False]"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "status"),
+    [
+        ("pass", "unchanged"),
+        ("node.args = (node.args[0], 2.0)", "changed"),
+        ("node.target = torch.ops.aten.div.Tensor", "changed"),
+        ("program.state_dict['bias'] = program.state_dict['bias'].clone()", "changed"),
+        ("program.state_dict['bias'].add_(1)", "changed"),
+    ],
+)
+def test_a_pass_that_returns_a_bare_program_has_its_result_found(acme, module_of, edit, status):
+    acme(f"""
+        @hook
+        def transform_graph(program):
+            import torch
+            (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor)
+            {edit}
+            return program
+    """)
+    model = module_of(lambda self, x: x * 2 + self.bias, bias=torch.ones(1))
+    assert (
+        etx.export(model, (torch.ones(1),), "acme/fp32", verify=False).manifest["pass_results"]["acme/tidy"] == status
+    )
 
 
 def test_several_edge_passes_each_run_once_in_order():

@@ -1,0 +1,1 @@
+"""The integer arithmetic of TOSA's tables and rescales."""
