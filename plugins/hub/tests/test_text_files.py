@@ -106,6 +106,7 @@ def test_columns_can_be_chosen_and_paired(tmp_path):
         ("a.csv", "id,text\n1,Well, then\n", "Line 2 .* 3 fields"),
         ("a.csv", 'id,text\n1,"Well\n2,then\n', "not valid"),
         ("a.csv", table().encode("cp1252"), "not UTF-8 or UTF-16 text, at line 2"),
+        pytest.param("a.csv", "id,text\n1," + "long " * 30_000, "Line 2 .* larger than", id="a huge cell"),
         ("a.csv", b"PK\x03\x04....", "spreadsheet"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "Line 2 .* not JSON"),
         ("a.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "Line 2 .* no text under text"),

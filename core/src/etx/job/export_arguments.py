@@ -55,12 +55,9 @@ def options(command: Any) -> Any:
 
 def parse(arguments: Sequence[str]) -> tuple[Request, bool]:
     """The request in a command line that has no ``-o``, and whether it may use the cache."""
+    command = click.command()(options(lambda: None))
     try:
-        fields = (
-            click.command()(options(lambda: None))
-            .make_context("etx export", ["-o", "unused", *map(str, arguments)])
-            .params
-        )
+        fields = command.make_context("etx export", ["-o", "unused", *map(str, arguments)]).params
     except click.ClickException as error:
         raise UsageError(error.format_message(), "`etx export --help` lists the flags.") from None
     request = to_request(**{key: value for key, value in fields.items() if key not in ("path", "no_cache", "as_json")})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import csv
+import io
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ import etx
 _TEXT_NAMES = ("text", "texts", "sentence", "sentences", "review", "content", "body", "message", "prompt", "query")
 _PAIR = ("question", "context")
 _SEPARATORS = [",", ";", "\t", "|"]
-_SNIFFED_LINES = 200
+_SNIFFED_LINES, _SNIFFED_CHARACTERS = 200, 100_000
 
 Row = list[str]
 
@@ -26,12 +27,12 @@ def read(path: Path, lines: Iterator[str], columns: Sequence[str], pairs: bool) 
     declared = re.fullmatch(r'"?sep=(.)"?\n?', head[0], re.IGNORECASE) if head else None  # As Excel reads it.
     head = head[1:] if declared else head
     names = {_key(name) for name in columns or (_PAIR if pairs else _TEXT_NAMES)}
-    below_title = itertools.dropwhile(lambda line: not names & set(map(_key, re.split(r'[,;|\t"]', line))), head)
-    dialect = clevercsv.Sniffer().sniff(
-        "".join(below_title) or "".join(head), delimiters=[declared[1]] if declared else _SEPARATORS
-    )
+    sample = io.StringIO("".join(head)[:_SNIFFED_CHARACTERS]).readlines()
+    below_title = itertools.dropwhile(lambda line: not names & set(map(_key, re.split(r'[,;|\t"]', line))), sample)
+    candidates = [declared[1]] if declared else _SEPARATORS
+    dialect = clevercsv.Sniffer().sniff("".join(below_title) or "".join(sample), delimiters=candidates)
     separator = (dialect and dialect.delimiter) or "\t"
-    if _has_one_column(list(clevercsv.reader(head, delimiter=separator, quotechar='"')), names):
+    if _has_one_column(list(csv.reader(sample, delimiter=separator)), names):
         separator = "\t"  # A comma in a text is then part of it.
     rows = _rows(path, itertools.chain(head, lines), separator)
     first = list(itertools.islice(rows, _SNIFFED_LINES))
