@@ -10,8 +10,6 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import clevercsv
-
 import etx
 
 _TEXT_NAMES = ("text", "texts", "sentence", "sentences", "review", "content", "body", "message", "prompt", "query")
@@ -23,6 +21,8 @@ Row = list[str]
 
 
 def read(path: Path, lines: Iterator[str], columns: Sequence[str], pairs: bool) -> Iterator[Sequence[str]]:
+    import clevercsv  # It takes a third of a second, which only a table should cost.
+
     head = list(itertools.islice(lines, _SNIFFED_LINES))
     declared = re.fullmatch(r'"?sep=(.)"?\n?', head[0], re.IGNORECASE) if head else None  # As Excel reads it.
     head = head[1:] if declared else head
