@@ -20,7 +20,7 @@ from etx.program import structure
 from etx.program.signature import Axis, Signature, TensorSpec, dtype_name, made_up
 from etx.spec.context import Context
 from etx.spec.recipe import ExportRecipe
-from etx.steps.capture import dynamic, flatten, inputs, modes
+from etx.steps.capture import dynamic, flatten, guards, inputs, modes
 from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
 from etx.steps.capture.source_transform import refuse_graph, source_transform
@@ -193,7 +193,7 @@ def _prepared(source: Source, traced: _Traced, context: Context) -> Method:
         if reference is None:
             _warn_of_training(context, [module_globs.module_name(node) for node in modes.to_eval(program.graph_module)])
             reference = functools.partial(programs.eager, programs.copied(program, weights=True))
-        suspects = dynamic.suspect_sizes(program, signature.inputs)
+        suspects = guards.suspect_sizes(program, signature.inputs)
         placeholders = programs.user_inputs(program)
         for node in writes.protect_inputs(program):
             name = signature.inputs[placeholders.index(node)].name
