@@ -20,7 +20,9 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
@@ -86,6 +88,23 @@ def fake_tensor(graph: Graph, tensor: torch.Tensor) -> torch.Tensor:
     return _fake_mode_of(graph).from_tensor(tensor, static_shapes=True)
 
 
+def intercepting_operators(call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> TorchDispatchMode:
+    """Inside this context, each operator that eager code reaches goes through ``call(operator, args, kwargs)``."""
+
+    class Intercepting(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return call(func, args, kwargs or {}) if is_aten_dialect(func) else func(*args, **(kwargs or {}))
+
+    return Intercepting()
+
+
+def depends_on_values(value: Any) -> bool:
+    """Whether a node's value is, or has a size that is, a number read from a tensor."""
+    return isinstance(value, torch.Tensor | torch.SymInt) and bool(free_unbacked_symbols(value))
+
+
 def size_expression(size: torch.SymInt) -> Any:
     return size.node.expr
 
@@ -99,6 +118,20 @@ def guards(size: torch.SymInt) -> list[Any]:
     environment: Any = size.node.shape_env
     deferred = [item for items in environment.deferred_runtime_asserts.values() for item in items]
     return [environment.replace(guard.expr) for guard in (*environment.guards, *deferred)]
+
+
+def is_always_true(guard: Any, ranges: dict[Any, tuple[int, int]]) -> bool:
+    """Whether interval arithmetic proves it, with each symbol anywhere from its lowest to its highest value."""
+    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+    with contextlib.suppress(KeyError, NotImplementedError):  # A function for which torch has no bounds.
+        return bool(bound_sympy(guard, {symbol: ValueRanges(*ends) for symbol, ends in ranges.items()}).lower)
+    return False
+
+
+def buffer_slots(module: torch.nn.Module) -> dict[str, bool]:
+    """The module's own buffers, each with whether it holds a tensor. ``named_buffers`` leaves out the others."""
+    return {name: value is not None for name, value in module._buffers.items()}
 
 
 def dim_hint(dim: Any) -> str | None:

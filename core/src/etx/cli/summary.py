@@ -13,7 +13,10 @@ from etx.cli import output
 
 def print_summary(path: Path, manifest: Mapping[str, Any], cached: bool = False) -> None:
     click.echo(f"{path}: {output.size(manifest['bytes'])}, {manifest['recipe']}{', from the cache' if cached else ''}")
-    rows = [_verification(manifest["verification"]), ("delegation", _delegation(manifest["delegation"]))]
+    rows = [_verification(manifest["verification"])]
+    if covered := _coverage(manifest["verification"]):
+        rows.append(("also checked", covered))
+    rows.append(("delegation", _delegation(manifest["delegation"])))
     quantization = manifest["quantization"]
     if quantization["weight_share"]:
         how = {
@@ -42,6 +45,20 @@ def _verification(section: Mapping[str, Any]) -> tuple[str, str]:
         figures.append(f"top-1 agreement {section['top1_agreement']:.1%}")
     data = "the example" if section["data"] == "example" else _count(section["samples"], f"{section['data']} sample")
     return "verification", f"passed on {data} ({section['runner']}): {', '.join(figures)}"
+
+
+def _coverage(section: Mapping[str, Any]) -> str:
+    if not (coverage := section.get("coverage")):
+        return ""
+    parts = [part["sqnr_db"] for output in section["outputs"] for part in output["parts"]]
+    found = [
+        parts and f"{_count(len(parts), 'part')} of the outputs (worst {min(parts):.1f} dB)",
+        coverage["values"] and f"{_count(len(coverage['values']), 'probe')} of other values",
+        coverage["sizes"] and _count(coverage["sizes"], "other size"),
+        coverage["calls"] and f"{_count(coverage['calls'], 'call')} after a reset",
+        *coverage["backend"],
+    ]
+    return ", ".join(filter(None, found))
 
 
 def _delegation(section: Mapping[str, Any]) -> str:

@@ -55,7 +55,7 @@ def manifest(
     plugins = [entry.plugin for entry in (plan.owner, *plan.passes) if entry]
     reports = [*(report for method in methods for report in method.pass_reports), *program.lowered.delegate_reports]
     tools = {name: versions.installed(name) or "unknown" for name in ("etx-core", "executorch", "torch", "torchao")}
-    figures = dict(program.lowered.figures)
+    figures = {key: value for key, value in program.lowered.figures.items() if key != "checks"}
     optional = {
         "estimates": figures.pop("estimates", None),
         "backend": figures,

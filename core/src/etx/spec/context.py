@@ -38,6 +38,9 @@ class Context:
     set for a pass whose graph is yet to be trained, and so needs its dropout and its parameters. ``state`` is
     scratch space that lives as long as the export; key it by your prefix. Once the methods are lowered,
     ``fallback`` lists the operators that stayed on the CPU, as the manifest does.
+
+    Verification tries an input with one value ``largest_outlier`` times the rest. A pass or a backend that is known
+    to spread the rounding of such a value to results that do not read it lowers that, and the manifest then says so.
     """
 
     recipe: str = "custom"
@@ -51,6 +54,7 @@ class Context:
     fallback: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    largest_outlier: float = 1e9
     _warning_codes: dict[str, str] = field(default_factory=dict, repr=False)
 
     def keeps_float(self, node: Node) -> bool:

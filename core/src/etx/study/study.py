@@ -22,8 +22,7 @@ from etx.runtime.child import Child
 from etx.runtime.program import runner_for, signatures_of
 from etx.steps.environment import exporting
 from etx.study.switchable import Switchable
-from etx.verification import measure
-from etx.verification.metrics import ErrorStats
+from etx.verification.measure import Totals
 
 
 class Study:
@@ -76,15 +75,13 @@ class Study:
             return self._scored(functools.partial(signatures_of(result.manifest)[name].run, run), None)
 
     def _scored(self, function: Function, count: int | None) -> dict[str, float | None]:
-        method = self._method
-        axes = measure.class_axes(method, self._plan.floors)
-        totals = [ErrorStats()] * len(axes)
+        totals = Totals(self._method, self._plan.floors)
         for sample, expected in zip(self.samples[:count], self._expected, strict=False):
             with boundary("The quantized graph fails in PyTorch", code="quantization-failed"):
-                totals = measure.added(
-                    totals, measure.output_stats(method, sample, expected, function(sample.tensors), axes)
-                )
+                totals.add(sample, expected, function(sample.tensors))
+        # A floor also holds for the parts that the whole would hide.
+        judged = [*totals.whole, *(part.stats for parts in totals.parts for part in parts if part.is_hidden)]
         return {
-            "sqnr_db": min((stats.sqnr_db for stats in totals if stats.elements), default=None),
-            "top1_agreement": min((stats.agreement for stats in totals if stats.agreement is not None), default=None),
+            "sqnr_db": min((stats.sqnr_db for stats in judged if stats.elements), default=None),
+            "top1_agreement": min((stats.agreement for stats in judged if stats.agreement is not None), default=None),
         }

@@ -13,13 +13,13 @@ from etx.data.samples import Sample, split_call
 from etx.graph import programs
 from etx.graph.nodes import op_name
 from etx.job.method import Method
-from etx.verification.probes import probes
+from etx.verification.probes import at_other_sizes
 
 
 def made_from_example(method: Method, shuffles: int) -> Iterator[Sample]:
     example = Sample("the example", method.example)
     yield example
-    yield from (probe for probe in probes(method, example) if probe.required and probe.is_resized)
+    yield from (probe for probe in at_other_sizes(method, example) if probe.required)
     generator = torch.Generator().manual_seed(0)
     for number in range(1, shuffles + 1):
         tensors = [

@@ -1,29 +1,42 @@
-"""Hold a measurement to its floors, and name the step that is to blame when it misses one."""
+"""Hold a measurement to its floors."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from etx.data.samples import Sample
-from etx.errors import EtxError, VerificationError, boundary
-from etx.graph import programs
+from etx.errors import VerificationError
 from etx.job.method import Method
 from etx.job.request import Floors
 from etx.program.signature import TensorSpec
 from etx.spec.context import Context
-from etx.steps.quantize import weights
-from etx.verification.measure import Measurement, output_stats, score
+from etx.verification import blame
+from etx.verification.expectation import Start
+from etx.verification.measure import Measurement, Totals, score
 from etx.verification.metrics import ErrorStats
+from etx.verification.parts import Part
 
 FLOAT_FLOOR_DB = 60.0
 HALF_FLOOR_DB = 25.0
 QUANTIZED_FLOOR_DB = 10.0
 WARNING_DB = 20.0
 WARNING_AGREEMENT = 0.9
+# A part may be the small difference of large values, so no more than this is asked of it unless the user does.
+_PART_FLOOR_DB = 40.0
+# A few values cannot follow a spread of many to this, unless the model's own lie in as many clusters.
+_COLLAPSE_FLOOR_DB = 15.0
 # A backend rounds differently from PyTorch, but stays near the quantized graph or else above this.
 _LOWERING_MARGIN_DB, _LOWERING_SAFE_DB = 10.0, 30.0
 # On fewer values than this, a gap of that size can be chance.
 _LOWERING_ELEMENTS = 64
+
+# What is wrong with the outputs and their parts, if anything.
+Test = Callable[[Sequence[ErrorStats], Sequence[Sequence[Part]]], str | None]
+
+
+def is_half(method: Method) -> bool:
+    return any("float16" in spec.dtype for spec in (*method.signature.inputs, *method.signature.outputs))
 
 
 def default_floor(method: Method, floors: Floors) -> float:
@@ -31,15 +44,17 @@ def default_floor(method: Method, floors: Floors) -> float:
         return floors.recipe_sqnr
     if method.simulation is not None:
         return QUANTIZED_FLOOR_DB
-    is_half = any("float16" in spec.dtype for spec in (*method.signature.inputs, *method.signature.outputs))
-    return HALF_FLOOR_DB if is_half else FLOAT_FLOOR_DB
+    return HALF_FLOOR_DB if is_half(method) else FLOAT_FLOOR_DB
+
+
+def floor_for_probes(method: Method, floors: Floors) -> float:
+    """A probe is no real input, so a floor that the user raised does not apply to it."""
+    usual = default_floor(method, floors)
+    return usual if floors.min_sqnr is None else min(usual, floors.min_sqnr)
 
 
 def judge(measured: Measurement, floors: Floors, context: Context) -> None:
     method = measured.method
-    usual = default_floor(method, floors)
-    floor = usual if floors.min_sqnr is None else floors.min_sqnr
-    outputs = method.signature.outputs
     if all(not (stats.elements or stats.decisions or stats.noise) for stats in measured.totals):
         raise VerificationError(
             f"The float model gives only NaN or empty outputs on the {measured.data} data, so nothing can be compared.",
@@ -47,54 +62,80 @@ def judge(measured: Measurement, floors: Floors, context: Context) -> None:
             code="cannot-verify",
         )
     where = "the example" if measured.data == "example" else f"{measured.samples} {measured.data} samples"
-    assert measured.worst is not None
-    for spec, stats in zip(outputs, measured.totals, strict=True):
-        if problem := _shortfall(method, floors, spec, stats, stats.sqnr_db, floor):
-            raise _failure(method, f"{problem} on {where}", measured.worst, floor)
-        _judge_agreement(method, floors, spec, stats, where, measured.worst, context)
-        if method.simulation is not None and stats.sqnr_db < WARNING_DB:
+    if measured.samples > 1:
+        where += f", worst on {measured.up_to_worst[-1].label}"
+    test = _test(method, floors)
+    if problem := test(measured.totals, measured.parts):
+        raise _failure(method, floors, f"{problem} on {where}", measured.up_to_worst, test)
+    for spec, (stats, parts) in zip(method.signature.outputs, measured.outputs(), strict=True):
+        _judge_agreement(measured, floors, spec, stats, where, context)
+        named = [(spec.name, stats), *((_named(spec, part), part.stats) for part in parts if part.is_hidden)]
+        name, worst = min(named, key=lambda item: item[1].sqnr_db)
+        if method.simulation is not None and worst.sqnr_db < WARNING_DB:
             context.warn(
-                f"{spec.name} has an SQNR of only {stats.sqnr_db:.1f} dB. Check the model on its real task.",
+                f"{name} has an SQNR of only {worst.sqnr_db:.1f} dB. Check the model on its real task.",
                 code="low-accuracy",
             )
     if floors.min_agreement is not None and not any(stats.decisions for stats in measured.totals):
         raise VerificationError(
             "A floor on agreement was set, but no output has classes.", "Set a floor on SQNR.", code="cannot-verify"
         )
-
-    # A probe is no real input, so a floor that the user raised does not apply to it.
-    for probe, found in measured.probes:
-        for spec, stats, total in zip(outputs, found, measured.totals, strict=True):
-            if problem := _shortfall(method, floors, spec, stats, stats.sqnr_db_among(total), min(floor, usual)):
-                raise _failure(method, f"{problem} on {probe.label}", probe, min(floor, usual))
-
-    for spec, simulated, real in zip(outputs, measured.simulated, measured.beside_simulated, strict=True):
-        expected = min(simulated.sqnr_db - _LOWERING_MARGIN_DB, _LOWERING_SAFE_DB)
-        if real.elements >= _LOWERING_ELEMENTS and real.sqnr_db < expected:
-            problem = f"{spec.name} has an SQNR of {real.sqnr_db:.1f} dB, "
-            problem += f"where the quantized graph has {simulated.sqnr_db:.1f} dB"
-            if floors.min_sqnr is None and real.sqnr_db < WARNING_DB:
-                raise _failure(method, problem, measured.worst, expected)
-            context.warn(f"{problem}: lowering lost accuracy.", code="lowering-loss")
+    test = _test(method, floors, measured)
+    for calls, found in measured.probes:
+        if problem := test(found.whole, found.parts):
+            raise _failure(method, floors, f"{problem} on {calls[-1].label}", calls, test, only_last=True)
+    _judge_lowering(measured, floors, context)
 
 
-def _shortfall(
-    method: Method, floors: Floors, spec: TensorSpec, stats: ErrorStats, sqnr: float, floor: float
-) -> str | None:
-    if "float" in spec.dtype or "complex" in spec.dtype:
-        if sqnr >= floor:
-            return None
-        if stats.max_error == float("inf"):
-            return f"{spec.name} has NaN or Inf where the model has not, or the reverse"
-        return f"{spec.name} has an SQNR of {sqnr:.1f} dB (floor {floor:g} dB, largest error {stats.max_error:.3g})"
-    # Integer outputs of a quantized program flip near ties, and are judged together, by their agreement.
-    if method.simulation is None and floors.min_agreement is None and stats.agreed < stats.decisions:
-        return f"{spec.name} differs in {stats.decisions - stats.agreed} of {stats.decisions} values"
-    return None
+def _test(method: Method, floors: Floors, samples: Measurement | None = None) -> Test:
+    """With ``samples`` it is for a probe, whose signal counts as at least theirs."""
+    lowest = floor_for_probes(method, floors)
+    floor = lowest if samples or floors.min_sqnr is None else floors.min_sqnr
+
+    def test(wholes: Sequence[ErrorStats], parts: Sequence[Sequence[Part]]) -> str | None:
+        for index, (spec, stats) in enumerate(zip(method.signature.outputs, wholes, strict=True)):
+            if "float" in spec.dtype or "complex" in spec.dtype:
+                usual = {part.name: part.stats for part in samples.parts[index]} if samples else {}
+                if problem := _shortfall(spec.name, stats, samples and samples.totals[index], floor):
+                    return problem
+                # A probe is one sample, in which a part can be weak by chance.
+                for part in (part for part in parts[index] if not samples or (part.name in usual and not part.values)):
+                    own = floor if part.is_hidden and floor > lowest else min(lowest, _PART_FLOOR_DB)
+                    if problem := _collapse(spec, part, lowest) or _shortfall(
+                        _named(spec, part), part.stats, usual.get(part.name), own
+                    ):
+                        return problem
+            # Integer outputs of a quantized program flip near ties, and are judged together, by their agreement.
+            elif method.simulation is None and floors.min_agreement is None and stats.agreed < stats.decisions:
+                return f"{spec.name} differs in {stats.decisions - stats.agreed} of {stats.decisions} values"
+        return None
+
+    return test
+
+
+def _named(spec: TensorSpec, part: Part) -> str:
+    return f"{spec.name}, in {part.name}," if part.name else f"{spec.name}, without its offset,"
+
+
+def _shortfall(name: str, stats: ErrorStats, usual: Any, floor: float) -> str | None:
+    sqnr = stats.sqnr_db_among(usual) if usual else stats.sqnr_db
+    if sqnr >= floor:
+        return None
+    if stats.max_error == float("inf"):
+        return f"{name} has NaN or Inf where the model has not, or the reverse"
+    return f"{name} has an SQNR of {sqnr:.1f} dB (floor {floor:g} dB, largest error {stats.max_error:.3g})"
+
+
+def _collapse(spec: TensorSpec, part: Part, floor: float) -> str | None:
+    """A floor that the user has lowered takes this one down with it."""
+    if part.values is None or part.stats.sqnr_db >= _COLLAPSE_FLOOR_DB + min(floor - QUANTIZED_FLOOR_DB, 0):
+        return None
+    name = _named(spec, part) if part.name else spec.name
+    return f"{name} has collapsed to {part.values} value{'s' * (part.values > 1)} where the model has many"
 
 
 def _judge_agreement(
-    method: Method, floors: Floors, spec: TensorSpec, stats: ErrorStats, where: str, worst: Sample, context: Context
+    measured: Measurement, floors: Floors, spec: TensorSpec, stats: ErrorStats, where: str, context: Context
 ) -> None:
     if stats.agreement is None:
         return
@@ -103,62 +144,42 @@ def _judge_agreement(
         floor = 0.0 if stats.elements else 0.5  # An integer output has no SQNR to fail on.
     found = f"{spec.name} agrees with the float model on {stats.agreement:.1%} of predictions"
     if stats.agreement < floor:
-        raise _failure(method, f"{found} (floor {floor:.1%}) on {where}", worst, FLOAT_FLOOR_DB)
+        problem = f"{found} (floor {floor:.1%}) on {where}"
+        raise _failure(measured.method, floors, problem, measured.up_to_worst, _under(FLOAT_FLOOR_DB))
     if stats.agreement < WARNING_AGREEMENT:
         context.warn(f"{found}. Check the model on its real task.", code="low-accuracy")
 
 
-class _Blame(NamedTuple):
-    code: str
-    cause: str
-    remedy: str
-    pass_name: str | None = None
+def _judge_lowering(measured: Measurement, floors: Floors, context: Context) -> None:
+    method = measured.method
+    for spec, simulated, real in zip(
+        method.signature.outputs, measured.simulated, measured.beside_simulated, strict=True
+    ):
+        expected = min(simulated.sqnr_db - _LOWERING_MARGIN_DB, _LOWERING_SAFE_DB)
+        if real.elements >= _LOWERING_ELEMENTS and real.sqnr_db < expected:
+            problem = f"{spec.name} has an SQNR of {real.sqnr_db:.1f} dB, "
+            problem += f"where the quantized graph has {simulated.sqnr_db:.1f} dB"
+            if floors.min_sqnr is None and real.sqnr_db < WARNING_DB:
+                raise _failure(method, floors, problem, measured.up_to_worst, _under(expected))
+            context.warn(f"{problem}: lowering lost accuracy.", code="lowering-loss")
 
 
-def _failure(method: Method, problem: str, sample: Sample, floor: float) -> VerificationError:
-    blame = _blame(method, sample, floor)
-    name = "" if method.name == "forward" else f" of {method.name}"
-    error = VerificationError(f"Verification{name} failed: {problem}.\n{blame.cause}", blame.remedy, code=blame.code)
-    error.is_quantization_loss, error.pass_name = blame.code == "quantization-loss", blame.pass_name
-    return error
+def _under(floor: float) -> Test:
+    return lambda wholes, _: "under the floor" if min(map(score, wholes)) < floor else None
 
 
-def _blame(method: Method, sample: Sample, floor: float) -> _Blame:
-    """Run the graph of each step in PyTorch, to find the first that is below the floor."""
-    quantized = False
-    for stage in method.stages:
-        step, program = stage.step, stage.program
-        quantizes = not quantized and weights.is_quantized(program)
-        quantized |= quantizes
-        try:
-            with boundary(step):
-                reference, graph = method.reference(), programs.eager(program)
-                runs = [(reference(sample.tensors), graph(sample.tensors)) for _ in range(2)]
-                axes = [None] * len(method.signature.outputs)
-                lowest = min(score(stats) for pair in runs for stats in output_stats(method, sample, *pair, axes))
-        except EtxError:
-            if step != "capture":
-                continue  # A backend's own operators may not run in PyTorch.
-            lowest = float("-inf")
-        if lowest >= floor:
-            continue
-        if quantizes:
-            return _Blame(
-                "quantization-loss",
-                f"The cause is quantization loss: the quantized graph has {lowest:.1f} dB in PyTorch, before lowering.",
-                "Calibrate on more typical samples, use --keep-float or a more precise recipe, or lower the floor.",
-            )
-        if step == "capture":
-            return _Blame(
-                "wrong-capture",
-                "The captured graph differs from the model already.",
-                "Remove randomness, Python state and branches on sizes from forward, or narrow the dynamic range.",
-            )
-        skip = f"--skip-pass {stage.pass_name}" if stage.pass_name else "a recipe without it"
-        cause = f"The cause is {step}: the graph is right before it and wrong after it."
-        return _Blame("wrong-pass", cause, f"Export with {skip}.", stage.pass_name)
-    return _Blame(
-        "wrong-lowering",
-        "The cause is a lowering fault: the graph is right in PyTorch, and the backend or runtime computes otherwise.",
-        "Try another recipe, and report this to the backend's makers. --debug keeps the graph of each stage.",
-    )
+def _failure(
+    method: Method, floors: Floors, problem: str, calls: Sequence[Sample], test: Test, only_last: bool = False
+) -> VerificationError:
+    """A step is to blame if its graph fails ``test`` on the last of ``calls`` alone, or on all of them together."""
+
+    def is_wrong(start: Start) -> bool:
+        reference, graph, together = method.reference(), start(), Totals(method, floors)
+        for call in calls:
+            results = reference(call.tensors), graph(call.tensors)
+            together.add(call, *results)
+        alone = Totals(method, floors)
+        alone.add(calls[-1], *results)
+        return any(test(totals.whole, totals.parts) for totals in ([alone] if only_last else [alone, together]))
+
+    return blame.failure(method, problem, calls if method.state else calls[-1:], is_wrong)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,15 +12,45 @@ import torch
 from etx.data.samples import Sample
 from etx.errors import RunError, UsageError, VerificationError, boundary
 from etx.graph import programs
-from etx.job.method import Method
+from etx.job.method import Function, Method
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
 from etx.job.selection import Selection
+from etx.verification import blame, probes
 from etx.verification.metrics import ErrorStats, compare, without_padding
-from etx.verification.probes import Probe, probes
+from etx.verification.parts import Part, Parts
+from etx.verification.places import Places, places_of
+from etx.verification.probes import Probe
 
 # The quantized graph is slow in PyTorch, and a few samples show whether the program follows it.
 _SIMULATED_SAMPLES = 8
+# To find the step to blame, samples are kept until their outputs have this many values.
+_KEPT_VALUES = 4096
+
+
+class Totals:
+    """The differences over any number of samples: of each output as a whole, and of its parts."""
+
+    def __init__(self, method: Method, floors: Floors) -> None:
+        self._method, self._class_axes = method, class_axes(method, floors)
+        self.whole = [ErrorStats()] * len(method.signature.outputs)
+        self._parts = [Parts(_channel_axes(spec.shape)) for spec in method.signature.outputs]
+
+    def add(self, sample: Sample, expected: Sequence[Any], actual: Sequence[Any]) -> tuple[list[ErrorStats], float]:
+        """The statistics of this sample alone, and the decibels of its worst output or part, by which to rank it."""
+        check_shapes(self._method, sample, expected, actual)
+        places = places_of(self._method, sample.tensors, expected)
+        found = _stats(expected, actual, self._class_axes, places)
+        self.whole = added(self.whole, found)
+        scores = list(map(score, found))
+        for parts, wanted, got, where in zip(self._parts, expected, actual, places, strict=True):
+            if wanted.is_floating_point():
+                scores += [part.stats.sqnr_db for part in parts.of_sample(wanted, got, where).found()]
+        return found, min(scores)
+
+    @property
+    def parts(self) -> list[list[Part]]:
+        return [parts.found() for parts in self._parts]
 
 
 @dataclass
@@ -29,66 +59,92 @@ class Measurement:
 
     method: Method
     data: str
+    first: Sample
     totals: list[ErrorStats]
+    parts: list[list[Part]]
     # The quantized graph, and the program on those same samples, each against the float model.
     simulated: list[ErrorStats]
     beside_simulated: list[ErrorStats]
-    samples: int = 0
-    worst: Sample | None = None
-    probes: list[tuple[Probe, list[ErrorStats]]] = field(default_factory=list)
+    samples: int
+    # The worst sample comes last, after the first few or, for a model with state, after all that came before it.
+    up_to_worst: list[Sample]
+    # Each with the calls that led to it.
+    probes: list[tuple[list[Sample], Totals]] = field(default_factory=list)
+
+    def outputs(self) -> Iterator[tuple[ErrorStats, list[Part]]]:
+        return zip(self.totals, self.parts, strict=True)
+
+    @property
+    def sizes(self) -> list[str]:
+        return [calls[-1].label for calls, _ in self.probes if getattr(calls[-1], "is_resized", False)]
 
 
-def measure(
-    method: Method, run: Callable[[list[Any]], Sequence[Any]], selection: Selection, floors: Floors, recorder: Recorder
-) -> Measurement:
+def measure(method: Method, run: Function, selection: Selection, floors: Floors, recorder: Recorder) -> Measurement:
     data, samples = selection.for_verification(method)
-    empty = [ErrorStats()] * len(method.signature.outputs)
-    result = Measurement(method, data, empty, empty, empty)
-    axes = class_axes(method, floors)
+    totals, axes = Totals(method, floors), class_axes(method, floors)
     reference = method.reference()
     simulation = programs.eager(method.simulation) if method.simulation else None
+    simulated = beside_simulated = totals.whole
+    kept, up_to_worst, worst_db, count = list[Sample](), list[Sample](), float("inf"), 0
 
     def expect(sample: Sample) -> Sequence[torch.Tensor]:
         remedy = "Narrow the dynamic range." if isinstance(sample, Probe) else "Remove or correct that sample."
         with boundary(f"The float model itself fails on {sample.label}", remedy, UsageError, code="bad-samples"):
             return reference(sample.tensors)
 
-    def observe(sample: Sample, expected: Sequence[torch.Tensor]) -> list[ErrorStats]:
+    def compared(sample: Sample, expected: Sequence[torch.Tensor], into: Totals) -> tuple[list[ErrorStats], float]:
+        calls = [*kept, sample] if method.state else [sample]
         try:
-            actual = method.signature.run(run, sample.tensors)
-        except RunError as error:
-            remedy = error.remedy or "Run with --debug for the graph of each stage, or try another recipe."
-            raise VerificationError(
-                f"Verification of {method.name} failed on {sample.label}. {error.cause}", remedy, code=error.code
-            ) from error
-        return output_stats(method, sample, expected, actual, axes)
+            return into.add(sample, expected, run_program(method, run, calls, sample.label))
+        except VerificationError as error:
+            raise blame.with_inputs(error, method, calls) from error.__cause__
 
-    first, worst_db = None, float("inf")
-    for sample in samples:
-        recorder.progress(f"Verifying, sample {result.samples + 1}")
+    for count, sample in enumerate(samples, 1):
+        recorder.progress(f"Verifying, sample {count}")
         expected = expect(sample)
-        found = observe(sample, expected)
-        result.totals = added(result.totals, found)
-        if simulation and result.samples < _SIMULATED_SAMPLES:
+        found, lowest = compared(sample, expected, totals)
+        if simulation and count <= _SIMULATED_SAMPLES:
             with boundary("The quantized graph fails in PyTorch", code="quantization-failed"):
-                simulated = output_stats(method, sample, expected, simulation(sample.tensors), axes)
-            result.simulated = added(result.simulated, simulated)
-            result.beside_simulated = added(result.beside_simulated, found)
-        if (lowest := min(map(score, found))) < worst_db:
-            result.worst, worst_db = sample, lowest
-        first = first or sample
-        result.samples += 1
+                results = simulation(sample.tensors)
+                check_shapes(method, sample, expected, results)
+            simulated = added(simulated, _stats(expected, results, axes, places_of(method, sample.tensors, expected)))
+            beside_simulated = added(beside_simulated, found)
+        if lowest < worst_db:
+            up_to_worst, worst_db = [*kept, sample], lowest
+        if method.state or len(kept) * max(sum(output.numel() for output in expected), 1) < _KEPT_VALUES:
+            kept.append(sample)
 
-    assert first is not None
-    for probe in probes(method, first):
+    first = kept[0]
+    result = Measurement(
+        method, data, first, totals.whole, totals.parts, simulated, beside_simulated, count, up_to_worst
+    )
+    # Noise would be outside the range that was calibrated on a flat sample.
+    base = first if simulation else probes.varied(first)
+    for probe in (*probes.at_other_sizes(method, base), *probes.later_calls(first, len(method.state) + 1)):
         try:
             expected = expect(probe)
         except UsageError:
             if probe.required:
                 raise
+            if method.state:
+                break  # The model's state may have moved on, and the program's has not.
             continue
-        result.probes.append((probe, observe(probe, expected)))
+        result.probes.append(([*(kept if method.state else [first]), probe], Totals(method, floors)))
+        compared(probe, expected, result.probes[-1][1])
+        kept += [probe] if method.state else []
     return result
+
+
+def run_program(method: Method, run: Function, calls: Sequence[Sample], label: str) -> list[Any]:
+    """The outputs of the last of ``calls``. The others have been made already."""
+    try:
+        return method.signature.run(run, calls[-1].tensors)  # type: ignore[arg-type]
+    except RunError as error:
+        remedy = error.remedy or "Run with --debug for the graph of each stage, or try another recipe."
+        failure = VerificationError(
+            f"Verification of {method.name} failed on {label}. {error.cause}", remedy, code=error.code
+        )
+        raise blame.with_inputs(failure, method, calls) from error
 
 
 def score(stats: ErrorStats) -> float:
@@ -96,11 +152,9 @@ def score(stats: ErrorStats) -> float:
     return stats.sqnr_db if stats.elements or stats.noise or stats.agreed == stats.decisions else 0.0
 
 
-def output_stats(
-    method: Method, sample: Sample, expected: Sequence[Any], actual: Sequence[Any], axes: Sequence[int | None]
-) -> list[ErrorStats]:
+def check_shapes(method: Method, sample: Sample, expected: Sequence[Any], actual: Sequence[Any]) -> None:
     remedy = "If the model branches on a size, narrow the dynamic range. Otherwise try another recipe."
-    if not len(actual) == len(expected) == len(axes):
+    if not len(actual) == len(expected) == len(method.signature.outputs):
         raise VerificationError(
             f"On {sample.label} the program gives {len(actual)} outputs, and the model {len(expected)}.",
             remedy,
@@ -115,13 +169,23 @@ def output_stats(
                 remedy,
                 code="wrong-shape",
             )
-    inputs = dict(zip((spec.name for spec in method.signature.inputs), sample.tensors, strict=True))
-    masks = [inputs.get(method.model.padding.get(spec.name, "")) for spec in method.signature.outputs]
-    return [compare(*without_padding(*column)) for column in zip(expected, actual, axes, masks, strict=True)]
+
+
+def _stats(
+    expected: Sequence[Any], actual: Sequence[Any], axes: Sequence[int | None], places: Sequence[Places]
+) -> list[ErrorStats]:
+    columns = zip(expected, actual, axes, (where.real for where in places), strict=True)
+    return [compare(*without_padding(*column)) for column in columns]
 
 
 def added(totals: list[ErrorStats], more: list[ErrorStats]) -> list[ErrorStats]:
     return [total + stats for total, stats in zip(totals, more, strict=True)]
+
+
+def _channel_axes(shape: Sequence[Any]) -> list[int]:
+    """Where channels may lie: after the batch, or last."""
+    axes = {1, len(shape) - 1} & set(range(len(shape)))
+    return [axis for axis in sorted(axes) if isinstance(shape[axis], int) and shape[axis] > 1]
 
 
 def class_axes(method: Method, floors: Floors) -> list[int | None]:

@@ -9,8 +9,10 @@ import torch
 
 # What equal outputs score, and negated, what NaN scores: strict JSON has no infinity.
 CEILING_DB = 200.0
-# Masks fill with the most negative float. Counted as signal, such values would hide any error beside them.
-_HUGE = 1e30
+# From here on, a value stands for infinity, as the most negative float does in a mask.
+HUGE = 1e30
+# A mask is at least 2^6, and stands 2^5 above all other values. Beside fewer than 16 others, that could be chance.
+_LEAST_MASK, _GAP, _SURE_GAP, _FEWEST_OTHERS = 6, 5, 9, 16
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,15 @@ class ErrorStats:
 
     def sqnr_db_among(self, others: ErrorStats) -> float:
         """The SQNR, unless this signal is weaker than that of ``others``: a chance zero is no fault."""
-        usual = others.signal / others.elements * self.elements if others.elements else 0.0
-        return decibels(max(self.signal, usual), self.noise)
+        return decibels(max(self.signal, others.rms**2 * self.elements), self.noise)
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self.signal / self.elements) if self.elements else 0.0
+
+    @property
+    def rms_error(self) -> float:
+        return math.sqrt(self.noise / self.elements) if self.elements else 0.0
 
     @property
     def agreement(self) -> float | None:
@@ -51,41 +60,62 @@ def decibels(signal: float, noise: float) -> float:
     return max(-CEILING_DB, min(CEILING_DB, 10 * math.log10(signal / noise)))
 
 
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
+
+
+def masked_places(wanted: torch.Tensor) -> torch.Tensor | None:
+    """The values that stand far above all others, as those of a mask do. As signal, they would hide any error."""
+    sizes = wanted.abs().nan_to_num_(0.0, 0.0)
+    if not sizes.numel() or sizes.max() < 2**_LEAST_MASK:
+        return None
+    exponents = sizes[(sizes > 0) & (sizes < HUGE)].frexp().exponent
+    if not exponents.numel():
+        return None
+    lowest = int(exponents.min())
+    below, previous = 0, lowest
+    for exponent, count in enumerate((exponents - lowest).bincount().tolist(), lowest):
+        if count:
+            gap = exponent - previous - 1
+            if exponent > _LEAST_MASK and gap >= (_GAP if below >= _FEWEST_OTHERS else _SURE_GAP):
+                return (sizes >= 2.0 ** (exponent - 1)) & (sizes < HUGE)
+            below, previous = below + count, exponent
+    return None
+
+
 def compare(expected: torch.Tensor, actual: torch.Tensor, class_axis: int | None = None) -> ErrorStats:
-    """Compare two tensors of one shape. Integers and booleans are decisions: each agrees or does not."""
-    if expected.is_complex():
-        expected, actual = torch.view_as_real(expected), torch.view_as_real(actual)
-    if not expected.is_floating_point():
+    """Compare two tensors of one shape. Integers and booleans are decisions: each agrees or does not.
+
+    Infinities and NaN must match. Masked places are left out: they are judged apart, as a part of their own.
+    """
+    if not (expected.is_floating_point() or expected.is_complex()):
         return ErrorStats(agreed=int((expected == actual).sum()), decisions=expected.numel())
-    wanted, got = expected.double(), actual.double()
-    ordinary = wanted.abs() < _HUGE
-    same_kind = (wanted.isnan() & got.isnan()) | ((got.abs() >= _HUGE) & (got.sign() == wanted.sign()))
-    error = torch.where(ordinary, (got - wanted).abs(), torch.where(same_kind, 0.0, math.inf)).nan_to_num(
-        math.inf, math.inf
-    )
+    wanted, got = as_real(expected), as_real(actual)
+    if not wanted.numel():
+        return ErrorStats()
     agreed = decisions = 0
-    if class_axis is not None and wanted.numel():
+    if class_axis is not None:
         # Where the model itself has a tie, either class is right.
         chosen = wanted.gather(class_axis, got.argmax(class_axis, keepdim=True))
         agreed, decisions = int((chosen >= wanted.amax(class_axis, keepdim=True)).sum()), chosen.numel()
-    return ErrorStats(
-        signal=float(wanted[ordinary].square().sum()),
-        noise=float(error.square().sum()),
-        elements=int((~wanted.isnan()).sum()),
-        max_error=float(error.max()) if error.numel() else 0.0,
-        agreed=agreed,
-        decisions=decisions,
-    )
+    error, elements, masked = (got - wanted).abs_(), wanted.numel(), masked_places(wanted)
+    if not (ordinary := wanted.abs() < HUGE).all():
+        same_kind = (wanted.isnan() & got.isnan()) | ((got.abs() >= HUGE) & (got.sign() == wanted.sign()))
+        error = torch.where(ordinary, error, torch.where(same_kind, 0.0, math.inf))
+        wanted, elements = wanted[ordinary], int((~wanted.isnan()).sum())
+    largest = float(error.nan_to_num_(math.inf, math.inf).max())
+    if masked is not None:
+        wanted, error = wanted.flatten()[~masked[ordinary]], error[~masked]
+        elements -= int(masked.sum())
+    return ErrorStats(float(wanted.square().sum()), float(error.square_().sum()), elements, largest, agreed, decisions)
 
 
 def without_padding(
-    expected: torch.Tensor, actual: torch.Tensor, class_axis: int | None, mask: torch.Tensor | None
+    expected: torch.Tensor, actual: torch.Tensor, class_axis: int | None, real: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor, int | None]:
-    """The arguments of ``compare``, without the positions at which ``mask`` is 0."""
-    if mask is None or expected.shape[: mask.dim()] != mask.shape:
+    """The arguments of ``compare``, at the positions along the first axes at which ``real`` is true."""
+    if real is None:
         return expected, actual, class_axis
-    if (
-        expected.dim() == mask.dim() and class_axis is not None
-    ):  # The positions are the classes, as in an answer's span.
-        return expected.masked_fill(mask == 0, -math.inf), actual.masked_fill(mask == 0, -math.inf), class_axis
-    return expected[mask != 0], actual[mask != 0], None if class_axis is None else -1
+    if expected.dim() == real.dim() and class_axis is not None:  # The positions are the classes, as in a span.
+        return expected.masked_fill(~real, -math.inf), actual.masked_fill(~real, -math.inf), class_axis
+    return expected[real], actual[real], None if class_axis is None else -1

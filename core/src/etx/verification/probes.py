@@ -1,39 +1,116 @@
-"""Inputs that are made from a sample: at the bounds of its dynamic axes, and once more."""
+"""Inputs that are made from a sample: at other sizes, with other values, and as a sequence of calls."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+
+import torch
 
 from etx.data.samples import Sample
 from etx.job.method import Method
-from etx.program.signature import Axis, packed, resized
+from etx.program.signature import Axis, noise, packed, resized
+from etx.verification.metrics import HUGE
 
 
 @dataclass(frozen=True)
 class Probe(Sample):
-    """A sample at another size, or run again. ``required`` is False where the model may refuse the size."""
+    """A sample that was made up. ``required`` is False where the model may refuse it."""
 
     required: bool = True
     is_resized: bool = False
 
 
-def probes(method: Method, sample: Sample) -> Iterator[Probe]:
+def at_other_sizes(method: Method, sample: Sample) -> Iterator[Probe]:
+    """At the bounds of the dynamic axes, and where a shape guard is false."""
     axes = {axis.name: axis for spec in method.signature.inputs for axis in spec.shape if isinstance(axis, Axis)}
-    if axes:
-        lowest, highest = dict.fromkeys(axes, 0), dict.fromkeys(axes, -1)
-        # Each axis also goes to its top alone: two that are always equal would hide a mix-up between them.
-        bounds = [lowest, highest, *(lowest | {name: -1} for name in axes if len(axes) > 1)]
-        for steps in (*bounds, *method.suspect_sizes):
-            tensors = []
-            for spec, tensor in zip(method.signature.inputs, sample.tensors, strict=True):
-                shape = [axis.sizes[steps[axis.name]] if isinstance(axis, Axis) else axis or 0 for axis in spec.shape]
-                tensors.append(packed(resized(tensor, shape)))
-            where = ", ".join(
-                f"{spec.name} of shape {list(tensor.shape)}"
-                for spec, tensor in zip(method.signature.inputs, tensors, strict=True)
-                if any(isinstance(axis, Axis) for axis in spec.shape)
-            )
-            yield Probe(where, tensors, steps in bounds, is_resized=True)
-    # State, in a buffer or in a Python attribute that tracing froze, shows only from the second call on.
-    yield Probe(f"a later call with {sample.label}", sample.tensors)
+    if not axes:
+        return
+    lowest, highest = dict.fromkeys(axes, 0), dict.fromkeys(axes, -1)
+    # Each axis also goes to its top alone: two that are always equal would hide a mix-up between them.
+    bounds = [lowest, highest, *(lowest | {name: -1} for name in axes if len(axes) > 1)]
+    # Tracing takes every size to be more than 1, and records no guard for that.
+    bounds += [highest | {name: 0} for name, axis in axes.items() if len(axes) > 2 and axis.min == 1]
+    for steps in (*bounds, *method.suspect_sizes):
+        yield _resized(method, sample, steps, required=steps in bounds)
+
+
+def _resized(method: Method, sample: Sample, steps: Mapping[str, int], required: bool) -> Probe:
+    tensors, described = [], []
+    for spec, tensor in zip(method.signature.inputs, sample.tensors, strict=True):
+        shape = [axis.sizes[steps[axis.name]] if isinstance(axis, Axis) else axis or 0 for axis in spec.shape]
+        tensors.append(packed(resized(tensor, shape)))
+        if any(isinstance(axis, Axis) for axis in spec.shape):
+            described.append(f"{spec.name} of shape {shape}")
+    return Probe(", ".join(described), tensors, required, is_resized=True)
+
+
+def varied(sample: Sample) -> Sample:
+    """The sample, with noise for each float input that is one value throughout: that would hide most faults."""
+    flat = [x.is_floating_point() and x.numel() > 0 and bool(x.min() == x.max()) for x in sample.tensors]
+    tensors = [
+        x + (noise(x.shape, x.dtype, seed).abs() * (_unit(x) / 2)) if is_flat else x
+        for seed, (x, is_flat) in enumerate(zip(sample.tensors, flat, strict=True))
+    ]
+    return Sample(sample.label, tensors)
+
+
+def later_calls(sample: Sample, count: int) -> list[Probe]:
+    """Inputs that all differ, and stay within the sample's range: its values, moved along and made smaller."""
+
+    def changed(x: torch.Tensor, number: int) -> torch.Tensor:
+        if x.is_floating_point():
+            x = _where_finite(x, x * (1 - (number * 0.618 % 1) / 2))
+        return packed(x.roll(number, -1) if x.dim() and not _is_mask(x) else x)
+
+    return [
+        Probe(f"later call {number}", [changed(x, number) for x in sample.tensors], required=False)
+        for number in range(1, count + 1)
+    ]
+
+
+def with_other_values(sample: Sample, largest: float) -> Iterator[Probe]:
+    """No value is more than ``largest`` times the sample's. Integers take only values that the sample has."""
+    large, offset = min(largest, 100), min(largest, 1024)
+    floats: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+        f"values {large:g} times as large": lambda x: x * large,
+        "tiny values": lambda x: x * 1e-4,
+        "zeros": torch.zeros_like,
+        "a constant": lambda x: torch.full_like(x, _unit(x)),
+        "a negative constant": lambda x: torch.full_like(x, -3 * _unit(x)),
+        f"an offset of {offset:g} times the values": lambda x: x + offset * _unit(x),
+        f"one value {largest:g} times the rest": lambda x: _with_outlier(x, largest * _unit(x)),
+    }
+    if any(x.is_floating_point() for x in sample.tensors):
+        for label, change in floats.items():
+            tensors = [_where_finite(x, change(x)) if x.is_floating_point() else x for x in sample.tensors]
+            yield Probe(label, tensors, required=False)
+    numbers = [not (x.is_floating_point() or x.is_complex() or _is_mask(x)) for x in sample.tensors]
+    for label, pick in {"lowest": torch.min, "highest": torch.max}.items() if any(numbers) else ():
+        pairs = zip(sample.tensors, numbers, strict=True)
+        tensors = [torch.full_like(x, int(pick(x))) if is_number else x for x, is_number in pairs]
+        yield Probe(f"the {label} integer throughout", tensors, required=False)
+
+
+def _is_mask(x: torch.Tensor) -> bool:
+    return not (x.is_floating_point() or x.is_complex()) and bool(((x == 0) | (x == 1)).all())
+
+
+def _where_finite(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """An additive mask keeps its masked places."""
+    return packed(torch.where(old.abs() < min(HUGE, torch.finfo(old.dtype).max), new, old))
+
+
+def _unit(x: torch.Tensor) -> float:
+    """A power of two near the size of the values. Sums of it are exact, so a constant input has one right answer."""
+    finite = x.double()[x.abs() < min(HUGE, torch.finfo(x.dtype).max)]
+    size = float(finite.square().mean().sqrt()) if finite.numel() else 0.0
+    return 2.0 ** round(math.log2(size)) if size else 1.0
+
+
+def _with_outlier(x: torch.Tensor, value: float) -> torch.Tensor:
+    result = x.clone()
+    if x.numel():
+        result[tuple(size // 3 for size in x.shape)] = value
+    return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from etx.steps.lower import delegation
 from etx.steps.lower.serialize import Serialized
 from etx.verification.judge import default_floor, judge
 from etx.verification.measure import Measurement, measure
+from etx.verification.unseen import Covered, check_unseen
 
 _BEST_DATA_FIRST = ("evaluation", "held-out", "calibration", "built-in", "example")
 
@@ -32,11 +34,12 @@ def verify(
     recorder: Recorder,
 ) -> dict[str, Any]:
     recorder.progress("Verifying")
-    measurements = []
+    measurements, covered = [], []
     figures: dict[str, Any] = {}
     for method in program.lowered.methods:
+        load: Any = functools.partial(child.load, runner, program.buffer, method.name)
         try:
-            run = child.load(runner, program.buffer, method.name)
+            run = load()
         except UnavailableError as error:
             return _unverified(error, floors, context)
         except RunError as error:
@@ -50,7 +53,14 @@ def verify(
         measurements.append(measure(method, run, selection, floors, recorder))
         judge(measurements[-1], floors, context)
         figures |= child.figures()
-    return _section(runner, measurements, floors) | ({"figures": figures} if figures else {})
+        restart = load if method.state else functools.partial(_same, run)
+        covered.append(check_unseen(measurements[-1], restart, floors, context, recorder))
+    section = _section(runner, measurements, floors) | {"coverage": _coverage(program, measurements, covered)}
+    return section | ({"figures": figures} if figures else {})
+
+
+def _same(run: Any) -> Any:
+    return run
 
 
 def choose_runner(owner: RecipeEntry | None, program: Serialized | None, context: Context) -> Runner:
@@ -85,15 +95,29 @@ def _section(runner: Runner, measurements: Sequence[Measurement], floors: Floors
         "top1_agreement": round(min(agreements), 4) if agreements else None,
         "min_sqnr_db": floor if floors.min_sqnr is None else floors.min_sqnr,
         "simulated_sqnr_db": round(min(simulated), 2) if simulated else None,
-        "probes": [probe.label for measured in measurements for probe, _ in measured.probes if probe.is_resized],
+        "probes": [label for measured in measurements for label in measured.sizes],
         "outputs": [
             {
                 "method": measured.method.name,
                 "name": spec.name,
                 "sqnr_db": round(stats.sqnr_db, 2) if stats.elements else None,
                 "top1_agreement": None if stats.agreement is None else round(stats.agreement, 4),
+                "parts": [
+                    {"name": part.name or "the whole without its offset", "sqnr_db": round(part.stats.sqnr_db, 2)}
+                    for part in parts
+                ],
             }
             for measured in measurements
-            for spec, stats in zip(measured.method.signature.outputs, measured.totals, strict=True)
+            for spec, (stats, parts) in zip(measured.method.signature.outputs, measured.outputs(), strict=True)
         ],
+    }
+
+
+def _coverage(program: Serialized, measurements: Sequence[Measurement], covered: Sequence[Covered]) -> dict[str, Any]:
+    return {
+        "parts": sum(len(parts) for measured in measurements for parts in measured.parts),
+        "values": list(dict.fromkeys(label for item in covered for label in item.values)),
+        "sizes": sum(len(measured.sizes) for measured in measurements),
+        "calls": max(item.calls for item in covered),
+        "backend": list(program.lowered.figures.get("checks", ())),
     }

@@ -20,7 +20,7 @@ from etx.program import structure
 from etx.program.signature import Axis, Signature, TensorSpec, dtype_name, made_up
 from etx.spec.context import Context
 from etx.spec.recipe import ExportRecipe
-from etx.steps.capture import dynamic, flatten, guards, inputs, modes
+from etx.steps.capture import dynamic, flatten, guards, inputs, modes, python_state
 from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
 from etx.steps.capture.source_transform import refuse_graph, source_transform
@@ -78,6 +78,10 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
         return tuple(tensors.values())
 
     module.register_forward_hook(flatten_output)
+    watch = python_state.Watch(module)
+    refuse_state = functools.partial(
+        python_state.refuse, original, example, functools.partial(context.warn, code="python-state")
+    )
     reference = functools.partial(_reference, original, example)
     try:
         program, specs = _trace(module, example, dims, returned)
@@ -86,6 +90,7 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
             "The model fails on its example inputs", "Correct the model or the example.", UsageError, code="bad-example"
         ):
             reference()(list(example.tensors.values()))
+        refuse_state()
         wider = dynamic.carried_over(example, dims)
         if len(wider) == len(dims):
             raise
@@ -96,6 +101,8 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
         added = ", ".join(f"axis {axis} of {name}" for name, axis in wider if (name, axis) not in dims)
         context.note(f"Also dynamic, to match the other inputs: {added}.")
         dims = wider
+    if watch.changed:
+        refuse_state()
     if not all(spec.fits(tensor.shape) for spec, tensor in zip(specs, example.tensors.values(), strict=True)):
         example = dynamic.for_tracing(example, dims)
     signature = _signature(program, specs, example, *returned[-1])
@@ -193,7 +200,9 @@ def _prepared(source: Source, traced: _Traced, context: Context) -> Method:
         if reference is None:
             _warn_of_training(context, [module_globs.module_name(node) for node in modes.to_eval(program.graph_module)])
             reference = functools.partial(programs.eager, programs.copied(program, weights=True))
-        suspects = guards.suspect_sizes(program, signature.inputs)
+        suspects = guards.suspect_sizes(
+            program, signature.inputs, functools.partial(context.warn, code="unproved-guard")
+        )
         placeholders = programs.user_inputs(program)
         for node in writes.protect_inputs(program):
             name = signature.inputs[placeholders.index(node)].name

@@ -2,52 +2,133 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from torch.export import ExportedProgram
 
 from etx import _compat
 from etx.graph import programs
 from etx.program.signature import Axis, TensorSpec
 
+# A guard is worked out at every point of a box of sizes that has no more than these, in up to this many boxes.
+_BOX_POINTS, _MOST_BOXES = 1 << 18, 1 << 11
+# torch's own functions in a guard, on arrays.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), np.floor_divide),
+    **dict.fromkeys(("Mod", "PythonMod"), np.mod),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), np.true_divide),
+    **dict.fromkeys(("TruncToInt", "TruncToFloat"), np.trunc),
+    **dict.fromkeys(("PowByNatural", "FloatPow", "Pow"), np.float_power),
+    **dict.fromkeys(("ToFloat", "Identity"), np.positive),
+    **dict.fromkeys(("FloorToInt", "floor"), np.floor),
+    **dict.fromkeys(("CeilToInt", "ceiling"), np.ceil),
+    **{"RoundToInt": np.round, "OpaqueUnaryFn_sqrt": np.sqrt, "OpaqueUnaryFn_log2": np.log2, "Abs": np.abs},
+    **{"Equality": np.equal, "Unequality": np.not_equal, "Not": np.logical_not},
+    **{"LessThan": np.less_equal, "StrictLessThan": np.less},
+    **{"GreaterThan": np.greater_equal, "StrictGreaterThan": np.greater},
+    **{"Add": np.add, "Mul": np.multiply, "And": np.logical_and, "Or": np.logical_or},
+    **{"Max": np.maximum, "Min": np.minimum},
+}
 
-def suspect_sizes(program: ExportedProgram, inputs: Sequence[TensorSpec]) -> list[dict[str, int]]:
-    """Sizes, as steps along the axes, that break a shape guard from tracing, such as that a length is even.
+# The lowest and the highest value of each symbol.
+Box = dict[Any, tuple[int, int]]
+
+
+def suspect_sizes(
+    program: ExportedProgram, inputs: Sequence[TensorSpec], warn: Callable[[str], None]
+) -> list[dict[str, int]]:
+    """For each guard that is false somewhere in the declared ranges, such sizes, as steps along the axes.
 
     Most guards concern only strides, so they are tested by verification and not refused.
     """
-    axes, guards = {}, []
+    names, ranges, traced, guards = {}, {}, {}, []
     for spec, node in zip(inputs, programs.user_inputs(program), strict=True):
         for axis, size in zip(spec.shape, node.meta["val"].shape, strict=True):
             if isinstance(axis, Axis):
                 expression = _compat.size_expression(size)
                 (symbol,) = expression.free_symbols
                 first = (axis.min - int(expression.subs(symbol, 0))) // axis.step
-                axes[symbol] = (axis, first, ((_compat.size_hint(size) or axis.max) - axis.min) // axis.step)
+                names[symbol], ranges[symbol] = axis.name, (first, first + len(axis.sizes) - 1)
+                traced[symbol] = first + ((_compat.size_hint(size) or axis.max) - axis.min) // axis.step
                 guards = _compat.guards(size)
-    traced = {symbol: first + step for symbol, (_, first, step) in axes.items()}
-    found: list[dict[str, int]] = []
-    for guard in dict.fromkeys(guards):
-        if not guard.free_symbols <= set(axes):
+    guards = [guard for guard in dict.fromkeys(guards) if guard.free_symbols and guard.free_symbols <= set(names)]
+    # These are tried anyway.
+    bounds = [{symbol: ends[end] for symbol, ends in ranges.items()} for end in (0, 1)]
+    points = list(bounds)
+    for index, guard in enumerate(guards):
+        # The model comes to this branch only if it has taken the earlier ones as it did when it was traced.
+        detours = functools.partial(_count_false, guards[:index])
+        known = [detours(point) for point in points if not _holds(guard, point)]
+        if min(known, default=1) == 0:
             continue
-        for symbol in sorted(guard.free_symbols, key=str):
-            axis, first, at = axes[symbol]
-            count = len(axis.sizes)
-            # Near the example, then spread over the range. The bounds are tried anyway.
-            near = [*range(at - 16, at + 17), *range(1, count, max(1, count // 256))]
-            steps = sorted({step for step in near if 0 < step < count - 1}, key=lambda step: abs(step - at))
-            false = next((step for step in steps if _is_false(guard, traced | {symbol: first + step})), None)
-            if false is not None:
-                probe = {other.name: step for other, _, step in axes.values()} | {axis.name: false}
-                found += [probe] if probe not in found else []
-    return found
+        point, is_settled = _counterexample(guard, ranges, traced, detours)
+        if point and detours(point) < min(known, default=math.inf):
+            points.append(point)
+        elif not is_settled and not known:
+            shown = guard.xreplace({symbol: type(symbol)(name) for symbol, name in names.items()})
+            warn(f"Tracing assumed {shown}, and there are too many sizes to prove that. Narrow the dynamic ranges.")
+    return [{names[s]: point[s] - ranges[s][0] for s in names} for point in points[len(bounds) :]]
 
 
-def _is_false(guard: Any, values: Mapping[Any, int]) -> bool:
-    import sympy
+def _counterexample(
+    guard: Any, ranges: Box, traced: dict[Any, int], detours: Callable[[dict[Any, Any]], Any]
+) -> tuple[dict[Any, int] | None, bool]:
+    """Sizes near the example's at which the guard is false, if any; and whether the whole range has been searched."""
+    symbols = sorted(guard.free_symbols, key=str)
+    boxes = _undecided_boxes(guard, {symbol: ranges[symbol] for symbol in symbols}, traced)
+    for box in itertools.islice(boxes, _MOST_BOXES):
+        grids = np.meshgrid(*(np.arange(low, high + 1) for low, high in box.values()), indexing="ij")
+        is_false = ~np.broadcast_to(_holds(guard, dict(zip(symbols, grids, strict=True))), grids[0].shape)
+        if is_false.any():
+            found = {symbol: grid[is_false] for symbol, grid in zip(symbols, grids, strict=True)}
+            distances = sum(abs(values - traced[symbol]) for symbol, values in found.items())
+            best = np.lexsort([distances, np.broadcast_to(detours(traced | found), np.shape(distances))])[0]
+            return traced | {symbol: int(values[best]) for symbol, values in found.items()}, True
+    return None, next(boxes, None) is None
 
-    try:
-        return guard.xreplace({symbol: sympy.Integer(value) for symbol, value in values.items()}) == sympy.false
-    except ZeroDivisionError:
-        return True
+
+def _undecided_boxes(guard: Any, box: Box, traced: dict[Any, int]) -> Iterator[Box]:
+    """Halve the box until it is small or interval arithmetic proves the guard on it. The example's side comes first."""
+    if math.prod(high - low + 1 for low, high in box.values()) <= _BOX_POINTS:
+        yield box
+    elif not _compat.is_always_true(guard, box):
+        symbol = max(box, key=lambda symbol: box[symbol][1] - box[symbol][0])
+        low, high = box[symbol]
+        middle = (low + high) // 2
+        for half in [(low, middle), (middle + 1, high)][:: 1 if traced[symbol] <= middle else -1]:
+            yield from _undecided_boxes(guard, box | {symbol: half}, traced)
+
+
+def _count_false(guards: Sequence[Any], sizes: dict[Any, Any]) -> Any:
+    return sum(np.logical_not(_holds(guard, sizes)).astype(int) for guard in guards)
+
+
+def _holds(guard: Any, sizes: dict[Any, Any]) -> Any:
+    with np.errstate(all="ignore"):
+        return np.asarray(_value(guard, sizes), dtype=bool)
+
+
+def _value(expression: Any, sizes: dict[Any, Any]) -> Any:
+    """An expression of sympy's, on numbers or arrays."""
+    if expression.is_Symbol:
+        return sizes[expression]
+    if expression.is_Atom:
+        return (
+            int(expression)
+            if expression.is_Integer
+            else float(expression)
+            if expression.is_number
+            else bool(expression)
+        )
+    values = [_value(argument, sizes) for argument in expression.args]
+    if (function := _FUNCTIONS.get(type(expression).__name__)) is None:
+        exact = np.vectorize(
+            lambda *numbers: float(expression.func(*(number.item() for number in map(np.asarray, numbers))))
+        )
+        return exact(*values)
+    return function(*values) if len(values) == 1 else functools.reduce(function, values)

@@ -1,0 +1,72 @@
+"""Name the step that made a result wrong, by running the graph of each in PyTorch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from etx.data.samples import Sample
+from etx.errors import EtxError, VerificationError, boundary
+from etx.graph import programs
+from etx.job.method import Method, StageGraph
+from etx.steps.quantize import weights
+from etx.verification.expectation import Start
+
+
+def failure(
+    method: Method,
+    problem: str,
+    calls: Sequence[Sample],
+    is_wrong: Callable[[Start], bool],
+    stages: Sequence[StageGraph] | None = None,
+) -> VerificationError:
+    """``calls`` show the problem, and ``is_wrong`` says whether a graph has it. ``stages`` are the suspects."""
+    error = _blame(method.stages if stages is None else stages, is_wrong, any_loss=stages is None)
+    name = "" if method.name == "forward" else f" of {method.name}"
+    error.cause = f"Verification{name} failed: {problem}.\n{error.cause}"
+    error.args = (error.cause, error.remedy)
+    return with_inputs(error, method, calls)
+
+
+def with_inputs(error: VerificationError, method: Method, calls: Sequence[Sample]) -> VerificationError:
+    names = [spec.name for spec in method.signature.inputs]
+    error._calls = [dict(zip(names, call.tensors, strict=True)) for call in calls]
+    return error
+
+
+def _blame(stages: Sequence[StageGraph], is_wrong: Callable[[Start], bool], any_loss: bool) -> VerificationError:
+    quantized = not any_loss
+    for stage in stages:
+        quantizes = not quantized and weights.is_quantized(stage.program)
+        quantized |= quantizes
+        try:
+            with boundary(stage.step):
+                if not is_wrong(functools.partial(programs.eager, stage.program)):
+                    continue
+        except EtxError:
+            if stage.step != "capture":
+                continue  # A backend's own operators may not run in PyTorch.
+        if quantizes:
+            error = VerificationError(
+                "The cause is quantization loss: the quantized graph is no better in PyTorch, before lowering.",
+                "Calibrate on more typical samples, use --keep-float or a more precise recipe, or lower the floor.",
+                code="quantization-loss",
+            )
+            error.is_quantization_loss = True
+            return error
+        if stage.step == "capture":
+            return VerificationError(
+                "The captured graph differs from the model already.",
+                "Remove randomness, Python state and branches on sizes from forward, or narrow the dynamic range.",
+                code="wrong-capture",
+            )
+        skip = f"--skip-pass {stage.pass_name}" if stage.pass_name else "a recipe without it"
+        cause = f"The cause is {stage.step}: the graph is right before it and wrong after it."
+        error = VerificationError(cause, f"Export with {skip}.", code="wrong-pass")
+        error.pass_name = stage.pass_name
+        return error
+    return VerificationError(
+        "The cause is a lowering fault: the graph is right in PyTorch, and the backend or runtime computes otherwise.",
+        "Try another recipe, and report this to the backend's makers. --debug keeps the graph of each stage.",
+        code="wrong-lowering",
+    )

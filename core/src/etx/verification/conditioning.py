@@ -1,0 +1,49 @@
+"""Run a model with other rounding, to learn which of its results no implementation could be expected to repeat."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from etx import _compat
+
+# Which of equal values these pick is not laid down.
+_BREAK_TIES = {"topk", "sort", "argsort", "kthvalue", "median", "mode", "argmax", "argmin", "max", "min"}
+# In units of the type's last place.
+_ROUNDING = 8
+
+
+@contextlib.contextmanager
+def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
+    """Each operator gets its floats off by a few last places, or by the share ``least``.
+
+    Odd trials err the other way from the one before, so one of each two crosses any step that is near. Without
+    ``least``, a value with a short mantissa is left as it is: it was most likely computed without any rounding.
+    """
+    generator = torch.Generator().manual_seed(trial // 2)
+    sign = -1 if trial % 2 else 1
+
+    def moved(x: torch.Tensor, breaks_ties: bool) -> torch.Tensor:
+        if type(x) not in (torch.Tensor, torch.nn.Parameter) or not x.is_floating_point() or x.element_size() == 1:
+            return x
+        limits = torch.finfo(x.dtype)
+        shares = torch.empty_like(x).uniform_(-1, 1, generator=generator) * sign
+        result = x + x * shares * max(least, limits.eps * (_ROUNDING if x.element_size() > 2 else 1))
+        if breaks_ties:
+            return result.where(result.isfinite(), x) + shares * limits.tiny
+        is_exact = x.frexp().mantissa.mul(2**12).frac() == 0 if not least and x.element_size() > 2 else False
+        # Most kernels flush what is under the normal range.
+        return result.where(result.isfinite() & ~torch.as_tensor(is_exact), x).masked_fill_(x.abs() < limits.tiny, 0)
+
+    def call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        schema = _compat.schema_of(operator)
+        if not any(result.alias_info for result in schema.returns) and not schema.is_mutable:
+            ties = schema.name.removeprefix("aten::") in _BREAK_TIES
+            args = _compat.map_tensors(lambda x: moved(x, ties), args)
+        return operator(*args, **kwargs)
+
+    with _compat.intercepting_operators(call):
+        yield

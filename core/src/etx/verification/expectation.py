@@ -1,0 +1,166 @@
+"""What a probe should give, place by place. An SQNR would not do: one large value hides all the others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from etx.data.samples import Sample
+from etx.errors import EtxError, boundary
+from etx.job.method import Function, Method
+from etx.verification.conditioning import other_rounding
+from etx.verification.metrics import HUGE, as_real, decibels
+from etx.verification.places import Places, places_of
+
+# A place may be off by this many times what other rounding does to the model itself, in up to this many trials.
+_MARGIN, _TRIALS = 8, 6
+# A program that is within this of what other rounding does to the whole output is as right as the model.
+_AS_GOOD_DB = 10.0
+# No one place counts as more wrong than this.
+_MOST_RELATIVE_ERROR = 10.0
+
+# Gives a function in its initial state.
+Start = Callable[[], Function]
+Results = list[Sequence[torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What is compared with, and how nearly. Errors are relative to a place's own size plus its output's usual one.
+
+    For each output, that size is at least ``least_sizes``, and an error up to ``usual_errors`` is none. ``rounding``
+    is how far values may be off on their way, as a share, where that is more than their type's last places. A program
+    may also be anywhere between ``reference`` and ``alternative``.
+    """
+
+    name: str
+    reference: Start
+    floor_db: float
+    least_sizes: Sequence[float]
+    usual_errors: Sequence[float]
+    rounding: float = 0.0
+    alternative: Start | None = None
+
+
+def results_of(start: Start, calls: Sequence[Sample]) -> Results | None:
+    """None if the function refuses one of the calls."""
+    try:
+        with boundary("A probe was refused"):
+            function = start()
+            return [function(call.tensors) for call in calls]
+    except EtxError:
+        return None
+
+
+class Expectation:
+    """The results of ``calls``, made in turn from the initial state."""
+
+    def __init__(self, method: Method, standard: Standard, calls: Sequence[Sample], results: Results) -> None:
+        self._method, self._standard, self._calls = method, standard, calls
+        self._outputs = [
+            [
+                _Output(*column)
+                for column in zip(
+                    outputs,
+                    places_of(method, call.tensors, outputs),
+                    standard.least_sizes,
+                    standard.usual_errors,
+                    strict=True,
+                )
+            ]
+            for call, outputs in zip(calls, results, strict=True)
+        ]
+        self._trials = [standard.alternative] if standard.alternative else []
+        self._trials += [self._rounded(trial) for trial in range(_TRIALS)]
+
+    def fault(self, results: Results) -> tuple[int, str] | None:
+        """The first call whose result is wrong, and how. Trials of other rounding are run only to explain one."""
+        while (found := self._first_fault(results)) and self._trials:
+            other = results_of(self._trials.pop(0), self._calls)
+            for number, outputs in enumerate(self._outputs):
+                for index, output in enumerate(outputs):
+                    output.allow(other[number][index] if other else None)
+        return found
+
+    def _rounded(self, trial: int) -> Start:
+        def start() -> Function:
+            function = self._standard.reference()
+
+            def run(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+                with other_rounding(trial, self._standard.rounding):
+                    return function(inputs)
+
+            return run
+
+        return start
+
+    def _first_fault(self, results: Results) -> tuple[int, str] | None:
+        for number, (outputs, found) in enumerate(zip(self._outputs, results, strict=True)):
+            for spec, output, got in zip(self._method.signature.outputs, outputs, found, strict=True):
+                # Under coarse rounding, integer outputs flip near ties.
+                if not self._standard.rounding or "float" in spec.dtype:
+                    if problem := output.fault(got, self._standard):
+                        return number, f"{spec.name}{problem}"
+        return None
+
+
+class _Output:
+    def __init__(self, expected: torch.Tensor, places: Places, least_size: float, usual_error: float) -> None:
+        self._expected, self._wanted, self._pieces = expected, as_real(expected), places.pieces
+        self._counted = places.counted(self._wanted) & (self._wanted.abs() < HUGE)
+        self._allowed = torch.tensor(usual_error, dtype=torch.float64)
+        self._is_float = expected.is_floating_point() or expected.is_complex()
+        self._sizes = self._wanted.abs().add_(self._typical_size(least_size))
+        # The worst that a trial of other rounding did.
+        self._own_db = math.inf
+        self._is_settled = True
+
+    def _typical_size(self, least: float) -> torch.Tensor:
+        """Of each piece."""
+        sizes, typical = self._wanted.abs(), torch.tensor(max(least, 1e-30), dtype=torch.float64)
+        usable = self._counted & (sizes > 0)
+        for members in [True] if self._pieces is None else (self._pieces == n for n in self._pieces.unique()):
+            if (found := sizes[usable & members]).numel():
+                median = found[:: len(found) // 4096 + 1].median()
+                typical = torch.where(torch.as_tensor(members), typical.maximum(median), typical)
+        return typical
+
+    def allow(self, other: torch.Tensor | None) -> None:
+        """Take ``other`` to be right too. None is a result that the model could not even give."""
+        if other is None or other.shape != self._expected.shape:
+            self._is_settled = False
+            return
+        error = self._error(other)
+        self._allowed = self._allowed.maximum(error * _MARGIN)
+        self._own_db = min(self._own_db, self._decibels(error))
+
+    def fault(self, got: torch.Tensor, standard: Standard) -> str | None:
+        if not self._is_settled:
+            return None
+        if (got.shape, got.dtype) != (self._expected.shape, self._expected.dtype):
+            found, wanted = (f"{item.dtype} {list(item.shape)}" for item in (got, self._expected))
+            return f" is {found}, where {standard.name} has {wanted}"
+        error = self._error(got)
+        excess = torch.where(error > self._allowed, error, 0)
+        is_unexplained = excess.isinf().any() or self._decibels(excess) < standard.floor_db
+        if not is_unexplained or self._decibels(error) >= self._own_db - _AS_GOOD_DB:
+            return None
+        relative = self._relative(excess)
+        place = tuple(map(int, torch.unravel_index(relative.argmax(), relative.shape or (1,))))[: relative.dim()]
+        piece = "" if self._pieces is None else f", in piece {int(self._pieces[place])},"
+        found, wanted = (f"{float(as_real(item)[place]):.6g}" for item in (got, self._expected))
+        return f"{list(place) if place else ''}{piece} is {found}, where {standard.name} has {wanted}"
+
+    def _error(self, other: torch.Tensor) -> torch.Tensor:
+        error = (as_real(other) - self._wanted).abs_().nan_to_num_(math.inf, math.inf)
+        return error.masked_fill_(~self._counted, 0)
+
+    def _relative(self, error: torch.Tensor) -> torch.Tensor:
+        relative = (error / self._sizes).nan_to_num_(0.0) if self._is_float else (error > 0).double()
+        return relative.clamp_(max=_MOST_RELATIVE_ERROR)
+
+    def _decibels(self, error: torch.Tensor) -> float:
+        return decibels(float(self._counted.sum()), float(self._relative(error).square_().sum()))

@@ -1,0 +1,166 @@
+"""Check a program on inputs unlike its samples: other values, and for a model with state, later calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from etx import _compat
+from etx.data.samples import Sample
+from etx.graph import programs
+from etx.graph.nodes import calls as graph_calls
+from etx.graph.nodes import op_name
+from etx.job.method import Function, Method, StageGraph
+from etx.job.recorder import Recorder
+from etx.job.request import Floors
+from etx.spec.context import Context
+from etx.steps.quantize import weights
+from etx.verification import blame, judge, probes
+from etx.verification.expectation import Expectation, Results, Standard, Start, results_of
+from etx.verification.measure import Measurement, run_program
+
+# A float program may be this much less accurate on a probe than on its samples.
+_PROBE_MARGIN_DB = 10.0
+# Beside an output's usual size, an error on a weaker output is judged as if that had this share of it.
+_LEAST_SHARE = 0.01
+# Coarse arithmetic is taken to be off by this share at each step, and by this many times its usual error at the end.
+_COARSE_ROUNDING, _USUAL_ERRORS = 2.0**-7, 4
+# Larger values would overflow 16-bit floats; and where values decide sizes, they would take all memory.
+_LARGEST_IN_HALF, _LARGEST_AS_SIZE = 16, 1
+_FEWEST_CALLS = 8
+
+
+@dataclass(frozen=True)
+class Covered:
+    """The probes of other values that the model took, and the length of the sequence if it has state."""
+
+    values: list[str]
+    calls: int
+
+
+@dataclass(frozen=True)
+class _Check:
+    """``subject`` is a graph, or None for the program. ``suspects`` lie between it and what it is compared with."""
+
+    standard: Standard
+    subject: Start | None
+    suspects: Sequence[StageGraph]
+
+
+def check_unseen(
+    measured: Measurement, load: Callable[[], Function], floors: Floors, context: Context, recorder: Recorder
+) -> Covered:
+    """``load`` gives the program in its initial state, as ``Program.reset`` does."""
+    method, sample = measured.method, probes.varied(measured.first)
+    checks, program = _checks(measured, floors), _starter(method, load)
+
+    def is_taken(calls: Sequence[Sample], where: Callable[[int], str]) -> bool:
+        for check in checks:
+            if (expected := results_of(check.standard.reference, calls)) is None:
+                return False
+            _hold(method, check, Expectation(method, check.standard, calls, expected), calls, where, program)
+        return True
+
+    length = 0
+    if method.state:
+        recorder.progress("Verifying later calls")
+        # Long enough for a value to pass through every buffer in turn. A cache may be full sooner.
+        calls = [sample, *probes.later_calls(sample, max(_FEWEST_CALLS, 2 * len(method.state) + 2) - 1)]
+        while calls and not is_taken(calls, lambda n: f"call {n + 1} of a sequence, after a reset"):
+            calls.pop()
+        length = len(calls)
+    values = []
+    for probe in probes.with_other_values(sample, _largest(method, floors, context)):
+        recorder.progress(f"Verifying on {probe.label}")
+        # What a call leaves in the state shows only in the next.
+        calls = [probe, sample] if length > 1 else [probe]
+        labels = [f"a probe with {probe.label}", f"the call after a probe with {probe.label}"]
+        if is_taken(calls, labels.__getitem__):
+            values.append(probe.label)
+    return Covered(values, length)
+
+
+def _hold(
+    method: Method,
+    check: _Check,
+    expectation: Expectation,
+    calls: Sequence[Sample],
+    where: Callable[[int], str],
+    program: Start,
+) -> None:
+    def results(start: Start) -> Results:
+        function = start()
+        return [function(call.tensors) for call in calls]
+
+    found: Results | None
+    if check.subject:
+        found = results_of(check.subject, calls)  # A backend's own operators may not run in PyTorch.
+    else:
+        function = program()
+        found = [run_program(method, function, calls[: n + 1], where(n)) for n in range(len(calls))]
+    if found is not None and (fault := expectation.fault(found)):
+        number, problem = fault
+        raise blame.failure(
+            method,
+            f"{problem}, on {where(number)}",
+            calls[: number + 1],
+            lambda start: expectation.fault(results(start)) is not None,
+            check.suspects,
+        )
+
+
+def _starter(method: Method, start: Start) -> Start:
+    """A function with no state need not be made again."""
+    return start if method.state else functools.cache(start)
+
+
+def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
+    """A float program is compared with the model.
+
+    A quantized one saturates outside its calibrated range, which is no fault. So it is compared with the quantized
+    graph, and the graph that went into quantization with the model.
+    """
+    method, model = measured.method, _starter(measured.method, measured.method.reference)
+    floor, stages = judge.floor_for_probes(method, floors), method.stages
+    sizes = [min([total.rms, *(part.stats.rms for part in parts)]) for total, parts in measured.outputs()]
+    errors = [total.rms_error * _USUAL_ERRORS for total in measured.totals]
+
+    def coarse(name: str, reference: Start, alternative: Start | None = None) -> Standard:
+        return Standard(
+            name, reference, min(floor, judge.QUANTIZED_FLOOR_DB), sizes, errors, _COARSE_ROUNDING, alternative
+        )
+
+    def fine(floor: float) -> Standard:
+        return Standard(
+            "the model", model, floor - _PROBE_MARGIN_DB, [_LEAST_SHARE * size for size in sizes], [0.0] * len(sizes)
+        )
+
+    def graph(stage: StageGraph) -> Start:
+        return _starter(method, functools.partial(programs.eager, stage.program))
+
+    if method.simulation is None:
+        return [_Check(fine(floor) if floor >= judge.FLOAT_FLOOR_DB else coarse("the model", model), None, stages)]
+    amounts = [_how_quantized(stage) for stage in stages if stage.step != "conversion to the Edge dialect"]
+    amounts = amounts[: next((n for n, stage in enumerate(stages) if stage.program is method.simulation), 0) + 1]
+    first, last = amounts.count((False, 0)), amounts.index(amounts[-1])
+    # Where ranges are chosen as it runs, a backend may take one for each row, and so come nearer to the model.
+    is_dynamic = any("choose_qparams" in op_name(node) for node in graph_calls(method.simulation.graph_module))
+    quantized = coarse("the quantized graph", graph(stages[last]), model if is_dynamic else None)
+    checks = [_Check(quantized, None, stages[last + 1 :])]
+    if first and not judge.is_half(method) and (floors.min_sqnr is None or floors.min_sqnr >= floor):
+        checks.insert(0, _Check(fine(judge.FLOAT_FLOOR_DB), graph(stages[first - 1]), stages[:first]))
+    return checks
+
+
+def _how_quantized(stage: StageGraph) -> tuple[bool, int]:
+    return weights.is_quantized(stage.program), weights.count(stage.program).quantized
+
+
+def _largest(method: Method, floors: Floors, context: Context) -> float:
+    """How many times the sample's size a probe's values may be."""
+    nodes = list(graph_calls((method.stages[0].program if method.stages else method.program).graph_module))
+    if any(_compat.depends_on_values(node.meta.get("val")) or "while_loop" in op_name(node) for node in nodes):
+        return _LARGEST_AS_SIZE
+    is_half = judge.is_half(method) or (method.simulation is None and floors.recipe_sqnr is not None)
+    return _LARGEST_IN_HALF if is_half else context.largest_outlier
