@@ -172,10 +172,10 @@ def edge_config(config: Any, check_ir_validity: bool | None) -> Any:
     return config if check_ir_validity is None else dataclasses.replace(config, _check_ir_validity=check_ir_validity)
 
 
-def edge_operator(namespace: str, name: str) -> Any:
+def edge_operator(namespace: str, name: str, overload: str = "default") -> Any:
     from executorch.exir.dialects._ops import ops
 
-    return getattr(getattr(ops.edge, namespace), name).default
+    return getattr(getattr(getattr(ops.edge, namespace), name), overload)
 
 
 def use_threads(count: int) -> None:

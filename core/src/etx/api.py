@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from etx.cache.failures import saving_inputs
 from etx.errors import EtxWarning
 from etx.job.plan import make_plan
 from etx.job.request import Request
@@ -80,7 +81,8 @@ def export(
     plan = make_plan(request)
     from etx.pipeline.run import run  # After planning, which checks that torch and ExecuTorch go together.
 
-    result = run(plan)
+    with saving_inputs():
+        result = run(plan)
     for message, code in zip(result.manifest["warnings"], result.manifest["warning_codes"], strict=True):
         warnings.warn(EtxWarning(message, code=code), stacklevel=2)
     return result

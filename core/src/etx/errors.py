@@ -7,8 +7,9 @@ import difflib
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 
 class EtxError(Exception):
@@ -59,6 +60,9 @@ class VerificationError(EtxError):
     code = "verification-failed"
     #: Whether the program is as its recipe makes it, and merely not accurate enough.
     is_quantization_loss = False
+    #: An ``.npz`` file with the input that shows the failure, if one does.
+    inputs_path: Path | None = None
+    _calls: Sequence[Mapping[str, Any]] = ()
 
 
 class UnavailableError(EtxError):

@@ -7,16 +7,22 @@ from __future__ import annotations
 
 import hashlib
 import os
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from etx.data.samples import Sample
 from etx.graph.nodes import calls
 from etx.job.method import Method
 from etx.job.request import Request
 from etx.job.selection import Selection
 from etx.spec.context import Context
+from etx.verification import probes
+from etx.verification.expectation import results_of
+
+_PLAIN = (bool, int, float, str)
 
 
 def key_of(request: Request, context: Context, methods: Sequence[Method]) -> str | None:
@@ -50,9 +56,43 @@ def _parts(method: Method, selection: Selection, verifies: bool) -> Iterator[Any
     yield model.builtin_samples is None
     if model.builtin_samples is not None and model.calibration is None:
         yield from (tensor for sample in selection.builtin(method) for tensor in sample.tensors)
-    if verifies:  # The verdict also rests on what the capture may have missed, such as Python state.
-        reference = method.reference()
-        yield from (*reference(method.example), *reference(method.example))
+    if verifies:
+        yield from _beyond_the_graph(method)
+
+
+def _beyond_the_graph(method: Method) -> Iterator[Any]:
+    """The verdict also rests on what the capture has missed: other branches, and code that runs only in eager mode."""
+    reference, example = method.reference(), probes.varied(Sample("the example", method.example))
+    for probe in (example, *probes.at_other_sizes(method, example), *probes.later_calls(example, 1)):
+        yield from (results_of(lambda: reference, [probe]) or [[None]])[0]
+    layers = method.model.module.modules() if isinstance(method.model.module, torch.nn.Module) else ()
+    seen: set[Any] = set()
+    for layer in layers:
+        yield sorted((name, value) for name, value in vars(layer).items() if isinstance(value, _PLAIN))
+        for kind in (kind for kind in type(layer).__mro__ if kind not in seen and not _is_torchs(kind)):
+            seen.add(kind)
+            yield from _code(list(vars(kind).values()), seen)
+        yield from _code([vars(layer).get("forward")], seen)
+
+
+def _is_torchs(item: Any) -> bool:
+    return (item.__module__ or "").partition(".")[0] in ("torch", "builtins")
+
+
+def _code(values: Sequence[Any], seen: set[Any]) -> Iterator[Any]:
+    """Of the functions among ``values`` and those of their own files that they call, with the settings read."""
+    for value in values:
+        if isinstance(value, _PLAIN):
+            yield value
+        elif isinstance(value, types.CodeType):
+            yield value.co_code, value.co_names
+            yield from _code(value.co_consts, seen)
+        elif isinstance(function := getattr(value, "__func__", value), types.FunctionType) and function not in seen:
+            seen.add(function)
+            named = (function.__globals__.get(name) for name in function.__code__.co_names)
+            own = [item for item in named if getattr(item, "__module__", function.__module__) == function.__module__]
+            cells = [cell.cell_contents for cell in function.__closure__ or ()]
+            yield from _code([function.__code__, *cells, *own], seen)
 
 
 def _chunks(part: Any) -> Iterator[Any]:

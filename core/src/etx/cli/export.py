@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from etx.cache.failures import saving_inputs
 from etx.cache.session import CacheSession
 from etx.cli import output, progress, summary
 from etx.errors import EtxError, UsageError
@@ -37,7 +38,8 @@ def export(path: Path, no_cache: bool, as_json: bool, **fields: Any) -> None:
                 warnings = plan.context.warnings
                 from etx.pipeline.run import run
 
-                result = run(plan, report, debug_files, cache.after_capture)
+                with saving_inputs(path.with_name(f"{path.name}.failed.npz")):
+                    result = run(plan, report, debug_files, cache.after_capture)
             warnings = [*result.manifest["warnings"], *filter(None, [cache.keep(result)])]
             result.save(path)
     except EtxError:

@@ -33,6 +33,7 @@ class PassContext(Protocol):
 
     options: Any
     will_train: bool
+    largest_outlier: float
 
     def keeps_float(self, node: Node) -> bool: ...
 
@@ -85,6 +86,7 @@ class Editor:
             _replace(node, new)
 
     def _finish(self) -> PassResult:
+        writes.protect_old_state(self._program)
         self.constants.sweep()
         changed = any(map(self._before.has_changed, self.graph.nodes))
         self._layouts.drop_needless_copies(self._before)

@@ -61,6 +61,29 @@ def protect_inputs(program: ExportedProgram) -> list[Node]:
     return changed
 
 
+def protect_old_state(program: ExportedProgram) -> None:
+    """Copy each result that lies in a buffer which the call then overwrites, as a returned old value does."""
+    signature, output = program.graph_signature, program.graph.output_node()
+    state = set(signature.buffers_to_mutate.values())
+    if not state or program.dialect == "EDGE":  # That has no views, and lowering ends by seeing to the rest.
+        return
+    results: Any = output.args[0]
+    copies = list(results)
+    for index, (node, spec) in enumerate(zip(results, signature.output_specs, strict=True)):
+        buffer = signature.inputs_to_buffers.get(_base(node).name)
+        if buffer in state and not (spec.target == buffer and node.op == "placeholder"):
+            copies[index] = Builder(output)(torch.ops.aten.clone.default, node)
+    if copies != list(results):
+        output.args = (tuple(copies),)
+        programs.repair(program)
+
+
+def _functional(program: ExportedProgram) -> ExportedProgram:
+    program = program.run_decompositions({})
+    protect_old_state(program)
+    return program
+
+
 def without_aliased_writes(program: ExportedProgram) -> ExportedProgram:
     """Remove in-place writes if any is seen through another name.
 
@@ -76,13 +99,13 @@ def without_aliased_writes(program: ExportedProgram) -> ExportedProgram:
 
     if all(is_private(target, node) for node in program.graph.nodes for target in written(node)):
         return program
-    return program.run_decompositions({})
+    return _functional(program)
 
 
 def without_writes(program: ExportedProgram) -> ExportedProgram:
     """Remove the writes that ``without_aliased_writes`` leaves, by tracing again only where that is needed."""
     is_done = all(_to_functional(node) for node in list(program.graph.nodes) if written(node))
-    return program if is_done else program.run_decompositions({})
+    return program if is_done else _functional(program)
 
 
 def _to_functional(node: Node) -> bool:

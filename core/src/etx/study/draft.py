@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from etx.cache import keys
+from etx.cache.failures import saving_inputs
 from etx.cache.session import CacheSession
 from etx.job import export_arguments
 from etx.job.plan import check, make_plan
@@ -45,7 +46,8 @@ class Draft:
                 plan = make_plan(self._request)
                 from etx.pipeline.run import run
 
-                result = run(plan, cached=cache.after_capture)
+                with saving_inputs():
+                    result = run(plan, cached=cache.after_capture)
             cache.keep(result)
             self.files_read = cache.files_read()
         return result

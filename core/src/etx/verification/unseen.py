@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from etx import _compat
 from etx.data.samples import Sample
+from etx.errors import RunError, VerificationError
 from etx.graph import programs
 from etx.graph.nodes import calls as graph_calls
 from etx.graph.nodes import op_name
@@ -59,7 +60,14 @@ def check_unseen(
         for check in checks:
             if (expected := results_of(check.standard.reference, calls)) is None:
                 return False
-            _hold(method, check, Expectation(method, check.standard, calls, expected), calls, where, program)
+            try:
+                _hold(method, check, Expectation(method, check.standard, calls, expected), calls, where, program)
+            except VerificationError as error:
+                # Outside the model's domain, a backend may refuse where PyTorch gives NaN.
+                is_finite = all(output.isfinite().all() for outputs in expected for output in outputs)
+                if is_finite or error.code != RunError.code:
+                    raise
+                return False
         return True
 
     length = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import etx
 from etx_plugin_xnnpack.options import FloatOptions, GroupedOptions, Pt2eOptions
@@ -26,8 +26,11 @@ _PASSES = [
     etx.PassSpec("prelu", "PReLU on anything but an image, which ExecuTorch fails to lower, in plain arithmetic"),
     etx.PassSpec("embeddings", "Embedding tables as int8, with a scale for each row", "quantized"),
     etx.PassSpec("layer-norm", "Layer norm and RMS norm inside the delegate", "quantized"),
+    etx.PassSpec("group-norm", "Group norm and instance norm inside the delegate", "quantized"),
     etx.PassSpec("views", "Changes of shape as views that XNNPACK takes, also under dynamic shapes", "edge"),
+    etx.PassSpec("rsqrt", "The reciprocal square root as a division, because XNNPACK's is NaN at 0", "edge"),
 ]
+_WORKAROUNDS = ("tanh-gelu", "prelu", "rsqrt")
 # Shared passes that users know under this plugin's prefix too.
 _ALIASES = [
     etx.PassSpec(name, f"Another name for common/{name}", alias_of=f"common/{name}")
@@ -38,7 +41,7 @@ _ORDER = [
     *("common/linears", "common/simplify", "common/batch-norm", "common/gelu", "xnnpack/tanh-gelu"),
     *("common/fold-scales", "xnnpack/windows", "common/first-token", "xnnpack/attention", "xnnpack/depthwise"),
     *("xnnpack/winograd", "xnnpack/patches", "xnnpack/transposes", "xnnpack/prelu", "xnnpack/embeddings"),
-    *("xnnpack/layer-norm", "xnnpack/views"),
+    *("xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/views", "xnnpack/rsqrt"),
 ]
 # Winograd's sums do not survive int8. Folded scales make weights small, and the static recipes have a smallest step.
 _ONLY_IN = {
@@ -112,4 +115,12 @@ def get_supported_passes() -> list[etx.PassSpec]:
 
 @etx.hookimpl
 def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -> PassResult:
-    return importlib.import_module(f"{__name__}.passes.{name.replace('-', '_')}").run(program, context)
+    folder = "workarounds" if name in _WORKAROUNDS else "passes"
+    return importlib.import_module(f"{__name__}.{folder}.{name.replace('-', '_')}").run(program, context)
+
+
+@etx.hookimpl
+def describe_program(context: etx.Context) -> dict[str, Any]:
+    from etx_plugin_xnnpack.workarounds import weight_cache
+
+    return {"checks": ["XNNPACK's weight cache"]} if weight_cache.check(weight_cache.partitions(context)) else {}

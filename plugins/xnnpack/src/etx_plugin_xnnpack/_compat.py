@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack._passes.channels_last_tagged_reshape_pass import ChannelsLastTaggedReshapePass
+from executorch.backends.xnnpack._passes.fuse_activation_pass import FuseActivationPass
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema
 from executorch.backends.xnnpack.utils.quant_utils import is_dynamic_qdq
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import Node
 
+from etx.graph import arguments
 from etx_plugin_xnnpack.layouts import merge_transposes
+from etx_plugin_xnnpack.workarounds import weight_cache
 
 edge = exir_ops.edge.aten
 EDGE_CLONE = exir_ops.edge.dim_order_ops._clone_dim_order.default
@@ -57,6 +61,18 @@ class MergedLayouts(Layouts):
         return node.target == edge.permute_copy.default or super().requires_nchw_inputs(node)
 
 
+class FusedClamps(FuseActivationPass):
+    """ExecuTorch's pass lets the second of two clamps in a row take the place of the first."""
+
+    def get_output_min_max_from_activation(self, activation_node: Node) -> Any:
+        given = arguments(activation_node)
+        low, high = given.get("min_val", 0.0), given.get("max_val", math.inf)
+        earlier = self.get_fused_activation(activation_node.args[0])
+        ends = [float(end) for end in vars(earlier).values()] if earlier else (-math.inf, math.inf)
+        ends = [min(max(end, low), high) for end in ends]
+        return xnnpack_graph_schema.OutputMinMax(*(f"{end:+}" if math.isinf(end) else end for end in ends))
+
+
 def _quantizes_for_convolution(node: Node, depth: int = 4) -> bool:
     name = getattr(node.target, "__name__", "")
     if depth == 4 and not ("choose_qparams" in name or (".quantize_" in name and is_dynamic_qdq(node))):
@@ -68,7 +84,7 @@ def _quantizes_for_convolution(node: Node, depth: int = 4) -> bool:
     )
 
 
-def _present(program: Any) -> str:
+def _has_any(program: Any, parts: Sequence[str]) -> bool:
     words: set[str] = set()
     for node in program.graph.nodes:
         words.update(node.meta.get("custom") or ())
@@ -76,30 +92,42 @@ def _present(program: Any) -> str:
             words.add(getattr(node.target, "__name__", ""))
         if node.target == edge.convolution.default:
             words.add(f"convolution{node.meta['val'].dim() - 2}d")
-    return " ".join(words)
+    return any(part in word for part in parts for word in words)
 
 
 @contextlib.contextmanager
-def lowering(merge: bool, skip_idle: bool = True) -> Iterator[None]:
-    """Each of the backend's passes traces a partition again, and two trace their patterns before they look at it."""
-    make, serialize = xnnpack_preprocess.XNNPACKPassManager, xnnpack_preprocess.serialize_xnnpack_binary
+def lowering(merge: bool, record: Callable[[Any], None], skip_idle: bool = True) -> Iterator[None]:
+    """Lower with our forms of the backend's passes, and give ``record`` each partition's ``XNNGraph`` as it is saved.
 
-    def manager(program: Any, passes: Any = None) -> Any:
-        result, present = make(program, passes), _present(program)
-        result.passes = [
-            (MergedLayouts if merge else Layouts) if item is ChannelsLastTaggedReshapePass else item
-            for item in result.passes
-            if not skip_idle or any(part in present for part in NEEDS.get(item.__name__, [""]))
-        ]
-        return result
+    Each pass traces a partition again, and two trace their patterns before they look at it, so idle ones are skipped.
+    """
+    names = ("XNNPACKPassManager", "NamedDataStore", "serialize_xnnpack_binary")
+    usual_manager, usual_store, usual_serialize = originals = [getattr(xnnpack_preprocess, name) for name in names]
+    ours = {ChannelsLastTaggedReshapePass: MergedLayouts if merge else Layouts, FuseActivationPass: FusedClamps}
+    stores = []
 
-    def merged(graph: Any, *arguments: Any) -> bytes:
+    class Manager(usual_manager):  # type: ignore[valid-type,misc]
+        def transform(self) -> Any:
+            program = self.exported_program
+            for item in self.passes:
+                # Asked at its turn: an earlier pass may have made work for it.
+                if not skip_idle or item.__name__ not in NEEDS or _has_any(program, NEEDS[item.__name__]):
+                    program = usual_manager(program, [ours.get(item, item)]).transform()
+            return program
+
+    def store() -> Any:
+        stores[:] = [usual_store()]
+        return stores[0]
+
+    def serialize(graph: Any, *arguments: Any) -> bytes:
         if merge:
             merge_transposes(graph)
-        return serialize(graph, *arguments)
+        weight_cache.name_by_use(graph, stores.pop())
+        record(graph)
+        return usual_serialize(graph, *arguments)
 
-    xnnpack_preprocess.XNNPACKPassManager, xnnpack_preprocess.serialize_xnnpack_binary = manager, merged
+    vars(xnnpack_preprocess).update(zip(names, (Manager, store, serialize), strict=True))
     try:
         yield
     finally:
-        xnnpack_preprocess.XNNPACKPassManager, xnnpack_preprocess.serialize_xnnpack_binary = make, serialize
+        vars(xnnpack_preprocess).update(zip(names, originals, strict=True))

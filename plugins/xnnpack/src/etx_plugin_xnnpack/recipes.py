@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from executorch.backends.xnnpack.utils import configs
 import etx
 from etx_plugin_xnnpack import _compat
 from etx_plugin_xnnpack.partitioner import Partitioner
+from etx_plugin_xnnpack.workarounds import weight_cache
 
 _LINEARS_ONLY = "int4 applies to linear layers only. Use xnnpack/int8-static for convolutions."
 
@@ -71,6 +73,10 @@ _QUANTIZATION: dict[str, Callable[[Any], etx.QuantizationRecipe | None]] = {
 }
 
 
+def _scope(context: etx.Context) -> AbstractContextManager[None]:
+    return _compat.lowering("xnnpack/transposes" in context.passes, weight_cache.partitions(context).append)
+
+
 def create(name: str, options: etx.Options) -> etx.ExportRecipe:
     return etx.ExportRecipe(
         quantization_recipe=_QUANTIZATION[name](options),
@@ -78,7 +84,7 @@ def create(name: str, options: etx.Options) -> etx.ExportRecipe:
             # Every precision stays on: narrowing them leaves the float operators of a quantized model behind.
             partitioners=[Partitioner()],
             edge_compile_config=configs.get_xnnpack_edge_compile_config(),
-            scope=lambda context: _compat.lowering(merge="xnnpack/transposes" in context.passes),
+            scope=_scope,
         ),
         executorch_backend_config=configs.get_xnnpack_executorch_backend_config(),
     )

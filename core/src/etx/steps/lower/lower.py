@@ -19,7 +19,7 @@ from etx.registry.catalog import PassEntry, RecipeEntry
 from etx.spec.context import Context, delegate_stage
 from etx.spec.recipe import ExportRecipe, LoweringRecipe
 from etx.steps import passes
-from etx.steps.lower import delegation, integer_io
+from etx.steps.lower import cpu_kernels, delegation, integer_io
 from etx.steps.lower.keep_on_cpu import KeepOnCpuPartitioner
 
 # Runs the edge passes and the partitioners.
@@ -100,6 +100,10 @@ def lower(
             if made := make_passes(manager):
                 manager = manager.transform(made)
     programs = {method.name: manager.exported_program(method.name) for method in methods}
+    with boundary("Lowering failed", "Run with --debug for the traceback.", code="lowering-failed"):
+        for program in programs.values():
+            cpu_kernels.copy_old_state(program)
+            cpu_kernels.centre_norms(program)
     if recipe.quantization_recipe and recipe.quantization_recipe.quantized_io:
         methods = [replace(item, signature=integer_io.strip(programs[item.name], item.signature)) for item in methods]
     for name, program in programs.items():

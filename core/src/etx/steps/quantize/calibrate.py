@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Iterator
+
 import torch
 from torch.fx import GraphModule, Node
 
@@ -11,19 +15,43 @@ from etx.job.method import Calibration, Method
 from etx.job.recorder import Recorder
 from etx.job.selection import VERIFIED_SAMPLES, Selection
 
+_FIRST_SAMPLES = 4
 
-def calibrate(module: GraphModule, method: Method, selection: Selection, recorder: Recorder) -> Calibration | None:
+
+class CalibrationSamples:
+    """They are read once, and only if something needs them. The first few can be looked at beforehand."""
+
+    def __init__(self, method: Method, selection: Selection) -> None:
+        self._method, self._selection = method, selection
+        self.held_out: list[Sample] = []
+
+    @functools.cached_property
+    def _opened(self) -> tuple[str, list[Sample], Iterator[Sample]]:
+        source, data = self._selection.for_calibration(self._method, self.held_out)
+        checked = (_refuse_non_finite(self._method, sample) for sample in data)
+        return source, list(itertools.islice(checked, _FIRST_SAMPLES)), checked
+
+    def first(self) -> list[Sample]:
+        return self._opened[1]
+
+    def read(self) -> tuple[str, Iterator[Sample]]:
+        """Their name in the manifest, and all of them."""
+        return self._opened[0], itertools.chain(*self._opened[1:])
+
+
+def calibrate(
+    module: GraphModule, method: Method, samples: CalibrationSamples, recorder: Recorder
+) -> Calibration | None:
     """None if no range depends on the inputs."""
-    observed = _observed_activations(module)
+    observed = {node.args[0] for node in range_observers(module)}
     if not observed:
         _run(module, Sample("the example", method.example))  # Only the weights are observed, and any input shows them.
         return None
-    count, first, held_out = 0, list[Sample](), list[Sample]()
-    source, data = selection.for_calibration(method, held_out)
+    count, first = 0, list[Sample]()
+    source, data = samples.read()
     always_zero = set(range(len(method.example)))
     for count, sample in enumerate(data, 1):
         recorder.progress(f"Calibrating, sample {count}")
-        _refuse_non_finite(method, sample)
         always_zero = {index for index in always_zero if not sample.tensors[index].any()}
         _run(module, sample)
         if source == "samples" and method.model.evaluation is None and len(first) < VERIFIED_SAMPLES:
@@ -39,14 +67,14 @@ def calibrate(module: GraphModule, method: Method, selection: Selection, recorde
                 "Calibrate on real inputs.",
                 code="bad-samples",
             )
-    return Calibration(source, count, first, held_out)
+    return Calibration(source, count, first, samples.held_out)
 
 
-def _observed_activations(module: GraphModule) -> set[Node]:
-    """The nodes whose range is measured and depends on the inputs."""
+def range_observers(module: GraphModule) -> list[Node]:
+    """The observers that measure a range which depends on the inputs."""
     from torchao.quantization.pt2e import FixedQParamsObserver, PlaceholderObserver
 
-    varying, observed = set(), set()
+    varying, observers = set(), []
     for node in module.graph.nodes:
         if node.op == "placeholder" or any(source in varying for source in node.all_input_nodes):
             varying.add(node)
@@ -54,11 +82,11 @@ def _observed_activations(module: GraphModule) -> set[Node]:
                 observer = module.get_submodule(node.target)
                 fixed = isinstance(observer, PlaceholderObserver | FixedQParamsObserver)
                 if hasattr(observer, "calculate_qparams") and not fixed and not getattr(observer, "is_dynamic", False):
-                    observed.add(node.args[0])
-    return observed
+                    observers.append(node)
+    return observers
 
 
-def _refuse_non_finite(method: Method, sample: Sample) -> None:
+def _refuse_non_finite(method: Method, sample: Sample) -> Sample:
     for spec, tensor, example in zip(method.signature.inputs, sample.tensors, method.example, strict=True):
         bad = ~tensor.isfinite()
         if tensor.is_floating_point() and example.isneginf().any() and example[example.isfinite()].eq(0).all():
@@ -70,6 +98,7 @@ def _refuse_non_finite(method: Method, sample: Sample) -> None:
                 "Remove or correct that sample.",
                 code="bad-samples",
             )
+    return sample
 
 
 def _run(module: GraphModule, sample: Sample) -> None:

@@ -1,4 +1,4 @@
-"""Leave chosen modules in float under any backend's quantizer, by taking its annotations off them again."""
+"""Leave chosen nodes in float under any backend's quantizer, by taking its annotations off them again."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ ANNOTATION = "quantization_annotation"
 
 
 class KeepFloatQuantizer(pt2e.Quantizer):
-    def __init__(self, quantizer: Any, globs: Sequence[str]) -> None:
+    """``globs`` name modules, and ``choose`` gives further nodes of the annotated graph."""
+
+    def __init__(self, quantizer: Any, globs: Sequence[str], choose: Callable[[GraphModule], set[Node]]) -> None:
         super().__init__()
-        self._quantizer, self._globs = quantizer, globs
+        self._quantizer, self._globs, self._choose = quantizer, globs, choose
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         return self._quantizer.transform_for_annotation(model)
@@ -24,9 +26,11 @@ class KeepFloatQuantizer(pt2e.Quantizer):
     def annotate(self, model: GraphModule) -> GraphModule:
         model = self._quantizer.annotate(model) or model
         self._quantizer.validate(model)
-        for part in model.modules():
+        for part in model.modules() if self._globs else ():
             if isinstance(part, GraphModule):
                 _remove_annotations(part, lambda node: module_globs.in_modules(node, self._globs))
+        if chosen := self._choose(model):
+            _remove_annotations(model, chosen.__contains__)
         return model
 
     def validate(self, model: GraphModule) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from etx import _compat
+from etx.data.samples import Sample
 from etx.errors import boundary
 from etx.graph import programs
 from etx.job.method import Method
@@ -23,7 +25,8 @@ from etx.steps.capture import dynamic
 from etx.steps.capture.load import find_function
 from etx.steps.environment import release_memory
 from etx.steps.quantize import weights
-from etx.steps.quantize.calibrate import calibrate
+from etx.steps.quantize.calibrate import CalibrationSamples, calibrate
+from etx.steps.quantize.clamps import observed_after_clamps
 from etx.steps.quantize.train import train
 
 _FAILED = ("Quantization failed", "Try a float recipe, or --debug for the traceback.")
@@ -51,12 +54,16 @@ def convert(
         from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
         function: Any = find_function(training) if isinstance(training, str) else training
-        module = _prepared(method.program, recipe, context.keep_float)
+        samples = CalibrationSamples(method, selection)
+        calibrates = not recipe.is_qat or method.model.calibration is not None  # Training starts from those ranges.
+        first = samples.first if calibrates else lambda: [Sample("the example", method.example)]
+        module = _prepared(method.program, recipe, first, context)
         reset_state = _state_keeper(module, method)
-        if not recipe.is_qat or method.model.calibration is not None:  # Training starts from those ranges.
-            method = replace(method, calibration=calibrate(module, method, selection, recorder))
-        if recipe.is_qat:
-            method = train(module, method, function, reset_state, context, recorder)
+        with observed_after_clamps(module):
+            if calibrates:
+                method = replace(method, calibration=calibrate(module, method, samples, recorder))
+            if recipe.is_qat:
+                method = train(module, method, function, reset_state, context, recorder)
         reset_state()
         release_memory(method.program)
         return method, convert_pt2e(module, fold_quantize=recipe.fold_quantize)
@@ -78,16 +85,19 @@ def with_simulation(method: Method, recipe: QuantizationRecipe | None) -> Method
     return method
 
 
-def _prepared(program: ExportedProgram, recipe: QuantizationRecipe, keep_float: Sequence[str]) -> GraphModule:
+def _prepared(
+    program: ExportedProgram, recipe: QuantizationRecipe, samples: Callable[[], Sequence[Sample]], context: Context
+) -> GraphModule:
     from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e
     from torchao.quantization.pt2e.quantizer import ComposableQuantizer
 
+    from etx.steps.quantize.keep_float import KeepFloatQuantizer
+    from etx.steps.quantize.mixed_ranges import in_float
+
     quantizers = list(recipe.quantizers or ())
     quantizer = quantizers[0] if len(quantizers) == 1 else ComposableQuantizer(quantizers)
-    if keep_float:
-        from etx.steps.quantize.keep_float import KeepFloatQuantizer
-
-        quantizer = KeepFloatQuantizer(quantizer, keep_float)
+    mixed = functools.partial(in_float, samples=samples, integer_outputs=recipe.quantized_io, context=context)
+    quantizer = KeepFloatQuantizer(quantizer, context.keep_float, mixed)
     # Training changes the weights, which the earlier stages share.
     module = _compat.unlift(programs.copied(program, weights=True) if recipe.is_qat else program)
     return (prepare_qat_pt2e if recipe.is_qat else prepare_pt2e)(module, quantizer)

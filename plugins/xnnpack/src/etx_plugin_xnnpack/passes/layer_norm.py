@@ -2,6 +2,9 @@
 
 Left to a portable kernel, each cuts the partition in two and runs on one thread. The mean is a linear with one
 output, which is three times as fast as XNNPACK's pooling. The pass runs after quantization, so that stays float.
+
+A constant row must give exactly 0, since the least error is divided by the root of epsilon. A weight of 1/width is
+rounded, so a plain mean divides its sum, and a layer norm first takes each row's first value off it.
 """
 
 from __future__ import annotations
@@ -28,14 +31,17 @@ aten = torch.ops.aten
 @make_pass
 def run(editor: Editor) -> None:
     @functools.cache
-    def filled(value: float, *sizes: int) -> Node:
-        return editor.constants.add("mean", torch.full(sizes, value), is_weight=False)
+    def row(first: float, rest: float, *sizes: int) -> Node:
+        values = torch.full(sizes, rest)
+        values.view(-1)[0] = first
+        return editor.constants.add("mean", values, is_weight=False)
 
     def rewrite(match: Match) -> Node:
         if match.node.target is not aten.mean.dim:
-            return _norm(match.add, match.arguments, filled, centred=match.node.target is aten.layer_norm.default)
+            return _norm(match.add, match.arguments, row, centred=match.node.target is aten.layer_norm.default)
         width = shape(match["self"])[-1]
-        return match.add(aten.linear.default, match["self"], filled(1 / width, 1, width))
+        total = match.add(aten.linear.default, match["self"], row(1.0, 1.0, 1, width))
+        return match.add(aten.div.Tensor, total, row(float(width), 0.0, 1))
 
     Rule([aten.layer_norm.default, aten.rms_norm.default, aten.mean.dim], rewrite, where=_is_norm, check=_check)(editor)
 
@@ -56,13 +62,13 @@ def _check(match: Match) -> str | None:
     return None if {x.meta["val"].dtype, match.node.meta["val"].dtype} == {torch.float32} else "it is not in float32"
 
 
-def _norm(add: Builder, given: Mapping[str, Any], filled: Callable[..., Node], centred: bool) -> Node:
+def _norm(add: Builder, given: Mapping[str, Any], row: Callable[..., Node], centred: bool) -> Node:
     x, width = given["input"], shape(given["input"])[-1]
     eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
-    average = filled(1 / width, 1, width)
-    if centred:
-        x = add(aten.sub.Tensor, x, add(aten.linear.default, x, average))
-    variance = add(aten.linear.default, add(aten.pow.Tensor_Scalar, x, 2), average, filled(eps, 1))
+    average = row(1 / width, 1 / width, 1, width)
+    for weights in (row(1.0, 0.0, 1, width), average) if centred else ():
+        x = add(aten.sub.Tensor, x, add(aten.linear.default, x, weights))
+    variance = add(aten.linear.default, add(aten.pow.Tensor_Scalar, x, 2), average, row(eps, 0.0, 1))
     x = add(aten.mul.Tensor, x, add(aten.rsqrt.default, variance))
     for name, operator in (("weight", aten.mul.Tensor), ("bias", aten.add.Tensor)):
         x = x if given.get(name) is None else add(operator, x, given[name])

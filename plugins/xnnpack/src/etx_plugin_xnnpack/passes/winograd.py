@@ -5,6 +5,9 @@ six (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2015).
 input's rows, each product is a 1x3 convolution, and sums of the products are the result's rows.
 
 The weights grow, to twice or to four thirds, so the layers with the most pixels go first, within a budget.
+
+Mixing rows spreads the rounding of a huge value to the others in its tile, which do not read it. An input may hold
+one, as a mark for "no data", so a layer that reads an input is left alone.
 """
 
 from __future__ import annotations
@@ -23,6 +26,7 @@ from etx.graph import (
     arguments,
     layer_weights,
     make_pass,
+    op_name,
     shape,
 )
 from etx_plugin_xnnpack import unfolding
@@ -34,6 +38,8 @@ _FEWEST_CHANNELS, _FEWEST_ROWS = 32, 8
 _FEWEST_FOR_FOUR = 16
 # The program may grow by this share of its constants, or by this many bytes.
 _GROWTH, _GROWTH_BYTES = 0.125, 1 << 20
+# Beside a value this many times the rest, the others in its tile keep three digits.
+_LARGEST_OUTLIER = 1e3
 
 
 def _two_rows(add: Builder, products: list[Node], times: Callable[[Node, int], Node]) -> list[Node]:
@@ -87,11 +93,12 @@ _FOUR = _Method(
 @make_pass
 def run(editor: Editor) -> None:
     graph, constants = editor.graph, editor.constants
-    found = [
-        node
-        for node in graph.find_nodes(op="call_function", target=aten.conv2d.default)
-        if _fits(node, constants) and editor.may_change(node)
-    ]
+    found, raw = [], _raw_values(editor)
+    for node in graph.find_nodes(op="call_function", target=aten.conv2d.default):
+        if _fits(node, constants) and node.args[0] in raw:
+            editor.decline(node, "it reads an input, in which one huge value would spoil the rows beside it")
+        elif _fits(node, constants) and editor.may_change(node):
+            found.append(node)
     budget = max(_GROWTH * sum(value.nbytes for node, value in constants.items() if node.users), _GROWTH_BYTES)
     for node in sorted(found, key=lambda node: -math.prod(shape(node)[2:])):
         weight, height = constants[arguments(node)["weight"]], shape(node)[2]
@@ -99,9 +106,21 @@ def run(editor: Editor) -> None:
             if (growth := weight.nbytes * (len(method.inputs) / 3 - 1)) <= budget:
                 budget -= growth
                 editor.replace(node, _convolution(node, method, constants))
+                editor.context.largest_outlier = min(editor.context.largest_outlier, _LARGEST_OUTLIER)
                 break
         else:
             editor.decline(node, "its larger weights would make the program grow too much")
+
+
+def _raw_values(editor: Editor) -> set[Node]:
+    """The inputs, and what is made of them before any layer."""
+    raw = {node for node in editor.graph.find_nodes(op="placeholder") if node not in editor.constants}
+    for node in editor.graph.nodes:
+        is_layer = op_name(node).startswith(("aten.conv", "aten.linear", "aten.embedding"))
+        is_size = isinstance(node.meta.get("val"), torch.SymInt)
+        if not (is_layer or is_size or raw.isdisjoint(node.all_input_nodes)):
+            raw.add(node)
+    return raw
 
 
 def _fits(node: Node, constants: Constants) -> bool:

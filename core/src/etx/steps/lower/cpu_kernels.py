@@ -1,0 +1,71 @@
+"""Work around ExecuTorch's faults in what no backend took. This comes last, so that no pass can undo it."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+
+from etx import _compat
+from etx.graph import programs
+from etx.graph.builder import Builder
+from etx.graph.nodes import arguments, calls, op_name, shape
+
+# The runtime may give these the memory of their argument, or drop them.
+_MAY_SHARE = (
+    *("aten.view_copy.", "aten.alias", "aten.slice_copy.", "aten.select_copy.", "aten.squeeze_copy."),
+    *("aten.unsqueeze_copy.", "aten.expand_copy.", "aten.clone.", "aten._to_copy.", "dim_order_ops."),
+)
+
+
+def copy_old_state(program: ExportedProgram) -> None:
+    """Buffers are written back one after another, so a value that lies in one of them may be gone when it is read."""
+    signature, output = program.graph_signature, program.graph.output_node()
+    written = set(signature.buffers_to_mutate.values())
+    results: Any = output.args[0]
+    copies = list(results)
+    for index, (node, spec) in enumerate(zip(results, signature.output_specs, strict=True)):
+        base = node
+        while isinstance(base, Node) and base.op == "call_function" and op_name(base).startswith(_MAY_SHARE):
+            base = base.args[0]
+        buffer = signature.inputs_to_buffers.get(getattr(base, "name", ""))
+        if buffer in written and not (spec.kind == OutputKind.BUFFER_MUTATION and spec.target == buffer):
+            copies[index] = Builder(output)(_compat.edge_operator("aten", "copy"), node, node)
+    if copies != list(results):
+        output.args = (tuple(copies),)
+        programs.repair(program)
+
+
+def centre_norms(program: ExportedProgram) -> None:
+    """The kernels of the norms take the variance as E[x²] - E[x]², which is lost where the mean is far from 0."""
+    norms = [node for node in calls(program.graph_module) if _reduced_axes(node) is not None and _ignores_mean(node)]
+    for node in norms:
+        x: Any = node.args[0]
+        add, given, view = Builder(node), arguments(node), _compat.edge_operator("aten", "view_copy")
+        rows = add(view, x, [given["N"], given["group"], -1]) if "group" in given else x
+        mean = add(_compat.edge_operator("aten", "mean", "dim"), rows, _reduced_axes(node), True)
+        centred = add(_compat.edge_operator("aten", "sub", "Tensor"), rows, mean)
+        if rows is not x:
+            centred = add(view, centred, [add.size(x, axis) for axis in range(len(shape(x)))])
+        node.update_arg(0, centred)
+    for module in {node.graph.owning_module for node in norms}:
+        module.recompile()  # type: ignore[union-attr]
+
+
+def _reduced_axes(node: Node) -> list[int] | None:
+    name = op_name(node)
+    if name == "aten.native_layer_norm.default":
+        return list(range(-len(arguments(node)["normalized_shape"]), 0))
+    if name == "aten._native_batch_norm_legit.no_stats":
+        return [axis for axis in range(len(shape(node.all_input_nodes[0]))) if axis != 1]
+    return [-1] if name == "aten.native_group_norm.default" else None
+
+
+def _ignores_mean(node: Node) -> bool:
+    """A norm's second result is the mean, which would now be 0."""
+    is_unread = all(user.target is operator.getitem and (user.args[1] != 1 or not user.users) for user in node.users)
+    return is_unread and node.all_input_nodes[0].meta["val"].dtype == torch.float32

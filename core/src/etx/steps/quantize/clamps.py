@@ -1,0 +1,73 @@
+"""Measure ranges after a clamp. What it will cut off may as well saturate, and should take none of the steps."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch.fx import GraphModule, Node
+
+from etx.graph import writes
+from etx.graph.nodes import arguments, op_name
+from etx.steps.quantize.calibrate import range_observers
+
+# Backends limit the ratio of a layer's scales, so a range is narrowed by no more than this.
+_MOST_NARROWING = 128
+# A clamp gives the same before and after each of these, as it does for a view.
+_COMMUTING = {"clone", "max_pool1d", "max_pool2d", "max_pool3d", "cat", "upsample_nearest2d", "pixel_shuffle"}
+_ANYTHING = (-math.inf, math.inf)
+
+
+@contextlib.contextmanager
+def observed_after_clamps(module: GraphModule) -> Iterator[None]:
+    """Inside this context, an observer of values that only clamps read sees them clamped."""
+
+    @functools.cache
+    def needed(node: Node) -> tuple[float, float]:
+        """The values of ``node`` that its readers tell apart."""
+        ends = [through(user, node) for user in node.users] or [_ANYTHING]
+        return min(low for low, _ in ends), max(high for _, high in ends)
+
+    def through(user: Node, source: Node) -> tuple[float, float]:
+        if bounds := _bounds(user):
+            low, high = (min(max(end, bounds[0]), bounds[1]) for end in needed(user))
+            return low, high
+        is_view = writes.aliased(user) is source and not writes.written(user) and _name(user) not in ("to", "type_as")
+        return needed(user) if user in observers or is_view or _name(user) in _COMMUTING else _ANYTHING
+
+    observers, graph, added = set(range_observers(module)), module.graph, []
+    for observer, ends in [(node, needed(node)) for node in reversed(graph.nodes) if node in observers]:
+        if ends != _ANYTHING:
+            with graph.inserting_before(observer):
+                added.append(graph.call_function(_clamped, (observer.args[0], *ends)))
+            observer.update_arg(0, added[-1])
+    module.recompile()
+    yield
+    for node in added:
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
+    module.recompile()
+
+
+def _clamped(x: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    least = float(x.detach().abs().max()) / _MOST_NARROWING if x.numel() else 0.0
+    return x.clamp(low, high) if max(-low, high) >= least else x.clamp(min(low, -least * (low < 0)), max(high, least))
+
+
+def _name(node: Node) -> str:
+    return op_name(node).removeprefix("aten.").partition(".")[0].removesuffix("_") if node.op == "call_function" else ""
+
+
+def _bounds(node: Node) -> tuple[float, float] | None:
+    name, given = _name(node), arguments(node)
+    if name in ("relu", "relu6"):
+        return 0.0, 6.0 if name == "relu6" else math.inf
+    if name not in ("hardtanh", "clamp", "clip", "clamp_min", "clamp_max") or len(node.all_input_nodes) > 1:
+        return None
+    low, high = (given.get(end, given.get(f"{end}_val")) for end in ("min", "max"))
+    if isinstance(low, Node) or isinstance(high, Node):
+        return None
+    return -math.inf if low is None else low, math.inf if high is None else high

@@ -1,0 +1,171 @@
+"""Find the tensors that hold values of very different sizes, for which one scale would erase the smaller.
+
+Those are a ``cat`` of boxes and scores, say, or logits with a mask added. They are left in float.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from etx.data.samples import Sample
+from etx.errors import UsageError, boundary
+from etx.graph import module_globs, writes
+from etx.graph.nodes import is_tensor, op_name, same_shape, shape
+from etx.spec.context import Context
+from etx.steps.quantize.keep_float import ANNOTATION
+
+_JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack"}
+_MASKS = {"add", "sub", "masked_fill", "where"}
+# A part is far from the whole if it would have fewer steps than this.
+_FEWEST_STEPS = 32
+# Inside a model, float is slow. It is used where the shared scale alone takes an output under this, and by this much.
+_HARM_DB, _HARM_MARGIN_DB = 25.0, 10.0
+
+
+def in_float(
+    model: GraphModule, samples: Callable[[], Sequence[Sample]], integer_outputs: bool, context: Context
+) -> set[Node]:
+    """``model`` is annotated, and has no observers yet. It is run only if it has a node that could be such a tensor."""
+    varying = _varying(model)
+    reach = {
+        node: _reach(node, varying)
+        for node in model.graph.nodes
+        if node in varying and _may_mix(node, varying) and _steps(node)
+    }
+    is_final = {node: any(reader.op == "output" for reader in readers) for node, (_, readers) in reach.items()}
+    # An output that must be an integer has one scale, and verification then says what that costs.
+    candidates = [node for node in reach if (not integer_outputs if is_final[node] else _name(node) in _JOINS)]
+    if not candidates:
+        return set()
+    ranges: dict[Node, float] = {}
+    watched = {*candidates, *(source for node in candidates for source in node.all_input_nodes if source in varying)}
+
+    def measure(node: Node, value: Any) -> Any:
+        if node in watched and value.is_floating_point() and value.numel():
+            ranges[node] = max(ranges.get(node, 0.0), float(value.abs().nan_to_num(0.0).max()))
+        return value
+
+    first = samples()
+    expected = [_run(model, sample, measure) for sample in first][-1]
+    found: set[Node] = set()
+    for node in candidates:
+        parts = [ranges[source] for source in node.all_input_nodes if ranges.get(source)]
+        if node in found or not parts or min(parts) * _steps(node) >= ranges.get(node, 0) * _FEWEST_STEPS:
+            continue
+        carriers, readers = reach[node]
+        layers = {reader for reader in readers if reader.op != "output"}
+        is_harmful = bool(layers) and _is_harmful(model, node, first[-1], expected)
+        if is_harmful or is_final[node]:
+            found |= carriers | (layers if is_harmful else set())
+            context.note(
+                f"{_name(node)} in {module_globs.module_name(node)} is left in float: it has values up to "
+                f"{ranges[node]:.3g} beside ones up to {min(parts):.3g}, which one scale would erase."
+            )
+    return found
+
+
+def _name(node: Node) -> str:
+    return op_name(node).removeprefix("aten.").partition(".")[0].removesuffix("_")
+
+
+def _varying(model: GraphModule) -> set[Node]:
+    """The tensors that depend on the inputs."""
+    found: set[Node] = set()
+    for node in model.graph.nodes:
+        is_tensors = isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+        if node.op == "placeholder" or (is_tensors and not found.isdisjoint(node.all_input_nodes)):
+            found.add(node)
+    return found
+
+
+def _floats(node: Node, among: set[Node]) -> list[Node]:
+    sources = (source for source in node.all_input_nodes if source in among)
+    return [source for source in sources if not is_tensor(source) or source.meta["val"].is_floating_point()]
+
+
+def _may_mix(node: Node, varying: set[Node]) -> bool:
+    if node.op != "call_function" or not is_tensor(node) or not node.meta["val"].is_floating_point():
+        return False
+    return _name(node) in _JOINS or (_name(node) in _MASKS and len(_floats(node, varying)) == 1)
+
+
+def _steps(node: Node) -> int:
+    """How many the result would have between 0 and its largest value; 0 if no calibrated scale is put on it."""
+    from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
+
+    specs = [getattr(node.meta.get(ANNOTATION), "output_qspec", None)]
+    specs += [getattr(user.meta.get(ANNOTATION), "input_qspec_map", {}).get(node) for user in node.users]
+    for spec in filter(None, specs):
+        seen = set()
+        while isinstance(spec, SharedQuantizationSpec) and (place := spec.edge_or_node) not in seen:
+            seen.add(place)
+            owner = (place if isinstance(place, Node) else place[1]).meta[ANNOTATION]
+            spec = owner.output_qspec if isinstance(place, Node) else owner.input_qspec_map[place[0]]
+        if not getattr(spec, "is_dynamic", False) and (dtype := getattr(spec, "dtype", None)):
+            return 0 if dtype.is_floating_point else 2 ** (8 * dtype.itemsize)
+    return 0
+
+
+def _reach(start: Node, varying: set[Node]) -> tuple[set[Node], set[Node]]:
+    """The nodes that carry the values of ``start`` on, unmixed with others, and the nodes that read those."""
+    carriers, readers, waiting = {start}, set[Node](), [start]
+    while waiting:
+        node = waiting.pop()
+        for user in (user for user in node.users if user not in carriers and (user in varying or user.op == "output")):
+            if user.op != "output" and _carries(user, node, varying):
+                carriers.add(user)
+                waiting.append(user)
+            else:
+                readers.add(user)
+    return carriers, readers - carriers
+
+
+def _carries(user: Node, source: Node, varying: set[Node]) -> bool:
+    if _name(user) in _JOINS or (writes.aliased(user) is source and not writes.written(user)):
+        return True
+    is_layer = _name(user).startswith(("linear", "conv", "matmul", "mm", "addmm", "bmm"))
+    is_alike = is_tensor(user) and is_tensor(source) and same_shape(shape(user), shape(source))
+    return is_alike and not is_layer and _floats(user, varying) == [source]
+
+
+def _is_harmful(model: GraphModule, join: Node, sample: Sample, expected: Sequence[torch.Tensor]) -> bool:
+    def rounded(places: Sequence[Node], node: Node, value: Any) -> Any:
+        if node not in places or not value.numel() or not (step := float(value.max() - value.min()) / _steps(join)):
+            return value
+        return (value / step).round() * step
+
+    shared, apart = (
+        _run(model, sample, functools.partial(rounded, places)) for places in ([join], join.all_input_nodes)
+    )
+    return any(
+        _decibels(wanted, together) < min(_HARM_DB, _decibels(wanted, separately) - _HARM_MARGIN_DB)
+        for wanted, together, separately in zip(expected, shared, apart, strict=True)
+        if wanted.is_floating_point() and wanted.shape == together.shape == separately.shape
+    )
+
+
+def _decibels(expected: torch.Tensor, actual: torch.Tensor) -> float:
+    signal, noise = (float(item.double().nan_to_num(0, 0, 0).square().sum()) for item in (expected, actual - expected))
+    return 10 * math.log10(signal / noise) if signal and noise else math.inf
+
+
+def _run(model: GraphModule, sample: Sample, change: Callable[[Node, Any], Any]) -> Sequence[torch.Tensor]:
+    """From the initial state, which is left as it is. Each tensor goes through ``change``."""
+    state = {target for node in model.graph.nodes for target in writes.written(node)}
+
+    class Watching(torch.fx.Interpreter):
+        def run_node(self, n: Node) -> Any:
+            value = super().run_node(n)
+            if not isinstance(value, torch.Tensor):
+                return value
+            return change(n, value.clone() if n.op == "placeholder" or (n.op == "get_attr" and n in state) else value)
+
+    remedy = "Check that the float model runs on it."
+    with boundary(f"Calibration failed on {sample.label}", remedy, UsageError, code="bad-samples"), torch.no_grad():
+        return Watching(model).run(*sample.tensors)
