@@ -50,6 +50,24 @@ def test_minilm(export):
     assert manifest["bytes"] <= 25e6
     assert manifest["verification"]["sqnr_db"] >= 22
     assert [item["name"] for item in manifest["verification"]["outputs"]] == ["last_hidden_state", "sentence_embedding"]
+    assert manifest["source"]["preprocessing"]["max_length"] == 128
+
+
+def test_minilm_takes_at_most_256_tokens():
+    import etx
+    from etx_plugin_hub import load_model
+
+    model = load_model("hf", MINILM.removeprefix("hf:"), {}, etx.Context())
+    inputs = [{"shape": [1, {"min": 1, "max": 512, "step": 1}]}]
+    assert model.source_for(inputs)["preprocessing"]["max_length"] == 256
+
+
+@pytest.mark.slow
+def test_a_reranker(export, tmp_path):
+    (tmp_path / "pairs.csv").write_text("query,passage\nWhat do bees collect?,Bees collect nectar and pollen.\n")
+    manifest = export("hf:cross-encoder/ms-marco-MiniLM-L6-v2", "xnnpack/fp32", "--eval", "pairs.csv")
+    assert manifest["verification"]["status"] == "passed"
+    assert "Pairs of texts were read from the columns query and passage of pairs.csv." in manifest["notes"]
 
 
 @pytest.mark.slow

@@ -84,3 +84,23 @@ def test_unreadable_audio_is_named(tmp_path):
     (tmp_path / "a.wav").write_text("not sound")
     with pytest.raises(etx.UsageError, match="a.wav is not readable audio"):
         list(audio.read(tmp_path / "a.wav", 16000))
+
+
+def test_linked_folders_are_read_once_and_no_link_leads_out_by_a_cycle(tmp_path):
+    for name in ("store/cats/1.jpg", "store/dogs/2.jpg", "store/other/3.jpg", "sets/held out/4.jpg", "sets/seen/.keep"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    links = {
+        "sets/seen/cats": "store/cats",
+        "sets/seen/cats again": "store/cats",
+        "sets/seen/up": "sets",
+        "store/cats/dogs": "store/dogs",
+        "store/cats/up": "store",
+        "store/dogs/cats": "store/cats",
+        "alias": "sets/seen",
+    }
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    for folder in ("sets/seen", "alias"):
+        found = files.find(tmp_path / folder, "images", images.SUFFIXES, etx.Context())
+        assert sorted(path.name for path in found) == ["1.jpg", "2.jpg"]

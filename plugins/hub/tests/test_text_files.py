@@ -3,11 +3,14 @@
 import csv
 import io
 import json
+import tracemalloc
 
 import pytest
 
 import etx
+from etx_plugin_hub import limits
 from etx_plugin_hub.readers import text
+from etx_plugin_hub.readers.columns import Takes, Wanted
 
 TEXTS = ["Café au lait, please; no sugar.", 'She said "hello" twice.', "A third one | with a bar", "42 is a number"]
 
@@ -56,9 +59,9 @@ TABLES = {
 }
 
 
-def read(tmp_path, name, content, **arguments):
+def read(tmp_path, name, content, context=None, **wanted):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [" / ".join(item) for item in text.read(tmp_path / name, **arguments)]
+    return [" / ".join(item) for item in text.read(tmp_path / name, name, context or etx.Context(), Wanted(**wanted))]
 
 
 @pytest.mark.parametrize("name", CLEAN)
@@ -94,8 +97,8 @@ TWO = "question,context\nWho is it?,It is the postman\n"
 
 
 def test_columns_can_be_chosen_and_paired(tmp_path):
-    assert read(tmp_path, "a.csv", TWO, columns=["Context"]) == ["It is the postman"]
-    assert read(tmp_path, "a.csv", TWO, pairs=True) == ["Who is it? / It is the postman"]
+    assert read(tmp_path, "a.csv", TWO, names=["Context"]) == ["It is the postman"]
+    assert read(tmp_path, "a.csv", TWO, takes=Takes.QUESTION_AND_CONTEXT) == ["Who is it? / It is the postman"]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +109,6 @@ def test_columns_can_be_chosen_and_paired(tmp_path):
         ("a.csv", "id,text\n1,Well, then\n", "Line 2 .* 3 fields"),
         ("a.csv", 'id,text\n1,"Well\n2,then\n', "not valid"),
         ("a.csv", table().encode("cp1252"), "not UTF-8 or UTF-16 text, at line 2"),
-        pytest.param("a.csv", "id,text\n1," + "long " * 30_000, "Line 2 .* larger than", id="a huge cell"),
         ("a.csv", b"PK\x03\x04....", "spreadsheet"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "Line 2 .* not JSON"),
         ("a.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "Line 2 .* no text under text"),
@@ -115,3 +117,117 @@ def test_columns_can_be_chosen_and_paired(tmp_path):
 def test_what_cannot_be_read_names_the_cause(tmp_path, name, content, message):
     with pytest.raises(etx.UsageError, match=message):
         read(tmp_path, name, content)
+
+
+def written(name, header, rows, separator=None):
+    if name.endswith(".jsonl"):
+        return "".join(json.dumps(dict(zip(header, row, strict=True))) + "\n" for row in rows)
+    out = io.StringIO()
+    separator = separator or ("\t" if name.endswith(".tsv") else ",")
+    csv.writer(out, delimiter=separator, lineterminator="\n").writerows([header, *rows])
+    return out.getvalue()
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl"])
+@pytest.mark.parametrize(
+    ("takes", "first", "second"),
+    [
+        (Takes.USUALLY_PAIR, "query", "passage"),
+        (Takes.USUALLY_PAIR, "query", "text"),
+        (Takes.USUALLY_PAIR, "Question", "Answer"),
+        (Takes.TEXT_OR_PAIR, "query", "passage"),
+        (Takes.TEXT_OR_PAIR, "Sentence 1", "sentence_2"),
+        (Takes.TEXT_OR_PAIR, "premise", "hypothesis"),
+        (Takes.TEXT_OR_PAIR, "question", "context"),
+        (Takes.TEXT_OR_PAIR, "text", "text_pair"),
+        (Takes.QUESTION_AND_CONTEXT, "query", "passage"),
+    ],
+)
+def test_a_pair_is_read_in_its_own_order_and_noted(tmp_path, name, takes, first, second):
+    context, rows = etx.Context(), [(1, line, "Who is it?") for line in TEXTS]
+    found = read(tmp_path, name, written(name, ("id", second, first), rows), context, takes=takes)
+    assert found == [f"Who is it? / {line}" for line in TEXTS]
+    assert context.notes == [f"Pairs of texts were read from the columns {first} and {second} of {name}."]
+
+
+def test_a_pair_under_a_title(tmp_path):
+    content = "Entailment, 2024\n\npremise;hypothesis\nIt rains, hard;It is wet\n"
+    assert read(tmp_path, "a.csv", content, takes=Takes.TEXT_OR_PAIR) == ["It rains, hard / It is wet"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.parametrize(
+    ("takes", "row", "column"),
+    [
+        (Takes.TEXT, {"query": "the one", "passage": "another text"}, "query"),
+        (Takes.TEXT_OR_PAIR, {"query": "NO_QUERY", "text": "the one"}, "text"),
+        (Takes.TEXT_OR_PAIR, {"query": "the one", "response": "another text"}, "query"),
+        (Takes.TEXT_OR_PAIR, {"text": "the one", "question": "who is", "context": "it is"}, "text"),
+        (Takes.USUALLY_PAIR, {"query": "the one", "document": 17}, "query"),
+        (Takes.USUALLY_PAIR, {"remark": "the one", "label": "positive"}, "remark"),
+    ],
+)
+def test_one_text_is_not_taken_for_a_pair(tmp_path, name, takes, row, column):
+    context = etx.Context()
+    assert read(tmp_path, name, written(name, list(row), [list(row.values())]), context, takes=takes) == ["the one"]
+    assert (context.notes, context.warnings) == ([f"Texts were read from the column {column} of {name}."], [])
+
+
+def test_a_first_line_with_half_a_pair(tmp_path):
+    with pytest.raises(etx.UsageError, match="Line 2 .* the pair query and passage"):
+        read(tmp_path, "a.jsonl", '{"query": "a"}\n{"query": "b", "passage": "c"}\n', takes=Takes.USUALLY_PAIR)
+
+
+def test_a_reranker_warns_of_prose_that_is_left_out(tmp_path):
+    context = etx.Context()
+    read(tmp_path, "a.csv", "query,hit\nwho is it,the postman\n", context, takes=Takes.USUALLY_PAIR)
+    assert "-M text_column=query,hit" in context.warnings[0]
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("column", ["text", "remark"])
+@pytest.mark.parametrize("piece", ["long word ", "a; b ", 'He said, "go; now".\nYes, sir\n', "a\tb c\n", "x"], ids=repr)
+def test_a_long_cell(tmp_path, separator, column, piece):
+    texts, before = [(piece * (200_000 // len(piece))).strip(), *TEXTS], csv.field_size_limit()
+    content = written("a.csv", (column, "id"), [(line, 1) for line in texts], separator)
+    is_same = read(tmp_path, "a.csv", content) == texts  # A diff of these would take minutes.
+    assert is_same
+    assert csv.field_size_limit() == before
+
+
+def test_the_header_outweighs_the_punctuation_of_a_long_text(tmp_path):
+    long = "a; b " * 5000 + "c"
+    assert read(tmp_path, "a.csv", f"text,id\n{long},1\none two,2\n") == [long, "one two"]
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_a_line_of_a_gigabyte_is_refused_unread(tmp_path, name):
+    with (tmp_path / name).open("wb") as file:
+        file.write(b"word " * 1000)
+        file.truncate(1 << 30)
+    tracemalloc.start()
+    try:
+        with pytest.raises(etx.UsageError, match="Line 1 .* more than 10,000,000 characters") as caught:
+            list(text.read(tmp_path / name, name, etx.Context(), Wanted()))
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()
+    assert caught.value.code == "over-limit"
+
+
+def test_a_line_at_the_limit_is_read_and_a_longer_row_is_not(tmp_path):
+    assert len(read(tmp_path, "a.txt", "a" * limits.MAX_LINE_CHARACTERS + "\nb\n")) == 2
+    with pytest.raises(etx.UsageError, match="row from line 3 .* more than 10,000,000 characters") as caught:
+        read(tmp_path, "a.csv", 'id,text\n1,one two\n2,"' + ("word " * 200 + "\n") * 10_001)
+    assert caught.value.code == "over-limit"
+
+
+def test_nesting(tmp_path):
+    def nested(depth):
+        return '{"text": "\\"' + "[" * 200 + '", "more": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}\n"
+
+    assert read(tmp_path, "a.jsonl", nested(100)) == ['"' + "[" * 200]
+    for depth in (101, 1_000_000):
+        with pytest.raises(etx.UsageError, match="Line 2 .* more than 100 levels") as caught:
+            read(tmp_path, "a.jsonl", nested(2) + nested(depth))
+        assert caught.value.code == "over-limit"

@@ -20,13 +20,18 @@ Sizes = Sequence[int | Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Modality:
-    """``read(file)`` yields a file's items, and ``encode(item, sizes)`` makes one a batch of one, by input name."""
+    """``read(file, label, context)`` yields a file's items; its notes call the file or its folder ``label``.
+
+    ``encode(item, sizes)`` makes an item a batch of one, by input name. ``describe(sizes)`` is what an app must do
+    likewise.
+    """
 
     name: str
     suffixes: tuple[str, ...]
-    read: Callable[[Path], Iterable[Any]]
+    read: Callable[[Path, str, etx.Context], Iterable[Any]]
     encode: Callable[[Any, Sizes], Mapping[str, Any]]
     builtin: Callable[[], Iterable[Any]]
+    describe: Callable[[Sizes], Mapping[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +42,19 @@ class HubModel(etx.Model):
         found = files.find(path, self.modality.name, self.modality.suffixes, context)
         if found is None:
             return None
-        return batches(self.modality, (item for file in found for item in self.modality.read(file)), inputs)
+        items = (item for file in found for item in self.modality.read(file, path.name or "the folder", context))
+        return batches(self.modality, items, inputs)
+
+    def source_for(self, inputs: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+        """The preprocessing follows the program's sizes."""
+        return {**self.source, "preprocessing": self.modality.describe(_batch_and_sizes(inputs)[1])}
 
 
-def assemble(module: Any, modality: Modality, sizes: Sizes, **fields: Any) -> HubModel:
+def assemble(module: Any, modality: Modality, sizes: Sizes, source: Mapping[str, Any], **fields: Any) -> HubModel:
     example = dict(modality.encode(next(iter(modality.builtin())), sizes))
     builtin = functools.partial(_builtin, modality)
-    return HubModel(module.eval(), example, modality=modality, builtin_samples=builtin, **fields)
+    source = {**source, "preprocessing": modality.describe(sizes)}
+    return HubModel(module.eval(), example, source=source, modality=modality, builtin_samples=builtin, **fields)
 
 
 def _builtin(modality: Modality, inputs: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
@@ -54,14 +65,21 @@ def batches(modality: Modality, items: Iterable[Any], inputs: Sequence[Mapping[s
     """A short last batch is filled by repeating its items, so that none is dropped."""
     import torch
 
-    batch, *sizes = inputs[0]["shape"]
-    count = batch if isinstance(batch, int) else batch["min"]
-    if count > 1:  # The items of a batch must have one shape.
-        sizes = [size if isinstance(size, int) else size["max"] for size in sizes]
+    count, sizes = _batch_and_sizes(inputs)
     encoded = (modality.encode(item, sizes) for item in items)
     while group := list(itertools.islice(encoded, count)):
         filled = list(itertools.islice(itertools.cycle(group), count))
         yield {name: torch.cat([item[name] for item in filled]) for name in group[0]}
+
+
+def _batch_and_sizes(inputs: Sequence[Mapping[str, Any]]) -> tuple[int, Sizes]:
+    batch, *sizes = inputs[0]["shape"]
+    count = batch if isinstance(batch, int) else batch["min"]
+    return count, list(map(largest, sizes)) if count > 1 else sizes  # The items of a batch must have one shape.
+
+
+def largest(size: int | Mapping[str, Any]) -> int:
+    return size if isinstance(size, int) else size["max"]
 
 
 def fitted(size: int | Mapping[str, Any], natural: int) -> int:

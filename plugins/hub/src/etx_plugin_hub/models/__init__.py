@@ -1,1 +1,1 @@
-"""One module for each scheme. Each has ``load(reference, options, context)``."""
+"""One module or package for each scheme. Each has ``load(reference, options, context)``."""

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 import etx
-from etx_plugin_hub import _compat
+from etx_plugin_hub import _compat, limits
 
 
 @contextlib.contextmanager
@@ -14,6 +14,8 @@ def explained(name: str) -> Iterator[None]:
     """The libraries wrap the cause in pages of advice, so it is looked for along the whole chain."""
     try:
         yield
+    except RecursionError as error:  # In a file that only the libraries read.
+        raise limits.too_deep(f"A JSON file of {name}") from error
     except (OSError, ValueError, RuntimeError, ImportError) as error:
         links: list[BaseException] = [error]
         while (link := links[-1].__cause__ or links[-1].__context__) is not None and link not in links:

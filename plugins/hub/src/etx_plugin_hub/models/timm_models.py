@@ -32,24 +32,28 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
     if not pretrained:
         context.warn("The weights are random, so the program shows only speed and size.", code="hub/random-weights")
     data = timm.data.resolve_model_data_config(module)
-    preprocessing = {
-        "size": list(data["input_size"][1:]),
-        "crop_share": data["crop_pct"],
-        "crop": data["crop_mode"],
-        "interpolation": data["interpolation"],
-        "rescale": 1 / 255,
-        "mean": list(data["mean"]),
-        "std": list(data["std"]),
-    }
+
+    def steps_at(height: int, width: int) -> vision.Steps:
+        described = {
+            "size": [height, width],
+            "crop_share": data["crop_pct"],
+            "crop": data["crop_mode"],
+            "interpolation": data["interpolation"],
+            "rescale": 1 / 255,
+            "mean": list(data["mean"]),
+            "std": list(data["std"]),
+        }
+        resized = data | {"input_size": (data["input_size"][0], height, width)}
+        return vision.Steps(timm.data.create_transform(**resized), described)
+
     source = {
         "scheme": "timm",
         "id": name,
         "revision": _revision(module) if pretrained else None,
         "task": "image-classification" if module.num_classes else "image-features",
-        "preprocessing": preprocessing,
         "labels": _labels(module),
     }
-    modality = vision.modality("x", data["input_size"], timm.data.create_transform(**data), preprocessing)
+    modality = vision.modality("x", data["input_size"], steps_at)
     return assemble(module, modality, data["input_size"], source=source)
 
 

@@ -40,24 +40,29 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
         module = torchvision.models.get_model(name, weights=weights if pretrained else None, progress=False)
     if not pretrained:
         context.warn("The weights are random, so the program shows only speed and size.", code="hub/random-weights")
-    transform = weights.transforms()
-    shape = (3, *(transform.crop_size * 2)[:2])
-    preprocessing = {
-        "size": list(shape[1:]),
-        "resize": list(transform.resize_size),
-        "crop": "center",
-        "interpolation": transform.interpolation.value,
-        "rescale": 1 / 255,
-        "mean": list(transform.mean),
-        "std": list(transform.std),
-    }
+    own = weights.transforms()
+    shape = (3, *(own.crop_size * 2)[:2])
+
+    def steps_at(height: int, width: int) -> vision.Steps:
+        side = max(height, width)
+        transform = weights.transforms(crop_size=side, resize_size=round(own.resize_size[0] * side / own.crop_size[0]))
+        described = {
+            "size": [height, width],
+            "resize": list(transform.resize_size),
+            "crop": "center",
+            "interpolation": transform.interpolation.value,
+            "rescale": 1 / 255,
+            "mean": list(transform.mean),
+            "std": list(transform.std),
+        }
+        return vision.Steps(transform, described)
+
     source = {
         "scheme": "torchvision",
         "id": name,
         "revision": weights.name if pretrained else None,
         "task": "image-classification",
-        "preprocessing": preprocessing,
         "labels": list(weights.meta["categories"]),
     }
     argument = next(iter(inspect.signature(module.forward).parameters))
-    return assemble(module, vision.modality(argument, shape, transform, preprocessing), shape, source=source)
+    return assemble(module, vision.modality(argument, shape, steps_at), shape, source=source)

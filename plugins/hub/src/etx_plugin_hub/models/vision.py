@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from PIL import Image, ImageOps
-from torchvision.transforms.functional import normalize, to_tensor
+from PIL import Image
+from torchvision.transforms.functional import center_crop
 
 from etx_plugin_hub.model import BUILTIN, Modality, Sizes, fitted
 from etx_plugin_hub.readers import images
 
 
-def modality(
-    name: str, shape: Sequence[int], own: Callable[[Image.Image], torch.Tensor], preprocessing: dict[str, Any]
-) -> Modality:
-    """``own`` is the model's processor, which gives ``shape``. At another size, an image is cut to fill it."""
+class Steps(NamedTuple):
+    """A model's own preprocessing at one size. ``apply`` may give more than that size, whose centre is then taken."""
+
+    apply: Callable[[Image.Image], torch.Tensor]
+    described: Mapping[str, Any]
+
+
+def modality(name: str, shape: Sequence[int], steps_at: Callable[[int, int], Steps]) -> Modality:
+    """``shape`` is the model's own, and ``steps_at(height, width)`` its preprocessing for that size or another."""
+    steps_at = functools.cache(steps_at)
 
     def encode(image: Image.Image, sizes: Sizes) -> dict[str, torch.Tensor]:
         channels, height, width = map(fitted, sizes, shape)
-        image = image.convert("L") if channels == 1 else image
-        if (height, width) == tuple(shape[1:]):
-            return {name: own(image)[None]}
-        pixels = to_tensor(ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC))
-        return {name: normalize(pixels, preprocessing["mean"], preprocessing["std"])[None]}
+        pixels = steps_at(height, width).apply(image.convert("L") if channels == 1 else image)
+        return {name: center_crop(pixels, [height, width])[None].contiguous()}
 
-    return Modality("images", images.SUFFIXES, images.read, encode, _builtin)
+    def describe(sizes: Sizes) -> Mapping[str, Any]:
+        _, height, width = map(fitted, sizes, shape)
+        return steps_at(height, width).described
+
+    return Modality("images", images.SUFFIXES, lambda file, *_: images.read(file), encode, _builtin, describe)
 
 
 def _builtin() -> Iterator[Image.Image]:

@@ -42,10 +42,14 @@ def _visible(folder: Path) -> list[Path]:
     def is_shown(name: str) -> bool:
         return not name.startswith(".") and name.lower() not in _LITTER
 
-    files, seen = [], set()
+    files, seen = [], set[Path]()
+    root = folder.resolve()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        is_new = os.path.realpath(parent) not in seen  # A link may lead back up.
-        seen.add(os.path.realpath(parent))
+        real = Path(parent).resolve()
+        # A link that leads back up would also bring in whatever lies beside the samples.
+        leads_up = any(real in below.parents for below in (root, Path(parent).parent.resolve())) and real != root
+        is_new = real not in seen and not leads_up
+        seen.update([real] if is_new else [])
         folders[:] = sorted(filter(is_shown, folders)) if is_new else []
         files += [Path(parent, name) for name in names if is_new and is_shown(name)]
     return files

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import chardet
 
 import etx
+from etx_plugin_hub import limits
 from etx_plugin_hub.readers import tables
+from etx_plugin_hub.readers.columns import Choice, Takes, Wanted
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson")
 # Legacy code pages cannot be told apart for certain, so none is guessed.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
-def read(path: Path, columns: Sequence[str] = (), pairs: bool = False) -> Iterator[tuple[str, ...]]:
-    """``columns`` names the text's column, or a pair's two. With ``pairs``, a question and its context are needed."""
+def read(path: Path, label: str, context: etx.Context, wanted: Wanted) -> Iterator[tuple[str, ...]]:
+    """The columns that are read are noted in ``context``, as those of ``label``: the file, or the folder it is in."""
     suffix, lines = path.suffix.lower(), _lines(path)
     items: Iterator[Sequence[str]]
-    if suffix == ".txt" and not columns:
-        if pairs:
+    if suffix == ".txt" and not wanted.names:
+        if wanted.needs_pair:
             raise etx.UsageError(
                 f"The model takes a question and its context, and {path} has one text on each line.",
                 "Give a .csv or .jsonl file with the columns question and context.",
@@ -30,11 +34,27 @@ def read(path: Path, columns: Sequence[str] = (), pairs: bool = False) -> Iterat
             )
         items = ([line] for line in lines)
     else:
-        items = (_json_lines if suffix in (".jsonl", ".ndjson") else tables.read)(path, lines, columns, pairs)
+        chose = functools.partial(_report, label, context, wanted)
+        items = (_json_lines if suffix in (".jsonl", ".ndjson") else tables.read)(path, lines, wanted, chose)
     for item in items:
         texts = tuple(unicodedata.normalize("NFC", text.replace("\xa0", " ").strip()) for text in item)
         if any(texts):
             yield texts
+
+
+def _report(label: str, context: etx.Context, wanted: Wanted, choice: Choice) -> None:
+    first, *second = choice.names
+    if second:
+        context.note(f"Pairs of texts were read from the columns {first} and {second[0]} of {label}.")
+        return
+    context.note(f"Texts were read from the {f'column {first}' if first else 'only column'} of {label}.")
+    if wanted.takes is Takes.USUALLY_PAIR and choice.other_prose and not wanted.names:
+        other = choice.other_prose[0]
+        context.warn(
+            f"The model seems to take pairs of texts, and the column {other} of {label} was left out. "
+            f"To read both, add -M text_column={first},{other}.",
+            code="samples-ignored",
+        )
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -47,14 +67,16 @@ def _lines(path: Path) -> Iterator[str]:
             )
         encoding = chardet.detect(head, include_encodings=_ENCODINGS, no_match_encoding="utf-8")["encoding"]
         with path.open(encoding=encoding or "utf-8", errors="surrogateescape") as text:
-            for number, line in enumerate(text, 1):
+            for number, line in enumerate(iter(lambda: text.readline(limits.MAX_LINE_CHARACTERS + 1), ""), 1):
+                if len(line) > limits.MAX_LINE_CHARACTERS and not line.endswith("\n"):
+                    raise limits.too_long(f"Line {number} of {path}", "Put one sample on each line, or shorten it.")
                 if "\0" in line:
                     raise etx.UsageError(
                         f"Line {number} of {path} has a NUL character.",
                         "Save it as plain UTF-8 text.",
                         code="bad-samples",
                     )
-                if any("\udc80" <= character <= "\udcff" for character in line):
+                if re.search("[\udc80-\udcff]", line):
                     raise etx.UsageError(
                         f"{path} is not UTF-8 or UTF-16 text, at line {number}, and another encoding cannot be told.",
                         "Save it as UTF-8; in a spreadsheet, as CSV UTF-8.",
@@ -65,11 +87,14 @@ def _lines(path: Path) -> Iterator[str]:
         raise etx.UsageError(f"Cannot read {path}: {error}.", "Save it again, as UTF-8.", code="bad-samples") from error
 
 
-def _json_lines(path: Path, lines: Iterator[str], columns: Sequence[str], pairs: bool) -> Iterator[Sequence[str]]:
+def _json_lines(
+    path: Path, lines: Iterator[str], wanted: Wanted, chose: Callable[[Choice], None]
+) -> Iterator[Sequence[str]]:
     chosen: list[str] = []
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
+        limits.check_depth(line, f"Line {number} of {path}")
         try:
             record = json.loads(line)
         except ValueError as error:
@@ -81,9 +106,16 @@ def _json_lines(path: Path, lines: Iterator[str], columns: Sequence[str], pairs:
             raise etx.UsageError(
                 f"Line {number} of {path} is not a JSON object.", "Put one object on each line.", code="bad-samples"
             )
+        values = [str(value) if isinstance(value, str | int | float) else "" for value in record.values()]
+        if len(chosen) == 1 and not wanted.names and (pair := wanted.pair(list(record), [values])):
+            raise etx.UsageError(
+                f"Line {number} of {path} has the pair {' and '.join(pair)}, and the first line has not.",
+                "Give every line the same keys, or choose with -M text_column=NAME.",
+                code="bad-samples",
+            )
         if not chosen:
-            values = [value if isinstance(value, str) else "" for value in record.values()]
-            chosen = [list(record)[index] for index in tables.choose(path, list(record), [values], columns, pairs)]
+            chose(choice := wanted.choose(path, list(record), [values]))
+            chosen = [list(record)[place] for place in choice.places]
         if bad := [key for key in chosen if key not in record or not isinstance(record[key], str | None)]:
             raise etx.UsageError(
                 f"Line {number} of {path} has no text under {bad[0]}.",

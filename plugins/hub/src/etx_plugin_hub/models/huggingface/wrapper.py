@@ -9,22 +9,16 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-_POOLS = {
-    "cls": lambda tokens, mask: tokens[:, 0],
-    "mean": lambda tokens, mask: torch.bmm(mask[:, None], tokens)[:, 0] / mask.sum(1, keepdim=True).clamp(min=1e-9),
-    "max": lambda tokens, mask: (tokens - (1 - mask[..., None]) * 1e9).amax(1),
-}
-POOLINGS = tuple(_POOLS)
+from etx_plugin_hub.models.huggingface.pooling import Pooling
 
 
 class Wrapper(torch.nn.Module):
-    """With ``pooling``, the outputs include a ``sentence_embedding``, of length 1 if ``normalized``."""
+    """With a ``pooling``, the outputs include a ``sentence_embedding``."""
 
-    def __init__(
-        self, model: Any, outputs: Sequence[str], pooling: str | None = None, normalized: bool = False
-    ) -> None:
+    def __init__(self, model: Any, outputs: Sequence[str]) -> None:
         super().__init__()
-        self.model, self.outputs, self.pooling, self.normalized = model, tuple(outputs), pooling, normalized
+        self.model, self.outputs = model, tuple(outputs)
+        self.pooling: Pooling | None = None
         self.accepted = set(inspect.signature(model.forward).parameters)
         _as_linears(model)
 
@@ -33,9 +27,7 @@ class Wrapper(torch.nn.Module):
         result = self.model(**given, **({"use_cache": False} if "use_cache" in self.accepted else {}))
         outputs = {name: result[name] for name in self.outputs if result.get(name) is not None}
         if self.pooling:
-            tokens = result["last_hidden_state"]
-            pooled = _POOLS[self.pooling](tokens, given["attention_mask"].to(tokens.dtype))
-            outputs["sentence_embedding"] = torch.nn.functional.normalize(pooled, dim=-1) if self.normalized else pooled
+            outputs["sentence_embedding"] = self.pooling(result["last_hidden_state"], given["attention_mask"])
         return outputs
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 
 import etx
+from etx_plugin_hub.readers.columns import Takes
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,15 @@ TASKS = {
     "speech-ctc": Task("audio", "AutoModelForCTC", _LOGITS, ("ForCTC",)),
 }
 _BARE = ("Model", "ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
+_CROSS_ENCODER_KEYS = ("sbert_ce_default_activation_function", "sentence_transformers")
+
+
+def texts_taken(task_name: str, config: Any) -> Takes:
+    if task_name != "text-classification":
+        return Takes.QUESTION_AND_CONTEXT if task_name == "question-answering" else Takes.TEXT
+    is_cross_encoder = any(hasattr(config, key) for key in _CROSS_ENCODER_KEYS)
+    is_entailment = any("entail" in str(label).lower() for label in config.id2label.values())
+    return Takes.USUALLY_PAIR if config.num_labels == 1 or is_cross_encoder or is_entailment else Takes.TEXT_OR_PAIR
 
 
 def infer(config: Any, name: str) -> str:

@@ -1,0 +1,126 @@
+"""``hf:ID[@REVISION]``, or ``hf:FOLDER``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import etx
+from etx_plugin_hub.model import assemble
+from etx_plugin_hub.models import downloads, settings
+from etx_plugin_hub.models.huggingface import processors, sentence_config, tasks, tokens, wrapper
+from etx_plugin_hub.models.huggingface.repository import Repository
+from etx_plugin_hub.readers.columns import Wanted
+
+
+class Settings(etx.Options):
+    task: str | None = None
+    text_column: str | None = None
+    prompt_name: str | None = None
+    trust_remote_code: bool = False
+
+
+def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> etx.Model:
+    chosen, label = settings.parse(Settings, options), f"hf:{reference}"
+    if chosen.task is not None and chosen.task not in tasks.TASKS:
+        raise etx.UsageError(
+            f"There is no task {chosen.task}.", f"Choose from: {', '.join(tasks.TASKS)}.", code="bad-option"
+        )
+    columns = [column.strip() for column in (chosen.text_column or "").split(",") if column.strip()]
+    if len(columns) > 2:
+        raise etx.UsageError(
+            f"text_column names {len(columns)} columns.", "Name one, or the two of a pair.", code="bad-option"
+        )
+    folder = Path(reference).expanduser()
+    if (
+        not folder.is_dir()
+        and (reference.startswith((".", "/", "~")) or reference.count("/") > 1)
+        and "@" not in reference
+    ):
+        raise etx.UsageError(f"The folder {reference} does not exist.", "Check the path.", code="missing-file")
+    name, _, revision = (str(folder), "", "") if folder.is_dir() else reference.partition("@")
+    repository = Repository(name, label, revision or "main", chosen.trust_remote_code, context)
+    transformers.utils.logging.disable_progress_bar()
+    with downloads.explained(label):
+        config, commit = _config(repository, reference)
+        task_name, saved = _task(repository, config, chosen)
+        task = tasks.TASKS[task_name]
+        module = _module(repository, task_name, is_pooled=saved.pooling is not None)
+        if task.modality == "text":
+            wanted = Wanted(columns, tasks.texts_taken(task_name, config))
+            modality, sizes = tokens.for_text(repository, module, wanted, saved)
+        elif task.modality == "images":
+            modality, sizes = processors.for_images(repository, module)
+        else:
+            modality, sizes = processors.for_audio(repository)
+    if task_name == "causal-lm":
+        context.note("There is no key-value cache yet: each call computes the logits of the whole sequence.")
+    if task_name == "speech-encoder" and config.is_encoder_decoder:
+        context.note("Only the encoder was exported.")
+    has_labels = task_name.endswith("classification")
+    described = {
+        "scheme": "hf",
+        "id": folder.resolve().name if folder.is_dir() else name,
+        "revision": None if folder.is_dir() else commit,
+        "task": task_name,
+        "labels": [config.id2label[index] for index in sorted(config.id2label)] if has_labels else None,
+    }
+    names = modality.encode(next(iter(modality.builtin())), sizes)
+    padding = dict.fromkeys(task.by_position, "attention_mask")
+    return assemble(module, modality, sizes, source=described, same_shape=tuple(names), padding=padding)
+
+
+def _config(repository: Repository, reference: str) -> tuple[Any, str]:
+    """With the name of its folder, which in the Hub's cache is the commit."""
+    label = repository.label
+    if (file := repository.file("config.json")) is None:
+        raise etx.UsageError(
+            f"{label} has no config.json.",
+            "Check the name, and give a model that transformers saved.",
+            code="bad-model",
+        )
+    if "pretrained_cfg" in (repository.json("config.json") or {}):
+        raise etx.UsageError(f"{label} is a timm model.", f"Name it timm:{reference}.", code="bad-model")
+    repository.check_limits()
+    return repository.load(transformers.AutoConfig), file.parent.name
+
+
+def _task(repository: Repository, config: Any, chosen: Settings) -> tuple[str, sentence_config.SentenceConfig]:
+    """A language model that was saved with a pooling step is an embedding model, unless the user says otherwise."""
+    name, saved = chosen.task or tasks.infer(config, repository.label), sentence_config.SentenceConfig()
+    if name == "embedding" or (name == "causal-lm" and not chosen.task):
+        saved = sentence_config.read(repository, chosen.prompt_name)
+    if chosen.prompt_name and not saved.pooling:
+        raise etx.UsageError(
+            "prompt_name applies only to a sentence-transformers embedding model.", "Drop it.", code="bad-option"
+        )
+    return "embedding" if saved.pooling else name, saved
+
+
+def _module(repository: Repository, task_name: str, is_pooled: bool) -> wrapper.Wrapper:
+    task, label = tasks.TASKS[task_name], repository.label
+    model, report = repository.load(getattr(transformers, task.loader), dtype=torch.float32, output_loading_info=True)
+    missing = sorted(report["missing_keys"])
+    # transformers fills in what a checkpoint lacks with random numbers, which would verify perfectly well.
+    is_headless = task.loader == "AutoModel"
+    unused = ("masked_spec_embed", "pooler") if is_headless else ("masked_spec_embed",)  # The first is for training.
+    if random := [key for key in missing if not any(part in key for part in unused)]:
+        raise etx.UsageError(
+            f"{label} has no weights for {random[0]}, so as {task_name} it would give random results.",
+            "Choose a checkpoint that was trained for that task.",
+            code="bad-model",
+        )
+    has_pooler = not is_pooled and not any("pooler" in key for key in missing)
+    outputs = [output for output in task.outputs if output != "pooler_output" or has_pooler]
+    model = model.get_encoder() if is_headless and model.config.is_encoder_decoder else model
+    if model.main_input_name not in wrapper.BY_INPUT:
+        raise etx.UsageError(
+            f"{label} takes {model.main_input_name}, which is not supported.",
+            "Use a factory function.",
+            code="unsupported-model",
+        )
+    return wrapper.BY_INPUT[model.main_input_name](model, outputs)

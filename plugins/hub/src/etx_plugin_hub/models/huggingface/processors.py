@@ -1,0 +1,58 @@
+"""A Hugging Face model's own image processor or feature extractor, as a modality with the sizes of its example."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import transformers
+
+from etx_plugin_hub.model import BUILTIN, Modality, Sizes, fitted
+from etx_plugin_hub.models import vision
+from etx_plugin_hub.models.huggingface import image_sizes
+from etx_plugin_hub.models.huggingface.repository import Repository
+
+_SECONDS = 5
+
+
+def for_images(repository: Repository, model: Any) -> tuple[Modality, Sizes]:
+    processor = repository.load(transformers.AutoImageProcessor)
+    is_normalized = getattr(processor, "do_normalize", False)
+    described = _described(processor) | {
+        "mean": np.atleast_1d(processor.image_mean if is_normalized else 0.0).tolist(),
+        "std": np.atleast_1d(processor.image_std if is_normalized else 1.0).tolist(),
+    }
+    mode = "L" if getattr(model.model.config, "num_channels", 3) == 1 else "RGB"
+    resizable = image_sizes.Resizable(processor, mode, described)
+    return vision.modality("pixel_values", resizable.shape, resizable.steps_at), resizable.shape
+
+
+def for_audio(repository: Repository) -> tuple[Modality, Sizes]:
+    from etx_plugin_hub.readers import audio
+
+    extractor = repository.load(transformers.AutoFeatureExtractor)
+    key, rate = extractor.model_input_names[0], extractor.sampling_rate
+
+    def encode(waveform: np.ndarray, sizes: Sizes) -> dict[str, Any]:
+        if key == "input_values":  # Features are padded by their extractor, to the one length that the model takes.
+            length = fitted(sizes[0], len(waveform))
+            waveform = np.pad(waveform[:length], (0, max(0, length - len(waveform))))
+        return {key: extractor(waveform, sampling_rate=rate, return_tensors="pt")[key]}
+
+    read = functools.partial(audio.read, rate=rate)
+
+    def builtin() -> Iterator[np.ndarray]:
+        return (waveform for path in sorted(BUILTIN.glob("*.flac")) for waveform in read(path))
+
+    described = _described(extractor)
+    modality = Modality("audio", audio.SUFFIXES, lambda file, *_: read(file), encode, builtin, lambda _: described)
+    return modality, [_SECONDS * rate]
+
+
+def _described(processor: Any) -> dict[str, Any]:
+    """Its own settings, without tables such as the mel filters."""
+    fields = json.loads(processor.to_json_string())
+    return {key: value for key, value in fields.items() if not key.startswith("_") and len(json.dumps(value)) < 200}
