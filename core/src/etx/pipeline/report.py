@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+from etx.data import samples
 from etx.errors import EtxWarning, ExportError, boundary
 from etx.job.method import Method, PassReport
 from etx.job.plan import Plan
@@ -56,12 +57,13 @@ def manifest(
     reports = [*(report for method in methods for report in method.pass_reports), *program.lowered.delegate_reports]
     tools = {name: versions.installed(name) or "unknown" for name in ("etx-core", "executorch", "torch", "torchao")}
     figures = {key: value for key, value in program.lowered.figures.items() if key != "checks"}
+    sources = (method.model.source_for(samples.described(method.signature)) for method in methods)
     optional = {
         "estimates": figures.pop("estimates", None),
         "backend": figures,
         "keep_float": list(context.keep_float),
         "keep_on_cpu": list(context.keep_on_cpu),
-        "source": next((dict(method.model.source) for method in methods if method.model.source), None),
+        "source": next((dict(source) for source in sources if source), None),
     }
     fields = {
         "format": manifests.FORMAT,

@@ -116,6 +116,10 @@ class Model:
     same_shape: Sequence[str] = ()
     padding: Mapping[str, str] = field(default_factory=dict)
 
+    def source_for(self, inputs: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+        """The manifest's ``source``. Override it where that depends on the program's inputs, such as their sizes."""
+        return self.source
+
 
 def _check_name(name: str) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name):

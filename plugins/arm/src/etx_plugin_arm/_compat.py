@@ -15,6 +15,7 @@ import torch
 from executorch.backends.arm import _passes, arm_vela
 from executorch.backends.arm._passes import arm_pass_manager
 from executorch.backends.arm._passes.insert_table_ops import TableOps
+from executorch.backends.arm.common.annotation_meta import ArmAnnotationInfo
 from executorch.backends.arm.ethosu.backend import EthosUBackend
 from executorch.backends.arm.quantizer.arm_quantizer_utils import NodeFinder
 from executorch.backends.arm.vgf.backend import VgfBackend
@@ -110,6 +111,13 @@ def annotate_like_an_activation(quantizer: Any, operator: Any) -> None:
     """Call it before any configuration is set: each keeps the matcher that it finds."""
     matcher = quantizer.quantizer.pattern_matcher
     quantizer.quantizer.pattern_matcher = type(matcher)({**matcher.support_dict, (operator,): None})
+
+
+def mark_as_float(node: Node) -> None:
+    """Arm's partitioner goes by a mark that its quantizer left, and would take a float ``cat`` for one of integers."""
+    custom = node.meta.get("custom", {})
+    if ArmAnnotationInfo.CUSTOM_META_KEY in custom:
+        node.meta["custom"] = {**custom, ArmAnnotationInfo.CUSTOM_META_KEY: ArmAnnotationInfo(quantized=False)}
 
 
 def configure_nodes(quantizer: Any, find: Callable[[GraphModule], Iterator[Node]], config: Any) -> None:

@@ -12,7 +12,7 @@ from executorch.exir import ExecutorchBackendConfig
 
 import etx
 from etx_plugin_arm import lowering, partitioner
-from etx_plugin_arm.passes import clamps
+from etx_plugin_arm.passes import clamps, stable_forms
 from etx_plugin_arm.quantization.quantizer import Quantizer
 from etx_plugin_arm.targets import Target
 
@@ -30,7 +30,7 @@ def create(target: Target, options: Any) -> etx.ExportRecipe:
         )
     return etx.ExportRecipe(
         quantization_recipe=quantization,
-        pre_edge_transform_passes=first_passes,
+        pre_edge_transform_passes=[*first_passes, stable_forms.use_stable_forms],
         lowering_recipe=etx.LoweringRecipe(
             partitioners=[partitioner.create(target.kind, spec)],
             edge_transform_passes=[clamps.keep_needed_clamps] if target.bits else None,

@@ -68,7 +68,10 @@ class Quantizer(pt2e.Quantizer):
         self._arm.validate(model)
 
     def prepare_obs_or_fq_callback(self, model: GraphModule, observers: dict[Any, Any]) -> None:
-        """A symmetric scale does not tell that an input is, say, never under 0.1, and a table can use that."""
+        for node in model.graph.nodes:
+            if _ANNOTATION not in node.meta:  # The core may have taken it off since.
+                _compat.mark_as_float(node)
+        # A symmetric scale does not tell that an input is, say, never under 0.1, and a table can use that.
         for edge, observer in observers.items():
             if isinstance(edge, tuple) and len(edge[1].all_input_nodes) == 1 and observer.dtype == torch.int16:
                 observer.register_forward_pre_hook(functools.partial(_widen_range, edge[1]))
