@@ -1,0 +1,102 @@
+"""Random graphs in eager PyTorch, in etx with its passes and without, and where etx refuses, in plain ExecuTorch.
+
+``ETX_GRAPHS`` sets how many. A failure is shrunk, and Hypothesis prints the smallest graph that shows it.
+"""
+
+import collections
+import contextlib
+import copy
+import os
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import XNNPACKQuantizer, get_symmetric_quantization_config
+from executorch.exir import to_edge_transform_and_lower
+from hypothesis import HealthCheck, given, seed, settings
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+import etx
+from etx.runtime import host
+from etx.runtime.child import Child
+
+from . import oracle
+from .graphs import GRAPHS, Model
+
+GRAPH_COUNT = int(os.environ.get("ETX_GRAPHS", "8"))
+SHARDS = max(2, GRAPH_COUNT // 50)
+# etx refuses under 10 dB on its samples. Between these two, a quantized program is neither plainly wrong nor right.
+WRONG_DB, RIGHT_DB = 5, 20
+# Without these, ExecuTorch's own faults are back.
+WORKAROUNDS = {"xnnpack/rsqrt", "xnnpack/tanh-gelu", "xnnpack/prelu"}
+
+
+def check(graph):
+    """What became of the graph, with the passes and without. Raises if etx passed a wrong one or refused a good one."""
+    model, recipe = Model(graph), f"xnnpack/{graph.recipe}"
+    samples = [(x,) for x in oracle.calls(graph, 8 if graph.recipe != "fp32" else 1, 0)]
+    arguments = {"dynamic_shapes": graph.dynamic_shapes(), "calibration": samples}
+    passes = next(spec.passes for spec in etx.list_recipes() if spec.name == recipe)
+    outcomes = []
+    for skipped in ((), [name for name in passes if name not in WORKAROUNDS]):
+        how = "without its passes" if skipped else "with its passes"
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                result = etx.export(model, (torch.randn(graph.shape()),), recipe, skip_passes=skipped, **arguments)
+        except etx.EtxError as error:
+            # A quantized recipe that finds nothing to quantize says so, where ExecuTorch gives a float program.
+            if error.code != "nothing-quantized" and is_right_in_plain_executorch(model, samples, error):
+                raise AssertionError(f"{how}, etx refuses what plain ExecuTorch gets right: {error}") from error
+            outcomes.append(error.code)
+            continue
+        fault = fault_of(model, lambda result=result: etx.Program(result.buffer, result.manifest), WRONG_DB)
+        assert fault is None, f"{how}, etx passes a wrong program: {fault}"
+        outcomes.append("passed")
+    return outcomes
+
+
+def fault_of(model, start, floor_db, more=()):
+    if model.graph.recipe == "fp32":
+        return oracle.float_fault(model, start, more)
+    return oracle.quantized_fault(model, start, floor_db)
+
+
+def is_right_in_plain_executorch(model, samples, error):
+    graph, example, more = model.graph, (torch.randn(model.graph.shape()),), {}
+    if path := getattr(error, "inputs_path", None):
+        failed = torch.from_numpy(np.load(path)["x"])
+        more["etx's"] = list(failed) if failed.dim() > example[0].dim() else [failed]
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), Child() as child:
+        program = torch.export.export(copy.deepcopy(model), example, dynamic_shapes=graph.dynamic_shapes())
+        if graph.recipe != "fp32":
+            config = get_symmetric_quantization_config(True, is_dynamic=graph.recipe == "int8-dynamic")
+            module = prepare_pt2e(program.module(check_guards=False), XNNPACKQuantizer().set_global(config))
+            with torch.no_grad():
+                for sample in samples:
+                    module(*sample)
+            program = torch.export.export(convert_pt2e(module), example, dynamic_shapes=graph.dynamic_shapes())
+        buffer = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
+
+        def start():
+            run = child.load(host.runner(), buffer, "forward")
+            return lambda x: run([x])
+
+        return fault_of(model, start, RIGHT_DB, more) is None
+    return False
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_random_graphs(shard):
+    outcomes = collections.Counter()
+
+    @seed(shard)
+    @settings(max_examples=GRAPH_COUNT // SHARDS, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @given(GRAPHS)
+    def run(graph):
+        outcomes.update(check(graph))
+
+    run()
+    print(dict(outcomes))
+    assert outcomes["passed"] > outcomes.total() / 2
