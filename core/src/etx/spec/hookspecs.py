@@ -79,6 +79,17 @@ def describe_program(name: str, programs: Mapping[str, ExportedProgram], context
 
 
 @hookspec
+def describe_serialized(
+    name: str, buffer: bytes, planned_bytes: Mapping[str, Sequence[int]], context: Context
+) -> Mapping[str, Any] | None:
+    """Add figures that only serialization gives: ``return {"estimates": {"rom_bytes": len(buffer)}}``.
+
+    ``buffer`` is the file's content, and ``planned_bytes`` has the size of each memory-planned buffer, by method. The
+    keys join those of ``describe_program``. It is called before verification, and may raise to refuse the program.
+    """
+
+
+@hookspec
 def get_model_schemes() -> Iterable[str]:
     """List the schemes of MODEL strings that you load: ``return ["zoo"]`` for ``zoo:resnet``."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import importlib
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from executorch.exir import ExecutorchProgramManager
@@ -13,6 +13,8 @@ from executorch.exir import ExecutorchProgramManager
 from etx import _compat
 from etx.errors import ExportError, boundary
 from etx.job.recorder import Recorder
+from etx.registry.catalog import RecipeEntry
+from etx.spec.context import Context
 from etx.steps.lower import delegation
 from etx.steps.lower.lower import Lowered
 from etx.steps.lower.sharing import share_segments
@@ -64,3 +66,16 @@ def serialize(lowered: Lowered, backend_config: Any, recorder: Recorder) -> Seri
     operators = {f"{op.name}.{op.overload}" if op.overload else op.name for plan in plans for op in plan.operators}
     backends = {delegate.id for plan in plans for delegate in plan.delegates}
     return Serialized(buffer, sorted(operators), sorted(backends), lowered, manager)
+
+
+def describe(program: Serialized, owner: RecipeEntry | None, context: Context) -> Serialized:
+    """The program with the figures that the recipe's plugin takes from its bytes and its planned memory."""
+    plans = program.manager.executorch_program.execution_plan
+    # The first entry of each list is reserved, and is no buffer.
+    planned = {plan.name: tuple(plan.non_const_buffer_sizes[1:]) for plan in plans}
+    added = owner and owner.ask("describe_serialized", context, buffer=program.buffer, planned_bytes=planned)
+    if not added:
+        return program
+    earlier = program.lowered.figures
+    estimates = {**(earlier.get("estimates") or {}), **(added.get("estimates") or {})}
+    return replace(program, lowered=replace(program.lowered, figures={**earlier, **added, "estimates": estimates}))
