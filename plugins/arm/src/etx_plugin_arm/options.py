@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import sys
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -14,6 +15,14 @@ _Texts = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if is
 _MACS = "Multiply-accumulates per cycle, as the NPU was built."
 _SYSTEM = "A System_Config section of Vela's configuration."
 _MEMORY = "A Memory_Mode section of Vela's configuration."
+
+
+def _words(text: str) -> list[str]:
+    """On Windows, a backslash is part of a path and escapes nothing."""
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.escape = "" if sys.platform == "win32" else lexer.escape
+    return list(lexer)
 
 
 class QuantizedOptions(etx.Options):
@@ -35,7 +44,9 @@ class EthosUOptions(QuantizedOptions):
     optimise: Literal["Performance", "Size"] | None = Field(
         None, description="Vela's goal. Unset, it is Performance, unless only Size meets sram_budget."
     )
-    sram_budget: int | None = Field(None, gt=0, description="The most SRAM to use, in bytes or as 512KiB.")
+    sram_budget: int | None = Field(
+        None, gt=0, description="The most SRAM to use, planned buffers included, in bytes or as 512KiB."
+    )
     extra_flags: _Texts = Field((), description="More flags for Vela.")
 
     @field_validator("macs")
@@ -68,7 +79,7 @@ class EthosUOptions(QuantizedOptions):
     @field_validator("extra_flags")
     @classmethod
     def _are_velas(cls, items: tuple[str, ...]) -> tuple[str, ...]:
-        flags = tuple(flag for item in items for flag in shlex.split(item))
+        flags = tuple(flag for item in items for flag in _words(item))
         vela.check_flags(flags)
         return flags
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import sys
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -35,7 +36,8 @@ def run(tosa: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
 @contextlib.contextmanager
 def _no_banner() -> Iterator[None]:
     """On each run, native code prints to standard output that it can read TOSA 1.0."""
-    flush = ctypes.CDLL(None).fflush
+    # Windows has no handle for the process's own symbols. There, Python and the reference model share this C library.
+    flush = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush
     flush(None)
     original = os.dup(1)
     try:

@@ -48,7 +48,9 @@ def _converter_starts(path: str | None) -> etx.Check:
     if libraries := variables.get("MODEL_CONVERTER_LIB_DIR"):  # As ExecuTorch starts it.
         variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [libraries, variables.get("LD_LIBRARY_PATH")]))
     try:
-        done = subprocess.run([path, "--version"], capture_output=True, text=True, timeout=60, env=variables)
+        done = subprocess.run(
+            [path, "--version"], capture_output=True, text=True, errors="replace", timeout=60, env=variables
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         return etx.Check(name, False, f"cannot start: {error}", "Correct or unset MODEL_CONVERTER_PATH.")
     if done.returncode == 0:
