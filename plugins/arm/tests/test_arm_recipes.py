@@ -148,11 +148,13 @@ def test_an_sram_budget_is_met_or_fails_with_the_smallest_size(cli):
         return cli("export", "net.py:model", "-r", "arm/ethos-u55-int8", "-o", "a.pte", "--no-verify", "--json", *flags)
 
     free, smallest, fitted = (
-        export(*options).json["estimates"] for options in ([], ["optimise=size"], ["sram_budget=256KiB"])
+        export(*options).json["estimates"] for options in ([], ["optimise=size"], ["sram_budget=320KiB"])
     )
-    assert smallest["sram_bytes"] <= fitted["sram_bytes"] <= 256 * 1024 < free["sram_bytes"]
+    assert smallest["total_sram_bytes"] <= fitted["total_sram_bytes"] <= 320 * 1024 < free["sram_bytes"]
     assert fitted["cycles"] <= smallest["cycles"]
-    export("sram_budget=4096").assert_error(3, f"smallest size that Vela reached is {smallest['sram_bytes']} bytes")
+    # The arena alone would fit. The float input and its integers take 3 * 64 * 64 * (4 + 1) bytes more.
+    outcome = export(f"sram_budget={smallest['sram_bytes']}")
+    outcome.assert_error(3, f"needs {smallest['sram_bytes'] + 61440} bytes", "61440 for the planned buffers")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import etx
@@ -62,6 +62,15 @@ def describe_program(name: str, programs: Mapping[str, ExportedProgram], context
     from etx_plugin_arm import report
 
     return report.describe(TARGETS[name], programs, context)
+
+
+@etx.hookimpl
+def describe_serialized(
+    buffer: bytes, planned_bytes: Mapping[str, Sequence[int]], context: etx.Context
+) -> dict[str, Any]:
+    from etx_plugin_arm import report
+
+    return report.describe_memory(len(buffer), sum(map(sum, planned_bytes.values())), context)
 
 
 @etx.hookimpl

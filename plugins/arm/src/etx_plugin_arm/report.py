@@ -1,16 +1,18 @@
-"""Judge what lowering gave, and add Vela's estimates to the manifest."""
+"""Judge what lowering gave, and add Vela's estimates and the memory to reserve to the manifest."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from torch.export import ExportedProgram
 
 import etx
+from etx_plugin_arm.compilers import memory
 from etx_plugin_arm.compilers.compilation import compilations
-from etx_plugin_arm.compilers.vela import Compiled
+from etx_plugin_arm.compilers.vela import Compiled, Memory
 from etx_plugin_arm.targets import Target
 
 _HEAVY = ("aten.convolution.", "aten.linear.", "aten.addmm.", "aten.mm.", "aten.bmm.")
@@ -29,8 +31,12 @@ def describe(target: Target, programs: Mapping[str, ExportedProgram], context: e
     for entry in left:
         if entry["op"].startswith(_HEAVY):
             context.warn(f"A layer is left to the CPU, in float. {_refusal(entry)}", code="arm/layer-on-cpu")
-    partitions = [record.vela for record in compilations(context) if record.vela]
+    partitions = _partitions(context)
     return _estimates(partitions, context, bool(left)) if partitions else {}
+
+
+def _partitions(context: etx.Context) -> list[Compiled]:
+    return [record.vela for record in compilations(context) if record.vela]
 
 
 def _refusal(entry: Mapping[str, Any]) -> str:
@@ -46,21 +52,44 @@ def _estimates(partitions: Sequence[Compiled], context: etx.Context, has_cpu_wor
     }
     if dram := max(partition.dram_bytes for partition in partitions):
         estimates["dram_bytes"] = dram
-    budget = getattr(context.options, "sram_budget", None)
-    if budget is not None and (needed := estimates["sram_bytes"]) > budget:
-        raise etx.VerificationError(
-            f"The model does not fit in an SRAM budget of {budget} bytes ({budget / 1024:.1f} KiB): "
-            f"the smallest size that Vela reached is {needed} bytes ({needed / 1024:.1f} KiB).",
-            "Raise sram_budget, shrink the input or the widest layers, or choose a memory_mode with the arena in DRAM.",
-            code="over-budget",
-        )
-    if budget is not None and any(partition.weights_in_sram for partition in partitions):
-        context.warn(
-            f"This memory mode also keeps {estimates['flash_bytes']} bytes of weights in SRAM, beside sram_budget. "
-            "With memory_mode=Shared_Sram they stay outside it.",
-            code="arm/weights-in-sram",
-        )
     if has_cpu_work:
         context.note("The estimates leave out the operators on the CPU.")
     figures = ("flags", "cycles", "sram_bytes", "flash_bytes")
     return {"estimates": estimates, "vela": [{key: getattr(item, key) for key in figures} for item in partitions]}
+
+
+def describe_memory(file_bytes: int, planned_bytes: int, context: etx.Context) -> dict[str, Any]:
+    """What firmware must reserve, which is known once the program is serialized. The budget is held to it."""
+    partitions = _partitions(context)
+    if not partitions:
+        return {}
+    needed = memory.footprint(partitions, file_bytes, planned_bytes)
+    if (budget := getattr(context.options, "sram_budget", None)) is not None:
+        _check_budget(needed, budget, max(map(memory.expected_sram, partitions)) <= budget, context)
+    totals = {f"total_{area}_bytes": total for area in get_args(Memory) if (total := needed.total(area))}
+    return {"estimates": totals, "memory": dataclasses.asdict(needed)}
+
+
+def _check_budget(needed: memory.Footprint, budget: int, was_expected_to_fit: bool, context: etx.Context) -> None:
+    elsewhere = "With memory_mode=Shared_Sram, the program file stays outside SRAM."
+    if (total := needed.total("sram")) > budget:
+        parts = ", ".join(f"{size} for the {part}" for part, size in needed.parts("sram").items())
+        remedies = [
+            "Raise sram_budget, shrink the input or the widest layers, or choose a memory_mode with the arena in DRAM."
+        ]
+        if was_expected_to_fit and getattr(context.options, "optimise", None) != "Size":
+            remedies.insert(0, "Try optimise=Size: the rest of the program took more than Vela's search left for it.")
+        if needed.file_in == "sram":
+            remedies.append(elsewhere)
+        raise etx.VerificationError(
+            f"The model does not fit in an SRAM budget of {budget} bytes ({budget / 1024:.1f} KiB): "
+            f"it needs {total} bytes ({total / 1024:.1f} KiB), which is {parts}.",
+            " ".join(remedies),
+            code="over-budget",
+        )
+    if needed.file_in == "sram":
+        context.warn(
+            f"This memory mode keeps the weights in SRAM, so {needed.file_bytes} bytes of sram_budget go to the "
+            f"program file. {elsewhere}",
+            code="arm/weights-in-sram",
+        )

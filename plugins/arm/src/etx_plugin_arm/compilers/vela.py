@@ -8,16 +8,21 @@ from __future__ import annotations
 import configparser
 import csv
 import importlib.util
+import io
 import json
+import math
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import etx
+
+Memory = Literal["sram", "dram", "flash"]
 
 # Flags that etx sets, and the option that takes the place of each.
 _OWNED = {
@@ -32,8 +37,18 @@ _OWNED = {
 
 
 @dataclass(frozen=True)
+class TensorSize:
+    elements: int
+    element_bytes: int
+
+
+@dataclass(frozen=True)
 class Compiled:
-    """Vela's raw output for one partition, and its estimates."""
+    """Vela's raw output for one partition, and its estimates.
+
+    ``scratch_bytes`` is the arena that the runtime allocates for each call, and ``fast_scratch_bytes`` the cache in
+    SRAM of an arena that is in DRAM.
+    """
 
     npz: bytes
     flags: tuple[str, ...]
@@ -41,8 +56,12 @@ class Compiled:
     sram_bytes: int
     flash_bytes: int
     dram_bytes: int
-    # Vela reports weights as on-chip flash when the memory mode keeps them in SRAM.
-    weights_in_sram: bool
+    scratch_bytes: int
+    fast_scratch_bytes: int
+    scratch_in: Memory
+    weights_in: Memory
+    inputs: tuple[TensorSize, ...]
+    outputs: tuple[TensorSize, ...]
 
 
 def mac_counts(family: str) -> list[int]:
@@ -104,28 +123,40 @@ def compile_tosa(tosa: bytes, ini: str, flags: Sequence[str]) -> Compiled:
                 code="arm/vela-failed",
             )
         (summary,) = folder.glob("out_summary_*.csv")
-        (row,) = csv.DictReader(summary.read_text().splitlines())
-        used = {
-            area: round(float(row[f"{area}_memory_used"]) * 1024)
-            for area in ("sram", "dram", "on_chip_flash", "off_chip_flash")
-        }
-        return Compiled(
-            npz=(folder / "out_vela.npz").read_bytes(),
-            flags=tuple(flags),
-            cycles=round(float(row["cycles_total"])),
-            sram_bytes=used["sram"],
-            # With DRAM, the weights are still stored somewhere, and Vela counts them with the arena.
-            flash_bytes=used["on_chip_flash"] + used["off_chip_flash"] or _weight_bytes(folder / "out_vela.npz"),
-            dram_bytes=used["dram"],
-            weights_in_sram=bool(used["on_chip_flash"]),
-        )
+        (row,) = csv.DictReader(summary.read_text(encoding="utf-8", errors="replace").splitlines())
+        return _compiled((folder / "out_vela.npz").read_bytes(), row, flags)
 
 
-def _weight_bytes(npz: Path) -> int:
+def _compiled(npz: bytes, summary: Mapping[str, str], flags: Sequence[str]) -> Compiled:
     import numpy as np
 
-    with np.load(npz) as arrays:
-        return int(arrays["weight_data"].nbytes)
+    arrays = np.load(io.BytesIO(npz))
+    sram, dram, on_chip, off_chip = (
+        round(float(summary[f"{area}_memory_used"]) * 1024)
+        for area in ("sram", "dram", "on_chip_flash", "off_chip_flash")
+    )
+    scratch, fast_scratch = int(arrays["scratch_size"]), int(arrays["scratch_fast_size"])
+    inputs, outputs = (
+        tuple(map(TensorSize, map(math.prod, arrays[f"{side}_shape"].tolist()), arrays[f"{side}_elem_size"].tolist()))
+        for side in ("input", "output")
+    )
+    return Compiled(
+        npz=npz,
+        flags=tuple(flags),
+        cycles=round(float(summary["cycles_total"])),
+        sram_bytes=sram,
+        # With DRAM, the weights are still stored somewhere, and Vela counts them with the arena.
+        flash_bytes=on_chip + off_chip or int(arrays["weight_data"].nbytes),
+        dram_bytes=dram,
+        scratch_bytes=scratch,
+        fast_scratch_bytes=fast_scratch,
+        # An arena in DRAM leaves SRAM only its cache, which a small partition may not need.
+        scratch_in="dram" if dram and (fast_scratch or not sram) else "sram",
+        # Vela reports weights as on-chip flash when the memory mode keeps them in SRAM.
+        weights_in="sram" if on_chip else "dram" if dram and not off_chip else "flash",
+        inputs=inputs,
+        outputs=outputs,
+    )
 
 
 def _run(arguments: Sequence[str], folder: Path | None = None) -> subprocess.CompletedProcess[str]:
