@@ -11,8 +11,11 @@ import torch
 
 import etx
 from etx_plugin_samsung import SamsungTester
+from etx_plugin_samsung.phone import connection
 
 PREVIEW = "samsung/preview-a8w8"
+WIRELESS = "adb-R5CX-9tP4nl (2)._adb-tls-connect._tcp"
+DENIED = "no permissions (user in plugdev group; are your udev rules wrong?); see [the manual]"
 
 
 class Two(torch.nn.Module):
@@ -28,35 +31,91 @@ def export(options, model=None, inputs=INPUTS):
     return etx.export(model or Two(), inputs, PREVIEW, options=options, **arguments).manifest
 
 
-def test_verification_over_adb_with_a_chosen_serial_and_timings(phone, tmp_path, monkeypatch):
-    monkeypatch.setenv("DEVICES", "emulator-5554\tdevice\nR5CX\tdevice")
-    checked = export(phone("adb:R5CX"))["verification"]
+def test_outputs_are_those_of_one_inference_and_timings_those_of_many(phone, tmp_path, monkeypatch):
+    monkeypatch.setenv("DEVICES", f"emulator-5554\tdevice\n{WIRELESS}\tdevice")
+    checked = export(phone(f"adb:{WIRELESS}"))["verification"]
     assert (checked["status"], checked["runner"]) == ("passed", "enn_executor_runner over adb")
     assert checked["sqnr_db"] == pytest.approx(checked["simulated_sqnr_db"], abs=0.01)
-    assert checked["figures"]["load_ms"] == 2.5
-    assert checked["figures"]["latency_ms"] > 0
-    assert all(line.startswith("adb -s R5CX ") for line in (tmp_path / "phone.log").read_text().splitlines()[1:])
+    assert checked["figures"] == {"init_ms": 1.5, "load_ms": 2.5, "latency_ms": 14}
+    assert all(line.startswith(f"adb -s {WIRELESS} ") for line in (tmp_path / "phone.log").read_text().splitlines()[1:])
 
 
-def test_the_tester_over_the_device_farm(phone, tmp_path):
+def test_the_tester_over_the_device_farm_with_a_later_runner(phone, tmp_path, monkeypatch):
+    """Downloads are late, --num_executions 0 infers nothing, and the timed run fails."""
+    monkeypatch.setenv("RUNNER", "later")
+    monkeypatch.setenv("FAULT", "repeats")
     tester = SamsungTester(Two(), INPUTS, preview=True, options=phone("devicefarm")).quantize().export()
     tester.to_edge_transform_and_lower().to_executorch().run_method_and_compare_outputs()
     assert "--input 'input_0.bin input_1.bin'" in (tmp_path / "phone.log").read_text()
 
 
 @pytest.mark.parametrize(
-    ("device", "attached", "message"),
+    ("device", "variable", "attached", "flags"),
     [
-        ("adb", "", "no device"),
-        ("adb", "A\tdevice\nB\tdevice", r"(?s)several devices: A, B.*adb:SERIAL"),
-        ("adb:C", "A\tdevice", "no device with the serial C"),
-        ("adb", "A\tunauthorized", "A is unauthorized"),
+        ("adb", "B", "A\tdevice\nB\tdevice", ("-s", "B")),
+        ("adb:A", "B", "A\tdevice\nB\tdevice", ("-s", "A")),
+        ("adb", "", f"A\t{DENIED}\n{WIRELESS}\tdevice", ("-s", WIRELESS)),
+        ("adb:my-phone", "", "A\tdevice\nmy-phone:5555\tdevice", ("-s", "my-phone")),
+        ("adb", "", "(no serial number)\tdevice", ()),
     ],
 )
-def test_no_usable_device(phone, monkeypatch, device, attached, message):
+def test_the_device_is_the_one_that_adb_would_choose(phone, monkeypatch, device, variable, attached, flags):
     monkeypatch.setenv("DEVICES", attached)
-    with pytest.raises(etx.VerificationError, match=message):
-        export(phone(device))
+    monkeypatch.setenv("ANDROID_SERIAL", variable)
+    bridge = connection.connect(device, 30)
+    assert (bridge.program, bridge.shell("Greeting", "echo hello")) == (("adb", *flags), "hello\n")
+
+
+@pytest.mark.parametrize(
+    ("device", "answer", "message"),
+    [
+        ("adb", "", "no device"),
+        ("adb", "A\tdevice\nB\tdevice", r"several devices: A, B.*adb:SERIAL"),
+        ("adb", "A\tdevice\nA\tdevice", "several devices: A, A"),
+        ("adb:C", "A\tdevice", "no device with the serial C"),
+        ("adb", "A\tunauthorized", "A is unauthorized"),
+        ("adb", f"A\t{DENIED}", r"may not open the device A: no permissions \(user in plugdev.*Add a udev rule"),
+        ("devicefarm", "Waiting: 3 in the queue", "no device: Waiting: 3 in the queue.*devicefarm-cli -Q"),
+        ("devicefarm", "Device is NOT assigned", "no device: Device is NOT assigned"),
+        ("devicefarm", "Please log in", "no device: Please log in"),
+    ],
+)
+def test_no_usable_device(phone, monkeypatch, device, answer, message):
+    monkeypatch.setenv("RESERVATION" if device == "devicefarm" else "DEVICES", answer)
+    with pytest.raises(etx.RunError, match=f"(?s){message}") as error:
+        connection.connect(device, 30)
+    assert error.value.code == "samsung/device-failed"
+
+
+def test_a_download_that_never_arrives(phone, monkeypatch):
+    monkeypatch.setenv("FAULT", "short")
+    monkeypatch.setenv("DOWNLOAD", "lost")
+    with pytest.raises(etx.VerificationError, match="output_0.bin has not arrived from the device after 2 seconds"):
+        export(phone("devicefarm") | {"device_timeout": 2})
+
+
+def test_outputs_are_not_trusted_without_statistics(phone, monkeypatch):
+    monkeypatch.setenv("FAULT", "mute")
+    with pytest.raises(etx.VerificationError, match="how often it ran"):
+        export(phone())
+
+
+def without(kernel, options):
+    runner = options["executor_runner"]
+    runner.write_text(runner.read_text().replace(f"::{kernel}", ""))
+    return options
+
+
+def test_the_preview_is_refused_at_once_if_the_runner_has_no_quantized_kernels(phone, cli):
+    flags = [f"-O{key}={value}" for key, value in without("quantize", phone()).items()]
+    cli("export", "gone.py:m", "-r", PREVIEW, "-o", "a.pte", *flags).assert_error(4, "quantized_ops_lib")
+
+
+def test_the_preview_for_a_phone_has_no_xnnpack_and_a_missing_kernel_is_named(phone):
+    options, large = without("dequantize_per_channel", phone()), torch.nn.Conv2d(16, 32, 3).eval()
+    with pytest.warns(etx.EtxWarning, match=r"runner lacks quantized_decomposed::dequantize_per_channel.out\."):
+        manifest = export(options, large, (torch.randn(1, 16, 24, 24),))
+    assert (manifest["backends"], manifest["verification"]["status"]) == ([], "unverified")
 
 
 @pytest.mark.parametrize("device", ["adb", "devicefarm"])

@@ -7,6 +7,7 @@ import torch
 import etx
 from etx_plugin_samsung import _compat
 from etx_plugin_samsung.enn import support
+from etx_plugin_samsung.phone import kernels
 
 
 def test_the_operators_read_from_the_source_are_those_that_import_gives(sdk):
@@ -29,3 +30,10 @@ def test_attention_is_decomposed_before_quantization(module_of):
     quantizer = etx.get_recipe("samsung/preview-a8w8").quantization_recipe.quantizers[0]
     traced = quantizer.transform_for_annotation(torch.export.export(model, (torch.randn(1, 2, 4, 8),)).module())
     assert "scaled_dot_product" not in traced.code
+
+
+def test_a_native_library_has_the_names_of_its_kernels():
+    files = importlib.metadata.files("executorch")
+    libraries = [file.locate() for file in files if "quantized" in file.name and file.suffix in (".so", ".dylib")]
+    names = [kernels.QUANTIZED, "XnnpackBackend", "aten::add.out", "EnnBackend"]
+    assert ["XnnpackBackend"] in [kernels.missing(library, names) for library in libraries]

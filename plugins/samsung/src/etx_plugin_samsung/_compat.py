@@ -1,18 +1,56 @@
-"""Private ExecuTorch names, and what differs between its releases. ``test_samsung_compat.py`` fails when one moves."""
+"""Private ExecuTorch names, what differs between its releases, and the words of the phone's tools.
+
+The tests fail when a name moves. The words are those in the tools' source and in ExecuTorch's scripts.
+"""
 
 from __future__ import annotations
 
 import importlib.util
+import re
+from collections.abc import Collection
 from typing import Any
 
 from executorch.backends.transforms.decompose_sdpa import DecomposeScaledDotProductAttention
 from executorch.exir import EdgeCompileConfig
 from executorch.exir._serialize._program import deserialize_pte_binary
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+from torch.fx.passes.operator_support import chain, create_op_support
 
 # From 1.6.0. Its builders can also refuse a node, where those of 1.5.1 take every node by name.
 HAS_PASS_MANAGER = importlib.util.find_spec("executorch.backends.samsung._passes.enn_pass_manager") is not None
+
+# In the listing of ``adb devices``: how one state starts, and what stands for an empty serial.
+ADB_NO_PERMISSIONS = "no permissions"
+ADB_NO_SERIAL = "(no serial number)"
+# A key in the statistics of an enn_executor_runner that infers once before it counts --num_executions.
+EXTRA_INFERENCE = "1st"
+
+
+def farm_has_assigned(said: str) -> bool:
+    """Read the answer to ``devicefarm-cli -C``."""
+    return "assigned" in said.lower() and not re.search(r"waiting|(not[\s-]*|un)assigned", said, re.IGNORECASE)
+
+
+class WithheldNodes:
+    """Mixed into ``EnnPartitioner``, it keeps the nodes in ``withheld`` from its builders and its partitions.
+
+    The partitioner makes its own operator support, stores it under this name, and then reads it back.
+    """
+
+    withheld: Collection[Node] = ()
+
+    @property
+    def op_support_checker(self) -> Any:
+        return chain(create_op_support(lambda _, node: node not in self.withheld), self._support)
+
+    @op_support_checker.setter
+    def op_support_checker(self, support: Any) -> None:
+        self._support = support
+
+    @op_support_checker.deleter
+    def op_support_checker(self) -> None:
+        del self._support
 
 
 def decompose_attention(model: GraphModule) -> None:

@@ -61,10 +61,11 @@ def _fits_integer_kernels(node: Node, weight: Node) -> bool:
     return is_between and ".quantize_per" in name_of(users[0]) and "per_channel" in name_of(weight) and not node.args[6]
 
 
-def lowering() -> etx.LoweringRecipe:
+def lowering(on_phone: bool) -> etx.LoweringRecipe:
+    """The phone's runner has no XNNPACK."""
     return etx.LoweringRecipe(
-        partitioners=[XnnpackPartitioner(configs=[_LargeConvolutions])],
-        edge_transform_passes=[_dequantize_misfits],
+        partitioners=None if on_phone else [XnnpackPartitioner(configs=[_LargeConvolutions])],
+        edge_transform_passes=None if on_phone else [_dequantize_misfits],
         edge_compile_config=_compat.edge_config(),
         static_shapes=True,
         may_fall_back=True,

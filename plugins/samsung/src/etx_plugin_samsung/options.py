@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 import etx
 
 _CHIPSETS = {"e9955": "E9955", "exynos2500": "E9955", "e9965": "E9965", "exynos2600": "E9965"}
-DEVICE_FORM = re.compile(r"adb(:\S+)?|devicefarm(-cli)?")
+DEVICE_FORM = re.compile(r"adb(:\S(.*\S)?)?|devicefarm(-cli)?")
 
 
 class DeviceOptions(etx.Options):

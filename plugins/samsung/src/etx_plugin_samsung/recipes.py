@@ -29,7 +29,7 @@ def preview(options: Any) -> etx.ExportRecipe:
     return etx.ExportRecipe(
         # Unfolded, as ENN wants them, per-channel weights abort the host's runtime. The numbers are the same.
         quantization_recipe=_quantization(options, fold=True),
-        lowering_recipe=host.lowering(),
+        lowering_recipe=host.lowering(on_phone=bool(options.device)),
     )
 
 

@@ -15,7 +15,7 @@ class OpParamWrapper:
 
 class PyEnnOpWrapper:
     def __init__(self, name, kind, inputs, outputs):
-        self.fields = {"type": kind, "inputs": inputs}
+        self.fields = {"type": kind, "inputs": inputs, "outputs": outputs}
 
     def AddOpParam(self, parameter):
         self.fields[parameter.key] = parameter.value
@@ -44,9 +44,12 @@ class PyEnnGraphWrapper:
         self.operators.append(operator.fields)
 
     def SetGraphInputTensors(self, indices):
-        pass
+        for index in indices:
+            self.tensors[index]["is_input"] = True
 
-    SetGraphOutputTensors = SetGraphInputTensors
+    def SetGraphOutputTensors(self, indices):
+        for index in indices:
+            self.tensors[index]["is_output"] = True
 
     def FinishBuild(self):
         pass

@@ -69,7 +69,8 @@ def _modules(place: Path) -> etx.Check:
         where = "" if place == executorch_folder() / "python" else f" in {place}"
         return etx.Check(name, False, f"{' and '.join(missing)} not found for this Python{where}", remedy)
     # In a child, because a native module that does not fit can abort the process.
-    done = subprocess.run([sys.executable, "-P", "-c", _IMPORT, place], capture_output=True, text=True, check=False)
+    command = [sys.executable, "-P", "-c", _IMPORT, str(place)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         said = done.stderr.strip().splitlines()[-1:] or [f"exit code {done.returncode}"]
         return etx.Check(name, False, f"they do not load: {said[0][:200]}", remedy)

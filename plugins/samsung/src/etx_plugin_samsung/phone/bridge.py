@@ -26,20 +26,21 @@ class Bridge:
     def pull(self, remote: str, local_folder: Path) -> None:
         self.call("Copying the outputs from the device", self.verbs[1], remote, str(local_folder))
 
-    def shell(self, what: str, command: str) -> None:
+    def shell(self, what: str, command: str) -> str:
         # Not every bridge passes the remote exit status on.
         said = self.call(what, self.verbs[2], f'{command} || echo "{_FAILED} $?"')
         if status := re.search(rf"^{_FAILED} (\d+)", said, re.MULTILINE):
             raise self._failure(what, int(status[1]), said.replace(status[0], ""))
+        return said
 
-    def call(self, what: str, *arguments: str) -> str:
+    def call(self, what: str, *arguments: str, check: bool = True) -> str:
         try:
             done = subprocess.run(
                 [*self.program, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                text=True,
+                encoding="utf-8",
                 errors="replace",
                 timeout=self.timeout,
                 check=False,
@@ -51,8 +52,10 @@ class Bridge:
                 code="samsung/device-failed",
             ) from None
         except OSError as error:
-            raise etx.UnavailableError(f"{self.program[0]} cannot start: {error.strerror}.", "Install it.") from None
-        if done.returncode:
+            raise etx.UnavailableError(
+                f"{self.program[0]} cannot start: {error.strerror}.", "Install it.", code="no-runner"
+            ) from None
+        if check and done.returncode:
             raise self._failure(what, done.returncode, done.stdout)
         return done.stdout
 
@@ -64,38 +67,3 @@ class Bridge:
             "Check that the device is reachable, and that the chipset and enn_executor_runner are its own.",
             code="samsung/device-failed",
         )
-
-
-def tool(device: str) -> str:
-    return "adb" if device.startswith("adb") else "devicefarm-cli"
-
-
-def connect(device: str, timeout: float) -> Bridge:
-    if tool(device) != "adb":
-        return Bridge((tool(device),), ("-U", "-D", "-E"), timeout)
-    verbs = ("push", "pull", "shell")
-    listing = Bridge(("adb",), verbs, timeout).call("Listing the devices", "devices")
-    states = dict(re.findall(r"^(\S+)\t(\w+)", listing, re.MULTILINE))
-    serial, attached = device.partition(":")[2], ", ".join(states)
-    if not states:
-        raise etx.RunError(
-            "adb finds no device.", "Connect the phone, and turn on USB debugging.", code="samsung/device-failed"
-        )
-    if not serial and len(states) > 1:
-        raise etx.RunError(
-            f"adb finds several devices: {attached}.",
-            "Choose one with device=adb:SERIAL.",
-            code="samsung/device-failed",
-        )
-    serial = serial or attached
-    if serial not in states:
-        raise etx.RunError(
-            f"adb finds no device with the serial {serial}.", f"It finds: {attached}.", code="samsung/device-failed"
-        )
-    if states[serial] != "device":
-        raise etx.RunError(
-            f"The device {serial} is {states[serial]}.",
-            "Reconnect it, and allow debugging on it.",
-            code="samsung/device-failed",
-        )
-    return Bridge(("adb", "-s", serial), verbs, timeout)

@@ -11,7 +11,7 @@ from typing import Any
 
 import etx
 from etx_plugin_samsung.options import DEVICE_FORM, DeviceOptions
-from etx_plugin_samsung.phone import bridge
+from etx_plugin_samsung.phone import connection, kernels
 
 _CONFIGURE = "To run it on a phone, set ETX_SAMSUNG_DEVICE to adb, adb:SERIAL or devicefarm, and ETX_SAMSUNG_RUNNER."
 
@@ -28,7 +28,7 @@ def checks(options: DeviceOptions) -> list[etx.Check]:
         return [etx.Check("Samsung device", True, "none is configured, so ENN programs are unverified")]
     if not DEVICE_FORM.fullmatch(device):
         return [etx.Check("Samsung device", False, f"ETX_SAMSUNG_DEVICE is {device}", _CONFIGURE)]
-    tool = bridge.tool(device)
+    tool = connection.tool(device)
     is_built = bool(executable and executable.is_file())
     return [
         etx.Check(tool, bool(shutil.which(tool)), shutil.which(tool) or "not on the PATH", f"Install {tool}."),
@@ -36,9 +36,21 @@ def checks(options: DeviceOptions) -> list[etx.Check]:
             "enn_executor_runner",
             is_built,
             f"{executable}{'' if is_built else ' does not exist'}" if executable else "not given",
-            "Build it with backends/samsung/build.sh -b android, and give -O executor_runner=FILE.",
+            "Build it with backends/samsung/build.sh -b android, then examples/samsung/build.sh if there is one, "
+            "and give -O executor_runner=FILE.",
         ),
     ]
+
+
+def preview_checks(options: DeviceOptions) -> list[etx.Check]:
+    """The preview quantizes and dequantizes on the CPU, which an ENN program leaves to the NPU."""
+    found, executable = checks(options), _settings(options)[1]
+    if executable and executable.is_file():
+        has_them = not kernels.missing(executable, [kernels.QUANTIZED])
+        detail = f"{'in' if has_them else 'not in'} {executable}"
+        remedy = f"{kernels.REMEDY} Or drop the option device, to verify the preview on this machine."
+        found.append(etx.Check("Quantized kernels", has_them, detail, remedy))
+    return found
 
 
 def runner(options: DeviceOptions) -> etx.Runner:
@@ -46,7 +58,7 @@ def runner(options: DeviceOptions) -> etx.Runner:
     if failed := [check for check in checks(options) if not check.ok]:
         raise etx.UnavailableError(f"{failed[0].name}: {failed[0].detail}.", failed[0].remedy, code="no-runner")
     load = functools.partial(_load, device=device, executable=executable, timeout=options.device_timeout)
-    return etx.Runner(f"enn_executor_runner over {bridge.tool(device or 'adb')}", load)
+    return etx.Runner(f"enn_executor_runner over {connection.tool(device or 'adb')}", load)
 
 
 def _load(
@@ -58,4 +70,4 @@ def _load(
         )
     from etx_plugin_samsung.phone.remote import RemoteMethod
 
-    return RemoteMethod(program, method, functools.partial(bridge.connect, device, timeout), executable)
+    return RemoteMethod(program, method, functools.partial(connection.connect, device, timeout), executable)
