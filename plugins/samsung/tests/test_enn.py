@@ -1,8 +1,5 @@
 """Level 2: ExecuTorch's real partitioner and builders, on doubles of the two native modules."""
 
-import json
-import re
-
 import pytest
 import torch
 from executorch.backends.samsung.serialization import compile_options
@@ -14,10 +11,6 @@ from etx_plugin_samsung import SamsungTester, _compat
 
 pytestmark = pytest.mark.filterwarnings("ignore:The program is unverified")
 IMAGE = (1, 4, 8, 8)
-
-
-def graphs_in(buffer):
-    return [json.loads(text) for text in re.findall(b"<enn>(.*?)</enn>", buffer, re.DOTALL)]
 
 
 def export(model, recipe, shape=IMAGE, **arguments):
@@ -48,7 +41,7 @@ def test_doctor_checks_each_step(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("recipe", "dtype", "scales"), [("enn-a8w8", "int8", 16), ("enn-fp16", "float32", None)])
-def test_the_demo_lowers_whole_and_is_unverified_with_no_device(sdk, cli, recipe, dtype, scales):
+def test_the_demo_lowers_whole_and_is_unverified_with_no_device(sdk, cli, graphs_in, recipe, dtype, scales):
     manifest = cli("export", "demo:digits", "-r", f"samsung/{recipe}", "-o", "a.pte", "--json").json
     assert (manifest["backends"], manifest["operators"]) == (["EnnBackend"], [])
     assert manifest["verification"]["status"] == "unverified"
@@ -76,16 +69,27 @@ def test_another_chipset_is_refused_with_the_list(cli):
     outcome.assert_error(2, "E9955", "E9965", "Exynos 2500", "Exynos 2600")
 
 
-def test_alpha_never_reaches_enn(sdk, module_of):
+def test_alpha_never_reaches_enn(sdk, module_of, graphs_in):
     model = module_of(lambda _, x: torch.add(x, x.relu(), alpha=3))
     (graph,) = graphs_in(export(model, "enn-fp16").buffer)
     assert [operator["type"] for operator in graph["operators"]] == ["RELU", "ELTMUL", "ELTSUM"]
-    if _compat.HAS_PASS_MANAGER:
-        skipped = export(model, "enn-fp16", skip_passes=["samsung/expand-alpha"])
-        assert "aten::add.out" in skipped.manifest["operators"]
-    else:
-        with pytest.raises(etx.ExportError, match="wrong result"):
-            export(model, "enn-fp16", skip_passes=["samsung/expand-alpha"])
+    with pytest.warns(etx.EtxWarning, match="has alpha: it stays on the CPU"):
+        assert "aten::add.out" in export(model, "enn-fp16", skip_passes=["samsung/expand-alpha"]).manifest["operators"]
+
+
+@pytest.mark.filterwarnings("ignore::etx.EtxWarning")
+def test_a_quantized_layer_on_the_cpu_gets_floats_and_leaves_no_idle_partition(sdk, graphs_in):
+    model = nn.Sequential(conv(), nn.MaxPool2d(3, 2, ceil_mode=True), conv())
+    result = export(model, "enn-a8w8", keep_on_cpu=["2"])
+    (graph,) = graphs_in(result.buffer)
+    assert [operator["type"] for operator in graph["operators"]] == ["QUANTIZE", "CONV2D", "DEQUANTIZE"]
+    assert result.manifest["operators"] == ["aten::convolution.out", "aten::max_pool2d_with_indices.out"]
+    (stored,) = (
+        torch.frombuffer(bytearray(data.storage), dtype=torch.float32)
+        for data in _compat.deserialize_pte_binary(result.buffer).program.constant_buffer
+        if len(data.storage) == model[2].weight.nbytes
+    )
+    assert 0 < (stored - model[2].weight.flatten()).abs().max() < model[2].weight.abs().max() / 127
 
 
 def test_nothing_on_the_npu_is_an_error(sdk, module_of):
@@ -105,10 +109,14 @@ NETWORKS = {
     "residual": lambda make: make(lambda s, x: F.hardswish(s.b(s.a(x).erf()) + x), a=conv(), b=conv()),
     "gated": lambda make: make(lambda s, x: x * F.hardsigmoid(s.a(x.mean((2, 3), True))).exp(), a=conv()),
     "branches": lambda make: make(lambda s, x: torch.cat([s.a(x).flip(1), s.b(x.abs())], 1), a=conv(), b=conv()),
+    "hazards": lambda _: nn.Sequential(
+        conv(), nn.Upsample(scale_factor=2), nn.MaxPool2d(3, 2, ceil_mode=True), conv(), nn.Upsample(size=12)
+    ),
     "mixer": lambda _: nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU(), nn.Softplus(), nn.Linear(8, 2)),
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*it stays on the CPU")
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_forecast_equals_the_real_partitioners_result(sdk, module_of, name):
     model = NETWORKS[name](module_of)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import etx
-from etx_plugin_samsung import SamsungTester, _compat
+from etx_plugin_samsung import SamsungTester
 
 PREVIEW = "samsung/preview-a8w8"
 IMAGE = (1, 4, 8, 8)
@@ -77,7 +77,6 @@ def test_the_forecast_names_the_modules_that_would_fall_back(module_of):
 def test_a_warning_about_alpha_and_the_pass_that_removes_it(module_of):
     mix = module_of(lambda _, x: torch.add(x, x.tanh(), alpha=3) - torch.rsub(x, 1, alpha=2))
     model = nn.Sequential(nn.Conv2d(4, 4, 1), mix).eval()
-    outcome = "leave it to the CPU" if _compat.HAS_PASS_MANAGER else "compute a wrong result"
-    with pytest.warns(etx.EtxWarning, match=f"aten.add.Tensor in 1 has alpha.*{outcome}"):
-        export(model)
-    assert export(model, passes=["samsung/expand-alpha"])["warnings"] == []
+    with pytest.warns(etx.EtxWarning, match="aten.add.Tensor in 1 has alpha: it stays on the CPU"):
+        export(model, skip_passes=["samsung/expand-alpha"])
+    assert export(model)["warnings"] == []

@@ -12,9 +12,9 @@ from etx_plugin_samsung.enn.native import executorch_folder
 
 @dataclass(frozen=True)
 class Support:
-    """Operators by names such as ``aten.add.Tensor``. ``builders`` has the source of each one's builder."""
+    """Operators by names such as ``aten.add.Tensor``."""
 
-    builders: dict[str, str]
+    builders: frozenset[str]
     rewritten: frozenset[str]
     kept_whole: tuple[str, ...]
 
@@ -27,10 +27,10 @@ def read() -> Support:
     folder = executorch_folder()
     # A builder counts only if the package imports it.
     imports = ast.walk(ast.parse((folder / "builders" / "__init__.py").read_text(encoding="utf-8")))
-    builders: dict[str, str] = {}
+    builders: frozenset[str] = frozenset()
     for name in (node.name for node in imports if isinstance(node, ast.alias) and node.name.startswith("op_")):
         source = (folder / "builders" / f"{name}.py").read_text(encoding="utf-8")
-        builders |= dict.fromkeys(_assigned(source, "target"), source)
+        builders |= frozenset(_assigned(source, "target"))
     partitioner = (folder / "partition" / "enn_partitioner.py").read_text(encoding="utf-8")
     rewritten, kept = _assigned(partitioner, "SUPPORTED_OPS"), _assigned(partitioner, "ops_not_to_decompose")
     if not (builders and rewritten and kept):

@@ -6,6 +6,7 @@ import copy
 import functools
 import operator
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ import etx
 from etx.graph import PassResult, module_name
 from etx_plugin_samsung import _compat
 from etx_plugin_samsung.enn import hazards, preparation, support
+from etx_plugin_samsung.passes import float_fallbacks
 
 
 class _Reached(BaseException):
@@ -32,8 +34,11 @@ class _Stop(Partitioner):
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         return preparation.prepare(exported_program)
 
-    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
-        return [functools.reduce(getattr, name.split("."), torch.ops) for name in support.read().kept_whole], None
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
+        operators: list[Any] = [
+            functools.reduce(getattr, name.split("."), torch.ops) for name in support.read().kept_whole
+        ]
+        return hazards.kept_whole(ep, operators)
 
     def partition(self, exported_program: ExportedProgram) -> Any:
         raise _Reached(exported_program)
@@ -51,16 +56,12 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
 
 
 def _forecast(program: ExportedProgram, context: etx.Context) -> dict[str, Any]:
-    findings = list(hazards.find(program))
-    for finding in findings:
-        context.warn(f"{finding.message} {finding.hazard.remedy}", code="samsung/ignored-argument")
-    refused = {finding.node for finding in findings if finding.effect == "refused"}
-
-    def takes(_: Any, node: Node) -> bool:
-        return node.op == "call_function" and support.read().takes(hazards.name_of(node)) and node not in refused
-
+    program = float_fallbacks.run(program, context).program
+    for finding in hazards.find(program):
+        context.warn(finding.message, code="samsung/ignored-argument")
+    takes = create_op_support(lambda _, node: hazards.is_taken(node))
     partitions = CapabilityBasedPartitioner(
-        program.graph_module, create_op_support(takes), allows_single_node_partition=True
+        program.graph_module, takes, allows_single_node_partition=True
     ).propose_partitions()
     taken = {node for partition in partitions for node in partition.nodes}
     left: dict[str, list[Node]] = defaultdict(list)
