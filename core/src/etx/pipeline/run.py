@@ -19,7 +19,7 @@ from etx.steps.capture.capture import capture
 from etx.steps.capture.load import load
 from etx.steps.environment import exporting, release_memory
 from etx.steps.lower.lower import Lowered, lower, to_backends
-from etx.steps.lower.serialize import serialize
+from etx.steps.lower.serialize import describe, serialize
 from etx.steps.passes import run_passes
 from etx.steps.quantize import quantize
 from etx.verification.verify import choose_runner, verify
@@ -46,7 +46,7 @@ def run(
         delegated = lowered(methods, plan, recorder)
         del methods
         release_memory(delegated.methods[0].program)
-        program = serialize(delegated, recipe.executorch_backend_config, recorder)
+        program = describe(serialize(delegated, recipe.executorch_backend_config, recorder), plan.owner, context)
         verification = {"status": "unverified", "note": "Verification was turned off."}
         if child:
             runner = choose_runner(plan.owner, program, context)
