@@ -24,7 +24,7 @@ from etx.pipeline import run as pipeline
 from etx.spec.recipe import LoweringRecipe, QuantizationRecipe
 from etx.steps import passes
 from etx.steps.lower import lower
-from etx.steps.lower.serialize import serialize
+from etx.steps.lower.serialize import describe, serialize
 from etx.testing.session import Session
 
 
@@ -219,9 +219,8 @@ class ToExecutorch(Stage):
         session = self._session
         if self.config is not None:
             session.set_recipe(executorch_backend_config=self.config)
-        session.serialized = serialize(
-            lower.account(artifact), session.plan.recipe.executorch_backend_config, session.recorder
-        )
+        program = serialize(lower.account(artifact), session.plan.recipe.executorch_backend_config, session.recorder)
+        session.serialized = describe(program, session.plan.owner, session.plan.context)
         self.artifact = session.serialized.manager
 
 

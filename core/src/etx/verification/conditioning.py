@@ -39,11 +39,39 @@ def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
         return result.where(result.isfinite() & ~torch.as_tensor(is_exact), x).masked_fill_(x.abs() < limits.tiny, 0)
 
     def call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        schema = _compat.schema_of(operator)
-        if not any(result.alias_info for result in schema.returns) and not schema.is_mutable:
-            ties = schema.name.removeprefix("aten::") in _BREAK_TIES
+        if _computes(operator):
+            ties = _compat.schema_of(operator).name.removeprefix("aten::") in _BREAK_TIES
             args = _compat.map_tensors(lambda x: moved(x, ties), args)
         return operator(*args, **kwargs)
 
     with _compat.intercepting_operators(call):
         yield
+
+
+@contextlib.contextmanager
+def wider_arithmetic() -> Iterator[None]:
+    """Each operator works in float64. That shows where a kernel of PyTorch's own gives mere rounding, as for 0."""
+
+    def call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        types: set[torch.dtype] = set()
+
+        def widened(x: torch.Tensor) -> torch.Tensor:
+            types.add(x.dtype)
+            return x.double() if x.dtype == torch.float32 else x
+
+        if _computes(operator) and operator.namespace == "aten" and "dtype" not in kwargs:
+            wide = _compat.map_tensors(widened, (args, kwargs))
+            if torch.float32 in types and torch.float64 not in types:
+                with contextlib.suppress(RuntimeError):  # It has no such kernel.
+                    result = operator(*wide[0], **wide[1])
+                    return _compat.map_tensors(lambda x: x.float() if x.dtype == torch.float64 else x, result)
+        return operator(*args, **kwargs)
+
+    with _compat.intercepting_operators(call):
+        yield
+
+
+def _computes(operator: Any) -> bool:
+    """A view and an in-place operator must get the very tensor that they were given."""
+    schema = _compat.schema_of(operator)
+    return not schema.is_mutable and not any(result.alias_info for result in schema.returns)

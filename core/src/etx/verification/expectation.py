@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +13,7 @@ import torch
 from etx.data.samples import Sample
 from etx.errors import EtxError, boundary
 from etx.job.method import Function, Method
-from etx.verification.conditioning import other_rounding
+from etx.verification.conditioning import other_rounding, wider_arithmetic
 from etx.verification.metrics import HUGE, as_real, decibels
 from etx.verification.places import Places, places_of
 
@@ -74,7 +76,8 @@ class Expectation:
             for call, outputs in zip(calls, results, strict=True)
         ]
         self._trials = [standard.alternative] if standard.alternative else []
-        self._trials += [self._rounded(trial) for trial in range(_TRIALS)]
+        ways = [functools.partial(other_rounding, trial, standard.rounding) for trial in range(_TRIALS)]
+        self._trials += [self._under(way) for way in (*ways[:2], wider_arithmetic, *ways[2:])]
 
     def fault(self, results: Results) -> tuple[int, str] | None:
         """The first call whose result is wrong, and how. Trials of other rounding are run only to explain one."""
@@ -85,12 +88,12 @@ class Expectation:
                     output.allow(other[number][index] if other else None)
         return found
 
-    def _rounded(self, trial: int) -> Start:
+    def _under(self, arithmetic: Callable[[], AbstractContextManager[None]]) -> Start:
         def start() -> Function:
             function = self._standard.reference()
 
             def run(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-                with other_rounding(trial, self._standard.rounding):
+                with arithmetic():
                     return function(inputs)
 
             return run
