@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import click
 
 from etx.cli import output, summary
-from etx.errors import UsageError
+from etx.errors import UsageError, describe
 from etx.program import manifest as manifests
 
 
@@ -28,6 +30,16 @@ def inspect(path: Path, as_json: bool) -> None:
     if as_json:
         output.print_json(manifest)
         return
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            _print(path, manifest)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        # The schema leaves open the keys that plugins and later releases add, and some of them are shown.
+        raise manifests.invalid(str(manifests.path_for(path)), describe(error)) from error
+    click.echo(text.getvalue(), nl=False)
+
+
+def _print(path: Path, manifest: Mapping[str, Any]) -> None:
     summary.print_summary(path, manifest)
     for name, method in manifest["methods"].items():
         click.echo(f"\nMethod {name}")

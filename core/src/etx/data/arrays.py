@@ -16,6 +16,7 @@ import numpy as np
 import safetensors
 import torch
 
+from etx import limits
 from etx.errors import UsageError, boundary
 from etx.program.structure import as_tensor
 
@@ -53,8 +54,16 @@ def open_arrays(path: Path) -> list[Arrays]:
         return _READERS[path.suffix.lower()](path)
 
 
+def _check_shape(path: Path, shape: tuple[int, ...]) -> None:
+    """A header may claim any shape. One entry of the first axis is the least that is read at a time."""
+    limits.RANK.check(f"An array in {path}", len(shape) - 1)
+    subject = f"An array of shape {list(shape)} in {path}"
+    limits.ARRAY.check(subject, math.prod(shape))
+    limits.INPUT.check(subject, math.prod(shape[1:]))
+
+
 def _npy(path: Path) -> list[Arrays]:
-    return [{0: _numpy_array(path, lambda: path.open("rb"))}]
+    return [{0: _numpy_array(path, lambda: path.open("rb"), path.stat().st_size)}]
 
 
 def _npz(path: Path) -> list[Arrays]:
@@ -64,23 +73,29 @@ def _npz(path: Path) -> list[Arrays]:
             yield file
 
     with zipfile.ZipFile(path) as archive:
-        names = [name for name in archive.namelist() if name.endswith(".npy")]
+        sizes = {item.filename: item.file_size for item in archive.infolist() if item.filename.endswith(".npy")}
     arrays: Arrays = {}
-    for name in names:
+    for name, size in sizes.items():
         key = name.removesuffix(".npy")
         position = key.removeprefix("arr_")  # numpy.savez's name for an unnamed array.
         unnamed = key.startswith("arr_") and position.isdigit()
-        arrays[int(position) if unnamed else key] = _numpy_array(path, functools.partial(member, name))
+        arrays[int(position) if unnamed else key] = _numpy_array(path, functools.partial(member, name), size)
     return [arrays]
 
 
-def _numpy_array(path: Path, open_file: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]) -> Array:
+def _numpy_array(path: Path, open_file: Callable[[], contextlib.AbstractContextManager[IO[bytes]]], size: int) -> Array:
     def header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         old = np.lib.format.read_magic(file) == (1, 0)
         return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
 
     with open_file() as file:
         shape, column_major, dtype = header(file)
+        room = size - file.tell()
+    _check_shape(path, shape)
+    if column_major:
+        limits.COLUMN_MAJOR_ARRAY.check(f"An array of shape {list(shape)} in {path}", math.prod(shape))
+    if min(shape, default=0) < 0 or (not dtype.hasobject and math.prod(shape) * dtype.itemsize > room):
+        raise EOFError(f"its header claims the shape {list(shape)}, and it has {room:,} bytes of data")
 
     def chunks(rows: int) -> Iterator[torch.Tensor]:
         if dtype.kind not in "biufc":
@@ -98,14 +113,14 @@ def _numpy_array(path: Path, open_file: Callable[[], contextlib.AbstractContextM
             for start in range(0, shape[0], rows):
                 part = (min(rows, shape[0] - start), *shape[1:])
                 data = file.read(math.prod(part) * dtype.itemsize)
-                if len(data) < math.prod(part) * dtype.itemsize:
-                    raise EOFError("it is cut short")
                 yield as_tensor(np.frombuffer(data, dtype).reshape(part), path.name)
 
     return Array(shape, chunks)
 
 
 def _mapped_array(path: Path, shape: tuple[int, ...], read: Callable[[Any], torch.Tensor]) -> Array:
+    _check_shape(path, shape)
+
     def chunks(rows: int) -> Iterator[torch.Tensor]:
         with reading(path):
             if not shape:

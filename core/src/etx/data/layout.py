@@ -79,9 +79,8 @@ def _cut(path: Path, array: Array, spec: TensorSpec, batch: int | None) -> tuple
         return "stacked", 1, shape[0]
     rows = first or 1
     if isinstance(rows, Axis):
-        # A first axis that is the only one, or holds one sample as it is, may be a length and not a batch.
-        fitting = [size for size in rows.sizes if size >= batch] if batch and not spec.fits(shape) else []
-        rows = fitting[0] if fitting else rows.max
+        rows = next((size for size in rows.sizes if size >= batch), rows.max) if batch else rows.max
+    # A first axis that is the only one, or holds one sample as it is, may be a length and not a batch.
     if spec.fits(shape):
         return "whole", 1, 1
     if shape and spec.fits((rows, *shape[1:])):

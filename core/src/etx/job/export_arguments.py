@@ -75,11 +75,13 @@ def to_request(
     for samples in (fields["calibration"], fields["evaluation"]):
         if samples is not None and not samples.exists():
             raise UsageError(f"The samples {samples} do not exist.", "Check the path.", code="missing-file")
+    shapes, axes = flags.input_shapes(inputs), flags.dynamic_axes(dynamic)
+    flags.check_upper_bounds(shapes, axes)
     return Request(
         options=flags.options(options),
         model_options=flags.options(model_options, "-M"),
-        input_shapes=flags.input_shapes(inputs),
-        dynamic_axes=flags.dynamic_axes(dynamic),
+        input_shapes=shapes,
+        dynamic_axes=axes,
         verify=not no_verify,
         **fields,
     )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Sequence
 
+from etx import limits
 from etx.errors import UsageError, suggest
 from etx.job.request import DynamicAxis, InputShape
 from etx.spec.options import Text
@@ -15,6 +17,7 @@ _DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16
 def options(texts: Sequence[str], flag: str = "-O") -> dict[str, Text]:
     parsed = {}
     for text in texts:
+        limits.OPTION_TEXT.check(f"{flag} {text[:20]}...", len(text))
         key, equals, value = text.partition("=")
         key = key.strip().replace("-", "_")
         if not equals or not key:
@@ -29,6 +32,8 @@ def options(texts: Sequence[str], flag: str = "-O") -> dict[str, Text]:
                 "Give it once; separate the items of a list by commas.",
                 code="bad-option",
             )
+        with contextlib.suppress(ValueError):  # Only the option's type decides whether it is JSON.
+            limits.parse_json(f"The value of {flag} {key}", value.strip())
         parsed[key] = Text(value.strip())
     return parsed
 
@@ -36,6 +41,7 @@ def options(texts: Sequence[str], flag: str = "-O") -> dict[str, Text]:
 def input_shapes(texts: Sequence[str]) -> list[InputShape]:
     shapes: list[InputShape] = []
     for text in texts:
+        limits.SHAPE_TEXT.check(f"--input {text[:20]}...", len(text))
         found = re.fullmatch(r"(?:([\w.]+)=)?([0-9]+(?:[xX×,][0-9]+)*)(?::(\w+))?", text.replace(" ", ""))
         sizes = tuple(map(int, re.split("[xX×,]", found[2]))) if found else ()
         if not found or 0 in sizes:
@@ -45,12 +51,14 @@ def input_shapes(texts: Sequence[str]) -> list[InputShape]:
         if found[1] and any(shape.name == found[1] for shape in shapes):
             raise UsageError(f"--input {found[1]} is given twice.", "Give it once.")
         shapes.append(InputShape(found[1], sizes, found[3]))
+    limits.check_inputs((f"--input {shape.name or ''}".strip(), shape.shape) for shape in shapes)
     return shapes
 
 
 def dynamic_axes(texts: Sequence[str]) -> list[DynamicAxis]:
     axes = []
     for text in texts:
+        limits.SHAPE_TEXT.check(f"--dynamic {text[:20]}...", len(text))
         found = re.fullmatch(r"([\w.]+):(-?[0-9]+)=([0-9]+)\.\.([0-9]*)", text.replace(" ", ""))
         if not found:
             raise UsageError(
@@ -71,5 +79,15 @@ def dynamic_axes(texts: Sequence[str]) -> list[DynamicAxis]:
                 "MIN must be at least 1, and MAX larger than MIN.",
                 code="bad-dynamic-shapes",
             )
+        limits.AXIS.check(f"--dynamic {text}", axis.max)
         axes.append(axis)
     return axes
+
+
+def check_upper_bounds(shapes: Sequence[InputShape], axes: Sequence[DynamicAxis]) -> None:
+    """Of the inputs that both flags name. Any other can be checked only once the model is loaded."""
+    largest = {shape.name: list(shape.shape) for shape in shapes if shape.name}
+    for axis in axes:
+        if -len(sizes := largest.get(axis.name, [])) <= axis.axis < len(sizes):
+            sizes[axis.axis] = axis.max
+    limits.check_inputs((f"Input {name} at its largest", sizes) for name, sizes in largest.items())

@@ -1,106 +1,26 @@
-"""The manifest that stands beside a program: its schema, and reading it."""
+"""The manifest that stands beside a program: checking it, and reading it."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pydantic
 
+from etx import limits
 from etx.errors import UsageError
+from etx.program.schema import Manifest
 
 FORMAT = 1
-
-
-class _Section(pydantic.BaseModel):
-    # Later releases and plugins add keys without a new format number.
-    model_config = pydantic.ConfigDict(extra="allow", allow_inf_nan=False, strict=True, defer_build=True)
-
-
-class _Axis(_Section):
-    name: str
-    min: int
-    max: int
-    step: int = 1
-
-
-class _Tensor(_Section):
-    name: str
-    dtype: str
-    shape: list[int | _Axis | None]
-
-
-class _Parameter(_Section):
-    name: str
-    position: int | None
-    structure: dict[str, Any]
-
-
-class _Method(_Section):
-    inputs: list[_Tensor]
-    outputs: list[_Tensor]
-    parameters: list[_Parameter]
-    returns: dict[str, Any]
-
-
-class _Fallback(_Section):
-    op: str
-    count: int
-    modules: list[str]
-    reason: str
-
-
-class _Delegation(_Section):
-    partitions: int
-    delegated_ops: int
-    fallback: list[_Fallback]
-
-
-class _Quantization(_Section):
-    weight_share: float
-    calibration: str | None = None
-    calibration_samples: int = 0
-
-
-class _Verification(_Section):
-    status: Literal["passed", "unverified"]
-    runner: str | None = None
-    samples: int = 0
-    data: str | None = None
-    sqnr_db: float | None = None
-    max_abs_error: float | None = None
-    top1_agreement: float | None = None
-    note: str = ""
-
-
-class _Manifest(_Section):
-    format: int
-    recipe: str
-    options: dict[str, Any]
-    passes: list[str]
-    bytes: int
-    sha256: str
-    versions: dict[str, str]
-    methods: dict[str, _Method]
-    operators: list[str]
-    backends: list[str]
-    delegation: _Delegation
-    quantization: _Quantization
-    verification: _Verification
-    warnings: list[str]
-    notes: list[str]
-    # The first release wrote none of these.
-    warning_codes: list[str] | None = None
-    pass_results: dict[str, str] | None = None
-    pass_notes: dict[str, list[str]] | None = None
+_REMEDY = "Restore it or export again. Without a manifest the program runs unchecked."
 
 
 def validate(fields: Any) -> dict[str, Any]:
     """A complete manifest of plain JSON values. Raises ValueError or TypeError if there can be none."""
-    manifest = _Manifest.model_validate(json.loads(to_text(fields)))
-    return manifest.model_dump(exclude=_Manifest.model_fields.keys() - manifest.model_fields_set)
+    manifest = Manifest.model_validate(json.loads(to_text(fields)))
+    return manifest.model_dump(exclude=Manifest.model_fields.keys() - manifest.model_fields_set)
 
 
 def to_text(manifest: Any) -> str:
@@ -133,29 +53,41 @@ def read_artifact(path: Path) -> tuple[bytes, dict[str, Any] | None]:
     return program, manifest
 
 
-def _read(path: Path) -> bytes:
+def checked(fields: Any, subject: str) -> dict[str, Any]:
+    """As ``validate``, for a manifest that the user gave."""
+    limits.check_nesting(subject, fields, limits.MANIFEST_NESTING)
+    if isinstance(fields, dict) and fields.get("format", FORMAT) != FORMAT:
+        raise UsageError(
+            f"{subject} has manifest format {fields['format']!r:.40}, and this etx reads format {FORMAT}.",
+            "Upgrade etx.",
+            code="newer-manifest",
+        )
     try:
+        return validate(fields)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"])) or "top level"
+        raise invalid(subject, f"{where}: {problem['msg'].removeprefix('Value error, ')}") from None
+    except (ValueError, TypeError) as error:
+        raise invalid(subject, str(error)) from None
+
+
+def invalid(subject: str, reason: str) -> UsageError:
+    return UsageError(f"{subject} is not a valid manifest ({reason}).", _REMEDY, code="bad-manifest")
+
+
+def _read(path: Path, limit: limits.Limit | None = None) -> bytes:
+    try:
+        if limit:
+            limit.check(str(path), path.stat().st_size)
         return path.read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path.", code="missing-file") from error
 
 
 def _parse(path: Path) -> dict[str, Any]:
-    remedy = "Restore it or export again. Without a manifest the program runs unchecked."
     try:
-        fields = json.loads(_read(path))
-        if isinstance(fields, dict) and fields.get("format", FORMAT) != FORMAT:
-            raise UsageError(
-                f"{path} has manifest format {fields['format']!r}, and this etx reads format {FORMAT}.",
-                "Upgrade etx.",
-                code="newer-manifest",
-            )
-        return validate(fields)
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"])) or "top level"
-        raise UsageError(
-            f"{path} is not a valid manifest ({where}: {problem['msg']}).", remedy, code="bad-manifest"
-        ) from None
+        fields = limits.parse_json(str(path), _read(path, limits.MANIFEST_BYTES), limits.MANIFEST_NESTING)
     except ValueError as error:
-        raise UsageError(f"{path} is not valid JSON ({error}).", remedy, code="bad-manifest") from None
+        raise UsageError(f"{path} is not valid JSON ({error}).", _REMEDY, code="bad-manifest") from None
+    return checked(fields, str(path))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from etx import limits
 from etx.errors import UsageError, suggest
 from etx.program import structure
 from etx.program.structure import Structure
@@ -74,6 +75,10 @@ class TensorSpec:
         fields = dataclasses.asdict(self)
         encoding = fields.pop("encoding")
         return fields | (encoding or {})
+
+    @property
+    def largest(self) -> list[int]:
+        return [axis.max if isinstance(axis, Axis) else axis or 0 for axis in self.shape]
 
     def fits(self, shape: Sequence[int]) -> bool:
         return len(shape) == len(self.shape) and all(
@@ -193,7 +198,8 @@ def packed(tensor: torch.Tensor) -> torch.Tensor:
 
 def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """``tensor`` cut or repeated to ``shape``, so that it holds only values that the model is known to take."""
-    for axis, size in enumerate(shape):
+    # Cuts come first, so that nothing on the way is larger than both ends.
+    for axis, size in sorted(enumerate(shape), key=lambda item: item[1] > tensor.shape[item[0]]):
         if size != tensor.shape[axis]:
             tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
     return tensor
@@ -211,5 +217,5 @@ def noise(shape: Sequence[int], dtype: torch.dtype, seed: int) -> torch.Tensor:
 
 def made_up(spec: TensorSpec, seed: int) -> torch.Tensor:
     """An input at its largest size."""
-    shape = [axis.max if isinstance(axis, Axis) else axis or 0 for axis in spec.shape]
-    return noise(shape, getattr(torch, spec.dtype), seed)
+    limits.check_input(f"Input {spec.name} at its largest", spec.largest)
+    return noise(spec.largest, getattr(torch, spec.dtype), seed)

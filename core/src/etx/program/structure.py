@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from etx import _compat
+from etx import _compat, limits
 from etx.errors import UsageError
 
 Structure = dict[str, Any]
@@ -64,6 +64,13 @@ def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
 
 def flatten(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Structure:
     """Describe ``value``, and add its tensors to ``tensors`` under dotted names that start with ``name``."""
+    try:
+        return _flatten(value, name, tensors, limits.NESTING.most)
+    except RecursionError:
+        raise limits.NESTING.error(f"Input {name}" if name else "The output") from None
+
+
+def _flatten(value: Any, name: str, tensors: dict[str, torch.Tensor], levels: int) -> Structure:
     if isinstance(value, torch.Tensor):
         while name in tensors:
             name += "_"
@@ -78,8 +85,11 @@ def flatten(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Structur
             "Use tensors, alone or in tuples, lists, dataclasses and dicts with string keys.",
             code="unsupported-model",
         )
+    if not levels:
+        raise RecursionError  # As torch does, where it looks into a registered class.
     kind, items = parts
-    described = [[key, flatten(item, f"{name}.{key}" if name else str(key), tensors)] for key, item in items]
+    prefix = f"{name}." if name else ""
+    described = [[key, _flatten(item, f"{prefix}{key}", tensors, levels - 1)] for key, item in items]
     if kind in ("tuple", "list"):
         return {kind: [structure for _, structure in described]}
     return {kind: described} if kind == "dict" else {kind: described, "type": type(value).__name__}
@@ -115,7 +125,7 @@ def match(structure: Structure, value: Any, name: str) -> Iterator[tuple[int, to
     """The tensors of ``value``, each with its index, provided that it is nested as ``structure`` says."""
     kind = kind_of(structure)
     if kind == "tensor":
-        yield structure["tensor"], as_tensor(value, name)
+        yield structure["tensor"], as_input(value, name)
     elif kind == "constant":
         if isinstance(value, torch.Tensor | np.ndarray) or _constant(value) != structure["constant"]:
             raise UsageError(
@@ -137,6 +147,13 @@ def match(structure: Structure, value: Any, name: str) -> Iterator[tuple[int, to
             )
         for key, child in expected:
             yield from match(child, given[key], f"{name}.{key}")
+
+
+def as_input(value: Any, name: str) -> torch.Tensor:
+    """A broadcast array has taken no memory yet, and its copy would."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        limits.check_input(f"Input {name}", value.shape)
+    return as_tensor(value, name)
 
 
 def as_tensor(value: Any, name: str) -> torch.Tensor:

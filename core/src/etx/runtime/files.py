@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from etx import limits
 from etx.data import arrays, layout
 from etx.errors import UsageError
 from etx.program.signature import Signature, made_up
@@ -60,6 +61,7 @@ def time_on_host(
             if sample is None:
                 raise UsageError(f"{path} holds no sample.", "Give at least one.", code="bad-input")
         else:
+            limits.check_inputs((f"Input {spec.name} at its largest", spec.largest) for spec in signature.inputs)
             sample = [made_up(spec, seed) for seed, spec in enumerate(signature.inputs)]
         pairs = list(zip(signature.inputs, signature.check(sample), strict=True))
         inputs = [s.encoding.encode(t) if s.encoding and t.is_floating_point() else t for s, t in pairs]

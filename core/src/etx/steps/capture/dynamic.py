@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
-from etx import _compat
+from etx import _compat, limits
 from etx.errors import ExportError, UsageError, suggest
 from etx.graph import programs
 from etx.job.request import DynamicAxis
@@ -39,6 +39,9 @@ def requested(example: Example, dynamic_shapes: Any, flags: Sequence[DynamicAxis
     places |= {parameter.name: parameter.structure for parameter in example.parameters}
     dims: Dims = {}
     for key, entry in entries:
+        # The axes of a tensor are one level below it.
+        for part in entry.values() if isinstance(entry, Mapping) else entry if isinstance(entry, tuple | list) else ():
+            limits.check_nesting(f"dynamic_shapes of {key}", part)
         if key not in places:
             raise UsageError(
                 f"A dynamic axis is asked for on {key}, which is no input.",
@@ -62,7 +65,22 @@ def requested(example: Example, dynamic_shapes: Any, flags: Sequence[DynamicAxis
             if _bounds(dim)[1] is None and _compat.dim_hint(dim) != "AUTO":
                 raise _unbounded(name, axis)
             dims[name, axis % rank] = dim
+    _check_requested(example, dims)
     return dims
+
+
+def _check_requested(example: Example, dims: Dims) -> None:
+    bounds = {place: high for place, dim in dims.items() if (high := _bounds(dim)[1])}
+    _check_limits({name: tensor.shape for name, tensor in example.tensors.items()}, bounds)
+
+
+def _check_limits(shapes: Mapping[str, Sequence[int]], upper_bounds: Mapping[tuple[str, int], int]) -> None:
+    for (name, axis), high in upper_bounds.items():
+        limits.AXIS.check(f"Axis {axis} of {name}, up to {high:,},", high)
+    limits.check_inputs(
+        (f"Input {name} at its largest", [upper_bounds.get((name, axis), size) for axis, size in enumerate(shape)])
+        for name, shape in shapes.items()
+    )
 
 
 def _walk(place: structure.Structure, entry: Any, name: str) -> Iterator[tuple[int, Any, Any]]:
@@ -117,6 +135,7 @@ def carried_over(example: Example, dims: Dims) -> Dims:
 
 def for_tracing(example: Example, dims: Dims) -> Example:
     """The example with each dynamic size in range and at least 2: torch treats a size of 1 as a constant."""
+    _check_requested(example, dims)  # Axes may have been added to those that were asked for.
     shapes = {name: list(tensor.shape) for name, tensor in example.tensors.items()}
     chosen: dict[Any, int] = {}
     for (name, axis), dim in sorted(dims.items(), key=lambda item: hasattr(item[1], "root")):
@@ -162,6 +181,13 @@ def traced_inputs(program: ExportedProgram, names: Sequence[str], dims: Dims) ->
             _axis(program, size, name, index, dims.get((name, index)), labels) for index, size in enumerate(value.shape)
         )
         specs.append(TensorSpec(name, dtype_name(value.dtype), shape))
+    bounds = {
+        (spec.name, index): axis.max
+        for spec in specs
+        for index, axis in enumerate(spec.shape)
+        if isinstance(axis, Axis)
+    }
+    _check_limits({spec.name: spec.largest for spec in specs}, bounds)
     return tuple(specs)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from etx import _compat
+from etx import _compat, limits
 from etx.data.samples import split_call
 from etx.errors import UsageError, suggest
 from etx.job.request import InputShape
@@ -76,6 +76,8 @@ def check_example(
     kwargs = dict(sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order))))
     args = tuple(_from_numpy(value, f"number {index + 1}") for index, value in enumerate(args))
     kwargs = {name: _from_numpy(value, name) for name, value in kwargs.items()}
+    # Before the copies: an expanded tensor has taken no memory yet.
+    limits.check_inputs((f"Input {name}", item.shape) for name, item in describe(args, kwargs, names).tensors.items())
 
     # One tensor that is passed twice would be traced as one input.
     copies: list[torch.Tensor] = []
@@ -91,7 +93,7 @@ def check_example(
 
 
 def _from_numpy(value: Any, name: str) -> Any:
-    return structure.as_tensor(value, name) if isinstance(value, np.ndarray) else value
+    return structure.as_input(value, name) if isinstance(value, np.ndarray) else value
 
 
 def _made_up(shapes: Sequence[InputShape]) -> tuple[tuple[Any, ...], dict[str, Any]]:

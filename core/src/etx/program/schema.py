@@ -1,0 +1,162 @@
+"""What a manifest must hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Discriminator, Field, NonNegativeInt, PositiveInt, Tag
+
+_DTYPE = r"^(bool|u?int([1-8]|16|32|64)|bfloat16|float(16|32|64)|complex(32|64|128)|(float[48]_|bits|qu?int)\w+)$"
+
+
+class _Section(pydantic.BaseModel):
+    # Later releases and plugins add keys without a new format number.
+    model_config = pydantic.ConfigDict(extra="allow", allow_inf_nan=False, strict=True, defer_build=True)
+
+
+class _Axis(_Section):
+    name: str
+    min: NonNegativeInt
+    max: int
+    step: PositiveInt = 1
+
+    @pydantic.model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("min is larger than max")
+        return self
+
+
+class _Encoding(_Section):
+    scale: float = Field(gt=0)
+    zero_point: int = Field(ge=-(2**63), lt=2**63)
+    min: int = Field(ge=-(2**63))
+    max: int = Field(lt=2**63)
+
+
+_Size = Annotated[
+    Annotated[NonNegativeInt, Tag("size")] | Annotated[_Axis, Tag("axis")],
+    Discriminator(lambda value: "axis" if isinstance(value, dict | _Axis) else "size"),
+]
+
+
+class _Output(_Section):
+    name: str
+    dtype: str = Field(pattern=_DTYPE)
+    shape: Sequence[_Size | None]
+
+    @pydantic.model_validator(mode="after")
+    def _has_a_whole_encoding(self) -> Self:
+        if "scale" in (extra := self.model_extra or {}):
+            encoding = _Encoding.model_validate(extra)
+            if encoding.min > encoding.max:
+                raise ValueError("min is larger than max")
+        return self
+
+
+class _Input(_Output):
+    shape: Sequence[_Size]
+
+
+class _Parameter(_Section):
+    name: str
+    position: NonNegativeInt | None
+    structure: dict[str, Any]
+
+
+class _Method(_Section):
+    inputs: list[_Input]
+    outputs: list[_Output]
+    parameters: list[_Parameter]
+    returns: dict[str, Any]
+
+    @pydantic.model_validator(mode="after")
+    def _places_each_tensor(self) -> Self:
+        taken = [index for parameter in self.parameters for index in _tensors(parameter.structure)]
+        if sorted(taken) != list(range(len(self.inputs))):
+            raise ValueError("parameters must hold each input once")
+        if set(_tensors(self.returns)) != set(range(len(self.outputs))):
+            raise ValueError("returns must hold each output")
+        positions = [parameter.position for parameter in self.parameters if parameter.position is not None]
+        if len(set(positions)) < len(positions):
+            raise ValueError("two parameters have one position")
+        return self
+
+
+def _tensors(structure: Any) -> Iterator[int]:
+    """The indices in a structure, provided that it has a form that ``structure.py`` describes."""
+    match structure:
+        case {"tensor": int(index)} if not isinstance(index, bool):
+            yield index
+        case {"constant": None | int() | float() | str() | {"float": "nan" | "inf" | "-inf"}}:
+            pass
+        case {"tuple": list(items)} | {"list": list(items)}:
+            for item in items:
+                yield from _tensors(item)
+        case (
+            {"dict": list(pairs)} | {"namedtuple": list(pairs), "type": str()} | {"record": list(pairs), "type": str()}
+        ):
+            if not all(isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str | int) for pair in pairs):
+                raise ValueError("a structure has an entry that is not a key and a structure")
+            if len(dict(pairs)) < len(pairs):
+                raise ValueError("a structure has one key twice")
+            for _, item in pairs:
+                yield from _tensors(item)
+        case _:
+            raise ValueError(f"{str(structure)[:60]} is not a structure")
+    if len(structure.keys() & {"tensor", "constant", "tuple", "list", "dict", "namedtuple", "record"}) > 1:
+        raise ValueError("a structure is of two kinds")
+
+
+class _Fallback(_Section):
+    op: str
+    count: int
+    modules: list[str]
+    reason: str
+
+
+class _Delegation(_Section):
+    partitions: int
+    delegated_ops: int
+    fallback: list[_Fallback]
+
+
+class _Quantization(_Section):
+    weight_share: float
+    calibration: str | None = None
+    calibration_samples: int = 0
+
+
+class _Verification(_Section):
+    status: Literal["passed", "unverified"]
+    runner: str | None = None
+    samples: int = 0
+    data: str | None = None
+    sqnr_db: float | None = None
+    max_abs_error: float | None = None
+    top1_agreement: float | None = None
+    note: str = ""
+
+
+class Manifest(_Section):
+    format: int
+    recipe: str
+    options: dict[str, Any]
+    passes: list[str]
+    bytes: int
+    sha256: str
+    versions: dict[str, str]
+    methods: dict[str, _Method] = Field(min_length=1)
+    operators: list[str]
+    backends: list[str]
+    delegation: _Delegation
+    quantization: _Quantization
+    verification: _Verification
+    warnings: list[str]
+    notes: list[str]
+    # The first release wrote none of these.
+    warning_codes: list[str] | None = None
+    pass_results: dict[str, str] | None = None
+    pass_notes: dict[str, list[str]] | None = None
