@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import etx
-from etx.data import samples
+from etx.data import folders, samples
 from etx.program.signature import Axis, Parameter, Signature, TensorSpec
 
 DATA = torch.arange(24.0).reshape(6, 4)
@@ -102,3 +102,18 @@ def test_a_pickle_posing_as_data_is_not_run(tmp_path, save):
     with pytest.raises(etx.UsageError, match="pickle"):
         read(tmp_path / "a.pt", (1, 4))
     assert not (tmp_path / "ran").exists()
+
+
+def test_linked_subfolders_are_read_once_and_circles_are_not_followed(tmp_path):
+    for name, rows in {"data/a": DATA[:2], "far/b": DATA[2:4], "data/.store/c": DATA[4:], "beside": DATA}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.save(tmp_path / name, rows)
+    links = {"b": "../far", "b/back": "../data", "c": ".store", "again": ".", "twice": "b", "up": "..", "z": "gone"}
+    for name, target in links.items():
+        (tmp_path / "data" / name).symlink_to(target)
+    (tmp_path / "data/.hidden").touch()
+    warnings = []
+    assert torch.equal(torch.cat([x for (x,) in read(tmp_path / "data", (1, 4), warnings=warnings)]), DATA)
+    assert warnings == ["1 files in data are not arrays and were left out, such as z."]
+    visible = folders.files_in(tmp_path / "data")
+    assert folders.files_in(tmp_path / "data", hidden=True) == [tmp_path / "data/.hidden", *visible]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from etx.data import arrays, layout
+from etx.data import arrays, folders, layout
 from etx.errors import UsageError, boundary
 from etx.program.signature import Axis, Signature, TensorSpec, resized
 from etx.registry import discovery
@@ -62,7 +62,7 @@ def stream(role: str, source: Any, signature: Signature, model: Model, context: 
             converted = [_converted(tensor, spec) for tensor, spec in zip(tensors, signature.inputs, strict=True)]
             sample = Sample(label, signature.check(converted))
         except UsageError as error:
-            raise UsageError(f"In {label}: {error.cause}", error.remedy, code="bad-samples") from None
+            raise _located(label, error) from None
         yield sample
     if not found:
         names = ", ".join(spec.name for spec in signature.inputs)
@@ -72,6 +72,11 @@ def stream(role: str, source: Any, signature: Signature, model: Model, context: 
             "Give at least one.",
             code="bad-samples",
         )
+
+
+def _located(label: str, error: UsageError) -> UsageError:
+    code = error.code if error.code == "over-limit" else "bad-samples"
+    return UsageError(f"In {label}: {error.cause}", error.remedy, code=code)
 
 
 def _converted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
@@ -94,14 +99,14 @@ def _bound(role: str, source: Iterable[Any], signature: Signature) -> Iterator[t
             try:
                 tensors = signature.bind(*split_call(value))
             except UsageError as error:
-                raise UsageError(f"In {role} sample {index}: {error.cause}", error.remedy, code="bad-samples") from None
+                raise _located(f"{role} sample {index}", error) from None
             yield f"sample {index}", tensors
 
 
 def _from_path(
     path: Path, signature: Signature, model: Model, context: Context
 ) -> Iterator[tuple[str, list[torch.Tensor]]]:
-    files = [path] if not path.is_dir() else _visible_files(path)
+    files = [path] if not path.is_dir() else folders.files_in(path)
     readable = [file for file in files if file.suffix.lower() in arrays.SUFFIXES]
     # A stray array among many photographs does not make a folder of arrays.
     if len(readable) * 2 < len(files) and (claimed := _from_plugin(path, model, signature, context)) is not None:
@@ -125,11 +130,6 @@ def _from_path(
         for index, tensors in enumerate(sample for group in groups for sample in group.samples()):
             filled = [_filled(tensor, spec) for tensor, spec in zip(tensors, signature.inputs, strict=True)]
             yield f"sample {index} of {file}", filled
-
-
-def _visible_files(folder: Path) -> list[Path]:
-    hidden = lambda file: any(part.startswith(".") for part in file.relative_to(folder).parts)  # noqa: E731
-    return sorted(file for file in folder.rglob("*") if file.is_file() and not hidden(file))
 
 
 def _filled(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:

@@ -1,0 +1,39 @@
+"""List the files of a user's folder. It imports no torch, so that the cache's keys can list the same ones."""
+
+from __future__ import annotations
+
+import collections
+from pathlib import Path
+
+from etx.errors import UsageError
+
+
+def files_in(folder: Path, hidden: bool = False) -> list[Path]:
+    """Sorted, at any depth, and through links. A broken link is listed, so that its reader can say so.
+
+    A folder is entered once, and a link to a folder above it is not followed. ``hidden`` only adds to the list: what
+    is visible keeps its name, even if it is a link to something hidden.
+    """
+    files: list[Path] = []
+    waiting, seen = collections.deque([folder]), set(folder.resolve().parents)
+    while waiting:
+        current = waiting.pop()
+        if (real := current.resolve()) in seen:
+            continue
+        seen.add(real)
+        try:
+            for path in sorted(current.iterdir(), reverse=True):
+                is_hidden = path.name.startswith(".")
+                if is_hidden and not hidden:
+                    continue
+                if path.is_dir():
+                    if path.resolve() not in real.parents:
+                        (waiting.appendleft if is_hidden else waiting.append)(path)
+                elif path.is_file() or not path.exists():
+                    files.append(path)
+        except OSError as error:
+            if not any(part.startswith(".") for part in current.relative_to(folder).parts):
+                raise UsageError(
+                    f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.", code="missing-file"
+                ) from error
+    return sorted(files)
