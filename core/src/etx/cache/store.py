@@ -14,7 +14,7 @@ from pathlib import Path
 import platformdirs
 
 from etx.errors import UsageError
-from etx.program import artifact
+from etx.program import artifact, scratch
 from etx.program.artifact import ExportResult
 from etx.spec.sizes import parse_size
 
@@ -89,7 +89,8 @@ def shrink(size: int) -> None:
         if total > size or not size:
             path.unlink(missing_ok=True)
             total -= status.st_size
-    for path in (*folder().glob(".etx-*"), *folder().glob("*.lock")):  # Left by a process that was killed.
+    scratch.remove_stale(folder())
+    for path in folder().glob("[!.]*.lock"):  # Left by a process that was killed.
         with contextlib.suppress(FileNotFoundError):
             if time.time() - path.stat().st_mtime > 2 * _PATIENCE_SECONDS:
                 path.unlink()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import shutil
 import signal
 import threading
@@ -15,6 +14,7 @@ from typing import Any
 
 from etx.errors import ExportError, UsageError
 from etx.program import manifest as manifests
+from etx.program import scratch
 
 
 @dataclass(frozen=True)
@@ -52,30 +52,34 @@ def write_files(files: Mapping[Path, bytes]) -> None:
     for path in files:
         check_writable(path)
     contents = {path.resolve(): content for path, content in files.items()}
-    token = secrets.token_hex(4)
-    new = {path: path.with_name(f".etx-{token}-{index}.new") for index, path in enumerate(contents)}
-    old = {path: temporary.with_suffix(".old") for path, temporary in new.items()}
+    new: dict[Path, Path] = {}
+    old: dict[Path, Path] = {}
     try:
-        for path, content in contents.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with new[path].open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            if path.exists():
-                shutil.copymode(path, new[path])
-                _keep(path, old[path])
-        with _interrupts_deferred():
-            _swap(new, old)
+        with contextlib.ExitStack() as stack:
+            prefixes = {}
+            for folder in {path.parent for path in contents}:
+                folder.mkdir(parents=True, exist_ok=True)
+                prefixes[folder] = stack.enter_context(scratch.reserved(folder))
+            for index, (path, content) in enumerate(contents.items()):
+                new[path] = path.with_name(f"{prefixes[path.parent]}-{index}.new")
+                old[path] = new[path].with_suffix(".old")
+                for temporary in (new[path], old[path]):
+                    stack.callback(temporary.unlink, missing_ok=True)
+                with new[path].open("xb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                if path.exists():
+                    shutil.copymode(path, new[path])
+                    _keep(path, old[path])
+            with _interrupts_deferred():
+                _swap(new, old)
     except OSError as error:
         raise ExportError(
             f"Could not write {next(iter(files))}: {error.strerror or error}.",
             "What was there is unchanged. Free some space, or choose another place.",
             code="cannot-write",
         ) from error
-    finally:
-        for temporary in (*new.values(), *old.values()):
-            temporary.unlink(missing_ok=True)
 
 
 def _keep(path: Path, backup: Path) -> None:
