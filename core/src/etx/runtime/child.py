@@ -8,6 +8,7 @@ import itertools
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -20,8 +21,14 @@ from etx.spec.records import Runner
 class _Server(Process):
     def __init__(self, fork: bool = False) -> None:
         self.started_with = _start_settings()
+        self._variables = dict(os.environ)
         remedy = "The program is damaged, or a backend has a fault."
         super().__init__(f"{server.__name__}:serve", "The runtime", remedy, fork)
+
+    def begin(self) -> None:
+        """Only the variables that have changed here since its start are sent, so it keeps what its imports set."""
+        changed = {name for name, _ in self._variables.items() ^ os.environ.items()}
+        self.ask((list(sys.path), {name: os.environ.get(name) for name in changed}, os.getcwd()))
 
 
 def _start_settings() -> tuple[Any, ...]:
@@ -32,6 +39,7 @@ def _start_settings() -> tuple[Any, ...]:
 
 # Importing the runtime takes seconds, so a process that exports again and again keeps its server for a while.
 _idle: list[_Server] = []
+_idle_lock = threading.Lock()
 _uses = itertools.count()
 
 
@@ -46,14 +54,16 @@ class Child:
     """A process that has run nothing yet. It starts at once, so its imports overlap with the caller's work.
 
     A caller that has imported ExecuTorch and done nothing else may have it forked, which saves importing it again.
+    ``keep`` says that another will follow soon.
     """
 
-    def __init__(self, fork: bool = False) -> None:
-        self._reused = bool(_idle) and _idle[0].started_with == _start_settings()
-        if not self._reused:
-            _stop_idle()
-        self._server = _idle.pop() if self._reused else _Server(fork)
-        self._begun = False
+    def __init__(self, fork: bool = False, keep: bool = False) -> None:
+        with _idle_lock:
+            self._reused = bool(_idle) and _idle[-1].started_with == _start_settings()
+            if not self._reused:
+                _stop_idle()
+            self._server = _idle.pop() if self._reused else _Server(fork)
+        self._begun, self._keep = False, keep
 
     def __enter__(self) -> Self:
         return self
@@ -65,7 +75,7 @@ class Child:
             if kind is None or issubclass(kind, EtxError | AssertionError):
                 with contextlib.suppress(RunError, ValueError):
                     is_ready = not self._begun or self._server.ask(None) is None
-                    keep = is_ready and CAN_FORK and next(_uses) > 0
+                    keep = is_ready and CAN_FORK and (next(_uses) > 0 or self._keep)
         finally:
             if keep:
                 _idle.append(self._server)
@@ -97,13 +107,12 @@ class Child:
         return self.call(server.figures)
 
     def _begin(self) -> None:
-        settings = (list(sys.path), dict(os.environ), os.getcwd())
         self._begun = True
         try:
-            self._server.ask(settings)
+            self._server.begin()
         except RunError:
             if not self._reused:
                 raise
             self._server.stop()  # It had left, after waiting too long.
             self._server = _Server()
-            self._server.ask(settings)
+            self._server.begin()

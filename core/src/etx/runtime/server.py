@@ -63,10 +63,13 @@ def serve() -> None:
     os._exit(0)
 
 
-def _work(settings: tuple[list[str], dict[str, str], str], channel: Channel) -> None:
-    sys.path[:], variables, folder = settings
-    os.environ.clear()
-    os.environ.update(variables)
+def _work(settings: tuple[list[str], dict[str, str | None], str], channel: Channel) -> None:
+    sys.path[:], changes, folder = settings
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     os.chdir(folder)
     channel.send(pickle.dumps(None))
     channel.answer("The runner failed")

@@ -19,7 +19,7 @@ import psutil
 from etx.errors import RunError
 
 # Elsewhere the system's own libraries do not survive a fork.
-CAN_FORK = sys.platform == "linux"
+CAN_FORK = hasattr(os, "fork") and sys.platform == "linux"
 # The child takes this process's import path before it imports anything, so it finds the same plugins.
 _START = "import sys; sys.path[:] = sys.argv[2:]; import pkgutil; pkgutil.resolve_name(sys.argv[1])()"
 _GRACE_SECONDS, _POLL_SECONDS = 5, 0.005
@@ -96,7 +96,7 @@ class Process:
 
     def _signal(self, family: list[psutil.Process], kill: bool) -> None:
         """Once for each, because a second signal would interrupt its cleaning up."""
-        has_groups = sys.platform != "win32"
+        has_groups = hasattr(os, "killpg")
         for member in family:
             with contextlib.suppress(psutil.Error, OSError):
                 if not has_groups or os.getpgid(member.pid) != self._process.pid:
