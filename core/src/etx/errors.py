@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import re
+import subprocess
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
@@ -101,9 +102,8 @@ def describe(error: BaseException) -> str:
     real = next((link for link in chain(error) if type(link) is not Exception), error)
     if isinstance(real, SyntaxError) and real.filename:
         return f"{type(real).__name__}: {real.msg} ({real.filename}, line {real.lineno})"
-    first = next((line.strip() for line in str(real).splitlines() if line.strip()), "")
-    first = re.sub(r"\s+", " ", first)
-    text = f"{type(real).__name__}: {first[:300]}" if first else type(real).__name__
+    said = _abridged(_lines(real))
+    text = f"{type(real).__name__}: {said}" if said else type(real).__name__
     frames = [
         frame
         for link in chain(error)
@@ -111,6 +111,36 @@ def describe(error: BaseException) -> str:
         if _is_user_code(frame.filename)
     ]
     return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else text
+
+
+def _lines(error: BaseException) -> list[str]:
+    """Its message, and the output of the program whose failure is behind it."""
+    text = str(error).strip()
+    frames = traceback.extract_tb(error.__traceback__)
+    if frames and "torch" in Path(frames[-1].filename).parts:
+        text = text.partition("\n\n")[0]  # Then come graphs, and advice on debugging torch.
+    for link in (*chain(error), error.__context__):
+        if isinstance(link, subprocess.CalledProcessError | subprocess.TimeoutExpired):
+            if link is error and isinstance(link.cmd, list | tuple):  # The arguments would fill the line.
+                text = text.replace(str(link.cmd), str(link.cmd[0]))
+            for output in filter(None, (link.stdout, link.stderr)):
+                text += f"\n{output.decode(errors='replace') if isinstance(output, bytes) else output}"
+    lines = (" ".join(line.split()) for line in re.sub(r"\x1b\[[0-9;]*m", "", text).splitlines())
+    return list(dict.fromkeys(line[:300] for line in lines if re.search(r"\w", line)))
+
+
+def _abridged(lines: list[str], room: int = 600) -> str:
+    """A compiler starts with a banner, and gives its reason in a line that says "error", or else near the end."""
+    flagged = [index for index, line in enumerate(lines) if re.search(r"(error|fatal)\b", line, re.IGNORECASE)]
+    flagged = [index for index in flagged if index][:3]
+    wanted = [0, *flagged[:1], len(lines) - 1, *flagged, *(index + 1 for index in flagged), 1]
+    kept: list[int] = []
+    for index in dict.fromkeys([*wanted, *reversed(range(len(lines)))]):
+        if 0 <= index < len(lines):
+            if (room := room - len(lines[index]) - len(" | ... ")) < 0 and len(kept) > 1:
+                break
+            kept.append(index)
+    return " | ".join(("... " if index and index - 1 not in kept else "") + lines[index] for index in sorted(kept))
 
 
 def _is_user_code(filename: str) -> bool:

@@ -11,9 +11,12 @@ from typing import Any
 import torch
 
 from etx import _compat
-from etx.errors import RunError, UnavailableError
+from etx.errors import RunError, UnavailableError, describe
 from etx.program.signature import Axis, Parameter, Signature, TensorSpec, dtype_name
+from etx.runtime import log
 from etx.spec.records import Runner
+
+DAMAGED = "If the file is damaged, copy it again. Otherwise export again, or with another recipe."
 
 # From ExecuTorch's runtime/core/error.h.
 _CODES = {
@@ -49,6 +52,12 @@ def runtime() -> Any:
     return Runtime.get()
 
 
+def registered() -> set[str]:
+    """The backends and kernels that this process has."""
+    loaded = runtime()
+    return {*loaded.backend_registry.registered_backend_names, *loaded.operator_registry.operator_names}
+
+
 def _open(program: bytes) -> Any:
     from executorch.runtime import Verification
 
@@ -81,7 +90,7 @@ class HostMethod:
             self._method = self._program.load_method(name)
 
     def __call__(self, inputs: list[torch.Tensor]) -> Sequence[Any]:
-        with _in_words("The program failed"):
+        with _in_words("The program failed", "Check the inputs and the file, or export again with another recipe."):
             return list(self._method.execute(inputs))
 
 
@@ -110,16 +119,18 @@ def read_signatures(program: bytes) -> dict[str, Signature]:
             tuple(Parameter(spec.name, index, {"tensor": index}) for index, spec in enumerate(inputs)),
             {"tensor": 0} if count == 1 else {"tuple": [{"tensor": index} for index in range(count)]},
         )
+    if not signatures:
+        raise RunError("The program has no method.", DAMAGED)
     return signatures
 
 
 @contextlib.contextmanager
-def _in_words(what: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        code = _compat.runtime_error_number(error)
-        reason = f"{_CODES[code]} (ExecuTorch error {code:#x})" if code in _CODES else str(error).splitlines()[0]
-        raise RunError(
-            f"{what}: {reason}.", "Check the inputs and the file, or export again with another recipe."
-        ) from error
+def _in_words(what: str, remedy: str = DAMAGED) -> Iterator[None]:
+    with log.listening() as heard:
+        try:
+            yield
+        except RuntimeError as error:
+            code = _compat.runtime_error_number(error)
+            reason = f"{_CODES[code]} (ExecuTorch error {code:#x})" if code in _CODES else describe(error)
+            said = f" The runtime says: {logged}." if (logged := log.reason(heard)) else ""
+            raise RunError(f"{what}: {reason}.{said}", remedy) from error

@@ -1,0 +1,52 @@
+"""Hear what the runtime logs. Its bindings write that to whatever ``sys.stderr`` is when they are called."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, TextIO
+
+# Starting the pool of threads logs that it finds no Arm processor, also where it says "Failed".
+_LINE = re.compile(r"^\[(?!cpuinfo|threadpool)[\w.]+:[0-9]+\] *(.+)", re.MULTILINE)
+
+
+class _Tee:
+    """Stands for ``sys.stderr`` while any thread listens. All that is written still reaches the stream."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+        self.heard: dict[int, list[str]] = {}
+
+    def write(self, text: str) -> int:
+        self.heard.get(threading.get_ident(), []).append(text)
+        return self.stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[list[str]]:
+    """What this thread writes. ``contextlib.redirect_stderr`` would restore the wrong stream when threads overlap."""
+    with _lock:
+        tee: Any = sys.stderr if isinstance(sys.stderr, _Tee) else _Tee(sys.stderr)
+        heard = tee.heard[threading.get_ident()] = list[str]()
+        sys.stderr = tee
+    try:
+        yield heard
+    finally:
+        with _lock:
+            del tee.heard[threading.get_ident()]
+            if not tee.heard and sys.stderr is tee:
+                sys.stderr = tee.stream
+
+
+def reason(heard: Sequence[str]) -> str:
+    """The first line has the cause, and the second often the operator or the backend."""
+    return "; ".join(line.strip().rstrip(".")[:200] for line in _LINE.findall("".join(heard))[:2])
