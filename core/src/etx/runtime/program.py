@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import threading
 import warnings
@@ -17,7 +19,10 @@ from etx.program import structure
 from etx.program.signature import Signature
 from etx.registry import catalog, discovery, versions
 from etx.runtime import host
+from etx.runtime.trial import Trial
 from etx.spec.records import Runner
+
+_Run = Callable[[list[torch.Tensor]], Sequence[Any]]
 
 
 class Program:
@@ -26,10 +31,16 @@ class Program:
     def __init__(self, buffer: bytes, manifest: dict[str, Any] | None = None) -> None:
         catalog.require("ExecuTorch", versions.checks())
         self.manifest = manifest
-        self._buffer = bytes(buffer)
-        self._runner = runner_for(manifest)
-        self._signatures = signatures_of(manifest) if manifest else host.read_signatures(self._buffer)
-        self._methods: dict[str, Callable[..., Any]] = {}
+        self._load: Callable[[str], _Run]
+        if manifest is None:
+            trial = Trial(bytes(buffer))
+            self._signatures, self._load = trial.signatures, trial.load
+        else:
+            manifest = manifests.checked(manifest, "The dict")
+            self._signatures = signatures_of(manifest)
+            self._load = functools.partial(runner_for(manifest).load, bytes(buffer))
+        self._methods: dict[str, _Method] = {}
+        self._lock = threading.Lock()
 
     @property
     def method_names(self) -> tuple[str, ...]:
@@ -37,25 +48,49 @@ class Program:
 
     def method(self, name: str) -> Callable[..., Any]:
         """The method ``name`` as a function. It keeps its state from call to call."""
-        if name not in self._methods:
-            signature = self._signatures[choose_method(self._signatures, name)]
-            with boundary(f"The runner could not load {name}", kind=RunError):
-                self._methods[name] = _as_function(signature, self._runner.load(self._buffer, name))
-        return self._methods[name]
+        name = choose_method(self._signatures, name)
+        with self._lock:
+            if name not in self._methods:
+                self._methods[name] = _Method(name, self._signatures[name], self._load)
+            return self._methods[name]
+
+    def reset(self) -> None:
+        """Put the state of every method back to what it was when loaded, also for functions from ``method``.
+
+        It waits for calls that are running. Each method is loaded again by its next call.
+        """
+        with self._lock:
+            methods = list(self._methods.values())
+        with contextlib.ExitStack() as stack:  # If one fails to close, the others are still reset.
+            for method in methods:
+                stack.callback(method.unload)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.method(choose_method(self._signatures, None))(*args, **kwargs)
 
 
-def _as_function(signature: Signature, run: Callable[[list[torch.Tensor]], Sequence[Any]]) -> Callable[..., Any]:
-    lock = threading.Lock()  # A method has one set of buffers.
+class _Method:
+    def __init__(self, name: str, signature: Signature, load: Callable[[str], _Run]) -> None:
+        self._name, self._signature, self._load = name, signature, load
+        self._lock = threading.Lock()  # A method has one set of buffers.
+        self._run: _Run | None = self._loaded()
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        signature = self._signature
         inputs = signature.check(signature.bind(args, kwargs))
-        with lock, boundary("The runner failed", kind=RunError):
-            return structure.rebuild(signature.returns, signature.run(run, inputs))
+        with self._lock, boundary("The runner failed", host.DAMAGED, RunError):
+            if self._run is None:
+                self._run = self._loaded()
+            return structure.rebuild(signature.returns, signature.run(self._run, inputs))
 
-    return call
+    def unload(self) -> None:
+        with self._lock, boundary(f"The runner could not close {self._name}", "The state is reset anyway.", RunError):
+            run, self._run = self._run, None
+            getattr(run, "close", lambda: None)()
+
+    def _loaded(self) -> _Run:
+        with boundary(f"The runner could not load {self._name}", host.DAMAGED, RunError):
+            return self._load(self._name)
 
 
 def load(path: str | os.PathLike[str]) -> Program:

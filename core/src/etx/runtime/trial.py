@@ -1,0 +1,59 @@
+"""A program that no checksum vouches for. Damage can abort the runtime, so a child process goes first."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from etx.errors import EtxError, RunError, boundary
+from etx.program.signature import Signature
+from etx.runtime import host
+from etx.runtime.child import Child
+
+
+class Trial:
+    """The child has read the program and loaded each method. It also makes each method's first call.
+
+    The program then runs in this process, which is faster, and may have kernels or backends that its user loaded.
+    """
+
+    def __init__(self, program: bytes) -> None:
+        self._program = program
+        self._has_run: set[str] = set()
+        with Child(keep=True) as child:
+            self._has_more = not host.registered() <= child.call(host.registered)
+            self.signatures, self._errors = child.call(_load_all, program)
+
+    def load(self, name: str) -> Callable[[list[Any]], Sequence[Any]]:
+        self._raise(self._errors.get(name))
+        return functools.partial(self._call, name, host.HostMethod(self._program, name))
+
+    def _call(self, name: str, method: host.HostMethod, inputs: list[Any]) -> Sequence[Any]:
+        if name not in self._has_run:
+            with Child(keep=True) as child:
+                self._raise(child.call(_attempt, self._program, name, inputs))
+            self._has_run.add(name)
+        return method(inputs)
+
+    def _raise(self, error: EtxError | None) -> None:
+        if error and not self._has_more:
+            raise error
+
+
+def _load_all(program: bytes) -> tuple[dict[str, Signature], dict[str, EtxError | None]]:
+    with boundary("The program could not be read", host.DAMAGED, RunError):
+        signatures = host.read_signatures(program)
+    return signatures, {name: _attempt(program, name) for name in signatures}
+
+
+def _attempt(program: bytes, name: str, inputs: list[Any] | None = None) -> EtxError | None:
+    """The method is also freed here, which is when writes out of bounds tend to show."""
+    try:
+        with boundary(f"The method {name} failed", host.DAMAGED, RunError):
+            method = host.HostMethod(program, name)
+            if inputs is not None:
+                method(inputs)
+    except EtxError as error:
+        return error
+    return None
