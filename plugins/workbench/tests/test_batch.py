@@ -1,10 +1,10 @@
 import json
 import unicodedata
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import pytest
 
-from etx_plugin_workbench.batch import config, files
+from etx_plugin_workbench.batch import config, files, paths
 
 FACTORY = """
 import torch
@@ -101,3 +101,51 @@ def test_errors_name_the_key(toy, cli, text, words):
     write("etx.toml", text)
     cli("batch").assert_error(2, *words)
     assert not Path("programs").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("a = " + "[" * 50_000 + "]" * 50_000, "32 levels"),
+        ("a = " + "{a = " * 40 + "1" + "}" * 40, "32 levels"),
+        ("a." * 200_000 + "a = 1", "32 levels"),
+        ("[" + "'a' . " * 200_000 + "a]", "32 levels"),
+        ("# " + "x" * 10_000_000, "10,000,000 bytes"),
+        (f'recipes = "toy/cpu"\n{MODEL}input = "100000x100000x100"', "models.m.input"),
+        (f'recipes = "toy/cpu"\n{MODEL}dynamic = "x:0=1..100000000"', "models.m.dynamic"),
+    ],
+    ids=["arrays", "tables", "dotted key", "dotted header", "long line", "input", "dynamic"],
+)
+def test_limits(toy, cli, text, words):
+    write("etx.toml", text)
+    outcome = cli("batch", "--json")
+    outcome.assert_error(2, "over the limit of", words)
+    assert json.loads(outcome.out)["error"]["code"] == "over-limit"
+
+
+def test_linked_subfolders_are_sent_once(toy, tmp_path):
+    for name in ("data/1.npy", "data/.store/2.npy", "elsewhere/3.npy", "unrelated.npy"):
+        write(tmp_path / name, "")
+    for name, target in {"shown": ".store", "far": "../elsewhere", "loop": ".", "up": ".."}.items():
+        (tmp_path / "data" / name).symlink_to(target)
+    write(tmp_path / "etx.toml", f'recipes = "toy/cpu"\n{MODEL}eval = "data"')
+    batch = config.read(tmp_path / "etx.toml")
+    assert files.needed(batch.jobs[0], batch.folder) == ["data/1.npy", "data/far/3.npy", "data/shown/2.npy"]
+
+
+@pytest.mark.parametrize(
+    ("path", "sent"),
+    [
+        (r"src\kws.py", "src/kws.py"),
+        (r"c:\fleet\a\data\1.npz", "data/1.npz"),
+        (r"C:\fleet\shared\w.pt", "../shared/w.pt"),
+        (r"D:\data\1.npz", "D:/data/1.npz"),
+    ],
+)
+def test_a_path_from_windows_has_no_backslash(path, sent):
+    assert paths.relative(path, PureWindowsPath(r"C:\fleet\a")) == sent
+
+
+def test_a_backslash_is_a_separator_only_on_windows():
+    assert paths.portable(r".\src\kws.py", PureWindowsPath("C:/fleet")) == "./src/kws.py"
+    assert paths.relative(r"odd\name.npz", PurePosixPath("/fleet")) == r"odd\name.npz"

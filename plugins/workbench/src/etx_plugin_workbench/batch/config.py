@@ -6,9 +6,8 @@ import difflib
 import json
 import os
 import re
-import tomllib
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -18,6 +17,7 @@ from pydantic import BeforeValidator, Field
 
 import etx
 from etx_plugin_workbench import flags
+from etx_plugin_workbench.batch import document, paths
 
 _Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -93,6 +93,8 @@ class Batch:
 
 
 class _Problems(list[str]):
+    code = "workbench/bad-batch-file"
+
     def check(self, key: str, function: Any, *arguments: Any) -> Any:
         try:
             return function(*arguments)
@@ -100,6 +102,8 @@ class _Problems(list[str]):
             return None  # That may be only this machine's lack, and costs only its own jobs.
         except etx.UsageError as error:
             self.append(f"{key}: {error.cause} {error.remedy}")
+            if error.code == "over-limit":
+                self.code = error.code
             return None
 
 
@@ -113,26 +117,17 @@ def read(path: Path) -> Batch:
     return Batch(folder, (folder / _path(folder, content.output)).resolve(), list(jobs.values()))
 
 
-def _refuse(path: Path, problems: Sequence[str]) -> None:
+def _refuse(path: Path, problems: _Problems) -> None:
     if problems:
         lines = "".join(f"\n  {problem}" for problem in dict.fromkeys(problems))
-        raise etx.UsageError(f"{path} is not valid:{lines}", "Nothing was exported.", code="workbench/bad-batch-file")
+        raise etx.UsageError(f"{path} is not valid:{lines}", "Nothing was exported.", code=problems.code)
 
 
 def _parsed(path: Path) -> _File:
     try:
-        raw = path.read_bytes()
-        text = raw.decode(json.detect_encoding(raw))
-        return _File.model_validate(tomllib.loads(text))
-    except OSError as error:
-        raise etx.UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path.", code="missing-file") from None
-    except UnicodeError:
-        raise etx.UsageError(f"{path} is not in UTF-8.", "Save it as UTF-8.", code="workbench/bad-batch-file") from None
-    except tomllib.TOMLDecodeError as error:
-        hint = "Write a path with / or in single quotes." if "\\" in text else "Correct that line."
-        raise etx.UsageError(f"{path} is not valid TOML: {error}.", hint, code="workbench/bad-batch-file") from None
+        return _File.model_validate(document.read(path))
     except pydantic.ValidationError as error:
-        _refuse(path, [_described(problem) for problem in error.errors()])
+        _refuse(path, _Problems(map(_described, error.errors())))
         raise
 
 
@@ -155,7 +150,7 @@ def _path(folder: Path, text: str) -> str:
     plain = os.path.expanduser(text.replace("\\", "/"))
     spellings = [text, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))]  # type: ignore[arg-type]
     found = next((item for item in spellings if os.path.exists(folder / item)), plain)
-    return os.path.relpath(found, folder) if os.path.isabs(found) else found
+    return paths.relative(found, folder) if os.path.isabs(found) else paths.portable(found, folder)
 
 
 def _existing(folder: Path, text: str) -> str:
@@ -180,10 +175,13 @@ def _model(folder: Path, text: str) -> tuple[str, list[str]]:
     return text, []
 
 
-def _pairs(options: dict[str, Any]) -> list[str]:
-    return [
-        f"{key}={value if isinstance(value, str) else json.dumps(value, default=str)}" for key, value in options.items()
-    ]
+def _pairs(folder: Path, options: dict[str, Any]) -> list[str]:
+    def as_text(value: Any) -> str:
+        if not isinstance(value, str):
+            return json.dumps(value, default=str)
+        return paths.portable(value, folder) if os.path.exists(folder / value) else value
+
+    return [f"{key}={as_text(value)}" for key, value in options.items()]
 
 
 def _file_name(text: str) -> str:
@@ -207,7 +205,7 @@ def _jobs(content: _File, folder: Path, problems: _Problems) -> Iterator[tuple[s
             if getattr(model, role) is not None
         }
         named += [*data.values(), *(problems.check(f"{key}.files", _existing, folder, text) for text in model.files)]
-        given = {"model_options": _pairs(model.model_options), "input": model.input, "dynamic": model.dynamic}
+        given = {"model_options": _pairs(folder, model.model_options), "input": model.input, "dynamic": model.dynamic}
         if not (model.recipes or content.recipes):
             problems.append(f"{key}.recipes: there is none, here or at the top of the file.")
         is_sound = len(problems) == before
@@ -220,7 +218,7 @@ def _jobs(content: _File, folder: Path, problems: _Problems) -> Iterator[tuple[s
             limit = settings["max_size"]
             limit = None if limit is None else problems.check(origins["max_size"], flags.size, limit)
             timeout = problems.check(origins["timeout"], flags.seconds, settings["timeout"])
-            values = given | settings | {"options": _pairs(recipe.options)}
+            values = given | settings | {"options": _pairs(folder, recipe.options)}
             origins |= {"options": f"{place}.options"} | {field: f"{key}.{field}" for field in given}
             for each in problems.check(place, flags.matching, [recipe.name]) or ():
                 _check_flags(each, values, origins, place, problems)

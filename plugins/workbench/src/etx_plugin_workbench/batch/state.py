@@ -6,13 +6,12 @@ import contextlib
 import functools
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import etx
 from etx_plugin_workbench import rows
-from etx_plugin_workbench.batch import files
+from etx_plugin_workbench.batch import files, paths
 from etx_plugin_workbench.batch.config import Batch, Job
 
 
@@ -40,7 +39,7 @@ class State:
         return [files.checksum(path) for path in (self.path(job), Path(f"{self.path(job)}.json"))]
 
     def unchanged(self, job: Job, key: str) -> rows.Row | None:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             record = json.loads(self._record(job).read_bytes())
             if (record["key"], record["outputs"]) == (key, self._outputs(job)):
                 if all(self._checksum(name) == checksum for name, checksum in record["read"].items()):
@@ -48,6 +47,6 @@ class State:
         return None
 
     def keep(self, job: Job, key: str, row: rows.Row, read: dict[str, str]) -> None:
-        read = {os.path.relpath(self._batch.folder / name, self._batch.folder): value for name, value in read.items()}
+        read = {paths.relative(name, self._batch.folder): value for name, value in read.items()}
         self._record(job).parent.mkdir(parents=True, exist_ok=True)
         self._record(job).write_text(json.dumps({"key": key, "outputs": self._outputs(job), "read": read, "row": row}))

@@ -30,7 +30,7 @@ def write(path: Path, command: str, subject: str, rows: Rows, findings: Sequence
             tag("h2", model) if model else None,
             *_section([row for row in rows if row.get("model") == model], command),
         ]
-    style = tag("style", Markup(resources.files(__package__).joinpath("style.css").read_text()))
+    style = tag("style", Markup(resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")))
     text = tag("html", tag("head", _HEAD, tag("title", title), style), tag("body", body), lang="en")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
