@@ -72,7 +72,10 @@ def time_on_host(
 def _method(
     child: Child, program: bytes, manifest: Mapping[str, Any] | None, name: str | None
 ) -> tuple[str, Signature]:
-    signatures = signatures_of(manifest) if manifest else child.call(host.read_signatures, program)
+    if manifest:
+        signatures = signatures_of(manifest)
+    else:
+        signatures = {key: declared.signature() for key, declared in child.call(host.read_methods, program).items()}
     name = choose_method(signatures, name)
     return name, signatures[name]
 

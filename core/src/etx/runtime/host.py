@@ -6,12 +6,12 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from etx import _compat
-from etx.errors import RunError, UnavailableError, describe
+from etx.errors import RunError, UnavailableError, boundary, describe
 from etx.program.signature import Axis, Parameter, Signature, TensorSpec, dtype_name
 from etx.runtime import log
 from etx.spec.records import Runner
@@ -94,34 +94,46 @@ class HostMethod:
             return list(self._method.execute(inputs))
 
 
-def read_signatures(program: bytes) -> dict[str, Signature]:
-    """What a program with no manifest says about itself: no names, and only upper bounds on sizes."""
-    loaded = _open(program)
-    signatures = {}
-    for name in sorted(loaded.method_names):
-        with _in_words(f"The inputs of {name} could not be read"):
-            meta = loaded.metadata(name)
-            tensors = [meta.input_tensor_meta(index) for index in range(meta.num_inputs())]
+class Declared(NamedTuple):
+    """What a program says about a method: each input's type code and largest shape, and the number of outputs."""
+
+    inputs: list[tuple[int, tuple[int, ...]]]
+    outputs: int
+
+    def signature(self) -> Signature:
+        """With no names. Not for a child to call: on ExecuTorch 1.6.0 the types take seconds to import."""
+        with boundary("The program has an input of no known type", DAMAGED, RunError):
+            dtypes = [dtype_name(_compat.scalar_type(code)) for code, _ in self.inputs]
         inputs = tuple(
             TensorSpec(
                 f"input_{index}",
-                dtype_name(_compat.scalar_type(tensor.dtype())),
-                tuple(
-                    Axis(f"{index}:{axis}", 1, size) if size > 1 else size for axis, size in enumerate(tensor.sizes())
-                ),
+                dtypes[index],
+                tuple(Axis(f"{index}:{axis}", 1, size) if size > 1 else size for axis, size in enumerate(sizes)),
             )
-            for index, tensor in enumerate(tensors)
+            for index, (_, sizes) in enumerate(self.inputs)
         )
-        count = meta.num_outputs()
-        signatures[name] = Signature(
+        count = self.outputs
+        return Signature(
             inputs,
             tuple(TensorSpec("output" if count == 1 else f"output_{index}", "", ()) for index in range(count)),
             tuple(Parameter(spec.name, index, {"tensor": index}) for index, spec in enumerate(inputs)),
             {"tensor": 0} if count == 1 else {"tuple": [{"tensor": index} for index in range(count)]},
         )
-    if not signatures:
+
+
+def read_methods(program: bytes) -> dict[str, Declared]:
+    """For a program with no manifest. Call it in a child: damage can abort the process."""
+    methods = {}
+    with boundary("The program could not be read", DAMAGED, RunError):
+        loaded = _open(program)
+        for name in sorted(loaded.method_names):
+            with _in_words(f"The inputs of {name} could not be read"):
+                meta = loaded.metadata(name)
+                tensors = [meta.input_tensor_meta(index) for index in range(meta.num_inputs())]
+            methods[name] = Declared([(item.dtype(), tuple(item.sizes())) for item in tensors], meta.num_outputs())
+    if not methods:
         raise RunError("The program has no method.", DAMAGED)
-    return signatures
+    return methods
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from etx.errors import EtxError, RunError, boundary
-from etx.program.signature import Signature
 from etx.runtime import host
 from etx.runtime.child import Child
 
@@ -23,7 +22,9 @@ class Trial:
         self._has_run: set[str] = set()
         with Child(keep=True) as child:
             self._has_more = not host.registered() <= child.call(host.registered)
-            self.signatures, self._errors = child.call(_load_all, program)
+            methods = child.call(host.read_methods, program)
+            self._errors = child.call(_load_each, program, list(methods))
+        self.signatures = {name: declared.signature() for name, declared in methods.items()}
 
     def load(self, name: str) -> Callable[[list[Any]], Sequence[Any]]:
         self._raise(self._errors.get(name))
@@ -41,10 +42,8 @@ class Trial:
             raise error
 
 
-def _load_all(program: bytes) -> tuple[dict[str, Signature], dict[str, EtxError | None]]:
-    with boundary("The program could not be read", host.DAMAGED, RunError):
-        signatures = host.read_signatures(program)
-    return signatures, {name: _attempt(program, name) for name in signatures}
+def _load_each(program: bytes, names: Sequence[str]) -> dict[str, EtxError | None]:
+    return {name: _attempt(program, name) for name in names}
 
 
 def _attempt(program: bytes, name: str, inputs: list[Any] | None = None) -> EtxError | None:
