@@ -218,7 +218,7 @@ def test_a_manifest_that_makes_no_sense(path, result, cli, where, value):
             load()
 
 
-@pytest.mark.parametrize(("where", "value"), [("methods", {}), ("estimates", [1]), ("keep_float", 3)])
+@pytest.mark.parametrize(("where", "value"), [("format", "1"), ("methods", {}), ("estimates", [1]), ("keep_float", 3)])
 def test_a_manifest_that_cannot_be_shown(path, cli, where, value):
     edit(path, where, value)
     cli("inspect", path).assert_error(2, "not a valid manifest")

@@ -56,9 +56,9 @@ def read_artifact(path: Path) -> tuple[bytes, dict[str, Any] | None]:
 def checked(fields: Any, subject: str) -> dict[str, Any]:
     """As ``validate``, for a manifest that the user gave."""
     limits.check_nesting(subject, fields, limits.MANIFEST_NESTING)
-    if isinstance(fields, dict) and fields.get("format", FORMAT) != FORMAT:
+    if isinstance(fields, dict) and isinstance(fields.get("format"), int) and fields["format"] != FORMAT:
         raise UsageError(
-            f"{subject} has manifest format {fields['format']!r:.40}, and this etx reads format {FORMAT}.",
+            f"{subject} has manifest format {fields['format']}, and this etx reads format {FORMAT}.",
             "Upgrade etx.",
             code="newer-manifest",
         )
