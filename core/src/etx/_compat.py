@@ -152,9 +152,14 @@ def missing_kernels(error: RuntimeError) -> list[str]:
 
 
 def runtime_error_number(error: RuntimeError) -> int | None:
-    """The runtime's error code, which its bindings give only as text: some in decimal, after ``0x:``."""
-    found = re.search(r"0x(:?)([0-9a-fA-F]+)", str(error))
-    return int(found[2], 10 if found[1] and found[2].isdigit() else 16) if found else None
+    """The runtime's error code, which its bindings give only as text: in hexadecimal, after ``0x`` or ``0x:``."""
+    found = re.search(r"(?:error|status):? 0x:?([0-9a-fA-F]+)", str(error))
+    return int(found[1], 16) if found else None
+
+
+def runtime_log_lines(text: str) -> list[str]:
+    """Without those of the pool of threads, which logs that it finds no Arm processor, also where it says "Failed"."""
+    return re.findall(r"^\[(?!cpuinfo|threadpool)[\w.]+:[0-9]+\] *(.+)", text, re.MULTILINE)
 
 
 def scalar_type(code: int) -> torch.dtype:

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from etx.data import folders
 from etx.job.request import Request
 from etx.registry import catalog, discovery
 from etx.spec.options import parse_options
@@ -38,7 +39,7 @@ def of_file(path: Path | str) -> str | None:
 
 
 def _files(path: Path) -> list[Path]:
-    found = sorted(path.rglob("*")) if path.is_dir() else [path]
+    found = folders.files_in(path, hidden=True) if path.is_dir() else [path]
     return [file for file in found if file.is_file() and "__pycache__" not in file.parts]
 
 

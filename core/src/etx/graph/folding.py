@@ -12,7 +12,7 @@ from torch.fx import Node
 from etx.graph.builder import Builder
 from etx.graph.constants import Constants
 from etx.graph.editor import Editor
-from etx.graph.nodes import is_pure, is_tensor, same_shape, shape
+from etx.graph.nodes import is_pure, is_tensor, op_name, same_shape, shape
 
 aten = torch.ops.aten
 _MOST_ELEMENTS = 1 << 24
@@ -29,6 +29,8 @@ _NEUTRAL: dict[Any, tuple[int, bool]] = {
     aten.logical_and.default: (True, True),
 }
 _BROADCASTING = {*_NEUTRAL, aten.where.self, aten.maximum.default, aten.minimum.default}
+# Adding 0 turns -0 into 0, which these tell apart.
+_SIGN_OF_ZERO = ("aten.atan2.", "aten.arctan2.", "aten.angle.", "aten.copysign.", "aten.signbit.")
 
 
 def fold_constants(editor: Editor) -> None:
@@ -82,8 +84,9 @@ def _freed_bytes(node: Node, constants: Constants) -> int:
 
 def drop_neutral(editor: Editor) -> None:
     """A step that drops ``x + 0``, ``x * 1`` and their like, and an ``expand`` whose reader broadcasts anyway."""
+    sees_sign = any(op_name(node).startswith(_SIGN_OF_ZERO) for node in editor.graph.nodes)
     for node in list(editor.graph.nodes):
-        if node.target not in _BROADCASTING or node.kwargs:
+        if node.target not in _BROADCASTING or node.kwargs or (sees_sign and node.target is aten.add.Tensor):
             continue
         if (kept := _beside_neutral(node, editor.constants)) is not None:
             if same_shape(shape(kept), shape(node)):

@@ -86,6 +86,15 @@ class Method:
     # Whether the quantizer was shown a layer that it is expected to take. Later passes may add ones that it is not.
     has_layers: bool = False
 
+    @property
+    def is_half(self) -> bool:
+        return any("float16" in spec.dtype for spec in (*self.signature.inputs, *self.signature.outputs))
+
+    @property
+    def first_graph(self) -> ExportedProgram:
+        """The earliest that has been kept."""
+        return self.stages[0].program if self.stages else self.program
+
     def record_stage(
         self,
         step: str,

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from etx import limits
 from etx.errors import UsageError
 from etx.job.request import Floors, Request
 from etx.registry import bridge, catalog, versions
@@ -56,6 +57,8 @@ class Plan:
 def make_plan(request: Request, has_training: bool = True) -> Plan:
     """A tester is given its training function later, so for it ``has_training`` is False."""
     _check_budgets(request)
+    for name, value in (*request.options.items(), *request.model_options.items()):
+        limits.check_nesting(f"The option {name}", value)
     is_first = "torch" not in sys.modules
     request = replace(request, keep_float=_names(request.keep_float), keep_on_cpu=_names(request.keep_on_cpu))
     added, skipped = _names(request.passes), _names(request.skip_passes)

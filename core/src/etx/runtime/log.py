@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-# Starting the pool of threads logs that it finds no Arm processor, also where it says "Failed".
-_LINE = re.compile(r"^\[(?!cpuinfo|threadpool)[\w.]+:[0-9]+\] *(.+)", re.MULTILINE)
+from etx import _compat
 
 
 class _Tee:
@@ -49,4 +47,4 @@ def listening() -> Iterator[list[str]]:
 
 def reason(heard: Sequence[str]) -> str:
     """The first line has the cause, and the second often the operator or the backend."""
-    return "; ".join(line.strip().rstrip(".")[:200] for line in _LINE.findall("".join(heard))[:2])
+    return "; ".join(line.strip().rstrip(".")[:200] for line in _compat.runtime_log_lines("".join(heard))[:2])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -13,13 +15,17 @@ from etx.data.samples import Sample, split_call
 from etx.graph import programs
 from etx.graph.nodes import op_name
 from etx.job.method import Method
-from etx.verification.probes import at_other_sizes
+from etx.spec.context import Context
+from etx.verification import probes
+from etx.verification.expectation import Expectation, Standard, Start, results_of
+
+_PROBE_FLOOR_DB = 50.0
 
 
 def made_from_example(method: Method, shuffles: int) -> Iterator[Sample]:
     example = Sample("the example", method.example)
     yield example
-    yield from (probe for probe in at_other_sizes(method, example) if probe.required)
+    yield from (probe for probe in probes.at_other_sizes(method, example) if probe.required)
     generator = torch.Generator().manual_seed(0)
     for number in range(1, shuffles + 1):
         tensors = [
@@ -32,6 +38,21 @@ def made_from_example(method: Method, shuffles: int) -> Iterator[Sample]:
 def given(method: Method, calls: Iterable[Any]) -> Iterator[Sample]:
     for call in calls:
         yield Sample("the given inputs", method.signature.check(method.signature.bind(*split_call(call))))
+
+
+def assert_same_on_probes(
+    method: Method, before: Start, after: Start, context: Context, atol: float, rtol: float
+) -> None:
+    count = len(method.signature.outputs)
+    floor = min(_PROBE_FLOOR_DB, -20 * math.log10(rtol or 1e-9))
+    standard = Standard("the graph before it", before, floor, [0.0] * count, [atol] * count)
+    if not method.state:
+        standard, after = dataclasses.replace(standard, reference=functools.cache(before)), functools.cache(after)
+    sample = probes.varied(Sample("the example", method.example))
+    for probe in probes.with_other_values(sample, probes.largest_factor(method, context)):
+        if expected := results_of(standard.reference, [probe]):
+            if fault := Expectation(method, standard, [probe], expected).fault([after()(probe.tensors)]):
+                raise AssertionError(f"After the pass, on a probe with {probe.label}, {fault[1]}.")
 
 
 def output_steps(program: ExportedProgram) -> list[float]:

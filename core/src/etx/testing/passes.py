@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -39,8 +40,9 @@ def check_pass(
     """Run a pass alone on the captured ``module``, and raise ``AssertionError`` if it changes a result.
 
     ``graph_pass`` is a full name, or a function of a program and a context. Both graphs run in PyTorch: on the example,
-    at the bounds of dynamic axes, on two shuffles of the example's floats, and on ``samples``. ``recipe`` and
-    ``options`` only fill the pass's context. The result says what the pass did, and has its program.
+    at the bounds of dynamic axes, on two shuffles of the example's floats, and on ``samples``. They also run on
+    verification's probes of other values, where only what rounding does not explain counts. ``recipe`` and ``options``
+    only fill the pass's context. The result says what the pass did, and has its program.
     """
     entry = find_pass(graph_pass) if isinstance(graph_pass, str) else None
     if entry and entry.spec.stage == "delegate":
@@ -60,7 +62,8 @@ def check_pass(
         program = method.program
         if entry and entry.spec.stage == "edge":
             program = to_edge(program, compile_config=_compat.edge_config(None, False)).exported_program()
-        reference = programs.eager(programs.copied(program, weights=True))
+        original = programs.copied(program, weights=True)
+        reference = programs.eager(original)
         before, free = programs.Snapshot(program), programs.dynamic_sizes(program)
         plan.context.method = method.name
         if entry:
@@ -76,4 +79,7 @@ def check_pass(
             columns = (method.signature.outputs, actual(sample.tensors), reference(sample.tensors))
             for spec, after, expected in zip(*columns, strict=True):
                 comparison.assert_close(f"After the pass, on {sample.label}, {spec.name}", after, expected, atol, rtol)
+        graphs = (functools.partial(programs.eager, item) for item in (original, result.program))
+        method = dataclasses.replace(method, program=original)
+        comparison.assert_same_on_probes(method, *graphs, plan.context, atol, rtol)
     return result

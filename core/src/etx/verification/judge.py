@@ -35,16 +35,12 @@ _LOWERING_ELEMENTS = 64
 Test = Callable[[Sequence[ErrorStats], Sequence[Sequence[Part]]], str | None]
 
 
-def is_half(method: Method) -> bool:
-    return any("float16" in spec.dtype for spec in (*method.signature.inputs, *method.signature.outputs))
-
-
 def default_floor(method: Method, floors: Floors) -> float:
     if floors.recipe_sqnr is not None:
         return floors.recipe_sqnr
     if method.simulation is not None:
         return QUANTIZED_FLOOR_DB
-    return HALF_FLOOR_DB if is_half(method) else FLOAT_FLOOR_DB
+    return HALF_FLOOR_DB if method.is_half else FLOAT_FLOOR_DB
 
 
 def floor_for_probes(method: Method, floors: Floors) -> float:

@@ -45,7 +45,7 @@ class Places:
 
 def places_of(method: Method, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> list[Places]:
     named = dict(zip((spec.name for spec in method.signature.inputs), inputs, strict=True))
-    program = method.stages[0].program if method.stages else method.program
+    program = method.first_graph
     sizes = {
         _compat.size_expression(size): actual
         for node, tensor in zip(programs.user_inputs(program), inputs, strict=True)

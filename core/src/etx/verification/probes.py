@@ -8,10 +8,16 @@ from dataclasses import dataclass
 
 import torch
 
+from etx import _compat
 from etx.data.samples import Sample
+from etx.graph.nodes import calls, op_name
 from etx.job.method import Method
 from etx.program.signature import Axis, noise, packed, resized
+from etx.spec.context import Context
 from etx.verification.metrics import HUGE
+
+# Larger values would overflow 16-bit floats.
+_LARGEST_IN_HALF = 16
 
 
 @dataclass(frozen=True)
@@ -70,18 +76,27 @@ def later_calls(sample: Sample, count: int) -> list[Probe]:
     ]
 
 
+def largest_factor(method: Method, context: Context, computes_in_half: bool = False) -> float:
+    """How many times the sample's size a probe's values may be."""
+    nodes = calls(method.first_graph.graph_module)
+    if any(_compat.depends_on_values(node.meta.get("val")) or "while_loop" in op_name(node) for node in nodes):
+        return 1  # Larger ones could take any amount of memory or time.
+    return _LARGEST_IN_HALF if method.is_half or computes_in_half else context.largest_outlier
+
+
 def with_other_values(sample: Sample, largest: float) -> Iterator[Probe]:
     """No value is more than ``largest`` times the sample's. Integers take only values that the sample has."""
     large, offset = min(largest, 100), min(largest, 1024)
     floats: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-        f"values {large:g} times as large": lambda x: x * large,
         "tiny values": lambda x: x * 1e-4,
         "zeros": torch.zeros_like,
         "a constant": lambda x: torch.full_like(x, _unit(x)),
         "a negative constant": lambda x: torch.full_like(x, -3 * _unit(x)),
-        f"an offset of {offset:g} times the values": lambda x: x + offset * _unit(x),
-        f"one value {largest:g} times the rest": lambda x: _with_outlier(x, largest * _unit(x)),
     }
+    if largest > 1:
+        floats[f"values {large:g} times as large"] = lambda x: x * large
+        floats[f"an offset of {offset:g} times the values"] = lambda x: x + offset * _unit(x)
+        floats[f"one value {largest:g} times the rest"] = lambda x: _with_outlier(x, largest * _unit(x))
     if any(x.is_floating_point() for x in sample.tensors):
         for label, change in floats.items():
             tensors = [_where_finite(x, change(x)) if x.is_floating_point() else x for x in sample.tensors]

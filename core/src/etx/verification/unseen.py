@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from etx import _compat
 from etx.data.samples import Sample
 from etx.errors import RunError, VerificationError
 from etx.graph import programs
@@ -27,8 +26,6 @@ _PROBE_MARGIN_DB = 10.0
 _LEAST_SHARE = 0.01
 # Coarse arithmetic is taken to be off by this share at each step, and by this many times its usual error at the end.
 _COARSE_ROUNDING, _USUAL_ERRORS = 2.0**-7, 4
-# Larger values would overflow 16-bit floats; and where values decide sizes, they would take all memory.
-_LARGEST_IN_HALF, _LARGEST_AS_SIZE = 16, 1
 _FEWEST_CALLS = 8
 
 
@@ -79,7 +76,8 @@ def check_unseen(
             calls.pop()
         length = len(calls)
     values = []
-    for probe in probes.with_other_values(sample, _largest(method, floors, context)):
+    is_half = method.simulation is None and floors.recipe_sqnr is not None
+    for probe in probes.with_other_values(sample, probes.largest_factor(method, context, is_half)):
         recorder.progress(f"Verifying on {probe.label}")
         # What a call leaves in the state shows only in the next.
         calls = [probe, sample] if length > 1 else [probe]
@@ -156,19 +154,10 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
     is_dynamic = any("choose_qparams" in op_name(node) for node in graph_calls(method.simulation.graph_module))
     quantized = coarse("the quantized graph", graph(stages[last]), model if is_dynamic else None)
     checks = [_Check(quantized, None, stages[last + 1 :])]
-    if first and not judge.is_half(method) and (floors.min_sqnr is None or floors.min_sqnr >= floor):
+    if first and not method.is_half and (floors.min_sqnr is None or floors.min_sqnr >= floor):
         checks.insert(0, _Check(fine(judge.FLOAT_FLOOR_DB), graph(stages[first - 1]), stages[:first]))
     return checks
 
 
 def _how_quantized(stage: StageGraph) -> tuple[bool, int]:
     return weights.is_quantized(stage.program), weights.count(stage.program).quantized
-
-
-def _largest(method: Method, floors: Floors, context: Context) -> float:
-    """How many times the sample's size a probe's values may be."""
-    nodes = list(graph_calls((method.stages[0].program if method.stages else method.program).graph_module))
-    if any(_compat.depends_on_values(node.meta.get("val")) or "while_loop" in op_name(node) for node in nodes):
-        return _LARGEST_AS_SIZE
-    is_half = judge.is_half(method) or (method.simulation is None and floors.recipe_sqnr is not None)
-    return _LARGEST_IN_HALF if is_half else context.largest_outlier
