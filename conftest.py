@@ -117,3 +117,35 @@ def module_of():
         return module.eval()
 
     return make
+
+
+@pytest.fixture(scope="session")
+def holds():
+    """``holds(name, build)`` is a property test of a pass, over values as well as shapes.
+
+    ``build(draw)`` gives a module in which the pass has work to do, and the shapes of its inputs. Their values are of
+    any size, and may be offset, sparse or all the same. ``check_pass`` adds its own probes of each.
+    """
+    import torch
+    from hypothesis import given, settings
+    from hypothesis import strategies as st
+
+    from etx.testing import check_pass
+
+    forms = [lambda x: x, lambda x: x + 30, lambda x: x * (x > 1), lambda x: x * 0 + 0.75, lambda x: -x.exp()]
+    values = st.tuples(st.sampled_from(forms), st.sampled_from([1.0, 2.0**-20, 2.0**-6, 2.0**7, 2.0**20]))
+
+    def run(name, build, tolerance=1e-4, **arguments):
+        @settings(max_examples=int(os.environ.get("ETX_EXAMPLES", "8")), deadline=None, derandomize=True, database=None)
+        @given(st.data())
+        def test(data):
+            torch.manual_seed(data.draw(st.integers(0, 9)))
+            module, *shapes = build(data.draw)
+            form, size = data.draw(values)
+            inputs = tuple(form(torch.randn(shape)) * size for shape in shapes)
+            atol = tolerance * max(float(module.eval()(*inputs).detach().abs().max()), 1e-3)
+            assert check_pass(name, module, inputs, atol=atol, **arguments).changed
+
+        test()
+
+    return run

@@ -175,3 +175,24 @@ def test_eight_at_once_agree_and_only_one_imports_torch(export):
     assert len({Path(f"{n}.pte").read_bytes() for n in range(8)}) == 1
     assert sorted(log.read_text().split()[-1] for log, _ in with_logs) == ["False"] * 7 + ["True"]
     assert Path("runs").read_text() == "x"
+
+
+BRANCHING = """
+import torch
+
+class Net(torch.nn.Module):
+    def forward(self, x):
+        return x - 1 if {} else x + 1
+
+def model():
+    return Net().eval(), (torch.linspace(-1, 1, 8).reshape(2, 4),)
+"""
+
+
+@pytest.mark.parametrize("condition", ["x.shape[0] == 1", "not torch.compiler.is_exporting() and x.max() > 50"])
+def test_a_model_with_the_same_graph_does_not_get_anothers_verdict(export, cli, condition):
+    Path("plain.py").write_text(BRANCHING.format("False"))
+    Path("branching.py").write_text(BRANCHING.format(condition))
+    flags = ("--dynamic", "x:0=1..4")
+    assert [export(*flags, model="plain.py:model")["cached"] for _ in range(2)] == [False, True]
+    cli("export", "branching.py:model", "-r", "acme/fp32", "-o", "m.pte", *flags).assert_error(3, "captured graph")

@@ -90,3 +90,21 @@ def test_the_message_of_the_runtime():
     with pytest.raises(RuntimeError) as raised:
         loaded.load_method("forward").execute([torch.ones(2)])
     assert _compat.runtime_error_number(raised.value) == 0x10
+
+
+def test_intercepting_operators():
+    one = torch.ones(1)
+    with _compat.intercepting_operators(lambda operator, args, kwargs: operator(*args, **kwargs) * 2):
+        result = one.neg()
+    assert result.item() == -2
+
+
+def test_ranges_and_values(module_of):
+    model = module_of(lambda _, x: x[x > 0] if x.shape[0] ** 2 != 49 else x)
+    program = torch.export.export(model, (torch.ones(4),), dynamic_shapes=({0: Dim.DYNAMIC(max=99)},))
+    given, result = (nodes(program)[0].meta["val"] for nodes in (programs.user_inputs, programs.user_outputs))
+    assert (_compat.depends_on_values(given), _compat.depends_on_values(result)) == (False, True)
+    guard = next(guard for guard in _compat.guards(given.shape[0]) if "49" in str(guard))
+    symbol = _compat.size_expression(given.shape[0])
+    assert [_compat.is_always_true(guard, {symbol: ends}) for ends in ((8, 99), (2, 99))] == [True, False]
+    assert _compat.buffer_slots(torch.nn.BatchNorm1d(1, track_running_stats=False))["running_mean"] is False

@@ -42,6 +42,11 @@ def is_whole(manifest):
     return manifest["delegation"]["partitions"] == 1 and not manifest["delegation"]["fallback"]
 
 
+def after_a_layer(layer):
+    """``winograd`` leaves the first layer alone."""
+    return nn.Sequential(nn.Conv2d(layer.in_channels, layer.in_channels, 1), layer)
+
+
 def unremarkable(model):
     for name, tensor in model.state_dict().items():
         if tensor.dim() == 1 and "num_batches" not in name:
@@ -77,14 +82,14 @@ def test_depthwise(module_of, settings, size, recipe, dynamic):
 
 @pytest.mark.parametrize(("rows", "padding", "dynamic", "products"), [(17, 1, BATCH, 6), (11, 0, None, 4)])
 def test_winograd(module_of, rows, padding, dynamic, products):
-    model = module_of(lambda self, x: self.layer(x).relu(), layer=nn.Conv2d(32, 33, 3, padding=padding))
+    model = module_of(lambda self, x: self.layer(x).relu(), layer=after_a_layer(nn.Conv2d(32, 33, 3, padding=padding)))
     _, nodes = export(model, torch.randn(2, 32, rows, 5), dynamic=dynamic)
     assert [node.args[1].meta["val"].shape[2:] for node in nodes["convolution"]].count((1, 3)) == products
 
 
 def test_winograd_is_not_for_int8_and_keeps_within_its_growth(module_of):
-    model = module_of(lambda self, x: self.layer(x), layer=nn.Conv2d(320, 320, 3))
-    assert len(export(model, torch.randn(1, 320, 10, 3))[1]["convolution"]) == 1
+    model = module_of(lambda self, x: self.layer(x), layer=after_a_layer(nn.Conv2d(320, 320, 3)))
+    assert len(export(model, torch.randn(1, 320, 10, 3))[1]["convolution"]) == 2
     assert "xnnpack/winograd" not in {spec.name: spec for spec in etx.list_recipes()}["xnnpack/int8-static"].passes
 
 
@@ -238,7 +243,7 @@ def test_the_old_names_of_the_shared_passes():
 
 
 def test_as_strided_leaves_the_rest_of_the_graph_to_the_passes(module_of):
-    block = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU())
+    block = nn.Sequential(after_a_layer(nn.Conv2d(32, 32, 3, padding=1)), nn.BatchNorm2d(32), nn.ReLU())
     model = module_of(lambda m, x: m.norm(m.block(x).as_strided((4, 16), (70, 3))), block=block, norm=nn.LayerNorm(16))
     manifest, _ = export(unremarkable(model), torch.randn(1, 32, 8, 8))
     changed = {name for name, result in manifest["pass_results"].items() if result == "changed"}
