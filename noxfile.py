@@ -124,6 +124,14 @@ def slow(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def differential(session: nox.Session) -> None:
+    """2,000 random graphs, or as many as given after --, against eager PyTorch and plain ExecuTorch."""
+    install(session, ["core", "plugins/xnnpack"], *TEST_TOOLS)
+    session.env["ETX_GRAPHS"] = session.posargs[0] if session.posargs else "2000"
+    pytest(session, "--timeout", "0", "-rP", "plugins/xnnpack/tests/differential")
+
+
+@nox.session(default=False)
 def record_release(session: nox.Session) -> None:
     """Record HEAD, or the commit named after --, as a release that every later commit is tested against."""
     found = session.run("git", "rev-parse", "--short=7", *session.posargs or ["HEAD"], external=True, silent=True)

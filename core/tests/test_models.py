@@ -73,13 +73,15 @@ def test_a_mutable_buffer_starts_at_its_value(portable, module_of):
     assert model.count.item() == 10
 
 
-def test_state_in_a_python_attribute_fails_verification(portable, module_of):
-    def forward(self, x):
-        self.calls += 1
-        return x + self.calls
+def test_state_outside_the_model_fails_verification(portable, module_of):
+    calls = []
 
-    with pytest.raises(etx.VerificationError, match="later call"):
-        portable(module_of(forward, calls=0), (torch.randn(4),))
+    def forward(self, x):
+        calls.append(x)
+        return x + len(calls)
+
+    with pytest.raises(etx.VerificationError, match="Python state"):
+        portable(module_of(forward), (torch.randn(4),))
 
 
 def test_a_model_that_writes_to_its_input(portable, module_of):

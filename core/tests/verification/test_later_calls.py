@@ -155,7 +155,7 @@ def filling_a_slot(self, x):
     ],
 )
 def test_state_in_a_python_attribute_is_refused_by_name(portable, step, name):
-    with pytest.raises(etx.ExportError, match=rf"Python attribute self\.0\.{name}: ") as raised:
+    with pytest.raises(etx.VerificationError, match=rf"Python attribute self\.0\.{name}: ") as raised:
         portable(nn.Sequential(Stateful(step)).eval(), (torch.ones(4),), verify=False)
     assert raised.value.code == "python-state"
 

@@ -74,7 +74,8 @@ def create_runner(name: str, options: Options, context: Context | None) -> Runne
 def describe_program(name: str, programs: Mapping[str, ExportedProgram], context: Context) -> Mapping[str, Any] | None:
     """Add figures about the lowered methods to the manifest: ``return {"estimates": {"cycles": 1200}}``.
 
-    ``estimates`` keeps its name; other keys go under ``backend``.
+    ``estimates`` keeps its name, and ``checks`` names what you have verified yourself, for the summary. Other keys go
+    under ``backend``.
     """
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from etx import _compat
-from etx.errors import EtxError, ExportError, boundary
+from etx.errors import EtxError, VerificationError, boundary
 from etx.program import structure
 from etx.program.signature import noise
 from etx.steps.capture.inputs import Example
@@ -148,10 +148,10 @@ def _name(key: Attribute) -> str:
     return ".".join(filter(None, ("self", *key)))
 
 
-def _refusal(keys: Sequence[Attribute]) -> ExportError:
-    return ExportError(
+def _refusal(keys: Sequence[Attribute]) -> VerificationError:
+    return VerificationError(
         f"The model keeps state in the Python attribute {' and '.join(map(_name, keys[:3]))}: what one call leaves "
-        "there changes the next result. A program would keep the first value for ever.",
+        "there changes the result of a later call. A program has no Python state, and would keep the first value.",
         "Make it a tensor with register_buffer in __init__, and update it in place; or pass it in and return it.",
         code="python-state",
     )
