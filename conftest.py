@@ -124,7 +124,7 @@ def holds():
     """``holds(name, build)`` is a property test of a pass, over values as well as shapes.
 
     ``build(draw)`` gives a module in which the pass has work to do, and the shapes of its inputs. Their values are of
-    any size, and may be offset, sparse or all the same. ``check_pass`` adds its own probes of each.
+    any size, and may be offset, sparse or skewed. ``check_pass`` adds its probes of each: zeros, constants, outliers.
     """
     import torch
     from hypothesis import given, settings
@@ -132,8 +132,8 @@ def holds():
 
     from etx.testing import check_pass
 
-    forms = [lambda x: x, lambda x: x + 30, lambda x: x * (x > 1), lambda x: x * 0 + 0.75, lambda x: -x.exp()]
-    values = st.tuples(st.sampled_from(forms), st.sampled_from([1.0, 2.0**-20, 2.0**-6, 2.0**7, 2.0**20]))
+    forms = [lambda x: x, lambda x: x + 30, lambda x: x * (x > 1), lambda x: -x.exp()]
+    values = st.tuples(st.sampled_from(forms), st.sampled_from([1.0, 1e-6, 0.02, 100.0, 1e6]))
 
     def run(name, build, tolerance=1e-4, **arguments):
         @settings(max_examples=int(os.environ.get("ETX_EXAMPLES", "8")), deadline=None, derandomize=True, database=None)

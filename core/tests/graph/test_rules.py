@@ -114,7 +114,8 @@ def test_a_replacement_of_another_shape_or_type_is_an_error(rewrite):
 def test_check_pass_sees_a_rule_that_is_wrong_only_on_other_samples_or_sizes(module_of):
     drop_relu = make_pass(Rule(aten.relu.default, lambda match: match["self"]))
     model = module_of(lambda _, x: x.relu() + 1)
-    assert check_pass(drop_relu, model, (X[0].abs(),)).changed
+    with pytest.raises(AssertionError, match="After the pass, on a probe with a negative constant"):
+        check_pass(drop_relu, model, (X[0].abs(),))
     with pytest.raises(AssertionError, match="After the pass, on the given inputs, output differs in 12 of 24"):
         check_pass(drop_relu, model, (X[0].abs(),), samples=[X])
 

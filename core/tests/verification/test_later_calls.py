@@ -1,13 +1,12 @@
 """Models with state."""
 
-import importlib.metadata
-
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import etx
+from etx.graph import op_name
 from etx.steps.lower import cpu_kernels
 
 
@@ -54,15 +53,23 @@ def test_buffers_are_read_before_they_are_written(portable, stateful, forward, b
         program.reset()
 
 
-def test_without_the_copies_a_later_call_fails(portable, stateful, monkeypatch):
+def without_copies(_method, program):
+    """As a backend's pass may leave the graph: each buffer's new value is another buffer itself."""
+    for node in program.graph.nodes:
+        if op_name(node).startswith(("aten.copy.", "aten.expand_copy.", "dim_order_ops.")):
+            node.replace_all_uses_with(node.args[op_name(node).startswith("aten.copy.")])
+    program.graph.eliminate_dead_code()
+    return program
+
+
+def test_executorch_writes_buffers_back_in_turn(stateful, monkeypatch):
+    recipe = etx.ExportRecipe(lowering_recipe=etx.LoweringRecipe(edge_transform_passes=[without_copies]))
+    arguments = (stateful(swapping, 10.0), (torch.ones(1),), recipe)
+    assert etx.export(*arguments).manifest["verification"]["status"] == "passed"
     monkeypatch.setattr(cpu_kernels, "copy_old_state", lambda program: None)
-    try:
-        portable(stateful(swapping, 10.0), (torch.ones(1),))
-    except etx.VerificationError as error:
-        message, calls = str(error), np.load(error.inputs_path)["x"]
-    else:
-        pytest.fail(f"ExecuTorch {importlib.metadata.version('executorch')} has mended this: drop the workaround")
-    assert "later call" in message
+    with pytest.raises(etx.VerificationError, match="later call") as raised:  # If not, ExecuTorch has mended it.
+        etx.export(*arguments)
+    calls = np.load(raised.value.inputs_path)["x"]
     assert len(calls) == len(np.unique(calls)) > 1
 
 

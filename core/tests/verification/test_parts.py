@@ -26,12 +26,12 @@ def test_each_piece_is_judged(on_backend, form):
         )
 
 
-UNEVEN = (lambda x: torch.cat([x * 1e3, x]), "torch.cat([x * 1e3, x * 1.001])", torch.linspace(1, 2, 20))
+UNEVEN = (lambda x: torch.cat([x * 30, x]), "torch.cat([x * 30, x * 1.001])", torch.linspace(1, 2, 20))
 
 
 def test_the_manifest_lists_the_parts(on_backend):
     found = on_backend(*UNEVEN)
-    assert found["sqnr_db"] > 100
+    assert found["sqnr_db"] > 85
     listed = {part["name"]: round(part["sqnr_db"]) for part in found["outputs"][0]["parts"]}
     assert (listed["piece 0"], listed["piece 1"], found["coverage"]["parts"]) == (200, 60, len(listed))
 

@@ -57,10 +57,12 @@ class Constants(Mapping[Any, torch.Tensor]):
         if not is_packed or tensor.untyped_storage().nbytes() != tensor.nbytes:
             tensor = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
         value = _compat.fake_tensor(program.graph, tensor)
+        name = f"{'p' if trainable else 'b'}_{name.removeprefix('p_').removeprefix('b_')}"
+        # Export renames placeholders behind the graph's back, so it may not know that a name is taken.
+        taken = {other.name for other in program.graph.find_nodes(op="placeholder")}
         with program.graph.inserting_before(next(iter(program.graph.nodes))):
-            node = program.graph.placeholder(
-                f"{'p' if trainable else 'b'}_{name.removeprefix('p_').removeprefix('b_')}"
-            )
+            while (node := program.graph.placeholder(name)).name in taken:
+                program.graph.erase_node(node)
         target = node.target = node.name
         while target in program.state_dict or target in program.constants:
             target += "_"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from etx.data.samples import Sample
@@ -15,7 +15,7 @@ from etx.verification import blame
 from etx.verification.expectation import Start
 from etx.verification.measure import Measurement, Totals, score
 from etx.verification.metrics import ErrorStats
-from etx.verification.parts import Part
+from etx.verification.parts import MASKED, Part
 
 FLOAT_FLOOR_DB = 60.0
 HALF_FLOOR_DB = 25.0
@@ -87,20 +87,26 @@ def _test(method: Method, floors: Floors, samples: Measurement | None = None) ->
     """With ``samples`` it is for a probe, whose signal counts as at least theirs."""
     lowest = floor_for_probes(method, floors)
     floor = lowest if samples or floors.min_sqnr is None else floors.min_sqnr
+    least = min(lowest, _PART_FLOOR_DB)
+
+    def of_float(index: int, spec: TensorSpec, whole: ErrorStats, parts: Sequence[Part]) -> Iterator[str | None]:
+        """What the whole would hide comes first, to be named."""
+        usual = {part.name: part.stats for part in samples.parts[index]} if samples else {}
+        # A probe is one sample, in which a part can be weak by chance.
+        judged = [part for part in parts if not samples or (part.name in usual and not part.values)]
+        for part in (part for part in judged if part.is_hidden):
+            yield _collapse(spec, part, lowest)
+            yield _shortfall(_named(spec, part), part.stats, usual.get(part.name), floor if floor > lowest else least)
+        name = f"{spec.name}, without {MASKED}," if any(part.name == MASKED for part in parts) else spec.name
+        yield _shortfall(name, whole, samples and samples.totals[index], floor)
+        for part in judged:
+            yield _shortfall(_named(spec, part), part.stats, usual.get(part.name), least)
 
     def test(wholes: Sequence[ErrorStats], parts: Sequence[Sequence[Part]]) -> str | None:
         for index, (spec, stats) in enumerate(zip(method.signature.outputs, wholes, strict=True)):
             if "float" in spec.dtype or "complex" in spec.dtype:
-                usual = {part.name: part.stats for part in samples.parts[index]} if samples else {}
-                if problem := _shortfall(spec.name, stats, samples and samples.totals[index], floor):
+                if problem := next(filter(None, of_float(index, spec, stats, parts[index])), None):
                     return problem
-                # A probe is one sample, in which a part can be weak by chance.
-                for part in (part for part in parts[index] if not samples or (part.name in usual and not part.values)):
-                    own = floor if part.is_hidden and floor > lowest else min(lowest, _PART_FLOOR_DB)
-                    if problem := _collapse(spec, part, lowest) or _shortfall(
-                        _named(spec, part), part.stats, usual.get(part.name), own
-                    ):
-                        return problem
             # Integer outputs of a quantized program flip near ties, and are judged together, by their agreement.
             elif method.simulation is None and floors.min_agreement is None and stats.agreed < stats.decisions:
                 return f"{spec.name} differs in {stats.decisions - stats.agreed} of {stats.decisions} values"

@@ -13,8 +13,9 @@ import torch
 from etx.verification.metrics import HUGE, ErrorStats, as_real, masked_places
 from etx.verification.places import Places
 
+MASKED = "the values far above the rest"
 # One range is far from another if it is this many times smaller.
-FAR = 16
+_FAR = 16
 # On fewer values than this, a part can be weak by chance.
 _FEWEST_VALUES = 8
 # Beside the whole, what is this small is rounding.
@@ -96,7 +97,7 @@ class Parts:
         for axis in self._axes:
             alone._sums[axis] = _Sums.of(wanted, error, counted, axis)
         if (masked := masked_places(wanted)) is not None:
-            self._add(alone, "the values far above the rest", wanted[masked], got[masked], error[masked])
+            self._add(alone, MASKED, wanted[masked], got[masked], error[masked])
             counted = counted & ~masked
         self._add(alone, "", *(item if counted.all() else item[counted] for item in (wanted, got, error)))
         alone._has_negatives = bool(wanted.min() < 0)
@@ -116,7 +117,7 @@ class Parts:
         """The whole is among them only if it has collapsed or has an offset, and then with no name."""
         if "" not in self._sums:
             return []
-        masks = self._sums.get("the values far above the rest")
+        masks = self._sums.get(MASKED)
         whole = self._sums[""].stats()
         loudest = (whole + masks.stats()).rms if masks else whole.rms
         parts = []
@@ -132,10 +133,9 @@ class Parts:
         in_model, in_program = map(len, self._values.get(name, ((), ())))
         if in_program <= _FEW_VALUES and in_model >= _MANY_VALUES and centred.rms > stats.rms * _NEGLIGIBLE:
             return Part(name, centred, True, in_program)
-        if stats.rms >= _LEAST_OFFSET and _NEGLIGIBLE < centred.rms / stats.rms < 1 / _OFFSET_RATIO:
-            if not name.startswith("the values"):
-                return Part(name, centred, True)
-        return Part(name, stats, stats.rms * FAR <= loudest) if name else None
+        if name != MASKED and stats.rms >= _LEAST_OFFSET and _NEGLIGIBLE < centred.rms / stats.rms < 1 / _OFFSET_RATIO:
+            return Part(name, centred, True)
+        return Part(name, stats, stats.rms * _FAR <= loudest) if name else None
 
     def _weak_channels(self, axis: int, sums: _Sums) -> Iterator[Part]:
         """Those below each wide gap between the channels' ranges.
@@ -146,7 +146,7 @@ class Parts:
         ranges, order = sums.largest[alive].sort()
         if len(alive) < 2 or (ranges[-1] <= 1 and not self._has_negatives):
             return
-        gaps = ((ranges[1:] >= ranges[:-1] * FAR).nonzero()[:, 0] + 1).tolist()
+        gaps = ((ranges[1:] >= ranges[:-1] * _FAR).nonzero()[:, 0] + 1).tolist()
         for start, end in itertools.pairwise([0, *gaps]):
             channels, size = alive[order[start:end]].sort().values, len(sums.count)
             first, last, stats = int(channels[0]), int(channels[-1]), sums.stats(channels)

@@ -8,6 +8,7 @@ import io
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from executorch.exir import ExecutorchProgramManager
 
 from etx import _compat
@@ -46,7 +47,8 @@ def serialize(lowered: Lowered, backend_config: Any, recorder: Recorder) -> Seri
             importlib.import_module("executorch.runtime")
             importlib.import_module("executorch.kernels.quantized")
         try:
-            manager = lowered.manager.to_executorch(copy.copy(backend_config))
+            with torch.no_grad():  # Else writing a layer's result to a buffer is an in-place change of a leaf.
+                manager = lowered.manager.to_executorch(copy.copy(backend_config))
         except RuntimeError as error:
             if not (missing := ", ".join(_compat.missing_kernels(error))):
                 raise

@@ -60,9 +60,11 @@ def in_float(
             continue
         carriers, readers = reach[node]
         layers = {reader for reader in readers if reader.op != "output"}
-        is_harmful = bool(layers) and _is_harmful(model, node, first[-1], expected)
-        if is_harmful or is_final[node]:
-            found |= carriers | (layers if is_harmful else set())
+        is_harmful = functools.partial(_is_harmful, model, node, first[-1], expected)
+        chosen = carriers | layers if layers and is_harmful([node]) else carriers if is_final[node] else set()
+        # The other readers of a part would get the shared scale too.
+        if chosen := chosen or ({node} if is_harmful(node.all_input_nodes) else set()):
+            found |= chosen
             context.note(
                 f"{_name(node)} in {module_globs.module_name(node)} is left in float: it has values up to "
                 f"{ranges[node]:.3g} beside ones up to {min(parts):.3g}, which one scale would erase."
@@ -79,7 +81,8 @@ def _varying(model: GraphModule) -> set[Node]:
     found: set[Node] = set()
     for node in model.graph.nodes:
         is_tensors = isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
-        if node.op == "placeholder" or (is_tensors and not found.isdisjoint(node.all_input_nodes)):
+        is_filled = _name(node).endswith("_like") or _name(node).startswith("new_")
+        if node.op == "placeholder" or (is_tensors and not is_filled and not found.isdisjoint(node.all_input_nodes)):
             found.add(node)
     return found
 
@@ -134,20 +137,30 @@ def _carries(user: Node, source: Node, varying: set[Node]) -> bool:
     return is_alike and not is_layer and _floats(user, varying) == [source]
 
 
-def _is_harmful(model: GraphModule, join: Node, sample: Sample, expected: Sequence[torch.Tensor]) -> bool:
-    def rounded(places: Sequence[Node], node: Node, value: Any) -> Any:
-        if node not in places or not value.numel() or not (step := float(value.max() - value.min()) / _steps(join)):
-            return value
-        return (value / step).round() * step
+def _is_harmful(
+    model: GraphModule, join: Node, sample: Sample, expected: Sequence[torch.Tensor], sharing: Sequence[Node]
+) -> bool:
+    """Whether the step of ``join`` on the nodes in ``sharing`` costs much more than a step of its own on each part."""
+    steps: dict[Node, float] = {}
 
-    shared, apart = (
-        _run(model, sample, functools.partial(rounded, places)) for places in ([join], join.all_input_nodes)
-    )
+    def apart(node: Node, value: Any) -> Any:
+        if (node is join or node in join.all_input_nodes) and value.numel():
+            steps[node] = float(value.max() - value.min()) / _steps(join)
+        return value if node is join else _rounded(value, steps.get(node))
+
+    def shared(node: Node, value: Any) -> Any:
+        return _rounded(value, steps.get(join)) if node in sharing else value
+
+    results = [_run(model, sample, change) for change in (apart, shared)]
     return any(
         _decibels(wanted, together) < min(_HARM_DB, _decibels(wanted, separately) - _HARM_MARGIN_DB)
-        for wanted, together, separately in zip(expected, shared, apart, strict=True)
+        for wanted, separately, together in zip(expected, *results, strict=True)
         if wanted.is_floating_point() and wanted.shape == together.shape == separately.shape
     )
+
+
+def _rounded(value: torch.Tensor, step: float | None) -> torch.Tensor:
+    return (value / step).round() * step if step else value
 
 
 def _decibels(expected: torch.Tensor, actual: torch.Tensor) -> float:
