@@ -9,16 +9,18 @@ from typing import Any
 import torch
 
 from etx import _compat
+from etx.graph.nodes import target_name
 
 # Which of equal values these pick is not laid down.
 _BREAK_TIES = {"topk", "sort", "argsort", "kthvalue", "median", "mode", "argmax", "argmin", "max", "min"}
 # In units of the type's last place.
 _ROUNDING = 8
+_DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
 
 
 @contextlib.contextmanager
 def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
-    """Each operator gets its floats off by a few last places, or by the share ``least``.
+    """Each operator gets its floats off by a few last places, or by the share ``least`` and half an int8 step.
 
     Odd trials err the other way from the one before, so one of each two crosses any step that is near. Without
     ``least``, a value with a short mantissa is left as it is: it was most likely computed without any rounding.
@@ -26,11 +28,14 @@ def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
     generator = torch.Generator().manual_seed(trial // 2)
     sign = -1 if trial % 2 else 1
 
+    def shares_like(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(x).uniform_(-1, 1, generator=generator) * sign
+
     def moved(x: torch.Tensor, breaks_ties: bool) -> torch.Tensor:
         if type(x) not in (torch.Tensor, torch.nn.Parameter) or not x.is_floating_point() or x.element_size() == 1:
             return x
         limits = torch.finfo(x.dtype)
-        shares = torch.empty_like(x).uniform_(-1, 1, generator=generator) * sign
+        shares = shares_like(x)
         result = x + x * shares * max(least, limits.eps * (_ROUNDING if x.element_size() > 2 else 1))
         if breaks_ties:
             return result.where(result.isfinite(), x) + shares * limits.tiny
@@ -42,7 +47,12 @@ def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
         if _computes(operator):
             ties = _compat.schema_of(operator).name.removeprefix("aten::") in _BREAK_TIES
             args = _compat.map_tensors(lambda x: moved(x, ties), args)
-        return operator(*args, **kwargs)
+        result = operator(*args, **kwargs)
+        if least and target_name(operator) == _DEQUANTIZE:
+            scale, _, low, high = args[1:5]
+            # Also for 16 bits, whose tables interpolate over so wide a stretch.
+            result += shares_like(result) * (scale * (high - low) / 256 / 2 if high - low < 2**16 else 0)
+        return result
 
     with _compat.intercepting_operators(call):
         yield

@@ -56,7 +56,7 @@ def varied(sample: Sample) -> Sample:
     """The sample, with noise for each float input that is one value throughout: that would hide most faults."""
     flat = [x.is_floating_point() and x.numel() > 0 and bool(x.min() == x.max()) for x in sample.tensors]
     tensors = [
-        x + (noise(x.shape, x.dtype, seed).abs() * (_unit(x) / 2)) if is_flat else x
+        _where_finite(x, x + noise(x.shape, torch.float64, seed).abs() * _unit(x) / 2) if is_flat else x
         for seed, (x, is_flat) in enumerate(zip(sample.tensors, flat, strict=True))
     ]
     return Sample(sample.label, tensors)
@@ -99,7 +99,9 @@ def with_other_values(sample: Sample, largest: float) -> Iterator[Probe]:
         floats[f"one value {largest:g} times the rest"] = lambda x: _with_outlier(x, largest * _unit(x))
     if any(x.is_floating_point() for x in sample.tensors):
         for label, change in floats.items():
-            tensors = [_where_finite(x, change(x)) if x.is_floating_point() else x for x in sample.tensors]
+            tensors = [
+                _where_finite(x, change(_without_masks(x))) if x.is_floating_point() else x for x in sample.tensors
+            ]
             yield Probe(label, tensors, required=False)
     numbers = [not (x.is_floating_point() or x.is_complex() or _is_mask(x)) for x in sample.tensors]
     for label, pick in {"lowest": torch.min, "highest": torch.max}.items() if any(numbers) else ():
@@ -114,13 +116,17 @@ def _is_mask(x: torch.Tensor) -> bool:
 
 def _where_finite(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """An additive mask keeps its masked places."""
-    return packed(torch.where(old.abs() < min(HUGE, torch.finfo(old.dtype).max), new, old))
+    largest = torch.finfo(old.dtype).max
+    return packed(torch.where(old.abs() < min(HUGE, largest), new.clamp(-largest, largest).to(old.dtype), old))
+
+
+def _without_masks(x: torch.Tensor) -> torch.Tensor:
+    return x.double().where(x.abs() < min(HUGE, torch.finfo(x.dtype).max), 0)
 
 
 def _unit(x: torch.Tensor) -> float:
     """A power of two near the size of the values. Sums of it are exact, so a constant input has one right answer."""
-    finite = x.double()[x.abs() < min(HUGE, torch.finfo(x.dtype).max)]
-    size = float(finite.square().mean().sqrt()) if finite.numel() else 0.0
+    size = float(_without_masks(x).square().mean().sqrt()) if x.numel() else 0.0
     return 2.0 ** round(math.log2(size)) if size else 1.0
 
 

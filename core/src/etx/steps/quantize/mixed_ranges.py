@@ -22,10 +22,11 @@ from etx.steps.quantize.keep_float import ANNOTATION
 
 _JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack"}
 _MASKS = {"add", "sub", "masked_fill", "where"}
-# A part is far from the whole if it would have fewer steps than this.
-_FEWEST_STEPS = 32
-# Inside a model, float is slow. It is used where the shared scale alone takes an output under this, and by this much.
+# Float is used where the shared scale alone takes a part, or an output, under the first, and costs it the second.
 _HARM_DB, _HARM_MARGIN_DB = 25.0, 10.0
+# Inside a model, each trial takes whole runs, so one is made only where a part's range is this many times smaller.
+_FAR = 8
+_KEPT_VALUES = 1 << 14
 
 
 def in_float(
@@ -43,20 +44,32 @@ def in_float(
     candidates = [node for node in reach if (not integer_outputs if is_final[node] else _name(node) in _JOINS)]
     if not candidates:
         return set()
-    ranges: dict[Node, float] = {}
-    watched = {*candidates, *(source for node in candidates for source in node.all_input_nodes if source in varying)}
+    seen: dict[Node, torch.Tensor] = {}
+    watched = {*candidates, *(source for node in candidates for source in _floats(node, varying))}
 
-    def measure(node: Node, value: Any) -> Any:
-        if node in watched and value.is_floating_point() and value.numel():
-            ranges[node] = max(ranges.get(node, 0.0), float(value.abs().nan_to_num(0.0).max()))
+    def keep(node: Node, value: Any) -> Any:
+        """Some of its values, with the lowest and the highest."""
+        if node in watched and value.numel():
+            flat = value.flatten().nan_to_num(0.0).double()
+            some = flat[:: (len(flat) // _KEPT_VALUES) | 1]
+            seen[node] = torch.cat([seen.get(node, some[:0]), some, torch.stack(flat.aminmax())])
         return value
 
     first = samples()
-    expected = [_run(model, sample, measure) for sample in first][-1]
+    expected = [_run(model, sample, keep) for sample in first][-1]
     found: set[Node] = set()
-    for node in candidates:
-        parts = [ranges[source] for source in node.all_input_nodes if ranges.get(source)]
-        if node in found or not parts or min(parts) * _steps(node) >= ranges.get(node, 0) * _FEWEST_STEPS:
+    for node in (node for node in candidates if node in seen and node not in found):
+        parts = [seen[source] for source in _floats(node, varying) if source in seen and seen[source].any()]
+        if not (
+            harmed := [
+                part
+                for part in parts
+                if _loses(part, *(_rounded(part, _step(item, node)) for item in (part, seen[node])))
+            ]
+        ):
+            continue
+        largest, smallest = float(seen[node].abs().max()), min(float(part.abs().max()) for part in harmed)
+        if not is_final[node] and largest < smallest * _FAR:
             continue
         carriers, readers = reach[node]
         layers = {reader for reader in readers if reader.op != "output"}
@@ -67,7 +80,7 @@ def in_float(
             found |= chosen
             context.note(
                 f"{_name(node)} in {module_globs.module_name(node)} is left in float: it has values up to "
-                f"{ranges[node]:.3g} beside ones up to {min(parts):.3g}, which one scale would erase."
+                f"{largest:.3g} beside ones up to {smallest:.3g}, which one scale would erase."
             )
     return found
 
@@ -99,7 +112,7 @@ def _may_mix(node: Node, varying: set[Node]) -> bool:
 
 
 def _steps(node: Node) -> int:
-    """How many the result would have between 0 and its largest value; 0 if no calibrated scale is put on it."""
+    """How many the result would have; 0 if no calibrated scale is put on it."""
     from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 
     specs = [getattr(node.meta.get(ANNOTATION), "output_qspec", None)]
@@ -145,18 +158,25 @@ def _is_harmful(
 
     def apart(node: Node, value: Any) -> Any:
         if (node is join or node in join.all_input_nodes) and value.numel():
-            steps[node] = float(value.max() - value.min()) / _steps(join)
+            steps[node] = _step(value, join)
         return value if node is join else _rounded(value, steps.get(node))
 
     def shared(node: Node, value: Any) -> Any:
         return _rounded(value, steps.get(join)) if node in sharing else value
 
     results = [_run(model, sample, change) for change in (apart, shared)]
-    return any(
-        _decibels(wanted, together) < min(_HARM_DB, _decibels(wanted, separately) - _HARM_MARGIN_DB)
-        for wanted, separately, together in zip(expected, *results, strict=True)
-        if wanted.is_floating_point() and wanted.shape == together.shape == separately.shape
-    )
+    return any(_loses(*outputs) for outputs in zip(expected, *results, strict=True))
+
+
+def _loses(wanted: torch.Tensor, apart: torch.Tensor, together: torch.Tensor) -> bool:
+    if not wanted.is_floating_point() or not wanted.shape == apart.shape == together.shape:
+        return False
+    return _decibels(wanted, together) < min(_HARM_DB, _decibels(wanted, apart) - _HARM_MARGIN_DB)
+
+
+def _step(values: torch.Tensor, like: Node) -> float:
+    """For as many steps as ``like`` has. A range always holds 0."""
+    return (max(float(values.max()), 0.0) - min(float(values.min()), 0.0)) / _steps(like)
 
 
 def _rounded(value: torch.Tensor, step: float | None) -> torch.Tensor:
