@@ -33,7 +33,7 @@ def export(options, model=None, inputs=INPUTS):
 
 def test_outputs_are_those_of_one_inference_and_timings_those_of_many(phone, tmp_path, monkeypatch):
     # Each run of the double imports torch, so the probes of other values are left out.
-    monkeypatch.setattr("etx.verification.probes.with_other_values", lambda sample, largest: [])
+    monkeypatch.setattr("etx.verification.probes.with_other_values", lambda *_: [])
     monkeypatch.setenv("DEVICES", f"emulator-5554\tdevice\n{WIRELESS}\tdevice")
     checked = export(phone(f"adb:{WIRELESS}"))["verification"]
     assert (checked["status"], checked["runner"]) == ("passed", "enn_executor_runner over adb")

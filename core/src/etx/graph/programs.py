@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.fx import GraphModule, Node
 
 from etx import _compat
+from etx.graph.nodes import calls, is_tensor, op_name
 
 
 def user_inputs(program: ExportedProgram) -> list[Node]:
@@ -28,7 +29,28 @@ def user_outputs(program: ExportedProgram) -> list[Any]:
 
 def example_count(value: torch.Tensor) -> int:
     """Its elements, at the sizes that were traced."""
-    return math.prod(size if isinstance(size, int) else _compat.size_hint(size) or 1 for size in value.shape)
+    return math.prod(map(_traced, value.shape))
+
+
+def products(program: ExportedProgram) -> int:
+    """About how many multiplications its layers make in one call, at the sizes that were traced."""
+    total = 0
+    for node in calls(program.graph_module):
+        name, values = op_name(node), [source.meta.get("val") for source in node.all_input_nodes]
+        if not is_tensor(node) or len(values) < 2 or not all(isinstance(value, torch.Tensor) for value in values[:2]):
+            continue
+        first, second, result = ([_traced(size) for size in value.shape] for value in (*values[:2], node.meta["val"]))
+        if name.startswith(("aten.linear.", "aten.conv")):
+            total += math.prod(result) * math.prod(second[1:])
+        elif name.startswith(("aten.matmul.", "aten.mm.", "aten.bmm.", "aten.addmm.")):
+            total += math.prod(result) * (second if "addmm" in name else first)[-1]
+        elif name.startswith("aten.scaled_dot_product_attention."):
+            total += 2 * math.prod(result) * second[-2]
+    return total
+
+
+def _traced(size: Any) -> int:
+    return size if isinstance(size, int) else _compat.size_hint(size) or 1
 
 
 def rebuilt(program: ExportedProgram, module: GraphModule, **changes: Any) -> ExportedProgram:
@@ -123,6 +145,13 @@ def eager(program: ExportedProgram) -> Callable[[Sequence[torch.Tensor]], Sequen
     for owner in module.modules():
         for name, buffer in list(owner.named_buffers(recurse=False)):
             setattr(owner, name, buffer.clone())
+    # Converting the weights takes as long as the rest of a call.
+    for node in [node for node in module.graph.nodes if "dequantize_per_channel" in str(node.target)]:
+        if all(source.op == "get_attr" and len(source.users) == 1 for source in node.all_input_nodes):
+            values = torch.fx.map_arg(node.args, lambda source: operator.attrgetter(str(source.target))(module))
+            module.register_buffer(f"{node.name}_values", node.target(*values, **node.kwargs))
+            node.op, node.target, node.args, node.kwargs = "get_attr", f"{node.name}_values", (), {}
+    module.recompile()
 
     def run(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         with torch.no_grad():

@@ -23,7 +23,7 @@ from etx.verification.places import Places, places_of
 from etx.verification.probes import Probe
 
 # The quantized graph is slow in PyTorch, and a few samples show whether the program follows it.
-_SIMULATED_SAMPLES = 8
+_SIMULATED_SAMPLES, _SIMULATED_IF_SLOW = 8, 2
 # To find the step to blame, samples are kept until their outputs have this many values.
 _KEPT_VALUES = 4096
 
@@ -84,6 +84,7 @@ def measure(method: Method, run: Function, selection: Selection, floors: Floors,
     totals, axes = Totals(method, floors), class_axes(method, floors)
     reference = method.reference()
     simulation = programs.eager(method.simulation) if method.simulation else None
+    most_simulated = _SIMULATED_IF_SLOW if probes.is_slow(method) else _SIMULATED_SAMPLES
     simulated = beside_simulated = totals.whole
     kept, up_to_worst, worst_db, count = list[Sample](), list[Sample](), float("inf"), 0
 
@@ -103,7 +104,7 @@ def measure(method: Method, run: Function, selection: Selection, floors: Floors,
         recorder.progress(f"Verifying, sample {count}")
         expected = expect(sample)
         found, lowest = compared(sample, expected, totals)
-        if simulation and count <= _SIMULATED_SAMPLES:
+        if simulation and count <= most_simulated:
             with boundary("The quantized graph fails in PyTorch", code="quantization-failed"):
                 results = simulation(sample.tensors)
                 check_shapes(method, sample, expected, results)
@@ -120,7 +121,9 @@ def measure(method: Method, run: Function, selection: Selection, floors: Floors,
     )
     # Noise would be outside the range that was calibrated on a flat sample.
     base = first if simulation else probes.varied(first)
-    for probe in (*probes.at_other_sizes(method, base), *probes.later_calls(first, len(method.state) + 1)):
+    # Without state, the probes of other values are later calls enough.
+    later = len(method.state) + 1 if method.state or not any(probes.with_other_values(first, 1)) else 0
+    for probe in (*probes.at_other_sizes(method, base), *probes.later_calls(first, later)):
         try:
             expected = expect(probe)
         except UsageError:

@@ -66,19 +66,24 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 
 def masked_places(wanted: torch.Tensor) -> torch.Tensor | None:
     """The values that stand far above all others, as those of a mask do. As signal, they would hide any error."""
-    sizes = wanted.abs().nan_to_num_(0.0, 0.0)
-    if not sizes.numel() or sizes.max() < 2**_LEAST_MASK:
+    if not wanted.numel():
         return None
+    # A gap among all values is one among a few of them too, and most outputs have none.
+    few = torch.cat([wanted.flatten()[:: wanted.numel() // 4096 + 1], torch.stack(wanted.aminmax())])
+    if (few.abs() < HUGE).all() and not _gap_below(torch.cat([few.abs(), few.new_ones(_FEWEST_OTHERS) * 1e-30])):
+        return None
+    sizes = wanted.abs()
+    return (sizes >= edge) & (sizes < HUGE) if (edge := _gap_below(sizes)) else None
+
+
+def _gap_below(sizes: torch.Tensor) -> float | None:
+    """The lowest power of two that has such a gap under it."""
     exponents = sizes[(sizes > 0) & (sizes < HUGE)].frexp().exponent
-    if not exponents.numel():
-        return None
-    lowest = int(exponents.min())
-    below, previous = 0, lowest
-    for exponent, count in enumerate((exponents - lowest).bincount().tolist(), lowest):
+    below, previous = 0, int(exponents.min()) if exponents.numel() else 0
+    for exponent, count in enumerate((exponents - previous).bincount().tolist(), previous):
         if count:
-            gap = exponent - previous - 1
-            if exponent > _LEAST_MASK and gap >= (_GAP if below >= _FEWEST_OTHERS else _SURE_GAP):
-                return (sizes >= 2.0 ** (exponent - 1)) & (sizes < HUGE)
+            if exponent > _LEAST_MASK and exponent - previous > (_GAP if below >= _FEWEST_OTHERS else _SURE_GAP):
+                return 2.0 ** (exponent - 1)
             below, previous = below + count, exponent
     return None
 

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ MASKED = "the values far above the rest"
 _FAR = 16
 # On fewer values than this, a part can be weak by chance.
 _FEWEST_VALUES = 8
+_MOST_VALUES = 1 << 18
 # Beside the whole, what is this small is rounding.
 _NEGLIGIBLE = 2.0**-17
 # A collapsed output has no more values than the first, where the model has at least the second.
@@ -83,8 +85,15 @@ class Parts:
 
     def of_sample(self, expected: torch.Tensor, actual: torch.Tensor, places: Places) -> Parts:
         """Add a sample, and return the parts of that sample alone."""
-        alone, wanted, got = Parts(self._axes), as_real(expected), as_real(actual)
-        counted = places.counted(wanted) & (wanted.abs() < HUGE)
+        alone = Parts(self._axes)
+        # Without the padding, whose axes become one. ``axes`` has where each channel axis then lies.
+        tensors, joined = [expected, actual, places.pieces], 1
+        if places.real is not None:
+            tensors, joined = [None if x is None else x[places.real] for x in tensors], places.real.dim()
+        axes = {axis: axis - joined + 1 for axis in self._axes if places.real is None or axis >= joined}
+        wanted, got, pieces = _thinned(tensors, list(axes.values()))
+        wanted, got = as_real(wanted), as_real(got)
+        counted = wanted.abs() < HUGE
         if not counted.any():
             return alone
         # The last bits of a large value are no error in a small difference from it.
@@ -92,10 +101,10 @@ class Parts:
         error = error.clamp_(min=0).nan_to_num_(math.inf, math.inf)
         if not counted.all():
             wanted, error = wanted.where(counted, 0), error.where(counted, 0)
-        for name, members in _pieces(places.pieces):
+        for name, members in _pieces(pieces):
             self._add(alone, name, *(item[members & counted] for item in (wanted, got, error)))
-        for axis in self._axes:
-            alone._sums[axis] = _Sums.of(wanted, error, counted, axis)
+        for axis, place in axes.items():
+            alone._sums[axis] = _Sums.of(wanted, error, counted, place)
         if (masked := masked_places(wanted)) is not None:
             self._add(alone, MASKED, wanted[masked], got[masked], error[masked])
             counted = counted & ~masked
@@ -155,6 +164,19 @@ class Parts:
             if is_meant and stats.elements >= _FEWEST_VALUES:
                 which = _span(first, last) if is_run else f"{first}, {int(channels[1])} and those like them"
                 yield Part(f"channel{'s' * (len(channels) > 1)} {which} on axis {axis}", stats, True)
+
+
+def _thinned(tensors: list[Any], channel_axes: list[int]) -> list[Any]:
+    """Of a large output, every few rows are enough: those of an axis that has no channels, pieces or masked places."""
+    wanted, _, pieces = tensors
+    others = [axis for axis in range(wanted.dim()) if axis not in channel_axes]
+    if wanted.numel() <= _MOST_VALUES or not others or masked_places(wanted.float()) is not None:
+        return tensors
+    axis = max(others, key=wanted.size)
+    if pieces is not None and not torch.equal(pieces.select(axis, 0), pieces.select(axis, -1)):
+        return tensors
+    rows = torch.arange(0, wanted.size(axis), wanted.numel() // _MOST_VALUES + 1)
+    return [None if x is None else x.index_select(axis, rows) for x in tensors]
 
 
 def _above_rounding(part: Part, whole: ErrorStats) -> Part:

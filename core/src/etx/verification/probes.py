@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from etx import _compat
 from etx.data.samples import Sample
+from etx.graph import programs
 from etx.graph.nodes import calls, op_name
 from etx.job.method import Method
 from etx.program.signature import Axis, noise, packed, resized
@@ -18,6 +20,7 @@ from etx.verification.metrics import HUGE
 
 # Larger values would overflow 16-bit floats.
 _LARGEST_IN_HALF = 16
+_SLOW_PRODUCTS = 8e9
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,12 @@ def largest_factor(method: Method, context: Context, computes_in_half: bool = Fa
     return _LARGEST_IN_HALF if method.is_half or computes_in_half else context.largest_outlier
 
 
-def with_other_values(sample: Sample, largest: float) -> Iterator[Probe]:
+def is_slow(method: Method) -> bool:
+    """Whether a run takes so long that probes are merged. A quantized graph is many times slower in PyTorch."""
+    return programs.products(method.first_graph) > (_SLOW_PRODUCTS if method.simulation is None else _SLOW_PRODUCTS / 8)
+
+
+def with_other_values(sample: Sample, largest: float, merged: bool = False) -> Iterator[Probe]:
     """No value is more than ``largest`` times the sample's. Integers take only values that the sample has."""
     large, offset = min(largest, 100), min(largest, 1024)
     floats: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -93,9 +101,12 @@ def with_other_values(sample: Sample, largest: float) -> Iterator[Probe]:
         "a constant": lambda x: torch.full_like(x, _unit(x)),
         "a negative constant": lambda x: torch.full_like(x, -3 * _unit(x)),
     }
+    if merged:
+        floats = {"stretches of tiny values, zeros and constants": functools.partial(_in_stretches, [*floats.values()])}
     if largest > 1:
         floats[f"values {large:g} times as large"] = lambda x: x * large
-        floats[f"an offset of {offset:g} times the values"] = lambda x: x + offset * _unit(x)
+        if not merged:
+            floats[f"an offset of {offset:g} times the values"] = lambda x: x + offset * _unit(x)
         floats[f"one value {largest:g} times the rest"] = lambda x: _with_outlier(x, largest * _unit(x))
     if any(x.is_floating_point() for x in sample.tensors):
         for label, change in floats.items():
@@ -104,7 +115,8 @@ def with_other_values(sample: Sample, largest: float) -> Iterator[Probe]:
             ]
             yield Probe(label, tensors, required=False)
     numbers = [not (x.is_floating_point() or x.is_complex() or _is_mask(x)) for x in sample.tensors]
-    for label, pick in {"lowest": torch.min, "highest": torch.max}.items() if any(numbers) else ():
+    ends = {"highest": torch.max} if merged else {"lowest": torch.min, "highest": torch.max}
+    for label, pick in ends.items() if any(numbers) else ():
         pairs = zip(sample.tensors, numbers, strict=True)
         tensors = [torch.full_like(x, int(pick(x))) if is_number else x for x, is_number in pairs]
         yield Probe(f"the {label} integer throughout", tensors, required=False)
@@ -128,6 +140,14 @@ def _unit(x: torch.Tensor) -> float:
     """A power of two near the size of the values. Sums of it are exact, so a constant input has one right answer."""
     size = float(_without_masks(x).square().mean().sqrt()) if x.numel() else 0.0
     return 2.0 ** round(math.log2(size)) if size else 1.0
+
+
+def _in_stretches(changes: Sequence[Callable[[torch.Tensor], torch.Tensor]], x: torch.Tensor) -> torch.Tensor:
+    """Side by side along the longest axis."""
+    if not x.dim():
+        return changes[0](x)
+    axis = max(range(x.dim()), key=x.size)
+    return torch.cat([change(x).tensor_split(len(changes), axis)[n] for n, change in enumerate(changes)], axis)
 
 
 def _with_outlier(x: torch.Tensor, value: float) -> torch.Tensor:

@@ -76,14 +76,16 @@ def check_unseen(
             calls.pop()
         length = len(calls)
     values = []
+    is_slow = probes.is_slow(method)
     is_half = method.simulation is None and floors.recipe_sqnr is not None
-    for probe in probes.with_other_values(sample, probes.largest_factor(method, context, is_half)):
+    for probe in probes.with_other_values(sample, probes.largest_factor(method, context, is_half), is_slow):
         recorder.progress(f"Verifying on {probe.label}")
         # What a call leaves in the state shows only in the next.
         calls = [probe, sample] if length > 1 else [probe]
         labels = [f"a probe with {probe.label}", f"the call after a probe with {probe.label}"]
         if is_taken(calls, labels.__getitem__):
             values.append(probe.label)
+            checks = checks[-1:] if is_slow else checks
     return Covered(values, length)
 
 

@@ -54,6 +54,8 @@ def check(graph):
         fault = fault_of(model, lambda result=result: etx.Program(result.buffer, result.manifest), WRONG_DB)
         assert fault is None, f"{how}, etx passes a wrong program: {fault}"
         outcomes.append("passed")
+        if not any(result.manifest["pass_results"].get(name) == "changed" for name in set(passes) - WORKAROUNDS):
+            break  # Without them, it would be the same program.
     return outcomes
 
 
