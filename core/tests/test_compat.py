@@ -108,3 +108,13 @@ def test_ranges_and_values(module_of):
     symbol = _compat.size_expression(given.shape[0])
     assert [_compat.is_always_true(guard, {symbol: ends}) for ends in ((8, 99), (2, 99))] == [True, False]
     assert _compat.buffer_slots(torch.nn.BatchNorm1d(1, track_running_stats=False))["running_mean"] is False
+
+
+def test_conversion_reaches_the_folding_that_is_skipped():
+    from torchao.quantization.pt2e import quantize_pt2e
+
+    assert "_fold_conv_bn_qat" in quantize_pt2e.convert_pt2e.__code__.co_names
+    original = quantize_pt2e._fold_conv_bn_qat
+    with _compat.without_folding_trained_norms():
+        assert quantize_pt2e._fold_conv_bn_qat is not original
+    assert quantize_pt2e._fold_conv_bn_qat is original

@@ -230,6 +230,19 @@ def rejections(report: Callable[[Node, str], None]) -> Iterator[None]:
         WhyNoPartition.__call__, WhyNoPartitionReporter.report_reject = originals
 
 
+@contextlib.contextmanager
+def without_folding_trained_norms() -> Iterator[None]:
+    """For any graph with a batch norm, ``convert_pt2e`` spends ten seconds on patterns that only training makes."""
+    from torchao.quantization.pt2e import quantize_pt2e
+
+    original = quantize_pt2e._fold_conv_bn_qat
+    quantize_pt2e._fold_conv_bn_qat = lambda module: module
+    try:
+        yield
+    finally:
+        quantize_pt2e._fold_conv_bn_qat = original
+
+
 def read_program(program: bytes) -> Any:
     from executorch.exir._serialize._program import deserialize_pte_binary
 

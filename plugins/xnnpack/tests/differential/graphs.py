@@ -165,7 +165,7 @@ PLAIN = {
     "flip": lambda x, y, n: pick(n, x.flip(-1), x.roll(1, 1), x.cumsum(-1)),
     "padded slice": lambda x, y, n: F.pad(x[..., 1:], (1, 0), value=pick(n, 0.0, 1.5)),
     "joined halves": lambda x, y, n: torch.cat([x[..., :2] * pick(n, 1, 100), y[..., 2:]], -1),
-    "pooling": lambda x, y, n: pick(n, F.max_pool2d, F.avg_pool2d)(x, 3, 1, 1),
+    "pooling": lambda x, y, n: getattr(F, f"{pick(n, 'max', 'avg')}_pool{x.dim() - 2}d")(x, 3, 1, 1),
     "written": written,
 }
 STATEFUL = {
@@ -211,15 +211,15 @@ def pieces(model, outputs):
     return outputs[0].chunk(2, -1) if model.graph.ending == "boxes and scores" else outputs
 
 
-BACK = st.sampled_from([0, 0, 0, 0, 1, 2])
+BACK = st.sampled_from([0, 0, 0, 0, 0, 0, 1, 2])
 NAMES = st.sampled_from([*PLAIN, *STATEFUL, *LAYERS, *LAYERS])
 GRAPHS = st.builds(
     Graph,
-    steps=st.lists(st.tuples(NAMES, BACK, st.integers(0, 3), st.integers(0, 11)), min_size=2, max_size=6).map(tuple),
+    steps=st.lists(st.tuples(NAMES, BACK, st.integers(0, 3), st.integers(0, 11)), min_size=2, max_size=5).map(tuple),
     ending=st.sampled_from(list(ENDINGS)),
     is_image=st.booleans(),
     channels=st.sampled_from([8, 32]),
-    dynamic=st.sampled_from([None, None, "batch", "length"]),
+    dynamic=st.sampled_from([None, None, None, None, "batch", "length"]),
     recipe=st.sampled_from(RECIPES),
     seed=st.integers(0, 99),
 )

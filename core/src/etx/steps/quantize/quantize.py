@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -66,7 +67,8 @@ def convert(
                 method = train(module, method, function, reset_state, context, recorder)
         reset_state()
         release_memory(method.program)
-        return method, convert_pt2e(module, fold_quantize=recipe.fold_quantize)
+        with contextlib.nullcontext() if recipe.is_qat else _compat.without_folding_trained_norms():
+            return method, convert_pt2e(module, fold_quantize=recipe.fold_quantize)
 
 
 def adopt(method: Method, module: GraphModule | None, recorder: Recorder) -> Method:
