@@ -27,6 +27,8 @@ _LEAST_SHARE = 0.01
 # Coarse arithmetic is taken to be off by this share at each step, and by this many times its usual error at the end.
 _COARSE_ROUNDING, _USUAL_ERRORS = 2.0**-7, 4
 _FEWEST_CALLS = 8
+# A float program under this may be computing in 16 bits.
+_FLOAT32_DB = 75.0
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,8 @@ def check_unseen(
         length = len(calls)
     values = []
     is_slow = probes.is_slow(method)
-    is_half = method.simulation is None and floors.recipe_sqnr is not None
+    is_coarse = floors.recipe_sqnr is not None or min(stats.sqnr_db for stats in measured.totals) < _FLOAT32_DB
+    is_half = method.simulation is None and is_coarse
     for probe in probes.with_other_values(sample, probes.largest_factor(method, context, is_half), is_slow):
         recorder.progress(f"Verifying on {probe.label}")
         # What a call leaves in the state shows only in the next.
@@ -149,8 +152,8 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
 
     if method.simulation is None:
         return [_Check(fine(floor) if floor >= judge.FLOAT_FLOOR_DB else coarse("the model", model), None, stages)]
-    amounts = [_how_quantized(stage) for stage in stages if stage.step != "conversion to the Edge dialect"]
-    amounts = amounts[: next((n for n, stage in enumerate(stages) if stage.program is method.simulation), 0) + 1]
+    simulated = next(number for number, stage in enumerate(stages) if stage.program is method.simulation)
+    amounts = [_how_quantized(stage) for stage in stages[: simulated + 1]]
     first, last = amounts.count((False, 0)), amounts.index(amounts[-1])
     # Where ranges are chosen as it runs, a backend may take one for each row, and so come nearer to the model.
     is_dynamic = any("choose_qparams" in op_name(node) for node in graph_calls(method.simulation.graph_module))

@@ -98,10 +98,9 @@ def refuse(original: torch.nn.Module, example: Example, warn: Callable[[str], No
                 if _differ(first, result_with(state)):
                     alone = [key for key, value in state.items() if _differ(first, result_with({key: value}))]
                     raise _refusal(alone or list(state))
-        if _result(used, example, tensors) is None:
+        if _result(used, example, tensors) is None or not watch.changed:
             return
-        if not (changed := list(dict.fromkeys([*changed, *(watch.changed or ())]))):
-            return
+        changed = list(dict.fromkeys([*changed, *watch.changed]))
     if counting := [key for key in watch.changed or () if type(_get(used, key)) is int]:
         warn(f"The model changes {_name(counting[0])} on each call. The program keeps the first value.")
 

@@ -113,12 +113,14 @@ def run(editor: Editor) -> None:
 
 
 def _raw_values(editor: Editor) -> set[Node]:
-    """The inputs, and what is made of them before any layer."""
+    """The inputs, and what is made of them before any layer has added to them."""
     raw = {node for node in editor.graph.find_nodes(op="placeholder") if node not in editor.constants}
     for node in editor.graph.nodes:
         is_layer = op_name(node).startswith(("aten.conv", "aten.linear", "aten.embedding"))
         is_size = isinstance(node.meta.get("val"), torch.SymInt)
-        if not (is_layer or is_size or raw.isdisjoint(node.all_input_nodes)):
+        sources = [source in raw for source in node.all_input_nodes if source not in editor.constants]
+        is_residual = node.target is aten.add.Tensor and not all(sources)
+        if any(sources) and not (is_layer or is_size or is_residual):
             raw.add(node)
     return raw
 

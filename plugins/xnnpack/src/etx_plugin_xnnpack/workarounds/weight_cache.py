@@ -60,7 +60,8 @@ class _Use:
     def bias_type(self) -> Any:
         """None unless the bias is part of the key."""
         types = tuple(_tensor(self.value(field)).datatype for field in ("input1_id", self.field))
-        return _BIAS_TYPES.get(types) if self.field == "filter_id" else None  # type: ignore[arg-type]
+        is_fixed = self.field == "filter_id" and (self.data("bias_id") or not self.value("bias_id"))
+        return _BIAS_TYPES.get(types) if is_fixed else None  # type: ignore[arg-type]
 
     @property
     def key(self) -> tuple[str, ...]:
