@@ -22,6 +22,14 @@ def test_the_demo_is_verified_and_says_that_it_is_a_preview(cli, per_channel):
     assert 28 < manifest["verification"]["sqnr_db"] < 45
 
 
+def test_boxes_and_scores_share_no_scale(module_of):
+    model = module_of(lambda m, x: torch.cat([(y := m.layer(x)).sigmoid(), y * 640], -1), layer=nn.Linear(8, 4))
+    samples = [(torch.randn(20, 8),) for _ in range(4)]
+    (output,) = etx.export(model, samples[0], PREVIEW, calibration=samples).manifest["verification"]["outputs"]
+    assert output["parts"][0]["name"] == "piece 0"
+    assert output["parts"][0]["sqnr_db"] > 35
+
+
 class Add(nn.Module):
     def forward(self, x):
         return x + x.flip(2)

@@ -167,6 +167,16 @@ def test_a_pass_of_the_backend_that_has_work_only_after_another():
     assert_close(export(model, x)(x * 2), model(x * 2))
 
 
+def test_what_executorch_fails_to_lower(monkeypatch):
+    norms, prelu, x = nn.Sequential(nn.BatchNorm1d(8), nn.BatchNorm1d(8)), nn.PReLU(), torch.randn(2, 8)
+    for model in (norms, prelu):
+        assert_close(export(model, x)(x * 2), model(x * 2))
+    monkeypatch.setattr(_compat, "NormsInARow", _compat.DecomposeBatchNorm)
+    for model in (norms, prelu):
+        with pytest.raises(etx.ExportError, match="Lowering failed"):
+            export(model, x, skip_passes=["xnnpack/prelu"])
+
+
 @pytest.mark.parametrize("recipe", ["fp32", "int8-dynamic"])
 def test_buffers_that_shift(module_of, recipe):
     def forward(self, x):

@@ -7,6 +7,7 @@ from torch import nn
 
 import etx
 from etx_plugin_xnnpack import _compat
+from etx_plugin_xnnpack.workarounds import weight_cache
 
 
 def test_the_skipped_passes_exist():
@@ -23,7 +24,7 @@ def test_skipping_idle_passes_changes_no_byte(module_of, recipe):
     model = module_of(forward, image=image, line=nn.Conv1d(12, 2, 3), last=nn.Linear(14, 4))
     inputs, original = (torch.randn(1, 2, 4, 4),), xnnpack_preprocess.XNNPACKPassManager
     plain = etx.get_recipe(recipe)
-    plain.lowering_recipe.scope = lambda context: _compat.lowering(True, [].append, skip_idle=False)
+    plain.lowering_recipe.scope = lambda context: _compat.lowering(True, weight_cache.name_by_use, skip_idle=False)
     first, second = (etx.export(model, inputs, item, calibration=[inputs], verify=False) for item in (recipe, plain))
     assert first.buffer == second.buffer
     assert xnnpack_preprocess.XNNPACKPassManager is original

@@ -64,7 +64,8 @@ def _beyond_the_graph(method: Method) -> Iterator[Any]:
     """The verdict also rests on what the capture has missed: other branches, and code that runs only in eager mode."""
     reference, example = method.reference(), probes.varied(Sample("the example", method.example))
     for probe in (example, *probes.at_other_sizes(method, example), *probes.later_calls(example, 1)):
-        yield from (results_of(lambda: reference, [probe]) or [[None]])[0]
+        results = results_of(lambda: reference, [probe])
+        yield from results[0] if results else ["refused"]
     layers = method.model.module.modules() if isinstance(method.model.module, torch.nn.Module) else ()
     seen: set[Any] = set()
     for layer in layers:

@@ -51,7 +51,7 @@ def _coverage(section: Mapping[str, Any]) -> str:
     if not (coverage := section.get("coverage")):
         return ""
     parts = [part["sqnr_db"] for output in section["outputs"] for part in output["parts"]]
-    found = [
+    found: list[Any] = [
         parts and f"{_count(len(parts), 'part')} of the outputs (worst {min(parts):.1f} dB)",
         coverage["values"] and f"{_count(len(coverage['values']), 'probe')} of other values",
         coverage["sizes"] and _count(coverage["sizes"], "other size"),

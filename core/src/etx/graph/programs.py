@@ -36,7 +36,7 @@ def products(program: ExportedProgram) -> int:
     """About how many multiplications its layers make in one call, at the sizes that were traced."""
     total = 0
     for node in calls(program.graph_module):
-        name, values = op_name(node), [source.meta.get("val") for source in node.all_input_nodes]
+        name, values = op_name(node), list[Any](source.meta.get("val") for source in node.all_input_nodes)
         if not is_tensor(node) or len(values) < 2 or not all(isinstance(value, torch.Tensor) for value in values[:2]):
             continue
         first, second, result = ([_traced(size) for size in value.shape] for value in (*values[:2], node.meta["val"]))

@@ -79,7 +79,7 @@ def check_pass(
             columns = (method.signature.outputs, actual(sample.tensors), reference(sample.tensors))
             for spec, after, expected in zip(*columns, strict=True):
                 comparison.assert_close(f"After the pass, on {sample.label}, {spec.name}", after, expected, atol, rtol)
-        graphs = (functools.partial(programs.eager, item) for item in (original, result.program))
+        start_before, start_after = (functools.partial(programs.eager, item) for item in (original, result.program))
         method = dataclasses.replace(method, program=original)
-        comparison.assert_same_on_probes(method, *graphs, plan.context, atol, rtol)
+        comparison.assert_same_on_probes(method, start_before, start_after, plan.context, atol, rtol)
     return result

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -76,7 +77,7 @@ class Expectation:
             for call, outputs in zip(calls, results, strict=True)
         ]
         self._trials = [standard.alternative] if standard.alternative else []
-        ways = [functools.partial(other_rounding, trial, standard.rounding) for trial in range(_TRIALS)]
+        ways: list[Any] = [functools.partial(other_rounding, trial, standard.rounding) for trial in range(_TRIALS)]
         self._trials += [self._under(way) for way in (*ways[:2], wider_arithmetic, *ways[2:])]
 
     def fault(self, results: Results) -> tuple[int, str] | None:

@@ -20,6 +20,8 @@ _FAR = 16
 # On fewer values than this, a part can be weak by chance.
 _FEWEST_VALUES = 8
 _MOST_VALUES = 1 << 18
+# A few weak channels are meant if they come first or last, and reach this, as a score beside boxes does.
+_LEAST_SCORE = 0.01
 # Beside the whole, what is this small is rounding.
 _NEGLIGIBLE = 2.0**-17
 # A collapsed output has no more values than the first, where the model has at least the second.
@@ -60,7 +62,7 @@ class _Sums:
             axis = 1
         others = [other for other in range(wanted.dim()) if other != axis]
         summed = (counted, wanted != 0, wanted, wanted.square(), error.square())
-        return cls(*(item.sum(others) for item in summed), wanted.abs().amax(others), error.amax(others))
+        return cls(*[item.sum(others) for item in summed] + [item.amax(others) for item in (wanted.abs(), error)])
 
     def __add__(self, other: _Sums) -> _Sums:
         pairs = zip(vars(self).items(), vars(other).values(), strict=True)
@@ -129,7 +131,7 @@ class Parts:
         masks = self._sums.get(MASKED)
         whole = self._sums[""].stats()
         loudest = (whole + masks.stats()).rms if masks else whole.rms
-        parts = []
+        parts: list[Part] = []
         for key, sums in self._sums.items():
             if isinstance(key, int):
                 parts += self._weak_channels(key, sums)
@@ -160,7 +162,8 @@ class Parts:
             channels, size = alive[order[start:end]].sort().values, len(sums.count)
             first, last, stats = int(channels[0]), int(channels[-1]), sums.stats(channels)
             is_run = last - first + 1 == len(channels)
-            is_meant = len(channels) * 8 >= size or (is_run and (first == 0 or last == size - 1))
+            is_at_an_end = is_run and (first == 0 or last == size - 1)
+            is_meant = len(channels) * 8 >= size or (is_at_an_end and ranges[end - 1] >= _LEAST_SCORE)
             if is_meant and stats.elements >= _FEWEST_VALUES:
                 which = _span(first, last) if is_run else f"{first}, {int(channels[1])} and those like them"
                 yield Part(f"channel{'s' * (len(channels) > 1)} {which} on axis {axis}", stats, True)

@@ -9,15 +9,15 @@ from typing import Any
 
 from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack._passes.channels_last_tagged_reshape_pass import ChannelsLastTaggedReshapePass
+from executorch.backends.xnnpack._passes.decompose_batch_norm import DecomposeBatchNorm
 from executorch.backends.xnnpack._passes.fuse_activation_pass import FuseActivationPass
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema
 from executorch.backends.xnnpack.utils.quant_utils import is_dynamic_qdq
 from executorch.exir.dialects._ops import ops as exir_ops
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from etx.graph import arguments
 from etx_plugin_xnnpack.layouts import merge_transposes
-from etx_plugin_xnnpack.workarounds import weight_cache
 
 edge = exir_ops.edge.aten
 EDGE_CLONE = exir_ops.edge.dim_order_ops._clone_dim_order.default
@@ -73,6 +73,17 @@ class FusedClamps(FuseActivationPass):
         return xnnpack_graph_schema.OutputMinMax(*(f"{end:+}" if math.isinf(end) else end for end in ends))
 
 
+class NormsInARow(DecomposeBatchNorm):
+    """ExecuTorch's pass gives its convolution no value, and then asks for one if a second batch norm follows."""
+
+    def decompose_node(self, node: Node, graph_module: GraphModule) -> None:
+        value = node.all_input_nodes[0].meta["val"]
+        super().decompose_node(node, graph_module)
+        for other in graph_module.graph.nodes:
+            if other.op == "call_function":
+                other.meta.setdefault("val", value)  # The pass ends by tracing the graph again.
+
+
 def _quantizes_for_convolution(node: Node, depth: int = 4) -> bool:
     name = getattr(node.target, "__name__", "")
     if depth == 4 and not ("choose_qparams" in name or (".quantize_" in name and is_dynamic_qdq(node))):
@@ -96,15 +107,19 @@ def _has_any(program: Any, parts: Sequence[str]) -> bool:
 
 
 @contextlib.contextmanager
-def lowering(merge: bool, record: Callable[[Any], None], skip_idle: bool = True) -> Iterator[None]:
-    """Lower with our forms of the backend's passes, and give ``record`` each partition's ``XNNGraph`` as it is saved.
+def lowering(merge: bool, finish: Callable[[Any, Any], None], skip_idle: bool = True) -> Iterator[None]:
+    """Lower with our forms of the backend's passes, and ``finish`` each ``XNNGraph`` with its store of constants.
 
     Each pass traces a partition again, and two trace their patterns before they look at it, so idle ones are skipped.
     """
     names = ("XNNPACKPassManager", "NamedDataStore", "serialize_xnnpack_binary")
     usual_manager, usual_store, usual_serialize = originals = [getattr(xnnpack_preprocess, name) for name in names]
-    ours = {ChannelsLastTaggedReshapePass: MergedLayouts if merge else Layouts, FuseActivationPass: FusedClamps}
-    stores = []
+    ours = {
+        ChannelsLastTaggedReshapePass: MergedLayouts if merge else Layouts,
+        FuseActivationPass: FusedClamps,
+        DecomposeBatchNorm: NormsInARow,
+    }
+    stores: list[Any] = []
 
     class Manager(usual_manager):  # type: ignore[valid-type,misc]
         def transform(self) -> Any:
@@ -122,8 +137,7 @@ def lowering(merge: bool, record: Callable[[Any], None], skip_idle: bool = True)
     def serialize(graph: Any, *arguments: Any) -> bytes:
         if merge:
             merge_transposes(graph)
-        weight_cache.name_by_use(graph, stores.pop())
-        record(graph)
+        finish(graph, stores.pop())
         return usual_serialize(graph, *arguments)
 
     vars(xnnpack_preprocess).update(zip(names, (Manager, store, serialize), strict=True))

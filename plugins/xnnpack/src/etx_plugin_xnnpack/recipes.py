@@ -74,7 +74,11 @@ _QUANTIZATION: dict[str, Callable[[Any], etx.QuantizationRecipe | None]] = {
 
 
 def _scope(context: etx.Context) -> AbstractContextManager[None]:
-    return _compat.lowering("xnnpack/transposes" in context.passes, weight_cache.partitions(context).append)
+    def finish(graph: Any, store: Any) -> None:
+        weight_cache.name_by_use(graph, store)
+        weight_cache.partitions(context).append(graph)
+
+    return _compat.lowering("xnnpack/transposes" in context.passes, finish)
 
 
 def create(name: str, options: etx.Options) -> etx.ExportRecipe:

@@ -76,8 +76,8 @@ def _first_wrong(expected, found, others):
     return None
 
 
-def quantized_fault(model, start, floor_db):
-    """On new inputs like those of calibration, each piece must keep this SQNR in most calls."""
+def quantized_fault(model, start, floor_db, channel_floor_db=None):
+    """On new inputs like those of calibration, each piece must keep its floor, and each channel its own."""
     inputs = calls(model.graph, 7, 1)
     expected, found = results(model, copy.deepcopy(model), inputs), results(model, start(), inputs)
     for index in range(len(expected[0])):
@@ -88,4 +88,14 @@ def quantized_fault(model, start, floor_db):
         noise = torch.stack([(got - wanted).square().mean().nan_to_num(math.inf) for wanted, got in pairs]).median()
         if noise > 1e-10 and (decibels := 10 * torch.log10(signal / noise)) < floor_db:
             return f"piece {index} has {decibels:.1f} dB"
+        if channel_floor_db and any(_loses_a_channel(pairs, axis, channel_floor_db) for axis in (1, -1)):
+            return f"piece {index} has lost a channel"
     return None
+
+
+def _loses_a_channel(pairs, axis, floor_db):
+    if len({wanted.shape[axis] for wanted, _ in pairs}) > 1:
+        return False
+    wanted, got = (torch.cat([x.movedim(axis, 0).flatten(1) for x in column], 1) for column in zip(*pairs, strict=True))
+    is_alive = wanted.ne(0).double().mean(1) > 0.5
+    return bool((is_alive & (wanted.square().sum(1) < (got - wanted).square().sum(1) * 10 ** (floor_db / 10))).any())

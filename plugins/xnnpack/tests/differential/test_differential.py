@@ -62,7 +62,7 @@ def check(graph):
 def fault_of(model, start, floor_db, more=()):
     if model.graph.recipe == "fp32":
         return oracle.float_fault(model, start, more)
-    return oracle.quantized_fault(model, start, floor_db)
+    return oracle.quantized_fault(model, start, floor_db, WRONG_DB if floor_db == RIGHT_DB else None)
 
 
 def is_right_in_plain_executorch(model, samples, error):

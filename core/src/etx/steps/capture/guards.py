@@ -86,7 +86,7 @@ def _counterexample(
         is_false = ~np.broadcast_to(_holds(guard, dict(zip(symbols, grids, strict=True))), grids[0].shape)
         if is_false.any():
             found = {symbol: grid[is_false] for symbol, grid in zip(symbols, grids, strict=True)}
-            distances = sum(abs(values - traced[symbol]) for symbol, values in found.items())
+            distances = np.sum([abs(values - traced[symbol]) for symbol, values in found.items()], axis=0)
             best = np.lexsort([distances, np.broadcast_to(detours(traced | found), np.shape(distances))])[0]
             return traced | {symbol: int(values[best]) for symbol, values in found.items()}, True
     return None, next(boxes, None) is None

@@ -60,13 +60,7 @@ def in_float(
     found: set[Node] = set()
     for node in (node for node in candidates if node in seen and node not in found):
         parts = [seen[source] for source in _floats(node, varying) if source in seen and seen[source].any()]
-        if not (
-            harmed := [
-                part
-                for part in parts
-                if _loses(part, *(_rounded(part, _step(item, node)) for item in (part, seen[node])))
-            ]
-        ):
+        if not (harmed := [part for part in parts if _is_erased(part, seen[node], node)]):
             continue
         largest, smallest = float(seen[node].abs().max()), min(float(part.abs().max()) for part in harmed)
         if not is_final[node] and largest < smallest * _FAR:
@@ -166,6 +160,10 @@ def _is_harmful(
 
     results = [_run(model, sample, change) for change in (apart, shared)]
     return any(_loses(*outputs) for outputs in zip(expected, *results, strict=True))
+
+
+def _is_erased(part: torch.Tensor, whole: torch.Tensor, node: Node) -> bool:
+    return _loses(part, _rounded(part, _step(part, node)), _rounded(part, _step(whole, node)))
 
 
 def _loses(wanted: torch.Tensor, apart: torch.Tensor, together: torch.Tensor) -> bool:

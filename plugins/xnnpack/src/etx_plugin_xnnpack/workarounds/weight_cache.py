@@ -72,7 +72,7 @@ class _Use:
     def packing(self) -> str:
         """A checksum of all that the packed copy may depend on, besides the weight's own bytes."""
         node, bias = self.item.xnode_union, self.data("bias_id")
-        parts = [type(node).__name__, [item for item in vars(node).items() if not item[0].endswith("_id")]]
+        parts: list[Any] = [type(node).__name__, [item for item in vars(node).items() if not item[0].endswith("_id")]]
         parts += [_tensor(self.value(self.field)).dims, bias and bias.named_key.partition("-")[0]]
         for value in map(self.value, ("input1_id", self.field, "output_id")):
             scales = dict(vars(getattr(value, "quant_params", None) or schema.Buffer(b"")))
