@@ -119,10 +119,10 @@ def measure(method: Method, run: Function, selection: Selection, floors: Floors,
     result = Measurement(
         method, data, first, totals.whole, totals.parts, simulated, beside_simulated, count, up_to_worst
     )
-    # Noise would be outside the range that was calibrated on a flat sample.
-    base = first if simulation else probes.varied(first)
+    # Beside other inputs, a flat one may be a mask. And noise would be outside a range that was calibrated on it.
+    base = probes.varied(first) if all(map(probes.is_flat, first.tensors)) and not simulation else first
     # Without state, the probes of other values are later calls enough.
-    later = len(method.state) + 1 if method.state or not any(probes.with_other_values(first, 1)) else 0
+    later = probes.calls_through_state(method) if method.state or not any(probes.with_other_values(first, 1)) else 0
     for probe in (*probes.at_other_sizes(method, base), *probes.later_calls(first, later)):
         try:
             expected = expect(probe)

@@ -21,6 +21,7 @@ from etx.verification.metrics import HUGE
 # Larger values would overflow 16-bit floats.
 _LARGEST_IN_HALF = 16
 _SLOW_PRODUCTS = 8e9
+_LONGEST_CHAIN = 15
 
 
 @dataclass(frozen=True)
@@ -55,23 +56,35 @@ def _resized(method: Method, sample: Sample, steps: Mapping[str, int], required:
     return Probe(", ".join(described), tensors, required, is_resized=True)
 
 
+def is_flat(x: torch.Tensor) -> bool:
+    return bool((x == x.flatten()[:1]).all())
+
+
 def varied(sample: Sample) -> Sample:
     """The sample, with noise for each float input that is one value throughout: that would hide most faults."""
-    flat = [x.is_floating_point() and x.numel() > 0 and bool(x.min() == x.max()) for x in sample.tensors]
+    flat = [x.is_floating_point() and is_flat(x) for x in sample.tensors]
     tensors = [
-        _where_finite(x, x + noise(x.shape, torch.float64, seed).abs() * _unit(x) / 2) if is_flat else x
-        for seed, (x, is_flat) in enumerate(zip(sample.tensors, flat, strict=True))
+        _where_finite(x, x + noise(x.shape, torch.float64, seed).abs() * _unit(x) / 2) if is_noise else x
+        for seed, (x, is_noise) in enumerate(zip(sample.tensors, flat, strict=True))
     ]
     return Sample(sample.label, tensors)
 
 
+def calls_through_state(method: Method) -> int:
+    """Enough for a value to pass through every buffer in turn, and come out."""
+    return min(len(method.state), _LONGEST_CHAIN) + 1
+
+
 def later_calls(sample: Sample, count: int) -> list[Probe]:
     """Inputs that all differ, and stay within the sample's range: its values, moved along and made smaller."""
+    has_data = not all(map(_is_mask, sample.tensors))
 
     def changed(x: torch.Tensor, number: int) -> torch.Tensor:
+        if _is_mask(x) and (has_data or not x.is_floating_point()):
+            return x
         if x.is_floating_point():
             x = _where_finite(x, x * (1 - (number * 0.618 % 1) / 2))
-        return packed(x.roll(number, -1) if x.dim() and not _is_mask(x) else x)
+        return packed(x.roll(number, -1) if x.dim() else x)
 
     return [
         Probe(f"later call {number}", [changed(x, number) for x in sample.tensors], required=False)
@@ -123,7 +136,7 @@ def with_other_values(sample: Sample, largest: float, merged: bool = False) -> I
 
 
 def _is_mask(x: torch.Tensor) -> bool:
-    return not (x.is_floating_point() or x.is_complex()) and bool(((x == 0) | (x == 1)).all())
+    return bool(((x == 0) | (x == 1)).all())
 
 
 def _where_finite(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

@@ -49,11 +49,11 @@ class _Check:
 
 
 def check_unseen(
-    measured: Measurement, load: Callable[[], Function], floors: Floors, context: Context, recorder: Recorder
+    measured: Measurement, run: Function, load: Start, floors: Floors, context: Context, recorder: Recorder
 ) -> Covered:
-    """``load`` gives the program in its initial state, as ``Program.reset`` does."""
+    """``load`` puts the program that ``run`` calls back in its initial state, as ``Program.reset`` does."""
     method, sample = measured.method, probes.varied(measured.first)
-    checks, program = _checks(measured, floors), _starter(method, load)
+    checks, program = _checks(measured, floors), load if method.state else lambda: run
 
     def is_taken(calls: Sequence[Sample], where: Callable[[int], str]) -> bool:
         for check in checks:
@@ -66,16 +66,16 @@ def check_unseen(
                 is_finite = all(output.isfinite().all() for outputs in expected for output in outputs)
                 if is_finite or error.code != RunError.code:
                     raise
+                load()
                 return False
         return True
 
     length = 0
     if method.state:
         recorder.progress("Verifying later calls")
-        # Long enough for a value to pass through every buffer in turn. A cache may be full sooner.
-        calls = [sample, *probes.later_calls(sample, max(_FEWEST_CALLS, 2 * len(method.state) + 2) - 1)]
+        calls = [sample, *probes.later_calls(sample, max(_FEWEST_CALLS, 2 * probes.calls_through_state(method)) - 1)]
         while calls and not is_taken(calls, lambda n: f"call {n + 1} of a sequence, after a reset"):
-            calls.pop()
+            calls.pop()  # A cache may be full sooner.
         length = len(calls)
     values = []
     is_slow = probes.is_slow(method)

@@ -53,14 +53,9 @@ def verify(
         measurements.append(measure(method, run, selection, floors, recorder))
         judge(measurements[-1], floors, context)
         figures |= child.figures()
-        restart = load if method.state else functools.partial(_same, run)
-        covered.append(check_unseen(measurements[-1], restart, floors, context, recorder))
+        covered.append(check_unseen(measurements[-1], run, load, floors, context, recorder))
     section = _section(runner, measurements, floors) | {"coverage": _coverage(program, measurements, covered)}
     return section | ({"figures": figures} if figures else {})
-
-
-def _same(run: Any) -> Any:
-    return run
 
 
 def choose_runner(owner: RecipeEntry | None, program: Serialized | None, context: Context) -> Runner:
