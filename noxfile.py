@@ -34,6 +34,11 @@ SUITES = {
     },
     "together": (FOLDERS, PHOTOS, "tests"),
 }
+# Random inputs, and what does not depend on ExecuTorch's release. Once is enough in CI.
+NOT_IN_NEWEST = [
+    *("differential", "test_*_properties.py"),
+    *("test_cache.py", "test_limits.py", "test_pool.py", "test_samples.py", "test_saving.py", "test_plugins.py"),
+]
 BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup"]
 PEERS = ["onnxruntime", "onnx", "onnxscript", "ai-edge-litert", "matplotlib"]
 LITERT_TOOLS = ["litert-torch", "ai-edge-quantizer", "timm", "transformers"]
@@ -82,7 +87,7 @@ def build(session: nox.Session) -> None:
         session.run("uv", "build", "--quiet", "--wheel", "--out-dir", "dist", folder)
 
 
-def run_suites(session: nox.Session, names: list[str], lane: str) -> None:
+def run_suites(session: nox.Session, names: list[str], lane: str, *flags: str) -> None:
     """All in one environment, so that torch is unpacked and compiled once. --exact removes what the last one needed."""
     chosen = [name for name in session.posargs if name in SUITES] or names
     failed = []
@@ -90,7 +95,7 @@ def run_suites(session: nox.Session, names: list[str], lane: str) -> None:
         folders, more, tests = SUITES[name]
         install(session, folders, "--exact", *TEST_TOOLS, *more, lane=lane)
         try:
-            pytest(session, tests, *(argument for argument in session.posargs if argument not in SUITES))
+            pytest(session, tests, *flags, *(argument for argument in session.posargs if argument not in SUITES))
         except CommandFailed:
             failed.append(name)
     if failed:
@@ -105,8 +110,8 @@ def test(session: nox.Session) -> None:
 
 @nox.session(python=PYTHONS[-1])
 def newest(session: nox.Session) -> None:
-    """The core's and XNNPACK's tests on the newest ExecuTorch and Python."""
-    run_suites(session, ["core", "xnnpack"], list(LANES)[-1])
+    """The core's and XNNPACK's tests on the newest ExecuTorch and Python, but for the slow ones that `matrix` adds."""
+    run_suites(session, ["core", "xnnpack"], list(LANES)[-1], *(f"--ignore-glob=*/{name}" for name in NOT_IN_NEWEST))
 
 
 @nox.session(python=PYTHONS, default=False)

@@ -94,11 +94,14 @@ NORMS = {
 }
 
 
-@pytest.mark.parametrize("make", NORMS.values(), ids=NORMS)
-def test_a_norm_on_the_cpu_far_from_zero(portable, monkeypatch, make):
-    model, x = make().eval(), torch.randn(3, 4, 8)
+@pytest.mark.parametrize("kind", NORMS)
+def test_a_norm_on_the_cpu_far_from_zero(portable, monkeypatch, kind):
+    model, x = NORMS[kind]().eval(), torch.randn(3, 4, 8)
     _, program = portable(model, (x,), dynamic_shapes=({0: torch.export.Dim("batch", max=4)},))
     torch.testing.assert_close(program(x + 1000), model(x + 1000), atol=1e-3, rtol=0)
+    if "aten::mean.out" not in program.manifest["operators"]:
+        assert kind != "group"
+        return
     monkeypatch.setattr(cpu_kernels, "centre_norms", lambda program: None)
     with pytest.raises(etx.VerificationError, match="an offset"):  # If not, ExecuTorch has mended that kernel.
         portable(model, (x,))

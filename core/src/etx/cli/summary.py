@@ -13,10 +13,7 @@ from etx.cli import output
 
 def print_summary(path: Path, manifest: Mapping[str, Any], cached: bool = False) -> None:
     click.echo(f"{path}: {output.size(manifest['bytes'])}, {manifest['recipe']}{', from the cache' if cached else ''}")
-    rows = [_verification(manifest["verification"])]
-    if covered := _coverage(manifest["verification"]):
-        rows.append(("also checked", covered))
-    rows.append(("delegation", _delegation(manifest["delegation"])))
+    rows = [_verification(manifest["verification"]), ("delegation", _delegation(manifest["delegation"]))]
     quantization = manifest["quantization"]
     if quantization["weight_share"]:
         how = {
@@ -31,6 +28,8 @@ def print_summary(path: Path, manifest: Mapping[str, Any], cached: bool = False)
     checked = manifest["verification"]
     if figures := checked.get("figures"):
         rows.append(("measured", ", ".join(f"{key} {value}" for key, value in figures.items())))
+    if covered := _coverage(checked):
+        rows.append(("also checked", covered))
     notes = [checked["note"]] if checked["status"] == "passed" and checked["note"] else []
     output.print_rows([*rows, *(("note", note) for note in (*notes, *manifest["notes"]))], indent="  ")
 

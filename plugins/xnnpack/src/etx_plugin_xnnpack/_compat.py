@@ -140,7 +140,8 @@ def lowering(merge: bool, finish: Callable[[Any, Any], None], skip_idle: bool = 
         finish(graph, stores.pop())
         return usual_serialize(graph, *arguments)
 
-    vars(xnnpack_preprocess).update(zip(names, (Manager, store, serialize), strict=True))
+    replacements: list[Any] = [Manager, store, serialize]
+    vars(xnnpack_preprocess).update(zip(names, replacements, strict=True))
     try:
         yield
     finally:

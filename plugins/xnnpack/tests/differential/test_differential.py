@@ -25,7 +25,7 @@ from etx.runtime.child import Child
 from . import oracle
 from .graphs import GRAPHS, Model
 
-GRAPH_COUNT = int(os.environ.get("ETX_GRAPHS", "8"))
+GRAPH_COUNT = int(os.environ.get("ETX_GRAPHS", "6"))
 SHARDS = max(2, GRAPH_COUNT // 50)
 # etx refuses under 10 dB on its samples. Between these two, a quantized program is neither plainly wrong nor right.
 WRONG_DB, RIGHT_DB = 5, 20

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -14,6 +15,7 @@ from etx import _compat
 from etx.graph import programs
 from etx.graph.builder import Builder
 from etx.graph.nodes import arguments, calls, op_name, shape
+from etx.registry import versions
 
 # The runtime may give these the memory of their argument, or drop them.
 _MAY_SHARE = (
@@ -58,11 +60,21 @@ def centre_norms(program: ExportedProgram) -> None:
 
 def _reduced_axes(node: Node) -> list[int] | None:
     name = op_name(node)
+    if name == "aten.native_group_norm.default":
+        return [-1]
+    if not _has_old_norms():
+        return None
     if name == "aten.native_layer_norm.default":
         return list(range(-len(arguments(node)["normalized_shape"]), 0))
     if name == "aten._native_batch_norm_legit.no_stats":
         return [axis for axis in range(len(shape(node.all_input_nodes[0]))) if axis != 1]
-    return [-1] if name == "aten.native_group_norm.default" else None
+    return None
+
+
+@functools.cache
+def _has_old_norms() -> bool:
+    """ExecuTorch 1.6 has mended all but group norm, and a program needs a runtime as new as its exporter."""
+    return (versions.installed("executorch") or "").startswith("1.5.")
 
 
 def _ignores_mean(node: Node) -> bool:

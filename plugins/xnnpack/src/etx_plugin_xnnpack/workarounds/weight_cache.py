@@ -104,7 +104,7 @@ def name_by_use(graph: schema.XNNGraph, store: Any) -> None:
         by_name[use.weight.named_key].add(use.packing)
     # Every constant with those bytes, since any of their names may be the one that the address leads to.
     for name, found in by_name.items():
-        new = f"{name}-{hashlib.sha256(repr(sorted(found)).encode()).hexdigest()[:16]}"
+        new = hashlib.sha256(repr([name, sorted(found)]).encode()).hexdigest()
         for entries in (store.pte_data, *store.external_data.values()):
             if name in entries:
                 entries[new] = entries.pop(name)
