@@ -1,5 +1,7 @@
 """Outputs and inputs that the whole output's SQNR, on the samples alone, would pass."""
 
+import contextlib
+import importlib.metadata
 import math
 
 import pytest
@@ -40,7 +42,8 @@ def test_log_softmax_of_large_logits(export, module_of, monkeypatch):
     result = export(model, (4, 50), "tosa-fp32")
     torch.testing.assert_close(etx.Program(result.buffer, result.manifest)(x), model(x))
     monkeypatch.setattr(stable_forms, "use_stable_forms", lambda method, program: program)
-    with pytest.raises(etx.VerificationError, match="is -inf"):  # If not, ExecuTorch has mended its decomposition.
+    is_mended = not importlib.metadata.version("executorch").startswith("1.5.")
+    with contextlib.nullcontext() if is_mended else pytest.raises(etx.VerificationError, match="is -inf"):
         export(model, (4, 50), "tosa-fp32")
 
 

@@ -1,4 +1,4 @@
-"""Write operators in forms that stay finite. Arm's lowering would take the logarithm of a softmax that is 0."""
+"""Write operators in forms that stay finite. ExecuTorch 1.5 would take the logarithm of a softmax that is 0."""
 
 from __future__ import annotations
 
