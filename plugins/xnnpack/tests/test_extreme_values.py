@@ -134,6 +134,16 @@ def test_group_norm_far_from_zero_stays_in_the_delegate(recipe):
     assert (program.manifest["delegation"]["partitions"], program.manifest["delegation"]["fallback"]) == (1, [])
 
 
+def test_group_norm_straight_after_integers(module_of):
+    def forward(self, x):
+        y = self.layer(x).permute(0, 3, 1, 2)
+        return self.norm(y), y + 1
+
+    model = module_of(forward, layer=nn.Linear(8, 8), norm=nn.GroupNorm(2, 8))
+    manifest = export(model, torch.randn(2, 5, 6, 8), "int8-static", min_sqnr=25).manifest
+    assert not manifest["delegation"]["fallback"]
+
+
 def test_the_erf_form_for_the_tanh_form_fails():
     if _compat.has_tanh_gelu():
         assert export(nn.GELU("tanh"), torch.randn(8, 8), skip_passes=["xnnpack/tanh-gelu"], min_sqnr=100)
