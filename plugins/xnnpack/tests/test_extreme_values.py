@@ -8,7 +8,6 @@ import math
 
 import pytest
 import torch
-from executorch.backends.xnnpack._passes.fuse_activation_pass import FuseActivationPass
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -17,6 +16,7 @@ import etx
 from etx.steps.quantize import mixed_ranges
 from etx_plugin_xnnpack import _compat
 from etx_plugin_xnnpack.passes import winograd
+from etx_plugin_xnnpack.workarounds import backend_passes
 
 aten = torch.ops.aten
 
@@ -114,7 +114,7 @@ def test_a_norm_with_ones_as_the_example():
 def test_clamps_in_a_row(monkeypatch, clamps, ends):
     model, x = nn.Sequential(nn.Conv2d(3, 8, 3), *clamps), torch.randn(1, 3, 8, 8) / 4
     assert tuple(export(model, x)(400 * x).aminmax()) == ends
-    monkeypatch.setattr(_compat, "FusedClamps", FuseActivationPass)
+    monkeypatch.setattr(backend_passes, "FusedClamps", _compat.FuseActivationPass)
     with pytest.raises(etx.VerificationError, match="(?s)100 times as large.*lowering fault"):
         export(model, x)
 
@@ -134,14 +134,15 @@ def test_group_norm_far_from_zero_stays_in_the_delegate(recipe):
     assert (program.manifest["delegation"]["partitions"], program.manifest["delegation"]["fallback"]) == (1, [])
 
 
-def test_group_norm_straight_after_integers(module_of):
-    def forward(self, x):
-        y = self.layer(x).permute(0, 3, 1, 2)
-        return self.norm(y), y + 1
-
-    model = module_of(forward, layer=nn.Linear(8, 8), norm=nn.GroupNorm(2, 8))
-    manifest = export(model, torch.randn(2, 5, 6, 8), "int8-static", min_sqnr=25).manifest
-    assert not manifest["delegation"]["fallback"]
+@pytest.mark.parametrize(
+    "layer", [nn.Linear(8, 8), nn.Conv1d(8, 8, 3), nn.Conv2d(8, 8, 3, padding="same"), nn.ConvTranspose2d(8, 8, 3)]
+)
+def test_a_layer_with_a_bias_called_twice(module_of, layer):
+    model = module_of(lambda m, x: (m.layer(x), m.layer(x.tanh() / 8)), layer=layer)
+    x = torch.randn([8] * max(layer.weight.dim(), 2))
+    assert decibels(model(x)[1], export(model, x, "int8-static")(x)[1]) > 30
+    with pytest.raises(etx.VerificationError, match="lowering fault|could not be loaded"):
+        export(model, x, "int8-static", skip_passes=["xnnpack/shared-bias"])
 
 
 def test_the_erf_form_for_the_tanh_form_fails():
@@ -181,7 +182,7 @@ def test_what_executorch_fails_to_lower(monkeypatch):
     norms, prelu, x = nn.Sequential(nn.BatchNorm1d(8), nn.BatchNorm1d(8)), nn.PReLU(), torch.randn(2, 8)
     for model in (norms, prelu):
         assert_close(export(model, x)(x * 2), model(x * 2))
-    monkeypatch.setattr(_compat, "NormsInARow", _compat.DecomposeBatchNorm)
+    monkeypatch.setattr(backend_passes, "NormsInARow", _compat.DecomposeBatchNorm)
     for model in (norms, prelu):
         with pytest.raises(etx.ExportError, match="Lowering failed"):
             export(model, x, skip_passes=["xnnpack/prelu"])

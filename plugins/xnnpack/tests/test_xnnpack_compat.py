@@ -7,7 +7,6 @@ from torch import nn
 
 import etx
 from etx_plugin_xnnpack import _compat
-from etx_plugin_xnnpack.workarounds import weight_cache
 
 
 def test_the_skipped_passes_exist():
@@ -15,7 +14,7 @@ def test_the_skipped_passes_exist():
 
 
 @pytest.mark.parametrize("recipe", ["xnnpack/fp32", "xnnpack/int8-static"])
-def test_skipping_idle_passes_changes_no_byte(module_of, recipe):
+def test_skipping_idle_passes_changes_no_byte(module_of, monkeypatch, recipe):
     def forward(self, x):
         x = nn.functional.interpolate(self.image(x), scale_factor=2, mode="bilinear")
         return self.last(self.line(torch.cat([x] * 6, 1).flatten(2)).cumsum(-1))
@@ -23,8 +22,7 @@ def test_skipping_idle_passes_changes_no_byte(module_of, recipe):
     image = nn.Sequential(nn.Conv2d(2, 2, 3), nn.BatchNorm2d(2), nn.PReLU())
     model = module_of(forward, image=image, line=nn.Conv1d(12, 2, 3), last=nn.Linear(14, 4))
     inputs, original = (torch.randn(1, 2, 4, 4),), xnnpack_preprocess.XNNPACKPassManager
-    plain = etx.get_recipe(recipe)
-    plain.lowering_recipe.scope = lambda context: _compat.lowering(True, weight_cache.name_by_use, skip_idle=False)
-    first, second = (etx.export(model, inputs, item, calibration=[inputs], verify=False) for item in (recipe, plain))
-    assert first.buffer == second.buffer
+    usual = etx.export(model, inputs, recipe, calibration=[inputs], verify=False)
+    monkeypatch.setattr(_compat, "NEEDS", {})
+    assert etx.export(model, inputs, recipe, calibration=[inputs], verify=False).buffer == usual.buffer
     assert xnnpack_preprocess.XNNPACKPassManager is original

@@ -27,10 +27,11 @@ _PASSES = [
     etx.PassSpec("embeddings", "Embedding tables as int8, with a scale for each row", "quantized"),
     etx.PassSpec("layer-norm", "Layer norm and RMS norm inside the delegate", "quantized"),
     etx.PassSpec("group-norm", "Group norm and instance norm inside the delegate", "quantized"),
+    etx.PassSpec("shared-bias", "A copy of the bias for each call of a statically quantized layer", "quantized"),
     etx.PassSpec("views", "Changes of shape as views that XNNPACK takes, also under dynamic shapes", "edge"),
     etx.PassSpec("rsqrt", "The reciprocal square root as a division, because XNNPACK's is NaN at 0", "edge"),
 ]
-_WORKAROUNDS = ("tanh-gelu", "prelu", "rsqrt")
+_WORKAROUNDS = ("tanh-gelu", "prelu", "shared-bias", "rsqrt")
 # Shared passes that users know under this plugin's prefix too.
 _ALIASES = [
     etx.PassSpec(name, f"Another name for common/{name}", alias_of=f"common/{name}")
@@ -41,7 +42,7 @@ _ORDER = [
     *("common/linears", "common/simplify", "common/batch-norm", "common/gelu", "xnnpack/tanh-gelu"),
     *("common/fold-scales", "xnnpack/windows", "common/first-token", "xnnpack/attention", "xnnpack/depthwise"),
     *("xnnpack/winograd", "xnnpack/patches", "xnnpack/transposes", "xnnpack/prelu", "xnnpack/embeddings"),
-    *("xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/views", "xnnpack/rsqrt"),
+    *("xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias", "xnnpack/views", "xnnpack/rsqrt"),
 ]
 # Winograd's sums do not survive int8. Folded scales make weights small, and the static recipes have a smallest step.
 _ONLY_IN = {
@@ -49,6 +50,7 @@ _ONLY_IN = {
     "xnnpack/patches": ("fp32",),
     "common/fold-scales": ("fp32", "int8-dynamic"),
     "xnnpack/windows": ("int8-dynamic",),
+    "xnnpack/shared-bias": ("int8-static", "int8-static-per-tensor"),
 }
 
 # Name, summary, options, and ExecuTorch's name for it.

@@ -12,8 +12,9 @@ from executorch.backends.xnnpack.utils import configs
 
 import etx
 from etx_plugin_xnnpack import _compat
+from etx_plugin_xnnpack.layouts import merge_transposes
 from etx_plugin_xnnpack.partitioner import Partitioner
-from etx_plugin_xnnpack.workarounds import weight_cache
+from etx_plugin_xnnpack.workarounds import backend_passes, weight_cache
 
 _LINEARS_ONLY = "int4 applies to linear layers only. Use xnnpack/int8-static for convolutions."
 
@@ -74,11 +75,15 @@ _QUANTIZATION: dict[str, Callable[[Any], etx.QuantizationRecipe | None]] = {
 
 
 def _scope(context: etx.Context) -> AbstractContextManager[None]:
+    merges = "xnnpack/transposes" in context.passes
+
     def finish(graph: Any, store: Any) -> None:
+        if merges:
+            merge_transposes(graph)
         weight_cache.name_by_use(graph, store)
         weight_cache.partitions(context).append(graph)
 
-    return _compat.lowering("xnnpack/transposes" in context.passes, finish)
+    return _compat.lowering(backend_passes.replacements(merges), finish)
 
 
 def create(name: str, options: etx.Options) -> etx.ExportRecipe:

@@ -104,6 +104,11 @@ class Product(nn.Module):
         return x @ self.matrix * self.gain
 
 
+class Branches(nn.ModuleList):
+    def forward(self, x):
+        return self[0](x) + self[1](x)
+
+
 class Attention(nn.Module):
     def __init__(self, width, kind):
         super().__init__()
@@ -184,8 +189,10 @@ ON_THE_LAST_AXIS = {
 }
 LAYERS = ON_THE_LAST_AXIS | {
     "convolution": lambda m, n: m.convolution(pick(n, 3, 1), bias=pick(n // 2, True, False)),
-    "shared convolution": lambda m, n: m.convolution(3, bias=False),
+    "shared convolution": lambda m, n: m.convolution(3, bias=pick(n, False, True)),
     "two convolutions": lambda m, n: nn.Sequential(m.convolution(1), pick(n, nn.ReLU6, nn.ReLU)(), m.convolution(3)),
+    "branches": lambda m, n: Branches([m.convolution(3), m.convolution(pick(n, 1, 3))]),
+    "along the rows": lambda m, n: nn.Linear(6, 6) if m.graph.is_image else m.convolution(1),
     "depthwise": lambda m, n: m.convolution(pick(n, 3, 7), groups=m.width),
     "transposed": lambda m, n: m.convolution(3, "ConvTranspose"),
     "batch norm": lambda m, n: varied(m.of_rank("BatchNorm")(m.width)),

@@ -30,7 +30,7 @@ SHARDS = max(2, GRAPH_COUNT // 50)
 # etx refuses under 10 dB on its samples. Between these two, a quantized program is neither plainly wrong nor right.
 WRONG_DB, RIGHT_DB = 5, 20
 # Without these, ExecuTorch's own faults are back.
-WORKAROUNDS = {"xnnpack/rsqrt", "xnnpack/tanh-gelu", "xnnpack/prelu"}
+WORKAROUNDS = {"xnnpack/rsqrt", "xnnpack/tanh-gelu", "xnnpack/prelu", "xnnpack/shared-bias"}
 
 
 def check(graph):

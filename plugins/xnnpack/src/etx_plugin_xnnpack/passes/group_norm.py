@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from etx.graph import Match, Rule, make_pass, op_name, shape
+from etx.graph import Match, Rule, make_pass, shape
 
 aten = torch.ops.aten
 
@@ -40,9 +40,6 @@ def _norm(match: Match) -> Node:
         pooled = add(aten.mean.dim, values, [2, 3], True)
         return add(aten.conv2d.default, pooled, average, None, [1, 1], [0, 0], [1, 1], groups) if width > 1 else pooled
 
-    if "dequantize" in op_name(x):
-        # Straight after integers, ExecuTorch can lose the change of layout that pooling needs.
-        x = add(aten.mul.Tensor, x, constants.add("one", torch.ones(())))
     x = add(aten.unsqueeze.default, x, -1) if is_line else x
     for _ in range(2):
         x = add(aten.sub.Tensor, x, mean(x))
