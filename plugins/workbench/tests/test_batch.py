@@ -138,7 +138,7 @@ def test_linked_subfolders_are_sent_once(toy, tmp_path):
     [
         (r"src\kws.py", "src/kws.py"),
         (r"c:\fleet\a\data\1.npz", "data/1.npz"),
-        (r"C:\fleet\shared\w.pt", "../shared/w.pt"),
+        (r"C:\fleet\common\w.pt", "../common/w.pt"),
         (r"D:\data\1.npz", "D:/data/1.npz"),
     ],
 )

@@ -15,6 +15,7 @@ from etx import _compat
 aten = torch.ops.aten
 # Pointwise, though torch does not tag them so.
 _UNTAGGED = (aten.gelu.default, aten.hardswish.default, aten.leaky_relu.default, aten.relu6.default)
+JOINS = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack"})
 
 
 def calls(module: GraphModule) -> Iterator[Node]:
@@ -27,6 +28,11 @@ def calls(module: GraphModule) -> Iterator[Node]:
 def op_name(node: Node) -> str:
     """Such as ``aten.add.Tensor``, in the ATen and the Edge dialect alike."""
     return target_name(node.target)
+
+
+def short_name(node: Node) -> str:
+    """Such as ``add``, for any overload and the in-place form. Empty for a node that is no call."""
+    return op_name(node).removeprefix("aten.").partition(".")[0].removesuffix("_") if node.op == "call_function" else ""
 
 
 def target_name(target: Any) -> str:

@@ -12,10 +12,9 @@ from torch.fx import Node
 
 from etx import _compat
 from etx.graph import programs
-from etx.graph.nodes import is_pointwise, is_tensor, op_name, shape
+from etx.graph.nodes import JOINS, is_pointwise, is_tensor, op_name, shape
 from etx.job.method import Method
 
-_JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack"}
 # These move or pick values of their first argument, whatever those are.
 _MOVES = {
     *("permute", "transpose", "t", "movedim", "moveaxis", "swapaxes", "swapdims", "flip", "roll", "repeat"),
@@ -84,7 +83,7 @@ class _Pieces:
 
     def _through(self, node: Any, steps: int) -> torch.Tensor | None:
         name = op_name(node).rpartition(".")[0].partition(".")[2]
-        if name in _JOINS:
+        if name in JOINS:
             return self._call(node, [self._numbered(part, steps) for part in node.args[0]])
         if is_pointwise(node):
             # Where two tensors meet, as in a residual sum, the pieces of one are no longer the result's.

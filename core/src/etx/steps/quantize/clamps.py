@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from etx.graph import writes
-from etx.graph.nodes import arguments, op_name
+from etx.graph.nodes import arguments, short_name
 from etx.steps.quantize.calibrate import range_observers
 
 # Backends limit the ratio of a layer's scales, so a range is narrowed by no more than this.
@@ -35,8 +35,10 @@ def observed_after_clamps(module: GraphModule) -> Iterator[None]:
         if bounds := _bounds(user):
             low, high = (min(max(end, bounds[0]), bounds[1]) for end in needed(user))
             return low, high
-        is_view = writes.aliased(user) is source and not writes.written(user) and _name(user) not in ("to", "type_as")
-        return needed(user) if user in observers or is_view or _name(user) in _COMMUTING else _ANYTHING
+        is_view = (
+            writes.aliased(user) is source and not writes.written(user) and short_name(user) not in ("to", "type_as")
+        )
+        return needed(user) if user in observers or is_view or short_name(user) in _COMMUTING else _ANYTHING
 
     observers, graph, added = set(range_observers(module)), module.graph, []
     for observer, ends in [(node, needed(node)) for node in reversed(graph.nodes) if node in observers]:
@@ -57,12 +59,8 @@ def _clamped(x: torch.Tensor, low: float, high: float) -> torch.Tensor:
     return x.clamp(low, high) if max(-low, high) >= least else x.clamp(min(low, -least * (low < 0)), max(high, least))
 
 
-def _name(node: Node) -> str:
-    return op_name(node).removeprefix("aten.").partition(".")[0].removesuffix("_") if node.op == "call_function" else ""
-
-
 def _bounds(node: Node) -> tuple[float, float] | None:
-    name, given = _name(node), arguments(node)
+    name, given = short_name(node), arguments(node)
     if name in ("relu", "relu6"):
         return 0.0, 6.0 if name == "relu6" else math.inf
     if name not in ("hardtanh", "clamp", "clip", "clamp_min", "clamp_max") or len(node.all_input_nodes) > 1:

@@ -16,11 +16,10 @@ from torch.fx import GraphModule, Node
 from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
 from etx.graph import module_globs, writes
-from etx.graph.nodes import is_tensor, op_name, same_shape, shape
+from etx.graph.nodes import JOINS, is_tensor, same_shape, shape, short_name
 from etx.spec.context import Context
 from etx.steps.quantize.keep_float import ANNOTATION
 
-_JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack"}
 _MASKS = {"add", "sub", "masked_fill", "where"}
 # Float is used where the shared scale alone takes a part, or an output, under the first, and costs it the second.
 _HARM_DB, _HARM_MARGIN_DB = 25.0, 10.0
@@ -41,7 +40,7 @@ def in_float(
     }
     is_final = {node: any(reader.op == "output" for reader in readers) for node, (_, readers) in reach.items()}
     # An output that must be an integer has one scale, and verification then says what that costs.
-    candidates = [node for node in reach if (not integer_outputs if is_final[node] else _name(node) in _JOINS)]
+    candidates = [node for node in reach if (not integer_outputs if is_final[node] else short_name(node) in JOINS)]
     if not candidates:
         return set()
     seen: dict[Node, torch.Tensor] = {}
@@ -73,14 +72,10 @@ def in_float(
         if chosen := chosen or ({node} if is_harmful(node.all_input_nodes) else set()):
             found |= chosen
             context.note(
-                f"{_name(node)} in {module_globs.module_name(node)} is left in float: it has values up to "
+                f"{short_name(node)} in {module_globs.module_name(node)} is left in float: it has values up to "
                 f"{largest:.3g} beside ones up to {smallest:.3g}, which one scale would erase."
             )
     return found
-
-
-def _name(node: Node) -> str:
-    return op_name(node).removeprefix("aten.").partition(".")[0].removesuffix("_")
 
 
 def _varying(model: GraphModule) -> set[Node]:
@@ -88,7 +83,7 @@ def _varying(model: GraphModule) -> set[Node]:
     found: set[Node] = set()
     for node in model.graph.nodes:
         is_tensors = isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
-        is_filled = _name(node).endswith("_like") or _name(node).startswith("new_")
+        is_filled = short_name(node).endswith("_like") or short_name(node).startswith("new_")
         if node.op == "placeholder" or (is_tensors and not is_filled and not found.isdisjoint(node.all_input_nodes)):
             found.add(node)
     return found
@@ -102,7 +97,7 @@ def _floats(node: Node, among: set[Node]) -> list[Node]:
 def _may_mix(node: Node, varying: set[Node]) -> bool:
     if node.op != "call_function" or not is_tensor(node) or not node.meta["val"].is_floating_point():
         return False
-    return _name(node) in _JOINS or (_name(node) in _MASKS and len(_floats(node, varying)) == 1)
+    return short_name(node) in JOINS or (short_name(node) in _MASKS and len(_floats(node, varying)) == 1)
 
 
 def _steps(node: Node) -> int:
@@ -137,9 +132,9 @@ def _reach(start: Node, varying: set[Node]) -> tuple[set[Node], set[Node]]:
 
 
 def _carries(user: Node, source: Node, varying: set[Node]) -> bool:
-    if _name(user) in _JOINS or (writes.aliased(user) is source and not writes.written(user)):
+    if short_name(user) in JOINS or (writes.aliased(user) is source and not writes.written(user)):
         return True
-    is_layer = _name(user).startswith(("linear", "conv", "matmul", "mm", "addmm", "bmm"))
+    is_layer = short_name(user).startswith(("linear", "conv", "matmul", "mm", "addmm", "bmm"))
     is_alike = is_tensor(user) and is_tensor(source) and same_shape(shape(user), shape(source))
     return is_alike and not is_layer and _floats(user, varying) == [source]
 

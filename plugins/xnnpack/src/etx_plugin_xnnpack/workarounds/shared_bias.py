@@ -24,7 +24,7 @@ def _is_shared(match: Match) -> bool:
 
 def _with_its_own(match: Match) -> Node:
     bias = match.constants.add("bias", match.constants[match["bias"]].clone(), is_weight=False)
-    return match.add(match.node.target, *(match.arguments | {"bias": bias}).values())
+    return match.add(match.node.target, *{**match.arguments, "bias": bias}.values())
 
 
 run = make_pass(Rule(_LAYERS, _with_its_own, where=_is_shared), functional=False)
