@@ -100,6 +100,31 @@ def test_a_constant_row_is_centred_to_zero(module_of, kind, width, constant):
         etx.export(model, (torch.randn(1, width),), planted)
 
 
+def test_a_divisor_keeps_its_epsilon_in_int8(module_of):
+    model = module_of(lambda m, x: m.layer(standardized(m, x)), layer=nn.Linear(8, 8))
+    zeros = torch.zeros(16, 8)
+    assert_close(export(model, torch.randn(16, 8), "int8-static")(zeros), model(zeros), atol=0.02, rtol=0)
+
+
+def test_an_output_that_is_zero_but_for_rounding(module_of):
+    model, x = module_of(lambda m, x: m.norm(x).mean(-1), norm=nn.InstanceNorm1d(8)), torch.randn(2, 8, 24)
+    with pytest.warns(match="0 but for rounding"):
+        assert export(model, x)(x).abs().max() < 1e-6
+
+
+def test_a_tiny_output_is_still_judged(module_of):
+    def halved(_method, program):
+        (node,) = program.graph.find_nodes(op="call_function", target=aten.mul.Tensor)
+        node.update_arg(1, 0.5e-7)
+        program.graph_module.recompile()
+        return program
+
+    planted = etx.get_recipe("xnnpack/fp32")
+    planted.pre_edge_transform_passes = [halved]
+    with pytest.raises(etx.VerificationError, match="SQNR of 6.0 dB"):
+        etx.export(module_of(lambda _, x: x.sin() * 1e-7), (torch.randn(64),), planted)
+
+
 def test_a_norm_with_ones_as_the_example():
     assert export(nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 8)), torch.ones(1, 768))(torch.ones(1, 768)).any()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from etx.data.samples import Sample
@@ -12,9 +12,10 @@ from etx.job.request import Floors
 from etx.program.signature import TensorSpec
 from etx.spec.context import Context
 from etx.verification import blame
+from etx.verification.conditioning import other_rounding
 from etx.verification.expectation import Start
 from etx.verification.measure import Measurement, Totals, score
-from etx.verification.metrics import ErrorStats
+from etx.verification.metrics import ErrorStats, compare
 from etx.verification.parts import MASKED, Part
 
 FLOAT_FLOOR_DB = 60.0
@@ -30,6 +31,8 @@ _COLLAPSE_FLOOR_DB = 15.0
 _LOWERING_MARGIN_DB, _LOWERING_SAFE_DB = 10.0, 30.0
 # On fewer values than this, a gap of that size can be chance.
 _LOWERING_ELEMENTS = 64
+# An output that is 0 but for rounding has no SQNR to speak of, and is held to this error.
+_ZERO_TOLERANCE = 1e-5
 
 # What is wrong with the outputs and their parts, if anything.
 Test = Callable[[Sequence[ErrorStats], Sequence[Sequence[Part]]], str | None]
@@ -60,7 +63,8 @@ def judge(measured: Measurement, floors: Floors, context: Context) -> None:
     where = "the example" if measured.data == "example" else f"{measured.samples} {measured.data} samples"
     if measured.samples > 1:
         where += f", worst on {measured.up_to_worst[-1].label}"
-    test = _test(method, floors)
+    zeros = _rounded_zeros(measured, floors, context)
+    test = _test(method, floors, zeros)
     if problem := test(measured.totals, measured.parts):
         raise _failure(method, floors, f"{problem} on {where}", measured.up_to_worst, test)
     for spec, (stats, parts) in zip(method.signature.outputs, measured.outputs(), strict=True):
@@ -76,14 +80,33 @@ def judge(measured: Measurement, floors: Floors, context: Context) -> None:
         raise VerificationError(
             "A floor on agreement was set, but no output has classes.", "Set a floor on SQNR.", code="cannot-verify"
         )
-    test = _test(method, floors, measured)
+    test = _test(method, floors, zeros, measured)
     for calls, found in measured.probes:
         if problem := test(found.whole, found.parts):
             raise _failure(method, floors, f"{problem} on {calls[-1].label}", calls, test, only_last=True)
     _judge_lowering(measured, floors, context)
 
 
-def _test(method: Method, floors: Floors, samples: Measurement | None = None) -> Test:
+def _rounded_zeros(measured: Measurement, floors: Floors, context: Context) -> list[int]:
+    """The outputs that are nothing but rounding in the model too, as the mean of centred values is."""
+    method = measured.method
+    tiny = [
+        index
+        for index, stats in enumerate(measured.totals)
+        if stats.elements and stats.sqnr_db < WARNING_DB and stats.max_error <= _ZERO_TOLERANCE
+    ]
+    if not tiny or floors.min_sqnr is not None:
+        return []
+    usual, again = method.reference()(measured.first.tensors), method.reference()
+    with other_rounding(0):
+        other = again(measured.first.tensors)
+    found = [index for index in tiny if compare(usual[index], other[index], None).sqnr_db < QUANTIZED_FLOOR_DB]
+    for name in (method.signature.outputs[index].name for index in found):
+        context.warn(f"{name} is 0 but for rounding, in the model too. Verify on other inputs.", code="low-accuracy")
+    return found
+
+
+def _test(method: Method, floors: Floors, zeros: Collection[int], samples: Measurement | None = None) -> Test:
     """With ``samples`` it is for a probe, whose signal counts as at least theirs."""
     lowest = floor_for_probes(method, floors)
     floor = lowest if samples or floors.min_sqnr is None else floors.min_sqnr
@@ -104,6 +127,8 @@ def _test(method: Method, floors: Floors, samples: Measurement | None = None) ->
 
     def test(wholes: Sequence[ErrorStats], parts: Sequence[Sequence[Part]]) -> str | None:
         for index, (spec, stats) in enumerate(zip(method.signature.outputs, wholes, strict=True)):
+            if index in zeros and stats.max_error <= _ZERO_TOLERANCE:
+                continue
             if "float" in spec.dtype or "complex" in spec.dtype:
                 if problem := next(filter(None, of_float(index, spec, stats, parts[index])), None):
                     return problem

@@ -20,6 +20,7 @@ Conv1dUnsqueezePass: Any = _passes.Conv1dUnsqueezePass
 DecomposeBatchNorm: Any = _passes.DecomposeBatchNorm
 FuseActivationPass: Any = _passes.FuseActivationPass
 InsertPadQDQPass: Any = _passes.InsertPadQDQPass
+RemoveCloneOps: Any = _passes.XNNPACKRemoveCloneOpsTransform
 
 # The backend's own passes, each with parts of operators' names. Without one of those, it has nothing to do.
 NEEDS = {
@@ -43,6 +44,14 @@ NEEDS = {
 
 def has_tanh_gelu() -> bool:
     return hasattr(xnnpack_graph_schema, "XNNApproxGelu")
+
+
+class DistinctOutputs(RemoveCloneOps):
+    """ExecuTorch's pass drops the clone that keeps two outputs of a partition apart, and then refuses them."""
+
+    def _is_input_output_copy(self, node: Any) -> bool:
+        is_read_twice = all(any(user.op == "output" for user in item.users) for item in (node, node.args[0]))
+        return is_read_twice or super()._is_input_output_copy(node)
 
 
 def _has_any(program: Any, parts: Sequence[str]) -> bool:

@@ -48,9 +48,10 @@ def _is_range_sensitive(node: Node) -> bool:
     )
     has_huge_scalar = any(isinstance(arg, int | float) and abs(arg) >= _HUGE for arg in node.args[1:2])
     name = str(node.target).removeprefix("aten.").partition(".")[0]
-    return (
-        name in _FRAGILE or (is_made_from_integers and name in ("to", "_to_copy", "type_as", "mul")) or has_huge_scalar
-    )
+    is_mask = is_made_from_integers and name in ("to", "_to_copy", "type_as", "mul")
+    # One step would swallow the epsilon that keeps a computed divisor from 0.
+    is_ratio = name in ("div", "div_") and any(map(_is_in_a_stretch, node.all_input_nodes[1:]))
+    return name in _FRAGILE or is_mask or has_huge_scalar or is_ratio
 
 
 def residual_writers(model: GraphModule) -> set[Node]:

@@ -26,7 +26,7 @@ class Quantizer(XNNPACKQuantizer):
 
     def __init__(self, *, dynamic: bool, per_channel: bool, qat: bool, linear_bits: int | None = None) -> None:
         super().__init__()
-        self._dynamic = dynamic
+        self._dynamic, self._qat = dynamic, qat
         config = functools.partial(_config, per_channel, qat, dynamic)
         self.set_filter_function(_has_even_width if linear_bits == 4 else _may_quantize)
         if linear_bits == 4:
@@ -37,8 +37,8 @@ class Quantizer(XNNPACKQuantizer):
             self.set_global(config())
 
     def annotate(self, model: GraphModule) -> GraphModule:
-        # The patterns with a batch norm take seconds to trace, and outside training it has been folded away.
-        has_norm = any("batch_norm" in str(node.target) for node in model.graph.nodes)
+        # The patterns with a batch norm take seconds to trace, and outside training theirs has been folded away.
+        has_norm = self._qat and any("batch_norm" in str(node.target) for node in model.graph.nodes)
         self.SUPPORTED_PATTERNS = [
             pattern for pattern in XNNPACKQuantizer.SUPPORTED_PATTERNS if has_norm or "_bn" not in pattern.name
         ]

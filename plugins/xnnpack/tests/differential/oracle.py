@@ -49,7 +49,7 @@ def float_fault(model, start, more=()):
 
 
 def _rounded_otherwise(model, inputs, trial):
-    """In float64 at first, and then with the inputs, the weights and each step's result off in their last places."""
+    """In float64 at first, and then with inputs, weights and results of layers and steps off in their last places."""
     generator, other = torch.Generator().manual_seed(trial), copy.deepcopy(model)
     if not trial:
         return results(model, other.double(), [x.double() for x in inputs])
@@ -59,6 +59,8 @@ def _rounded_otherwise(model, inputs, trial):
 
     for parameter in other.parameters():
         parameter.data = moved(parameter.data)
+    for layer in other.layers.modules():
+        layer.register_forward_hook(lambda _layer, _inputs, result: moved(result))
     other.functions = [lambda *arguments, step=step: moved(step(*arguments)) for step in other.functions]
     return results(model, other, list(map(moved, inputs)))
 
@@ -77,7 +79,10 @@ def _first_wrong(expected, found, others):
 
 
 def quantized_fault(model, start, floor_db, channel_floor_db=None):
-    """On new inputs like those of calibration, each piece must keep its floor, and each channel its own."""
+    """On new inputs like those of calibration, each piece must keep its floor, and each channel its own.
+
+    With a floor for channels, a piece must not be reduced to a few values either.
+    """
     inputs = calls(model.graph, 7, 1)
     expected, found = results(model, copy.deepcopy(model), inputs), results(model, start(), inputs)
     for index in range(len(expected[0])):
@@ -90,6 +95,9 @@ def quantized_fault(model, start, floor_db, channel_floor_db=None):
             return f"piece {index} has {decibels:.1f} dB"
         if channel_floor_db and any(_loses_a_channel(pairs, axis, channel_floor_db) for axis in (1, -1)):
             return f"piece {index} has lost a channel"
+        values = [len(torch.cat([x.flatten() for x in column]).unique()) for column in zip(*pairs, strict=True)]
+        if channel_floor_db and values[0] >= 64 and values[1] <= 8:
+            return f"piece {index} has collapsed"
     return None
 
 

@@ -27,8 +27,8 @@ from .graphs import GRAPHS, Model
 
 GRAPH_COUNT = int(os.environ.get("ETX_GRAPHS", "6"))
 SHARDS = max(2, GRAPH_COUNT // 50)
-# etx refuses under 10 dB on its samples. Between these two, a quantized program is neither plainly wrong nor right.
-WRONG_DB, RIGHT_DB = 5, 20
+# etx refuses under 10 dB on its samples. Between the first two, a quantized program is neither plainly wrong nor right.
+WRONG_DB, RIGHT_DB, RIGHT_CHANNEL_DB = 5, 20, 10
 # Without these, ExecuTorch's own faults are back.
 WORKAROUNDS = {"xnnpack/rsqrt", "xnnpack/tanh-gelu", "xnnpack/prelu", "xnnpack/shared-bias"}
 
@@ -62,7 +62,7 @@ def check(graph):
 def fault_of(model, start, floor_db, more=()):
     if model.graph.recipe == "fp32":
         return oracle.float_fault(model, start, more)
-    return oracle.quantized_fault(model, start, floor_db, WRONG_DB if floor_db == RIGHT_DB else None)
+    return oracle.quantized_fault(model, start, floor_db, RIGHT_CHANNEL_DB if floor_db == RIGHT_DB else None)
 
 
 def is_right_in_plain_executorch(model, samples, error):

@@ -54,6 +54,11 @@ class MergedLayouts(Layouts):
 class FusedClamps(_compat.FuseActivationPass):
     """ExecuTorch's pass lets the second of two clamps in a row take the place of the first."""
 
+    def call(self, graph_module: GraphModule) -> Any:
+        for node in graph_module.graph.find_nodes(op="call_function", target=edge.hardtanh.default):
+            node.args, node.kwargs = tuple(arguments(node).values()), {}  # It cannot be serialized with one bound.
+        return super().call(graph_module)
+
     def get_output_min_max_from_activation(self, activation_node: Node) -> Any:
         given = arguments(activation_node)
         low, high = given.get("min_val", 0.0), given.get("max_val", math.inf)
@@ -89,10 +94,17 @@ class FloatPads(_compat.InsertPadQDQPass):
         return result
 
 
-class SharedKernels(_compat.Conv1dUnsqueezePass):
-    """ExecuTorch's pass knows a 1-D convolution by its weight, which it changes at the first of that weight's uses."""
+class LineConvolutions(_compat.Conv1dUnsqueezePass):
+    """1-D convolutions as 2-D ones."""
+
+    def insert_q_dq_pair(self, graph: Graph, anchor: Node, q_params: Any) -> None:
+        """ExecuTorch gives integers to a float convolution too, if a quantized layer is next to it."""
+        convolution = anchor if anchor.target == edge.convolution.default else next(iter(anchor.users))
+        if is_dequant(convolution.args[1]):
+            super().insert_q_dq_pair(graph, anchor, q_params)
 
     def unsqueeze_kernel_weights(self, kernel_node: Node) -> None:
+        """ExecuTorch knows such a convolution by its weight, so that must not change before its last use."""
         readers = [reader for user in kernel_node.users for reader in (user.users if is_dequant(user) else [user])]
         if sum(len(arguments(reader).get("stride", ())) == 1 for reader in readers) == 1:
             super().unsqueeze_kernel_weights(kernel_node)
@@ -104,7 +116,8 @@ def replacements(merge_transposes: bool) -> dict[type, type]:
         _compat.FuseActivationPass: FusedClamps,
         _compat.DecomposeBatchNorm: NormsInARow,
         _compat.InsertPadQDQPass: FloatPads,
-        _compat.Conv1dUnsqueezePass: SharedKernels,
+        _compat.Conv1dUnsqueezePass: LineConvolutions,
+        _compat.RemoveCloneOps: _compat.DistinctOutputs,
     }
 
 
