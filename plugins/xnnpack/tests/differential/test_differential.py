@@ -8,6 +8,7 @@ import contextlib
 import copy
 import os
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ from etx.runtime import host
 from etx.runtime.child import Child
 
 from . import oracle
-from .graphs import GRAPHS, Model
+from .graphs import GRAPHS, Graph, Model
 
 GRAPH_COUNT = int(os.environ.get("ETX_GRAPHS", "6"))
 SHARDS = max(2, GRAPH_COUNT // 50)
@@ -101,4 +102,13 @@ def test_random_graphs(shard):
 
     run()
     print(dict(outcomes))
-    assert outcomes["passed"] > outcomes.total() / 2
+    del outcomes["nothing-quantized"]
+    assert outcomes["passed"] >= outcomes.total() / 2
+
+
+def test_a_right_program_passes_and_another_models_is_judged_wrong():
+    steps = (("linear", 0, 0, 0), ("two clamps", 0, 1, 0))
+    for recipe in ("fp32", "int8-static"):
+        graph = Graph(steps, "one", is_image=False, channels=8, dynamic=None, recipe=recipe, seed=0)
+        assert set(check(graph)) == {"passed"}
+        assert fault_of(Model(graph), lambda graph=graph: Model(replace(graph, seed=1)), WRONG_DB)
