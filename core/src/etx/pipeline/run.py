@@ -15,6 +15,7 @@ from etx.job.selection import Selection
 from etx.pipeline import report
 from etx.program.artifact import ExportResult
 from etx.runtime.child import Child
+from etx.steps import batch_norms
 from etx.steps.capture.capture import capture
 from etx.steps.capture.load import load
 from etx.steps.environment import exporting, release_memory
@@ -63,7 +64,8 @@ def captured(plan: Plan, recorder: Recorder) -> list[Method]:
 
 
 def rewritten(method: Method, plan: Plan, recorder: Recorder) -> Method:
-    return run_passes(method, plan.passes_of("aten"), plan.context, recorder, plan.will_train)
+    method = run_passes(method, plan.passes_of("aten"), plan.context, recorder, plan.will_train)
+    return batch_norms.fold(method, plan.recipe.quantization_recipe, plan.context, recorder)
 
 
 def converted(method: Method, plan: Plan, recorder: Recorder) -> tuple[Method, GraphModule | None]:

@@ -109,6 +109,19 @@ class Branches(nn.ModuleList):
         return self[0](x) + self[1](x)
 
 
+class Tapped(nn.Module):
+    """A convolution with a batch norm, whose result or weight is read elsewhere too."""
+
+    def __init__(self, model, what):
+        super().__init__()
+        self.layer, self.norm = model.convolution(3), varied(model.of_rank("BatchNorm")(model.width))
+        self.what = what
+
+    def forward(self, x):
+        y = self.layer(x)
+        return self.norm(y) + (y if self.what == "result" else self.layer(x.relu()))
+
+
 class Attention(nn.Module):
     def __init__(self, width, kind):
         super().__init__()
@@ -197,6 +210,7 @@ LAYERS = ON_THE_LAST_AXIS | {
     "transposed": lambda m, n: m.convolution(3, "ConvTranspose"),
     "batch norm": lambda m, n: varied(m.of_rank("BatchNorm")(m.width)),
     "block": lambda m, n: nn.Sequential(m.convolution(1), varied(m.of_rank("BatchNorm")(m.width)), nn.ReLU(True)),
+    "tapped block": lambda m, n: Tapped(m, pick(n, "result", "weight")),
     "group norm": lambda m, n: varied(nn.GroupNorm(pick(n, 2, 1), m.width)),
     "instance norm": lambda m, n: varied(m.of_rank("InstanceNorm")(m.width, affine=pick(n, False, True))),
     "prelu": lambda m, n: nn.PReLU(pick(n, 1, m.width)),

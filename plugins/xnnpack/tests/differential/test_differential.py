@@ -6,6 +6,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import os
 import warnings
 from dataclasses import replace
@@ -52,8 +53,11 @@ def check(graph):
                 raise AssertionError(f"{how}, etx refuses what plain ExecuTorch gets right: {error}") from error
             outcomes.append(error.code)
             continue
-        fault = fault_of(model, lambda result=result: etx.Program(result.buffer, result.manifest), WRONG_DB)
+        start = functools.partial(etx.Program, result.buffer, result.manifest)
+        fault = fault_of(model, start, WRONG_DB)
         assert fault is None, f"{how}, etx passes a wrong program: {fault}"
+        if set(outcomes) - {"passed", "nothing-quantized"}:
+            assert fault_of(model, start, RIGHT_DB), f"it is right {how}, and with them it ends in {outcomes[0]}"
         outcomes.append("passed")
         if not any(result.manifest["pass_results"].get(name) == "changed" for name in set(passes) - WORKAROUNDS):
             break  # Without them, it would be the same program.

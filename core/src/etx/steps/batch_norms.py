@@ -1,0 +1,117 @@
+"""Take the batch norms after layers out of the hands of torchao and the backends, where they would fold them wrongly.
+
+torchao overwrites the layer's weight, whoever else reads that or the layer's result, and drops the second of two norms.
+The backends give all calls of a layer the first call's norm.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.nn.utils import fuse_conv_bn_weights
+
+from etx.errors import boundary
+from etx.graph import Match, Rule, arguments, make_pass, op_name, programs, shape
+from etx.job.method import Method
+from etx.job.recorder import Recorder
+from etx.spec.context import Context
+from etx.spec.recipe import QuantizationRecipe
+
+aten = torch.ops.aten
+_STEP = "folding batch norms"
+_PARAMETERS = ("running_mean", "running_var", "weight", "bias")
+_LAYERS = ("aten.linear.", "aten.conv1d.", "aten.conv2d.", "aten.conv3d.", "aten.conv_transpose")
+
+
+def fold(method: Method, recipe: QuantizationRecipe | None, context: Context, recorder: Recorder) -> Method:
+    """Before quantization all are folded here, where verification can tell a fault from the loss of precision."""
+    if not method.program.graph.find_nodes(op="call_function", target=aten.batch_norm.default):
+        return method
+    if recipe and recipe.is_qat:
+        rule = Rule(aten.batch_norm.default, _untie, where=_is_tied)
+    else:
+        where = functools.partial(_is_at_risk, will_quantize=bool(recipe and recipe.quantizers))
+        rule = Rule(aten.batch_norm.default, _replace, where=where)
+    with boundary(f"{_STEP.capitalize()} failed", code="pass-failed"):
+        result = make_pass(rule, functional=False)(method.program, context)
+        programs.repair(result.program)
+    return method.record_stage(_STEP, result.program, recorder) if result.changed else method
+
+
+def _weights(match: Match) -> dict[str, Node]:
+    """Those of the layer before the norm; none if it is no layer, or they are computed."""
+    given = arguments(match["input"]) if op_name(match["input"]).startswith(_LAYERS) else {}
+    found = {name: given[name] for name in ("weight", "bias") if given.get(name) is not None}
+    return found if all(node in match.constants for node in found.values()) else {}
+
+
+def _is_tied(match: Match) -> bool:
+    return any(len(node.users) > 1 for node in _weights(match).values())
+
+
+def _is_transposed(layer: Node) -> bool:
+    return "transpose" in op_name(layer)
+
+
+def _can_fold(match: Match) -> bool:
+    layer, weights = match["input"], _weights(match)
+    if not weights or len(layer.users) > 1 or (_is_transposed(layer) and arguments(layer)["groups"] > 1):
+        return False
+    return len(shape(layer)) == len(shape(weights["weight"]))  # Else the norm's channels are not the layer's.
+
+
+def _is_at_risk(match: Match, will_quantize: bool) -> bool:
+    is_fixed = not match["training"] and all(match[n] is None or match[n] in match.constants for n in _PARAMETERS)
+    if not (is_fixed and op_name(match["input"]).startswith(_LAYERS)):
+        return False
+    is_linear = match["input"].target is aten.linear.default  # Arm takes the norm after one for a convolution's.
+    return will_quantize or is_linear or _is_tied(match) or not _can_fold(match)
+
+
+def _untie(match: Match) -> None:
+    """Training needs the norm, and folds it afterwards."""
+    copies = {name: match.constants[node].clone() for name, node in _weights(match).items()}
+    _set_weights(match, copies, trainable=True)
+
+
+def _replace(match: Match) -> Node:
+    if _can_fold(match):
+        old = {name: match.constants[node] for name, node in _weights(match).items()}
+        weight, bias = _fused(match, old["weight"], old.get("bias"), _is_transposed(match["input"]))
+        if weight.isfinite().all() and bias.isfinite().all():
+            _set_weights(match, {"weight": weight, "bias": bias})
+            return match["input"]
+    return _as_a_layer(match)
+
+
+def _as_a_layer(match: Match) -> Node:
+    """A depthwise convolution where there is one of that rank: each channel then has its own scale in integers."""
+    x = match["input"]
+    channels, *places = shape(x)[1:]
+    constant = functools.partial(match.constants.add, match.node.name, is_weight=False)
+    scale, shift = _fused(match, torch.ones(channels, 1, dtype=x.meta["val"].dtype), None)
+    ones = [1] * len(places)
+    if convolution := {1: aten.conv1d.default, 2: aten.conv2d.default}.get(len(places)):
+        weight = constant(scale.reshape(-1, 1, *ones))
+        return match.add(convolution, x, weight, constant(shift), ones, [0] * len(ones), ones, channels)
+    scaled = match.add(aten.mul.Tensor, x, constant(scale.reshape(-1, *ones)))
+    return match.add(aten.add.Tensor, scaled, constant(shift.reshape(-1, *ones)))
+
+
+def _fused(
+    match: Match, weight: torch.Tensor, bias: torch.Tensor | None, transposed: bool = False
+) -> list[torch.Tensor]:
+    norm: list[Any] = [match.constants.get(match[name]) for name in _PARAMETERS]
+    fused = fuse_conv_bn_weights(weight, bias, norm[0], norm[1], match["eps"], norm[2], norm[3], transposed)
+    return [tensor.detach() for tensor in fused]
+
+
+def _set_weights(match: Match, tensors: dict[str, torch.Tensor], trainable: bool = False) -> None:
+    layer = match["input"]
+    given = arguments(layer)
+    names = {"weight": given["weight"].name, "bias": f"{given['weight'].name}_bias"}
+    new = {key: match.constants.add(names[key], tensor, trainable=trainable) for key, tensor in tensors.items()}
+    layer.args, layer.kwargs = tuple((given | new).values()), {}
