@@ -16,6 +16,7 @@ CASES = {
     "a block called twice": lambda m, x: m.first(m.conv(m.first(m.conv(x)).relu())),
     "one call has no norm": lambda m, x: m.first(m.conv(x)) + m.conv(x.relu()),
     "a linear's result is read elsewhere": lambda m, x: m.flat(y := m.linear(x[:, 0, 0])) + y,
+    "after a linear": lambda m, x: m.flat(m.linear(x[:, 0, 0])),
     "two in a row": lambda m, x: m.second(m.first(m.conv(x))),
     "other channels than a linear's": lambda m, x: m.flat(m.linear(x[:, 0])),
     "a computed weight": lambda m, x: m.first(F.conv2d(x, m.conv.weight - m.conv.weight.mean())),
@@ -77,3 +78,8 @@ def test_a_wrong_fold_is_not_taken_for_the_loss_of_quantization(monkeypatch):
     monkeypatch.setattr(batch_norms, "_fused", lambda *arguments: [tensor * 1.05 for tensor in fused(*arguments)])
     with pytest.raises(etx.VerificationError, match="The cause is folding batch norms"):
         decibels(["a norm for each call"], "xnnpack/int8-static")
+
+
+def test_arm_still_fails_on_a_norm_after_a_linear():
+    with pytest.raises(etx.ExportError, match="4-dimensional"):
+        decibels(["after a linear"], "arm/tosa-fp32", skip_passes=["common/batch-norm"])

@@ -31,7 +31,7 @@ CASES = {
     "a float pad after integers": ("int8-static", lambda m, x: F.pad(m.point(x), (1, 0))),
     "a 1-D convolution called twice": ("fp32", lambda m, x: m.line(m.line(x[0]).tanh())),
     "a float 1-D convolution before integers": ("int8-static", lambda m, x: m.line(m.line_norm(x[0]))),
-    "a float 1-D convolution after integers": ("int8-static", lambda m, x: m.line_norm(m.linear(x[0]))),
+    "a float 1-D convolution after integers": ("int8-static", lambda m, x: m.line_norm(m.linear(x[0]).relu())),
     "an output beside its copy": ("fp32", with_a_copy),
     "a hardtanh up to 1": ("int8-dynamic", lambda m, x: (m.linear(x), F.hardtanh(x, 0.25, 1))),
     "a linear after a convolution": ("int8-dynamic", lambda m, x: m.linear(m.point(x))),

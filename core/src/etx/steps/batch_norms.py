@@ -67,8 +67,7 @@ def _is_at_risk(match: Match, will_quantize: bool) -> bool:
     is_fixed = not match["training"] and all(match[n] is None or match[n] in match.constants for n in _PARAMETERS)
     if not (is_fixed and op_name(match["input"]).startswith(_LAYERS)):
         return False
-    is_linear = match["input"].target is aten.linear.default  # Arm takes the norm after one for a convolution's.
-    return will_quantize or is_linear or _is_tied(match) or not _can_fold(match)
+    return will_quantize or _is_tied(match) or not _can_fold(match)
 
 
 def _untie(match: Match) -> None:

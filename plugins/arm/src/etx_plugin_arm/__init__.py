@@ -19,6 +19,8 @@ ETX_API = 1
 
 # Those that save cycles on Ethos-U.
 _SHARED = ("common/linears", "common/simplify", "common/first-token")
+# Arm fails on a batch norm after a linear, which is folded anyway before quantization.
+_FLOAT = ("common/batch-norm",)
 _PASSES = [
     etx.PassSpec("fuse-activations", "A chain of pointwise operators of one tensor as a single table", "aten"),
     etx.PassSpec("insert-rescale", "Each dequantize and quantize pair as one TOSA RESCALE", "delegate"),
@@ -30,7 +32,7 @@ _PASSES = [
 def get_supported_recipes() -> list[etx.RecipeSpec]:
     passes = (*_SHARED, *(f"arm/{spec.name}" for spec in _PASSES))
     return [
-        etx.RecipeSpec(name, target.summary, target.options, passes if target.bits else (), target.aliases)
+        etx.RecipeSpec(name, target.summary, target.options, passes if target.bits else _FLOAT, target.aliases)
         for name, target in TARGETS.items()
     ]
 
