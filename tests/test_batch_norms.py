@@ -28,8 +28,9 @@ QUIETLY_WRONG = list(CASES)[:6]
 class Net(nn.Module):
     """An output for each case. The norms do so little that a wrong fold looks like the loss of quantization."""
 
-    def __init__(self, names):
+    def __init__(self, names, has_state):
         super().__init__()
+        self.register_buffer("last", torch.zeros(8, 8, 8) if has_state else None)
         self.names, self.parts = names, nn.ModuleList(nn.Module() for _ in names)
         for m in self.parts:
             m.conv, m.linear = nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.Linear(8, 8)
@@ -41,20 +42,26 @@ class Net(nn.Module):
         self.eval()
 
     def forward(self, x):
+        if self.last is not None:
+            x = x - self.last.copy_(x.mean(0))
         return [CASES[name](part, x) for name, part in zip(self.names, self.parts, strict=True)]
 
 
-def decibels(names, recipe, batches=None, **arguments):
+def decibels(names, recipe, batches=None, has_state=False, **arguments):
     samples = [(x,) for x in batches or torch.randn(4, 4, 8, 8, 8)]
-    manifest = etx.export(Net(names), samples[0], recipe, calibration=samples, **arguments).manifest
+    manifest = etx.export(Net(names, has_state), samples[0], recipe, calibration=samples, **arguments).manifest
     return {name: found["sqnr_db"] for name, found in zip(names, manifest["verification"]["outputs"], strict=True)}
 
 
 @pytest.mark.parametrize(
-    "recipe", ["xnnpack/fp32", "xnnpack/int8-static", "arm/tosa-fp32", "arm/tosa-int8", "samsung/preview-a8w8"]
+    ("recipe", "has_state"),
+    [
+        *((f"xnnpack/{name}", has_state) for name in ("fp32", "int8-static") for has_state in (False, True)),
+        *((name, False) for name in ("arm/tosa-fp32", "arm/tosa-int8", "samsung/preview-a8w8")),
+    ],
 )
-def test_each_is_right(recipe):
-    found = decibels(list(CASES), recipe)
+def test_each_is_right(recipe, has_state):
+    found = decibels(list(CASES), recipe, has_state=has_state)
     assert min(found.values()) > (110 if "fp32" in recipe else 30), found
 
 

@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+FUNCTIONAL_BATCH_NORM = torch.ops.aten._native_batch_norm_legit_no_training.default
 
 
 def registered_leaves(value: Any) -> list[Any] | None:

@@ -13,8 +13,9 @@ import torch
 from torch.fx import Node
 from torch.nn.utils import fuse_conv_bn_weights
 
+from etx import _compat
 from etx.errors import boundary
-from etx.graph import Match, Rule, arguments, make_pass, op_name, programs, shape
+from etx.graph import Match, Rule, arguments, is_tensor, make_pass, op_name, programs, shape
 from etx.job.method import Method
 from etx.job.recorder import Recorder
 from etx.spec.context import Context
@@ -22,19 +23,21 @@ from etx.spec.recipe import QuantizationRecipe
 
 aten = torch.ops.aten
 _STEP = "folding batch norms"
+# The second takes the place of the first once in-place writes are removed, as in a model with state.
+_NORMS = (aten.batch_norm.default, _compat.FUNCTIONAL_BATCH_NORM)
 _PARAMETERS = ("running_mean", "running_var", "weight", "bias")
 _LAYERS = ("aten.linear.", "aten.conv1d.", "aten.conv2d.", "aten.conv3d.", "aten.conv_transpose")
 
 
 def fold(method: Method, recipe: QuantizationRecipe | None, context: Context, recorder: Recorder) -> Method:
     """Before quantization all are folded here, where verification can tell a fault from the loss of precision."""
-    if not method.program.graph.find_nodes(op="call_function", target=aten.batch_norm.default):
+    if not any(node.target in _NORMS for node in method.program.graph.nodes):
         return method
     if recipe and recipe.is_qat:
-        rule = Rule(aten.batch_norm.default, _untie, where=_is_tied)
+        rule = Rule(_NORMS, _untie, where=_is_tied)
     else:
         where = functools.partial(_is_at_risk, will_quantize=bool(recipe and recipe.quantizers))
-        rule = Rule(aten.batch_norm.default, _replace, where=where)
+        rule = Rule(_NORMS, _replace, where=where)
     with boundary(f"{_STEP.capitalize()} failed", code="pass-failed"):
         result = make_pass(rule, functional=False)(method.program, context)
         programs.repair(result.program)
@@ -64,8 +67,8 @@ def _can_fold(match: Match) -> bool:
 
 
 def _is_at_risk(match: Match, will_quantize: bool) -> bool:
-    is_fixed = not match["training"] and all(match[n] is None or match[n] in match.constants for n in _PARAMETERS)
-    if not (is_fixed and op_name(match["input"]).startswith(_LAYERS)):
+    is_fixed = all(match[name] is None or match[name] in match.constants for name in _PARAMETERS)
+    if match.arguments.get("training") or not (is_fixed and op_name(match["input"]).startswith(_LAYERS)):
         return False
     return will_quantize or _is_tied(match) or not _can_fold(match)
 
@@ -76,7 +79,18 @@ def _untie(match: Match) -> None:
     _set_weights(match, copies, trainable=True)
 
 
-def _replace(match: Match) -> Node:
+def _replace(match: Match) -> None:
+    norm, editor = match.node, match.editor
+    results = [norm] if is_tensor(norm) else [item for item in norm.users if item.args[1] == 0]
+    if all(map(editor.may_change, results)):
+        new = _without_norm(match)
+        for result in results:
+            editor.replace(result, new)
+        if not is_tensor(norm) and not norm.users:
+            editor.graph.erase_node(norm)  # The next norm counts the layer's readers.
+
+
+def _without_norm(match: Match) -> Node:
     if _can_fold(match):
         old = {name: match.constants[node] for name, node in _weights(match).items()}
         weight, bias = _fused(match, old["weight"], old.get("bias"), _is_transposed(match["input"]))
