@@ -24,7 +24,7 @@ from etx.runtime.simulator import simulator
 from etx.spec.context import Context, run_delegate_passes
 from etx.spec.hookspecs import hookimpl
 from etx.spec.recipe import AOQuantizationConfig, ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
-from etx.spec.records import Check, Model, Options, PassSpec, RecipeSpec, Runner
+from etx.spec.records import Call, Check, Model, Options, PassSpec, RecipeSpec, Runner
 from etx.spec.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AOQuantizationConfig",
+    "Call",
     "Check",
     "Context",
     "Draft",

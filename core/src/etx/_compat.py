@@ -25,6 +25,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+# Calls an operator on copies of the arguments that it writes to, and returns those after its own result.
+FUNCTIONAL_CALL = torch.ops.higher_order.auto_functionalized
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 FUNCTIONAL_BATCH_NORM = torch.ops.aten._native_batch_norm_legit_no_training.default
 
@@ -36,6 +38,10 @@ def registered_leaves(value: Any) -> list[Any] | None:
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, function, value)
+
+
+def map_instances(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
+    return pytree.tree_map_only(kind, function, value)
 
 
 def unflatten(leaves: Sequence[Any], spec: Any) -> Any:
@@ -161,6 +167,13 @@ def runtime_error_number(error: RuntimeError) -> int | None:
 def runtime_log_lines(text: str) -> list[str]:
     """Without those of the pool of threads, which logs that it finds no Arm processor, also where it says "Failed"."""
     return re.findall(r"^\[(?!cpuinfo|threadpool)[\w.]+:[0-9]+\] *(.+)", text, re.MULTILINE)
+
+
+def kernel_names() -> list[str]:
+    """``Runtime`` lists only those that were registered when it was first asked for."""
+    from executorch.extension.pybindings.portable_lib import _get_operator_names
+
+    return _get_operator_names()
 
 
 def scalar_type(code: int) -> torch.dtype:
@@ -314,3 +327,81 @@ def move_segments(program: bytearray, offsets: Sequence[int]) -> None:
     header = _get_extended_header(bytes(program[:64]))
     header.segment_data_size = len(program) - header.segment_base_offset
     program[8 : 8 + len(header.to_bytes())] = header.to_bytes()
+
+
+@contextlib.contextmanager
+def eager_kernel(namespace: str, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """``function`` in the place of an operator's own kernel, also if the operator is yet to be defined."""
+    with torch.library._scoped_library(namespace, "IMPL") as library:
+        library.impl(name, function, "CPU")
+        yield
+
+
+def is_plain_fake(value: Any) -> bool:
+    """Whether a node's value is a tensor, and not a subclass that tracing has yet to take apart."""
+    return type(value) is FakeTensor
+
+
+def to_edge(programs: dict[str, ExportedProgram], partitioners: Sequence[Any], config: Any) -> tuple[Any, Any]:
+    """The first step of ``to_edge_transform_and_lower``: its manager, and a verifier that takes all of its methods."""
+    from executorch.exir.program._program import _gen_edge_manager_for_partitioners
+    from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
+
+    manager = _gen_edge_manager_for_partitioners(dict.fromkeys(programs, partitioners), programs, config, None)
+    return manager, EXIREdgeDialectVerifier(edge_compile_config=config, class_only=True)
+
+
+def _sizes(value: Any) -> Any:
+    return (value.dtype, value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
+
+
+@contextlib.contextmanager
+def remembering_affine_shapes() -> Iterator[None]:
+    """To learn the shape of a result, tracing runs the Python body of torchao's operators: a dozen others each time."""
+    from torch._inductor.decomposition import decompositions
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    known: dict[Any, Any] = {}
+
+    def call(body: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if type(args[0]) is not FakeTensor or get_proxy_mode() or depends_on_values(args[0]):
+            return body(*args, **kwargs)
+        key = body, args[0].fake_mode, repr((list(map(_sizes, args)), kwargs))
+        if key not in known:
+            known[key] = body(*args, **kwargs)
+        return map_tensors(lambda x: args[0].new_empty_strided(x.shape, x.stride(), dtype=x.dtype), known[key])
+
+    with torch.library._scoped_library("torchao", "IMPL") as library:
+        for name in ("choose_qparams_affine", "quantize_affine", "dequantize_affine"):
+            body = decompositions[getattr(torch.ops.torchao, name).default]
+            library.impl(name, functools.partial(call, body), "CompositeImplicitAutograd", allow_override=True)
+        yield
+
+
+@contextlib.contextmanager
+def without_tracing_partitions() -> Iterator[None]:
+    """``to_executorch`` twice runs each partition's graph on fake tensors, for shapes that the graph already has."""
+    from executorch.exir.delegate import executorch_call_delegate
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    table = executorch_call_delegate.python_key_table
+    usual = table[FakeTensorMode]
+
+    def call(mode: Any, partition: Any, *args: Any) -> Any:
+        program = partition.original_module
+        nodes = program.graph.find_nodes(op="placeholder")
+        taken = [node.meta["val"] for node in nodes if node.name in program.graph_signature.user_inputs]
+        results = [node.meta.get("val") for node in program.graph.output_node().args[0]]
+        is_known = all(
+            is_plain_fake(item) and item.fake_mode is mode and not depends_on_values(item) for item in results
+        )
+        if not is_known or repr(list(map(_sizes, args))) != repr(list(map(_sizes, taken))):
+            return usual(mode, partition, *args)
+        with mode:
+            return [torch.empty_strided(item.shape, item.stride(), dtype=item.dtype) for item in results]
+
+    table[FakeTensorMode] = call
+    try:
+        yield
+    finally:
+        table[FakeTensorMode] = usual

@@ -33,16 +33,19 @@ def export(
     verify: bool = True,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
+    max_kl: float | None = None,
 ) -> ExportResult:
     """Export ``model`` with ``recipe`` and verify the result. The model is left as it was.
 
     Args:
         model: A module, an ``ExportedProgram``, a MODEL string, or a dict of method names to these. With a
             dict, ``example_inputs``, ``calibration``, ``evaluation`` and ``dynamic_shapes`` are dicts too.
+            Or an ``etx.Model`` around any of these.
         example_inputs: A tuple, or a dict of keyword arguments. Each sample has the same form.
         recipe: A name that ``list_recipes`` gives, an alias, or an ``ExportRecipe``, ours or ExecuTorch's.
         options: The options of a recipe that is given by name.
         calibration: Samples for static quantization, as an iterable or a path. They are read once.
+            A sample may also be a list of ``etx.Call``, across methods.
         evaluation: Samples for verification. The default is the first calibration samples, else the example.
         max_samples: The most samples to read from each of the two.
         model_options: For the plugin that loads a MODEL string, such as ``{"task": "embedding"}``.
@@ -55,6 +58,7 @@ def export(
         verify: Whether to run the program and compare it with the model.
         min_sqnr: The lowest signal-to-noise ratio that passes, in dB.
         min_agreement: The lowest share of equal top-1 predictions that passes.
+        max_kl: For a model that generates, the highest KL divergence that passes, in nats a token.
 
     Raises:
         EtxError: With the cause and a remedy. What is merely suspect is issued as an ``EtxWarning``.
@@ -77,6 +81,7 @@ def export(
         verify=verify,
         min_sqnr=min_sqnr,
         min_agreement=min_agreement,
+        max_kl=max_kl,
     )
     plan = make_plan(request)
     from etx.pipeline.run import run  # After planning, which checks that torch and ExecuTorch go together.

@@ -7,6 +7,7 @@ its keys and values is then needed for one token.
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from etx.graph import (
     is_pointwise,
     is_tensor,
     make_pass,
+    op_name,
     permutation,
     same_size,
     shape,
@@ -27,6 +29,7 @@ from etx.graph import (
 aten = torch.ops.aten
 _ATTENTION = aten.scaled_dot_product_attention.default
 
+_DEQUANTIZE = "torchao.dequantize_affine.default"
 # An axis, counted from the end, and the position on it.
 Position = tuple[int, int]
 
@@ -37,8 +40,9 @@ def run(editor: Editor) -> None:
     # Going backwards: the nodes of which one position is enough, and what each reader then needs of its sources.
     wanted: dict[Node, Position] = {}
     needs: dict[Node, dict[Node, Position]] = {}
+    layer_of = {step: node for node in graph.nodes for step in _rounding(node)}
     for node in reversed(graph.nodes):
-        asked = {needs.get(user, {}).get(node) for user in node.users}
+        asked = {needs.get(layer_of.get(user, user), {}).get(node) for user in node.users}
         if len(asked) == 1 and (position := asked.pop()) and (sources := _sources(node, position)) is not None:
             wanted[node], needs[node] = position, sources
         elif (position := _picked(node)) is not None and editor.may_change(node):
@@ -74,6 +78,17 @@ def _picked(node: Node) -> Position | None:
     return axis % len(source) - len(source), index
 
 
+def _rounding(node: Node) -> list[Node]:
+    """The steps, in order, by which torchao rounds each row of a linear's input. They move with the linear."""
+    if node.target is not aten.linear.default or op_name(last := node.all_input_nodes[0]) != _DEQUANTIZE:
+        return []
+    quantize, *parts = last.all_input_nodes
+    is_per_row = math.prod(arguments(last)["block_size"][:-1]) == 1
+    if not is_per_row or any(part.target is not operator.getitem for part in parts) or len(last.users) > 1:
+        return []
+    return [parts[0].all_input_nodes[0], *parts, quantize, last]
+
+
 def _sources(node: Node, position: Position) -> dict[Node, Position] | None:
     """The sources of which one position gives that of ``node``. The others are needed whole."""
     if node.op != "call_function" or not is_tensor(node):
@@ -86,6 +101,10 @@ def _sources(node: Node, position: Position) -> dict[Node, Position] | None:
         given = arguments(node)
         is_plain = len(shape(given["weight"])) == 2 if node.target is aten.linear.default else True
         is_once = list(given.values()).count(first) == 1
+        if steps := _rounding(node):
+            first = steps[0].args[0]
+        elif "dequantize" in op_name(first):  # A slice after it would part the layer from its integers.
+            return None
         return {first: position} if axis < -len(given.get("normalized_shape", [0])) and is_plain and is_once else None
     if node.target is aten.mean.dim and axis < -1 and node.args[1:] == ([-1], True):
         return {first: position}
@@ -114,7 +133,10 @@ def _varies(node: Node, axis: int) -> bool:
 
 def _narrowed(add: Builder, node: Node, position: Position, sources: dict[Node, Any]) -> Node:
     axis, index = position
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: sources.get(source, source))
+    for step in (*_rounding(node), node):
+        args, kwargs = torch.fx.map_arg((step.args, step.kwargs), lambda source: sources.get(source, source))
+        if step is not node:
+            sources[step] = add(step.target, *args, **kwargs)
     if node.target is aten.reshape.default:
         sizes = [size if isinstance(size, int) else -1 for size in shape(node)]
         sizes[axis] = 1

@@ -6,6 +6,7 @@ Whatever a factory imports, reads or downloads can reach the program only throug
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import types
 from collections.abc import Iterator, Sequence
@@ -15,9 +16,12 @@ import torch
 
 from etx.data.samples import Sample
 from etx.graph.nodes import calls
+from etx.job.group import Group
 from etx.job.method import Method
 from etx.job.request import Request
 from etx.job.selection import Selection
+from etx.job.sequences import Sequences
+from etx.program import side_files
 from etx.spec.context import Context
 from etx.verification import probes
 from etx.verification.expectation import results_of
@@ -27,15 +31,18 @@ _PLAIN = (bool, int, float, str)
 
 def key_of(request: Request, context: Context, methods: Sequence[Method]) -> str | None:
     """None if reading the samples would use them up, or need not give the same ones again."""
-    sources = [source for method in methods for source in (method.model.calibration, method.model.evaluation)]
+    group = methods[0].group
+    models = [*(method.model for method in methods), *([group.model] if group.has_sequences else [])]
+    sources = [source for model in models for source in (model.calibration, model.evaluation)]
     if not all(isinstance(source, str | os.PathLike | list | tuple | None) for source in sources):
         return None
     digest = hashlib.sha256(repr((context.warnings, context.notes)).encode())
     aside = Context(recipe=context.recipe, options=context.options)
-    for method in methods:
-        for part in _parts(method, Selection(request, aside), request.verify):
-            for chunk in _chunks(part):
-                digest.update(chunk)
+    selection = Selection(request, aside)
+    parts = (part for method in methods for part in _parts(method, selection, request.verify))
+    for part in itertools.chain(parts, _of_the_whole(group, selection.sequences(methods[0]))):
+        for chunk in _chunks(part):
+            digest.update(chunk)
     digest.update(repr((aside.warnings, aside.notes)).encode())
     return digest.hexdigest()
 
@@ -58,6 +65,23 @@ def _parts(method: Method, selection: Selection, verifies: bool) -> Iterator[Any
         yield from (tensor for sample in selection.builtin(method) for tensor in sample.tensors)
     if verifies:
         yield from _beyond_the_graph(method)
+
+
+def _of_the_whole(group: Group, sequences: Sequences) -> Iterator[Any]:
+    model = group.model
+    yield (
+        dict(model.source),
+        group.constant_methods,
+        side_files.checksums(model.files),
+        model.logits_method,
+        group.shared,
+    )
+    roles = [role for role in ("calibration", "evaluation") if getattr(model, role) is not None]
+    for role in (*roles, "built-in") * group.has_sequences + ("probe",):
+        for call in (call for sequence in sequences.stream(role) for call in sequence.calls):
+            yield from (call.label, call.method, *call.inputs)
+            if call.expected is not None:  # A function may take as long as verification does.
+                yield from _code([call.expected], set()) if callable(call.expected) else call.expected_outputs()
 
 
 def _beyond_the_graph(method: Method) -> Iterator[Any]:

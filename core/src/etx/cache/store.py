@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import hashlib
 import json
@@ -65,11 +66,13 @@ def get(key: str) -> Entry | None:
     with contextlib.suppress(OSError):
         path.touch()
     fields = json.loads(header)
-    return Entry(ExportResult(buffer, fields["manifest"]), fields["read"])
+    files = {name: base64.b64decode(text) for name, text in fields.get("files", {}).items()}
+    return Entry(ExportResult(buffer, fields["manifest"], files=files), fields["read"])
 
 
 def put(key: str, entry: Entry) -> None:
-    header = json.dumps({"manifest": entry.result.manifest, "read": entry.read}).encode() + b"\n"
+    files = {name: base64.b64encode(content).decode() for name, content in entry.result.files.items()}
+    header = json.dumps({"manifest": entry.result.manifest, "read": entry.read, "files": files}).encode() + b"\n"
     content = b"".join((_checksum(key, header, entry.result.buffer), header, entry.result.buffer))
     if len(content) <= limit():
         artifact.write_files({folder() / f"{key}.entry": content})

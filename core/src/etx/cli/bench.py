@@ -15,6 +15,12 @@ from etx.registry import catalog, versions
 
 _PATH = click.Path(path_type=Path)
 _MOST_ROWS = 12
+_OF_GENERATION = [
+    ("prompt_tokens", "prompt", "{} tokens"),
+    ("time_to_first_token_ms", "first token", "{:.4g} ms"),
+    ("prefill_tokens_per_second", "prefill", "{:.4g} tokens/s"),
+    ("decode_tokens_per_second", "decoding", "{:.4g} tokens/s"),
+]
 
 
 @click.command()
@@ -38,7 +44,7 @@ def bench(
         report("Timing")
         from etx.runtime.files import time_on_host
 
-        result = time_on_host(program, manifest, method, inputs, warnings.append, threads, seconds)
+        result = time_on_host(program, manifest, method, inputs, warnings.append, threads, seconds, path)
     for message in warnings:
         output.warn(message)
     if as_json:
@@ -52,7 +58,9 @@ def _print(path: Path, result: Mapping[str, Any]) -> None:
     click.echo(f"{path}: {result['method']}({shapes}), threads: {result['threads']}")
     latency = f"{result['latency_ms']:.4g} ms ±{result['spread'] / 2:.0%}, the median of {result['runs']} runs"
     loading = f"{result['load_ms']:.4g} ms, and {result['first_run_ms']:.4g} ms for the first run"
-    output.print_rows([("latency", latency), ("load", loading), ("memory", output.size(result["memory_bytes"]))], "  ")
+    figures = [("latency", latency), ("load", loading), ("memory", output.size(result["memory_bytes"]))]
+    figures += [(label, form.format(result[key])) for key, label, form in _OF_GENERATION if result.get(key)]
+    output.print_rows(figures, "  ")
     parts = result["breakdown"]
     rows = [(f"{part['share']:6.1%}", f"{part['ms']:8.3f} ms", part["name"], _detail(part)) for part in parts]
     if rest := parts[_MOST_ROWS:]:

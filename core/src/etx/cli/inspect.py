@@ -11,22 +11,17 @@ from typing import Any
 import click
 
 from etx.cli import output, summary
-from etx.errors import UsageError, describe
+from etx.errors import describe
 from etx.program import manifest as manifests
+from etx.program.artifact import ExportResult
 
 
 @click.command()
 @click.argument("path", metavar="OUT.pte", type=click.Path(path_type=Path))
 @output.json_flag
 def inspect(path: Path, as_json: bool) -> None:
-    """Check a program against its manifest, and show what the manifest says."""
-    _, manifest = manifests.read_artifact(path)
-    if manifest is None:
-        raise UsageError(
-            f"{path} has no manifest: {manifests.path_for(path)} is missing.",
-            "Keep the two together.",
-            code="no-manifest",
-        )
+    """Check a program and its side files against its manifest, and show what the manifest says."""
+    manifest = ExportResult.read(path).manifest
     if as_json:
         output.print_json(manifest)
         return
@@ -45,6 +40,9 @@ def _print(path: Path, manifest: Mapping[str, Any]) -> None:
         click.echo(f"\nMethod {name}")
         rows = [(key[:-1], item["name"], _tensor(item)) for key in ("inputs", "outputs") for item in method[key]]
         output.print_rows(rows, indent="  ")
+    if constants := manifest.get("constant_methods"):
+        click.echo("\nConstant methods")
+        output.print_rows([(name, str(value)) for name, value in constants.items()], indent="  ")
     if fallback := manifest["delegation"]["fallback"]:
         click.echo("\nOn the CPU")
         rows = [(f"{item['count']} x {item['op']}", _modules(item["modules"]), item["reason"]) for item in fallback]

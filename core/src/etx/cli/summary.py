@@ -25,6 +25,8 @@ def print_summary(path: Path, manifest: Mapping[str, Any], cached: bool = False)
         rows.append(("quantized", f"{quantization['weight_share']:.0%} of the weights{how}"))
     if estimates := manifest.get("estimates"):
         rows.append(("estimated", ", ".join(_estimate(key, value) for key, value in estimates.items())))
+    if files := manifest.get("files"):
+        rows.append(("side files", f"{', '.join(files)}, in {path.name}.files"))
     checked = manifest["verification"]
     if figures := checked.get("figures"):
         rows.append(("measured", ", ".join(f"{key} {value}" for key, value in figures.items())))
@@ -38,11 +40,14 @@ def _verification(section: Mapping[str, Any]) -> tuple[str, str]:
     if section["status"] != "passed":
         return "verification", f"{section['status']}. {section['note']}"
     figures = []
-    if section["sqnr_db"] is not None:
+    if section.get("kl_divergence") is not None:
+        figures += [f"KL divergence {section['kl_divergence']:.3g}", f"SQNR {section['sqnr_db']:.1f} dB"]
+    elif section["sqnr_db"] is not None:
         figures += [f"SQNR {section['sqnr_db']:.1f} dB", f"largest error {section['max_abs_error']:.3g}"]
     if section["top1_agreement"] is not None:
         figures.append(f"top-1 agreement {section['top1_agreement']:.1%}")
     data = "the example" if section["data"] == "example" else _count(section["samples"], f"{section['data']} sample")
+    data = f"{_count(section['tokens'], 'token')} of {data}" if section.get("tokens") else data
     return "verification", f"passed on {data} ({section['runner']}): {', '.join(figures)}"
 
 
@@ -55,6 +60,7 @@ def _coverage(section: Mapping[str, Any]) -> str:
         coverage["values"] and f"{_count(len(coverage['values']), 'probe')} of other values",
         coverage["sizes"] and _count(coverage["sizes"], "other size"),
         coverage["calls"] and f"{_count(coverage['calls'], 'call')} after a reset",
+        coverage.get("sequences") and f"{_count(coverage['sequences'], 'sequence')} of calls",
         *coverage["backend"],
     ]
     return ", ".join(filter(None, found))

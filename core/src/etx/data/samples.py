@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ class Sample:
 
     label: str
     tensors: list[torch.Tensor]
+    # Shared buffers, as other methods have left them.
+    state: Mapping[str, torch.Tensor] = field(default_factory=dict, kw_only=True)
 
 
 def split_call(value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -62,7 +64,7 @@ def stream(role: str, source: Any, signature: Signature, model: Model, context: 
             converted = [_converted(tensor, spec) for tensor, spec in zip(tensors, signature.inputs, strict=True)]
             sample = Sample(label, signature.check(converted))
         except UsageError as error:
-            raise _located(label, error) from None
+            raise located(label, error) from None
         yield sample
     if not found:
         names = ", ".join(spec.name for spec in signature.inputs)
@@ -74,9 +76,14 @@ def stream(role: str, source: Any, signature: Signature, model: Model, context: 
         )
 
 
-def _located(label: str, error: UsageError) -> UsageError:
+def located(label: str, error: UsageError) -> UsageError:
     code = error.code if error.code == "over-limit" else "bad-samples"
     return UsageError(f"In {label}: {error.cause}", error.remedy, code=code)
+
+
+def fitted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    """One input alone, as the runtime needs it."""
+    return Signature((spec,), (), (), {}).check([_converted(tensor, spec)])[0]
 
 
 def _converted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
@@ -99,7 +106,7 @@ def _bound(role: str, source: Iterable[Any], signature: Signature) -> Iterator[t
             try:
                 tensors = signature.bind(*split_call(value))
             except UsageError as error:
-                raise _located(f"{role} sample {index}", error) from None
+                raise located(f"{role} sample {index}", error) from None
             yield f"sample {index}", tensors
 
 
@@ -109,7 +116,7 @@ def _from_path(
     files = [path] if not path.is_dir() else folders.files_in(path)
     readable = [file for file in files if file.suffix.lower() in arrays.SUFFIXES]
     # A stray array among many photographs does not make a folder of arrays.
-    if len(readable) * 2 < len(files) and (claimed := _from_plugin(path, model, signature, context)) is not None:
+    if len(readable) * 2 < len(files) and (claimed := from_plugin(path, model, signature, context)) is not None:
         yield from _bound(str(path), claimed, signature)
         return
     if files and not readable:
@@ -145,7 +152,7 @@ def described(signature: Signature) -> list[dict[str, Any]]:
     return [spec.to_json() for spec in signature.inputs]
 
 
-def _from_plugin(path: Path, model: Model, signature: Signature, context: Context) -> Iterable[Any] | None:
+def from_plugin(path: Path, model: Model, signature: Signature, context: Context) -> Iterable[Any] | None:
     arguments = {"path": path, "model": model, "inputs": described(signature), "context": context}
     offers = {plugin.name: plugin.call("load_samples", UsageError, **arguments) for plugin in discovery.all_plugins()}
     claims = {name: samples for name, samples in offers.items() if samples is not None}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -139,14 +139,17 @@ def _value(program: ExportedProgram, node: Node) -> Any:
     return getattr(program.graph_module, str(node.target)) if node.op == "get_attr" else node.meta["val"]
 
 
-def eager(program: ExportedProgram) -> Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]:
-    """The program as a function in PyTorch, with state of its own."""
+def eager(
+    program: ExportedProgram, state: Collection[str] | None = None
+) -> Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]:
+    """The program as a function in PyTorch, with state of its own. Given its ``state``, it copies nothing else."""
     module = _compat.unlift(program)
-    for owner in module.modules():
+    for path, owner in module.named_modules():
         for name, buffer in list(owner.named_buffers(recurse=False)):
-            setattr(owner, name, buffer.clone())
+            if state is None or f"{path}.{name}".removeprefix(".") in state:
+                setattr(owner, name, buffer.clone())
     # Converting the weights takes as long as the rest of a call.
-    for node in [node for node in module.graph.nodes if "dequantize_per_channel" in str(node.target)]:
+    for node in [node for node in module.graph.nodes if state is None and "dequantize_per_channel" in str(node.target)]:
         if all(source.op == "get_attr" and len(source.users) == 1 for source in node.all_input_nodes):
             values = torch.fx.map_arg(node.args, lambda source: operator.attrgetter(str(source.target))(module))
             module.register_buffer(f"{node.name}_values", node.target(*values, **node.kwargs))
@@ -157,4 +160,5 @@ def eager(program: ExportedProgram) -> Callable[[Sequence[torch.Tensor]], Sequen
         with torch.no_grad():
             return [output.clone() for output in module(*(tensor.clone() for tensor in inputs))]
 
+    run.module = module  # type: ignore[attr-defined]
     return run

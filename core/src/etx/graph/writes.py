@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Graph, Node
 
 from etx import _compat
 from etx.graph import programs
 from etx.graph.builder import Builder
-from etx.graph.nodes import arguments
+from etx.graph.nodes import arguments, op_name
 
 
 def written(node: Node) -> list[Node]:
@@ -99,7 +100,43 @@ def without_aliased_writes(program: ExportedProgram) -> ExportedProgram:
 
     if all(is_private(target, node) for node in program.graph.nodes for target in written(node)):
         return program
-    return _functional(program)
+    return program if _with_state_returned(program) else _functional(program)
+
+
+def _with_state_returned(program: ExportedProgram) -> bool:
+    """Where only custom operators write, to whole buffers such as a cache, the graph need not be traced again."""
+    graph, signature = program.graph, program.graph_signature
+    writers = [node for node in graph.nodes if written(node)]
+    if any(node.op == "get_attr" for node in graph.nodes) or not all(
+        _only_updates_a_buffer(n, signature) for n in writers
+    ):
+        return False
+    latest: dict[Node, Node] = {}
+    for node in writers:
+        (target,), add = written(node), Builder(node)
+        updated = add(operator.getitem, add(_compat.FUNCTIONAL_CALL, node.target, **arguments(node)), 1)
+        target.replace_all_uses_with(updated, lambda user, node=node: user > node)  # type: ignore[misc]
+        latest[target] = updated
+        graph.erase_node(node)
+    output: Any = graph.output_node()
+    output.args = ((*latest.values(), *output.args[0]),)
+    signature.output_specs[:0] = [
+        OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(value.name), signature.inputs_to_buffers[buffer.name])
+        for buffer, value in latest.items()
+    ]
+    graph.eliminate_dead_code()
+    programs.repair(program)
+    return True
+
+
+def _only_updates_a_buffer(node: Node, signature: Any) -> bool:
+    target, *others = written(node)
+    is_custom = not op_name(node).startswith("aten.") and not aliased(node) and not node.users
+    is_whole = target.name in signature.inputs_to_buffers and not signature.buffers_to_mutate
+    is_once = sum(target in written(user) for user in target.users) == 1
+    # A view that is taken before the write would have to follow it.
+    is_viewed = any(aliased(user) is target and user < node for user in target.users)
+    return is_custom and is_whole and is_once and not is_viewed and not others
 
 
 def without_writes(program: ExportedProgram) -> ExportedProgram:

@@ -39,6 +39,7 @@ _OPTIONS = [
     click.option("--train", metavar="FILE.py:FUNCTION", help="The function that trains the model, with -O qat=true."),
     click.option("--min-sqnr", type=float, metavar="DB", help="Fail under this signal-to-noise ratio."),
     click.option("--min-agreement", type=float, metavar="SHARE", help="Fail under this top-1 agreement, from 0 to 1."),
+    click.option("--max-kl", type=float, metavar="NATS", help="For generation: fail over this KL divergence a token."),
     click.option("--no-verify", is_flag=True, help="Do not run the program."),
     click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
     click.option("--debug", is_flag=True, help="Show tracebacks and logs; keep each stage's graph in OUT.pte.debug/."),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,12 +12,12 @@ from torch.export import ExportedProgram
 from etx.data.samples import Sample
 from etx.errors import boundary
 from etx.graph import programs
+from etx.job.group import Function as Function
+from etx.job.group import Group
 from etx.job.recorder import Recorder
 from etx.job.request import DynamicAxis, InputShape
 from etx.program.signature import Signature
 from etx.spec.records import Model
-
-Function = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Source:
     dynamic_shapes: Any = None
     input_shapes: Sequence[InputShape] = ()
     dynamic_axes: Sequence[DynamicAxis] = ()
+    group: Group = field(default_factory=Group)
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,9 @@ class Method:
     reference: Callable[[], Function]
     # Buffers that the method writes to.
     state: frozenset[str] = frozenset()
+    # Those of them that it writes back unchanged until it is lowered, because another method writes to them.
+    only_read: frozenset[str] = frozenset()
+    group: Group = field(default_factory=Group)
     # Sizes of dynamic axes, by axis name, that break a shape guard from tracing.
     suspect_sizes: Sequence[dict[str, int]] = ()
     # The graph after each step that changed it, so that a wrong result can be traced to the step that caused it.

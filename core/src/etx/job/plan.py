@@ -38,7 +38,7 @@ class Plan:
 
     @property
     def floors(self) -> Floors:
-        return Floors(self.request.min_sqnr, self.request.min_agreement, self.recipe.min_sqnr)
+        return Floors(self.request.min_sqnr, self.request.min_agreement, self.recipe.min_sqnr, self.request.max_kl)
 
     @property
     def will_train(self) -> bool:
@@ -111,7 +111,9 @@ def _check_budgets(request: Request) -> None:
         raise UsageError(f"The lowest SQNR is {request.min_sqnr}.", "Give a number of decibels, such as 25.")
     if request.min_agreement is not None and not 0 <= request.min_agreement <= 1:
         raise UsageError(f"The lowest agreement is {request.min_agreement}.", "Give a share from 0 to 1, such as 0.98.")
-    if not request.verify and (request.min_sqnr is not None or request.min_agreement is not None):
+    if request.max_kl is not None and not 0 <= request.max_kl < math.inf:
+        raise UsageError(f"The largest KL divergence is {request.max_kl}.", "Give nats a token, such as 0.1.")
+    if not request.verify and Floors(request.min_sqnr, request.min_agreement, max_kl=request.max_kl).are_set:
         raise UsageError("An accuracy floor cannot be checked with verification off.", "Drop one of the two.")
 
 

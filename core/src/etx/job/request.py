@@ -47,6 +47,7 @@ class Request:
     verify: bool = True
     min_sqnr: float | None = None
     min_agreement: float | None = None
+    max_kl: float | None = None
     input_shapes: Sequence[InputShape] = ()
     dynamic_axes: Sequence[DynamicAxis] = ()
     debug: bool = False
@@ -61,3 +62,8 @@ class Floors:
     min_sqnr: float | None = None
     min_agreement: float | None = None
     recipe_sqnr: float | None = None
+    max_kl: float | None = None
+
+    @property
+    def are_set(self) -> bool:
+        return (self.min_sqnr, self.min_agreement, self.max_kl) != (None, None, None)

@@ -10,16 +10,13 @@ from typing import Any
 
 from etx.data import samples
 from etx.data.samples import Sample
+from etx.data.sequences import CallSequence
 from etx.errors import UsageError
 from etx.job.method import Calibration, Method
 from etx.job.request import Request
+from etx.job.sequences import HOLD_OUT_EVERY, VERIFIED_SAMPLES, Sequences, calls_of, limited
 from etx.spec.context import Context
 
-# Raw data, such as a folder of photographs, is often far larger than an export needs.
-DEFAULT_MAX_SAMPLES = 200
-# With no evaluation samples, this many calibration samples are verified on.
-VERIFIED_SAMPLES = 32
-_HOLD_OUT_EVERY = 5
 # A search is better run on evaluation samples, because those that set the ranges are never clipped by them.
 _FEWEST_TO_HALVE = 16
 
@@ -27,17 +24,18 @@ _FEWEST_TO_HALVE = 16
 class Selection:
     def __init__(self, request: Request, context: Context) -> None:
         self._most, self._verifies, self._hides_from_search = request.max_samples, request.verify, request.hold_out
-        self._context = context
+        self._request, self._context = request, context
+
+    def sequences(self, method: Method) -> Sequences:
+        """Those of the whole program."""
+        return Sequences(self._request, self._context, method.group)
 
     def stream(self, role: str, method: Method) -> Iterator[Sample]:
         """The model's ``calibration`` or ``evaluation`` samples, up to the limit."""
         source: Any = getattr(method.model, role)
         is_raw = isinstance(source, str | os.PathLike) and method.model.builtin_samples is not None
-        limit = self._most or (DEFAULT_MAX_SAMPLES if is_raw else None)
         found = samples.stream(role, source, method.signature, method.model, self._context)
-        yield from itertools.islice(found, limit)
-        if limit and next(found, None) is not None:
-            self._context.note(f"Only {limit} of the {role} samples were used. --max-samples raises the limit.")
+        return limited(role, found, self._most, is_raw, self._context)
 
     def builtin(self, method: Method) -> Iterator[Sample]:
         assert method.model.builtin_samples is not None
@@ -46,7 +44,9 @@ class Selection:
 
     def for_calibration(self, method: Method, held_out: list[Sample]) -> tuple[str, Iterable[Sample]]:
         """Their name in the manifest, and the samples. Those that are held out go to ``held_out`` as they are read."""
-        model = method.model
+        model = method.group.model if method.group.has_sequences else method.model
+        if model.calibration is not None and method.group.has_sequences:
+            return self._calls(method, *self.sequences(method).for_calibration())
         if model.calibration is not None:
             data = self.stream("calibration", method)
             holds_out = model.builtin_samples is not None and model.evaluation is None and self._verifies
@@ -57,6 +57,8 @@ class Selection:
             "clipped. Give real samples with --calibrate or calibration=.",
             code="no-calibration-data",
         )
+        if model.builtin_samples and method.group.has_sequences:
+            return self._calls(method, *self.sequences(method).for_calibration())
         if model.builtin_samples:
             return "built-in", self.builtin(method)
         return "example", [Sample("the example", method.example)]
@@ -68,6 +70,13 @@ class Selection:
     def for_search(self, method: Method) -> list[Sample]:
         found = self._split(method)[0] if self._hides_from_search else self._best(method)[1]
         return list(itertools.islice(found, VERIFIED_SAMPLES))
+
+    def _calls(self, method: Method, name: str, found: Iterable[CallSequence]) -> tuple[str, Iterable[Sample]]:
+        """The method's own calls in the sequences, or its example if they have none."""
+        calls = calls_of(method.name, method.group, found)
+        if (first := next(calls, None)) is None:
+            return "example", [Sample("the example", method.example)]
+        return name, itertools.chain([first], calls)
 
     def _split(self, method: Method) -> tuple[Iterable[Sample], Iterable[Sample]]:
         """For a search, and for its proof. The split is the same under every recipe."""
@@ -89,6 +98,9 @@ class Selection:
         return seen, held
 
     def _best(self, method: Method) -> tuple[str, Iterable[Sample]]:
+        if method.group.has_sequences:
+            name, calls = self._calls(method, *self.sequences(method).for_verification())
+            return name, itertools.islice(calls, VERIFIED_SAMPLES)
         model, calibration = method.model, method.calibration or Calibration("")
         if model.evaluation is not None:
             return "evaluation", self.stream("evaluation", method)
@@ -109,7 +121,7 @@ def _holding_out(data: Iterable[Sample], held: list[Sample]) -> Iterator[Sample]
     for number, (sample, following) in enumerate(itertools.pairwise(itertools.chain(data, [None])), 1):
         assert sample is not None
         is_last_chance = following is None and number > 1 and not held
-        if (number % _HOLD_OUT_EVERY == 0 and len(held) < VERIFIED_SAMPLES) or is_last_chance:
+        if (number % HOLD_OUT_EVERY == 0 and len(held) < VERIFIED_SAMPLES) or is_last_chance:
             held.append(dataclasses.replace(sample, label=f"held-out {sample.label}"))
         else:
             yield sample

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etx.data import samples
@@ -11,6 +11,7 @@ from etx.errors import EtxWarning, ExportError, boundary
 from etx.job.method import Method, PassReport
 from etx.job.plan import Plan
 from etx.program import manifest as manifests
+from etx.program import side_files
 from etx.registry import versions
 from etx.spec.context import Context
 from etx.spec.options import options_to_json
@@ -58,12 +59,22 @@ def manifest(
     tools = {name: versions.installed(name) or "unknown" for name in ("etx-core", "executorch", "torch", "torchao")}
     figures = {key: value for key, value in program.lowered.figures.items() if key != "checks"}
     sources = (method.model.source_for(samples.described(method.signature)) for method in methods)
+    group = methods[0].group
+    whole = (
+        group.model.source_for(samples.described(methods[0].signature))
+        if isinstance(group.model.module, Mapping)
+        else {}
+    )
     optional = {
         "estimates": figures.pop("estimates", None),
         "backend": figures,
         "keep_float": list(context.keep_float),
         "keep_on_cpu": list(context.keep_on_cpu),
-        "source": next((dict(source) for source in sources if source), None),
+        "source": next((dict(source) for source in (whole, *sources) if source), None),
+        "constant_methods": group.constant_methods,
+        "logits_method": group.model.logits_method,
+        "shared_state": group.shared_names,
+        "files": side_files.checksums(group.model.files),
     }
     fields = {
         "format": manifests.FORMAT,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from torch.fx import GraphModule
 
+from etx import _compat
 from etx.job.method import Method
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
@@ -35,7 +36,12 @@ def run(
     """The whole export. ``debug_files`` is filled as it goes, so that the caller has them after a failure too."""
     request, recipe, context = plan.request, plan.recipe, plan.context
     recorder = Recorder(plan.debug, request.verify, progress, {} if debug_files is None else debug_files)
-    with exporting(plan.debug), Child(fork=plan.is_first) if request.verify else contextlib.nullcontext() as child:
+    uses_torchao = bool(recipe.quantization_recipe and recipe.quantization_recipe.ao_quantization_configs)
+    with (
+        exporting(plan.debug),
+        Child(fork=plan.is_first) if request.verify else contextlib.nullcontext() as child,
+        _compat.remembering_affine_shapes() if uses_torchao else contextlib.nullcontext(),
+    ):
         methods = captured(plan, recorder)
         if cached and (earlier := cached(plan, methods)):
             return earlier
@@ -53,7 +59,7 @@ def run(
             runner = choose_runner(plan.owner, program, context)
             verification = verify(program, runner, child, Selection(request, context), plan.floors, context, recorder)
         manifest = report.manifest(plan, program, quantization, verification)
-    return ExportResult(program.buffer, manifest, recorder.files)
+    return ExportResult(program.buffer, manifest, recorder.files, files=dict(delegated.methods[0].group.model.files))
 
 
 # The tester and drafts take these one at a time.

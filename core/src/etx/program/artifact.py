@@ -14,21 +14,42 @@ from typing import Any
 
 from etx.errors import ExportError, UsageError
 from etx.program import manifest as manifests
-from etx.program import scratch
+from etx.program import scratch, side_files
 
 
 @dataclass(frozen=True)
 class ExportResult:
-    """A program's bytes and its manifest, a dict of JSON values."""
+    """A program's bytes and its manifest, a dict of JSON values, and its side files by name."""
 
     buffer: bytes = field(repr=False)
     manifest: dict[str, Any]
     _debug_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False, kw_only=True)
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> ExportResult:
+        """What ``save`` wrote, checked against its manifest."""
+        buffer, manifest = manifests.read_artifact(Path(path))
+        if manifest is None:
+            missing = manifests.path_for(Path(path))
+            raise UsageError(
+                f"{path} has no manifest: {missing} is missing.", "Keep the two together.", code="no-manifest"
+            )
+        return cls(buffer, manifest, files=side_files.read_all(Path(path), manifest))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the program to ``path`` and the manifest beside it, making folders as needed."""
-        target = Path(path)
-        write_files({target: self.buffer, manifests.path_for(target): manifests.to_text(self.manifest).encode()})
+        """Write the program to ``path`` with its manifest and side files, all or none, making folders as needed."""
+        target, names = Path(path), self.manifest.get("files") or {}
+        folder, stale = side_files.folder_for(target), side_files.listed_in(manifests.path_for(target))
+        side_files.check_names(names)
+        beside = {folder / name: side_files.checked(name, self.files.get(name), self.manifest, name) for name in names}
+        text = manifests.to_text(self.manifest).encode()
+        write_files({target: self.buffer, **beside, manifests.path_for(target): text})
+        with contextlib.suppress(OSError):  # Those of the export that this one replaces would pass for its own.
+            for name in set(stale) - set(names):
+                (folder / name).unlink(missing_ok=True)
+            if stale and not names:
+                folder.rmdir()
         if self._debug_files:
             write_debug_folder(target, self._debug_files)
         return target

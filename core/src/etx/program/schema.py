@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Discriminator, Field, NonNegativeInt, PositiveInt, Tag
 
+from etx.program import side_files
+
 _DTYPE = r"^(bool|u?int([1-8]|16|32|64)|bfloat16|float(16|32|64)|complex(32|64|128)|(float[48]_|bits|qu?int)\w+)$"
 
 
@@ -160,3 +162,13 @@ class Manifest(_Section):
     warning_codes: list[str] | None = None
     pass_results: dict[str, str] | None = None
     pass_notes: dict[str, list[str]] | None = None
+    constant_methods: dict[str, bool | int | float | str | list[bool | int | float | str]] | None = None
+    logits_method: str | None = None
+    shared_state: list[str] | None = None
+    files: dict[Annotated[str, Field(pattern=side_files.NAME)], str] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _names_a_method(self) -> Self:
+        if self.logits_method not in (None, *self.methods):
+            raise ValueError("logits_method is no method")
+        return self

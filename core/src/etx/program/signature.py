@@ -159,8 +159,8 @@ class Signature:
                 raise UsageError(f"Input {spec.name} ({spec}) is missing; got: {given}.", takes, code="bad-input")
         return [tensors[index] for index in range(len(self.inputs))]
 
-    def check(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Copies of ``tensors`` as the runtime needs them, provided that they fit the inputs."""
+    def check(self, tensors: Sequence[torch.Tensor], copies: bool = True) -> list[torch.Tensor]:
+        """``tensors`` as the runtime needs them, provided that they fit. Without ``copies``, some are the same."""
         steps: dict[str, tuple[int, str]] = {}
         for spec, tensor in zip(self.inputs, tensors, strict=True):
             if dtype_name(tensor.dtype) not in (spec.dtype, spec.encoding and spec.encoding.dtype) or not spec.fits(
@@ -177,7 +177,7 @@ class Signature:
                         raise UsageError(
                             f"Inputs disagree: {there}, but {here}.", "These axes must vary together.", code="bad-input"
                         )
-        return [packed(tensor) for tensor in tensors]
+        return [packed(tensor) if copies or not _is_packed(tensor) else tensor.detach() for tensor in tensors]
 
 
 _SHAPE_REMEDY = "Give it that shape, or export with another example or a dynamic axis."
@@ -185,6 +185,15 @@ _SHAPE_REMEDY = "Give it that shape, or export with another example or a dynamic
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _is_packed(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+    return (
+        is_plain
+        and tensor.layout == torch.strided
+        and tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
+    )
 
 
 def packed(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,13 +9,20 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from etx.errors import EtxError, RunError, boundary
 from etx.runtime import server
 from etx.runtime.processes.process import CAN_FORK, Process
 from etx.spec.records import Runner
+
+if TYPE_CHECKING:
+    from etx.data.sequences import CallSequence, Outputs
+    from etx.program.signature import Signature
+
+# Gives the outputs of each call.
+Player = Callable[["CallSequence"], list["Outputs"]]
 
 
 class _Server(Process):
@@ -101,6 +108,11 @@ class Child:
         """Load a method in the child, in place of the one before."""
         self.call(server.load, runner, program, method)
         return lambda inputs: self.call(server.run, inputs)
+
+    def load_all(self, runner: Runner, program: bytes, signatures: Mapping[str, Signature], together: bool) -> Player:
+        """Load every method, ``together`` if they share state. A sequence is run in one go, since outputs are large."""
+        self.call(server.load_all, runner, program, list(signatures), together)
+        return lambda sequence: self.call(server.play, sequence.without_expected(), signatures)
 
     def figures(self) -> dict[str, Any]:
         """What the loaded method has measured."""

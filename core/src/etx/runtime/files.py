@@ -52,11 +52,19 @@ def time_on_host(
     warn: Callable[[str], None],
     threads: int,
     seconds: float,
+    program_path: Path,
 ) -> dict[str, Any]:
-    """Without a file, the inputs are made up, at their largest size."""
+    """Without a file, the inputs are one step's if the program generates. Else they are made up, at their largest."""
+    generation: dict[str, Any] = {}
+    if manifest and manifest.get("logits_method") and not path and method in (None, manifest["logits_method"]):
+        method = manifest["logits_method"]
+        with Child() as child:  # Its own, so that the other measures the load time and the memory.
+            generation = child.call(profile.of_generation, program_path.absolute(), threads, seconds)
     with Child() as child:
         name, signature = _method(child, program, manifest, method)
-        if path:
+        if "inputs" in generation:
+            sample = generation.pop("inputs")
+        elif path:
             sample = next(iter(_plan(path, signature, manifest is not None, warn).samples()), None)
             if sample is None:
                 raise UsageError(f"{path} holds no sample.", "Give at least one.", code="bad-input")
@@ -66,7 +74,11 @@ def time_on_host(
         pairs = list(zip(signature.inputs, signature.check(sample), strict=True))
         inputs = [s.encoding.encode(t) if s.encoding and t.is_floating_point() else t for s, t in pairs]
         figures = child.call(profile.measure, program, manifest or {}, name, inputs, threads, seconds)
-    return {"method": name, "inputs": {spec.name: list(t.shape) for spec, t in pairs}, "threads": threads} | figures
+    return (
+        {"method": name, "inputs": {spec.name: list(t.shape) for spec, t in pairs}, "threads": threads}
+        | figures
+        | generation
+    )
 
 
 def _method(

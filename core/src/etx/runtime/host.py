@@ -55,7 +55,26 @@ def runtime() -> Any:
 def registered() -> set[str]:
     """The backends and kernels that this process has."""
     loaded = runtime()
-    return {*loaded.backend_registry.registered_backend_names, *loaded.operator_registry.operator_names}
+    return {*loaded.backend_registry.registered_backend_names, *_compat.kernel_names()}
+
+
+def load_llm_kernels() -> None:
+    """Attention and cache updates, which Android's and iOS's libraries for language models have too."""
+    with boundary("ExecuTorch's kernels for language models could not be loaded", "Install it again.", RunError):
+        importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
+
+
+def load_together(runner: Runner, program: bytes, names: Sequence[str]) -> dict[str, HostMethod]:
+    """Methods that share state. Loading one sets that to its initial value, so all are loaded before any is called."""
+    if getattr(runner.load, "func", None) is not HostMethod:
+        raise UnavailableError(
+            f"The methods share state, and the runner {runner.name} loads each on its own.",
+            "Check the program on the device, or pass that state as an input and an output.",
+            code="no-runner",
+        )
+    load: Any = runner.load
+    first = load(program, names[0])
+    return {names[0]: first} | {name: load(program, name, beside=first) for name in names[1:]}
 
 
 def _open(program: bytes) -> Any:
@@ -66,17 +85,26 @@ def _open(program: bytes) -> Any:
 
 
 class HostMethod:
-    """One loaded method."""
+    """One loaded method. It shares its memory with the one that it is loaded ``beside``."""
 
-    def __init__(self, program: bytes, name: str, backends: Sequence[str] = (), operators: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        program: bytes,
+        name: str,
+        backends: Sequence[str] = (),
+        operators: Sequence[str] = (),
+        beside: HostMethod | None = None,
+    ) -> None:
         loaded = runtime()
+        if any(operator.startswith("llama::") for operator in operators) or (not operators and b"llama::" in program):
+            load_llm_kernels()
         if absent := sorted(set(backends) - set(loaded.backend_registry.registered_backend_names)):
             raise UnavailableError(
                 f"This machine's ExecuTorch runtime has no {' or '.join(absent)}.",
                 "Run the program on a device whose runtime has that backend.",
                 code="no-runner",
             )
-        if missing := sorted(set(operators) - set(loaded.operator_registry.operator_names)):
+        if missing := sorted(set(operators) - registered()):
             raise RunError(
                 f"ExecuTorch has no kernel for {', '.join(missing)}.",
                 "Run it on a runtime that links one.",
@@ -85,7 +113,7 @@ class HostMethod:
         # A method keeps neither its program nor the bytes alive. Methods of one loaded program also share
         # their memory, and so overwrite each other's state: each gets a program of its own.
         self._bytes = program
-        self._program = _open(program)
+        self._program: Any = beside._program if beside else _open(program)
         with _in_words(f"The method {name} could not be loaded"):
             self._method = self._program.load_method(name)
 

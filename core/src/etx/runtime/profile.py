@@ -15,7 +15,10 @@ import psutil
 import torch
 
 from etx import _compat
+from etx.errors import RunError
+from etx.registry import discovery
 from etx.runtime import host
+from etx.runtime.program import load
 
 _FEWEST_RUNS, _MOST_PROFILED_RUNS = 5, 9
 
@@ -42,6 +45,17 @@ def measure(
         "memory_bytes": max(memory, 0) + len(program),
         "breakdown": _breakdown(program, name, inputs, min(len(times) // 4 + 1, _MOST_PROFILED_RUNS)),
     }
+
+
+def of_generation(path: Path, threads: int, seconds: float) -> dict[str, Any]:
+    """The figures of the first plugin that knows how to generate with the program."""
+    host.runtime()
+    _compat.use_threads(threads)
+    program = load(path)
+    offers = (
+        plugin.call("time_generation", RunError, program=program, seconds=seconds) for plugin in discovery.all_plugins()
+    )
+    return dict(next(filter(None, offers), {}))
 
 
 def _times(call: Callable[[], object], fewest: int, seconds: float) -> list[float]:
@@ -81,7 +95,7 @@ def _breakdown(program: bytes, name: str, inputs: list[torch.Tensor], runs: int)
 def _rows(events: Any) -> list[dict[str, Any]]:
     rows: dict[Any, dict[str, Any]] = {}
     inside: collections.Counter[str] = collections.Counter()
-    partitions = 0
+    partitions, kernel = 0, ""
     for event in (item.profile_event for item in events if item.profile_event):
         ms = (event.end_time - event.start_time) / 1e6
         if event.delegate_debug_id_str:  # A backend's own steps come before the call that holds them.
@@ -95,7 +109,9 @@ def _rows(events: Any) -> list[dict[str, Any]]:
             inside.clear()
         elif (event.name or "").startswith("native_call_"):
             kernel = event.name.removeprefix("native_call_")
-            _count(rows.setdefault(kernel, {"kind": "fallback", "name": kernel}), ms)
+        elif event.name == "OPERATOR_CALL":  # It ends after the kernel's own event, which a custom kernel lacks.
+            name, kernel = kernel or "custom kernels", ""
+            _count(rows.setdefault(name, {"kind": "fallback", "name": name}), ms)
     return list(rows.values())
 
 

@@ -15,7 +15,7 @@ import torch
 
 from etx.errors import EtxWarning, RunError, UsageError, boundary, suggest
 from etx.program import manifest as manifests
-from etx.program import structure
+from etx.program import side_files, structure
 from etx.program.signature import Signature
 from etx.registry import catalog, discovery, versions
 from etx.runtime import host
@@ -28,7 +28,9 @@ _Run = Callable[[list[torch.Tensor]], Sequence[Any]]
 class Program:
     """A loaded program. Call it as you would the model; ``method(name)`` gives its other methods."""
 
-    def __init__(self, buffer: bytes, manifest: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, buffer: bytes, manifest: dict[str, Any] | None = None, files: Mapping[str, bytes] | None = None
+    ) -> None:
         catalog.require("ExecuTorch", versions.checks())
         self.manifest = manifest
         self._load: Callable[[str], _Run]
@@ -41,6 +43,21 @@ class Program:
             self._load = functools.partial(runner_for(manifest).load, bytes(buffer))
         self._methods: dict[str, _Method] = {}
         self._lock = threading.Lock()
+        self._path: Path | None = None
+        self._files = files or {}
+        self._shared: _Shared | None = None
+        if "shares_state" in (self._signatures if manifest is None else manifest.get("constant_methods") or ()):
+            self._shared = _Shared(runner_for(manifest), bytes(buffer), list(self._signatures))
+            self._load = self._shared.load
+
+    def file(self, name: str) -> bytes:
+        """The content of a side file, checked against the manifest."""
+        if self.manifest is None or name not in (names := self.manifest.get("files") or {}):
+            remedy = suggest(name, names) if self.manifest else "Keep the manifest beside the program."
+            raise UsageError(f"The program has no side file {name}.", remedy, code="bad-side-file")
+        if self._path:
+            return side_files.read(self._path, self.manifest, name)
+        return side_files.checked(name, self._files.get(name), self.manifest, name)
 
     @property
     def method_names(self) -> tuple[str, ...]:
@@ -48,6 +65,8 @@ class Program:
 
     def method(self, name: str) -> Callable[..., Any]:
         """The method ``name`` as a function. It keeps its state from call to call."""
+        if name in (constants := (self.manifest or {}).get("constant_methods") or {}):
+            return lambda: constants[name]
         name = choose_method(self._signatures, name)
         with self._lock:
             if name not in self._methods:
@@ -61,12 +80,35 @@ class Program:
         """
         with self._lock:
             methods = list(self._methods.values())
+        if self._shared:
+            self._shared.reset()
         with contextlib.ExitStack() as stack:  # If one fails to close, the others are still reset.
             for method in methods:
                 stack.callback(method.unload)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.method(choose_method(self._signatures, None))(*args, **kwargs)
+
+
+class _Shared:
+    """Methods that share their memory, and so are loaded together and take turns."""
+
+    def __init__(self, runner: Runner, program: bytes, names: Sequence[str]) -> None:
+        self._load = functools.partial(host.load_together, runner, program, names)
+        self._lock = threading.Lock()
+        self._methods: Mapping[str, _Run] | None = None
+
+    def load(self, name: str) -> _Run:
+        return functools.partial(self._call, name)
+
+    def _call(self, name: str, inputs: list[torch.Tensor]) -> Sequence[Any]:
+        with self._lock:
+            self._methods = self._methods or self._load()
+            return self._methods[name](inputs)
+
+    def reset(self) -> None:
+        with self._lock:
+            self._methods = None
 
 
 class _Method:
@@ -77,7 +119,7 @@ class _Method:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         signature = self._signature
-        inputs = signature.check(signature.bind(args, kwargs))
+        inputs = signature.check(signature.bind(args, kwargs), copies=not isinstance(self._run, host.HostMethod))
         with self._lock, boundary("The runner failed", host.DAMAGED, RunError):
             if self._run is None:
                 self._run = self._loaded()
@@ -98,7 +140,9 @@ def load(path: str | os.PathLike[str]) -> Program:
     buffer, manifest = manifests.read_artifact(Path(path))
     if manifest is None:
         warnings.warn(EtxWarning(manifests.missing(Path(path)), code="no-manifest"), stacklevel=2)
-    return Program(buffer, manifest)
+    program = Program(buffer, manifest)
+    program._path = Path(path).absolute()
+    return program
 
 
 def signatures_of(manifest: Mapping[str, Any]) -> dict[str, Signature]:

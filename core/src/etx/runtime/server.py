@@ -8,10 +8,10 @@ import pickle
 import select
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from etx.errors import EtxError, boundary
+from etx.errors import EtxError, RunError, boundary
 from etx.runtime.processes.channel import Channel
 from etx.runtime.processes.process import CAN_FORK
 from etx.spec.records import Runner
@@ -28,8 +28,32 @@ def load(runner: Runner, program: bytes, method: str) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
+def load_all(runner: Runner, program: bytes, methods: Sequence[str], together: bool) -> None:
+    _close()
+    if together:
+        from etx.runtime import host
+
+        _current.extend(host.load_together(runner, program, methods).values())
+    else:
+        load(runner, program, methods[0])
+        _current.extend(runner.load(program, name) for name in methods[1:])
+
+
 def run(inputs: list[Any]) -> list[Any]:
     return list(_current[0](inputs))
+
+
+def play(sequence: Any, signatures: Mapping[str, Any]) -> list[Any]:
+    """On the methods of ``load_all``."""
+    methods = dict(zip(signatures, _current, strict=True))
+
+    def call(bound: Any, inputs: list[Any]) -> list[Any]:
+        try:
+            return signatures[bound.method].run(methods[bound.method], inputs)
+        except RunError as error:
+            raise RunError(f"On {bound.label}: {error.cause}", error.remedy, code=error.code) from error
+
+    return list(sequence.play(call))
 
 
 def figures() -> dict[str, Any]:

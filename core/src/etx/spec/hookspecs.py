@@ -114,5 +114,15 @@ def load_samples(
 
 
 @hookspec
+def time_generation(program: Any, seconds: float) -> Mapping[str, Any] | None:
+    """For ``etx bench``, time a generating program whose methods you know how to call, or return None.
+
+    ``program`` is an ``etx.Program``.
+    ``return {"decode_tokens_per_second": 90.0, "inputs": [token, position]}``. ``inputs`` are those of one step of the
+    manifest's ``logits_method``, which is then profiled. The other keys are shown.
+    """
+
+
+@hookspec
 def get_commands() -> Iterable[click.Command]:
     """Add commands to ``etx``: ``return [flash]``, where ``flash`` is a click command."""

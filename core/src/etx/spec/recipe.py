@@ -52,6 +52,9 @@ class LoweringRecipe:
     dynamic axis is refused. With ``may_fall_back``, a program of which the partitioners take nothing gets no
     warning. ``scope(context)`` gives a context manager that is held while the methods are
     lowered: use it to set and restore a backend's process-wide state.
+
+    With ``converts_in_blocks``, layers that are alike are converted to the Edge dialect once, which is much faster for
+    a deep model. The partitioners' ``ops_to_not_decompose`` then sees one layer at a time.
     """
 
     partitioners: Sequence[Any] | None = None
@@ -60,6 +63,7 @@ class LoweringRecipe:
     check_ir_validity: bool | None = None
     static_shapes: bool = False
     may_fall_back: bool = False
+    converts_in_blocks: bool = False
     scope: Callable[[Context], AbstractContextManager[object]] | None = None
 
 

@@ -93,6 +93,19 @@ class Runner:
     note: str = ""
 
 
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One call in a sample that is a list of calls, as for a model with state.
+
+    ``inputs`` are a tuple or a dict, as an example is. Among them, an earlier call of the list stands for its output.
+    ``expected`` is the right result, or a function that gives it, where the float module is not the best judge.
+    """
+
+    method: str
+    inputs: Any = ()
+    expected: Any = None
+
+
 @dataclass(frozen=True)
 class Model:
     """A module with what it brings along. A factory or a plugin's scheme may return one.
@@ -104,6 +117,11 @@ class Model:
     when there is no data at all. A model that has them also has some calibration samples held back for verification.
     The inputs in ``same_shape`` follow each other when one is resized or made dynamic. ``padding`` gives, by output
     name, the input that is 0 at that output's padded positions, which then do not count towards accuracy.
+
+    ``constant_methods`` become methods that return a number, a truth value, a text or a list of those. ``files`` are
+    saved beside the program, by name. ``logits_method`` names the method whose first output is the next token's logits:
+    the program is then verified as one that generates, on samples that are lists of ``Call`` and start from position 0.
+    ``probes(inputs)`` gives further such lists, which are checked for faults and count towards no figure.
     """
 
     module: Any
@@ -115,6 +133,11 @@ class Model:
     builtin_samples: Callable[[Sequence[Mapping[str, Any]]], Iterable[Any]] | None = None
     same_shape: Sequence[str] = ()
     padding: Mapping[str, str] = field(default_factory=dict)
+    dynamic_shapes: Any = None
+    constant_methods: Mapping[str, Any] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    logits_method: str | None = None
+    probes: Callable[[Sequence[Mapping[str, Any]]], Iterable[Sequence[Call]]] | None = None
 
     def source_for(self, inputs: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
         """The manifest's ``source``. Override it where that depends on the program's inputs, such as their sizes."""

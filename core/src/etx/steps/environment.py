@@ -13,7 +13,9 @@ from collections.abc import Iterator
 import torch
 from torch.export import ExportedProgram
 
+from etx import _compat
 from etx.registry.quiet import no_logs
+from etx.steps import llm_operators
 
 # Tracing and some backends keep process-wide state, so exports in one process take turns.
 _ONE_AT_A_TIME = threading.RLock()
@@ -25,7 +27,7 @@ _MANY_WEIGHTS = 30_000_000
 def exporting(debug: bool) -> Iterator[None]:
     with _ONE_AT_A_TIME, _rare_collections(), contextlib.nullcontext() if debug else _quiet():
         # An inference tensor cannot be traced or trained, and the caller may be in that mode.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), _compat.eager_kernel("llama", "custom_sdpa", llm_operators.custom_sdpa):
             yield
 
 

@@ -46,25 +46,35 @@ def _blame(stages: Sequence[StageGraph], is_wrong: Callable[[Start], bool], any_
         except EtxError:
             if stage.step != "capture":
                 continue  # A backend's own operators may not run in PyTorch.
-        if quantizes:
-            error = VerificationError(
-                "The cause is quantization loss: the quantized graph is no better in PyTorch, before lowering.",
-                "Calibrate on more typical samples, use --keep-float or a more precise recipe, or lower the floor.",
-                code="quantization-loss",
-            )
-            error.is_quantization_loss = True
-            return error
-        if stage.step == "capture":
-            return VerificationError(
-                "The captured graph differs from the model already.",
-                "Remove randomness, Python state and branches on sizes from forward, or narrow the dynamic range.",
-                code="wrong-capture",
-            )
-        skip = f"--skip-pass {stage.pass_name}" if stage.pass_name else "a recipe without it"
-        cause = f"The cause is {stage.step}: the graph is right before it and wrong after it."
-        error = VerificationError(cause, f"Export with {skip}.", code="wrong-pass")
-        error.pass_name = stage.pass_name
-        return error
+        return of_quantization() if quantizes else of_stage(stage)
+    return of_lowering()
+
+
+def of_quantization() -> VerificationError:
+    error = VerificationError(
+        "The cause is quantization loss: the quantized graph is no better in PyTorch, before lowering.",
+        "Calibrate on more typical samples, use --keep-float or a more precise recipe, or lower the floor.",
+        code="quantization-loss",
+    )
+    error.is_quantization_loss = True
+    return error
+
+
+def of_stage(stage: StageGraph) -> VerificationError:
+    if stage.step == "capture":
+        return VerificationError(
+            "The captured graph differs from the model already.",
+            "Remove randomness, Python state and branches on sizes from forward, or narrow the dynamic range.",
+            code="wrong-capture",
+        )
+    skip = f"--skip-pass {stage.pass_name}" if stage.pass_name else "a recipe without it"
+    cause = f"The cause is {stage.step}: the graph is right before it and wrong after it."
+    error = VerificationError(cause, f"Export with {skip}.", code="wrong-pass")
+    error.pass_name = stage.pass_name
+    return error
+
+
+def of_lowering() -> VerificationError:
     return VerificationError(
         "The cause is a lowering fault: the graph is right in PyTorch, and the backend or runtime computes otherwise.",
         "Try another recipe, and report this to the backend's makers. --debug keeps the graph of each stage.",

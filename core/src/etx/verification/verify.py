@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from etx.errors import RunError, UnavailableError, VerificationError
@@ -19,6 +19,7 @@ from etx.steps.lower import delegation
 from etx.steps.lower.serialize import Serialized
 from etx.verification.judge import default_floor, judge
 from etx.verification.measure import Measurement, measure
+from etx.verification.sequences.verify import DEFAULT_MAX_KL, Checked, check_budgets, check_sequences, floor_of, made_up
 from etx.verification.unseen import Covered, check_unseen
 
 _BEST_DATA_FIRST = ("evaluation", "held-out", "calibration", "built-in", "example")
@@ -34,28 +35,42 @@ def verify(
     recorder: Recorder,
 ) -> dict[str, Any]:
     recorder.progress("Verifying")
-    measurements, covered = [], []
-    figures: dict[str, Any] = {}
-    for method in program.lowered.methods:
-        load: Any = functools.partial(child.load, runner, program.buffer, method.name)
-        try:
-            run = load()
-        except UnavailableError as error:
-            return _unverified(error, floors, context)
-        except RunError as error:
-            remedy = error.remedy or "Run with --debug for the graph of each stage, or try another recipe."
-            if error.code == "no-kernel":
-                remedy = (
-                    "Write that part of the model with other operators. If your runtime links one, use --no-verify."
-                )
-            cause = delegation.with_modules(error.cause, context.fallback)
-            raise VerificationError(f"Verification failed. {cause}", remedy, code=error.code) from error
-        measurements.append(measure(method, run, selection, floors, recorder))
-        judge(measurements[-1], floors, context)
-        figures |= child.figures()
-        covered.append(check_unseen(measurements[-1], run, load, floors, context, recorder))
-    section = _section(runner, measurements, floors) | {"coverage": _coverage(program, measurements, covered)}
-    return section | ({"figures": figures} if figures else {})
+    methods, measurements, covered = program.lowered.methods, [], []
+    group, figures = methods[0].group, dict[str, Any]()
+    load_all = functools.partial(child.load_all, runner, program.buffer, group.signatures, bool(group.shared))
+    try:
+        for method in () if group.generates else methods:
+            load: Any = functools.partial(child.load, runner, program.buffer, method.name)
+            run = _loaded(load, context)
+            measurements.append(measure(method, run, selection, floors, recorder))
+            judge(measurements[-1], floors, context)
+            figures |= child.figures()
+            covered.append(check_unseen(measurements[-1], run, load, floors, context, recorder))
+        section = _section(runner, measurements, floors) if measurements else {}
+        coverage = _coverage(program, measurements, covered)
+        if group.has_sequences or group.shared or group.model.probes:
+            sequences = selection.sequences(methods[0])
+            data, samples = sequences.for_verification() if group.has_sequences else ("example", made_up(methods))
+            load = functools.partial(_loaded, load_all, context)
+            checked = check_sequences(methods, load, samples, sequences.stream("probe"), floors, recorder)
+            check_budgets(checked, methods, data, floors, context)
+            section = section or _generation_section(runner, checked, data, floor_of(methods, floors), floors)
+            coverage["sequences"] = checked.probes + (0 if group.generates else checked.samples)
+            coverage["calls"] = max(coverage["calls"], checked.repeated)
+    except UnavailableError as error:
+        return _unverified(error, floors, context)
+    return section | {"coverage": coverage} | ({"figures": figures} if figures else {})
+
+
+def _loaded(load: Callable[[], Any], context: Context) -> Any:
+    try:
+        return load()
+    except RunError as error:
+        remedy = error.remedy or "Run with --debug for the graph of each stage, or try another recipe."
+        if error.code == "no-kernel":
+            remedy = "Write that part of the model with other operators. If your runtime links one, use --no-verify."
+        cause = delegation.with_modules(error.cause, context.fallback)
+        raise VerificationError(f"Verification failed. {cause}", remedy, code=error.code) from error
 
 
 def choose_runner(owner: RecipeEntry | None, program: Serialized | None, context: Context) -> Runner:
@@ -64,7 +79,7 @@ def choose_runner(owner: RecipeEntry | None, program: Serialized | None, context
 
 
 def _unverified(reason: UnavailableError, floors: Floors, context: Context) -> dict[str, Any]:
-    if floors.min_sqnr is not None or floors.min_agreement is not None:
+    if floors.are_set:
         raise VerificationError(
             f"The accuracy floor cannot be checked. {reason.cause}", reason.remedy, code="cannot-verify"
         ) from reason
@@ -108,11 +123,42 @@ def _section(runner: Runner, measurements: Sequence[Measurement], floors: Floors
     }
 
 
+def _generation_section(runner: Runner, checked: Checked, data: str, floor: float, floors: Floors) -> dict[str, Any]:
+    """The figures are those of the logits, without their offset."""
+    total = checked.total
+    return {
+        "status": "passed",
+        "runner": runner.name,
+        "note": runner.note,
+        "samples": checked.samples,
+        "tokens": total.logits.decisions,
+        "data": data,
+        "kl_divergence": float(f"{total.kl:.4g}"),
+        "top1_agreement": round(total.logits.agreement or 0, 4),
+        "sqnr_db": round(total.sqnr_db, 2),
+        "max_abs_error": min(total.logits.max_error, 1e38),
+        "max_kl": DEFAULT_MAX_KL if floors.max_kl is None else floors.max_kl,
+        "min_sqnr_db": floor,
+        "simulated_sqnr_db": None,
+        "probes": [],
+        "outputs": [
+            {
+                "method": method,
+                "name": name,
+                "sqnr_db": round(stats.sqnr_db, 2) if stats.elements else None,
+                "top1_agreement": None if stats.agreement is None else round(stats.agreement, 4),
+                "parts": [],
+            }
+            for (method, name), stats in total.outputs.items()
+        ],
+    }
+
+
 def _coverage(program: Serialized, measurements: Sequence[Measurement], covered: Sequence[Covered]) -> dict[str, Any]:
     return {
         "parts": sum(len(parts) for measured in measurements for parts in measured.parts),
         "values": list(dict.fromkeys(label for item in covered for label in item.values)),
         "sizes": sum(len(measured.sizes) for measured in measurements),
-        "calls": max(item.calls for item in covered),
+        "calls": max((item.calls for item in covered), default=0),
         "backend": list(program.lowered.figures.get("checks", ())),
     }

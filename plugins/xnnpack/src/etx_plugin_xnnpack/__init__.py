@@ -22,6 +22,7 @@ _PASSES = [
     etx.PassSpec("depthwise", "Large depthwise kernels split into ones that XNNPACK runs fast"),
     etx.PassSpec("winograd", "Float 3x3 convolutions with up to half the multiplications, for larger weights"),
     etx.PassSpec("patches", "Wide float convolutions as plain matrix products"),
+    etx.PassSpec("heads", "Rotary positions and norms of attention heads without transposes; splits as slices"),
     etx.PassSpec("transposes", "Transposes merged, with each other and with XNNPACK's changes of layout"),
     etx.PassSpec("prelu", "PReLU on anything but an image, which ExecuTorch fails to lower, in plain arithmetic"),
     etx.PassSpec("embeddings", "Embedding tables as int8, with a scale for each row", "quantized"),
@@ -41,7 +42,14 @@ _ALIASES = [
 _ORDER = [
     *("common/linears", "common/simplify", "common/batch-norm", "common/gelu", "xnnpack/tanh-gelu"),
     *("common/fold-scales", "xnnpack/windows", "common/first-token", "xnnpack/attention", "xnnpack/depthwise"),
-    *("xnnpack/winograd", "xnnpack/patches", "xnnpack/transposes", "xnnpack/prelu", "xnnpack/embeddings"),
+    *(
+        "xnnpack/winograd",
+        "xnnpack/patches",
+        "xnnpack/heads",
+        "xnnpack/transposes",
+        "xnnpack/prelu",
+        "xnnpack/embeddings",
+    ),
     *("xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias", "xnnpack/views", "xnnpack/rsqrt"),
 ]
 # Winograd's sums do not survive int8. Folded scales make weights small, and the static recipes have a smallest step.

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from executorch.backends.xnnpack import _passes, xnnpack_preprocess
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema
 from executorch.exir.dialects._ops import ops as exir_ops
@@ -33,12 +34,14 @@ NEEDS = {
     "FuseBatchNormPass": ("batch_norm",),
     "DecomposeBatchNorm": ("batch_norm",),
     "FuseActivationPass": ("relu", "hardtanh"),
-    "DecomposeConcatenate": ("cat",),
+    "DecomposeConcatenate": ("wide join",),
     "RemoveGetItemPass": ("max",),
     "InsertPadQDQPass": ("pad",),
     "Conv1dUnsqueezePass": ("convolution1d",),
     "PReLUReshapePass": ("prelu",),
-    "RemoveRedundantCopyPass": ("to_dim_order", "to_copy", "clone", "_copy."),
+    "ConstPropPass": ("no inputs",),
+    "ChannelsLastTaggedReshapePass": ("channels last", "to_dim_order", "to_copy", "clone"),
+    "RemoveRedundantCopyPass": ("to_dim_order", "to_copy", "clone"),
 }
 
 
@@ -54,25 +57,36 @@ class DistinctOutputs(RemoveCloneOps):
         return is_read_twice or super()._is_input_output_copy(node)
 
 
+def _is_strided(node: Any) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and not value.is_contiguous()
+
+
 def _has_any(program: Any, parts: Sequence[str]) -> bool:
     words: set[str] = set()
     for node in program.graph.nodes:
         words.update(node.meta.get("custom") or ())
         if node.op == "call_function":
             words.add(getattr(node.target, "__name__", ""))
+            words.update(["no inputs"] * (not node.all_input_nodes))
+            words.update(["wide join"] * (node.target == edge.cat.default and len(node.args[0]) > 4))
+        if node.target in ChannelsLastTaggedReshapePass.memory_sensitive_ops_nhwc or _is_strided(node):
+            words.add("channels last")
         if node.target == edge.convolution.default:
             words.add(f"convolution{node.meta['val'].dim() - 2}d")
     return any(part in word for part in parts for word in words)
 
 
 @contextlib.contextmanager
-def lowering(ours: Mapping[type, type], finish: Callable[[Any, Any], None]) -> Iterator[None]:
-    """Lower with ``ours`` for some of the backend's passes, and ``finish`` each ``XNNGraph`` with its constants.
+def lowering(ours: Mapping[Any, Any], finish: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Lower with ``ours`` for some of the backend's passes and visitors, and ``finish`` each ``XNNGraph`` with its constants.
 
     Each pass traces a partition again, and two trace their patterns before they look at it, so idle ones are skipped.
     """
-    names = ("XNNPACKPassManager", "NamedDataStore", "serialize_xnnpack_binary")
-    usual_manager, usual_store, usual_serialize = originals = [getattr(xnnpack_preprocess, name) for name in names]
+    names = ("XNNPACKPassManager", "NamedDataStore", "serialize_xnnpack_binary", "get_node_visitors")
+    usual_manager, usual_store, usual_serialize, usual_visitors = originals = [
+        getattr(xnnpack_preprocess, name) for name in names
+    ]
     stores: list[Any] = []
 
     class Manager(usual_manager):  # type: ignore[valid-type,misc]
@@ -92,7 +106,11 @@ def lowering(ours: Mapping[type, type], finish: Callable[[Any, Any], None]) -> I
         finish(graph, stores.pop())
         return usual_serialize(graph, *arguments)
 
-    replacements: list[Any] = [Manager, store, serialize]
+    def visitors(*arguments: Any) -> dict[str, Any]:
+        usual = usual_visitors(*arguments)
+        return {name: ours[name](item) if name in ours else item for name, item in usual.items()}
+
+    replacements: list[Any] = [Manager, store, serialize, visitors]
     vars(xnnpack_preprocess).update(zip(names, replacements, strict=True))
     try:
         yield

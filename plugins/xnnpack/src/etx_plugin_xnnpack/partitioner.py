@@ -13,8 +13,14 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
 
+from etx_plugin_xnnpack.workarounds import dynamic_slices
+
 
 class Partitioner(XnnpackPartitioner):
+    def __init__(self) -> None:
+        super().__init__()
+        self.target_partitioner_configs[dynamic_slices.Config.target_name] = dynamic_slices.Config()
+
     def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
         groups = self.get_matched_nodes_from_configs(ep)
         group_of = {node: index for index, group in enumerate(groups) for node in group}

@@ -14,7 +14,7 @@ import etx
 from etx_plugin_xnnpack import _compat
 from etx_plugin_xnnpack.layouts import merge_transposes
 from etx_plugin_xnnpack.partitioner import Partitioner
-from etx_plugin_xnnpack.workarounds import backend_passes, weight_cache
+from etx_plugin_xnnpack.workarounds import backend_passes, dynamic_slices, weight_cache
 
 _LINEARS_ONLY = "int4 applies to linear layers only. Use xnnpack/int8-static for convolutions."
 
@@ -83,7 +83,8 @@ def _scope(context: etx.Context) -> AbstractContextManager[None]:
         weight_cache.name_by_use(graph, store)
         weight_cache.partitions(context).append(graph)
 
-    return _compat.lowering(backend_passes.replacements(merges), finish)
+    visitors = {dynamic_slices.Visitor.target: dynamic_slices.Visitor}
+    return _compat.lowering(backend_passes.replacements(merges) | visitors, finish)
 
 
 def create(name: str, options: etx.Options) -> etx.ExportRecipe:
@@ -93,6 +94,7 @@ def create(name: str, options: etx.Options) -> etx.ExportRecipe:
             # Every precision stays on: narrowing them leaves the float operators of a quantized model behind.
             partitioners=[Partitioner()],
             edge_compile_config=configs.get_xnnpack_edge_compile_config(),
+            converts_in_blocks=True,
             scope=_scope,
         ),
         executorch_backend_config=configs.get_xnnpack_executorch_backend_config(),

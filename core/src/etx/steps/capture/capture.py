@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from etx.program import structure
 from etx.program.signature import Axis, Signature, TensorSpec, dtype_name, made_up
 from etx.spec.context import Context
 from etx.spec.recipe import ExportRecipe
-from etx.steps.capture import dynamic, flatten, guards, inputs, modes, python_state
+from etx.steps.capture import dynamic, flatten, guards, inputs, modes, python_state, shared_state
 from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
 from etx.steps.capture.source_transform import refuse_graph, source_transform
@@ -48,9 +49,18 @@ def capture(sources: Sequence[Source], recipe: ExportRecipe, context: Context, r
             traced = _from_module(source, recipe, context, recorder)
         if recipe.lowering_recipe and recipe.lowering_recipe.static_shapes:
             _refuse_dynamic_axes(traced.signature, context.recipe)
-        method = _prepared(source, traced, context)
-        methods.append(method.record_stage("capture", method.program, recorder))
-    _refuse_shared_state(methods)
+        methods.append(_prepared(source, traced, context))
+    group = replace(
+        sources[0].group,
+        signatures={method.name: method.signature for method in methods},
+        references={method.name: method.reference for method in methods},
+        shared=shared_state.find(methods),
+    )
+    if group.shared:
+        context.note("The methods share state. An app must load them with share_memory_arenas, all before any call.")
+    for index, method in enumerate(methods):
+        method = shared_state.as_state(replace(method, group=group), list(group.shared.get(method.name, ())))
+        methods[index] = method.record_stage("capture", method.program, recorder)
     nodes = [node for method in methods for node in calls(method.program.graph_module)]
     module_globs.check_globs("--keep-float", context.keep_float, nodes)
     module_globs.check_globs("--keep-on-cpu", context.keep_on_cpu, nodes)
@@ -63,7 +73,8 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
     example = inputs.check_example(original, source.model.example_inputs, source.input_shapes, linked)
     dims = dynamic.requested(example, source.dynamic_shapes, source.dynamic_axes)
     dims = {(other, axis): dim for (name, axis), dim in dims.items() if name in linked for other in linked} | dims
-    module = copy_for_inference(original)
+    # A model that generates is too large to copy. No step writes to a parameter.
+    module = copy_for_inference(original, share_parameters=source.group.generates)
     is_graph = isinstance(original, torch.fx.GraphModule)
     if not is_graph:
         _warn_of_training(context, [name for name, layer in original.named_modules() if _depends_on_mode(layer)])
@@ -142,6 +153,7 @@ def _reference(original: torch.nn.Module, example: Example) -> Function:
             structure.flatten(module(*args, **kwargs), "", outputs)
         return [output.clone() for output in outputs.values()]
 
+    run.module = module  # type: ignore[attr-defined]
     return run
 
 
@@ -241,29 +253,3 @@ def _warn_of_training(context: Context, names: list[str]) -> None:
             f"The model is in training mode (at {where}); it was exported as in eval mode. Call model.eval().",
             code="training-mode",
         )
-
-
-def _refuse_shared_state(methods: Sequence[Method]) -> None:
-    """Each method of a program has its own copy of a buffer, so one would not see the other's writes."""
-
-    def buffers(method: Method) -> dict[str, torch.Tensor]:
-        module = method.model.module
-        return dict(
-            module.named_buffers()
-            if isinstance(module, ExportedProgram)
-            else module.named_buffers(remove_duplicate=False)
-        )
-
-    for writer in methods:
-        written = {id(buffer): name for name, buffer in buffers(writer).items() if name in writer.state}
-        for reader in methods:
-            targets = reader.program.graph_signature.inputs_to_buffers
-            used = {targets.get(node.name) for node in reader.program.graph.find_nodes(op="placeholder") if node.users}
-            for name, buffer in buffers(reader).items():
-                if reader is not writer and name in used and id(buffer) in written:
-                    raise ExportError(
-                        f"The method {writer.name} writes to the buffer {written[id(buffer)]}, which {reader.name} "
-                        "also uses, and methods of a program do not share state.",
-                        "Pass that state as an input and an output, or give each method its own copy.",
-                        code="unsupported-model",
-                    )

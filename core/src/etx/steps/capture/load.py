@@ -19,6 +19,8 @@ from torch.export import ExportedProgram
 from etx import demo
 from etx.data import samples
 from etx.errors import UsageError, boundary, suggest
+from etx.job import whole
+from etx.job.group import Group
 from etx.job.method import Source
 from etx.job.recorder import Recorder
 from etx.job.request import Request
@@ -40,8 +42,13 @@ def load(request: Request, context: Context, recorder: Recorder) -> list[Source]
     if request.model_options and not (isinstance(request.model, str) and _scheme_owner(request.model)):
         raise UsageError("Model options apply only to a model that a plugin loads.", "Drop them.", code="bad-option")
     model = _resolve(request.model, request.model_options, context)
+    given = {key: getattr(model, key) if value is None else value for key, value in given.items()}
+    group = whole.group_of(model, given, request)
+    if group.has_sequences:
+        given |= dict.fromkeys(("calibration", "evaluation"))
+        model = dataclasses.replace(model, calibration=None, evaluation=None, builtin_samples=None)
     if not isinstance(model.module, Mapping):
-        source = _source("forward", model, given)
+        source = _source("forward", model, given, group)
         return [dataclasses.replace(source, input_shapes=request.input_shapes, dynamic_axes=request.dynamic_axes)]
     if not model.module or not all(isinstance(name, str) and name for name in model.module):
         raise UsageError(
@@ -51,8 +58,6 @@ def load(request: Request, context: Context, recorder: Recorder) -> list[Source]
         )
     if request.input_shapes or request.dynamic_axes:
         raise UsageError("--input and --dynamic apply to a single method.", "Export several methods from Python.")
-    for key in ("example_inputs", "calibration", "evaluation"):
-        given[key] = getattr(model, key) if given[key] is None else given[key]
     for key, value in given.items():
         if value is not None and (not isinstance(value, Mapping) or not set(value) <= set(model.module)):
             names = ", ".join(model.module)
@@ -62,12 +67,13 @@ def load(request: Request, context: Context, recorder: Recorder) -> list[Source]
             name,
             _resolve(part, request.model_options, context),
             {key: (value or {}).get(name) for key, value in given.items()},
+            group,
         )
         for name, part in model.module.items()
     ]
 
 
-def _source(name: str, model: Model, given: dict[str, Any]) -> Source:
+def _source(name: str, model: Model, given: dict[str, Any], group: Group) -> Source:
     module = model.module
     if not isinstance(module, torch.nn.Module | ExportedProgram) or isinstance(module, torch.jit.ScriptModule):
         raise UsageError(
@@ -75,11 +81,10 @@ def _source(name: str, model: Model, given: dict[str, Any]) -> Source:
             "Give an eager module. A factory returns one, or (module, example_inputs).",
             code="bad-model",
         )
-    dynamic_shapes = given.pop("dynamic_shapes")
     model = dataclasses.replace(model, **{key: value for key, value in given.items() if value is not None})
     samples.check_source("calibration", model.calibration)
     samples.check_source("evaluation", model.evaluation)
-    return Source(name, model, dynamic_shapes)
+    return Source(name, model, model.dynamic_shapes, group=group)
 
 
 def _resolve(model: Any, options: Mapping[str, Any], context: Context) -> Model:

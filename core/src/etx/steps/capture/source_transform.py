@@ -59,3 +59,7 @@ def source_transform(
                 code="quantization-failed",
             ):
                 quantize_(module, config.ao_base_config, lambda other, _, layer=layer: other is layer)
+    if _configs(recipe):
+        from torchao.utils import unwrap_tensor_subclass
+
+        unwrap_tensor_subclass(module)  # Passes can then read the integers and their scales.

@@ -9,6 +9,7 @@ from typing import Any
 
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
+from executorch.exir.program._program import lift_constant_tensor_pass
 from torch.export import ExportedProgram
 
 from etx import _compat
@@ -19,7 +20,7 @@ from etx.registry.catalog import PassEntry, RecipeEntry
 from etx.spec.context import Context, delegate_stage
 from etx.spec.recipe import ExportRecipe, LoweringRecipe
 from etx.steps import passes
-from etx.steps.lower import cpu_kernels, delegation, integer_io
+from etx.steps.lower import blockwise, cpu_kernels, delegation, integer_io
 from etx.steps.lower.keep_on_cpu import KeepOnCpuPartitioner
 
 # Runs the edge passes and the partitioners.
@@ -64,13 +65,28 @@ def to_backends(
     if context.keep_on_cpu:
         partitioners = [KeepOnCpuPartitioner(partitioner, context.keep_on_cpu) for partitioner in partitioners]
     stages = {method.name: EdgeStage(method, edge_passes, context, recorder) for method in methods}
-    manager = to_edge_transform_and_lower(
-        {method.name: method.program for method in methods},
-        transform_passes={name: [stage] for name, stage in stages.items()} if edge_passes or recorder.debug else None,
-        partitioner=partitioners or None,
-        compile_config=_compat.edge_config(recipe.edge_compile_config, recipe.check_ir_validity),
-        generate_etrecord=recorder.debug or etrecord,
-    )
+    programs = {method.name: method.program for method in methods}
+    config = _compat.edge_config(recipe.edge_compile_config, recipe.check_ir_validity)
+    constants = methods[0].group.constant_methods
+    transforms = {name: [stage] for name, stage in stages.items()} if edge_passes or recorder.debug else None
+    # An ETRecord ties each node to one of the captured graph.
+    cuts = recipe.converts_in_blocks and not (recorder.debug or etrecord)
+    if cuts and (converted := blockwise.to_edge(programs, partitioners, config, context.keep_on_cpu)):
+        manager = EdgeProgramManager(converted, constants or None, config)
+        manager = manager.transform(transforms) if transforms else manager
+        for name in programs:
+            lift_constant_tensor_pass(manager.exported_program(name))
+        for partitioner in partitioners:
+            manager = manager.to_backend(partitioner)
+    else:
+        manager = to_edge_transform_and_lower(
+            programs,
+            transform_passes=transforms,
+            partitioner=partitioners or None,
+            constant_methods=constants or None,
+            compile_config=config,
+            generate_etrecord=recorder.debug or etrecord,
+        )
     return manager, [stage.method for stage in stages.values()]
 
 

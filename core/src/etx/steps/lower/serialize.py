@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import importlib
 import io
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from etx.errors import ExportError, boundary
 from etx.job.recorder import Recorder
 from etx.registry.catalog import RecipeEntry
 from etx.spec.context import Context
-from etx.steps.lower import delegation
+from etx.steps.lower import delegation, memory
 from etx.steps.lower.lower import Lowered
 from etx.steps.lower.sharing import share_segments
 
@@ -32,13 +31,7 @@ class Serialized:
 
 def serialize(lowered: Lowered, backend_config: Any, recorder: Recorder) -> Serialized:
     recorder.progress("Serializing")
-    for name in lowered.manager.methods:
-        program = lowered.manager.exported_program(name)
-        signature = program.graph_signature
-        for node in program.graph.find_nodes(op="placeholder"):
-            if signature.inputs_to_buffers.get(node.name) in signature.buffers_to_mutate.values():
-                _compat.keep_initial_value(node)
-
+    programs = {name: lowered.manager.exported_program(name) for name in lowered.manager.methods}
     with boundary(
         "The program could not be serialized", "Run with --debug for the traceback.", code="serialization-failed"
     ):
@@ -47,8 +40,9 @@ def serialize(lowered: Lowered, backend_config: Any, recorder: Recorder) -> Seri
             importlib.import_module("executorch.runtime")
             importlib.import_module("executorch.kernels.quantized")
         try:
-            with torch.no_grad():  # Else writing a layer's result to a buffer is an in-place change of a leaf.
-                manager = lowered.manager.to_executorch(copy.copy(backend_config))
+            # With gradients, writing a layer's result to a buffer is an in-place change of a leaf.
+            with torch.no_grad(), _compat.without_tracing_partitions():
+                manager = lowered.manager.to_executorch(memory.planned(backend_config, lowered.methods, programs))
         except RuntimeError as error:
             if not (missing := ", ".join(_compat.missing_kernels(error))):
                 raise
@@ -74,7 +68,9 @@ def describe(program: Serialized, owner: RecipeEntry | None, context: Context) -
     """The program with the figures that the recipe's plugin takes from its bytes and its planned memory."""
     plans = program.manager.executorch_program.execution_plan
     # The first entry of each list is reserved, and is no buffer.
-    planned = {plan.name: tuple(plan.non_const_buffer_sizes[1:]) for plan in plans}
+    planned = {
+        plan.name: tuple(plan.non_const_buffer_sizes[1:]) for plan in plans if plan.name in program.manager.methods
+    }
     added = owner and owner.ask("describe_serialized", context, buffer=program.buffer, planned_bytes=planned)
     if not added:
         return program

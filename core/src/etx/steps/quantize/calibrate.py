@@ -13,7 +13,8 @@ from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
 from etx.job.method import Calibration, Method
 from etx.job.recorder import Recorder
-from etx.job.selection import VERIFIED_SAMPLES, Selection
+from etx.job.selection import Selection
+from etx.job.sequences import VERIFIED_SAMPLES
 
 _FIRST_SAMPLES = 4
 
@@ -104,4 +105,6 @@ def _refuse_non_finite(method: Method, sample: Sample) -> Sample:
 def _run(module: GraphModule, sample: Sample) -> None:
     remedy = "Check that the float model runs on it and gives finite values."
     with boundary(f"Calibration failed on {sample.label}", remedy, UsageError, code="bad-samples"), torch.no_grad():
+        for name, value in sample.state.items():
+            module.get_buffer(name).copy_(value)
         module(*(tensor.clone() for tensor in sample.tensors))

@@ -56,7 +56,8 @@ def convert(
 
         function: Any = find_function(training) if isinstance(training, str) else training
         samples = CalibrationSamples(method, selection)
-        calibrates = not recipe.is_qat or method.model.calibration is not None  # Training starts from those ranges.
+        has_data = method.model.calibration is not None or method.group.model.calibration is not None
+        calibrates = not recipe.is_qat or has_data  # Training starts from those ranges.
         first = samples.first if calibrates else lambda: [Sample("the example", method.example)]
         module = _prepared(method.program, recipe, first, context)
         reset_state = _state_keeper(module, method)

@@ -8,7 +8,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etx.graph import programs
+from etx.graph import programs, writes
 from etx.graph.constants import is_weight
 from etx.graph.nodes import calls, op_name
 
@@ -39,14 +39,18 @@ def is_quantized(program: ExportedProgram) -> bool:
 def count(program: ExportedProgram) -> WeightCount:
     quantized = total = 0
     has_layers = False
-    inputs = programs.user_inputs(program)
+    signature = program.graph_signature
+    state = [
+        name for name, buffer in signature.inputs_to_buffers.items() if buffer in signature.buffers_to_mutate.values()
+    ]
+    inputs = {*programs.user_inputs(program), *writes.written_placeholders(program.graph)}
     for node in program.graph.find_nodes(op="placeholder"):
         value = node.meta.get("val")
-        if node in inputs or not isinstance(value, torch.Tensor) or value.dim() < 2:
+        if node in inputs or node.name in state or not isinstance(value, torch.Tensor) or value.dim() < 2:
             continue
         # A scale or a zero point is a later argument of a conversion, and no weight.
         uses = [(user, source) for user, source in _uses(node) if not _converts(user) or user.args[0] is source]
-        is_table = value.dtype == torch.int8 and any(op_name(user) == _EMBEDDING for user, _ in uses)
+        is_table = value.dtype in (torch.int8, torch.uint8) and any(op_name(user) == _EMBEDDING for user, _ in uses)
         if is_table or any(_converts(user) for user, _ in uses):
             quantized += value.numel()
             total += value.numel()

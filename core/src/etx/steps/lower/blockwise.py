@@ -1,0 +1,180 @@
+"""Convert a deep graph to the Edge dialect block by block, so that layers which are alike are traced once.
+
+The conversion traces a graph a dozen times, and reads no weight's values. The copies are joined into the one graph that
+it would have given, before any pass or backend sees them.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    SymIntArgument,
+    TensorArgument,
+)
+from torch.fx import Graph, GraphModule, Node
+
+from etx import _compat
+from etx.graph import module_globs, programs, writes
+from etx.graph.constants import Constants
+from etx.graph.nodes import op_name
+from etx.steps.lower.repeats import Block, blocks_of
+
+# Each block costs as much as tracing some dozens of nodes.
+_FEWEST_SAVED_NODES = 300
+
+
+def to_edge(
+    methods: Mapping[str, ExportedProgram], partitioners: Sequence[Any], config: Any, kept_on_cpu: Sequence[str]
+) -> dict[str, ExportedProgram] | None:
+    """Every method in the Edge dialect, or None if none has enough repeated layers."""
+    cut = {name: _Blocks(program, kept_on_cpu) for name, program in methods.items()}
+    if not any(blocks.templates for blocks in cut.values()):
+        return None
+    parts = {name: blocks.templates or [methods[name]] for name, blocks in cut.items()}
+    flat = {f"{name} {number}": part for name in parts for number, part in enumerate(parts[name])}
+    manager, verifier = _compat.to_edge(flat, partitioners, config)
+    result = {}
+    for name, blocks in cut.items():
+        converted = [manager.exported_program(f"{name} {number}") for number in range(len(parts[name]))]
+        result[name] = blocks.joined(converted, verifier) if blocks.templates else converted[0]
+    return result
+
+
+class _Blocks:
+    """``templates`` has a program for each form of block, to be converted. It is empty where that would not pay."""
+
+    def __init__(self, program: ExportedProgram, kept_on_cpu: Sequence[str]) -> None:
+        self._program, signature = program, program.graph_signature
+        state = set(signature.buffers_to_mutate.values())
+        pairs = zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
+        self._stored = {node: spec for node, spec in pairs if spec.target and spec.target not in state}
+        describe = functools.partial(self._describe, kept_on_cpu)
+        self._blocks = blocks_of(program.graph, describe) if _can_be_cut(program.graph) else []
+        self._first = {block.form: block for block in reversed(self._blocks)}
+        saved = sum(len(block.nodes) for block in self._blocks if block is not self._first[block.form])
+        pays = saved >= _FEWEST_SAVED_NODES and all(map(self._has_plain_edges, self._blocks))
+        self.templates = [self._template(block) for block in self._first.values()] if pays else []
+
+    def _describe(self, kept_on_cpu: Sequence[str], node: Node) -> Hashable:
+        if node.op == "placeholder":
+            return node in self._stored and self._stored[node].kind
+        return node.op == "call_function" and module_globs.in_modules(node, kept_on_cpu)
+
+    def _has_plain_edges(self, block: Block) -> bool:
+        """The Edge dialect has no views, so a block that was shown another layout would be given a copy."""
+        values = [node.meta.get("val") for node in (*block.inputs, *block.outputs)]
+        targets = [self._stored[node].target for node in block.inputs if node in self._stored]
+        is_distinct = len(set(targets)) == len(targets)
+        return (
+            is_distinct
+            and bool(block.outputs)
+            and all(isinstance(value, torch.SymInt) or _is_packed(value) for value in values)
+        )
+
+    def _template(self, block: Block) -> ExportedProgram:
+        graph, copies, specs = Graph(), dict[Node, Node](), []
+        for node in sorted(block.inputs, key=lambda node: node not in self._stored):
+            copies[node] = new = graph.placeholder(f"input_{block.inputs.index(node)}")
+            new.meta["val"] = node.meta["val"]
+            spec = self._stored.get(node, InputSpec(InputKind.USER_INPUT, _argument(new), None))
+            specs.append(InputSpec(spec.kind, _argument(new), spec.target, spec.persistent))
+        for node in block.nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(tuple(copies[node] for node in block.outputs))
+        results = [OutputSpec(OutputKind.USER_OUTPUT, _argument(copies[node]), None) for node in block.outputs]
+        targets, names = {spec.target for spec in specs}, [spec.arg.name for spec in specs if not spec.target]
+        return programs.rebuilt(
+            self._program,
+            GraphModule(torch.nn.Module(), graph),
+            graph_signature=ExportGraphSignature(specs, results),
+            state_dict={name: value for name, value in self._program.state_dict.items() if name in targets},
+            constants={name: value for name, value in self._program.constants.items() if name in targets},
+            module_call_graph=_compat.flat_call_graph(names, len(results)),
+            example_inputs=None,
+        )
+
+    def joined(self, converted: Sequence[ExportedProgram], verifier: Any) -> ExportedProgram:
+        """The whole method, from the converted ``templates``."""
+        old, graph = self._program, Graph()
+        by_form = dict(zip(self._first, converted, strict=True))
+        copies = {node: graph.node_copy(node) for node in old.graph.find_nodes(op="placeholder")}
+        lifted: dict[Node, torch.Tensor] = {}
+        for block in self._blocks:
+            first = self._first[block.form]
+            pairs = list(zip(first.inputs, map(copies.__getitem__, block.inputs), strict=True))
+            weights = {self._stored[node].target: own for node, own in pairs if node in self._stored}
+            inputs = (own for node, own in pairs if node not in self._stored)
+            template, bound = by_form[block.form], dict[Node, Node]()
+            stored: dict[Any, Any] = {**template.state_dict, **template.constants}
+            placeholders = template.graph.find_nodes(op="placeholder")
+            for node, spec in zip(placeholders, template.graph_signature.input_specs, strict=True):
+                if spec.kind == InputKind.USER_INPUT or spec.target in weights:
+                    bound[node] = weights.get(spec.target) or next(inputs)
+                else:  # A number that the conversion has made a tensor.
+                    with graph.inserting_before(next(iter(graph.nodes))):
+                        bound[node] = graph.placeholder(f"etx_lifted_{len(lifted)}")
+                    bound[node].meta["val"], lifted[bound[node]] = node.meta["val"], stored[spec.target]
+            results = _inlined(graph, template.graph, bound, first, block)
+            copies.update(zip(block.outputs, results, strict=True))
+        graph.node_copy(old.graph.output_node(), copies.__getitem__)
+        signature = copy.deepcopy(old.graph_signature)
+        for spec, node in zip(signature.input_specs, old.graph.find_nodes(op="placeholder"), strict=True):
+            spec.arg = _argument(copies[node])
+        for result, node in zip(signature.output_specs, graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
+            result.arg = _argument(node)
+        signature.input_specs[:0] = [InputSpec(InputKind.BUFFER, _argument(n), n.name, True) for n in reversed(lifted)]
+        for number, node in enumerate((node for node in graph.nodes if node.op == "call_function"), 1):
+            node.meta["debug_handle"] = number
+        result = programs.rebuilt(
+            old,
+            GraphModule(torch.nn.Module(), graph),
+            graph_signature=signature,
+            state_dict=old.state_dict | {node.name: value for node, value in lifted.items()},
+            range_constraints={key: ends for item in (old, *converted) for key, ends in item.range_constraints.items()},
+            verifiers=[verifier],
+        )
+        Constants(result).sweep()
+        programs.repair(result)
+        return result
+
+
+def _inlined(graph: Graph, template: Graph, copies: dict[Node, Node], first: Block, block: Block) -> list[Node]:
+    """Append ``template``, which was made from ``first``, as ``block``. ``copies`` has its inputs."""
+    places = {_origin(old): new.meta.get("nn_module_stack") for old, new in zip(first.nodes, block.nodes, strict=True)}
+    for node in template.nodes:
+        if node.op == "call_function":
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            if stack := places.get(_origin(node)):
+                copies[node].meta["nn_module_stack"] = stack
+    return [copies[node] for node in template.output_node().args[0]]  # type: ignore[union-attr,index]
+
+
+def _origin(node: Node) -> tuple[str, ...]:
+    return tuple(module_globs.module_paths(node))
+
+
+def _can_be_cut(graph: Graph) -> bool:
+    """Not with control flow or writes. Nor with fixed scales: a layer is then judged with the conversion after it."""
+    return not any(
+        node.op == "get_attr" or writes.written(node) or op_name(node).endswith("quantize_per_tensor.default")
+        for node in graph.nodes
+    )
+
+
+def _is_packed(value: Any) -> bool:
+    return _compat.is_plain_fake(value) and value.is_contiguous() and not _compat.depends_on_values(value)
+
+
+def _argument(node: Node) -> TensorArgument | SymIntArgument:
+    return (SymIntArgument if isinstance(node.meta["val"], torch.SymInt) else TensorArgument)(node.name)

@@ -1,0 +1,88 @@
+"""Cut a graph into blocks, and find those that are alike but for their weights, as a transformer's layers are."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from etx.graph import module_globs
+from etx.graph.nodes import op_name
+
+
+@dataclass(frozen=True)
+class Block:
+    """Nodes that can run one after another. Blocks of equal ``form`` correspond node by node."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+    form: Hashable
+
+
+def blocks_of(graph: Graph, describe: Callable[[Node], Hashable]) -> list[Block]:
+    """In order. ``describe`` gives what else must be equal in corresponding nodes and inputs."""
+    runs = [part for run in _runs(graph) for part in _shared_part_first(run) if part]
+    blocks = [_block(run, describe) for run in runs]
+    counts = collections.Counter(block.form for block in blocks)
+    result = []
+    for is_repeated, group in itertools.groupby(blocks, lambda block: counts[block.form] > 2):
+        found = list(group)
+        result += found if is_repeated else [_block([node for block in found for node in block.nodes], describe)]
+    return result
+
+
+def _runs(graph: Graph) -> list[list[Node]]:
+    """A run is one item of a list of modules, or what lies between two."""
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    owners: dict[Node, str | None] = {}
+    for node in reversed(nodes):
+        readers = [user for user in node.users if user in owners]
+        # A partitioner judges a layer together with the conversions before it.
+        is_conversion = "quantize" in op_name(node) or "qparams" in op_name(node) or node.target is operator.getitem
+        owners[node] = owners[min(readers)] if is_conversion and readers else _layer(node)
+    runs: list[list[Node]] = []
+    for node in nodes:
+        if not runs or (owners[node] != owners[runs[-1][0]] and node.target is not operator.getitem):
+            runs.append([])
+        runs[-1].append(node)
+    return runs
+
+
+def _shared_part_first(run: list[Node]) -> tuple[list[Node], list[Node]]:
+    """The first layer may also compute what all the others read, and check sizes. Without that, it is like them."""
+    inside, shared = set(run), set[Node]()
+    for node in reversed(run):
+        readers = {_layer(user) for user in node.users if user not in inside} - {None}
+        is_check = not node.users and node.meta.get("val") is None
+        if len(readers) > 1 or is_check or shared.intersection(node.users):
+            shared.update([node, *(user for user in node.users if user.target is operator.getitem)])
+    return [node for node in run if node in shared], [node for node in run if node not in shared]
+
+
+def _layer(node: Node) -> str | None:
+    return next((path for path in module_globs.module_paths(node) if path.rpartition(".")[2].isdigit()), None)
+
+
+def _block(nodes: Sequence[Node], describe: Callable[[Node], Hashable]) -> Block:
+    inside = set(nodes)
+    inputs = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside))
+    outputs = [node for node in nodes if not inside.issuperset(node.users)]
+    numbers = {node: f"%{number}" for number, node in enumerate([*inputs, *nodes])}
+    form = (
+        tuple((describe(node), _kind(node)) for node in inputs),
+        # As text, 1, 1.0 and True differ, as they do to an operator.
+        tuple((describe(n), n.target, repr(torch.fx.map_arg((n.args, n.kwargs), numbers.get))) for n in nodes),
+        tuple(numbers[node] for node in outputs),
+    )
+    return Block(nodes, inputs, outputs, form)
+
+
+def _kind(node: Node) -> str:
+    value = node.meta.get("val")
+    return repr((value.dtype, value.shape, value.stride()) if isinstance(value, torch.Tensor) else value)

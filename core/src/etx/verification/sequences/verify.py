@@ -1,0 +1,162 @@
+"""Run sequences of calls on a program and on its float model, and hold the differences to their budgets."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from etx.data.samples import Sample
+from etx.data.sequences import BoundCall, CallSequence, Outputs
+from etx.errors import RunError, VerificationError
+from etx.job.method import Method
+from etx.job.recorder import Recorder
+from etx.job.request import Floors
+from etx.runtime.child import Player
+from etx.spec.context import Context
+from etx.verification import blame, judge, probes
+from etx.verification.sequences.divergence import Differences
+from etx.verification.sequences.faults import Trial, is_within
+
+# In nats a token.
+DEFAULT_MAX_KL, _WARNING_KL = 1.0, 0.1
+# Logits that are all but even have a low divergence however wrong they are.
+LOGITS_FLOOR_DB = 3.0
+# A quantized graph is slow in PyTorch, so this many calls are tried first.
+_FIRST_CALLS = 5
+
+# Loads the program anew, as ``Program.reset`` does.
+Load = Callable[[], Player]
+
+
+@dataclass(frozen=True)
+class Checked:
+    """``total`` is over the samples. ``repeated`` calls were made again after a reset."""
+
+    total: Differences
+    samples: int
+    probes: int
+    repeated: int
+
+
+def floor_of(methods: Sequence[Method], floors: Floors) -> float:
+    if floors.min_sqnr is not None:
+        return floors.min_sqnr
+    usual = min(judge.default_floor(method, floors) for method in methods)
+    return min(usual, LOGITS_FLOOR_DB) if methods[0].group.generates and _is_quantized(methods) else usual
+
+
+def made_up(methods: Sequence[Method]) -> list[CallSequence]:
+    """Every method after every other, on its example with other values each time."""
+    order = [method for pair in itertools.permutations(methods, 2) for method in pair][:64]
+    calls = []
+    for number, method in enumerate(order, 1):
+        inputs = probes.later_calls(probes.varied(Sample("the example", method.example)), number)[-1].tensors
+        calls.append(BoundCall(f"call {number - 1} of the examples in turn", method.name, inputs))
+    return [CallSequence("the examples in turn", calls)]
+
+
+def check_sequences(
+    methods: Sequence[Method],
+    load: Load,
+    samples: Iterable[CallSequence],
+    further: Iterable[CallSequence],
+    floors: Floors,
+    recorder: Recorder,
+) -> Checked:
+    """A generating program starts anew at position 0, so like its runners, this does not load it for each sequence."""
+    group, checker = methods[0].group, _Checker(methods, floors)
+    total, count, extra, player = Differences(), 0, 0, load()
+    first: tuple[CallSequence, list[Outputs]] | None = None
+    labelled = itertools.chain(((item, True) for item in samples), ((item, False) for item in further))
+    for sequence, is_sample in labelled:
+        recorder.progress(f"Verifying, {sequence.label}")
+        player = load() if first and not group.generates else player
+        actual = _played(player, sequence)
+        first = first or (sequence, actual)
+        found = checker.check(sequence, actual)
+        if is_sample:
+            total.add(found)
+        count, extra = count + is_sample, extra + (not is_sample)
+    assert first is not None
+    recorder.progress("Verifying after a reset")
+    if checker.trial(first[0], first[1]).differences(_played(load(), first[0])).worst[0] < judge.FLOAT_FLOOR_DB:
+        raise _failure(f"{first[0].label} gives other results after a reset", blame.of_lowering())
+    return Checked(total, count, extra, len(first[0].calls))
+
+
+def _played(player: Player, sequence: CallSequence) -> list[Outputs]:
+    try:
+        return player(sequence)
+    except RunError as error:
+        raise _failure(error.cause.rstrip("."), VerificationError("", error.remedy, code=error.code)) from error
+
+
+class _Checker:
+    """Looks for faults. A quantized program's first sequence is simulated, and any later one that is less accurate."""
+
+    def __init__(self, methods: Sequence[Method], floors: Floors) -> None:
+        self._methods = methods
+        usual = judge.HALF_FLOOR_DB if any(method.is_half for method in methods) else judge.FLOAT_FLOOR_DB
+        if not _is_quantized(methods):
+            usual = min(judge.floor_for_probes(method, floors) for method in methods)
+        self._float_floor = usual
+        self._explained: Differences | None = None
+
+    def trial(self, sequence: CallSequence, expected: Sequence[Outputs]) -> Trial:
+        return Trial(self._methods, sequence, expected, self._float_floor)
+
+    def check(self, sequence: CallSequence, actual: Sequence[Outputs]) -> Differences:
+        expected = list(self._methods[0].group.expected(sequence))
+        whole = self.trial(sequence, expected)
+        found = whole.differences(actual)
+        if not _is_quantized(self._methods):
+            if found.worst[0] < self._float_floor:
+                problem = f"{found.worst[1]} has an SQNR of {found.worst[0]:.1f} dB (floor {self._float_floor:g} dB)"
+                raise _failure(problem, whole.fault(found) or blame.of_lowering())
+        elif self._explained is None or not is_within(found, self._explained):
+            quick = whole if self._explained else self.trial(sequence.head(_FIRST_CALLS), expected)
+            if not quick.looks_right(quick.differences(actual)) and (cause := whole.fault(found)):
+                problem = f"{sequence.label} has an SQNR of {found.sqnr_db:.1f} dB, less than quantization explains"
+                raise _failure(problem, cause)
+            is_new = self._explained is None
+            self._explained = quick.differences(actual)
+            if is_new and not is_within(found, self._explained):
+                return self.check(sequence, actual)
+        return found
+
+
+def check_budgets(checked: Checked, methods: Sequence[Method], data: str, floors: Floors, context: Context) -> None:
+    total, floor = checked.total, floor_of(methods, floors)
+    kl, agreement = total.kl, total.logits.agreement
+    most = DEFAULT_MAX_KL if floors.max_kl is None else floors.max_kl
+    where = f"on {checked.samples} {data} sequence{'s' * (checked.samples > 1)}"
+    if methods[0].group.generates and kl is None:
+        raise VerificationError(
+            f"No sample calls {methods[0].group.model.logits_method}.", "Give one that does.", code="cannot-verify"
+        )
+    problem = None
+    if kl is not None and kl > most:
+        problem = f"the KL divergence is {kl:.3g} nats a token (budget {most:g})"
+    elif agreement is not None and agreement < (floors.min_agreement or 0):
+        problem = f"the top-1 agreement is {agreement:.1%} (floor {floors.min_agreement:.1%})"
+    elif total.sqnr_db < floor and (floors.min_sqnr is not None or floors.max_kl is None):
+        problem = f"the SQNR is {total.sqnr_db:.1f} dB (floor {floor:g} dB)"
+    if problem:
+        cause = blame.of_quantization() if _is_quantized(methods) else VerificationError("", "Loosen the budget.")
+        raise _failure(f"{problem} {where}", cause)
+    if kl is not None and kl > _WARNING_KL and floors.max_kl is None:
+        context.warn(
+            f"The KL divergence from the float model is {kl:.2f} nats a token. Check the model on its real task.",
+            code="low-accuracy",
+        )
+
+
+def _is_quantized(methods: Sequence[Method]) -> bool:
+    return any(method.simulation is not None for method in methods)
+
+
+def _failure(problem: str, error: VerificationError) -> VerificationError:
+    error.cause = f"Verification failed: {problem}.\n{error.cause}".strip()
+    error.args = (error.cause, error.remedy)
+    return error
