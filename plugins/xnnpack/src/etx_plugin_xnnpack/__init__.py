@@ -42,15 +42,9 @@ _ALIASES = [
 _ORDER = [
     *("common/linears", "common/simplify", "common/batch-norm", "common/gelu", "xnnpack/tanh-gelu"),
     *("common/fold-scales", "xnnpack/windows", "common/first-token", "xnnpack/attention", "xnnpack/depthwise"),
-    *(
-        "xnnpack/winograd",
-        "xnnpack/patches",
-        "xnnpack/heads",
-        "xnnpack/transposes",
-        "xnnpack/prelu",
-        "xnnpack/embeddings",
-    ),
-    *("xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias", "xnnpack/views", "xnnpack/rsqrt"),
+    *("xnnpack/winograd", "xnnpack/patches", "xnnpack/heads", "xnnpack/transposes", "xnnpack/prelu"),
+    *("xnnpack/embeddings", "xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias"),
+    *("xnnpack/views", "xnnpack/rsqrt"),
 ]
 # Winograd's sums do not survive int8. Folded scales make weights small, and the static recipes have a smallest step.
 _ONLY_IN = {

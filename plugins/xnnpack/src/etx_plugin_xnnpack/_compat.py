@@ -79,7 +79,7 @@ def _has_any(program: Any, parts: Sequence[str]) -> bool:
 
 @contextlib.contextmanager
 def lowering(ours: Mapping[Any, Any], finish: Callable[[Any, Any], None]) -> Iterator[None]:
-    """Lower with ``ours`` for some of the backend's passes and visitors, and ``finish`` each ``XNNGraph`` with its constants.
+    """Lower with ``ours`` for some passes and around some visitors, and ``finish`` each graph with its constants.
 
     Each pass traces a partition again, and two trace their patterns before they look at it, so idle ones are skipped.
     """

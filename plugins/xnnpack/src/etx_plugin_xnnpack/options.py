@@ -30,6 +30,17 @@ class GroupedOptions(QuantizedOptions):
         json_schema_extra={"search": [32, 64, 128]},
     )
 
+    tied_bits: int = pydantic.Field(
+        8, description="Bits, 4 or 8, of an output layer that shares the embedding table, and so of that table."
+    )
+
+    @pydantic.field_validator("tied_bits")
+    @classmethod
+    def _has_a_kernel(cls, bits: int) -> int:
+        if bits not in (4, 8):
+            raise ValueError("it must be 4 or 8")
+        return bits
+
     @pydantic.field_validator("group_size")
     @classmethod
     def _fits_the_kernels(cls, size: int) -> int:

@@ -21,6 +21,7 @@ from etx.graph import (
     Editor,
     Match,
     Rule,
+    arguments,
     make_pass,
     shape,
 )
@@ -43,7 +44,23 @@ def run(editor: Editor) -> None:
         total = match.add(aten.linear.default, match["self"], row(1.0, 1.0, 1, width))
         return match.add(aten.div.Tensor, total, row(float(width), 0.0, 1))
 
+    def mean_square(match: Match) -> Node:
+        squares, width = match["self"].args[0], shape(match["self"].args[0])[-1]
+        return match.add(aten.linear.default, squares, row(1 / width, 1 / width, 1, width), row(match["other"], 0.0, 1))
+
+    Rule(aten.add.Tensor, mean_square, where=_is_mean_square)(editor)
     Rule([aten.layer_norm.default, aten.rms_norm.default, aten.mean.dim], rewrite, where=_is_norm, check=_check)(editor)
+
+
+def _is_mean_square(match: Match) -> bool:
+    """An RMS norm's, written out, with its epsilon. No difference is taken of it, so its weights may be rounded."""
+    mean = match["self"]
+    if mean.target is not aten.mean.dim or not isinstance(match["other"], float) or match["alpha"] != 1:
+        return False
+    inner = Match(mean, arguments(mean), match.editor)
+    is_square = inner["self"].target is aten.pow.Tensor_Scalar and inner["self"].args[1] == 2
+    feeds_root = all(user.target in (aten.rsqrt.default, aten.sqrt.default) for user in match.node.users)
+    return is_square and feeds_root and len(mean.users) == 1 and _is_norm(inner) and not _check(inner)
 
 
 def _is_norm(match: Match) -> bool:
