@@ -5,10 +5,16 @@ from __future__ import annotations
 import importlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import etx
-from etx_plugin_hub.model import HubModel
+from etx_plugin_hub.model import GeneratingModel, HubModel
+
+if TYPE_CHECKING:
+    from etx_plugin_hub.generating.generator import Generator
+    from etx_plugin_hub.generating.run import Generation
+
+__all__ = ["Generation", "Generator"]
 
 ETX_API = 1
 
@@ -31,4 +37,24 @@ def load_model(scheme: str, reference: str, options: Mapping[str, Any], context:
 def load_samples(
     path: Path, model: etx.Model, inputs: Sequence[Mapping[str, Any]], context: etx.Context
 ) -> Iterable[Any] | None:
-    return model.samples(path, inputs, context) if isinstance(model, HubModel) else None
+    return model.samples(path, inputs, context) if isinstance(model, HubModel | GeneratingModel) else None
+
+
+@etx.hookimpl
+def time_generation(program: etx.Program, seconds: float) -> Mapping[str, Any] | None:
+    from etx_plugin_hub.generating import timing
+
+    return timing.measure(program, seconds)
+
+
+@etx.hookimpl
+def get_commands() -> list[Any]:
+    from etx_plugin_hub.generating.command import generate
+
+    return [generate]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.generating.generator"), name)

@@ -10,6 +10,9 @@ import etx
 MAX_LINE_CHARACTERS = 10_000_000
 MAX_JSON_BYTES = 50_000_000
 MAX_JSON_DEPTH = 100
+MAX_CONTEXT_TOKENS = 131_072
+# A tokenizer works through a whole text before it cuts it, so what cannot fit is not given to it.
+MOST_CHARACTERS_PER_TOKEN = 1000
 
 # A string is matched whole, so that the brackets in it do not count.
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)

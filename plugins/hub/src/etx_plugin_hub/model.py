@@ -50,6 +50,21 @@ class HubModel(etx.Model):
         return {**self.source, "preprocessing": self.modality.describe(_batch_and_sizes(inputs)[1])}
 
 
+@dataclass(frozen=True, kw_only=True)
+class GeneratingModel(etx.Model):
+    """``sequence(item)`` makes one of the ``items`` of a file, such as a text, a list of calls."""
+
+    kind: str
+    suffixes: tuple[str, ...]
+    items: Callable[[Path, str, etx.Context], Iterable[Any]]
+    sequence: Callable[[Any], Sequence[etx.Call]]
+
+    def samples(self, path: Path, inputs: Sequence[Mapping[str, Any]], context: etx.Context) -> Iterator[Any] | None:
+        if (found := files.find(path, self.kind, self.suffixes, context)) is None:
+            return None
+        return (self.sequence(item) for file in found for item in self.items(file, path.name or "the folder", context))
+
+
 def assemble(module: Any, modality: Modality, sizes: Sizes, source: Mapping[str, Any], **fields: Any) -> HubModel:
     example = dict(modality.encode(next(iter(modality.builtin())), sizes))
     builtin = functools.partial(_builtin, modality)

@@ -15,12 +15,27 @@ import etx
 SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
 # No more of a file is read: a sample is one input of the model.
 MAX_SECONDS = 60
+MAX_RECORDING_SECONDS = 4 * 3600
 
 
-def read(path: Path, rate: int) -> Iterator[np.ndarray]:
+def _next_part(file: soundfile.SoundFile) -> np.ndarray:
+    return file.read(MAX_SECONDS * file.samplerate, "float32", always_2d=True).mean(1)
+
+
+def read(path: Path, rate: int, whole: bool = False) -> Iterator[np.ndarray]:
+    """One waveform: the start of the file, or the ``whole`` of it."""
     try:
         with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
-            waveform = file.read(MAX_SECONDS * file.samplerate, "float32", always_2d=True).mean(1)
+            if whole and file.frames > MAX_RECORDING_SECONDS * file.samplerate:
+                raise etx.UsageError(
+                    f"{path} is over the limit of {MAX_RECORDING_SECONDS // 3600} hours.",
+                    "Split it.",
+                    code="over-limit",
+                )
+            parts = [_next_part(file)]
+            while whole and parts[-1].size:
+                parts.append(_next_part(file))
+            waveform = np.concatenate(parts)
             common = math.gcd(rate, file.samplerate)
             up, down = rate // common, file.samplerate // common
     except (OSError, soundfile.SoundFileError) as error:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import pydantic
 import torch
 import transformers
 
@@ -22,6 +23,7 @@ class Settings(etx.Options):
     text_column: str | None = None
     prompt_name: str | None = None
     trust_remote_code: bool = False
+    context: int | None = pydantic.Field(None, ge=8)
 
 
 def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> etx.Model:
@@ -49,6 +51,23 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
         config, commit = _config(repository, reference)
         task_name, saved = _task(repository, config, chosen)
         task = tasks.TASKS[task_name]
+        described: dict[str, Any] = {
+            "scheme": "hf",
+            "id": folder.resolve().name if folder.is_dir() else name,
+            "revision": None if folder.is_dir() else commit,
+            "task": task_name,
+        }
+        if task.generates:
+            from etx_plugin_hub.models.huggingface import generation
+
+            length = generation.context_length(config, task_name, chosen.context, label)
+            return generation.assemble(repository, _pretrained(repository, task_name)[0], length, columns, described)
+        if chosen.context is not None:
+            raise etx.UsageError(
+                f"context applies to a task that generates, and the task is {task_name}.",
+                "Add -M task=text-generation, or drop it.",
+                code="bad-option",
+            )
         module = _module(repository, task_name, is_pooled=saved.pooling is not None)
         if task.modality == "text":
             wanted = Wanted(columns, tasks.texts_taken(task_name, config))
@@ -58,17 +77,11 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
         else:
             modality, sizes = processors.for_audio(repository)
     if task_name == "causal-lm":
-        context.note("There is no key-value cache yet: each call computes the logits of the whole sequence.")
+        context.note("Each call computes the whole sequence. To generate with a cache, use -M task=text-generation.")
     if task_name == "speech-encoder" and config.is_encoder_decoder:
-        context.note("Only the encoder was exported.")
+        context.note("Only the encoder was exported. For the whole model, use -M task=speech-to-text.")
     has_labels = task_name.endswith("classification")
-    described = {
-        "scheme": "hf",
-        "id": folder.resolve().name if folder.is_dir() else name,
-        "revision": None if folder.is_dir() else commit,
-        "task": task_name,
-        "labels": [config.id2label[index] for index in sorted(config.id2label)] if has_labels else None,
-    }
+    described["labels"] = [config.id2label[index] for index in sorted(config.id2label)] if has_labels else None
     names = modality.encode(next(iter(modality.builtin())), sizes)
     padding = dict.fromkeys(task.by_position, "attention_mask")
     return assemble(module, modality, sizes, source=described, same_shape=tuple(names), padding=padding)
@@ -101,7 +114,8 @@ def _task(repository: Repository, config: Any, chosen: Settings) -> tuple[str, s
     return "embedding" if saved.pooling else name, saved
 
 
-def _module(repository: Repository, task_name: str, is_pooled: bool) -> wrapper.Wrapper:
+def _pretrained(repository: Repository, task_name: str) -> tuple[Any, list[str]]:
+    """With the weights that the checkpoint lacks, and the task does not need."""
     task, label = tasks.TASKS[task_name], repository.label
     model, report = repository.load(getattr(transformers, task.loader), dtype=torch.float32, output_loading_info=True)
     missing = sorted(report["missing_keys"])
@@ -114,9 +128,15 @@ def _module(repository: Repository, task_name: str, is_pooled: bool) -> wrapper.
             "Choose a checkpoint that was trained for that task.",
             code="bad-model",
         )
+    return model, missing
+
+
+def _module(repository: Repository, task_name: str, is_pooled: bool) -> wrapper.Wrapper:
+    task, label = tasks.TASKS[task_name], repository.label
+    model, missing = _pretrained(repository, task_name)
     has_pooler = not is_pooled and not any("pooler" in key for key in missing)
     outputs = [output for output in task.outputs if output != "pooler_output" or has_pooler]
-    model = model.get_encoder() if is_headless and model.config.is_encoder_decoder else model
+    model = model.get_encoder() if task.loader == "AutoModel" and model.config.is_encoder_decoder else model
     if model.main_input_name not in wrapper.BY_INPUT:
         raise etx.UsageError(
             f"{label} takes {model.main_input_name}, which is not supported.",

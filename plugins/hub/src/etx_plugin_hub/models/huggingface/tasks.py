@@ -20,6 +20,7 @@ class Task:
     outputs: tuple[str, ...]
     endings: tuple[str, ...] = ()
     by_position: tuple[str, ...] = ()
+    generates: bool = False
 
 
 _HIDDEN, _LOGITS, _SPAN = ("last_hidden_state",), ("logits",), ("start_logits", "end_logits")
@@ -39,6 +40,9 @@ TASKS = {
     "image-features": Task("images", "AutoModel", _FEATURES),
     "speech-encoder": Task("audio", "AutoModel", _HIDDEN),
     "speech-ctc": Task("audio", "AutoModelForCTC", _LOGITS, ("ForCTC",)),
+    "text-generation": Task("text", "AutoModelForCausalLM", _LOGITS, generates=True),
+    "text2text-generation": Task("text", "AutoModelForSeq2SeqLM", _LOGITS, generates=True),
+    "speech-to-text": Task("audio", "AutoModelForSpeechSeq2Seq", _LOGITS, generates=True),
 }
 _BARE = ("Model", "ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
 _CROSS_ENCODER_KEYS = ("sbert_ce_default_activation_function", "sentence_transformers")
@@ -61,6 +65,12 @@ def infer(config: Any, name: str) -> str:
     takes = getattr(base[0] if isinstance(base, tuple) else base, "main_input_name", "input_ids")
     if takes in ("input_features", "input_values") and (config.is_encoder_decoder or architecture.endswith(_BARE)):
         return "speech-encoder"
+    if (
+        takes == "input_ids"
+        and config.is_encoder_decoder
+        and architecture.endswith(("ForConditionalGeneration", "MTModel"))
+    ):
+        return "text2text-generation"
     has_towers = hasattr(config, "text_config") and hasattr(config, "vision_config")
     if architecture.endswith(_BARE) and not config.is_encoder_decoder and not has_towers:
         return "image-features" if takes == "pixel_values" else "embedding"

@@ -10,6 +10,7 @@ from typing import Any
 import transformers
 
 import etx
+from etx_plugin_hub import limits
 from etx_plugin_hub.model import BUILTIN, Modality, Sizes, fitted, largest
 from etx_plugin_hub.models.huggingface.repository import Repository
 from etx_plugin_hub.models.huggingface.sentence_config import SentenceConfig
@@ -18,13 +19,11 @@ from etx_plugin_hub.readers import text
 from etx_plugin_hub.readers.columns import Takes, Wanted
 
 _EXAMPLE_TOKENS = 128
-# A tokenizer works through a whole text before it cuts it, so what cannot fit is not given to it.
-_MOST_CHARACTERS_PER_TOKEN = 1000
 
 
 def for_text(repository: Repository, model: Wrapper, wanted: Wanted, saved: SentenceConfig) -> tuple[Modality, Sizes]:
     """With the sizes of the example. ``model`` gets its pooling here, because that depends on the prompt's tokens."""
-    tokenizer, config = _tokenizer(repository), model.model.config
+    tokenizer, config = load_tokenizer(repository), model.model.config
     if getattr(config, "pad_token_id", 0) is None:
         config.pad_token_id = tokenizer.pad_token_id
     has_types = "token_type_ids" in tokenizer.model_input_names and "token_type_ids" in model.accepted
@@ -46,7 +45,7 @@ def for_text(repository: Repository, model: Wrapper, wanted: Wanted, saved: Sent
         return min(longest, largest(sizes[0]))
 
     def encode(texts: tuple[str, ...], sizes: Sizes) -> dict[str, Any]:
-        most = max_length(sizes) * _MOST_CHARACTERS_PER_TOKEN
+        most = max_length(sizes) * limits.MOST_CHARACTERS_PER_TOKEN
         kept = slice(most) if tokenizer.truncation_side == "right" else slice(-most, None)
         parts = [cased(part[kept]) for part in (saved.prompt + texts[0], *texts[1:])]
         encoded = tokenizer(*parts, truncation=True, max_length=max_length(sizes), return_token_type_ids=has_types)
@@ -79,7 +78,7 @@ def for_text(repository: Repository, model: Wrapper, wanted: Wanted, saved: Sent
     return Modality("text", text.SUFFIXES, read, encode, builtin, describe), [min(_EXAMPLE_TOKENS, longest)]
 
 
-def _tokenizer(repository: Repository) -> Any:
+def load_tokenizer(repository: Repository) -> Any:
     tokenizer = repository.load(transformers.AutoTokenizer)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes up when the files are missing.
         raise etx.UsageError(

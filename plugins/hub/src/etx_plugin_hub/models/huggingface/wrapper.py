@@ -20,7 +20,7 @@ class Wrapper(torch.nn.Module):
         self.model, self.outputs = model, tuple(outputs)
         self.pooling: Pooling | None = None
         self.accepted = set(inspect.signature(model.forward).parameters)
-        _as_linears(model)
+        as_linears(model)
 
     def call(self, **inputs: torch.Tensor | None) -> dict[str, torch.Tensor]:
         given: dict[str, Any] = {name: value for name, value in inputs.items() if value is not None}
@@ -56,7 +56,7 @@ class Waveform(Wrapper):
 BY_INPUT = {"input_ids": Text, "pixel_values": Pixels, "input_features": Features, "input_values": Waveform}
 
 
-def _as_linears(model: torch.nn.Module) -> None:
+def as_linears(model: torch.nn.Module) -> None:
     """GPT-2's ``Conv1D`` is a transposed linear. As an ``nn.Linear``, every backend's quantizer takes it."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Conv1D):

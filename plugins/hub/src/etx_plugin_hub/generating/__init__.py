@@ -1,0 +1,1 @@
+"""Generate with a saved program: ``etx generate``, and the same from Python."""

@@ -1,0 +1,86 @@
+"""The methods of a generating program, with the arguments that ExecuTorch's runners give them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from transformers.modeling_outputs import BaseModelOutput
+
+from etx_plugin_hub.models.huggingface.generation import interface
+from etx_plugin_hub.models.huggingface.generation.handlers import CrossRecorder, Step, Survey
+from etx_plugin_hub.models.huggingface.generation.interface import Handler
+
+
+class Decoder(torch.nn.Module):
+    """``forward(tokens[1, n], position[1])`` gives the last token's logits, ``[1, vocabulary]``."""
+
+    def __init__(self, model: Any, context: int, chunk: int) -> None:
+        super().__init__()
+        self.model, survey = model, Survey(context, chunk)
+        with torch.no_grad():
+            self._logits(survey, torch.zeros(1, 2, dtype=torch.long), torch.arange(2))
+        self.caches, self.layout = torch.nn.ModuleList(survey.caches), survey.layout
+
+    def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> dict[str, torch.Tensor]:
+        step = Step(self.layout, list(self.caches), position, tokens.shape[1])
+        return {"logits": self._logits(step, tokens, step.positions)}
+
+    def _logits(self, handler: Handler, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        if interface.takes(self.model, "position_ids"):
+            # With no mask, transformers would take the positions for those of several packed sequences.
+            given = {"position_ids": positions[None], "attention_mask": torch.ones_like(tokens), "use_cache": False}
+        else:
+            given = interface.cache_arguments(self.model, handler)
+        if interface.takes(self.model, "logits_to_keep"):
+            given["logits_to_keep"] = 1
+        with interface.handled_by(handler):
+            return self.model(input_ids=tokens, **given).logits[:, -1]
+
+
+class Encoder(torch.nn.Module):
+    """Its one output has each cross-attention's keys and then its values: ``[2 * layers, length, heads, width]``."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def encode(self, inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        recorder, states = CrossRecorder(), self.model.get_encoder()(inputs).last_hidden_state
+        _decode(self.model, recorder, torch.zeros(1, 1, dtype=torch.long), states)
+        return {"encoder_output": torch.cat(recorder.cross)}
+
+
+class TextEncoder(Encoder):
+    def forward(self, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        return self.encode(input_ids)
+
+
+class SpeechEncoder(Encoder):
+    def forward(self, input_features: torch.Tensor) -> dict[str, torch.Tensor]:
+        return self.encode(input_features)
+
+
+class TextDecoder(torch.nn.Module):
+    """``forward(token[1, 1], encoder_output, position[1])`` gives that token's logits, ``[1, vocabulary]``."""
+
+    def __init__(self, model: Any, context: int, example: torch.Tensor) -> None:
+        super().__init__()
+        self.model, survey = model, Survey(context, 1)
+        with torch.no_grad():
+            states = model.get_encoder()(example).last_hidden_state
+            _decode(model, survey, torch.zeros(1, 1, dtype=torch.long), states)
+        self.caches, self.layout, self.width = torch.nn.ModuleList(survey.caches), survey.layout, states.shape[-1]
+
+    def forward(
+        self, token: torch.Tensor, encoder_output: torch.Tensor, position: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        step = Step(self.layout, list(self.caches), position, 1, encoder_output)
+        # Nothing reads the keys and values that the model computes from these states.
+        return {"logits": _decode(self.model, step, token, torch.zeros(1, 1, self.width))}
+
+
+def _decode(model: Any, handler: Handler, token: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+    given = interface.cache_arguments(model, handler)
+    with interface.handled_by(handler):
+        return model(encoder_outputs=BaseModelOutput(states), decoder_input_ids=token, **given).logits[:, -1]

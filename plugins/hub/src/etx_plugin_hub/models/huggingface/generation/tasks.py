@@ -1,0 +1,240 @@
+"""Each task's methods, constant methods and samples."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch.export import Dim
+
+import etx
+from etx_plugin_hub import limits
+from etx_plugin_hub.model import BUILTIN, GeneratingModel
+from etx_plugin_hub.models.huggingface.generation import front_end, interface, methods, sequences, side_files
+from etx_plugin_hub.models.huggingface.repository import Repository
+from etx_plugin_hub.readers import audio
+from etx_plugin_hub.readers import text as texts
+from etx_plugin_hub.readers.columns import Takes, Wanted
+
+# The most tokens of a prompt that one call takes. Memory is planned for them, and a sliding window's cache holds them.
+_CHUNK = 256
+
+
+class CannotCacheError(Exception):
+    """The text is the reason."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """``model`` is as transformers gave it, and is the reference."""
+
+    repository: Repository
+    model: Any
+    tokenizer: Any
+    context: int
+    columns: Sequence[str]
+    source: Mapping[str, Any]
+
+    def encode(self, item: Sequence[str]) -> torch.Tensor:
+        """A text, or a pair in a row, cut to the context."""
+        text = " ".join(item)[: self.context * limits.MOST_CHARACTERS_PER_TOKEN]
+        ids = self.tokenizer(text, truncation=True, max_length=self.context)["input_ids"]
+        if not ids or max(ids) >= (rows := len(self.model.get_input_embeddings().weight)):
+            found = f"the token {max(ids)}, and the model has only {rows}" if ids else "no token"
+            raise etx.UsageError(
+                f"The tokenizer of {self.repository.label} gives {found} for {text[:40]!r}.",
+                "Save the model's own tokenizer beside it.",
+                code="bad-model",
+            )
+        return torch.tensor([ids])
+
+    def read(self, file: Path, label: str, context: etx.Context) -> Iterator[tuple[str, ...]]:
+        return texts.read(file, label, context, Wanted(list(self.columns), Takes.TEXT))
+
+    def builtin_texts(self) -> list[tuple[str, ...]]:
+        return [(line,) for line in (BUILTIN / "passages.txt").read_text(encoding="utf-8").splitlines()]
+
+    def filling(self) -> torch.Tensor:
+        """As many tokens as the context holds."""
+        ids = itertools.cycle(torch.cat([self.encode(item)[0] for item in self.builtin_texts()]).tolist())
+        return torch.tensor([list(itertools.islice(ids, self.context))])
+
+
+def text(loaded: Loaded) -> etx.Model:
+    model, chunk = loaded.model, min(_CHUNK, loaded.context - 1)
+    with _trying():
+        decoder = methods.Decoder(interface.taken_over(model), loaded.context, chunk).eval()
+        _try_out({"forward": decoder}, decoder, sequences.of_tokens(model, loaded.filling()[:, :6], [3, 2, 1]))
+
+    def sequence(item: Sequence[str]) -> list[etx.Call]:
+        tokens = loaded.encode(item)
+        return sequences.of_tokens(model, tokens, sequences.prompt_and_steps(tokens.shape[1], chunk))
+
+    has_ring = any(cache.is_ring for cache in decoder.caches)  # type: ignore[union-attr]
+    return GeneratingModel(
+        decoder,
+        (loaded.filling()[:, : min(chunk, 8)], torch.tensor([0])),
+        dynamic_shapes={"tokens": {1: Dim("tokens", min=1, max=chunk)}},
+        logits_method="forward",
+        constant_methods=_constants(loaded, chunk),
+        files=side_files.of_model(model, loaded.tokenizer, max_rewind=chunk - 1 if has_ring else loaded.context),
+        builtin_samples=lambda _: map(sequence, loaded.builtin_texts()),
+        probes=lambda _: [sequences.of_tokens(model, loaded.filling(), sequences.to_the_end(loaded.context, chunk))],
+        source=loaded.source,
+        kind="text",
+        suffixes=texts.SUFFIXES,
+        items=loaded.read,
+        sequence=sequence,
+    )
+
+
+def text_to_text(loaded: Loaded) -> etx.Model:
+    start, filling = [side_files.decoder_start(loaded.model)], loaded.filling()
+    length = Dim("length", min=1, max=loaded.context)
+    return _encoder_decoder(
+        loaded,
+        methods.TextEncoder,
+        start,
+        filling[:, :8],
+        [filling[:, :1], filling],
+        loaded.encode,
+        loaded.builtin_texts,
+        dynamic_shapes={"encoder": {"input_ids": {1: length}}, "text_decoder": {"encoder_output": {1: length}}},
+        files=side_files.of_model(loaded.model, loaded.tokenizer, start_tokens=start),
+        kind="text",
+        suffixes=texts.SUFFIXES,
+        items=loaded.read,
+    )
+
+
+def speech(loaded: Loaded) -> etx.Model:
+    extractor = loaded.repository.load(transformers.AutoFeatureExtractor)
+    if not all(hasattr(extractor, name) for name in ("n_fft", "hop_length", "chunk_length", "n_samples")):
+        raise etx.UsageError(
+            f"{loaded.repository.label} takes its audio from a {type(extractor).__name__}, which gives no log-mel "
+            "features of a fixed window.",
+            "speech-to-text is for Whisper and models like it. -M task=speech-encoder exports the encoder.",
+            code="unsupported-model",
+        )
+    rate, start = extractor.sampling_rate, side_files.speech_start(loaded.model, loaded.tokenizer)
+
+    def builtin() -> list[Any]:
+        return [waveform for path in sorted(BUILTIN.glob("*.flac")) for waveform in audio.read(path, rate)]
+
+    def features(waveform: Any) -> torch.Tensor:
+        return extractor(waveform, sampling_rate=rate, return_tensors="pt")["input_features"]
+
+    settings = {"start_tokens": start, "sampling_rate": rate, "window_samples": extractor.n_samples}
+    files = side_files.of_model(loaded.model, loaded.tokenizer, **settings)
+    files |= front_end.export(extractor, builtin(), loaded.repository.context.recipe)
+    example = features(builtin()[0])
+    return _encoder_decoder(
+        loaded,
+        methods.SpeechEncoder,
+        start,
+        example,
+        [example],
+        features,
+        builtin,
+        files=files,
+        kind="audio",
+        suffixes=audio.SUFFIXES,
+        items=lambda file, *_: audio.read(file, rate),
+    )
+
+
+def _encoder_decoder(
+    loaded: Loaded,
+    encoder_class: type[methods.Encoder],
+    start: Sequence[int | None],
+    example: torch.Tensor,
+    extremes: Sequence[torch.Tensor],
+    encode: Callable[[Any], torch.Tensor],
+    builtin: Callable[[], Sequence[Any]],
+    **fields: Any,
+) -> etx.Model:
+    """The last of the ``extremes``, which are inputs of the encoder, is decoded to the end of the context."""
+    model, filling = loaded.model, loaded.filling()
+    with _trying():
+        shared = interface.taken_over(model)
+        # The decoder comes first, so that a table which both have takes the integers of its output layer.
+        parts = {"text_decoder": methods.TextDecoder(shared, loaded.context, example), "encoder": encoder_class(shared)}
+        for part in parts.values():
+            part.eval()
+        _try_out(parts, parts["text_decoder"], sequences.of_pair(model, example, filling[:, :3]))
+        with torch.no_grad():
+            cross = parts["encoder"](example)["encoder_output"]
+
+    def sequence(item: Any) -> list[etx.Call]:
+        inputs = encode(item)
+        return sequences.of_pair(model, inputs, sequences.answer(model, inputs, start, loaded.context))
+
+    def probes(_: Any) -> Iterator[list[etx.Call]]:
+        for inputs in extremes:
+            yield sequences.of_pair(model, inputs, filling if inputs is extremes[-1] else filling[:, :4])
+
+    return GeneratingModel(
+        parts,
+        {"encoder": (example,), "text_decoder": (filling[:, :1], cross, torch.tensor([0]))},
+        logits_method="text_decoder",
+        constant_methods=_constants(loaded, loaded.context) | {"decoder_start_token_id": start[0]},
+        builtin_samples=lambda _: map(sequence, builtin()),
+        probes=probes,
+        source=loaded.source,
+        sequence=sequence,
+        **fields,
+    )
+
+
+def _constants(loaded: Loaded, longest_input: int) -> dict[str, Any]:
+    """As ExecuTorch's runners ask for them."""
+    settings, tokenizer = loaded.model.generation_config, loaded.tokenizer
+    ends = tokenizer.eos_token_id if settings.eos_token_id is None else settings.eos_token_id
+    first = tokenizer.bos_token_id if settings.bos_token_id is None else settings.bos_token_id
+    constants = {
+        "get_bos_id": first,
+        "get_eos_ids": [ends] if isinstance(ends, int) else ends or None,
+        "get_max_seq_len": longest_input,
+        "get_max_context_len": loaded.context,
+        "get_vocab_size": len(loaded.model.get_output_embeddings().weight),
+        "use_kv_cache": True,
+        "use_sdpa_with_kv_cache": True,
+        "enable_dynamic_shape": not loaded.model.config.is_encoder_decoder,
+    }
+    return {name: value for name, value in constants.items() if value is not None}
+
+
+@contextlib.contextmanager
+def _trying() -> Iterator[None]:
+    try:
+        yield
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        reason = " ".join(str(error).split())[:150]
+        raise CannotCacheError(f"it fails with its attention replaced ({type(error).__name__}: {reason})") from error
+
+
+@torch.no_grad()
+def _try_out(parts: Mapping[str, Any], decoder: Any, calls: Sequence[etx.Call]) -> None:
+    """A model that has other state, or takes its positions from elsewhere, shows it at the second call."""
+    if not len(decoder.caches):
+        raise CannotCacheError("no layer of it calls the attention interface")
+    results: dict[etx.Call, torch.Tensor] = {}
+    for call in calls:
+        inputs = [results[item] if isinstance(item, etx.Call) else item for item in call.inputs]
+        (results[call],) = parts[call.method](*inputs).values()
+        if call.expected is not None:
+            wanted = call.expected()
+            is_finite = wanted.isfinite()
+            if (
+                not (results[call] - wanted)[is_finite].norm()
+                <= 1e-3 * (wanted[is_finite] - wanted[is_finite].mean()).norm()
+            ):
+                raise CannotCacheError("fed in parts, it gives other logits than on the whole text")
+    for buffer in decoder.caches.buffers():
+        buffer.zero_()
