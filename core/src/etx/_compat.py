@@ -395,7 +395,9 @@ def without_tracing_partitions() -> Iterator[None]:
         is_known = all(
             is_plain_fake(item) and item.fake_mode is mode and not depends_on_values(item) for item in results
         )
-        if not is_known or repr(list(map(_sizes, args))) != repr(list(map(_sizes, taken))):
+        # Each tracing has new symbols, u0 and so on, for the numbers that are read from tensors.
+        given, traced = (re.sub(r"\bu[0-9]+", "u", repr(list(map(_sizes, values)))) for values in (args, taken))
+        if not is_known or given != traced:
             return usual(mode, partition, *args)
         with mode:
             return [torch.empty_strided(item.shape, item.stride(), dtype=item.dtype) for item in results]

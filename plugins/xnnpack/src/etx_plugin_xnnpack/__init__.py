@@ -19,10 +19,11 @@ _PASSES = [
     etx.PassSpec("tanh-gelu", "GELU's tanh form in operators that ExecuTorch 1.5 gets right", after=["common/gelu"]),
     etx.PassSpec("windows", "One-dimensional convolutions as linears, which are then quantized"),
     etx.PassSpec("attention", "Attention as two matrix products and a plain softmax, with one mask for all layers"),
+    etx.PassSpec("cached-attention", "Attention over a key-value cache as two matrix products inside the delegate"),
     etx.PassSpec("depthwise", "Large depthwise kernels split into ones that XNNPACK runs fast"),
     etx.PassSpec("winograd", "Float 3x3 convolutions with up to half the multiplications, for larger weights"),
     etx.PassSpec("patches", "Wide float convolutions as plain matrix products"),
-    etx.PassSpec("heads", "Rotary positions and norms of attention heads without transposes; splits as slices"),
+    etx.PassSpec("splits", "Splits as slices, which XNNPACK takes"),
     etx.PassSpec("transposes", "Transposes merged, with each other and with XNNPACK's changes of layout"),
     etx.PassSpec("prelu", "PReLU on anything but an image, which ExecuTorch fails to lower, in plain arithmetic"),
     etx.PassSpec("embeddings", "Embedding tables as int8, with a scale for each row", "quantized"),
@@ -41,8 +42,9 @@ _ALIASES = [
 # The recipes' passes, in the order in which they run.
 _ORDER = [
     *("common/linears", "common/simplify", "common/batch-norm", "common/gelu", "xnnpack/tanh-gelu"),
-    *("common/fold-scales", "xnnpack/windows", "common/first-token", "xnnpack/attention", "xnnpack/depthwise"),
-    *("xnnpack/winograd", "xnnpack/patches", "xnnpack/heads", "xnnpack/transposes", "xnnpack/prelu"),
+    *("common/fold-scales", "xnnpack/windows", "common/first-token", "xnnpack/attention"),
+    *("xnnpack/cached-attention", "xnnpack/depthwise"),
+    *("xnnpack/winograd", "xnnpack/patches", "xnnpack/splits", "xnnpack/transposes", "xnnpack/prelu"),
     *("xnnpack/embeddings", "xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias"),
     *("xnnpack/views", "xnnpack/rsqrt"),
 ]

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from executorch.backends.xnnpack import _passes, xnnpack_preprocess
+from executorch.backends.xnnpack.partition.config import xnnpack_config
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema
 from executorch.exir.dialects._ops import ops as exir_ops
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 edge = exir_ops.edge.aten
 EDGE_CLONE = exir_ops.edge.dim_order_ops._clone_dim_order.default
@@ -77,6 +79,11 @@ def _has_any(program: Any, parts: Sequence[str]) -> bool:
     return any(part in word for part in parts for word in words)
 
 
+def _may_be_empty(value: Any) -> bool:
+    """The partitioner refuses a size that is read from a tensor, as a cache's length is. It need only be over 0."""
+    return has_free_unbacked_symbols(value) and not all(statically_known_true(size > 0) for size in value.shape)
+
+
 @contextlib.contextmanager
 def lowering(ours: Mapping[Any, Any], finish: Callable[[Any, Any], None]) -> Iterator[None]:
     """Lower with ``ours`` for some passes and around some visitors, and ``finish`` each graph with its constants.
@@ -112,7 +119,9 @@ def lowering(ours: Mapping[Any, Any], finish: Callable[[Any, Any], None]) -> Ite
 
     replacements: list[Any] = [Manager, store, serialize, visitors]
     vars(xnnpack_preprocess).update(zip(names, replacements, strict=True))
+    xnnpack_config.has_free_unbacked_symbols = _may_be_empty
     try:
         yield
     finally:
+        xnnpack_config.has_free_unbacked_symbols = has_free_unbacked_symbols
         vars(xnnpack_preprocess).update(zip(names, originals, strict=True))

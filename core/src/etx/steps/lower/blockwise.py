@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -60,7 +61,11 @@ class _Blocks:
         pairs = zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
         self._stored = {node: spec for node, spec in pairs if spec.target and spec.target not in state}
         describe = functools.partial(self._describe, kept_on_cpu)
-        self._blocks = blocks_of(program.graph, describe) if _can_be_cut(program.graph) else []
+        self._blocks: list[Block] = []
+        if len(program.graph.nodes) > _FEWEST_SAVED_NODES and _can_be_cut(program.graph):
+            _repeat_sums(program.graph)
+            program.graph_module.recompile()
+            self._blocks = blocks_of(program.graph, describe)
         self._first = {block.form: block for block in reversed(self._blocks)}
         saved = sum(len(block.nodes) for block in self._blocks if block is not self._first[block.form])
         pays = saved >= _FEWEST_SAVED_NODES and all(map(self._has_plain_edges, self._blocks))
@@ -172,8 +177,20 @@ def _can_be_cut(graph: Graph) -> bool:
     )
 
 
+def _repeat_sums(graph: Graph) -> None:
+    """A block can take a number that is read from a tensor, and no expression of one, so each reader works that out."""
+    for node in reversed(graph.nodes):
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymInt) and _compat.depends_on_values(value) and _compat.schema(node) is None:
+            for user in list(node.users) if node.target is not operator.getitem else ():
+                with graph.inserting_before(user):
+                    user.replace_input_with(node, own := graph.node_copy(node))
+                own.meta["nn_module_stack"] = user.meta.get("nn_module_stack", {})
+    graph.eliminate_dead_code(lambda node: node.is_impure() or not isinstance(node.meta.get("val"), torch.SymInt))
+
+
 def _is_packed(value: Any) -> bool:
-    return _compat.is_plain_fake(value) and value.is_contiguous() and not _compat.depends_on_values(value)
+    return _compat.is_plain_fake(value) and not _compat.depends_on_values(value) and value.is_contiguous()
 
 
 def _argument(node: Node) -> TensorArgument | SymIntArgument:

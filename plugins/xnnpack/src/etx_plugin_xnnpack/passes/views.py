@@ -37,6 +37,8 @@ def _as_views(editor: Editor) -> None:
         if node.target not in _RESHAPES or not _keeps_elements(node) or _requantizes(node):
             continue
         source: Any = node.args[0]
+        if source.target == edge.slice_copy.Tensor and len(source.all_input_nodes) > 1 and node.target == _VIEW:
+            continue  # That slice is the CPU's, where a view is free. XNNPACK would copy it.
         if source.target == _VIEW and not _requantizes(node, source):
             source = source.args[0]
         sizes = [size if isinstance(size, int) else -1 for size in shape(node)]

@@ -14,6 +14,7 @@ from etx_plugin_hub.models.huggingface.generation.key_value_cache import (
     KeyValueCache,
     Scores,
     additive,
+    as_given,
     attend_to_all,
 )
 
@@ -24,6 +25,7 @@ _SAMPLED_ROWS = 256
 class Layout:
     """For each mask that a call makes, the slots of its caches, or None where no mask is needed."""
 
+    context: int
     masks: tuple[int | None, ...]
     # T5 gives its cross-attention a bias of zeros.
     has_cross_bias: bool
@@ -41,11 +43,11 @@ class CrossRecorder:
         return None
 
     def store(self, key: torch.Tensor, value: torch.Tensor, is_cross: bool) -> Pair:
-        self.cross += [key, value] if is_cross else []
+        self.cross += [key[0], value[0]] if is_cross else []
         return key, value
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scores: Scores) -> torch.Tensor:
-        return query.new_zeros((*query.shape[:-1], value.shape[-1]))
+        return query.new_zeros((1, query.shape[2], query.shape[1], value.shape[3]))
 
 
 class Survey(CrossRecorder):
@@ -60,7 +62,7 @@ class Survey(CrossRecorder):
 
     @property
     def layout(self) -> Layout:
-        return Layout(tuple(self._masks), self._has_cross_bias)
+        return Layout(self._context, tuple(self._masks), self._has_cross_bias)
 
     def mask(self, rule: Rule) -> torch.Tensor | None:
         keys = torch.arange(self._context)
@@ -99,10 +101,12 @@ class Step:
     ) -> None:
         self.start: Any = position.item()
         torch._check(self.start >= 0)
+        torch._check(self.start + count <= layout.context)
         self.positions = torch.arange(count) + position
         self._layout, self._masks, self._caches = layout, iter(layout.masks), iter(caches)
         self._end = position + (count - 1)
-        self._cross = iter(() if cross is None else (cross[index : index + 1] for index in range(len(cross))))
+        self._cross: Any = cross
+        self._taken = 0
         self._stored: KeyValueCache | Pair | None = None
 
     def mask(self, rule: Rule) -> torch.Tensor | None:
@@ -114,11 +118,15 @@ class Step:
 
     def store(self, key: torch.Tensor, value: torch.Tensor, is_cross: bool) -> Pair:
         if is_cross:
-            self._stored = next(self._cross), next(self._cross)
-            return self._stored
+            self._stored = self._next_cross(key.shape[1]), self._next_cross(value.shape[1])
+            return as_given(self._stored[0]), as_given(self._stored[1])
         self._stored = cache = next(self._caches)
         cache.write(key, value, self.start, self.positions)
-        return cache.keys, cache.values
+        return as_given(cache.keys), as_given(cache.values)
+
+    def _next_cross(self, heads: int) -> torch.Tensor:
+        self._taken += heads
+        return self._cross[self._taken - heads : self._taken].unsqueeze(2)
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scores: Scores) -> torch.Tensor:
         if self._stored is None:

@@ -26,7 +26,7 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 class Handler(Protocol):
-    """Its tensors have the length before the heads. ``start`` is the position of the call's first token."""
+    """``start`` is the position of the call's first token."""
 
     start: Any
 
@@ -57,6 +57,8 @@ def taken_over(model: Any) -> Any:
     for part in result.modules():
         if isinstance(part, transformers.PreTrainedModel):
             part.set_attn_implementation(_NAME)
+    if hasattr(result, "set_experts_implementation"):  # ExecuTorch has no kernel for the usual, grouped product.
+        result.set_experts_implementation("batched_mm")
     return result
 
 
@@ -78,8 +80,7 @@ class _Cache(Cache):
         self._handler, self._is_cross = handler, is_cross
 
     def update(self, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> Pair:
-        keys, values = self._handler.store(key.transpose(1, 2), value.transpose(1, 2), self._is_cross)
-        return keys.transpose(1, 2), values.transpose(1, 2)
+        return self._handler.store(key, value, self._is_cross)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return 0 if self._is_cross else self._handler.start
@@ -100,4 +101,4 @@ def _attention(
     scores = Scores(
         given.get("scaling"), attention_mask, given.get("position_bias"), given.get("softcap"), given.get("s_aux")
     )
-    return handler.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scores), None
+    return handler.attend(query, key, value, scores), None

@@ -39,7 +39,7 @@ class Decoder(torch.nn.Module):
 
 
 class Encoder(torch.nn.Module):
-    """Its one output has each cross-attention's keys and then its values: ``[2 * layers, length, heads, width]``."""
+    """Its one output has each cross-attention's keys and values: ``[2 * layers * heads, length, width]``."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
