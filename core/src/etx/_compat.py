@@ -351,6 +351,13 @@ def to_edge(programs: dict[str, ExportedProgram], partitioners: Sequence[Any], c
     return manager, EXIREdgeDialectVerifier(edge_compile_config=config, class_only=True)
 
 
+def lift_constant_tensors(program: ExportedProgram) -> None:
+    """The step of ``to_edge_transform_and_lower`` between its passes and its partitioners."""
+    from executorch.exir.program._program import lift_constant_tensor_pass
+
+    lift_constant_tensor_pass(program)
+
+
 def _sizes(value: Any) -> Any:
     return (value.dtype, value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
 

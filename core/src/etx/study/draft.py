@@ -54,7 +54,10 @@ class Draft:
 
     @property
     def program(self) -> ExportedProgram:
-        """The model as it was captured, before any pass. It takes and returns flat tuples of tensors."""
+        """The model as it was captured, before any pass. It takes and returns flat tuples of tensors.
+
+        Of several methods, it is the one that gives the logits, or else the first.
+        """
         return self._study.program
 
     @property
@@ -71,7 +74,8 @@ class Draft:
         """The worst ``sqnr_db`` and ``top1_agreement`` of the quantized graph in PyTorch, on the first samples.
 
         ``in_float`` are keys of ``modules`` to leave unquantized; a module does not stand for those inside it.
-        Passes of the ``quantized`` stage have not run.
+        Passes of the ``quantized`` stage have not run. A model that generates also has ``kl_divergence``, and with
+        ``samples``, only the first calls of each are made.
         """
         return self._study.accuracy(in_float, samples)
 
@@ -82,6 +86,8 @@ class Draft:
     @functools.cached_property
     def _study(self) -> Study:
         plan = make_plan(self._request)
-        from etx.study.study import Study
+        from etx.study.sequences import SequenceStudy
+        from etx.study.study import Study, captured
 
-        return Study(plan)
+        plan, methods = captured(plan)
+        return (SequenceStudy if methods[0].group.has_sequences else Study)(plan, methods)

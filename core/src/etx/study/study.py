@@ -12,7 +12,7 @@ from etx import _compat
 from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
 from etx.graph import programs
-from etx.job.method import Function
+from etx.job.method import Function, Method
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.selection import Selection
@@ -24,21 +24,28 @@ from etx.steps.environment import exporting
 from etx.study.switchable import Switchable
 from etx.verification.measure import Totals
 
+Accuracy = dict[str, float | None]
+
+
+def captured(plan: Plan) -> tuple[Plan, list[Method]]:
+    """Weights stay in float beside their conversions, so that any module can be switched back."""
+    quantization = plan.recipe.quantization_recipe and replace(plan.recipe.quantization_recipe, fold_quantize=False)
+    plan = replace(plan, recipe=replace(plan.recipe, quantization_recipe=quantization))
+    with exporting(plan.debug):
+        methods = pipeline.captured(plan, Recorder(plan.debug, keeps_stages=False))
+    if len(methods) > 1 and not methods[0].group.has_sequences:
+        raise UsageError(
+            "This works on a model of one method, or on one whose samples are sequences of calls.",
+            "Give a factory that returns one of them.",
+            code="unsupported-model",
+        )
+    return plan, methods
+
 
 class Study:
-    def __init__(self, plan: Plan) -> None:
-        # Weights stay in float beside their conversions, so that any module can be switched back.
-        quantization = plan.recipe.quantization_recipe and replace(plan.recipe.quantization_recipe, fold_quantize=False)
-        self._plan = replace(plan, recipe=replace(plan.recipe, quantization_recipe=quantization))
-        self._recorder = Recorder(plan.debug, keeps_stages=False)
-        with exporting(plan.debug):
-            self._method, *others = pipeline.captured(self._plan, self._recorder)
-        if others:
-            raise UsageError(
-                "This works on a model of one method.",
-                "Give a factory that returns one of them.",
-                code="unsupported-model",
-            )
+    def __init__(self, plan: Plan, methods: Sequence[Method]) -> None:
+        self._plan, self._methods = plan, methods
+        self._method = next((item for item in methods if item.name == item.group.model.logits_method), methods[0])
         self.program = programs.copied(self._method.program)
 
     @functools.cached_property
@@ -54,27 +61,32 @@ class Study:
             return [reference(sample.tensors) for sample in self.samples]
 
     @functools.cached_property
-    def _graph(self) -> Switchable:
+    def _graphs(self) -> dict[str, Switchable]:
+        return {method.name: self._switchable(method) for method in self._methods}
+
+    def _switchable(self, method: Method) -> Switchable:
+        recorder = Recorder(self._plan.debug, keeps_stages=False)
         with exporting(self._plan.debug):
-            method = pipeline.rewritten(self._method, self._plan, self._recorder)
-            self._method, module = pipeline.converted(method, self._plan, self._recorder)
+            method = pipeline.rewritten(method, self._plan, recorder)
+            converted, module = pipeline.converted(method, self._plan, recorder)
+            self._method = converted if method.name == self._method.name else self._method
             module = module or _compat.unlift(method.program)
             with boundary("The quantized graph could not be simulated", code="quantization-failed"):
                 return Switchable(module, method.model.module, method.state)
 
     def modules(self) -> dict[str, dict[str, int]]:
-        return {name: dict(counts) for name, counts in self._graph.modules.items()}
+        return {name: dict(counts) for graph in self._graphs.values() for name, counts in graph.modules.items()}
 
-    def accuracy(self, in_float: Collection[str], count: int | None) -> dict[str, float | None]:
-        return self._scored(self._graph.function(in_float), count)
+    def accuracy(self, in_float: Collection[str], count: int | None) -> Accuracy:
+        return self._scored(self._graphs[self._method.name].function(in_float), count)
 
-    def accuracy_of(self, result: ExportResult) -> dict[str, float | None]:
+    def accuracy_of(self, result: ExportResult) -> Accuracy:
         name = self._method.name
         with Child() as child:
             run = child.load(runner_for(result.manifest), result.buffer, name)
             return self._scored(functools.partial(signatures_of(result.manifest)[name].run, run), None)
 
-    def _scored(self, function: Function, count: int | None) -> dict[str, float | None]:
+    def _scored(self, function: Function, count: int | None) -> Accuracy:
         totals = Totals(self._method, self._plan.floors)
         for sample, expected in zip(self.samples[:count], self._expected, strict=False):
             with boundary("The quantized graph fails in PyTorch", code="quantization-failed"):

@@ -101,4 +101,5 @@ class Switchable:
             with torch.no_grad():
                 return [output.clone() for output in module(*(tensor.clone() for tensor in inputs))]
 
+        run.module = module  # type: ignore[attr-defined]
         return run

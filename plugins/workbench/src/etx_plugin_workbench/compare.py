@@ -15,6 +15,7 @@ from etx_plugin_workbench.report import page
 @click.command()
 @flags.patterns
 @flags.of_export
+@flags.max_kl
 @flags.jobs
 @flags.timeout
 @flags.of_output

@@ -22,6 +22,7 @@ def milliseconds(value: float) -> str:
 COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "bytes": ("size", size),
     "sqnr_db": ("SQNR", "{:.1f} dB".format),
+    "kl_divergence": ("KL", "{:.3g}".format),
     "top1_agreement": ("top-1", "{:.1%}".format),
     "delegated_share": ("delegated", "{:.0%}".format),
     "latency_ms": ("host latency", milliseconds),

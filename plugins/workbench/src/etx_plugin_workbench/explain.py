@@ -21,6 +21,7 @@ _MOST_SHOWN = 15
 @click.command()
 @click.option("-r", "--recipe", required=True, metavar="RECIPE", help="A name from `etx recipes`.")
 @flags.of_export
+@flags.max_kl
 @click.option(
     "-o", "--reproducer", type=click.Path(path_type=Path), metavar="FILE.pt2", help="Where to save a failing subgraph."
 )

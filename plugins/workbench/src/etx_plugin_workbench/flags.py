@@ -53,6 +53,9 @@ def of_output(command: Callable[..., None]) -> Callable[..., None]:
 patterns: Decorator = click.option(
     "-r", "--recipe", "patterns", required=True, multiple=True, metavar="PATTERN", help="A name or a glob. It repeats."
 )
+max_kl: Decorator = click.option(
+    "--max-kl", type=float, metavar="NATS", help="For generation: the largest KL divergence a token."
+)
 jobs: Decorator = click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Exports to run at once.")
 timeout: Decorator = click.option(
     "--timeout", default="1h", metavar="TIME", callback=lambda _c, _f, text: seconds(text), help="For one export: 1h."
@@ -104,6 +107,7 @@ def arguments(model: str, recipe: str, given: Mapping[str, Any]) -> list[str]:
     for name, (flag, _, repeats, _) in FORWARDED.items():
         values = given.get(name) or () if repeats else [given.get(name)]
         found += [str(part) for value in values if value is not None for part in (flag, value)]
+    found += [f"--max-kl={given['max_kl']}"] if given.get("max_kl") is not None else []
     return found + ["--no-cache"] * bool(given.get("no_cache"))
 
 

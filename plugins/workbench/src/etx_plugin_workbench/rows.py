@@ -24,6 +24,7 @@ def of_manifest(manifest: Mapping[str, Any]) -> Row:
         "reason": verification["note"] if verification["status"] != "passed" else "",
         **{key: manifest[key] for key in ("bytes", "sha256", "options", "warnings", "warning_codes")},
         **{key: verification[key] for key in ("sqnr_db", "top1_agreement", "samples")},
+        **{key: verification[key] for key in ("kl_divergence",) if key in verification},
         "delegated_share": round(delegation["delegated_ops"] / (delegation["delegated_ops"] + left or 1), 4),
         "weight_share": manifest["quantization"]["weight_share"],
         "latency_ms": None,
@@ -72,13 +73,18 @@ def clock(row: Mapping[str, Any]) -> str | None:
     return next((key for key in ("cycles", "latency_ms") if row.get(key) is not None), None)
 
 
+def error(row: Mapping[str, Any]) -> float:
+    """To rank by: the KL divergence of a program that generates, and else the noise in decibels."""
+    return row.get("kl_divergence", -(row["sqnr_db"] or 0))
+
+
 def mark_best(rows: Sequence[Row]) -> None:
     """``best`` is set where no comparable row is at least as small, accurate and fast, and better in one."""
 
     def costs(row: Row) -> tuple[float, ...]:
         # Cycles leave out what stays on the CPU.
         left = -row["delegated_share"] if clock(row) != "latency_ms" else 0
-        return row["bytes"], -(row["sqnr_db"] or 0), -(row["top1_agreement"] or 0), row.get(clock(row) or "", 0), left
+        return row["bytes"], error(row), -(row["top1_agreement"] or 0), row.get(clock(row) or "", 0), left
 
     def beats(other: Row, row: Row) -> bool:
         pairs = list(zip(costs(other), costs(row), strict=True))

@@ -23,8 +23,8 @@ _MARGIN_DB, _WORTH_ANOTHER_DB = 0.25, 1.0
 # Each further proof tells the search a little about the held-out samples, so there are few.
 _MOST_PROOFS = 3
 _MOST_PRUNED = 10
-# Under this floor, verification would otherwise refuse what the user accepts.
-_USUAL_FLOOR_DB = 10
+# Past these, verification would otherwise refuse what the user accepts.
+_USUAL_FLOOR_DB, _USUAL_MAX_KL = 10, 1.0
 
 
 @dataclass(frozen=True)
@@ -33,24 +33,38 @@ class Budget:
     min_agreement: float | None = None
     max_size: int | None = None
     goal: str = "speed"
+    max_kl: float | None = None
+
+    @property
+    def limits_error(self) -> bool:
+        return (self.min_sqnr, self.min_agreement, self.max_kl) != (None, None, None)
+
+    def decibels(self, accuracy: Accuracy) -> float | None:
+        """What a search steers by. KL divergence grows as the power of the noise does."""
+        if self.max_kl is None or accuracy.get("kl_divergence") is None:
+            return accuracy.get("sqnr_db")
+        return -10 * math.log10(max(accuracy["kl_divergence"], 1e-20))
 
     def misses(self, row: Mapping[str, Any]) -> dict[str, float]:
         """What is missed, each with how far: in decibels, so that they can be added up."""
         found = {}
         sqnr, agreement = row.get("sqnr_db"), row.get("top1_agreement")
-        if row.get("status") == "unverified" and (self.min_sqnr, self.min_agreement) != (None, None):
+        if row.get("status") == "unverified" and self.limits_error:
             return {"its accuracy cannot be measured on this machine": math.inf}
         if self.min_sqnr is not None and (sqnr is None or sqnr < self.min_sqnr):
             found[f"SQNR under {self.min_sqnr:g} dB"] = self.min_sqnr - (sqnr or 0)
         if self.min_agreement is not None and (agreement is None or agreement < self.min_agreement):
             found[f"agreement under {self.min_agreement:.1%}"] = 100 * (self.min_agreement - (agreement or 0))
+        if self.max_kl is not None and row["kl_divergence"] > self.max_kl:
+            found[f"KL divergence over {self.max_kl:g}"] = 10 * math.log10(row["kl_divergence"] / self.max_kl)
         if self.max_size is not None and row.get("bytes", 0) > self.max_size:
             found[f"larger than {self.max_size:,} bytes"] = 20 * math.log10(row["bytes"] / self.max_size)
         return found
 
     def floor_flags(self) -> list[str]:
         is_low = self.min_sqnr is not None and self.min_sqnr < _USUAL_FLOOR_DB
-        return [f"--min-sqnr={self.min_sqnr}"] if is_low else []
+        is_high = self.max_kl is not None and self.max_kl > _USUAL_MAX_KL
+        return [f"--min-sqnr={self.min_sqnr}"] * is_low + [f"--max-kl={self.max_kl}"] * is_high
 
 
 def best_of(arguments: list[str], path: Path, budget: Budget) -> rows.Row:
@@ -76,13 +90,14 @@ class _Ladder:
         self._arguments, self._budget = arguments, budget
         self._cost = "weights" if budget.goal == "size" else "products"
         self._draft = self._drafted([])
-        has_floor = (budget.min_sqnr, budget.min_agreement) != (None, None)
-        self._holds_out = has_floor
-        self.modules = self._draft.modules if has_floor else {}
+        self._holds_out = budget.limits_error
+        self.modules = self._draft.modules if budget.limits_error else {}
 
     def _drafted(self, more: Sequence[str], hold_out: bool = True) -> etx.Draft:
         # A floor of nothing has agreement measured even where the output is not named as logits.
         measured = ["--min-agreement=0"] * (self._budget.min_agreement is not None)
+        if self._budget.max_kl is not None:  # A model that does not generate is then refused.
+            measured.append(f"--max-kl={max(self._budget.max_kl, _USUAL_MAX_KL)}")
         return etx.Draft([*self._arguments, *more, *measured], hold_out=hold_out)
 
     @functools.cached_property
@@ -119,10 +134,11 @@ class _Ladder:
             yield row, result
             if not self.modules or not (result or row["code"] == "quantization-loss"):
                 return
-            simulated = accuracy_of(promoted)["sqnr_db"] or 0
+            simulated = self._budget.decibels(accuracy_of(promoted)) or 0
             if result and not self._budget.misses(row | {"bytes": 0}):
                 # A backend may do better than PyTorch's simulation, as XNNPACK does with a scale for each row.
-                gain = self._lowered(result) - simulated if promoted and self._budget.min_sqnr is not None else 0
+                is_steered = (self._budget.min_sqnr, self._budget.max_kl) != (None, None)
+                gain = self._lowered(result) - simulated if promoted and is_steered else 0
                 if fewest or not gain > _WORTH_ANOTHER_DB or len(tried) > 1:
                     return
                 aim = _MARGIN_DB - gain
@@ -130,13 +146,13 @@ class _Ladder:
                 aim, fewest = (aim + _MARGIN_DB) / 2, len(promoted) + 1
             else:
                 aim, fewest = (
-                    max(aim, simulated - (row.get("sqnr_db") or simulated - 3) + _MARGIN_DB),
+                    max(aim, simulated - (self._budget.decibels(row) or simulated - 3) + _MARGIN_DB),
                     len(promoted) + 1,
                 )
 
     def _lowered(self, result: etx.ExportResult) -> float:
         try:
-            return self._draft.accuracy_of(result)["sqnr_db"] or -math.inf
+            return self._budget.decibels(self._draft.accuracy_of(result)) or -math.inf
         except etx.EtxError:  # Some programs run only within their export.
             return -math.inf
 
@@ -148,7 +164,8 @@ class _Ladder:
         return sum(self.modules[name][cost] for name in self._with_inner(names)) / (total or 1)
 
     def _meets(self, accuracy: Accuracy, aim: float) -> bool:
-        return not self._budget.misses({**accuracy, "sqnr_db": accuracy["sqnr_db"] and accuracy["sqnr_db"] - aim})
+        sqnr, divergence = accuracy["sqnr_db"], accuracy.get("kl_divergence", 0) * 10 ** (aim / 10)
+        return not self._budget.misses({**accuracy, "sqnr_db": sqnr and sqnr - aim, "kl_divergence": divergence})
 
     def _cheapest(self, accuracy_of: Simulation, aim: float, fewest: int) -> tuple[str, ...]:
         """The shortest run of the best buys that meets the floor, less those that it then can do without."""

@@ -30,6 +30,7 @@ _NOISE = 1.02
 @click.option("-o", "--output", "path", required=True, type=click.Path(path_type=Path), metavar="OUT.pte")
 @click.option("--min-sqnr", type=float, metavar="DB", help="The lowest signal-to-noise ratio.")
 @click.option("--min-agreement", type=click.FloatRange(0, 1), metavar="SHARE", help="The lowest top-1 agreement.")
+@flags.max_kl
 @click.option("--max-size", metavar="SIZE", help="The largest program, as in 500kB or 24MB.")
 @click.option("--goal", type=click.Choice(["speed", "size"]), default="speed", show_default=True)
 @click.option("--time-limit", default="2h", metavar="TIME", help="How long to search, as in 90s or 10m.")
@@ -42,6 +43,7 @@ def tune(
     path: Path,
     min_sqnr: float | None,
     min_agreement: float | None,
+    max_kl: float | None,
     max_size: str | None,
     goal: str,
     time_limit: str,
@@ -54,7 +56,7 @@ def tune(
 
     It searches the recipes, their options and each module's precision, and proves the result on held-out samples.
     """
-    budget = Budget(min_sqnr, min_agreement, flags.size(max_size) if max_size else None, goal)
+    budget = Budget(min_sqnr, min_agreement, flags.size(max_size) if max_size else None, goal, max_kl)
     exports = flags.for_each(model, patterns, given)
     _check(path, model, given, budget)
     with tempfile.TemporaryDirectory(prefix="etx-") as folder:
@@ -67,9 +69,8 @@ def tune(
         meets = bool(ranked) and not budget.misses(ranked[0])
         if meets:
             ranked[0]["best"] = True
-            source = trials.paths[ranked[0]["name"]]
-            manifest = json.loads(Path(f"{source}.json").read_bytes())
-            etx.ExportResult(source.read_bytes(), manifest).save(path)
+            result = etx.ExportResult.read(trials.paths[ranked[0]["name"]])
+            result.save(path)
     line = _line(ranked[0], path) if ranked else None
     if report:
         if ranked and not ranked[0]["modules"]:
@@ -89,13 +90,15 @@ def tune(
         display.say("warning: Latency and cycles cannot be ranked together, so the first pattern's kind was chosen.")
     click.echo(f"\n{path} is {ranked[0]['name']}. This gives the same bytes:\n{line}", err=as_json)
     if as_json:
-        display.print_json(manifest | {"command": line, "candidates": table})
+        display.print_json(result.manifest | {"command": line, "candidates": table})
 
 
 def _check(path: Path, model: str, given: dict[str, Any], budget: Budget) -> None:
     flags.writable(path)
     if budget.min_sqnr is not None and not abs(budget.min_sqnr) < float("inf"):
         raise etx.UsageError(f"The lowest SQNR is {budget.min_sqnr}.", "Give a number of decibels, such as 25.")
+    if budget.max_kl is not None and not 0 < budget.max_kl < float("inf"):
+        raise etx.UsageError(f"The largest KL divergence is {budget.max_kl}.", "Give nats a token, such as 0.1.")
     sources = filter(None, (model, model.rpartition(":")[0], given["calibrate"], given["eval"]))
     if path.resolve() in {Path(source).resolve() for source in sources}:
         raise etx.UsageError(
@@ -150,7 +153,7 @@ def _ranked(table: Sequence[rows.Row], budget: Budget) -> list[rows.Row]:
 
     def cost(row: rows.Row) -> tuple[float, ...]:
         if budget.goal == "size":
-            return row["bytes"], -(row["sqnr_db"] or 0)
+            return row["bytes"], rows.error(row)
         if (clock := rows.clock(row)) == "latency_ms":
             return clocks.index(clock), max(row[clock], quickest * _NOISE), row["bytes"]
         # No estimate counts the work that an NPU leaves to the CPU, where it is slower by far.
@@ -179,7 +182,9 @@ def _refusal(table: Sequence[rows.Row], ranked: Sequence[rows.Row], line: str | 
     if ranked:
         nearest = ranked[0]
         figures = ", ".join(
-            f"{name} {show(nearest[key])}" for key, (name, show) in list(display.COLUMNS.items())[:3] if nearest[key]
+            f"{name} {show(nearest[key])}"
+            for key, (name, show) in list(display.COLUMNS.items())[:4]
+            if nearest.get(key)
         )
         return etx.VerificationError(
             f"Nothing meets the budget. The nearest is {nearest['name']}, with {figures}:\n{line}",

@@ -9,7 +9,6 @@ from typing import Any
 
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
-from executorch.exir.program._program import lift_constant_tensor_pass
 from torch.export import ExportedProgram
 
 from etx import _compat
@@ -75,7 +74,7 @@ def to_backends(
         manager = EdgeProgramManager(converted, constants or None, config)
         manager = manager.transform(transforms) if transforms else manager
         for name in programs:
-            lift_constant_tensor_pass(manager.exported_program(name))
+            _compat.lift_constant_tensors(manager.exported_program(name))
         for partitioner in partitioners:
             manager = manager.to_backend(partitioner)
     else:

@@ -64,7 +64,8 @@ def _unpacked(task: Task, contents: Mapping[str, bytes], memory: int | None) -> 
         outcome["files_read"] = {name: value for name, value in read.items() if name in contents}
         if outcome.get("exit_code") == 2:
             outcome["remedy"] += " If it needs a file that was not sent to the cluster, list that under files."
-        return outcome, {path.name.removeprefix("out.pte"): path.read_bytes() for path in Path(root).glob("out.pte*")}
+        made = filter(Path.is_file, [*Path(root).glob("out.pte*"), *Path(root).glob("out.pte.files/*")])
+        return outcome, {paths.relative(path, Path(root)).removeprefix("out.pte"): path.read_bytes() for path in made}
 
 
 def connect(address: str) -> Any:
@@ -132,5 +133,7 @@ def _collected(future: Any, task: Task) -> Outcome:
         reason = f"The cluster lost the job: {type(error).__name__}: {str(error)[:200]}"
         return _lost(reason, "Its workers need etx, this plugin and the backends, in the same versions.")
     for suffix, content in outputs.items():
-        Path(task.arguments["path"] + suffix).write_bytes(content)
+        path = Path(task.arguments["path"] + suffix)
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
     return outcome

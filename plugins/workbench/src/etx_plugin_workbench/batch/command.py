@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import json
+import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -128,9 +128,10 @@ def _saved(job: Job, outcome: workers.Outcome, source: Path, target: Path) -> wo
                 "Use a smaller recipe.",
                 code="over-budget",
             )
-        etx.ExportResult(source.read_bytes(), json.loads(Path(f"{source}.json").read_bytes())).save(target)
+        etx.ExportResult.read(source).save(target)
     except etx.EtxError as error:
         return workers.failure(error)
     finally:
         source.unlink()
+        shutil.rmtree(f"{source}.files", ignore_errors=True)
     return outcome

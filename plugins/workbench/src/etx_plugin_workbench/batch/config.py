@@ -36,6 +36,7 @@ class _Settings(_Table):
     max_samples: int | None = Field(default=None, ge=1)
     min_sqnr: float | None = None
     min_agreement: float | None = Field(default=None, ge=0, le=1)
+    max_kl: float | None = Field(default=None, ge=0)
     max_size: Any = None
     timeout: Any = "1h"
 

@@ -36,7 +36,9 @@ class State:
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def _outputs(self, job: Job) -> list[str | None]:
-        return [files.checksum(path) for path in (self.path(job), Path(f"{self.path(job)}.json"))]
+        program = self.path(job)
+        beside = sorted(Path(f"{program}.files").glob("[!.]*"))
+        return [files.checksum(path) for path in (program, Path(f"{program}.json"), *beside)]
 
     def unchanged(self, job: Job, key: str) -> rows.Row | None:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
