@@ -118,3 +118,33 @@ def test_conversion_reaches_the_folding_that_is_skipped():
     with _compat.without_folding_trained_norms():
         assert quantize_pt2e._fold_conv_bn_qat is not original
     assert quantize_pt2e._fold_conv_bn_qat is original
+
+
+def test_an_eager_kernel_is_replaced_only_inside_the_block():
+    with torch.library._scoped_library("etx_test", "DEF") as library:
+        library.define("same(Tensor x) -> Tensor")
+        library.impl("same", torch.clone, "CompositeExplicitAutograd")
+        with _compat.eager_kernel("etx_test", "same", torch.neg):
+            assert torch.ops.etx_test.same(torch.ones(1)) == -1
+        assert torch.ops.etx_test.same(torch.ones(1)) == 1
+
+
+def test_remembered_shapes_are_those_of_the_operators():
+    import torchao.quantization.quant_primitives  # noqa: F401
+
+    def shapes(x):
+        scale, zero = torch.ops.torchao.choose_qparams_affine(x, "ASYMMETRIC", [1, 4], torch.int8)
+        codes = torch.ops.torchao.quantize_affine(x, [1, 4], scale, zero, torch.int8)
+        back = torch.ops.torchao.dequantize_affine(codes, [1, 4], scale, zero, torch.int8)
+        return [(item.dtype, item.shape, item.stride()) for item in (scale, zero, codes, back)]
+
+    real = [torch.randn(3, 8), torch.randn(3, 8), torch.randn(2, 4)]
+    with _compat.remembering_affine_shapes(), torch._subclasses.FakeTensorMode() as mode:
+        fakes = list(map(mode.from_tensor, real))
+        found = list(map(shapes, fakes))
+    assert found == list(map(shapes, real))
+    assert (_compat.is_plain_fake(fakes[0]), _compat.is_plain_fake(real[0])) == (True, False)
+
+
+def test_the_runtimes_kernels_are_listed():
+    assert "aten::relu.out" in _compat.kernel_names()

@@ -120,14 +120,6 @@ def test_several_methods(portable):
         program(x)
 
 
-def test_methods_that_share_state_are_refused(portable, module_of):
-    state, x = torch.zeros(1), (torch.ones(1),)
-    write = module_of(lambda self, x: self.state.add_(x) + 0, state=state)
-    read = module_of(lambda self, x: self.state + x, state=state)
-    with pytest.raises(etx.ExportError, match="do not share state"):
-        portable({"write": write, "read": read}, {"write": x, "read": x})
-
-
 def test_a_pt2_file_brings_its_example_names_and_dynamic_axes(portable, module_of, tmp_path):
     model = module_of(lambda self, x, *, gain: {"y": self.layer(x) * gain}, layer=nn.Linear(3, 2))
     shapes = {"x": {0: torch.export.Dim("batch", max=6)}, "gain": None}

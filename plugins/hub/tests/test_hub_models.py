@@ -89,9 +89,15 @@ def test_each_task_is_recognised_and_verified_on_built_in_samples(saved, export,
     assert [item["name"] for item in manifest["methods"]["forward"]["outputs"]] == TASKS[task][1]
     assert (manifest["verification"]["status"], manifest["verification"]["data"]) == ("passed", "built-in")
     assert any("built-in" in note for note in manifest["notes"])
-    assert any("key-value cache" in note for note in manifest["notes"]) == (task == "causal-lm")
+    assert any("task=text-generation" in note for note in manifest["notes"]) == (task == "causal-lm")
     assert bool(manifest["source"]["labels"]) == task.endswith("classification")
     assert str(tmp_path) not in json.dumps(manifest)
+
+
+def test_generation_needs_no_backend(saved, export, cli):
+    verification = export(saved("causal-lm"), "-M", "task=text-generation", "-M", "context=16").json["verification"]
+    assert verification["kl_divergence"] < 1e-6
+    assert len(cli("generate", "a.pte", "a b", "--max-tokens", "5", "--json").json["tokens"]) == 5
 
 
 def test_shapes_carry_over_and_a_cut_is_reported(saved, export, tmp_path):
@@ -155,8 +161,8 @@ def test_a_short_error(export, model, flags, words):
 
 
 def test_an_unsupported_task_and_a_head_with_no_weights(saved, export, tmp_path):
-    hf.T5Config(architectures=["T5ForConditionalGeneration"]).save_pretrained(tmp_path / "t5")
-    export("hf:t5").assert_error(2, "T5ForConditionalGeneration", "not supported")
+    hf.CLIPConfig(architectures=["CLIPModel"]).save_pretrained(tmp_path / "clip")
+    export("hf:clip").assert_error(2, "CLIPModel", "not supported")
     export(saved("embedding"), "-M", "task=question-answering").assert_error(2, "random results")
 
 

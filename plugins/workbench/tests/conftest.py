@@ -26,6 +26,10 @@ def odd_names():
     model.add_module("<img src=x onerror=alert(1)>", nn.Softmax(-1))
     return model, example
 
+def labelled():
+    import etx
+    return etx.Model(torch.nn.ReLU(), (torch.ones(1),), files={"labels.txt": b"cat"})
+
 def crashes():
     os.abort()
 """

@@ -48,6 +48,14 @@ def test_a_file_as_people_save_it_and_a_second_run(toy, cli):
     assert program.read_bytes() != first
 
 
+def test_side_files_are_saved_and_a_lost_one_is_made_again(toy, cli):
+    write("etx.toml", 'recipes = "toy/cpu"\nmodels.a.model = "models.py:labelled"')
+    labels = Path("programs/a/toy-cpu.pte.files/labels.txt")
+    assert [cli("batch", "--json").json["exported"] for _ in range(2)] == [1, 0]
+    labels.unlink()
+    assert (cli("batch", "--json").json["exported"], labels.read_text()) == (1, "cat")
+
+
 @pytest.mark.slow
 def test_a_crash_or_a_missed_budget_costs_one_job(toy, cli):
     text = """recipes = "toy/cpu"

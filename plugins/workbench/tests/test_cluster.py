@@ -18,6 +18,10 @@ def small(held=None):
     pathlib.Path({log!r}, str(os.getpid())).write_text(f"{{start}} {{time.time()}}")
     return torch.nn.Linear(2, 2), (torch.ones(1, 2),)
 
+def labelled():
+    import etx
+    return etx.Model(*small(), files={{"labels.txt": b"cat"}})
+
 def large():
     return small(b"x" * 4_000_000_000)
 """
@@ -60,6 +64,12 @@ def test_slots_follow_memory(threads, gigabytes, count):
 @pytest.mark.slow
 def test_an_adaptive_cluster_with_no_worker_starts(fleet):
     assert len(fleet(["small"], adapt=True, n_workers=0, threads_per_worker=1)) == 1
+
+
+@pytest.mark.slow
+def test_side_files_come_back(fleet):
+    fleet(["labelled"], n_workers=1, threads_per_worker=1)
+    assert Path("programs/m0/toy-cpu.pte.files/labels.txt").read_text() == "cat"
 
 
 @pytest.mark.slow

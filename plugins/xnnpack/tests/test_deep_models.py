@@ -1,0 +1,56 @@
+"""The shortcuts for layers that are alike change no result."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import etx
+from etx import _compat
+from etx.steps.lower import blockwise
+
+
+class Block(nn.Module):
+    def __init__(self, shift):
+        super().__init__()
+        self.layer, self.shift = nn.Linear(32, 32), shift
+
+    def forward(self, x, gate):
+        return x + (self.layer(x).cumsum(1) * gate + self.shift).tanh()
+
+
+def deep(module_of):
+    """One block differs from the others only in a number."""
+
+    def forward(self, x):
+        gate = x.sigmoid()
+        for block in self.blocks:
+            x = block(x, gate)
+        return x
+
+    return module_of(forward, blocks=nn.ModuleList(Block(shift) for shift in (0.5, 0.5, 0.5, 0.25, 0.5)))
+
+
+@pytest.mark.filterwarnings("ignore::etx.EtxWarning")
+@pytest.mark.parametrize("recipe", ["xnnpack/fp32", "xnnpack/int4-grouped"])
+def test_converting_in_blocks_gives_the_same_program(module_of, monkeypatch, recipe):
+    model, inputs, joined, usual = deep(module_of), (torch.randn(1, 3, 32),), [], blockwise._Blocks.joined
+
+    def export():
+        shapes = ({1: Dim("length", max=9)},)
+        result = etx.export(model, inputs, recipe, dynamic_shapes=shapes, keep_on_cpu=["blocks.1"], verify=False)
+        return etx.Program(result.buffer, result.manifest)
+
+    monkeypatch.setattr(blockwise._Blocks, "joined", lambda *given: joined.append(1) or usual(*given))
+    with monkeypatch.context() as patch:
+        for name in ("without_tracing_partitions", "remembering_affine_shapes"):
+            patch.setattr(_compat, name, contextlib.nullcontext)
+        plain = export()
+    assert not joined
+    monkeypatch.setattr(blockwise, "_FEWEST_SAVED_NODES", 5)
+    cut, x = export(), torch.randn(1, 7, 32)
+    assert joined
+    assert torch.equal(cut(x), plain(x))
+    assert cut.manifest["delegation"] == plain.manifest["delegation"]
