@@ -39,8 +39,9 @@ NOT_IN_NEWEST = [
     *("differential", "test_*_properties.py"),
     *("test_cache.py", "test_limits.py", "test_pool.py", "test_samples.py", "test_saving.py", "test_plugins.py"),
 ]
-BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup"]
+BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup", "generation"]
 PEERS = ["onnxruntime", "onnx", "onnxscript", "ai-edge-litert", "matplotlib"]
+GENERATION_PEERS = ["llama-cpp-python", "gguf", "onnxruntime-genai", "onnx_ir"]
 LITERT_TOOLS = ["litert-torch", "ai-edge-quantizer", "timm", "transformers"]
 
 
@@ -206,5 +207,10 @@ def benchmark(session: nox.Session) -> None:
             session.run("uv", "venv", "--quiet", "--clear", "--python", f"{session.bin}/python", folder)
             session.run("uv", "pip", "install", "--quiet", "--python", folder, *LITERT_TOOLS)
             session.run("python", "benchmarks/speed", "--litert-python", f"{folder}/bin/python", *arguments)
+        elif name == "generation":
+            # llama.cpp is built here, for this processor's instructions.
+            native = {"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"}
+            session.install("--no-binary", "llama-cpp-python", *GENERATION_PEERS, env=native)
+            session.run("python", "benchmarks/generation", *arguments)
         else:
             session.run("python", f"benchmarks/{name}.py", *arguments)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,13 @@ from typing import Any
 import numpy as np
 
 CONTEXT = 2048
+
+
+def import_all() -> None:
+    import executorch.extension.llm.custom_ops.custom_ops
+    import executorch.runtime  # noqa: F401
+    import llama_cpp  # noqa: F401
+    import onnxruntime_genai  # noqa: F401
 
 
 class ExecuTorch:
@@ -51,6 +59,7 @@ class LlamaCpp:
         import llama_cpp
 
         self._library = llama_cpp
+        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
         self._model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx = settings.n_batch = CONTEXT

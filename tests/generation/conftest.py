@@ -57,7 +57,7 @@ def tokenizer():
 
 
 class Tiny:
-    """``name`` is the MODEL of an export. Its end token is suppressed, so that a text has every token that is asked for."""
+    """``name`` is the MODEL of an export. Its end token is suppressed, so that no text is cut short."""
 
     def __init__(self, folder, kind, **settings):
         torch.manual_seed(0)
