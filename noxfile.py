@@ -208,8 +208,8 @@ def benchmark(session: nox.Session) -> None:
             session.run("uv", "pip", "install", "--quiet", "--python", folder, *LITERT_TOOLS)
             session.run("python", "benchmarks/speed", "--litert-python", f"{folder}/bin/python", *arguments)
         elif name == "generation":
-            # llama.cpp is built here, for this processor's instructions.
-            native = {"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"}
+            # llama.cpp is built for this processor. GCC 12 takes the stores that set AMX up for dead, and it crashes.
+            native = {"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF", "CXXFLAGS": "-fno-tree-dse -fno-dse"}
             session.install("--no-binary", "llama-cpp-python", *GENERATION_PEERS, env=native)
             session.run("python", "benchmarks/generation", *arguments)
         else:

@@ -15,10 +15,10 @@ from etx.steps.lower import blockwise
 class Block(nn.Module):
     def __init__(self, shift):
         super().__init__()
-        self.layer, self.shift = nn.Linear(32, 32), shift
+        self.layer, self.activation, self.shift = nn.Linear(32, 32), nn.Tanh(), shift
 
     def forward(self, x, gate):
-        return x + (self.layer(x).cumsum(1) * gate + self.shift).tanh()
+        return x + self.activation(self.layer(x).cumsum(1) * gate + self.shift)
 
 
 def deep(module_of):
@@ -30,7 +30,7 @@ def deep(module_of):
             x = block(x, gate)
         return x
 
-    return module_of(forward, blocks=nn.ModuleList(Block(shift) for shift in (0.5, 0.5, 0.5, 0.25, 0.5)))
+    return module_of(forward, blocks=nn.ModuleList(Block(shift) for shift in (0.5, 0.5, 0.5, 0.25, 0.5, 0.5)))
 
 
 @pytest.mark.filterwarnings("ignore::etx.EtxWarning")
@@ -39,8 +39,8 @@ def test_converting_in_blocks_gives_the_same_program(module_of, monkeypatch, rec
     model, inputs, joined, usual = deep(module_of), (torch.randn(1, 3, 32),), [], blockwise._Blocks.joined
 
     def export():
-        shapes = ({1: Dim("length", max=9)},)
-        result = etx.export(model, inputs, recipe, dynamic_shapes=shapes, keep_on_cpu=["blocks.1"], verify=False)
+        shapes, kept = ({1: Dim("length", max=9)},), ["blocks.1.activation"]
+        result = etx.export(model, inputs, recipe, dynamic_shapes=shapes, keep_on_cpu=kept, verify=False)
         return etx.Program(result.buffer, result.manifest)
 
     monkeypatch.setattr(blockwise._Blocks, "joined", lambda *given: joined.append(1) or usual(*given))

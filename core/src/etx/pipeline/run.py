@@ -22,6 +22,7 @@ from etx.steps.capture.load import load
 from etx.steps.environment import exporting, release_memory
 from etx.steps.lower.lower import Lowered, lower, to_backends
 from etx.steps.lower.serialize import describe, serialize
+from etx.steps.offload import offload
 from etx.steps.passes import run_passes
 from etx.steps.quantize import quantize
 from etx.verification.verify import choose_runner, verify
@@ -50,6 +51,9 @@ def run(
             methods[index] = quantized(*converted(methods[index], plan, recorder), plan, recorder)
             release_memory(methods[index].program)
         quantization = report.quantization(methods, recipe.quantization_recipe, context)
+        # A module that the caller gave is the caller's, down to where its tensors lie.
+        may_move = methods[0].group.generates and isinstance(request.model, str)
+        offloaded = offload(methods) if may_move else contextlib.nullcontext()
         delegated = lowered(methods, plan, recorder)
         del methods
         release_memory(delegated.methods[0].program)
@@ -57,7 +61,9 @@ def run(
         verification = {"status": "unverified", "note": "Verification was turned off."}
         if child:
             runner = choose_runner(plan.owner, program, context)
-            verification = verify(program, runner, child, Selection(request, context), plan.floors, context, recorder)
+            selection = Selection(request, context)
+            with offloaded:
+                verification = verify(program, runner, child, selection, plan.floors, context, recorder)
         manifest = report.manifest(plan, program, quantization, verification)
     return ExportResult(program.buffer, manifest, recorder.files, files=dict(delegated.methods[0].group.model.files))
 

@@ -51,7 +51,8 @@ def serialize(lowered: Lowered, backend_config: Any, recorder: Recorder) -> Seri
                 "Write that part of the model with other operators.",
                 code="no-kernel",
             ) from error
-        buffer = share_segments(bytes(manager.buffer))
+        manager.write_to_file(written := io.BytesIO())  # The manager would keep its ``buffer``.
+        buffer = share_segments(written.getvalue())
     if recorder.debug:
         with boundary("The ETRecord could not be written", code="serialization-failed"):
             record = io.BytesIO()
