@@ -19,10 +19,14 @@ import peers
 MODEL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 RECIPE, LONG = "xnnpack/int4-grouped", engines.CONTEXT - measure.STEPS
 ROUNDS = int(os.environ.get("ROUNDS", 12))
+OURS = {
+    "etx": ("etx.pte", ()),
+    "etx, `tied_bits=8`": ("etx-8.pte", ("-O", "tied_bits=8")),
+    "etx without `cached-attention`": ("etx-kernel.pte", ("--skip-pass", "xnnpack/cached-attention")),
+}
 # Each tool's file, and what loads it for a number of threads.
 TOOLS: dict[str, tuple[str, Callable[..., Any]]] = {
-    "etx": ("etx.pte", engines.ExecuTorch),
-    "etx, `tied_bits=8`": ("etx-8.pte", engines.ExecuTorch),
+    **{name: (file, engines.ExecuTorch) for name, (file, _) in OURS.items()},
     **{
         f"llama.cpp {kind}{', flash attention' * flash}": (
             f"{kind}.gguf",
@@ -79,7 +83,7 @@ def print_table(*rows: Sequence[str]) -> None:
 
 
 def speed(folder: Path) -> None:
-    for name, flags in (("etx.pte", ()), ("etx-8.pte", ("-O", "tied_bits=8"))):
+    for name, flags in OURS.values():
         if not (folder / name).exists():
             exports.with_etx(MODEL, folder / name, RECIPE, *flags)
     for name, build in ((f"{peers.GGUF_TYPES[-1]}.gguf", peers.build_gguf), ("genai", peers.build_genai)):

@@ -27,7 +27,6 @@ _PASSES = [
     etx.PassSpec("transposes", "Transposes merged, with each other and with XNNPACK's changes of layout"),
     etx.PassSpec("prelu", "PReLU on anything but an image, which ExecuTorch fails to lower, in plain arithmetic"),
     etx.PassSpec("embeddings", "Embedding tables as int8, with a scale for each row", "quantized"),
-    etx.PassSpec("rotary", "The shuffle in rotary positions as one small matrix product", "quantized"),
     etx.PassSpec("layer-norm", "Layer norm and RMS norm inside the delegate", "quantized"),
     etx.PassSpec("group-norm", "Group norm and instance norm inside the delegate", "quantized"),
     etx.PassSpec("shared-bias", "A copy of the bias for each call of a statically quantized layer", "quantized"),
@@ -46,8 +45,8 @@ _ORDER = [
     *("common/fold-scales", "xnnpack/windows", "common/first-token", "xnnpack/attention"),
     *("xnnpack/cached-attention", "xnnpack/depthwise"),
     *("xnnpack/winograd", "xnnpack/patches", "xnnpack/splits", "xnnpack/transposes", "xnnpack/prelu"),
-    *("xnnpack/embeddings", "xnnpack/rotary", "xnnpack/layer-norm", "xnnpack/group-norm"),
-    *("xnnpack/shared-bias", "xnnpack/views", "xnnpack/rsqrt"),
+    *("xnnpack/embeddings", "xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias"),
+    *("xnnpack/views", "xnnpack/rsqrt"),
 ]
 # Winograd's sums do not survive int8. Folded scales make weights small, and the static recipes have a smallest step.
 _ONLY_IN = {
