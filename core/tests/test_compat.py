@@ -146,5 +146,15 @@ def test_remembered_shapes_are_those_of_the_operators():
     assert (_compat.is_plain_fake(fakes[0]), _compat.is_plain_fake(real[0])) == (True, False)
 
 
+def test_assertions_can_be_muted(module_of):
+    model = module_of(lambda _, x: torch._check(x.item() < 3) or x + 1)
+    module = _compat.unlift(torch.export.export(model, (torch.tensor(1),)))
+    restore = programs.mute_assertions(module)
+    assert module(torch.tensor(7)) == 8
+    restore()
+    with pytest.raises(RuntimeError, match="assertion"):
+        module(torch.tensor(7))
+
+
 def test_the_runtimes_kernels_are_listed():
     assert "aten::relu.out" in _compat.kernel_names()

@@ -25,6 +25,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 # Calls an operator on copies of the arguments that it writes to, and returns those after its own result.
 FUNCTIONAL_CALL = torch.ops.higher_order.auto_functionalized
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default

@@ -1,11 +1,14 @@
 """Verification of a program that generates, on a backend that has a planted fault."""
 
 import math
+import sys
+import types
 
 import pytest
 import torch
 
 import etx
+from etx.steps import offload
 from etx.verification.sequences.divergence import MOST_KL, kl_divergence
 
 RUNNER = """
@@ -38,6 +41,7 @@ def calls(*counts):
 @pytest.fixture
 def model(module_of):
     def forward(self, tokens, position):
+        torch._check(position.item() + tokens.shape[1] <= 8)
         places = torch.arange(tokens.shape[1]) + position
         self.cache.index_put_((places,), tokens[0].float())
         return ((self.cache * (torch.arange(8) <= places[-1])).sum() * torch.arange(5)).sin()[None]
@@ -84,3 +88,14 @@ def test_the_divergence():
     assert kl_divergence(even, skewed + 9) == pytest.approx(0.5 * math.log(4 / 3), rel=1e-4)
     assert kl_divergence(torch.tensor([[0, -math.inf]]), even) == pytest.approx(math.log(2))
     assert kl_divergence(even, even * math.nan) == MOST_KL
+
+
+def test_large_tensors_move_to_a_file_and_keep_their_values(model, monkeypatch):
+    model.module.table = torch.nn.Parameter(values := torch.randn(9, 5)[2:].t())
+    monkeypatch.setitem(sys.modules, "zoo", types.SimpleNamespace(model=lambda: model))
+    for name in ("_FEWEST_BYTES", "_MOST_RESIDENT_BYTES"):
+        monkeypatch.setattr(offload, name, 1)
+    for given, is_moved in ((model, False), ("zoo:model", True)):
+        assert etx.export(given, None, etx.ExportRecipe()).manifest["verification"]["top1_agreement"] == 1
+        assert (model.module.table.data_ptr() != values.data_ptr()) == is_moved
+        assert torch.equal(model.module.table, values)

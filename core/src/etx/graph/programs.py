@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -139,11 +140,31 @@ def _value(program: ExportedProgram, node: Node) -> Any:
     return getattr(program.graph_module, str(node.target)) if node.op == "get_attr" else node.meta["val"]
 
 
+def mute_assertions(module: GraphModule) -> Callable[[], None]:
+    """Run as the lowered program does: tracing takes a length to be 2 or more, and so refuses a cache's last position.
+
+    The result puts them back, which tracing the module again needs.
+    """
+    nodes = module.graph.find_nodes(op="call_function", target=_compat.ASSERT_SCALAR)
+
+    def assign(conditions: Sequence[Any]) -> None:
+        for node, condition in zip(nodes, conditions, strict=True):
+            node.update_arg(0, condition)
+        if nodes:
+            module.recompile()
+
+    restore = functools.partial(assign, [node.args[0] for node in nodes])
+    assign([True] * len(nodes))
+    return restore
+
+
 def eager(
     program: ExportedProgram, state: Collection[str] | None = None
 ) -> Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]:
     """The program as a function in PyTorch, with state of its own. Given its ``state``, it copies nothing else."""
     module = _compat.unlift(program)
+    if state is not None:
+        mute_assertions(module)
     for path, owner in module.named_modules():
         for name, buffer in list(owner.named_buffers(recurse=False)):
             if state is None or f"{path}.{name}".removeprefix(".") in state:

@@ -38,8 +38,12 @@ def release_memory(program: ExportedProgram) -> None:
     """
     if sum(tensor.numel() for tensor in program.state_dict.values()) > _MANY_WEIGHTS:
         gc.collect()
-        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)
+        trim_heap()
+
+
+def trim_heap() -> None:
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @contextlib.contextmanager

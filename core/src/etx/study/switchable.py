@@ -38,6 +38,7 @@ class Switchable:
         self._module, self._state = module, state
         self._edges: list[_Edge] = []
         self.modules: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        programs.mute_assertions(module)
         constants = self._constants()
         for node in [node for node in module.graph.nodes if _is(node, "dequantize")]:
             rounded = self._stored(node, constants[node]) if node in constants else node

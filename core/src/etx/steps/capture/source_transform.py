@@ -11,6 +11,7 @@ from etx.graph import module_globs
 from etx.job.recorder import Recorder
 from etx.spec.context import Context
 from etx.spec.recipe import AOQuantizationConfig, QuantizationRecipe
+from etx.steps.environment import trim_heap
 
 
 def _configs(quantization: QuantizationRecipe | None) -> list[Any]:
@@ -51,14 +52,15 @@ def source_transform(
                 for name, layer in module.named_modules()
                 if not module_globs.names_any([name or module_globs.ROOT], context.keep_float) and takes(layer, name)
             }
-        # One at a time, so that a failure can name its layer.
-        for name, layer in layers.items():
+        # One at a time, so that a failure can name its layer. The largest is first, while there is the most room.
+        for name, layer in sorted(layers.items(), key=lambda item: -sum(map(torch.numel, item[1].parameters()))):
             with boundary(
                 f"The layer {name or '(model)'} could not be quantized",
                 "Try other options or another recipe.",
                 code="quantization-failed",
             ):
                 quantize_(module, config.ao_base_config, lambda other, _, layer=layer: other is layer)
+            trim_heap()
     if _configs(recipe):
         from torchao.utils import unwrap_tensor_subclass
 

@@ -63,7 +63,9 @@ def convert(
         reset_state = _state_keeper(module, method)
         with observed_after_clamps(module):
             if calibrates:
+                restore_assertions = programs.mute_assertions(module) if method.group.generates else lambda: None
                 method = replace(method, calibration=calibrate(module, method, samples, recorder))
+                restore_assertions()
             if recipe.is_qat:
                 method = train(module, method, function, reset_state, context, recorder)
         reset_state()
