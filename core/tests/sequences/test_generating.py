@@ -99,3 +99,18 @@ def test_large_tensors_move_to_a_file_and_keep_their_values(model, monkeypatch):
         assert etx.export(given, None, etx.ExportRecipe()).manifest["verification"]["top1_agreement"] == 1
         assert (model.module.table.data_ptr() != values.data_ptr()) == is_moved
         assert torch.equal(model.module.table, values)
+
+
+def test_a_pass_cannot_edit_the_reference_unseen(acme, model, monkeypatch):
+    acme("""
+        @hook
+        def transform_graph(name, program, context):
+            program.state_dict["gain"].data.mul_(2)
+            return program
+        """)
+    model.module.gain = torch.nn.Parameter(torch.ones(1))
+    etx.export(model, None, "acme/fp32", verify=False)
+    assert model.module.gain == 1
+    monkeypatch.setitem(sys.modules, "zoo", types.SimpleNamespace(model=lambda: model))
+    with pytest.raises(etx.ExportError, match="edited gain in place"):
+        etx.export("zoo:model", None, "acme/fp32")

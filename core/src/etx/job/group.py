@@ -30,6 +30,8 @@ class Group:
     shared: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     # Whether the user's samples are sequences of calls.
     has_sequences: bool = False
+    # A model that generates may be too large to copy. If etx has loaded it, the export uses its very parameters.
+    is_borrowed: bool = False
 
     @property
     def generates(self) -> bool:

@@ -37,7 +37,8 @@ def group_of(model: Model, given: dict[str, Any], request: Request) -> Group:
         return Group(model)
     for role in _ROLES:
         samples.check_source(role, given[role])
-    return Group(dataclasses.replace(model, **{role: given[role] for role in _ROLES}), has_sequences=True)
+    model = dataclasses.replace(model, **{role: given[role] for role in _ROLES})
+    return Group(model, has_sequences=True, is_borrowed=bool(model.logits_method) and isinstance(request.model, str))
 
 
 def _holds_calls(given: dict[str, Any], role: str, most: int | None) -> bool:

@@ -18,6 +18,7 @@ from etx.program.artifact import ExportResult
 from etx.runtime.child import Child
 from etx.steps import batch_norms
 from etx.steps.capture.capture import capture
+from etx.steps.capture.isolate import watch_parameters
 from etx.steps.capture.load import load
 from etx.steps.environment import exporting, release_memory
 from etx.steps.lower.lower import Lowered, lower, to_backends
@@ -46,14 +47,14 @@ def run(
         methods = captured(plan, recorder)
         if cached and (earlier := cached(plan, methods)):
             return earlier
+        borrowed = methods[0].group.is_borrowed
+        check_parameters = watch_parameters([method.model.module for method in methods if borrowed])
         for index in range(len(methods)):  # In place, so that nothing holds on to the float weights.
             methods[index] = rewritten(methods[index], plan, recorder)
             methods[index] = quantized(*converted(methods[index], plan, recorder), plan, recorder)
             release_memory(methods[index].program)
         quantization = report.quantization(methods, recipe.quantization_recipe, context)
-        # A module that the caller gave is the caller's, down to where its tensors lie.
-        may_move = methods[0].group.generates and isinstance(request.model, str)
-        offloaded = offload(methods) if may_move else contextlib.nullcontext()
+        offloaded = offload(methods) if borrowed else contextlib.nullcontext()
         delegated = lowered(methods, plan, recorder)
         del methods
         release_memory(delegated.methods[0].program)
@@ -63,6 +64,7 @@ def run(
             runner = choose_runner(plan.owner, program, context)
             selection = Selection(request, context)
             with offloaded:
+                check_parameters()
                 verification = verify(program, runner, child, selection, plan.floors, context, recorder)
         manifest = report.manifest(plan, program, quantization, verification)
     return ExportResult(program.buffer, manifest, recorder.files, files=dict(delegated.methods[0].group.model.files))

@@ -26,6 +26,6 @@ def custom_sdpa(
         end = start_pos + query.shape[1]
         key, value = key.narrow(1, 0, end), value.narrow(1, 0, end)
         mask = torch.arange(end) <= torch.arange(start_pos, end)[:, None] if is_causal else None
-    operands = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    result = torch.nn.functional.scaled_dot_product_attention(*operands, mask, scale=scale, enable_gqa=True)
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    result = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
     return result.transpose(1, 2).contiguous()

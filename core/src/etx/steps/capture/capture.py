@@ -73,8 +73,7 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
     example = inputs.check_example(original, source.model.example_inputs, source.input_shapes, linked)
     dims = dynamic.requested(example, source.dynamic_shapes, source.dynamic_axes)
     dims = {(other, axis): dim for (name, axis), dim in dims.items() if name in linked for other in linked} | dims
-    # A model that generates is too large to copy. No step writes to a parameter.
-    module = copy_for_inference(original, share_parameters=source.group.generates)
+    module = copy_for_inference(original, share_parameters=source.group.is_borrowed)
     is_graph = isinstance(original, torch.fx.GraphModule)
     if not is_graph:
         _warn_of_training(context, [name for name, layer in original.named_modules() if _depends_on_mode(layer)])

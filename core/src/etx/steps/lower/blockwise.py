@@ -136,7 +136,8 @@ class _Blocks:
         signature = copy.deepcopy(old.graph_signature)
         for spec, node in zip(signature.input_specs, old.graph.find_nodes(op="placeholder"), strict=True):
             spec.arg = _argument(copies[node])
-        for result, node in zip(signature.output_specs, graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
+        returned: Any = graph.output_node().args[0]
+        for result, node in zip(signature.output_specs, returned, strict=True):
             result.arg = _argument(node)
         signature.input_specs[:0] = [InputSpec(InputKind.BUFFER, _argument(n), n.name, True) for n in reversed(lifted)]
         for number, node in enumerate((node for node in graph.nodes if node.op == "call_function"), 1):

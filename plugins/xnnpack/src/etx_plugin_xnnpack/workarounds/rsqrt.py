@@ -29,8 +29,9 @@ def _is_positive(node: Any, constants: Constants) -> bool:
     if node.target != edge.linear.default or (squares := node.args[0]).target != edge.pow.Tensor_Scalar:
         return False
     weight, bias = (constants.get(arguments(node)[name]) for name in ("weight", "bias"))
-    is_known = squares.args[1] == 2 and weight is not None and bias is not None
-    return is_known and bool((weight >= 0).all() and (bias >= _SMALLEST).all())
+    if squares.args[1] != 2 or weight is None or bias is None:
+        return False
+    return bool((weight >= 0).all() and (bias >= _SMALLEST).all())
 
 
 def _is_delegated(match: Match) -> bool:
