@@ -82,3 +82,19 @@ def test_a_pass_may_add_operators_and_may_not_fix_an_axis(module_of):
     assert len(export(padding).manifest["verification"]["probes"]) == 2
     with pytest.raises(etx.ExportError, match="The pass fixing fixed a dynamic axis"):
         export(fixing)
+
+
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_an_empty_tensor_keeps_its_dynamic_axis(portable, module_of, monkeypatch, is_mended):
+    def forward(_, x):
+        joined = x.new_empty(x.shape[0], 4)
+        joined[:, :2], joined[:, 2:] = x, -x
+        return joined
+
+    model, x, shapes = module_of(forward), torch.randn(5, 2), ({0: Dim("rows", max=6)},)
+    if is_mended:
+        assert torch.equal(portable(model, (x[:3],), dynamic_shapes=shapes)[1](x), model(x))
+    else:
+        monkeypatch.setattr("etx.steps.lower.empty_tensors._ZEROS", {})
+        with pytest.raises(etx.VerificationError):
+            portable(model, (x[:3],), dynamic_shapes=shapes)

@@ -21,6 +21,10 @@ DECODER = TOKENS | {
 WINDOW = {"sliding_window": 8}
 ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LATENT = {
+    **{"num_key_value_heads": 4, "head_dim": 8, "kv_lora_rank": 16, "q_lora_rank": 16},
+    **{"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 12},
+}
 PAIR = TOKENS | {
     **{f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in (("layers", 2), ("ffn_dim", 64))},
     **{"encoder_attention_heads": 4, "decoder_attention_heads": 4, "d_model": 64, "decoder_start_token_id": 1},
@@ -34,6 +38,7 @@ SETTINGS = {
     "cohere2": DECODER | ALTERNATING,
     "mixtral": DECODER | EXPERTS,
     "gpt_oss": DECODER | ALTERNATING | EXPERTS,
+    "deepseek_v3": DECODER | LATENT,
     "gpt2": TOKENS | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 96, "initializer_range": 0.3},
     "opt": DECODER | {"ffn_dim": 64, "word_embed_proj_dim": 64, "init_std": 0.3},
     "mamba": TOKENS | {"hidden_size": 16, "num_hidden_layers": 1},

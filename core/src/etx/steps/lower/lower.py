@@ -19,7 +19,7 @@ from etx.registry.catalog import PassEntry, RecipeEntry
 from etx.spec.context import Context, delegate_stage
 from etx.spec.recipe import ExportRecipe, LoweringRecipe
 from etx.steps import passes
-from etx.steps.lower import blockwise, cpu_kernels, delegation, integer_io
+from etx.steps.lower import blockwise, cpu_kernels, delegation, empty_tensors, integer_io
 from etx.steps.lower.keep_on_cpu import KeepOnCpuPartitioner
 
 # Runs the edge passes and the partitioners.
@@ -65,6 +65,8 @@ def to_backends(
         partitioners = [KeepOnCpuPartitioner(partitioner, context.keep_on_cpu) for partitioner in partitioners]
     stages = {method.name: EdgeStage(method, edge_passes, context, recorder) for method in methods}
     programs = {method.name: method.program for method in methods}
+    for program in programs.values():
+        empty_tensors.as_zeros(program)
     config = _compat.edge_config(recipe.edge_compile_config, recipe.check_ir_validity)
     constants = methods[0].group.constant_methods
     transforms = {name: [stage] for name, stage in stages.items()} if edge_passes or recorder.debug else None

@@ -1,0 +1,24 @@
+"""The Edge dialect's ``empty`` takes only fixed sizes, so converting to it would fix a dynamic axis."""
+
+from __future__ import annotations
+
+import torch
+from torch.export import ExportedProgram
+
+from etx.graph.nodes import calls, shape
+
+aten = torch.ops.aten
+_ZEROS = {
+    aten.empty.memory_format: aten.zeros.default,
+    aten.new_empty.default: aten.new_zeros.default,
+    aten.empty_like.default: aten.zeros_like.default,
+}
+
+
+def as_zeros(program: ExportedProgram) -> None:
+    found = [node for node in calls(program.graph_module) if node.target in _ZEROS]
+    for node in (node for node in found if not all(isinstance(size, int) for size in shape(node))):
+        node.target = _ZEROS[node.target]
+        node.kwargs = {key: value for key, value in node.kwargs.items() if key != "memory_format"}
+    for module in {node.graph.owning_module for node in found}:
+        module.recompile()  # type: ignore[union-attr]
