@@ -144,6 +144,8 @@ def check_budgets(checked: Checked, methods: Sequence[Method], data: str, floors
         problem = f"the SQNR is {total.sqnr_db:.1f} dB (floor {floor:g} dB)"
     if problem:
         cause = blame.of_quantization() if _is_quantized(methods) else VerificationError("", "Loosen the budget.")
+        if kl is not None and kl > most:
+            cause.remedy = "Use a more precise recipe, its options or --keep-float, or raise --max-kl."
         raise _failure(f"{problem} {where}", cause)
     if kl is not None and kl > _WARNING_KL and floors.max_kl is None:
         context.warn(
