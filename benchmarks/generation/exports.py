@@ -32,7 +32,7 @@ def cost_of(*arguments: object, watch_memory: bool = False) -> Cost:
     process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=sys.stderr)
     while process.poll() is None:
         peak = max(peak, _memory(process) if watch_memory else 0)
-        time.sleep(0.1)
+        time.sleep(0.25)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, process.args)
     return Cost(time.perf_counter() - start, peak)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -126,4 +127,5 @@ def export_memory(folder: Path) -> None:
     for recipe in (RECIPE, "xnnpack/int8-dynamic", "xnnpack/fp32"):
         peak = exports.with_etx(LARGER, folder / "larger.pte", recipe, watch_memory=True).peak_bytes
         rows.append([f"`{recipe}`", f"{peak / 1e9:.2f}", f"{peak / floats:.1f}"])
+        print(*rows[-1], file=sys.stderr)
     print_table(["Recipe", "Peak, GB", f"Times its {floats / 1e9:.2f} GB in float32"], *rows)
