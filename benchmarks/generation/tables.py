@@ -22,7 +22,7 @@ RECIPE, LONG = "xnnpack/int4-grouped", engines.CONTEXT - measure.STEPS
 ROUNDS = int(os.environ.get("ROUNDS", 12))
 OURS = {
     "etx": ("etx.pte", ()),
-    "etx, `tied_bits=8`": ("etx-8.pte", ("-O", "tied_bits=8")),
+    "etx, `tied_bits=4`": ("etx-4.pte", ("-O", "tied_bits=4")),
     "etx without `cached-attention`": ("etx-kernel.pte", ("--skip-pass", "xnnpack/cached-attention")),
 }
 # Each tool's file, and what loads it for a number of threads.

@@ -13,6 +13,7 @@ from etx_plugin_hub.model import BUILTIN
 
 pytestmark = pytest.mark.slow
 README = Path(__file__).parents[2] / "README.md"
+OPENING = "Once upon a time, in a village by the sea, there"
 STORY = "translate English to German: " + (BUILTIN / "passages.txt").read_text().splitlines()[1]
 
 
@@ -27,11 +28,11 @@ def generated(cli):
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 def test_language_models(generated, name):
-    inputs = hf.AutoTokenizer.from_pretrained(name)("Why is the sky blue? The answer", return_tensors="pt")
+    inputs = hf.AutoTokenizer.from_pretrained(name)(OPENING, return_tensors="pt")
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     expected = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0, inputs["input_ids"].shape[1] :].tolist()
     assert len(expected) == 32
-    assert generated(name, "text-generation", "Why is the sky blue? The answer", "--raw") == expected
+    assert generated(name, "text-generation", OPENING, "--raw") == expected
 
 
 def test_t5(generated):

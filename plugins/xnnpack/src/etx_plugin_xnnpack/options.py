@@ -31,7 +31,7 @@ class GroupedOptions(QuantizedOptions):
     )
 
     tied_bits: int = pydantic.Field(
-        4,
+        8,
         description="Bits, 4 or 8, of an output layer that shares the embedding table, and so of that table.",
         json_schema_extra={"search": [4, 8]},
     )

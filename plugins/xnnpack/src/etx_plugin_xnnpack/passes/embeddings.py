@@ -109,7 +109,7 @@ def _of_a_tied_linear(editor: Editor, values: torch.Tensor) -> _Table | None:
             continue
         if not is_grouped:
             return _Table(codes.clone(), scales)
-        if getattr(editor.context.options, "tied_bits", 4) == 8:
+        if getattr(editor.context.options, "tied_bits", 8) == 8:
             return _widened(editor, node, _quantized(values))
         nibbles = (codes + 8).view(torch.uint8)
         return _Table(nibbles[:, 1::2] << 4 | nibbles[:, ::2], scales.bfloat16())
