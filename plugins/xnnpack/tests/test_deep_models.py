@@ -34,7 +34,7 @@ def deep(module_of):
 
 
 @pytest.mark.filterwarnings("ignore::etx.EtxWarning")
-@pytest.mark.parametrize("recipe", ["xnnpack/fp32", "xnnpack/int4-grouped"])
+@pytest.mark.parametrize("recipe", ["xnnpack/fp32", "xnnpack/int8-dynamic", "xnnpack/int4-grouped"])
 def test_converting_in_blocks_gives_the_same_program(module_of, monkeypatch, recipe):
     model, inputs, joined, usual = deep(module_of), (torch.randn(1, 3, 32),), [], blockwise._Blocks.joined
 

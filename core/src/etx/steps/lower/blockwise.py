@@ -64,6 +64,7 @@ class _Blocks:
         self._blocks: list[Block] = []
         if len(program.graph.nodes) > _FEWEST_SAVED_NODES and _can_be_cut(program.graph):
             _repeat_sums(program.graph)
+            _sink_weight_conversions(program.graph)
             program.graph_module.recompile()
             self._blocks = blocks_of(program.graph, describe)
         self._first = {block.form: block for block in reversed(self._blocks)}
@@ -77,13 +78,17 @@ class _Blocks:
         return node.op == "call_function" and module_globs.in_modules(node, kept_on_cpu)
 
     def _has_plain_edges(self, block: Block) -> bool:
-        """The Edge dialect has no views, so a block that was shown another layout would be given a copy."""
+        """The Edge dialect has no views, so a block that was shown another layout would be given a copy.
+
+        A partitioner keeps a quantized layer whole only if it sees the conversions before it.
+        """
         values = [node.meta.get("val") for node in (*block.inputs, *block.outputs)]
         targets = [self._stored[node].target for node in block.inputs if node in self._stored]
         is_distinct = len(set(targets)) == len(targets)
         return (
             is_distinct
             and bool(block.outputs)
+            and not any("quantize" in op_name(node) for node in block.outputs)
             and all(isinstance(value, torch.SymInt) or _is_packed(value) for value in values)
         )
 
@@ -188,6 +193,14 @@ def _repeat_sums(graph: Graph) -> None:
                     user.replace_input_with(node, own := graph.node_copy(node))
                 own.meta["nn_module_stack"] = user.meta.get("nn_module_stack", {})
     graph.eliminate_dead_code(lambda node: node.is_impure() or not isinstance(node.meta.get("val"), torch.SymInt))
+
+
+def _sink_weight_conversions(graph: Graph) -> None:
+    """PT2E leaves them all at the top of the graph."""
+    for node in list(graph.nodes):
+        is_of_inputs = all(source.op == "placeholder" for source in node.all_input_nodes)
+        if "dequantize" in op_name(node) and is_of_inputs and node.users:
+            min(node.users).prepend(node)
 
 
 def _is_packed(value: Any) -> bool:
