@@ -16,6 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from etx.job.method import Method
+from etx.steps.environment import trim_heap
 
 # Below this, the libraries take more memory than the model does.
 _FEWEST_BYTES = 1_000_000_000
@@ -72,6 +73,7 @@ class _Evicting(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._read > _MOST_RESIDENT_BYTES:
             self._mapping.madvise(mmap.MADV_DONTNEED)
+            trim_heap()  # A quantized graph makes a float copy of each weight in turn.
             self._read = 0
         self._read += sum(item.nbytes for item in args if _is_plain(item) and item.data_ptr() in self._addresses)
         return function(*args, **(kwargs or {}))
