@@ -6,7 +6,6 @@ import functools
 import itertools
 import multiprocessing
 import os
-import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -23,7 +22,10 @@ ROUNDS = int(os.environ.get("ROUNDS", 12))
 OURS = {
     "etx": ("etx.pte", ()),
     "etx, `tied_bits=4`": ("etx-4.pte", ("-O", "tied_bits=4")),
-    "etx without `cached-attention`": ("etx-kernel.pte", ("--skip-pass", "xnnpack/cached-attention")),
+    "etx, that and no `cached-attention`": (
+        "etx-kernel.pte",
+        ("-O", "tied_bits=4", "--skip-pass", "xnnpack/cached-attention"),
+    ),
 }
 # Each tool's file, and what loads it for a number of threads.
 TOOLS: dict[str, tuple[str, Callable[..., Any]]] = {
@@ -124,8 +126,7 @@ def export_memory(folder: Path) -> None:
     with safe_open(hf_hub_download(LARGER, "model.safetensors"), "pt") as file:
         floats = 4 * sum(file.get_tensor(name).numel() for name in file.keys())  # noqa: SIM118
     rows = []
-    for recipe in (RECIPE, "xnnpack/int8-dynamic", "xnnpack/fp32"):
+    for recipe in (RECIPE, "xnnpack/int8-dynamic"):
         peak = exports.with_etx(LARGER, folder / "larger.pte", recipe, watch_memory=True).peak_bytes
         rows.append([f"`{recipe}`", f"{peak / 1e9:.2f}", f"{peak / floats:.1f}"])
-        print(*rows[-1], file=sys.stderr)
     print_table(["Recipe", "Peak, GB", f"Times its {floats / 1e9:.2f} GB in float32"], *rows)
