@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx.node import Target
 
 from etx.graph.nodes import calls, shape
 
 aten = torch.ops.aten
-_ZEROS = {
+_ZEROS: dict[Target, Target] = {
     aten.empty.memory_format: aten.zeros.default,
     aten.new_empty.default: aten.new_zeros.default,
     aten.empty_like.default: aten.zeros_like.default,
