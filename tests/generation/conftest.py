@@ -46,7 +46,7 @@ SETTINGS = {
     "bloom": TOKENS | {"hidden_size": 16, "n_layer": 1, "n_head": 2},
     "t5": TOKENS
     | {"d_model": 64, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
-    "bart": PAIR | {"max_position_embeddings": 96},
+    "bart": PAIR | {"max_position_embeddings": 96, "init_std": 0.1},
     "m2m_100": PAIR | {"max_position_embeddings": 96},
     "whisper": PAIR | {"max_source_positions": 50, "max_target_positions": 48, "begin_suppress_tokens": [2, 7]},
 }

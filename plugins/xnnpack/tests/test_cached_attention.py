@@ -73,17 +73,7 @@ def test_an_rms_norm_that_is_written_out(module_of, size):
 def test_a_tied_table_is_stored_once_in_int4(bits, most):
     model = nn.Sequential(nn.Embedding(2000, 128), nn.Linear(128, 2000, bias=False))
     model[1].weight = model[0].weight
-    program = program_of(
-        model,
-        (
-            torch.randint(
-                2000,
-                (1, 4),
-            ),
-        ),
-        "xnnpack/int4-grouped",
-        options={"tied_bits": bits},
-    )
+    program = program_of(model, (torch.randint(2000, (1, 4)),), "xnnpack/int4-grouped", options={"tied_bits": bits})
     assert bits / 8 < program.manifest["bytes"] / (2000 * 128) < most + 0.05
     tokens = torch.tensor([[0, 1, 1998, 1999]])
     assert (program(tokens) - model(tokens)).norm() < model(tokens).norm() * {4: 0.2, 8: 0.03}[bits]

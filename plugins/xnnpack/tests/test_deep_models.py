@@ -22,21 +22,25 @@ class Block(nn.Module):
 
 
 def deep(module_of):
-    """One block differs from the others only in a number."""
+    """One block differs from the others only in a number. The output layer is tied, and has an operator's name."""
 
-    def forward(self, x):
+    def forward(self, tokens):
+        x = self.table(tokens)
         gate = x.sigmoid()
         for block in self.blocks:
             x = block(x, gate)
-        return x
+        return self.dequantize_per_channel(x)
 
-    return module_of(forward, blocks=nn.ModuleList(Block(shift) for shift in (0.5, 0.5, 0.5, 0.25, 0.5, 0.5)))
+    table, head = nn.Embedding(40, 32), nn.Linear(32, 40)
+    head.weight = table.weight
+    blocks = nn.ModuleList(Block(shift) for shift in (0.5, 0.5, 0.5, 0.25, 0.5, 0.5))
+    return module_of(forward, table=table, blocks=blocks, dequantize_per_channel=head)
 
 
 @pytest.mark.filterwarnings("ignore::etx.EtxWarning")
 @pytest.mark.parametrize("recipe", ["xnnpack/fp32", "xnnpack/int8-dynamic", "xnnpack/int4-grouped"])
 def test_converting_in_blocks_gives_the_same_program(module_of, monkeypatch, recipe):
-    model, inputs, joined, usual = deep(module_of), (torch.randn(1, 3, 32),), [], blockwise._Blocks.joined
+    model, inputs, joined, usual = deep(module_of), (torch.randint(40, (1, 3)),), [], blockwise._Blocks.joined
 
     def export():
         shapes, kept = ({1: Dim("length", max=9)},), ["blocks.1.activation"]
@@ -50,7 +54,7 @@ def test_converting_in_blocks_gives_the_same_program(module_of, monkeypatch, rec
         plain = export()
     assert not joined
     monkeypatch.setattr(blockwise, "_FEWEST_SAVED_NODES", 5)
-    cut, x = export(), torch.randn(1, 7, 32)
+    cut, x = export(), torch.randint(40, (1, 7))
     assert joined
     assert torch.equal(cut(x), plain(x))
     assert cut.manifest["delegation"] == plain.manifest["delegation"]

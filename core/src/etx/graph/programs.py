@@ -170,7 +170,8 @@ def eager(
             if state is None or f"{path}.{name}".removeprefix(".") in state:
                 setattr(owner, name, buffer.clone())
     # Converting the weights takes as long as the rest of a call.
-    for node in [node for node in module.graph.nodes if state is None and "dequantize_per_channel" in str(node.target)]:
+    nodes = [node for node in module.graph.nodes if state is None and node.op == "call_function"]
+    for node in (node for node in nodes if "dequantize_per_channel" in op_name(node)):
         if all(source.op == "get_attr" and len(source.users) == 1 for source in node.all_input_nodes):
             values = torch.fx.map_arg(node.args, lambda source: operator.attrgetter(str(source.target))(module))
             module.register_buffer(f"{node.name}_values", node.target(*values, **node.kwargs))

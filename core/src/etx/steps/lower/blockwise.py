@@ -199,7 +199,7 @@ def _sink_weight_conversions(graph: Graph) -> None:
     """PT2E leaves them all at the top of the graph."""
     for node in list(graph.nodes):
         is_of_inputs = all(source.op == "placeholder" for source in node.all_input_nodes)
-        if "dequantize" in op_name(node) and is_of_inputs and node.users:
+        if node.op == "call_function" and "dequantize" in op_name(node) and is_of_inputs and node.users:
             min(node.users).prepend(node)
 
 
