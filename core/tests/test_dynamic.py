@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 import pytest
 import torch
 from torch import nn
@@ -92,9 +94,10 @@ def test_an_empty_tensor_keeps_its_dynamic_axis(portable, module_of, monkeypatch
         return joined
 
     model, x, shapes = module_of(forward), torch.randn(5, 2), ({0: Dim("rows", max=6)},)
-    if is_mended:
+    if not is_mended:
+        monkeypatch.setattr("etx.steps.lower.empty_tensors._ZEROS", {})
+    if is_mended or not version("executorch").startswith("1.5"):
         assert torch.equal(portable(model, (x[:3],), dynamic_shapes=shapes)[1](x), model(x))
     else:
-        monkeypatch.setattr("etx.steps.lower.empty_tensors._ZEROS", {})
         with pytest.raises(etx.VerificationError):
             portable(model, (x[:3],), dynamic_shapes=shapes)

@@ -1,4 +1,4 @@
-"""The Edge dialect's ``empty`` takes only fixed sizes, so converting to it would fix a dynamic axis."""
+"""In ExecuTorch 1.5, the Edge dialect's ``empty`` takes only fixed sizes, so it would fix a dynamic axis."""
 
 from __future__ import annotations
 
