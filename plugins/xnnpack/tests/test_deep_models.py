@@ -4,11 +4,13 @@ import contextlib
 
 import pytest
 import torch
+import torch.ao.quantization.fx._decomposed  # Registers the operators.
 from torch import nn
 from torch.export import Dim
 
 import etx
 from etx import _compat
+from etx.graph import op_name, programs
 from etx.steps.lower import blockwise
 
 
@@ -58,3 +60,20 @@ def test_converting_in_blocks_gives_the_same_program(module_of, monkeypatch, rec
     assert joined
     assert torch.equal(cut(x), plain(x))
     assert cut.manifest["delegation"] == plain.manifest["delegation"]
+
+
+def test_a_simulation_with_state_holds_one_float_weight_at_a_time(module_of):
+    def forward(self, x):
+        convert = torch.ops.quantized_decomposed.dequantize_per_channel
+        a = convert(self.a, self.a_scale, None, 0, -127, 127, torch.int8)
+        b = convert(self.b, self.b_scale, None, 0, -127, 127, torch.int8)
+        return (x @ a @ b,)
+
+    model, x = module_of(forward), torch.randn(2, 4)
+    for name in "ab":
+        model.register_buffer(name, torch.randint(-127, 127, (4, 4), dtype=torch.int8))
+        model.register_buffer(f"{name}_scale", torch.rand(4))
+    run = programs.eager(torch.export.export(model, (x,)), state=())
+    order = [op_name(node).split(".")[1] for node in run.module.graph.nodes if node.op == "call_function"]
+    assert order == ["dequantize_per_channel", "matmul"] * 2
+    assert torch.equal(run([x])[0], model(x)[0])

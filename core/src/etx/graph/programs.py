@@ -169,13 +169,13 @@ def eager(
         for name, buffer in list(owner.named_buffers(recurse=False)):
             if state is None or f"{path}.{name}".removeprefix(".") in state:
                 setattr(owner, name, buffer.clone())
-    # Converting the weights takes as long as the rest of a call.
-    nodes = [node for node in module.graph.nodes if state is None and node.op == "call_function"]
-    for node in (node for node in nodes if "dequantize_per_channel" in op_name(node)):
-        if all(source.op == "get_attr" and len(source.users) == 1 for source in node.all_input_nodes):
+    for node in filter(_converts_a_weight, list(module.graph.nodes)):
+        if state is None:  # Converting the weights takes as long as the rest of a call.
             values = torch.fx.map_arg(node.args, lambda source: operator.attrgetter(str(source.target))(module))
             module.register_buffer(f"{node.name}_values", node.target(*values, **node.kwargs))
             node.op, node.target, node.args, node.kwargs = "get_attr", f"{node.name}_values", (), {}
+        elif node.users:  # At the top of the graph, where PT2E leaves them, all would be in memory at once.
+            min(node.users).prepend(node)
     module.recompile()
 
     def run(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -184,3 +184,8 @@ def eager(
 
     run.module = module  # type: ignore[attr-defined]
     return run
+
+
+def _converts_a_weight(node: Node) -> bool:
+    is_conversion = node.op == "call_function" and "dequantize_per_channel" in op_name(node)
+    return is_conversion and all(source.op == "get_attr" and len(source.users) == 1 for source in node.all_input_nodes)

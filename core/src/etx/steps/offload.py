@@ -73,7 +73,8 @@ class _Evicting(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._read > _MOST_RESIDENT_BYTES:
             self._mapping.madvise(mmap.MADV_DONTNEED)
-            trim_heap()  # A quantized graph makes a float copy of each weight in turn.
+            trim_heap()
             self._read = 0
-        self._read += sum(item.nbytes for item in args if _is_plain(item) and item.data_ptr() in self._addresses)
+        # As float32, since a quantized graph makes such a copy of each weight in turn.
+        self._read += sum(4 * item.numel() for item in args if _is_plain(item) and item.data_ptr() in self._addresses)
         return function(*args, **(kwargs or {}))
