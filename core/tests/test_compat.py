@@ -120,6 +120,24 @@ def test_conversion_reaches_the_folding_that_is_skipped():
     assert quantize_pt2e._fold_conv_bn_qat is original
 
 
+def test_operators_are_read_once_for_each_list_and_a_new_one_is_in_the_next(monkeypatch):
+    from torch._export import utils
+
+    program, reads, read = torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), [], utils._materialize_cpp_cia_ops
+    program.run_decompositions()  # torch lists ATen's operators only once.
+    monkeypatch.setattr(utils, "_materialize_cpp_cia_ops", lambda: reads.append(read()))
+    with torch.library._scoped_library("etx_test", "DEF") as library:
+        with _compat.listing_operators_once():
+            program.run_decompositions()
+            assert len(reads) == 2
+            library.define("late(Tensor x) -> Tensor")
+            library.impl("late", torch.neg, "CompositeImplicitAutograd")
+            listed = set(torch.export.default_decompositions())
+        assert torch.ops.etx_test.late.default in listed
+        assert listed == set(torch.export.default_decompositions())
+    assert len(reads) > 10
+
+
 def test_an_eager_kernel_is_replaced_only_inside_the_block():
     with torch.library._scoped_library("etx_test", "DEF") as library:
         library.define("same(Tensor x) -> Tensor")

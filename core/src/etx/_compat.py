@@ -246,16 +246,39 @@ def rejections(report: Callable[[Node, str], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_folding_trained_norms() -> Iterator[None]:
-    """For any graph with a batch norm, ``convert_pt2e`` spends ten seconds on patterns that only training makes."""
-    from torchao.quantization.pt2e import quantize_pt2e
-
-    original = quantize_pt2e._fold_conv_bn_qat
-    quantize_pt2e._fold_conv_bn_qat = lambda module: module
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        quantize_pt2e._fold_conv_bn_qat = original
+        setattr(owner, name, original)
+
+
+def without_folding_trained_norms() -> contextlib.AbstractContextManager[None]:
+    """For any graph with a batch norm, ``convert_pt2e`` spends ten seconds on patterns that only training makes."""
+    from torchao.quantization.pt2e import quantize_pt2e
+
+    return _replaced(quantize_pt2e, "_fold_conv_bn_qat", lambda module: module)
+
+
+@contextlib.contextmanager
+def listing_operators_once() -> Iterator[None]:
+    """To list the composite operators, ``run_decompositions`` reads all of them again for each namespace.
+
+    That is a third of a small export. Nothing is kept between lists: a backend may define an operator at any time.
+    """
+    from torch._export import utils
+    from torch.export import decomp_utils, exported_program
+
+    def collect() -> set[Any]:
+        utils._materialize_cpp_cia_ops()
+        with _replaced(utils, "_materialize_cpp_cia_ops", lambda: None):
+            return utils._collect_all_valid_cia_ops()
+
+    name = "_collect_all_valid_cia_ops"
+    with _replaced(decomp_utils, name, collect), _replaced(exported_program, name, collect):
+        yield
 
 
 def read_program(program: bytes) -> Any:

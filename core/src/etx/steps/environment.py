@@ -25,10 +25,16 @@ _MANY_WEIGHTS = 30_000_000
 
 @contextlib.contextmanager
 def exporting(debug: bool) -> Iterator[None]:
-    with _ONE_AT_A_TIME, _rare_collections(), contextlib.nullcontext() if debug else _quiet():
+    with (
+        _ONE_AT_A_TIME,
+        _rare_collections(),
+        contextlib.nullcontext() if debug else _quiet(),
         # An inference tensor cannot be traced or trained, and the caller may be in that mode.
-        with torch.inference_mode(False), _compat.eager_kernel("llama", "custom_sdpa", llm_operators.custom_sdpa):
-            yield
+        torch.inference_mode(False),
+        _compat.eager_kernel("llama", "custom_sdpa", llm_operators.custom_sdpa),
+        _compat.listing_operators_once(),
+    ):
+        yield
 
 
 def release_memory(program: ExportedProgram) -> None:
