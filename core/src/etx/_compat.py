@@ -225,6 +225,16 @@ def keep_initial_value(placeholder: Node) -> None:
 
 
 @contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
 def rejections(report: Callable[[Node, str], None]) -> Iterator[None]:
     """Hear why partitioners refuse nodes. They only log it, and debug logging makes some backends dump files."""
     from executorch.exir.backend.utils import WhyNoPartition, WhyNoPartitionReporter
@@ -237,22 +247,11 @@ def rejections(report: Callable[[Node, str], None]) -> Iterator[None]:
 
         return method
 
-    originals = WhyNoPartition.__call__, WhyNoPartitionReporter.report_reject
-    WhyNoPartition.__call__, WhyNoPartitionReporter.report_reject = map(listening, originals)
-    try:
+    with (
+        _replaced(WhyNoPartition, "__call__", listening(WhyNoPartition.__call__)),
+        _replaced(WhyNoPartitionReporter, "report_reject", listening(WhyNoPartitionReporter.report_reject)),
+    ):
         yield
-    finally:
-        WhyNoPartition.__call__, WhyNoPartitionReporter.report_reject = originals
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 def without_folding_trained_norms() -> contextlib.AbstractContextManager[None]:
