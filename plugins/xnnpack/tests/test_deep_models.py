@@ -12,6 +12,7 @@ import etx
 from etx import _compat
 from etx.graph import op_name, programs
 from etx.steps.lower import blockwise
+from etx.steps.quantize.slices import InSlices
 
 
 class Block(nn.Module):
@@ -77,3 +78,38 @@ def test_a_simulation_with_state_holds_one_float_weight_at_a_time(module_of):
     order = [op_name(node).split(".")[1] for node in run.module.graph.nodes if node.op == "call_function"]
     assert order == ["dequantize_per_channel", "matmul"] * 2
     assert torch.equal(run([x])[0], model(x)[0])
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((701, 300), 0), ((3, 200_000), 0), ((65, 64, 5, 5), 0), ((400, 400), 1)])
+def test_converting_in_slices_gives_the_same_values(shape, axis):
+    operators = torch.ops.quantized_decomposed
+    scales, zeros = torch.rand(shape[axis], dtype=torch.float64) / 20, torch.randint(-9, 9, (shape[axis],))
+    weight, limits = nn.Parameter(torch.randn(shape)), (axis, -127, 127, torch.int8)
+
+    def results():
+        integers = operators.quantize_per_channel.default(weight, scales, zeros, *limits)
+        back = operators.dequantize_per_channel.default
+        return (
+            integers,
+            back(integers, scales, zeros, *limits),
+            back(integers, scales, None, *limits, out_dtype=torch.half),
+        )
+
+    with InSlices():
+        sliced = results()
+    torch.testing.assert_close(sliced, results(), rtol=0, atol=0, check_stride=True)
+
+
+def test_an_export_never_converts_a_large_weight_whole(monkeypatch):
+    # Both operators begin with this function.
+    decomposed, sizes = torch.ao.quantization.fx._decomposed, []
+    permute = decomposed._permute_to_axis_zero
+
+    def watched(tensor, axis):
+        sizes.extend([tensor.numel()] * (not _compat.is_plain_fake(tensor)))
+        return permute(tensor, axis)
+
+    monkeypatch.setattr(decomposed, "_permute_to_axis_zero", watched)
+    layer = nn.Linear(300, 700).eval()
+    etx.export(layer, (torch.randn(2, 300),), "xnnpack/int8-dynamic", verify=False)
+    assert 0 < max(sizes) < layer.weight.numel() / 2

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from etx.job.method import Method
 from etx.steps.environment import trim_heap
+from etx.steps.quantize.slices import InSlices
 
 # Below this, the libraries take more memory than the model does.
 _FEWEST_BYTES = 1_000_000_000
@@ -64,7 +64,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-class _Evicting(TorchFunctionMode):
+class _Evicting(InSlices):
     def __init__(self, mapping: mmap.mmap) -> None:
         super().__init__()
         start = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
@@ -77,4 +77,4 @@ class _Evicting(TorchFunctionMode):
             self._read = 0
         # As float32, since a quantized graph makes such a copy of each weight in turn.
         self._read += sum(4 * item.numel() for item in args if _is_plain(item) and item.data_ptr() in self._addresses)
-        return function(*args, **(kwargs or {}))
+        return super().__torch_function__(function, types, args, kwargs)

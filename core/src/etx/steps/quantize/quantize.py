@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -28,6 +27,7 @@ from etx.steps.environment import release_memory
 from etx.steps.quantize import weights
 from etx.steps.quantize.calibrate import CalibrationSamples, calibrate
 from etx.steps.quantize.clamps import observed_after_clamps
+from etx.steps.quantize.slices import InSlices
 from etx.steps.quantize.train import train
 
 _FAILED = ("Quantization failed", "Try a float recipe, or --debug for the traceback.")
@@ -70,7 +70,9 @@ def convert(
                 method = train(module, method, function, reset_state, context, recorder)
         reset_state()
         release_memory(method.program)
-        with contextlib.nullcontext() if recipe.is_qat else _compat.without_folding_trained_norms():
+        if recipe.is_qat:
+            return method, convert_pt2e(module, fold_quantize=recipe.fold_quantize)
+        with _compat.without_folding_trained_norms(), InSlices():
             return method, convert_pt2e(module, fold_quantize=recipe.fold_quantize)
 
 

@@ -14,6 +14,7 @@ from etx.job.recorder import Recorder
 from etx.job.request import Floors
 from etx.runtime.child import Player
 from etx.spec.context import Context
+from etx.steps.environment import release_memory
 from etx.verification import blame, judge, probes
 from etx.verification.sequences.divergence import Differences
 from etx.verification.sequences.faults import Trial, is_within
@@ -80,6 +81,7 @@ def check_sequences(
         count, extra = count + is_sample, extra + (not is_sample)
     assert first is not None
     recorder.progress("Verifying after a reset")
+    release_memory(methods[0].program)
     if checker.trial(first[0], first[1]).differences(_played(load(), first[0])).worst[0] < judge.FLOAT_FLOOR_DB:
         raise _failure(f"{first[0].label} gives other results after a reset", blame.of_lowering())
     return Checked(total, count, extra, len(first[0].calls))
