@@ -34,6 +34,7 @@ class Channel:
             try:
                 with boundary(failure, kind=RunError):
                     function, arguments = pickle.loads(request)
+                    del request  # It may be a second copy of a large program.
                     reply = pickle.dumps(function(*arguments))
             except EtxError as error:
                 reply = pickle.dumps(error)
