@@ -91,15 +91,9 @@ class Child:
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """``function(*arguments)``, computed in the child."""
-        with boundary(
-            "The runner cannot be sent to a child process",
-            "Its load must be a module-level function.",
-            code="plugin-failed",
-        ):
-            request = pickle.dumps((function, arguments))
         if not self._begun:
             self._begin()
-        result = self._server.ask(request)
+        result = self._server.ask(_pickled(function, arguments))
         if isinstance(result, EtxError):
             raise result
         return result
@@ -128,3 +122,9 @@ class Child:
             self._server.stop()  # It had left, after waiting too long.
             self._server = _Server()
             self._server.begin()
+
+
+def _pickled(function: Callable[..., Any], arguments: Sequence[Any]) -> bytes:
+    failure = "The runner cannot be sent to a child process", "Its load must be a module-level function."
+    with boundary(*failure, code="plugin-failed"):
+        return pickle.dumps((function, arguments))

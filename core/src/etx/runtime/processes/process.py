@@ -57,6 +57,7 @@ class Process:
         try:
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
+            del request  # It may be a copy of a large program, which the child is about to load.
             return pickle.load(self._process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise self._crash() from None
