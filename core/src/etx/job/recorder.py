@@ -24,6 +24,10 @@ class Recorder:
     progress: Callable[[str], None] = lambda step: None
     files: dict[str, bytes] = field(default_factory=dict)
 
+    def advance(self, step: str, done: int, total: int) -> None:
+        """Say that ``done`` of the ``total`` parts of ``step`` are finished."""
+        self.progress(f"{step}, {done} of {total}")
+
     def dump(self, label: str, step: str, program: ExportedProgram, validate: bool = True) -> None:
         """In debug mode, keep the graph's text and then check the graph."""
         if not self.debug:
