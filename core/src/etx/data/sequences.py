@@ -64,7 +64,7 @@ def is_sequence(sample: Any) -> bool:
 
 
 def stream(
-    role: str, source: Any, signatures: Mapping[str, Signature], model: Model, context: Context
+    role: str, source: Any, signatures: Mapping[str, Signature], model: Model, context: Context, condensed: bool = False
 ) -> Iterator[CallSequence]:
     """The sequences of ``source``, one at a time. There is at least one."""
     if isinstance(source, str | os.PathLike):
@@ -77,7 +77,7 @@ def stream(
             )
     number = -1
     for number, calls in enumerate(_guarded(role, source)):
-        yield _bound(f"{role} sequence {number}", calls, signatures)
+        yield _bound(f"{role} sequence {number}", model.condensed(calls) if condensed else calls, signatures)
     if number < 0:
         raise UsageError(f"The {role} data is empty.", "Give at least one sample.", code="bad-samples")
 

@@ -28,6 +28,8 @@ class Group:
     signatures: Mapping[str, Signature] = field(default_factory=dict)
     references: Mapping[str, Callable[[], Function]] = field(default_factory=dict)
     shared: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    # The methods that have a layer's weight in common with another.
+    sharing_layers: frozenset[str] = frozenset()
     # Whether the user's samples are sequences of calls.
     has_sequences: bool = False
     # A model that generates may be too large to copy. If etx has loaded it, the export uses its very parameters.

@@ -63,6 +63,25 @@ class Selection:
             return "built-in", self.builtin(method)
         return "example", [Sample("the example", method.example)]
 
+    def for_passes(self, method: Method) -> Iterator[Sample]:
+        """The user's calibration samples that are not held out, and then the model's own. The example is none."""
+        model = method.model
+        if method.group.has_sequences:
+            yield from calls_of(method.name, method.group, self.sequences(method).for_passes())
+            return
+        if model.calibration is not None:
+            is_split = self._hides_from_search and model.evaluation is None
+            yield from (
+                _holding_out(self.stream("calibration", method), [])
+                if is_split
+                else self.for_calibration(method, [])[1]
+            )
+        if model.builtin_calibration is not None:
+            source = model.builtin_calibration(samples.described(method.signature))
+            yield from samples.stream("built-in", source, method.signature, model, self._context)
+        elif model.calibration is None and model.builtin_samples is not None:
+            yield from self.builtin(method)
+
     def for_verification(self, method: Method) -> tuple[str, Iterable[Sample]]:
         """Their name in the manifest, and the samples."""
         return ("held-out", self._split(method)[1]) if self._hides_from_search else self._best(method)

@@ -35,24 +35,30 @@ class Sequences:
     def __init__(self, request: Request, context: Context, group: Group) -> None:
         self._request, self._context, self._group, self._model = request, context, group, group.model
 
-    def stream(self, role: str) -> Iterator[CallSequence]:
+    def stream(self, role: str, condensed: bool = False) -> Iterator[CallSequence]:
         """The ``calibration`` or ``evaluation`` sequences up to the limit, or the ``built-in`` or ``probe`` ones."""
         model, signatures = self._model, self._group.signatures
         if role in ("calibration", "evaluation"):
             source = getattr(model, role)
-            found = sequences.stream(role, source, signatures, model, self._context)
+            found = sequences.stream(role, source, signatures, model, self._context, condensed)
             return limited(role, found, self._request.max_samples, isinstance(source, str | os.PathLike), self._context)
-        if (make := model.builtin_samples if role == "built-in" else model.probes) is None:
+        makers = {"built-in": model.builtin_samples, "built-in calibration": model.builtin_calibration}
+        if (make := makers.get(role, model.probes)) is None:
             return iter(())
         inputs = samples.described(next(iter(signatures.values())))
-        return sequences.stream(role, make(inputs), signatures, model, self._context)
+        return sequences.stream(role, make(inputs), signatures, model, self._context, condensed)
 
-    def for_calibration(self) -> tuple[str, Iterable[CallSequence]]:
+    def for_calibration(self, condensed: bool = False) -> tuple[str, Iterable[CallSequence]]:
         """Their name in the manifest, and the sequences."""
         if self._model.calibration is None:
-            return "built-in", self.stream("built-in")
-        found = enumerate(self.stream("calibration"), 1)
+            return "built-in", self.stream("built-in", condensed)
+        found = enumerate(self.stream("calibration", condensed), 1)
         return "samples", (sequence for number, sequence in found if number % HOLD_OUT_EVERY or not self._holds_out)
+
+    def for_passes(self) -> Iterator[CallSequence]:
+        if self._model.calibration is not None or self._model.builtin_calibration is None:
+            yield from self.for_calibration(condensed=True)[1]
+        yield from self.stream("built-in calibration", condensed=True)
 
     def for_verification(self) -> tuple[str, Iterable[CallSequence]]:
         return ("held-out", self._halves()[1]) if self._request.hold_out else self._best()

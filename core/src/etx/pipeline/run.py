@@ -26,6 +26,7 @@ from etx.steps.lower.serialize import describe, serialize
 from etx.steps.offload import offload
 from etx.steps.passes import run_passes
 from etx.steps.quantize import quantize
+from etx.steps.supplies import float_weights, supplied
 from etx.verification.verify import choose_runner, verify
 
 
@@ -78,7 +79,8 @@ def captured(plan: Plan, recorder: Recorder) -> list[Method]:
 
 
 def rewritten(method: Method, plan: Plan, recorder: Recorder) -> Method:
-    method = run_passes(method, plan.passes_of("aten"), plan.context, recorder, plan.will_train)
+    with supplied(method, plan, recorder):
+        method = run_passes(method, plan.passes_of("aten"), plan.context, recorder, plan.will_train)
     return batch_norms.fold(method, plan.recipe.quantization_recipe, plan.context, recorder)
 
 
@@ -89,7 +91,10 @@ def converted(method: Method, plan: Plan, recorder: Recorder) -> tuple[Method, G
 
 
 def quantized(method: Method, module: GraphModule | None, plan: Plan, recorder: Recorder) -> Method:
-    method = run_passes(quantize.adopt(method, module, recorder), plan.passes_of("quantized"), plan.context, recorder)
+    with supplied(method, plan, recorder, float_weights(method) if not plan.will_train else ()):
+        method = run_passes(
+            quantize.adopt(method, module, recorder), plan.passes_of("quantized"), plan.context, recorder
+        )
     return quantize.with_simulation(method, plan.recipe.quantization_recipe)
 
 

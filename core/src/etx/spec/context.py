@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from etx.errors import EtxWarning
 from etx.spec.records import Options
 
 if TYPE_CHECKING:
+    import torch
     from torch.export import ExportedProgram
     from torch.fx import Node
 
@@ -29,6 +30,15 @@ class PassNames(tuple[str, ...]):
         return super().__contains__(name) or (isinstance(name, str) and super().__contains__(self._current_name(name)))
 
 
+@dataclass(frozen=True)
+class Supplies:
+    """What the pipeline lends to the passes of one method."""
+
+    samples: Callable[[], Iterator[tuple[torch.Tensor, ...]]] = lambda: iter(())
+    float_weights: Sequence[torch.Tensor] = ()
+    progress: Callable[[str, int, int], None] = lambda step, done, total: None
+
+
 @dataclass(kw_only=True)
 class Context:
     """One export, as hooks see it.
@@ -38,6 +48,9 @@ class Context:
     set for a pass whose graph is yet to be trained, and so needs its dropout and its parameters. ``state`` is
     scratch space that lives as long as the export; key it by your prefix. Once the methods are lowered,
     ``fallback`` lists the operators that stayed on the CPU, as the manifest does.
+
+    ``shares_tensors`` is set for a pass if another method has some of this one's layers or state. Weights that were
+    fitted to each method's samples would then be stored twice.
 
     Verification tries an input with one value ``largest_outlier`` times the rest. A pass or a backend that is known
     to spread the rounding of such a value to results that do not read it lowers that, and the manifest then says so.
@@ -55,7 +68,24 @@ class Context:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     largest_outlier: float = 1e9
+    shares_tensors: bool = False
+    _supplies: Supplies = field(default_factory=Supplies, repr=False)
     _warning_codes: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def samples(self) -> Iterator[tuple[torch.Tensor, ...]]:
+        """For an ``aten`` or ``quantized`` pass: calibration inputs, each as the graph takes them, read one at a time.
+
+        Each call starts again, and gives none if there is only the example. Those held out to verify on are left out.
+        """
+        return self._supplies.samples()
+
+    def float_weights(self) -> Sequence[torch.Tensor]:
+        """For a ``quantized`` pass: the tensors from which the graph's integers were rounded, among others."""
+        return self._supplies.float_weights
+
+    def progress(self, step: str, done: int, total: int) -> None:
+        """Tell the user how far a long step is."""
+        self._supplies.progress(step, done, total)
 
     def keeps_float(self, node: Node) -> bool:
         """Whether the user's ``keep_float`` globs name this node. A pass that quantizes must then leave it."""

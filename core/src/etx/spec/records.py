@@ -115,6 +115,7 @@ class Model:
 
     ``builtin_samples(inputs)`` gives a few natural samples for inputs as the manifest describes them. They are used
     when there is no data at all. A model that has them also has some calibration samples held back for verification.
+    ``builtin_calibration(inputs)`` gives others, and more: passes read them after the user's, and verification never.
     The inputs in ``same_shape`` follow each other when one is resized or made dynamic. ``padding`` gives, by output
     name, the input that is 0 at that output's padded positions, which then do not count towards accuracy.
 
@@ -138,6 +139,11 @@ class Model:
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     logits_method: str | None = None
     probes: Callable[[Sequence[Mapping[str, Any]]], Iterable[Sequence[Call]]] | None = None
+    builtin_calibration: Callable[[Sequence[Mapping[str, Any]]], Iterable[Any]] | None = None
+
+    def condensed(self, calls: Sequence[Call]) -> Sequence[Call]:
+        """A sample as passes read it. Override it where fewer calls show the layers the same values."""
+        return calls
 
     def source_for(self, inputs: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
         """The manifest's ``source``. Override it where that depends on the program's inputs, such as their sizes."""

@@ -32,6 +32,8 @@ class Modality:
     encode: Callable[[Any, Sizes], Mapping[str, Any]]
     builtin: Callable[[], Iterable[Any]]
     describe: Callable[[Sizes], Mapping[str, Any]]
+    # Built-in items for passes to fit weights on, which verification does not see.
+    calibration: Callable[[], Iterable[Any]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +60,10 @@ class GeneratingModel(etx.Model):
     suffixes: tuple[str, ...]
     items: Callable[[Path, str, etx.Context], Iterable[Any]]
     sequence: Callable[[Any], Sequence[etx.Call]]
+    condense: Callable[[Sequence[etx.Call]], Sequence[etx.Call]] = list
+
+    def condensed(self, calls: Sequence[etx.Call]) -> Sequence[etx.Call]:
+        return self.condense(calls)
 
     def samples(self, path: Path, inputs: Sequence[Mapping[str, Any]], context: etx.Context) -> Iterator[Any] | None:
         if (found := files.find(path, self.kind, self.suffixes, context)) is None:
@@ -67,13 +73,17 @@ class GeneratingModel(etx.Model):
 
 def assemble(module: Any, modality: Modality, sizes: Sizes, source: Mapping[str, Any], **fields: Any) -> HubModel:
     example = dict(modality.encode(next(iter(modality.builtin())), sizes))
-    builtin = functools.partial(_builtin, modality)
+    builtin = functools.partial(_builtin, modality, modality.builtin)
+    if modality.calibration:
+        fields["builtin_calibration"] = functools.partial(_builtin, modality, modality.calibration)
     source = {**source, "preprocessing": modality.describe(sizes)}
     return HubModel(module.eval(), example, source=source, modality=modality, builtin_samples=builtin, **fields)
 
 
-def _builtin(modality: Modality, inputs: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
-    return batches(modality, modality.builtin(), inputs)
+def _builtin(
+    modality: Modality, items: Callable[[], Iterable[Any]], inputs: Sequence[Mapping[str, Any]]
+) -> Iterator[Any]:
+    return batches(modality, items(), inputs)
 
 
 def batches(modality: Modality, items: Iterable[Any], inputs: Sequence[Mapping[str, Any]]) -> Iterator[Any]:

@@ -21,7 +21,7 @@ from etx.program import structure
 from etx.program.signature import Axis, Signature, TensorSpec, dtype_name, made_up
 from etx.spec.context import Context
 from etx.spec.recipe import ExportRecipe
-from etx.steps.capture import dynamic, flatten, guards, inputs, modes, python_state, shared_state
+from etx.steps.capture import dynamic, flatten, guards, inputs, modes, python_state, shared_layers, shared_state
 from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
 from etx.steps.capture.source_transform import refuse_graph, source_transform
@@ -55,6 +55,7 @@ def capture(sources: Sequence[Source], recipe: ExportRecipe, context: Context, r
         signatures={method.name: method.signature for method in methods},
         references={method.name: method.reference for method in methods},
         shared=shared_state.find(methods),
+        sharing_layers=shared_layers.find(methods),
     )
     if group.shared:
         context.note("The methods share state. An app must load them with share_memory_arenas, all before any call.")

@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
-import importlib.util
-import inspect
 import re
-import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,13 +13,15 @@ from torch.export import ExportedProgram
 
 from etx import demo
 from etx.data import samples
-from etx.errors import UsageError, boundary, suggest
+from etx.data.replay import Replay
+from etx.errors import UsageError, boundary
 from etx.job import whole
 from etx.job.group import Group
 from etx.job.method import Source
 from etx.job.recorder import Recorder
 from etx.job.request import Request
 from etx.registry import discovery
+from etx.registry.functions import find_function, must_exist
 from etx.spec.context import Context
 from etx.spec.records import Model
 
@@ -33,6 +30,8 @@ _FORMS = "MODEL is demo:digits, file.py:factory, package.module:factory, model.p
 
 def load(request: Request, context: Context, recorder: Recorder) -> list[Source]:
     recorder.progress("Loading the model")
+    for metric in request.metrics:
+        metric.load()
     given = {
         "example_inputs": request.example_inputs,
         "calibration": request.calibration,
@@ -84,6 +83,8 @@ def _source(name: str, model: Model, given: dict[str, Any], group: Group) -> Sou
     model = dataclasses.replace(model, **{key: value for key, value in given.items() if value is not None})
     samples.check_source("calibration", model.calibration)
     samples.check_source("evaluation", model.evaluation)
+    if isinstance(model.calibration, Iterator):
+        model = dataclasses.replace(model, calibration=Replay(model.calibration))
     return Source(name, model, model.dynamic_shapes, group=group)
 
 
@@ -108,7 +109,7 @@ def _scheme_owner(text: str) -> discovery.Plugin | None:
 
 def _named(text: str, options: Mapping[str, Any], context: Context) -> Any:
     if text.lower().endswith(".pt2"):
-        _must_exist(Path(text))
+        must_exist(Path(text))
         with boundary(
             f"{text} could not be loaded",
             "Save it with torch.export.save, on this torch.",
@@ -128,73 +129,10 @@ def _named(text: str, options: Mapping[str, Any], context: Context) -> Any:
         return owner.call(
             "load_model", UsageError, scheme=scheme, reference=reference, options=options, context=context
         )
-    factory = find_function(text)
+    factory = find_function(text, _FORMS)
     if isinstance(factory, torch.nn.Module | ExportedProgram):
         return factory
     with boundary(
         f"The factory {text} failed", "Correct it, so that it returns the model.", UsageError, code="bad-model"
     ):
         return factory()
-
-
-def find_function(text: str) -> Any:
-    """The callable named by ``file.py:name`` or ``package.module:name``."""
-    place, _, name = text.rpartition(":")
-    if not place or not name:
-        raise UsageError(
-            f"{text} does not name a function.", "Write file.py:function or package.module:function.", code="bad-model"
-        )
-    found: Any = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
-    for part in name.split("."):
-        if not hasattr(found, part):
-            known = [key for key, value in inspect.getmembers(found, callable) if not key.startswith("_")]
-            raise UsageError(
-                f"{place} has no {name}.", suggest(part, known, "Name a function that it defines."), code="bad-model"
-            )
-        found = getattr(found, part)
-    if not callable(found) and not isinstance(found, ExportedProgram):
-        raise UsageError(f"{text} is a {type(found).__name__}.", "Name a function.", code="bad-model")
-    return found
-
-
-def _import_file(path: Path) -> ModuleType:
-    _must_exist(path)
-    path = path.resolve()
-    _search_first(path.parent)  # As for a script, its neighbours can be imported.
-    name = path.stem
-    while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
-        name += "_"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    with boundary(
-        f"{path.name} could not be imported", "Correct it, so that Python can run it.", UsageError, code="bad-model"
-    ):
-        spec.loader.exec_module(module)
-    return module
-
-
-def _import_module(name: str) -> ModuleType:
-    _search_first(Path.cwd())
-    with boundary(
-        f"{name} could not be imported", "Correct it, so that Python can import it.", UsageError, code="bad-model"
-    ):
-        try:
-            return importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            if not f"{name}.".startswith(f"{error.name}."):
-                raise
-            raise UsageError(
-                f"{name} is neither a Python module nor an installed plugin's scheme.", _FORMS, code="bad-model"
-            ) from None
-
-
-def _search_first(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-
-
-def _must_exist(path: Path) -> None:
-    if not path.is_file():
-        raise UsageError(f"The file {path} does not exist.", "Check the path.", code="missing-file")

@@ -55,8 +55,15 @@ def for_text(repository: Repository, model: Wrapper, wanted: Wanted, saved: Sent
         )
         return {key: value[:, :length] for key, value in padded.items()}
 
+    takes_pairs = wanted.takes in (Takes.USUALLY_PAIR, Takes.QUESTION_AND_CONTEXT)
+
+    def calibration() -> Iterator[tuple[str, ...]]:
+        """A passage after every second sentence. In a pair, the sentence stands for the question."""
+        sentences, passages = calibration_texts("sentences.txt"), calibration_texts("passages.jsonl")
+        for first, second, passage in zip(sentences, sentences, passages, strict=False):
+            yield from (first + second, second + passage) if takes_pairs else (first, second, passage)
+
     def builtin() -> Iterator[tuple[str, ...]]:
-        takes_pairs = wanted.takes in (Takes.USUALLY_PAIR, Takes.QUESTION_AND_CONTEXT)
         file = BUILTIN / ("questions.jsonl" if takes_pairs else "sentences.txt")
         return text.read(file, file.name, etx.Context(), Wanted(takes=wanted.takes))
 
@@ -75,7 +82,12 @@ def for_text(repository: Repository, model: Wrapper, wanted: Wanted, saved: Sent
         }
 
     read = functools.partial(text.read, wanted=wanted)
-    return Modality("text", text.SUFFIXES, read, encode, builtin, describe), [min(_EXAMPLE_TOKENS, longest)]
+    modality = Modality("text", text.SUFFIXES, read, encode, builtin, describe, calibration)
+    return modality, [min(_EXAMPLE_TOKENS, longest)]
+
+
+def calibration_texts(name: str) -> Iterator[tuple[str, ...]]:
+    return text.read(BUILTIN / "calibration" / name, name, etx.Context(), Wanted(takes=Takes.TEXT))
 
 
 def load_tokenizer(repository: Repository) -> Any:

@@ -15,6 +15,7 @@ from etx_plugin_hub.models.huggingface.generation import interface
 
 # Single steps in one sample, and at each end of the context.
 _STEPS, _EDGE_STEPS = 32, 3
+_PROMPT_TOKENS = 512
 
 
 def prompt_and_steps(length: int, chunk: int) -> list[int]:
@@ -46,6 +47,15 @@ def of_tokens(model: Any, tokens: torch.Tensor, counts: Sequence[int]) -> list[e
         etx.Call("forward", (tokens[:, start:end], torch.tensor([start])), functools.partial(row, number))
         for number, (start, end) in enumerate(itertools.pairwise([0, *ends]))
     ]
+
+
+def as_a_prompt(calls: Sequence[etx.Call], chunk: int) -> list[etx.Call]:
+    """The start of the same text, with no single steps. Many texts teach a pass more than one long one."""
+    if not all(isinstance(call.inputs, tuple) for call in calls):
+        return list(calls)
+    tokens = torch.cat([call.inputs[0] for call in calls], 1)[:, :_PROMPT_TOKENS]
+    starts = range(0, tokens.shape[1], chunk)
+    return [etx.Call("forward", (tokens[:, start : start + chunk], torch.tensor([start]))) for start in starts]
 
 
 def of_pair(model: Any, inputs: torch.Tensor, tokens: torch.Tensor) -> list[etx.Call]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from etx_plugin_hub import limits
 from etx_plugin_hub.model import BUILTIN, GeneratingModel
 from etx_plugin_hub.models.huggingface.generation import front_end, interface, methods, sequences, side_files
 from etx_plugin_hub.models.huggingface.repository import Repository
+from etx_plugin_hub.models.huggingface.tokens import calibration_texts
 from etx_plugin_hub.readers import audio
 from etx_plugin_hub.readers import text as texts
 from etx_plugin_hub.readers.columns import Takes, Wanted
@@ -85,6 +87,8 @@ def text(loaded: Loaded) -> etx.Model:
         constant_methods=_constants(loaded, chunk),
         files=side_files.of_model(model, loaded.tokenizer, max_rewind=chunk - 1 if has_ring else loaded.context),
         builtin_samples=lambda _: map(sequence, loaded.builtin_texts()),
+        builtin_calibration=lambda _: map(sequence, calibration_texts("passages.jsonl")),
+        condense=functools.partial(sequences.as_a_prompt, chunk=chunk),
         probes=lambda _: [sequences.of_tokens(model, loaded.filling(), sequences.to_the_end(loaded.context, chunk))],
         source=loaded.source,
         kind="text",
@@ -105,6 +109,7 @@ def text_to_text(loaded: Loaded) -> etx.Model:
         [filling[:, :1], filling],
         loaded.encode,
         loaded.builtin_texts,
+        lambda: calibration_texts("passages.jsonl"),
         dynamic_shapes={"encoder": {"input_ids": {1: length}}, "text_decoder": {"encoder_output": {1: length}}},
         files=side_files.of_model(loaded.model, loaded.tokenizer, start_tokens=start),
         kind="text",
@@ -142,6 +147,7 @@ def speech(loaded: Loaded) -> etx.Model:
         [example],
         features,
         builtin,
+        None,
         files=files,
         kind="audio",
         suffixes=audio.SUFFIXES,
@@ -157,6 +163,7 @@ def _encoder_decoder(
     extremes: Sequence[torch.Tensor],
     encode: Callable[[Any], torch.Tensor],
     builtin: Callable[[], Sequence[Any]],
+    calibration: Callable[[], Iterator[Any]] | None,
     **fields: Any,
 ) -> etx.Model:
     """The last of the ``extremes``, which are inputs of the encoder, is decoded to the end of the context."""
@@ -185,6 +192,7 @@ def _encoder_decoder(
         logits_method="text_decoder",
         constant_methods=_constants(loaded, loaded.context) | {"decoder_start_token_id": start[0]},
         builtin_samples=lambda _: map(sequence, builtin()),
+        builtin_calibration=(lambda _: map(sequence, calibration())) if calibration else None,
         probes=probes,
         source=loaded.source,
         sequence=sequence,

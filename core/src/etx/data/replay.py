@@ -1,0 +1,40 @@
+"""An iterator of samples that can be read again."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from etx import _compat
+
+_MOST_BYTES = 1_000_000_000
+
+
+class Replay:
+    """What has been read waits in a temporary file. Beyond a gigabyte, only the first reader gets the rest."""
+
+    def __init__(self, source: Iterator[Any]) -> None:
+        self._source, self._places, self._is_full = source, list[int](), False
+        self._file = tempfile.TemporaryFile(prefix="etx-")  # noqa: SIM115  It lives as long as this object.
+        weakref.finalize(self, self._file.close)
+
+    def __iter__(self) -> Iterator[Any]:
+        for place in self._places:
+            self._file.seek(place)
+            yield pickle.load(self._file)
+        if self._is_full:
+            return
+        for sample in self._source:
+            place = self._file.seek(0, os.SEEK_END)
+            self._is_full = place > _MOST_BYTES
+            if not self._is_full:
+                # A slice would be stored with the whole tensor that it is of.
+                pickle.dump(_compat.map_instances(torch.Tensor, lambda x: x.detach().clone(), sample), self._file)
+                self._places.append(place)
+            yield sample

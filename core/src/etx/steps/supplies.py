@@ -1,0 +1,37 @@
+"""Lend a method's samples and float weights to its passes, through the context."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from etx.job.method import Method
+from etx.job.plan import Plan
+from etx.job.recorder import Recorder
+from etx.job.selection import Selection
+from etx.spec.context import Supplies
+
+
+@contextlib.contextmanager
+def supplied(method: Method, plan: Plan, recorder: Recorder, weights: Sequence[torch.Tensor] = ()) -> Iterator[None]:
+    context, group = plan.context, method.group
+
+    def samples() -> Iterator[tuple[torch.Tensor, ...]]:
+        return (tuple(sample.tensors) for sample in Selection(plan.request, context).for_passes(method))
+
+    context._supplies = Supplies(samples, weights, recorder.advance)
+    context.shares_tensors = method.name in group.sharing_layers or bool(group.shared.get(method.name))
+    try:
+        yield
+    finally:
+        context._supplies, context.shares_tensors = Supplies(), False
+
+
+def float_weights(method: Method) -> list[torch.Tensor]:
+    """Those of the graph before PT2E, and those of the module, which a source transform has rounded before capture."""
+    program = method.program
+    found = (*program.state_dict.values(), *program.constants.values(), *method.model.module.parameters())
+    plain = (value for value in found if type(value) in (torch.Tensor, torch.nn.Parameter))
+    return [value.detach() for value in plain if value.dtype == torch.float32 and value.dim() > 1]
