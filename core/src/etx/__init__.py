@@ -18,11 +18,13 @@ from etx.errors import (
     UsageError,
     VerificationError,
 )
+from etx.progress.display import Progress
 from etx.registry.bridge import from_provider
 from etx.registry.catalog import get_recipe, list_recipes
 from etx.runtime.simulator import simulator
 from etx.spec.context import Context, run_delegate_passes
 from etx.spec.hookspecs import hookimpl
+from etx.spec.metrics import Labelled, MetricSpec
 from etx.spec.recipe import AOQuantizationConfig, ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
 from etx.spec.records import Call, Check, Model, Options, PassSpec, RecipeSpec, Runner
 from etx.spec.sizes import parse_size
@@ -45,12 +47,15 @@ __all__ = [
     "ExportError",
     "ExportRecipe",
     "ExportResult",
+    "Labelled",
     "LoweringRecipe",
+    "MetricSpec",
     "Mode",
     "Model",
     "Options",
     "PassSpec",
     "Program",
+    "Progress",
     "QuantizationRecipe",
     "RecipeSpec",
     "RunError",

@@ -11,6 +11,7 @@ from etx.errors import EtxWarning
 from etx.job.plan import make_plan
 from etx.job.request import Request
 from etx.program.artifact import ExportResult
+from etx.progress.display import Progress
 from etx.spec.recipe import ExportRecipe
 
 
@@ -34,6 +35,8 @@ def export(
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
     max_kl: float | None = None,
+    metrics: Sequence[str | Callable[..., float]] = (),
+    max_drop: Mapping[str, float] | None = None,
 ) -> ExportResult:
     """Export ``model`` with ``recipe`` and verify the result. The model is left as it was.
 
@@ -59,6 +62,9 @@ def export(
         min_sqnr: The lowest signal-to-noise ratio that passes, in dB.
         min_agreement: The lowest share of equal top-1 predictions that passes.
         max_kl: For a model that generates, the highest KL divergence that passes, in nats a token.
+        metrics: What to measure for the model and the program: names such as ``"accuracy"``, or functions of the
+            outputs and the labels. Samples bring their labels as ``etx.Labelled``, or in their files.
+        max_drop: By a metric's name, the most by which the program may be worse than the model.
 
     Raises:
         EtxError: With the cause and a remedy. What is merely suspect is issued as an ``EtxWarning``.
@@ -82,12 +88,14 @@ def export(
         min_sqnr=min_sqnr,
         min_agreement=min_agreement,
         max_kl=max_kl,
+        metrics=metrics,
+        max_drop=max_drop or {},
     )
     plan = make_plan(request)
     from etx.pipeline.run import run  # After planning, which checks that torch and ExecuTorch go together.
 
-    with saving_inputs():
-        result = run(plan)
+    with saving_inputs(), Progress() as progress:
+        result = run(plan, progress)
     for message, code in zip(result.manifest["warnings"], result.manifest["warning_codes"], strict=True):
         warnings.warn(EtxWarning(message, code=code), stacklevel=2)
     return result

@@ -64,7 +64,9 @@ def of_settings(request: Request) -> str:
     values = options.model_dump()
     fields = {field.name: getattr(request, field.name) for field in dataclasses.fields(request)}
     fields |= {"model": None, "calibration": None, "evaluation": None, "recipe": entry.name, "options": values}
-    return digest(fields, list(_named_files(values)), entry.checks(options), _of_tools(entry.plugin.name))
+    functions = [name.rpartition(":")[0] for name in (*request.metrics, *request.max_drop)]
+    named = list(_named_files([values, [place for place in functions if place.endswith(".py")]]))
+    return digest(fields, named, entry.checks(options), _of_tools(entry.plugin.name))
 
 
 def _named_files(value: Any) -> Iterator[Any]:

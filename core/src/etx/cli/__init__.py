@@ -45,7 +45,7 @@ class _Commands(click.Group):
 
 _OWN = [
     *(export.export, run.run, bench.bench, inspect.inspect),
-    *(listings.recipes, listings.passes, listings.plugins, doctor.doctor, cache.cache),
+    *(listings.recipes, listings.passes, listings.metrics, listings.plugins, doctor.doctor, cache.cache),
 ]
 
 

@@ -11,6 +11,7 @@ import click
 from etx.cli import output, progress
 from etx.errors import UsageError
 from etx.program import manifest as manifests
+from etx.program.summary import size
 from etx.registry import catalog, versions
 
 _PATH = click.Path(path_type=Path)
@@ -58,7 +59,7 @@ def _print(path: Path, result: Mapping[str, Any]) -> None:
     click.echo(f"{path}: {result['method']}({shapes}), threads: {result['threads']}")
     latency = f"{result['latency_ms']:.4g} ms ±{result['spread'] / 2:.0%}, the median of {result['runs']} runs"
     loading = f"{result['load_ms']:.4g} ms, and {result['first_run_ms']:.4g} ms for the first run"
-    figures = [("latency", latency), ("load", loading), ("memory", output.size(result["memory_bytes"]))]
+    figures = [("latency", latency), ("load", loading), ("memory", size(result["memory_bytes"]))]
     figures += [(label, form.format(result[key])) for key, label, form in _OF_GENERATION if result.get(key)]
     output.print_rows(figures, "  ")
     parts = result["breakdown"]

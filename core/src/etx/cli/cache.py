@@ -7,6 +7,7 @@ import click
 from etx.cache import store
 from etx.cli import output
 from etx.errors import boundary
+from etx.program.summary import size
 
 
 @click.group()
@@ -27,8 +28,8 @@ def info(as_json: bool) -> None:
     if as_json:
         output.print_json({"path": str(store.folder()), **held, "limit_bytes": limit})
     else:
-        size = f"{output.size(held['bytes'])} of {output.size(limit)}"
-        output.print_rows([("folder", str(store.folder())), ("exports", str(held["entries"])), ("size", size)])
+        used = f"{size(held['bytes'])} of {size(limit)}"
+        output.print_rows([("folder", str(store.folder())), ("exports", str(held["entries"])), ("size", used)])
 
 
 @cache.command()
@@ -41,4 +42,4 @@ def clear(as_json: bool) -> None:
     if as_json:
         output.print_json(held)
     else:
-        click.echo(f"Removed {output.size(held['bytes'])}; exports: {held['entries']}.")
+        click.echo(f"Removed {size(held['bytes'])}; exports: {held['entries']}.")

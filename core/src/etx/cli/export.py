@@ -9,7 +9,7 @@ import click
 
 from etx.cache.failures import saving_inputs
 from etx.cache.session import CacheSession
-from etx.cli import output, progress, summary
+from etx.cli import output, progress
 from etx.errors import EtxError, UsageError
 from etx.job import export_arguments
 from etx.job.plan import make_plan
@@ -52,7 +52,7 @@ def export(path: Path, no_cache: bool, as_json: bool, **fields: Any) -> None:
     if as_json:
         output.print_json(result.manifest | {"cached": cache.is_hit})
     else:
-        summary.print_summary(path, result.manifest, cached=cache.is_hit)
+        output.print_summary(path, result.manifest, cached=cache.is_hit)
 
 
 def _check_paths(request: Request, path: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from etx.cli import output, summary
+from etx.cli import output
 from etx.errors import describe
 from etx.program import manifest as manifests
 from etx.program.artifact import ExportResult
@@ -35,7 +35,7 @@ def inspect(path: Path, as_json: bool) -> None:
 
 
 def _print(path: Path, manifest: Mapping[str, Any]) -> None:
-    summary.print_summary(path, manifest)
+    output.print_summary(path, manifest)
     for name, method in manifest["methods"].items():
         click.echo(f"\nMethod {name}")
         rows = [(key[:-1], item["name"], _tensor(item)) for key in ("inputs", "outputs") for item in method[key]]

@@ -1,7 +1,8 @@
-"""``etx recipes``, ``etx passes`` and ``etx plugins``."""
+"""``etx recipes``, ``etx passes``, ``etx metrics`` and ``etx plugins``."""
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import click
@@ -9,6 +10,7 @@ import click
 from etx.cli import output
 from etx.registry import catalog
 from etx.registry.discovery import all_plugins
+from etx.registry.metrics import all_metrics
 from etx.spec.options import describe_options
 
 
@@ -83,6 +85,18 @@ def passes(as_json: bool) -> None:
 
 @click.command()
 @output.json_flag
+def metrics(as_json: bool) -> None:
+    """List the metrics that --metric takes."""
+    listed = [dataclasses.asdict(metric.spec) | {"name": metric.name} for metric in all_metrics()]
+    _mention_broken_plugins()
+    if as_json:
+        output.print_json(listed)
+    else:
+        output.print_rows([(item["name"], item["summary"]) for item in listed])
+
+
+@click.command()
+@output.json_flag
 def plugins(as_json: bool) -> None:
     """List the installed plugins, and why any was set aside."""
     listed: list[dict[str, Any]] = [
@@ -94,6 +108,7 @@ def plugins(as_json: bool) -> None:
             "reason": plugin.problem,
             "recipes": [f"{plugin.name}/{name}" for name in plugin.recipes],
             "passes": [f"{plugin.name}/{name}" for name in plugin.passes],
+            "metrics": [f"{plugin.name}/{name}" for name in plugin.metrics],
             "schemes": list(plugin.schemes),
             "commands": list(plugin.commands),
         }
@@ -105,7 +120,7 @@ def plugins(as_json: bool) -> None:
     rows = []
     for item in listed:
         offers = ", ".join(
-            f"{key}: {len(item[key])}" for key in ("recipes", "passes", "schemes", "commands") if item[key]
+            f"{key}: {len(item[key])}" for key in ("recipes", "passes", "metrics", "schemes", "commands") if item[key]
         )
         rows.append(
             (item["name"], f"{item['distribution']} {item['version']}", item["status"], item["reason"] or offers)

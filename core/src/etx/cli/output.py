@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
+
+from etx.program import summary
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON value.")
 
@@ -26,7 +29,6 @@ def warn(message: str) -> None:
     click.echo(f"warning: {message}", err=True)
 
 
-def size(count: float) -> str:
-    if count >= 1e9:
-        return f"{count / 1e9:.1f} GB"
-    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+def print_summary(path: Path, manifest: Mapping[str, Any], cached: bool = False) -> None:
+    click.echo(f"{path}: {summary.headline(manifest)}{', from the cache' if cached else ''}")
+    print_rows(summary.rows(manifest, path.name), indent="  ")

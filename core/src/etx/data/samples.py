@@ -154,6 +154,7 @@ def described(signature: Signature) -> list[dict[str, Any]]:
 
 def from_plugin(path: Path, model: Model, signature: Signature, context: Context) -> Iterable[Any] | None:
     arguments = {"path": path, "model": model, "inputs": described(signature), "context": context}
+    arguments["scored_as"] = None
     offers = {plugin.name: plugin.call("load_samples", UsageError, **arguments) for plugin in discovery.all_plugins()}
     claims = {name: samples for name, samples in offers.items() if samples is not None}
     if len(claims) > 1:

@@ -40,6 +40,14 @@ _OPTIONS = [
     click.option("--min-sqnr", type=float, metavar="DB", help="Fail under this signal-to-noise ratio."),
     click.option("--min-agreement", type=float, metavar="SHARE", help="Fail under this top-1 agreement, from 0 to 1."),
     click.option("--max-kl", type=float, metavar="NATS", help="For generation: fail over this KL divergence a token."),
+    click.option(
+        "--metric",
+        "metrics",
+        multiple=True,
+        metavar="NAME",
+        help="From `etx metrics`, or FILE.py:FUNCTION. It repeats.",
+    ),
+    click.option("--max-drop", multiple=True, metavar="NAME=AMOUNT", help="Fail if this metric gets worse by more."),
     click.option("--no-verify", is_flag=True, help="Do not run the program."),
     click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
     click.option("--debug", is_flag=True, help="Show tracebacks and logs; keep each stage's graph in OUT.pte.debug/."),
@@ -70,6 +78,7 @@ def to_request(
     model_options: Sequence[str],
     inputs: Sequence[str],
     dynamic: Sequence[str],
+    max_drop: Sequence[str],
     no_verify: bool,
     **fields: Any,
 ) -> Request:
@@ -83,6 +92,7 @@ def to_request(
         model_options=flags.options(model_options, "-M"),
         input_shapes=shapes,
         dynamic_axes=axes,
+        max_drop=flags.max_drops(max_drop),
         verify=not no_verify,
         **fields,
     )

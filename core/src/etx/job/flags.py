@@ -1,4 +1,4 @@
-"""Parse the values of ``-O``, ``--input`` and ``--dynamic``."""
+"""Parse the values of ``-O``, ``--input``, ``--dynamic`` and ``--max-drop``."""
 
 from __future__ import annotations
 
@@ -35,6 +35,22 @@ def options(texts: Sequence[str], flag: str = "-O") -> dict[str, Text]:
         with contextlib.suppress(ValueError):  # Only the option's type decides whether it is JSON.
             limits.parse_json(f"The value of {flag} {key}", value.strip())
         parsed[key] = Text(value.strip())
+    return parsed
+
+
+def max_drops(texts: Sequence[str]) -> dict[str, float]:
+    parsed: dict[str, float] = {}
+    for text in texts:
+        name, _, amount = (part.strip() for part in text.rpartition("="))
+        if not name or not re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", amount):
+            raise UsageError(
+                f"--max-drop {text} is not NAME=AMOUNT.",
+                "Give the amount in the metric's own unit: for one point of accuracy, --max-drop accuracy=0.01.",
+                code="bad-metric",
+            )
+        if name in parsed:
+            raise UsageError(f"--max-drop {name} is given twice.", "Give it once.", code="bad-metric")
+        parsed[name] = float(amount)
     return parsed
 
 

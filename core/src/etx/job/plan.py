@@ -11,7 +11,7 @@ from typing import Any
 from etx import limits
 from etx.errors import UsageError
 from etx.job.request import Floors, Request
-from etx.registry import bridge, catalog, versions
+from etx.registry import bridge, catalog, metrics, versions
 from etx.registry.catalog import PassEntry, RecipeEntry
 from etx.registry.ordering import select_passes
 from etx.spec.context import Context, PassNames
@@ -38,7 +38,8 @@ class Plan:
 
     @property
     def floors(self) -> Floors:
-        return Floors(self.request.min_sqnr, self.request.min_agreement, self.recipe.min_sqnr, self.request.max_kl)
+        request = self.request
+        return Floors(request.min_sqnr, request.min_agreement, self.recipe.min_sqnr, request.max_kl, request.metrics)
 
     @property
     def will_train(self) -> bool:
@@ -61,6 +62,7 @@ def make_plan(request: Request, has_training: bool = True) -> Plan:
         limits.check_nesting(f"The option {name}", value)
     is_first = "torch" not in sys.modules
     request = replace(request, keep_float=_names(request.keep_float), keep_on_cpu=_names(request.keep_on_cpu))
+    request = replace(request, metrics=metrics.resolve(request.metrics, request.max_drop), max_drop={})
     added, skipped = _names(request.passes), _names(request.skip_passes)
     recipe = bridge.converted(request.recipe)
     if isinstance(recipe, str):
@@ -95,6 +97,7 @@ def make_plan(request: Request, has_training: bool = True) -> Plan:
 def check(request: Request) -> None:
     """Refuse what is wrong on any machine, for a recipe that is given by name. It imports no torch."""
     _check_budgets(request)
+    metrics.resolve(request.metrics, request.max_drop)
     entry = catalog.find_recipe(request.recipe)
     select_passes(entry.spec.passes, request.passes, request.skip_passes)
     parse_options(entry.name, entry.spec.options, request.options)
@@ -115,6 +118,8 @@ def _check_budgets(request: Request) -> None:
         raise UsageError(f"The largest KL divergence is {request.max_kl}.", "Give nats a token, such as 0.1.")
     if not request.verify and Floors(request.min_sqnr, request.min_agreement, max_kl=request.max_kl).are_set:
         raise UsageError("An accuracy floor cannot be checked with verification off.", "Drop one of the two.")
+    if not request.verify and (request.metrics or request.max_drop):
+        raise UsageError("A metric cannot be measured with verification off.", "Drop one of the two.")
 
 
 def _check_training(request: Request, recipe: ExportRecipe) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from etx.registry.metrics import Metric
+
 
 @dataclass(frozen=True)
 class InputShape:
@@ -48,6 +50,9 @@ class Request:
     min_sqnr: float | None = None
     min_agreement: float | None = None
     max_kl: float | None = None
+    # Names or functions. In a plan's request, each is a ``Metric`` with its budget.
+    metrics: Sequence[Any] = ()
+    max_drop: Mapping[str, float] = field(default_factory=dict)
     input_shapes: Sequence[InputShape] = ()
     dynamic_axes: Sequence[DynamicAxis] = ()
     debug: bool = False
@@ -63,7 +68,9 @@ class Floors:
     min_agreement: float | None = None
     recipe_sqnr: float | None = None
     max_kl: float | None = None
+    metrics: Sequence[Metric] = ()
 
     @property
     def are_set(self) -> bool:
-        return (self.min_sqnr, self.min_agreement, self.max_kl) != (None, None, None)
+        budgets = (self.min_sqnr, self.min_agreement, self.max_kl, *(metric.max_drop for metric in self.metrics))
+        return any(budget is not None for budget in budgets)

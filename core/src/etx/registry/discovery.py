@@ -17,6 +17,7 @@ import pluggy
 
 from etx.errors import EtxError, ExportError, boundary, describe, suggest
 from etx.spec import hookspecs
+from etx.spec.metrics import MetricSpec
 from etx.spec.records import PassSpec, RecipeSpec
 
 _HOOKS = [name for name, value in vars(hookspecs).items() if hasattr(value, "etx_spec")]
@@ -36,6 +37,7 @@ class Plugin:
     passes: Mapping[str, PassSpec] = field(default_factory=dict)
     schemes: Sequence[str] = ()
     commands: Mapping[str, click.Command] = field(default_factory=dict)
+    metrics: Mapping[str, MetricSpec] = field(default_factory=dict)
     # One manager each: a call reaches only its owner, and a failed registration leaves nothing behind.
     manager: pluggy.PluginManager | None = None
 
@@ -87,6 +89,12 @@ def load_plugin(name: str) -> Plugin:
         return Plugin(name, distribution, version, problem)
 
 
+@functools.cache
+def built_in(module: object) -> Plugin:
+    """A module of the core that uses the hooks. It has no entry point, so it is not listed among the plugins."""
+    return Plugin("etx", "etx-core", "", **_offers(_register("etx", module)))
+
+
 def _register(prefix: str, module: object) -> pluggy.PluginManager:
     declared = getattr(module, "ETX_API", None)
     if declared != hookspecs.API_VERSION:
@@ -120,6 +128,7 @@ def _offers(manager: pluggy.PluginManager) -> dict[str, Any]:
         "passes": _listed(manager, "get_supported_passes", PassSpec, "transform_graph"),
         "schemes": tuple(_listed(manager, "get_model_schemes", str, "load_model")),
         "commands": _listed(manager, "get_commands", click.Command),
+        "metrics": _listed(manager, "get_supported_metrics", MetricSpec, "compute_metric"),
         "manager": manager,
     }
 

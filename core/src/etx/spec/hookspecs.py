@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from etx.graph import PassResult
     from etx.spec.context import Context
+    from etx.spec.metrics import Kind, MetricSpec
     from etx.spec.recipe import ExportRecipe
     from etx.spec.records import Check, Model, Options, PassSpec, RecipeSpec, Runner
 
@@ -105,11 +106,27 @@ def load_model(scheme: str, reference: str, options: Mapping[str, Any], context:
 
 @hookspec
 def load_samples(
-    path: Path, model: Model, inputs: Sequence[Mapping[str, Any]], context: Context
+    path: Path, model: Model, inputs: Sequence[Mapping[str, Any]], context: Context, scored_as: Kind | None
 ) -> Iterable[Any] | None:
     """Read samples that are not arrays, or return None if ``path`` is not yours. ``inputs`` are as in the manifest.
 
     ``return (encode(line) for line in lines(path)) if path.suffix == ".txt" else None``
+
+    ``scored_as`` is what the user's metrics take, if there are any. Then give each sample as an ``etx.Labelled``, with
+    its labels unless that is ``vectors``, and leave a last batch short.
+    """
+
+
+@hookspec
+def get_supported_metrics() -> Iterable[MetricSpec]:
+    """List metrics: ``return [etx.MetricSpec(name="recall", summary="Mean recall", takes="classes")]``."""
+
+
+@hookspec
+def compute_metric(name: str, predictions: Any, labels: Any) -> float:
+    """Work out your metric ``name``: ``return recall_score(labels, predictions.argmax(1), average="macro")``.
+
+    It is called for the float model and the program, and then on samples drawn again from theirs, for an interval.
     """
 
 

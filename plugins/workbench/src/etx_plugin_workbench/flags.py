@@ -26,6 +26,8 @@ FORWARDED = {
     "skip_passes": ("--skip-pass", "PASS", True, "Leave out this pass, in each recipe that has it."),
     "keep_float": ("--keep-float", "GLOB", True, "Leave these modules unquantized."),
     "keep_on_cpu": ("--keep-on-cpu", "GLOB", True, "Leave these modules undelegated."),
+    "metrics": ("--metric", "NAME", True, "From `etx metrics`, or FILE.py:FUNCTION. It repeats."),
+    "max_drop": ("--max-drop", "NAME=AMOUNT", True, "Fail if this metric gets worse by more."),
 }
 _LONG = {"-O": ["--option"], "-M": ["--model-option"]}
 

@@ -24,7 +24,7 @@ def of_manifest(manifest: Mapping[str, Any]) -> Row:
         "reason": verification["note"] if verification["status"] != "passed" else "",
         **{key: manifest[key] for key in ("bytes", "sha256", "options", "warnings", "warning_codes")},
         **{key: verification[key] for key in ("sqnr_db", "top1_agreement", "samples")},
-        **{key: verification[key] for key in ("kl_divergence",) if key in verification},
+        **{key: verification[key] for key in ("kl_divergence", "metrics") if key in verification},
         "delegated_share": round(delegation["delegated_ops"] / (delegation["delegated_ops"] + left or 1), 4),
         "weight_share": manifest["quantization"]["weight_share"],
         "latency_ms": None,

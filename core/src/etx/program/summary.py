@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import click
 
-from etx.cli import output
+def headline(manifest: Mapping[str, Any]) -> str:
+    return f"{size(manifest['bytes'])}, {manifest['recipe']}"
 
 
-def print_summary(path: Path, manifest: Mapping[str, Any], cached: bool = False) -> None:
-    click.echo(f"{path}: {output.size(manifest['bytes'])}, {manifest['recipe']}{', from the cache' if cached else ''}")
-    rows = [_verification(manifest["verification"]), ("delegation", _delegation(manifest["delegation"]))]
+def rows(manifest: Mapping[str, Any], name: str = "OUT.pte") -> list[tuple[str, str]]:
+    """What stands under the headline, for a program in the file ``name``."""
+    found = [_verification(manifest["verification"])]
+    found += [(key, _metric(figures)) for key, figures in manifest["verification"].get("metrics", {}).items()]
+    found.append(("delegation", _delegation(manifest["delegation"])))
     quantization = manifest["quantization"]
     if quantization["weight_share"]:
         how = {
@@ -22,18 +23,18 @@ def print_summary(path: Path, manifest: Mapping[str, Any], cached: bool = False)
             "example": ", calibrated on the example alone",
             "training": ", trained",
         }.get(quantization["calibration"], "")
-        rows.append(("quantized", f"{quantization['weight_share']:.0%} of the weights{how}"))
+        found.append(("quantized", f"{quantization['weight_share']:.0%} of the weights{how}"))
     if estimates := manifest.get("estimates"):
-        rows.append(("estimated", ", ".join(_estimate(key, value) for key, value in estimates.items())))
+        found.append(("estimated", ", ".join(_estimate(key, value) for key, value in estimates.items())))
     if files := manifest.get("files"):
-        rows.append(("side files", f"{', '.join(files)}, in {path.name}.files"))
+        found.append(("side files", f"{', '.join(files)}, in {name}.files"))
     checked = manifest["verification"]
     if figures := checked.get("figures"):
-        rows.append(("measured", ", ".join(f"{key} {value}" for key, value in figures.items())))
+        found.append(("measured", ", ".join(f"{key} {value}" for key, value in figures.items())))
     if covered := _coverage(checked):
-        rows.append(("also checked", covered))
+        found.append(("also checked", covered))
     notes = [checked["note"]] if checked["status"] == "passed" and checked["note"] else []
-    output.print_rows([*rows, *(("note", note) for note in (*notes, *manifest["notes"]))], indent="  ")
+    return [*found, *(("note", note) for note in (*notes, *manifest["notes"]))]
 
 
 def _verification(section: Mapping[str, Any]) -> tuple[str, str]:
@@ -49,6 +50,17 @@ def _verification(section: Mapping[str, Any]) -> tuple[str, str]:
     data = "the example" if section["data"] == "example" else _count(section["samples"], f"{section['data']} sample")
     data = f"{_count(section['tokens'], 'token')} of {data}" if section.get("tokens") else data
     return "verification", f"passed on {data} ({section['runner']}): {', '.join(figures)}"
+
+
+def _metric(figures: Mapping[str, Any]) -> str:
+    def span(key: str) -> str:
+        return " (95% interval {:.4g} to {:.4g})".format(*figures[key]) if figures[key] else ""
+
+    text = f"float {figures['float']:.4g}, program {figures['program']:.4g}{span('interval')}"
+    text += f" on {_count(figures['samples'], 'sample')}"
+    if figures["max_drop"] is not None:
+        text += f"; drop {figures['drop']:.3g}{span('drop_interval')}, budget {figures['max_drop']:g}"
+    return text if figures["enough_samples"] else f"{text}; too few samples to tell"
 
 
 def _coverage(section: Mapping[str, Any]) -> str:
@@ -77,8 +89,14 @@ def _delegation(section: Mapping[str, Any]) -> str:
 def _estimate(key: str, value: Any) -> str:
     if not isinstance(value, int | float):
         return f"{key} {value}"
-    return f"{output.size(value)} {key.removesuffix('_bytes')}" if key.endswith("_bytes") else f"{value:,} {key}"
+    return f"{size(value)} {key.removesuffix('_bytes')}" if key.endswith("_bytes") else f"{value:,} {key}"
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def size(count: float) -> str:
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
