@@ -10,10 +10,12 @@ import itertools
 import os
 import types
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from etx.cache import keys
 from etx.data.samples import Sample
 from etx.graph.nodes import calls
 from etx.job.group import Group
@@ -23,6 +25,7 @@ from etx.job.selection import Selection
 from etx.job.sequences import Sequences
 from etx.program import side_files
 from etx.spec.context import Context
+from etx.spec.records import Model
 from etx.verification import probes
 from etx.verification.expectation import results_of
 
@@ -36,15 +39,26 @@ def key_of(request: Request, context: Context, methods: Sequence[Method]) -> str
     sources = [source for model in models for source in (model.calibration, model.evaluation)]
     if not all(isinstance(source, str | os.PathLike | list | tuple | None) for source in sources):
         return None
+    if request.metrics and not all(map(_is_scored_by_data, models)):
+        return None
     digest = hashlib.sha256(repr((context.warnings, context.notes)).encode())
     aside = Context(recipe=context.recipe, options=context.options)
     selection = Selection(request, aside)
     parts = (part for method in methods for part in _parts(method, selection, request.verify))
-    for part in itertools.chain(parts, _of_the_whole(group, selection.sequences(methods[0]))):
+    whole = _of_the_whole(group, selection.sequences(methods[0]))
+    # A model that generates is scored on more of its files than its calls show, such as transcripts.
+    paths = [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
+    for part in itertools.chain(parts, whole, map(keys.of_path, paths if request.metrics and group.generates else ())):
         for chunk in _chunks(part):
             digest.update(chunk)
     digest.update(repr((aside.warnings, aside.notes)).encode())
     return digest.hexdigest()
+
+
+def _is_scored_by_data(model: Model) -> bool:
+    """The functions that make a text of outputs, or generate one, may depend on anything."""
+    given = [source for source in (model.calibration, model.evaluation) if isinstance(source, list | tuple)]
+    return model.decode is None and not any(getattr(item, "generate", None) for source in given for item in source)
 
 
 def _parts(method: Method, selection: Selection, verifies: bool) -> Iterator[Any]:
@@ -59,7 +73,8 @@ def _parts(method: Method, selection: Selection, verifies: bool) -> Iterator[Any
         yield role, getattr(model, role) is None
         if getattr(model, role) is not None:
             for sample in selection.stream(role, method):
-                yield from sample.tensors
+                yield from (*sample.tensors, *(sample.targets or ()))
+    yield list(model.class_names), model.preprocess is None
     yield model.builtin_samples is None
     if model.builtin_samples is not None and model.calibration is None:
         yield from (tensor for sample in selection.builtin(method) for tensor in sample.tensors)
@@ -78,10 +93,12 @@ def _of_the_whole(group: Group, sequences: Sequences) -> Iterator[Any]:
     )
     roles = [role for role in ("calibration", "evaluation") if getattr(model, role) is not None]
     for role in (*roles, "built-in") * group.has_sequences + ("probe",):
-        for call in (call for sequence in sequences.stream(role) for call in sequence.calls):
-            yield from (call.label, call.method, *call.inputs)
-            if call.expected is not None:  # A function may take as long as verification does.
-                yield from _code([call.expected], set()) if callable(call.expected) else call.expected_outputs()
+        for sequence in sequences.stream(role):
+            yield sequence.targets
+            for call in sequence.calls:
+                yield from (call.label, call.method, *call.inputs)
+                if call.expected is not None:  # A function may take as long as verification does.
+                    yield from _code([call.expected], set()) if callable(call.expected) else call.expected_outputs()
 
 
 def _beyond_the_graph(method: Method) -> Iterator[Any]:

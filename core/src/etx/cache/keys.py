@@ -43,7 +43,7 @@ def _files(path: Path) -> list[Path]:
     return [file for file in found if file.is_file() and "__pycache__" not in file.parts]
 
 
-def _of_path(path: Path) -> list[Any]:
+def of_path(path: Path) -> list[Any]:
     return [path.name, *((str(file.relative_to(path)), of_file(file)) for file in _files(path))]
 
 
@@ -54,7 +54,7 @@ def is_plain(model: str) -> bool:
 
 def of_plain_inputs(request: Request) -> str:
     model = of_file(request.model) if request.model.lower().endswith(".pt2") else request.model
-    return digest(model, [path and _of_path(path) for path in (request.calibration, request.evaluation)])
+    return digest(model, [path and of_path(path) for path in (request.calibration, request.evaluation)])
 
 
 def of_settings(request: Request) -> str:

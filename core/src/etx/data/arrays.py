@@ -26,10 +26,14 @@ _WINDOW = 8 << 20
 
 @dataclass(frozen=True)
 class Array:
-    """``chunks(rows)`` yields that many entries of the first axis at a time, and a scalar as it is."""
+    """``chunks(rows)`` yields that many entries of the first axis at a time, and a scalar as it is.
+
+    An array of strings has ``texts``, which gives the whole of it.
+    """
 
     shape: tuple[int, ...]
     chunks: Callable[[int], Iterator[torch.Tensor]]
+    texts: Callable[[], np.ndarray] | None = None
 
     def whole(self) -> torch.Tensor:
         return next(self.chunks(self.shape[0] if self.shape else 1))
@@ -115,7 +119,11 @@ def _numpy_array(path: Path, open_file: Callable[[], contextlib.AbstractContextM
                 data = file.read(math.prod(part) * dtype.itemsize)
                 yield as_tensor(np.frombuffer(data, dtype).reshape(part), path.name)
 
-    return Array(shape, chunks)
+    def texts() -> np.ndarray:
+        with reading(path), open_file() as file:
+            return np.lib.format.read_array(file).astype(str)
+
+    return Array(shape, chunks, texts if dtype.kind in "US" else None)
 
 
 def _mapped_array(path: Path, shape: tuple[int, ...], read: Callable[[Any], torch.Tensor]) -> Array:

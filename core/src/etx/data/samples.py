@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from etx.data import arrays, folders, layout
+from etx.data import arrays, folders, labels, layout
 from etx.errors import UsageError, boundary
 from etx.program.signature import Axis, Signature, TensorSpec, resized
 from etx.registry import discovery
 from etx.spec.context import Context
+from etx.spec.metrics import Kind, Labelled
 from etx.spec.records import Model
 
 
@@ -28,6 +30,8 @@ class Sample:
     tensors: list[torch.Tensor]
     # Shared buffers, as other methods have left them.
     state: Mapping[str, torch.Tensor] = field(default_factory=dict, kw_only=True)
+    # The label of each row that is not there only to fill the batch, or None for a row that has none.
+    targets: Sequence[Any] | None = field(default=None, kw_only=True)
 
 
 def split_call(value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -51,18 +55,20 @@ def check_source(role: str, source: Any) -> None:
             )
 
 
-def stream(role: str, source: Any, signature: Signature, model: Model, context: Context) -> Iterator[Sample]:
+def stream(
+    role: str, source: Any, signature: Signature, model: Model, context: Context, scored_as: Kind | None = None
+) -> Iterator[Sample]:
     """The samples of ``source``, one at a time. There is at least one, and each fits ``signature``."""
     found = False
     is_path = isinstance(source, str | os.PathLike)
-    for label, tensors in (
-        _from_path(Path(source), signature, model, context) if is_path else _bound(role, source, signature)
+    for read in (
+        _from_path(Path(source), signature, model, context, scored_as) if is_path else _bound(role, source, signature)
     ):
         found = True
-        label = f"{role} {label}"
+        label = f"{role} {read.label}"
         try:
-            converted = [_converted(tensor, spec) for tensor, spec in zip(tensors, signature.inputs, strict=True)]
-            sample = Sample(label, signature.check(converted))
+            converted = [_converted(tensor, spec) for tensor, spec in zip(read.tensors, signature.inputs, strict=True)]
+            sample = replace(read, label=label, tensors=signature.check(converted))
         except UsageError as error:
             raise located(label, error) from None
         yield sample
@@ -77,7 +83,7 @@ def stream(role: str, source: Any, signature: Signature, model: Model, context: 
 
 
 def located(label: str, error: UsageError) -> UsageError:
-    code = error.code if error.code == "over-limit" else "bad-samples"
+    code = error.code if error.code in ("over-limit", "bad-labels") else "bad-samples"
     return UsageError(f"In {label}: {error.cause}", error.remedy, code=code)
 
 
@@ -98,32 +104,36 @@ def _converted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     return converted if wanted.is_floating_point or torch.equal(converted.to(tensor.dtype), tensor) else tensor
 
 
-def _bound(role: str, source: Iterable[Any], signature: Signature) -> Iterator[tuple[str, list[torch.Tensor]]]:
+def _bound(role: str, source: Iterable[Any], signature: Signature) -> Iterator[Sample]:
     with boundary(
         f"The {role} samples could not be read", "Correct the code that yields them.", UsageError, code="bad-samples"
     ):
         for index, value in enumerate(source):
             try:
-                tensors = signature.bind(*split_call(value))
+                tensors = signature.bind(*split_call(value.inputs if isinstance(value, Labelled) else value))
+                sample = Sample(f"sample {index}", tensors)
+                if isinstance(value, Labelled):
+                    sample = _filled(sample, signature, labels.by_row(value.labels, tensors, signature))
             except UsageError as error:
                 raise located(f"{role} sample {index}", error) from None
-            yield f"sample {index}", tensors
+            yield sample
 
 
 def _from_path(
-    path: Path, signature: Signature, model: Model, context: Context
-) -> Iterator[tuple[str, list[torch.Tensor]]]:
+    path: Path, signature: Signature, model: Model, context: Context, scored_as: Kind | None
+) -> Iterator[Sample]:
     files = [path] if not path.is_dir() else folders.files_in(path)
     readable = [file for file in files if file.suffix.lower() in arrays.SUFFIXES]
     # A stray array among many photographs does not make a folder of arrays.
-    if len(readable) * 2 < len(files) and (claimed := from_plugin(path, model, signature, context)) is not None:
-        yield from _bound(str(path), claimed, signature)
-        return
+    if len(readable) * 2 < len(files):
+        if (claimed := from_plugin(path, model, signature, context, scored_as)) is not None:
+            yield from _bound(str(path), claimed, signature)
+            return
     if files and not readable:
         raise UsageError(
             f"Nothing that is installed can read samples from {path} for this model.",
-            f"Give a {', '.join(arrays.SUFFIXES)} file, or a folder of them. Images, text and audio need a model whose "
-            "preprocessing is known, as with etx-plugin-hub.",
+            f"Give a {', '.join(arrays.SUFFIXES)} file, or a folder of them. Images, text and audio need "
+            "etx-plugin-hub, and a model of your own must then be an etx.Model(..., preprocess=function).",
             code="bad-samples",
         )
     if others := [file.name for file in files if file.suffix.lower() not in arrays.SUFFIXES]:
@@ -132,16 +142,27 @@ def _from_path(
             code="samples-ignored",
         )
     warn = functools.partial(context.warn, code="samples-ignored")
-    for file in readable:
-        groups = (layout.plan(file, group, signature.inputs, warn, batch=1) for group in arrays.open_arrays(file))
-        for index, tensors in enumerate(sample for group in groups for sample in group.samples()):
-            filled = [_filled(tensor, spec) for tensor, spec in zip(tensors, signature.inputs, strict=True)]
-            yield f"sample {index} of {file}", filled
+    has_classes = scored_as in ("classes", "outputs") and any(labels.class_of(file, path) for file in readable)
+    for file in labels.spread(readable, path) if has_classes else readable:
+        folder, numbers = labels.class_of(file, path) if has_classes else None, itertools.count()
+        for group in arrays.open_arrays(file):
+            stored = labels.taken_from(group, signature) if scored_as else None
+            planned = layout.plan(file, group, signature.inputs, warn, batch=1)
+            targets = iter(labels.of_array(file, stored, planned, signature)) if stored else itertools.repeat(folder)
+            for tensors in planned.samples():
+                own = list(itertools.islice(targets, labels.rows_in(tensors, signature)))
+                yield _filled(Sample(f"sample {next(numbers)} of {file}", tensors), signature, own)
 
 
-def _filled(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+def _filled(sample: Sample, signature: Signature, targets: Sequence[Any] | None) -> Sample:
     """A short last batch is filled by repeating its rows, so that none is dropped."""
-    if spec.fits(tensor.shape):
+    tensors = [_with_enough_rows(tensor, spec) for tensor, spec in zip(sample.tensors, signature.inputs, strict=True)]
+    return Sample(sample.label, tensors, targets=targets or [None] * labels.rows_in(sample.tensors, signature))
+
+
+def _with_enough_rows(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    is_short = bool(spec.shape) and tensor.dim() == len(spec.shape) and 0 < len(tensor) < spec.largest[0]
+    if spec.fits(tensor.shape) or not is_short:
         return tensor
     first = spec.shape[0]
     rows = next(size for size in first.sizes if size >= len(tensor)) if isinstance(first, Axis) else first
@@ -152,9 +173,16 @@ def described(signature: Signature) -> list[dict[str, Any]]:
     return [spec.to_json() for spec in signature.inputs]
 
 
-def from_plugin(path: Path, model: Model, signature: Signature, context: Context) -> Iterable[Any] | None:
-    arguments = {"path": path, "model": model, "inputs": described(signature), "context": context}
-    arguments["scored_as"] = None
+def from_plugin(
+    path: Path, model: Model, signature: Signature, context: Context, scored_as: Kind | None
+) -> Iterable[Any] | None:
+    arguments = {
+        "path": path,
+        "model": model,
+        "inputs": described(signature),
+        "context": context,
+        "scored_as": scored_as,
+    }
     offers = {plugin.name: plugin.call("load_samples", UsageError, **arguments) for plugin in discovery.all_plugins()}
     claims = {name: samples for name, samples in offers.items() if samples is not None}
     if len(claims) > 1:

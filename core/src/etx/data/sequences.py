@@ -16,6 +16,7 @@ from etx.errors import UsageError, boundary, suggest
 from etx.program import structure
 from etx.program.signature import Signature
 from etx.spec.context import Context
+from etx.spec.metrics import Caller, Kind, Labelled
 from etx.spec.records import Call, Model
 
 Outputs = Sequence[torch.Tensor]
@@ -41,6 +42,9 @@ class BoundCall:
 class CallSequence:
     label: str
     calls: Sequence[BoundCall]
+    # As in ``Labelled``.
+    targets: Any = None
+    generate: Callable[[Caller], str] | None = None
 
     def head(self, count: int) -> CallSequence:
         return CallSequence(self.label, self.calls[:count])
@@ -60,24 +64,36 @@ class CallSequence:
 
 
 def is_sequence(sample: Any) -> bool:
+    sample = sample.inputs if isinstance(sample, Labelled) else sample
     return isinstance(sample, list | tuple) and any(isinstance(item, Call) for item in sample)
 
 
 def stream(
-    role: str, source: Any, signatures: Mapping[str, Signature], model: Model, context: Context, condensed: bool = False
+    role: str,
+    source: Any,
+    signatures: Mapping[str, Signature],
+    model: Model,
+    context: Context,
+    condensed: bool = False,
+    scored_as: Kind | None = None,
 ) -> Iterator[CallSequence]:
     """The sequences of ``source``, one at a time. There is at least one."""
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        if (source := samples.from_plugin(path, model, next(iter(signatures.values())), context)) is None:
+        if (source := samples.from_plugin(path, model, next(iter(signatures.values())), context, scored_as)) is None:
             raise UsageError(
                 f"The samples of this model are sequences of calls, and nothing can read those from {path}.",
                 "Give text or audio to a hub model. For a model of your own, give lists of etx.Call from Python.",
                 code="bad-samples",
             )
     number = -1
-    for number, calls in enumerate(_guarded(role, source)):
-        yield _bound(f"{role} sequence {number}", model.condensed(calls) if condensed else calls, signatures)
+    for number, item in enumerate(_guarded(role, source)):
+        label, sample = f"{role} sequence {number}", item if isinstance(item, Labelled) else Labelled(item)
+        if scored_as == "text" and sample.generate:  # It makes its own calls.
+            calls: Sequence[BoundCall] = ()
+        else:
+            calls = _bound(label, model.condensed(sample.inputs) if condensed else sample.inputs, signatures).calls
+        yield CallSequence(label, calls, sample.labels, sample.generate)
     if number < 0:
         raise UsageError(f"The {role} data is empty.", "Give at least one sample.", code="bad-samples")
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from etx.errors import UsageError
+from etx.spec.metrics import Labelled
 from etx.spec.records import Model
 
 
@@ -48,4 +49,5 @@ def load(name: str) -> Model:
     weights = {key.removeprefix("weights."): value for key, value in tensors.items() if key.startswith("weights.")}
     module.load_state_dict(weights, assign=True)
     calibration, held_out = ([(image[None] / 16,) for image in tensors[key]] for key in ("calibration", "held_out"))
-    return Model(module.eval(), calibration[0], calibration=calibration, evaluation=held_out)
+    evaluation = list(map(Labelled, held_out, tensors["held_out_labels"].tolist()))
+    return Model(module.eval(), calibration[0], calibration=calibration, evaluation=evaluation)

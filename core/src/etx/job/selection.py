@@ -15,7 +15,9 @@ from etx.errors import UsageError
 from etx.job.method import Calibration, Method
 from etx.job.request import Request
 from etx.job.sequences import HOLD_OUT_EVERY, VERIFIED_SAMPLES, Sequences, calls_of, limited
+from etx.registry.metrics import scored_as
 from etx.spec.context import Context
+from etx.spec.records import Model
 
 # A search is better run on evaluation samples, because those that set the ranges are never clipped by them.
 _FEWEST_TO_HALVE = 16
@@ -33,8 +35,11 @@ class Selection:
     def stream(self, role: str, method: Method) -> Iterator[Sample]:
         """The model's ``calibration`` or ``evaluation`` samples, up to the limit."""
         source: Any = getattr(method.model, role)
-        is_raw = isinstance(source, str | os.PathLike) and method.model.builtin_samples is not None
-        found = samples.stream(role, source, method.signature, method.model, self._context)
+        is_raw = isinstance(source, str | os.PathLike) and _reads_raw_data(method.model)
+        kind = scored_as(self._request.metrics)
+        if kind and role == "calibration" and method.model.evaluation is not None:
+            kind = "vectors"  # These need no labels.
+        found = samples.stream(role, source, method.signature, method.model, self._context, kind)
         return limited(role, found, self._most, is_raw, self._context)
 
     def builtin(self, method: Method) -> Iterator[Sample]:
@@ -49,7 +54,7 @@ class Selection:
             return self._calls(method, *self.sequences(method).for_calibration())
         if model.calibration is not None:
             data = self.stream("calibration", method)
-            holds_out = model.builtin_samples is not None and model.evaluation is None and self._verifies
+            holds_out = _reads_raw_data(model) and model.evaluation is None and self._verifies
             return "samples", _holding_out(data, held_out) if holds_out else data
         self._context.warn(
             "There is no calibration data, so activation ranges come from "
@@ -133,6 +138,10 @@ class Selection:
             self._context.note("No samples were given, so a few built-in ones were used. Give your own with --eval.")
             return "built-in", self.builtin(method)
         return "example", [Sample("the example", method.example)]
+
+
+def _reads_raw_data(model: Model) -> bool:
+    return model.builtin_samples is not None or model.preprocess is not None
 
 
 def _holding_out(data: Iterable[Sample], held: list[Sample]) -> Iterator[Sample]:

@@ -16,6 +16,7 @@ from etx.errors import UsageError
 from etx.job.group import Ensemble, Group
 from etx.job.request import Request
 from etx.spec.context import Context
+from etx.spec.metrics import Kind
 
 # Raw data, such as a folder of photographs, is often far larger than an export needs.
 DEFAULT_MAX_SAMPLES = 200
@@ -32,15 +33,20 @@ def limited(role: str, found: Iterator[Any], most: int | None, is_raw: bool, con
 
 
 class Sequences:
-    def __init__(self, request: Request, context: Context, group: Group) -> None:
+    def __init__(self, request: Request, context: Context, group: Group, kind: Kind | None = None) -> None:
         self._request, self._context, self._group, self._model = request, context, group, group.model
+        self._kind: Kind | None = kind or ("vectors" if request.metrics else None)
+
+    def scored_as(self, kind: Kind) -> Sequences:
+        """The same samples, as a metric of that kind needs them."""
+        return Sequences(self._request, self._context, self._group, kind)
 
     def stream(self, role: str, condensed: bool = False) -> Iterator[CallSequence]:
         """The ``calibration`` or ``evaluation`` sequences up to the limit, or the ``built-in`` or ``probe`` ones."""
         model, signatures = self._model, self._group.signatures
         if role in ("calibration", "evaluation"):
             source = getattr(model, role)
-            found = sequences.stream(role, source, signatures, model, self._context, condensed)
+            found = sequences.stream(role, source, signatures, model, self._context, condensed, self._kind)
             return limited(role, found, self._request.max_samples, isinstance(source, str | os.PathLike), self._context)
         makers = {"built-in": model.builtin_samples, "built-in calibration": model.builtin_calibration}
         if (make := makers.get(role, model.probes)) is None:

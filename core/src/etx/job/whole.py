@@ -6,13 +6,15 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-from etx.data import samples, sequences
+from etx.data import labels, samples, sequences
 from etx.errors import UsageError, boundary, suggest
 from etx.job.group import Group
 from etx.job.request import Request
 from etx.program import side_files
+from etx.spec.metrics import Labelled
 from etx.spec.records import Model
 
 _ROLES = ("calibration", "evaluation")
@@ -25,6 +27,7 @@ def group_of(model: Model, given: dict[str, Any], request: Request) -> Group:
     side_files.check_names(model.files)
     if wrong := [name for name, content in model.files.items() if not isinstance(content, bytes)]:
         raise UsageError(f"The side file {wrong[0]} is not bytes.", "Give its content.", code="bad-model")
+    _check_labels(model, given, request)
     holds_calls = [_holds_calls(given, role, request.max_samples) for role in _ROLES]
     if model.logits_method is not None:
         _check_generating(model, names, given, request)
@@ -41,15 +44,40 @@ def group_of(model: Model, given: dict[str, Any], request: Request) -> Group:
     return Group(model, has_sequences=True, is_borrowed=bool(model.logits_method) and isinstance(request.model, str))
 
 
+def _check_labels(model: Model, given: dict[str, Any], request: Request) -> None:
+    """What can be told before the model is captured. An iterator can be looked into only here."""
+    needy = [metric.name for metric in request.metrics if metric.needs_labels]
+    if not needy or (isinstance(model.module, Mapping) and model.logits_method is None):
+        return
+    role = "calibration" if given["evaluation"] is None else "evaluation"
+    if given[role] is None:
+        raise UsageError(f"{needy[0]} needs samples with labels, and none were given.", labels.FORMS, code="no-labels")
+    if isinstance(given[role], Iterator):
+        if not all(isinstance(sample, Labelled) and sample.labels is not None for sample in _first(given, role)):
+            raise UsageError(
+                f"{needy[0]} needs labels, and the {role} samples have none.", labels.FORMS, code="no-labels"
+            )
+
+
+def _reading(role: str) -> AbstractContextManager[None]:
+    remedy = "Correct the code that yields them."
+    return boundary(f"The {role} samples could not be read", remedy, UsageError, code="bad-samples")
+
+
+def _first(given: dict[str, Any], role: str) -> list[Any]:
+    """An iterator's first sample, if it has one. It is put back."""
+    with _reading(role):
+        first = list(itertools.islice(given[role], 1))
+    given[role] = itertools.chain(first, given[role])
+    return first
+
+
 def _holds_calls(given: dict[str, Any], role: str, most: int | None) -> bool:
     source = given[role]
     if isinstance(source, Iterator):
-        remedy = "Correct the code that yields them."
-        with boundary(f"The {role} samples could not be read", remedy, UsageError, code="bad-samples"):
-            first = list(itertools.islice(source, 1))
-            given[role] = itertools.chain(first, source)
-            if not any(map(sequences.is_sequence, first)):
-                return False
+        if not any(map(sequences.is_sequence, _first(given, role))):
+            return False
+        with _reading(role):
             # Each method reads them. One more than the limit tells that it has cut.
             source = given[role] = list(itertools.islice(given[role], most and most + 1))
     return isinstance(source, list | tuple) and any(map(sequences.is_sequence, source[:1]))

@@ -123,6 +123,10 @@ class Model:
     saved beside the program, by name. ``logits_method`` names the method whose first output is the next token's logits:
     the program is then verified as one that generates, on samples that are lists of ``Call`` and start from position 0.
     ``probes(inputs)`` gives further such lists, which are checked for faults and count towards no figure.
+
+    ``class_names`` are those of the output's classes, in order, to which a metric's labels are matched. ``decode(row)``
+    gives the text in one row of the output, for a metric of texts. ``preprocess(item)`` makes a sample of one image,
+    text or waveform, so that a plugin's readers can give files of those; ``reader_options`` are for that plugin.
     """
 
     module: Any
@@ -140,6 +144,10 @@ class Model:
     logits_method: str | None = None
     probes: Callable[[Sequence[Mapping[str, Any]]], Iterable[Sequence[Call]]] | None = None
     builtin_calibration: Callable[[Sequence[Mapping[str, Any]]], Iterable[Any]] | None = None
+    class_names: Sequence[str] = field(default=(), repr=False)
+    decode: Callable[[Any], str] | None = None
+    preprocess: Callable[[Any], Any] | None = None
+    reader_options: Mapping[str, Any] = field(default_factory=dict)
 
     def condensed(self, calls: Sequence[Call]) -> Sequence[Call]:
         """A sample as passes read it. Override it where fewer calls show the layers the same values."""

@@ -16,6 +16,7 @@ from etx.job.method import Function, Method
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
 from etx.job.selection import Selection
+from etx.metrics.outputs import OutputScorer
 from etx.verification import blame, probes
 from etx.verification.metrics import ErrorStats, compare, without_padding
 from etx.verification.parts import Part, Parts
@@ -79,7 +80,14 @@ class Measurement:
         return [calls[-1].label for calls, _ in self.probes if getattr(calls[-1], "is_resized", False)]
 
 
-def measure(method: Method, run: Function, selection: Selection, floors: Floors, recorder: Recorder) -> Measurement:
+def measure(
+    method: Method,
+    run: Function,
+    selection: Selection,
+    floors: Floors,
+    recorder: Recorder,
+    scorer: OutputScorer | None = None,
+) -> Measurement:
     data, samples = selection.for_verification(method)
     totals, axes = Totals(method, floors), class_axes(method, floors)
     reference = method.reference()
@@ -96,9 +104,13 @@ def measure(method: Method, run: Function, selection: Selection, floors: Floors,
     def compared(sample: Sample, expected: Sequence[torch.Tensor], into: Totals) -> tuple[list[ErrorStats], float]:
         calls = [*kept, sample] if method.state else [sample]
         try:
-            return into.add(sample, expected, run_program(method, run, calls, sample.label))
+            found = into.add(sample, expected, actual := run_program(method, run, calls, sample.label))
         except VerificationError as error:
             raise blame.with_inputs(error, method, calls) from error.__cause__
+        # Outputs that are not finite fail verification, which says more than a metric would.
+        if scorer and into is totals and all(stats.max_error < float("inf") for stats in found[0]):
+            scorer.add(sample, expected, actual)
+        return found
 
     for count, sample in enumerate(samples, 1):
         recorder.progress(f"Verifying, sample {count}")

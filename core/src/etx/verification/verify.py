@@ -10,6 +10,10 @@ from etx.errors import RunError, UnavailableError, VerificationError
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
 from etx.job.selection import Selection
+from etx.metrics.budgets import judge_metrics
+from etx.metrics.check import scored_method
+from etx.metrics.generated import score_generated
+from etx.metrics.outputs import OutputScorer
 from etx.registry.catalog import RecipeEntry
 from etx.runtime import host
 from etx.runtime.child import Child
@@ -38,14 +42,19 @@ def verify(
     methods, measurements, covered = program.lowered.methods, [], []
     group, figures = methods[0].group, dict[str, Any]()
     load_all = functools.partial(child.load_all, runner, program.buffer, group.signatures, bool(group.shared))
+    scored = scored_method(methods) if floors.metrics and not group.generates else None
+    metrics = dict[str, Any]()
     try:
         for method in () if group.generates else methods:
             load: Any = functools.partial(child.load, runner, program.buffer, method.name)
             run = _loaded(load, context)
-            measurements.append(measure(method, run, selection, floors, recorder))
+            scorer = OutputScorer(method, floors.metrics, context) if method is scored else None
+            measurements.append(measure(method, run, selection, floors, recorder, scorer))
             judge(measurements[-1], floors, context)
             figures |= child.figures()
             covered.append(check_unseen(measurements[-1], run, load, floors, context, recorder))
+            if scorer:
+                metrics = judge_metrics(scorer, measurements[-1].data, methods, context)
         section = _section(runner, measurements, floors) if measurements else {}
         coverage = _coverage(program, measurements, covered)
         if group.has_sequences or group.shared or group.model.probes:
@@ -57,9 +66,19 @@ def verify(
             section = section or _generation_section(runner, checked, data, floor_of(methods, floors), floors)
             coverage["sequences"] = checked.probes + (0 if group.generates else checked.samples)
             coverage["calls"] = max(coverage["calls"], checked.repeated)
+            if floors.metrics and group.generates:
+                scores = score_generated(
+                    group,
+                    floors.metrics,
+                    lambda kind: sequences.scored_as(kind).for_verification()[1],
+                    load(),
+                    recorder.progress,
+                )
+                metrics = judge_metrics(scores, data, methods, context)
     except UnavailableError as error:
         return _unverified(error, floors, context)
-    return section | {"coverage": coverage} | ({"figures": figures} if figures else {})
+    optional = {"figures": figures, "metrics": metrics}
+    return section | {"coverage": coverage} | {key: value for key, value in optional.items() if value}
 
 
 def _loaded(load: Callable[[], Any], context: Context) -> Any:

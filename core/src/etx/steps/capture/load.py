@@ -38,9 +38,15 @@ def load(request: Request, context: Context, recorder: Recorder) -> list[Source]
         "evaluation": request.evaluation,
         "dynamic_shapes": request.dynamic_shapes,
     }
-    if request.model_options and not (isinstance(request.model, str) and _scheme_owner(request.model)):
-        raise UsageError("Model options apply only to a model that a plugin loads.", "Drop them.", code="bad-option")
     model = _resolve(request.model, request.model_options, context)
+    if request.model_options and not (isinstance(request.model, str) and _scheme_owner(request.model)):
+        if model.preprocess is None:
+            raise UsageError(
+                "Model options apply only to a model that a plugin loads, or that brings its preprocessing.",
+                "Drop them.",
+                code="bad-option",
+            )
+        model = dataclasses.replace(model, reader_options={**model.reader_options, **request.model_options})
     given = {key: getattr(model, key) if value is None else value for key, value in given.items()}
     group = whole.group_of(model, given, request)
     if group.has_sequences:

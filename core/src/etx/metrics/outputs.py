@@ -1,0 +1,194 @@
+"""Score a model that answers in one call: turn each row of its outputs into what a metric takes."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from etx.data import labels as row_labels
+from etx.data.samples import Sample
+from etx.errors import UsageError, boundary
+from etx.job.method import Method
+from etx.metrics.classes import Classes
+from etx.metrics.scores import Entry, Scores
+from etx.registry.metrics import Metric
+from etx.spec.context import Context
+
+_IGNORED = -100
+
+# One row of the inputs or the outputs, by name.
+_Row = dict[str, torch.Tensor]
+
+
+class OutputScorer(Scores):
+    def __init__(self, method: Method, metrics: Sequence[Metric], context: Context) -> None:
+        super().__init__(metrics)
+        self._model, self._signature, self._context = method.model, method.signature, context
+        self._classes: Classes | None = None
+
+    def add(self, sample: Sample, expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]) -> None:
+        """Rows that only fill the batch are left out."""
+        batch = row_labels.rows_in(sample.tensors, self._signature)
+        columns = [
+            (self._signature.inputs, sample.tensors),
+            *((self._signature.outputs, o) for o in (expected, actual)),
+        ]
+        for row, label in enumerate(self._labels(sample)):
+            inputs, wanted, got = (self._row(specs, tensors, row, batch) for specs, tensors in columns)
+            entries: dict[Any, Entry] = {}
+            for metric in self.metrics:
+                if (key := (metric.spec.takes, metric.needs_labels)) not in entries:
+                    with _located(sample):
+                        given = label if metric.needs_labels or metric.spec.takes == "vectors" else None
+                        entries[key] = getattr(self, f"_of_{metric.spec.takes}")(metric, inputs, wanted, got, given)
+                self.record(metric, entries[key])
+
+    def check(self, sample: Sample) -> None:
+        """Refuse its labels as ``add`` would, but for their shapes. One sample must have been added."""
+        for label in self._labels(sample):
+            with _located(sample):
+                if self._classes:
+                    self._classes.numbers(label)
+
+    def _labels(self, sample: Sample) -> Sequence[Any]:
+        found = sample.targets or [None] * row_labels.rows_in(sample.tensors, self._signature)
+        needy = [metric.name for metric in self.metrics if metric.needs_labels]
+        if needy and any(label is None for label in found):
+            raise UsageError(
+                f"{needy[0]} needs labels, and {sample.label} has none.", row_labels.FORMS, code="no-labels"
+            )
+        return found
+
+    def _row(self, specs: Sequence[Any], tensors: Sequence[torch.Tensor], row: int, batch: int) -> _Row:
+        is_split = row_labels.has_batch(self._signature)
+        parts = (tensor[row] if is_split and tensor.shape[:1] == (batch,) else tensor for tensor in tensors)
+        return {
+            spec.name: part.detach().float() if part.dtype in (torch.float16, torch.bfloat16) else part.detach()
+            for spec, part in zip(specs, parts, strict=True)
+        }
+
+    def _chosen(self, metric: Metric, outputs: _Row, pattern: str) -> str:
+        """The float output whose name has ``pattern``, or else the first."""
+        names = [name for name, tensor in outputs.items() if tensor.is_floating_point() and tensor.dim()]
+        if not names:
+            raise _unfit(metric, "has no output of several floats")
+        name = next((name for name in names if re.search(pattern, name, re.IGNORECASE)), names[0])
+        if len(names) > 1:
+            self._context.note(f"{metric.name} is of the output {name}.")
+        return name
+
+    def _real(self, name: str, inputs: _Row, count: int) -> torch.Tensor:
+        """Which of an output's positions are not padding."""
+        mask = inputs.get(self._model.padding.get(name, ""))
+        return (
+            mask.flatten() != 0 if mask is not None and mask.numel() == count else torch.ones(count, dtype=torch.bool)
+        )
+
+    def _numbers(self, label: Any, count: int) -> torch.Tensor:
+        self._classes = self._classes or Classes(self._model.class_names, count, self._context)
+        return self._classes.numbers(label)
+
+    def _of_classes(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
+        name = self._chosen(metric, wanted, "logit|prob|score")
+        shape, count = wanted[name].shape, len(label) if isinstance(label, list) else 1
+        count = label.numel() if isinstance(label, torch.Tensor) else count
+        # The classes come last, but in images first.
+        axes = [axis for axis in ((0, -1) if len(shape) == 3 else (-1, 0)) if shape.numel() == count * shape[axis]]
+        if max(shape) == 1:
+            raise _unfit(metric, "gives one number, and not a score for each class")
+        if not (axes := [axis for axis in axes if shape[axis] > 1]):
+            raise UsageError(
+                f"A row has {count} labels, which do not fit the output {name} of shape {list(shape)}.",
+                "Give one class for each decision: its number or its name, and not a one-hot vector.",
+                code="bad-labels",
+            )
+        numbers = self._numbers(label, shape[axes[0]])
+        kept = self._real(name, inputs, count) & (numbers != _IGNORED)
+        self.classes_seen.update(numbers[kept].tolist())
+        first, second = (side[name].movedim(axes[0], -1).reshape(count, -1)[kept] for side in (wanted, got))
+        return Entry(first, second, numbers[kept], int(kept.sum()))
+
+    def _of_text(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
+        if (decode := self._model.decode) is None:
+            raise UsageError(
+                f"{metric.name} compares texts, and this model gives none.",
+                "Use -M task=speech-to-text or speech-ctc, or return etx.Model(..., decode=function) from the factory.",
+                code="bad-metric",
+            )
+        with boundary("The model's decode failed", "Correct it.", UsageError, code="bad-model"):
+            return text_entry(decode(_alone(wanted)), decode(_alone(got)), label)
+
+    def _of_tokens(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
+        name, tokens = self._chosen(metric, wanted, "logit"), next(iter(inputs.values()), torch.tensor(0.0))
+        shape = wanted[name].shape
+        if tokens.is_floating_point() or shape[:-1] != tokens.shape or tokens.dim() != 1 or tokens.max() >= shape[-1]:
+            raise _unfit(metric, "does not give the next token's logits at each position of its first input")
+        real = self._real(name, inputs, len(tokens))
+        kept = real[:-1] & real[1:]
+        following = tokens[1:][kept].long()
+        first, second = (log_probabilities(side[name][:-1][kept], following) for side in (wanted, got))
+        return Entry(first, second, following, len(following))
+
+    def _of_vectors(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
+        name = self._chosen(metric, wanted, "embed|pool")
+        first, second = (side[name][self._real(name, inputs, len(side[name]))].flatten() for side in (wanted, got))
+        if isinstance(label, torch.Tensor) and label.is_floating_point() and label.shape == wanted[name].shape:
+            self._context.note(f"{metric.name} is against the labels, which have the shape of {name}.")
+            return Entry(first, second, label[self._real(name, inputs, len(label))].flatten())
+        return Entry(first, second, first)
+
+    def _of_outputs(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
+        if isinstance(label, str) and len(names := self._model.class_names) > 1:
+            label = int(self._numbers(label, len(names)))
+        elif isinstance(label, str) and not self._model.decode:
+            label = _as_number(label)
+        return Entry(_alone(wanted), _alone(got), label)
+
+
+def log_probabilities(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    return -torch.nn.functional.cross_entropy(logits.float(), tokens, reduction="none")
+
+
+def text_entry(of_float: Any, of_program: Any, label: Any) -> Entry:
+    if not isinstance(label, str):
+        raise UsageError(f"The label {label} is not a text.", "Give each sample's transcript.", code="bad-labels")
+    if not (isinstance(of_float, str) and isinstance(of_program, str)):
+        raise UsageError(f"The model's text is a {type(of_float).__name__}.", "Give a str.", code="bad-model")
+    return Entry(of_float, of_program, label, max(len(label.split()), 1))
+
+
+def _as_number(text: str) -> Any:
+    """A cell of a table, where it holds one."""
+    if re.fullmatch(r"[-+]?[0-9.]*,[0-9.,]+%?|[-+]?[0-9.]+ ?%", text):
+        raise UsageError(
+            f"The label {text} is a number with a comma or a percent sign.", "Write it as in 0.5.", code="bad-labels"
+        )
+    if re.fullmatch(r"[-+]?[0-9]{1,18}", text):
+        return int(text)
+    return float(text) if re.fullmatch(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", text) else text
+
+
+def _alone(outputs: _Row) -> Any:
+    return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+
+
+def _unfit(metric: Metric, reason: str) -> UsageError:
+    return UsageError(
+        f"{metric.name} does not apply: the model {reason}.",
+        "Choose another from `etx metrics`, or give a function of your own, as --metric file.py:function.",
+        code="bad-metric",
+    )
+
+
+@contextlib.contextmanager
+def _located(sample: Sample) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        if error.code != "bad-labels":
+            raise
+        raise UsageError(f"In {sample.label}: {error.cause}", error.remedy, code=error.code) from None
