@@ -35,9 +35,15 @@ def load_model(scheme: str, reference: str, options: Mapping[str, Any], context:
 
 @etx.hookimpl
 def load_samples(
-    path: Path, model: etx.Model, inputs: Sequence[Mapping[str, Any]], context: etx.Context
+    path: Path, model: etx.Model, inputs: Sequence[Mapping[str, Any]], context: etx.Context, scored_as: str | None
 ) -> Iterable[Any] | None:
-    return model.samples(path, inputs, context) if isinstance(model, HubModel | GeneratingModel) else None
+    if isinstance(model, HubModel | GeneratingModel):
+        return model.samples(path, inputs, context, scored_as)
+    if model.preprocess is None:
+        return None
+    from etx_plugin_hub import own
+
+    return own.samples(model, path, inputs, context, scored_as)
 
 
 @etx.hookimpl

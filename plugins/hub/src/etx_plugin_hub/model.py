@@ -7,10 +7,13 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import etx
-from etx_plugin_hub.readers import files
+from etx_plugin_hub.readers import imagenet
+
+if TYPE_CHECKING:
+    from etx_plugin_hub.readers.sources import Source
 
 BUILTIN = Path(__file__).parent / "builtin"
 
@@ -20,15 +23,12 @@ Sizes = Sequence[int | Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Modality:
-    """``read(file, label, context)`` yields a file's items; its notes call the file or its folder ``label``.
+    """``encode(item, sizes)`` makes one of the ``source``'s items a batch of one, by input name.
 
-    ``encode(item, sizes)`` makes an item a batch of one, by input name. ``describe(sizes)`` is what an app must do
-    likewise.
+    ``describe(sizes)`` is what an app must do likewise.
     """
 
-    name: str
-    suffixes: tuple[str, ...]
-    read: Callable[[Path, str, etx.Context], Iterable[Any]]
+    source: Source
     encode: Callable[[Any, Sizes], Mapping[str, Any]]
     builtin: Callable[[], Iterable[Any]]
     describe: Callable[[Sizes], Mapping[str, Any]]
@@ -39,13 +39,25 @@ class Modality:
 @dataclass(frozen=True, kw_only=True)
 class HubModel(etx.Model):
     modality: Modality
+    label_column: str | None = None
 
-    def samples(self, path: Path, inputs: Sequence[Mapping[str, Any]], context: etx.Context) -> Iterator[Any] | None:
-        found = files.find(path, self.modality.name, self.modality.suffixes, context)
-        if found is None:
+    def samples(
+        self, path: Path, inputs: Sequence[Mapping[str, Any]], context: etx.Context, scored_as: str | None = None
+    ) -> Iterator[Any] | None:
+        if (items := self.modality.source.items(path, context, scored_as, self.label_column)) is None:
             return None
-        items = (item for file in found for item in self.modality.read(file, path.name or "the folder", context))
-        return batches(self.modality, items, inputs)
+        count, sizes = _batch_and_sizes(inputs)
+
+        def encode(item: Any, label: str | None) -> tuple[Mapping[str, Any], Any]:
+            if scored_as == "text" and self.decode and len(item) > largest(sizes[0]):
+                context.warn(
+                    f"Recordings were cut to the input's {largest(sizes[0]):,} values, and their transcripts were not. "
+                    "Make it longer with --input or --dynamic.",
+                    code="samples-ignored",
+                )
+            return self.modality.encode(item, sizes), imagenet.class_of(label, self.class_names)
+
+        return joined(itertools.starmap(encode, items), count, scored_as is not None)
 
     def source_for(self, inputs: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
         """The preprocessing follows the program's sizes."""
@@ -54,21 +66,39 @@ class HubModel(etx.Model):
 
 @dataclass(frozen=True, kw_only=True)
 class GeneratingModel(etx.Model):
-    """``sequence(item)`` makes one of the ``items`` of a file, such as a text, a list of calls."""
+    """``sequence(item)`` makes one of the ``items`` of a file, such as a text, a list of calls.
 
-    kind: str
-    suffixes: tuple[str, ...]
-    items: Callable[[Path, str, etx.Context], Iterable[Any]]
+    For a metric, ``each_token(item, label)`` makes it calls that score every token, and ``generate(item, call)`` text.
+    """
+
+    items: Source
+    each_token: Callable[[Any, Any], etx.Labelled]
+    generate: Callable[[Any, Any], str] | None = None
+    label_column: str | None = None
     sequence: Callable[[Any], Sequence[etx.Call]]
     condense: Callable[[Sequence[etx.Call]], Sequence[etx.Call]] = list
 
     def condensed(self, calls: Sequence[etx.Call]) -> Sequence[etx.Call]:
         return self.condense(calls)
 
-    def samples(self, path: Path, inputs: Sequence[Mapping[str, Any]], context: etx.Context) -> Iterator[Any] | None:
-        if (found := files.find(path, self.kind, self.suffixes, context)) is None:
+    def samples(
+        self, path: Path, inputs: Sequence[Mapping[str, Any]], context: etx.Context, scored_as: str | None = None
+    ) -> Iterator[Any] | None:
+        if scored_as == "text" and self.generate is None:
+            raise etx.UsageError(
+                "The metric compares texts, and a text has no one right continuation.",
+                "Use --metric perplexity.",
+                code="bad-metric",
+            )
+        # A decoder that has an encoder is scored on the right text.
+        needs = "text" if scored_as == "tokens" and self.generate else scored_as
+        if (items := self.items.items(path, context, needs, self.label_column)) is None:
             return None
-        return (self.sequence(item) for file in found for item in self.items(file, path.name or "the folder", context))
+        if scored_as == "tokens":
+            return itertools.starmap(self.each_token, items)
+        if scored_as == "text" and (generate := self.generate):
+            return (etx.Labelled([], label, generate=functools.partial(generate, item)) for item, label in items)
+        return (self.sequence(item) for item, _ in items)
 
 
 def assemble(module: Any, modality: Modality, sizes: Sizes, source: Mapping[str, Any], **fields: Any) -> HubModel:
@@ -77,6 +107,7 @@ def assemble(module: Any, modality: Modality, sizes: Sizes, source: Mapping[str,
     if modality.calibration:
         fields["builtin_calibration"] = functools.partial(_builtin, modality, modality.calibration)
     source = {**source, "preprocessing": modality.describe(sizes)}
+    fields["class_names"] = source.get("labels") or ()
     return HubModel(module.eval(), example, source=source, modality=modality, builtin_samples=builtin, **fields)
 
 
@@ -87,19 +118,30 @@ def _builtin(
 
 
 def batches(modality: Modality, items: Iterable[Any], inputs: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
-    """A short last batch is filled by repeating its items, so that none is dropped."""
+    count, sizes = _batch_and_sizes(inputs)
+    return joined(((modality.encode(item, sizes), None) for item in items), count)
+
+
+def joined(encoded: Iterator[tuple[Mapping[str, Any], Any]], count: int, is_scored: bool = False) -> Iterator[Any]:
+    """Of batches of one, with their labels. A short last batch is filled by repeating, so that no item is dropped.
+
+    If it is to be scored the core fills it, and so knows which rows count.
+    """
     import torch
 
-    count, sizes = _batch_and_sizes(inputs)
-    encoded = (modality.encode(item, sizes) for item in items)
     while group := list(itertools.islice(encoded, count)):
-        filled = list(itertools.islice(itertools.cycle(group), count))
-        yield {name: torch.cat([item[name] for item in filled]) for name in group[0]}
+        rows, labels = zip(*(group if is_scored else itertools.islice(itertools.cycle(group), count)), strict=True)
+        batch = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+        yield etx.Labelled(batch, labels) if is_scored else batch
+
+
+def batch_size(inputs: Sequence[Mapping[str, Any]]) -> int:
+    batch = inputs[0]["shape"][0]
+    return batch if isinstance(batch, int) else batch["min"]
 
 
 def _batch_and_sizes(inputs: Sequence[Mapping[str, Any]]) -> tuple[int, Sizes]:
-    batch, *sizes = inputs[0]["shape"]
-    count = batch if isinstance(batch, int) else batch["min"]
+    count, sizes = batch_size(inputs), inputs[0]["shape"][1:]
     return count, list(map(largest, sizes)) if count > 1 else sizes  # The items of a batch must have one shape.
 
 

@@ -27,7 +27,7 @@ class Generator:
     """
 
     def __init__(self, program: str | os.PathLike[str] | etx.Program) -> None:
-        self._program = program = program if isinstance(program, etx.Program) else etx.load(program)
+        self._program = program = etx.load(program) if isinstance(program, str | os.PathLike) else program
         manifest = program.manifest or {}
         constants, files = manifest.get("constant_methods") or {}, manifest.get("files") or {}
         self._has_encoder = "encoder" in program.method_names

@@ -14,6 +14,7 @@ Settings = TypeVar("Settings", bound=etx.Options)
 
 class VisionSettings(etx.Options):
     pretrained: bool = True
+    label_column: str | None = None
 
 
 def parse(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
@@ -27,3 +28,12 @@ def parse(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
             f"The options are: {', '.join(kind.model_fields)}.",
             code="bad-option",
         ) from None
+
+
+def columns(text_column: str | None) -> list[str]:
+    found = [column.strip() for column in (text_column or "").split(",") if column.strip()]
+    if len(found) > 2:
+        raise etx.UsageError(
+            f"text_column names {len(found)} columns.", "Name one, or the two of a pair.", code="bad-option"
+        )
+    return found

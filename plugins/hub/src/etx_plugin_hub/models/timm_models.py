@@ -17,7 +17,8 @@ from etx_plugin_hub.models import downloads, settings, vision
 
 
 def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> etx.Model:
-    pretrained = settings.parse(settings.VisionSettings, options).pretrained
+    chosen = settings.parse(settings.VisionSettings, options)
+    pretrained = chosen.pretrained
     name = reference.removeprefix("timm/")
     if "/" not in name and not (timm.is_model(name) and (not pretrained or _has_weights(name))):
         known = timm.list_pretrained()
@@ -54,7 +55,7 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
         "labels": _labels(module),
     }
     modality = vision.modality("x", data["input_size"], steps_at)
-    return assemble(module, modality, data["input_size"], source=source)
+    return assemble(module, modality, data["input_size"], source=source, label_column=chosen.label_column)
 
 
 def _has_weights(name: str) -> bool:

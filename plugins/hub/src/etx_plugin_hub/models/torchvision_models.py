@@ -15,7 +15,8 @@ from etx_plugin_hub.models import downloads, settings, vision
 
 
 def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> etx.Model:
-    pretrained = settings.parse(settings.VisionSettings, options).pretrained
+    chosen = settings.parse(settings.VisionSettings, options)
+    pretrained = chosen.pretrained
     name, _, version = reference.partition("@")
     name, known = name.lower(), torchvision.models.list_models(module=torchvision.models)
     if name not in known:
@@ -65,4 +66,6 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
         "labels": list(weights.meta["categories"]),
     }
     argument = next(iter(inspect.signature(module.forward).parameters))
-    return assemble(module, vision.modality(argument, shape, steps_at), shape, source=source)
+    return assemble(
+        module, vision.modality(argument, shape, steps_at), shape, source=source, label_column=chosen.label_column
+    )

@@ -11,7 +11,7 @@ from PIL import Image
 from torchvision.transforms.functional import center_crop
 
 from etx_plugin_hub.model import BUILTIN, Modality, Sizes, fitted
-from etx_plugin_hub.readers import images
+from etx_plugin_hub.readers import images, sources
 
 
 class Steps(NamedTuple):
@@ -34,7 +34,9 @@ def modality(name: str, shape: Sequence[int], steps_at: Callable[[int, int], Ste
         _, height, width = map(fitted, sizes, shape)
         return steps_at(height, width).described
 
-    return Modality("images", images.SUFFIXES, lambda file, *_: images.read(file), encode, _builtin, describe)
+    return Modality(
+        sources.Source("images", images.SUFFIXES, lambda file, *_: images.read(file)), encode, _builtin, describe
+    )
 
 
 def _builtin() -> Iterator[Image.Image]:

@@ -1,4 +1,4 @@
-"""Which of a table's columns hold the text, or the pair of texts."""
+"""Which of a table's columns hold the text, or the pair of texts, and which the label."""
 
 from __future__ import annotations
 
@@ -23,9 +23,13 @@ class Takes(enum.Enum):
     #: A reranker or an entailment model. It still takes one text, as a regression model with one output must.
     USUALLY_PAIR = enum.auto()
     QUESTION_AND_CONTEXT = enum.auto()
+    #: The name of an image or a recording, in a table of their labels.
+    FILE = enum.auto()
 
 
 _TEXT_NAMES = ("text", "texts", "sentence", "sentences", "review", "content", "body", "message", "prompt", "query")
+_FILE_NAMES = ("file name", "filename", "file", "path", "file path", "filepath", "audio", "image", "name", "id")
+LABEL_NAMES = ("label", "labels", "class", "category", "target", "sentiment", "reference", "summary", "translation")
 _QUESTIONS = tuple(itertools.product(("question", "query"), ("context", "passage", "paragraph", "document")))
 _CLEAR_PAIRS = (
     ("text", "textpair"),
@@ -43,6 +47,7 @@ _LIKELY_PAIRS = (
 )
 _PAIRS = {
     Takes.TEXT: (),
+    Takes.FILE: (),
     Takes.TEXT_OR_PAIR: _CLEAR_PAIRS,
     Takes.USUALLY_PAIR: _CLEAR_PAIRS + _LIKELY_PAIRS,
     Takes.QUESTION_AND_CONTEXT: _QUESTIONS,
@@ -60,10 +65,11 @@ class Choice:
 
 @dataclass(frozen=True)
 class Wanted:
-    """``names`` are the columns that the user asked for, if any."""
+    """``names`` are the columns that the user asked for, if any. The first of ``labels`` that it has is read too."""
 
     names: Sequence[str] = ()
     takes: Takes = Takes.TEXT
+    labels: Sequence[str] = ()
 
     @property
     def needs_pair(self) -> bool:
@@ -72,7 +78,8 @@ class Wanted:
     def is_named_in(self, cells: Iterable[str]) -> bool:
         """Whether these cells read as a header. Half a pair does not: ``positive`` is also a label."""
         keys = list(map(key, cells))
-        single = self.names or (_QUESTIONS[0] if self.needs_pair else _TEXT_NAMES)
+        usual = _FILE_NAMES if self.takes is Takes.FILE else _TEXT_NAMES
+        single = self.names or (_QUESTIONS[0] if self.needs_pair else usual)
         return not set(map(key, single)).isdisjoint(keys) or (not self.names and bool(self._pairs(keys)))
 
     def choose(self, path: Path, header: Row, rows: Sequence[Row]) -> Choice:
@@ -81,7 +88,14 @@ class Wanted:
         form = {Takes.QUESTION_AND_CONTEXT: "QUESTION,CONTEXT", Takes.USUALLY_PAIR: "FIRST,SECOND"}
         how = f"Choose with -M text_column={form.get(self.takes, 'NAME')}. The columns are: {listed}."
         prose = [place for place in range(len(keys)) if _is_prose(_cells(rows, place))]
-        if names := self.names or self.pair(header, rows) or (_QUESTIONS[0] if self.needs_pair else ()):
+        if self.takes is Takes.FILE:
+            if not (places := [keys.index(name) for name in _FILE_NAMES if name in keys][:1]):
+                raise etx.UsageError(
+                    f"{path} has no column of file names.",
+                    f"Name it file_name. The columns are: {listed}.",
+                    code="bad-labels",
+                )
+        elif names := self.names or self.pair(header, rows) or (_QUESTIONS[0] if self.needs_pair else ()):
             for name in names:
                 if keys.count(key(name)) != 1:
                     raise etx.UsageError(
@@ -103,8 +117,21 @@ class Wanted:
                     how,
                     code="bad-samples",
                 )
+        places += [self._label(path, keys, places, listed)] if self.labels else []
         others = [header[place].strip() for place in prose if place not in places]
         return Choice(places, [header[place].strip() for place in places], others)
+
+    def _label(self, path: Path, keys: Row, taken: Sequence[int], listed: str) -> int:
+        free = [name if place not in taken else "" for place, name in enumerate(keys)]
+        name = next((name for name in map(key, self.labels) if name in free), None)
+        if name is None or free.count(name) > 1:
+            problem = f"several columns {name}" if name else f"no column {self.labels[0]}"
+            raise etx.UsageError(
+                f"The metric needs labels, and {path} has {problem}.",
+                f"Choose with -M label_column=NAME. The columns are: {listed}.",
+                code="bad-labels" if name else "no-labels",
+            )
+        return free.index(name)
 
     def _pairs(self, keys: Row) -> list[Row]:
         """The usual pairs among ``keys``, as they are spelled there, the likeliest first."""

@@ -9,31 +9,33 @@ from pathlib import Path
 
 import etx
 
-_ARRAYS = (".npy", ".npz", ".pt", ".safetensors")
+ARRAYS = (".npy", ".npz", ".pt", ".safetensors")
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 
 
-def find(path: Path, kind: str, suffixes: Sequence[str], context: etx.Context) -> list[Path] | None:
-    """None where there are arrays to read instead.
+def find(
+    path: Path, kind: str, suffixes: Sequence[str], context: etx.Context, expected: Sequence[str] = ()
+) -> list[Path] | None:
+    """None where there are arrays to read instead. Files with the ``expected`` suffixes are left out in silence.
 
     A folder's files come in a fixed order that is unrelated to their names, so that the first few hundred of a
     folder sorted by class are not all of one class.
     """
-    every = _visible(path) if path.is_dir() else [path]
+    every = visible(path) if path.is_dir() else [path]
     found = [file for file in every if file.suffix.lower() in suffixes]
-    if not found and any(file.suffix.lower() in _ARRAYS for file in every):
+    if not found and any(file.suffix.lower() in ARRAYS for file in every):
         return None
     if not found:
         raise etx.UsageError(
             f"The model takes {kind}, and {path} has none.", f"Give {', '.join(suffixes)} files.", code="bad-samples"
         )
-    if others := sorted(file.name for file in every if file.suffix.lower() not in suffixes):
+    if others := sorted(file.name for file in every if file.suffix.lower() not in (*suffixes, *expected)):
         named = f"{', '.join(others[:5])}{f' and {len(others) - 5} more' if len(others) > 5 else ''}"
         context.warn(f"Left out of {path.name or 'the folder'}, as not {kind}: {named}.", code="samples-ignored")
     return sorted(found, key=lambda file: hashlib.sha256(os.fsencode(file.relative_to(path).as_posix())).digest())
 
 
-def _visible(folder: Path) -> list[Path]:
+def visible(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise etx.UsageError(
             f"Cannot read {error.filename}: {error.strerror}.", "Remove it, or make it readable.", code="bad-samples"

@@ -1,4 +1,4 @@
-"""Texts from ``.txt``, ``.jsonl`` and table files. Each item is one text, or a pair."""
+"""Texts from ``.txt``, ``.jsonl`` and table files. Each item is one text, or a pair, and then any label."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import chardet
 
@@ -23,7 +24,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 
 def read(path: Path, label: str, context: etx.Context, wanted: Wanted) -> Iterator[tuple[str, ...]]:
     """The columns that are read are noted in ``context``, as those of ``label``: the file, or the folder it is in."""
-    suffix, lines = path.suffix.lower(), _lines(path)
+    suffix, lines = path.suffix.lower(), lines_of(path)
     items: Iterator[Sequence[str]]
     if suffix == ".txt" and not wanted.names:
         if wanted.needs_pair:
@@ -38,12 +39,21 @@ def read(path: Path, label: str, context: etx.Context, wanted: Wanted) -> Iterat
         items = (_json_lines if suffix in (".jsonl", ".ndjson") else tables.read)(path, lines, wanted, chose)
     for item in items:
         texts = tuple(unicodedata.normalize("NFC", text.replace("\xa0", " ").strip()) for text in item)
+        if wanted.labels and any(texts) and not (texts[-1] and any(texts[:-1])):
+            lacks, shown = ("text", texts[-1]) if texts[-1] else ("label", " ".join(texts).strip())
+            raise etx.UsageError(
+                f"The row {shown[:40]!r} of {path} has no {lacks}.", "Complete it, or remove it.", code="bad-labels"
+            )
         if any(texts):
             yield texts
 
 
 def _report(label: str, context: etx.Context, wanted: Wanted, choice: Choice) -> None:
-    first, *second = choice.names
+    first, *second = choice.names[:-1] if wanted.labels else choice.names
+    if wanted.labels:
+        context.note(f"Labels were read from the column {choice.names[-1]} of {label}.")
+    if wanted.takes is Takes.FILE:
+        return
     if second:
         context.note(f"Pairs of texts were read from the columns {first} and {second[0]} of {label}.")
         return
@@ -57,7 +67,7 @@ def _report(label: str, context: etx.Context, wanted: Wanted, choice: Choice) ->
         )
 
 
-def _lines(path: Path) -> Iterator[str]:
+def lines_of(path: Path) -> Iterator[str]:
     try:
         with path.open("rb") as file:
             head = file.read(4096)
@@ -107,7 +117,11 @@ def _json_lines(
                 f"Line {number} of {path} is not a JSON object.", "Put one object on each line.", code="bad-samples"
             )
         values = [str(value) if isinstance(value, str | int | float) else "" for value in record.values()]
-        if len(chosen) == 1 and not wanted.names and (pair := wanted.pair(list(record), [values])):
+        if (
+            len(chosen) == 1 + bool(wanted.labels)
+            and not wanted.names
+            and (pair := wanted.pair(list(record), [values]))
+        ):
             raise etx.UsageError(
                 f"Line {number} of {path} has the pair {' and '.join(pair)}, and the first line has not.",
                 "Give every line the same keys, or choose with -M text_column=NAME.",
@@ -116,6 +130,8 @@ def _json_lines(
         if not chosen:
             chose(choice := wanted.choose(path, list(record), [values]))
             chosen = [list(record)[place] for place in choice.places]
+        if wanted.labels:
+            record[chosen[-1]] = _label(record.get(chosen[-1]), f"Line {number} of {path}")
         if bad := [key for key in chosen if key not in record or not isinstance(record[key], str | None)]:
             raise etx.UsageError(
                 f"Line {number} of {path} has no text under {bad[0]}.",
@@ -123,3 +139,11 @@ def _json_lines(
                 code="bad-samples",
             )
         yield [record[key] or "" for key in chosen]
+
+
+def _label(value: Any, where: str) -> str | None:
+    if isinstance(value, list | dict):
+        raise etx.UsageError(
+            f"{where} has several labels.", "Give one, or give the labels as an array in an .npz.", code="bad-labels"
+        )
+    return None if value is None else str(int(value) if isinstance(value, bool) else value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from etx_plugin_hub.readers.columns import Wanted
 class Settings(etx.Options):
     task: str | None = None
     text_column: str | None = None
+    label_column: str | None = None
     prompt_name: str | None = None
     trust_remote_code: bool = False
     context: int | None = pydantic.Field(None, ge=8)
@@ -32,11 +34,7 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
         raise etx.UsageError(
             f"There is no task {chosen.task}.", f"Choose from: {', '.join(tasks.TASKS)}.", code="bad-option"
         )
-    columns = [column.strip() for column in (chosen.text_column or "").split(",") if column.strip()]
-    if len(columns) > 2:
-        raise etx.UsageError(
-            f"text_column names {len(columns)} columns.", "Name one, or the two of a pair.", code="bad-option"
-        )
+    columns = settings.columns(chosen.text_column)
     folder = Path(reference).expanduser()
     if (
         not folder.is_dir()
@@ -61,7 +59,8 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
             from etx_plugin_hub.models.huggingface import generation
 
             length = generation.context_length(config, task_name, chosen.context, label)
-            return generation.assemble(repository, _pretrained(repository, task_name)[0], length, columns, described)
+            model = generation.assemble(repository, _pretrained(repository, task_name)[0], length, columns, described)
+            return dataclasses.replace(model, label_column=chosen.label_column)
         if chosen.context is not None:
             raise etx.UsageError(
                 f"context applies to a task that generates, and the task is {task_name}.",
@@ -84,7 +83,17 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
     described["labels"] = [config.id2label[index] for index in sorted(config.id2label)] if has_labels else None
     names = modality.encode(next(iter(modality.builtin())), sizes)
     padding = dict.fromkeys(task.by_position, "attention_mask")
-    return assemble(module, modality, sizes, source=described, same_shape=tuple(names), padding=padding)
+    decode = processors.ctc_decoder(repository) if task_name == "speech-ctc" else None
+    return assemble(
+        module,
+        modality,
+        sizes,
+        source=described,
+        same_shape=tuple(names),
+        padding=padding,
+        decode=decode,
+        label_column=chosen.label_column,
+    )
 
 
 def _config(repository: Repository, reference: str) -> tuple[Any, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def for_images(repository: Repository, model: Any) -> tuple[Modality, Sizes]:
 
 
 def for_audio(repository: Repository) -> tuple[Modality, Sizes]:
-    from etx_plugin_hub.readers import audio
+    from etx_plugin_hub.readers import audio, sources
 
     extractor = repository.load(transformers.AutoFeatureExtractor)
     key, rate = extractor.model_input_names[0], extractor.sampling_rate
@@ -48,8 +48,16 @@ def for_audio(repository: Repository) -> tuple[Modality, Sizes]:
         return (waveform for path in sorted(BUILTIN.glob("*.flac")) for waveform in read(path))
 
     described = _described(extractor)
-    modality = Modality("audio", audio.SUFFIXES, lambda file, *_: read(file), encode, builtin, lambda _: described)
+    modality = Modality(
+        sources.Source("audio", audio.SUFFIXES, lambda file, *_: read(file)), encode, builtin, lambda _: described
+    )
     return modality, [_SECONDS * rate]
+
+
+def ctc_decoder(repository: Repository) -> Callable[[Any], str]:
+    """Greedy. The tokenizer is loaded only if a metric asks for a text."""
+    tokenizer = functools.cache(lambda: repository.load(transformers.AutoTokenizer))
+    return lambda logits: tokenizer().decode(logits.argmax(-1).tolist())
 
 
 def _described(processor: Any) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ from etx_plugin_hub.model import BUILTIN, Modality, Sizes, fitted, largest
 from etx_plugin_hub.models.huggingface.repository import Repository
 from etx_plugin_hub.models.huggingface.sentence_config import SentenceConfig
 from etx_plugin_hub.models.huggingface.wrapper import Wrapper
-from etx_plugin_hub.readers import text
+from etx_plugin_hub.readers import sources, text
 from etx_plugin_hub.readers.columns import Takes, Wanted
 
 _EXAMPLE_TOKENS = 128
@@ -81,8 +80,7 @@ def for_text(repository: Repository, model: Wrapper, wanted: Wanted, saved: Sent
             "prompts": dict(saved.prompts),
         }
 
-    read = functools.partial(text.read, wanted=wanted)
-    modality = Modality("text", text.SUFFIXES, read, encode, builtin, describe, calibration)
+    modality = Modality(sources.of_texts(wanted), encode, builtin, describe, calibration)
     return modality, [min(_EXAMPLE_TOKENS, longest)]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import etx
 from etx_plugin_hub import limits
+from etx_plugin_hub.model import GeneratingModel
 from etx_plugin_hub.models.huggingface import tokens, wrapper
 from etx_plugin_hub.models.huggingface.generation import tasks
 from etx_plugin_hub.models.huggingface.repository import Repository
@@ -47,7 +48,7 @@ def context_length(config: Any, task: str, asked: int | None, label: str) -> int
 
 def assemble(
     repository: Repository, model: Any, length: int, columns: Sequence[str], source: Mapping[str, Any]
-) -> etx.Model:
+) -> GeneratingModel:
     tokenizer = tokens.load_tokenizer(repository)
     wrapper.as_linears(model.eval())
     for part in model.modules():  # These change their frequencies only past the longest context, in Python.

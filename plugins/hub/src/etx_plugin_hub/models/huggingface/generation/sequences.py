@@ -74,13 +74,32 @@ def _rows(logits: Callable[[], torch.Tensor]) -> Callable[[int], torch.Tensor]:
     return lambda number: computed()[number : number + 1]
 
 
+def each_token(model: Any, tokens: torch.Tensor) -> etx.Labelled:
+    """One step for each token but the last, since a longer call gives only its last token's logits."""
+    steps = max(tokens.shape[1] - 1, 1)
+    return etx.Labelled(of_tokens(model, tokens[:, :steps], [1] * steps), tokens[0, 1:].tolist() or [None])
+
+
+def each_token_of_pair(model: Any, inputs: torch.Tensor, start: Sequence[int | None], text: list[int]) -> etx.Labelled:
+    """The tokens of ``start`` are given, and not scored."""
+    tokens = torch.tensor([_started(model, inputs, start) + text[:-1]])
+    return etx.Labelled(of_pair(model, inputs, tokens), [None] * (len(start) - 1) + text)
+
+
 @torch.no_grad()
-def answer(model: Any, inputs: torch.Tensor, start: Sequence[int | None], context: int) -> torch.Tensor:
-    """The tokens that the decoder is given as the model generates. It chooses those of ``start`` that are None."""
+def _started(model: Any, inputs: torch.Tensor, start: Sequence[int | None]) -> list[int]:
+    """The model chooses the tokens that are None."""
     known: list[int] = []
     for token in start:
         chosen = None if token is not None else model(inputs, decoder_input_ids=torch.tensor([known])).logits[0, -1]
         known.append(token if chosen is None else int(chosen.argmax()))  # type: ignore[arg-type]
+    return known
+
+
+@torch.no_grad()
+def answer(model: Any, inputs: torch.Tensor, start: Sequence[int | None], context: int) -> torch.Tensor:
+    """The tokens that the decoder is given as the model generates."""
+    known = _started(model, inputs, start)
     settings = {
         "do_sample": False,
         "num_beams": 1,

@@ -7,7 +7,6 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,12 +15,12 @@ from torch.export import Dim
 
 import etx
 from etx_plugin_hub import limits
+from etx_plugin_hub.generating.unsaved import Unsaved
 from etx_plugin_hub.model import BUILTIN, GeneratingModel
 from etx_plugin_hub.models.huggingface.generation import front_end, interface, methods, sequences, side_files
 from etx_plugin_hub.models.huggingface.repository import Repository
 from etx_plugin_hub.models.huggingface.tokens import calibration_texts
-from etx_plugin_hub.readers import audio
-from etx_plugin_hub.readers import text as texts
+from etx_plugin_hub.readers import audio, sources
 from etx_plugin_hub.readers.columns import Takes, Wanted
 
 # The most tokens of a prompt that one call takes. Memory is planned for them, and a sliding window's cache holds them.
@@ -56,8 +55,9 @@ class Loaded:
             )
         return torch.tensor([ids])
 
-    def read(self, file: Path, label: str, context: etx.Context) -> Iterator[tuple[str, ...]]:
-        return texts.read(file, label, context, Wanted(list(self.columns), Takes.TEXT))
+    @property
+    def texts(self) -> sources.Source:
+        return sources.of_texts(Wanted(list(self.columns), Takes.TEXT))
 
     def builtin_texts(self) -> list[tuple[str, ...]]:
         return [(line,) for line in (BUILTIN / "passages.txt").read_text(encoding="utf-8").splitlines()]
@@ -68,7 +68,7 @@ class Loaded:
         return torch.tensor([list(itertools.islice(ids, self.context))])
 
 
-def text(loaded: Loaded) -> etx.Model:
+def text(loaded: Loaded) -> GeneratingModel:
     model, chunk = loaded.model, min(_CHUNK, loaded.context - 1)
     with _trying():
         decoder = methods.Decoder(interface.taken_over(model), loaded.context, chunk).eval()
@@ -91,14 +91,13 @@ def text(loaded: Loaded) -> etx.Model:
         condense=functools.partial(sequences.as_a_prompt, chunk=chunk),
         probes=lambda _: [sequences.of_tokens(model, loaded.filling(), sequences.to_the_end(loaded.context, chunk))],
         source=loaded.source,
-        kind="text",
-        suffixes=texts.SUFFIXES,
-        items=loaded.read,
+        items=loaded.texts,
+        each_token=lambda item, _: sequences.each_token(model, loaded.encode(item)),
         sequence=sequence,
     )
 
 
-def text_to_text(loaded: Loaded) -> etx.Model:
+def text_to_text(loaded: Loaded) -> GeneratingModel:
     start, filling = [side_files.decoder_start(loaded.model)], loaded.filling()
     length = Dim("length", min=1, max=loaded.context)
     return _encoder_decoder(
@@ -112,13 +111,11 @@ def text_to_text(loaded: Loaded) -> etx.Model:
         lambda: calibration_texts("passages.jsonl"),
         dynamic_shapes={"encoder": {"input_ids": {1: length}}, "text_decoder": {"encoder_output": {1: length}}},
         files=side_files.of_model(loaded.model, loaded.tokenizer, start_tokens=start),
-        kind="text",
-        suffixes=texts.SUFFIXES,
-        items=loaded.read,
+        items=loaded.texts,
     )
 
 
-def speech(loaded: Loaded) -> etx.Model:
+def speech(loaded: Loaded) -> GeneratingModel:
     extractor = loaded.repository.load(transformers.AutoFeatureExtractor)
     if not all(hasattr(extractor, name) for name in ("n_fft", "hop_length", "chunk_length", "n_samples")):
         raise etx.UsageError(
@@ -133,7 +130,7 @@ def speech(loaded: Loaded) -> etx.Model:
         return [waveform for path in sorted(BUILTIN.glob("*.flac")) for waveform in audio.read(path, rate)]
 
     def features(waveform: Any) -> torch.Tensor:
-        return extractor(waveform, sampling_rate=rate, return_tensors="pt")["input_features"]
+        return extractor(waveform[: extractor.n_samples], sampling_rate=rate, return_tensors="pt")["input_features"]
 
     settings = {"start_tokens": start, "sampling_rate": rate, "window_samples": extractor.n_samples}
     files = side_files.of_model(loaded.model, loaded.tokenizer, **settings)
@@ -149,9 +146,7 @@ def speech(loaded: Loaded) -> etx.Model:
         builtin,
         None,
         files=files,
-        kind="audio",
-        suffixes=audio.SUFFIXES,
-        items=lambda file, *_: audio.read(file, rate),
+        items=sources.Source("audio", audio.SUFFIXES, lambda file, *_: audio.read(file, rate, whole=True)),
     )
 
 
@@ -165,7 +160,7 @@ def _encoder_decoder(
     builtin: Callable[[], Sequence[Any]],
     calibration: Callable[[], Iterator[Any]] | None,
     **fields: Any,
-) -> etx.Model:
+) -> GeneratingModel:
     """The last of the ``extremes``, which are inputs of the encoder, is decoded to the end of the context."""
     model, filling = loaded.model, loaded.filling()
     with _trying():
@@ -186,11 +181,26 @@ def _encoder_decoder(
         for inputs in extremes:
             yield sequences.of_pair(model, inputs, filling if inputs is extremes[-1] else filling[:, :4])
 
+    constants: dict[str, Any] = _constants(loaded, loaded.context) | {"decoder_start_token_id": start[0]}
+    unsaved, is_speech = Unsaved(constants, fields["files"]), encoder_class is methods.SpeechEncoder
+
+    def each_token(item: Any, label: str) -> etx.Labelled:
+        if is_speech:  # Whisper writes a space first, and its tokenizer would add the start again.
+            right = loaded.tokenizer(f" {label}", add_special_tokens=False)["input_ids"] + constants["get_eos_ids"][:1]
+        else:
+            right = loaded.tokenizer(text_target=label)["input_ids"]
+        return sequences.each_token_of_pair(model, encode(item), start, right[: loaded.context - len(start) + 1])
+
+    def generate(item: Any, call: Any) -> str:
+        return unsaved.text(item if is_speech else " ".join(item), call)
+
     return GeneratingModel(
         parts,
         {"encoder": (example,), "text_decoder": (filling[:, :1], cross, torch.tensor([0]))},
         logits_method="text_decoder",
-        constant_methods=_constants(loaded, loaded.context) | {"decoder_start_token_id": start[0]},
+        constant_methods=constants,
+        each_token=each_token,
+        generate=generate,
         builtin_samples=lambda _: map(sequence, builtin()),
         builtin_calibration=(lambda _: map(sequence, calibration())) if calibration else None,
         probes=probes,
