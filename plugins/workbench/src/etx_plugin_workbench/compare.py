@@ -34,7 +34,7 @@ def compare(
             for name, path in zip(names, paths, strict=True)
         ]
         ended = {}
-        for index, outcome in workers.run_all(tasks, jobs):
+        for index, outcome in workers.run_all(tasks, jobs, title="Exporting"):
             ended[index] = rows.named(names[index], outcome)
             display.say(f"[{len(ended)}/{len(names)}] {names[index]}: {outcome['status']}")
         table = [ended[index] for index in range(len(names))]

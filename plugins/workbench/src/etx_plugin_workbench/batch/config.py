@@ -37,6 +37,8 @@ class _Settings(_Table):
     min_sqnr: float | None = None
     min_agreement: float | None = Field(default=None, ge=0, le=1)
     max_kl: float | None = Field(default=None, ge=0)
+    metrics: _Texts = []
+    max_drop: dict[str, Annotated[float, Field(ge=0)]] = {}
     max_size: Any = None
     timeout: Any = "1h"
 
@@ -143,6 +145,8 @@ def _described(problem: Any) -> str:
         )
     if place == ("models",):
         return "models: give each model a table of its own, as in [models.NAME]."
+    if place[-1] == "max_drop":
+        return f"{key}: should be a table, as in max_drop = {{ accuracy = 0.01 }}."
     return f"{key}: {'should be a table' if problem['type'] == 'model_type' else problem['msg']}."
 
 
@@ -174,6 +178,24 @@ def _model(folder: Path, text: str) -> tuple[str, list[str]]:
     if os.path.exists(folder / _path(folder, reference)):
         return f"{scheme}:{_path(folder, reference)}", [_path(folder, reference)]
     return text, []
+
+
+def _metric(folder: Path, text: str) -> str:
+    place, _, name = text.rpartition(":")
+    return f"{_existing(folder, place)}:{name}" if place.endswith(".py") else text
+
+
+def _metrics(
+    folder: Path, settings: dict[str, Any], origins: dict[str, str], problems: _Problems
+) -> tuple[dict[str, list[str]], list[str]]:
+    """As the flags have them, and the files of the functions among them."""
+    names, budgeted = (
+        [problems.check(origins[key], _metric, folder, text) for text in settings[key]]
+        for key in ("metrics", "max_drop")
+    )
+    budgets = [f"{name}={most}" for name, most in zip(budgeted, settings["max_drop"].values(), strict=True) if name]
+    places = (name.rpartition(":")[0] for name in (*names, *budgeted) if name)
+    return {"metrics": list(filter(None, names)), "max_drop": budgets}, [p for p in places if p.endswith(".py")]
 
 
 def _pairs(folder: Path, options: dict[str, Any]) -> list[str]:
@@ -219,7 +241,8 @@ def _jobs(content: _File, folder: Path, problems: _Problems) -> Iterator[tuple[s
             limit = settings["max_size"]
             limit = None if limit is None else problems.check(origins["max_size"], flags.size, limit)
             timeout = problems.check(origins["timeout"], flags.seconds, settings["timeout"])
-            values = given | settings | {"options": _pairs(folder, recipe.options)}
+            metrics, functions = _metrics(folder, settings, origins, problems)
+            values = given | settings | metrics | {"options": _pairs(folder, recipe.options)}
             origins |= {"options": f"{place}.options"} | {field: f"{key}.{field}" for field in given}
             for each in problems.check(place, flags.matching, [recipe.name]) or ():
                 _check_flags(each, values, origins, place, problems)
@@ -234,13 +257,16 @@ def _jobs(content: _File, folder: Path, problems: _Problems) -> Iterator[tuple[s
                     text for text in recipe.options.values() if isinstance(text, str) and os.path.isfile(folder / text)
                 ]
                 if is_sound and label:
-                    yield place, Job(name, each, f"{name}/{label}", arguments, [*named, *files], limit, timeout)
+                    yield (
+                        place,
+                        Job(name, each, f"{name}/{label}", arguments, [*named, *files, *functions], limit, timeout),
+                    )
 
 
 def _check_flags(recipe: str, values: dict[str, Any], origins: dict[str, str], place: str, problems: _Problems) -> None:
     """Keys are added one at a time, so that an error can name its own."""
     given: dict[str, Any] = {}
-    for field in ("options", "model_options", "input", "dynamic", "passes", "skip_passes"):
+    for field in ("options", "model_options", "input", "dynamic", "passes", "skip_passes", "metrics", "max_drop"):
         given[field], before = values[field], len(problems)
         problems.check(origins[field] if values[field] else place, etx.Draft, flags.arguments("model", recipe, given))
         if len(problems) > before:
