@@ -35,8 +35,12 @@ def run(
     progress: Callable[[str], None] = lambda step: None,
     debug_files: dict[str, bytes] | None = None,
     cached: Callable[[Plan, list[Method]], ExportResult | None] | None = None,
+    prepared: list[Method] | None = None,
 ) -> ExportResult:
-    """The whole export. ``debug_files`` is filled as it goes, so that the caller has them after a failure too."""
+    """The whole export. ``debug_files`` is filled as it goes, so that the caller has them after a failure too.
+
+    ``prepared`` are methods that ``quantized`` has given already.
+    """
     request, recipe, context = plan.request, plan.recipe, plan.context
     recorder = Recorder(plan.debug, request.verify, progress, {} if debug_files is None else debug_files)
     uses_torchao = bool(recipe.quantization_recipe and recipe.quantization_recipe.ao_quantization_configs)
@@ -45,12 +49,12 @@ def run(
         Child(fork=plan.is_first) if request.verify else contextlib.nullcontext() as child,
         _compat.remembering_affine_shapes() if uses_torchao else contextlib.nullcontext(),
     ):
-        methods = captured(plan, recorder)
+        methods = captured(plan, recorder) if prepared is None else prepared
         if cached and (earlier := cached(plan, methods)):
             return earlier
         borrowed = methods[0].group.is_borrowed
         check_parameters = watch_parameters([method.model.module for method in methods if borrowed])
-        for index in range(len(methods)):  # In place, so that nothing holds on to the float weights.
+        for index in range(0 if prepared else len(methods)):  # In place, so that nothing holds on to the floats.
             methods[index] = rewritten(methods[index], plan, recorder)
             methods[index] = quantized(*converted(methods[index], plan, recorder), plan, recorder)
             release_memory(methods[index].program)
