@@ -65,12 +65,13 @@ class Classes:
         if found:
             both = " or ".join(f"{index} ({self._names[index]})" for index in sorted(found))
             raise UsageError(f"The label {label} could be class {both}.", "Give its number.", code="bad-labels")
-        # Spreadsheets and pandas write 1 as 1.0 or 1,00. Three zeros may be a thousand.
-        if whole := re.fullmatch(r"([-+]?[0-9]{1,18})(?:[.,]00?)?", label.strip()):
-            if (digits := str(int(whole[1]))) != label and digits in self._tables[0]:
+        # Spreadsheets and pandas write 1 as 1.0 or 1,00, and NumPy as 1.000e+00. But 1.000 may be a thousand.
+        if re.fullmatch(r"[-+]?[0-9]{1,15}([.,]00?|\.[0-9]+[eE]\+?[0-9]{1,2})?", label.strip()):
+            value = float(label.replace(",", "."))
+            if (digits := f"{value:.0f}") != label and value.is_integer() and digits in self._tables[0]:
                 return self._named(digits)
             if not any(name.strip().isdecimal() for name in self._names):
-                number = self._number(int(digits))
+                number = self._number(int(value) if value.is_integer() else value)
                 if self._names:
                     self._context.note(f"Labels that are numbers count the classes from 0, which is {self._names[0]}.")
                 return number

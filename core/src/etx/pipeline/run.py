@@ -13,6 +13,7 @@ from etx.job.method import Method
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.selection import Selection
+from etx.metrics.check import check_metrics
 from etx.pipeline import report
 from etx.program.artifact import ExportResult
 from etx.runtime.child import Child
@@ -79,7 +80,9 @@ def run(
 
 
 def captured(plan: Plan, recorder: Recorder) -> list[Method]:
-    return capture(load(plan.request, plan.context, recorder), plan.recipe, plan.context, recorder)
+    methods = capture(load(plan.request, plan.context, recorder), plan.recipe, plan.context, recorder)
+    check_metrics(methods, plan.request, plan.context, recorder)
+    return methods
 
 
 def rewritten(method: Method, plan: Plan, recorder: Recorder) -> Method:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,8 +35,13 @@ def samples(
     assert model.preprocess is not None
     made = ((model.preprocess(*item if source.wanted else [item]), label) for item, label in items)
     if model.logits_method:
-        return (calls if isinstance(calls, etx.Labelled) else etx.Labelled(calls, label) for calls, label in made)
+        return itertools.starmap(_with_label, made)
     return _batches(((_by_name(sample, inputs), label) for sample, label in made), inputs, scored_as is not None)
+
+
+def _with_label(calls: Any, label: str | None) -> etx.Labelled:
+    sample = calls if isinstance(calls, etx.Labelled) else etx.Labelled(calls)
+    return sample if label is None else dataclasses.replace(sample, labels=label)
 
 
 def _source(path: Path, chosen: Settings) -> sources.Source:

@@ -102,7 +102,7 @@ def _of_transcripts(found: Sequence[Path], texts: Sequence[Path]) -> dict[Path, 
 
 def _named_lines(path: Path) -> Iterator[Sequence[str]]:
     for number, line in enumerate(text.lines_of(path), 1):
-        line = unicodedata.normalize("NFC", line.strip())
+        line = unicodedata.normalize("NFC", line.replace("\xa0", " ").strip())
         parts = re.split(r"\s*[\t|]\s*" if re.search(r"[\t|]", line) else r"\s+", line, maxsplit=1)
         if line and (len(parts) < 2 or re.search(r"[\t|]", parts[1])):
             raise etx.UsageError(
