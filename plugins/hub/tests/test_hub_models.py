@@ -1,6 +1,7 @@
 """Each task, on tiny models in local folders, and the errors."""
 
 import json
+import math
 import shutil
 import string
 import subprocess
@@ -108,6 +109,18 @@ def test_shapes_carry_over_and_a_cut_is_reported(saved, export, tmp_path):
     assert [(batch, length["max"]) for batch, length in shapes] == [(2, 12)] * 3
     assert manifest["verification"]["samples"] == 3
     assert any("Only 3 of the evaluation samples" in note for note in manifest["notes"])
+
+
+def test_a_metric_counts_each_text_once_and_no_padding(saved, export):
+    """The eight built-in sentences leave a short batch."""
+    name, flags = saved("causal-lm"), ("--input", "input_ids=3x40", "--metric", "perplexity")
+    found = export(name, *flags).json["verification"]["metrics"]["perplexity"]
+    model = hf.AutoModelForCausalLM.from_pretrained(name.removeprefix("hf:"))
+    texts = (BUILTIN / "sentences.txt").read_text(encoding="utf-8").splitlines()
+    tokens = [tokenizer()(text, truncation=True, max_length=40, return_tensors="pt") for text in texts]
+    losses = [(model(**t, labels=t["input_ids"]).loss.item(), t["input_ids"].numel() - 1) for t in tokens]
+    mean = sum(loss * count for loss, count in losses) / sum(count for _, count in losses)
+    assert (found["samples"], found["program"]) == (8, pytest.approx(math.exp(mean), rel=1e-5))
 
 
 def test_another_image_size(saved, export, tmp_path):

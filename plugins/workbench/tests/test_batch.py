@@ -4,6 +4,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import pytest
 
+import etx
 from etx_plugin_workbench.batch import config, files, paths
 
 FACTORY = """
@@ -54,6 +55,40 @@ def test_side_files_are_saved_and_a_lost_one_is_made_again(toy, cli):
     assert [cli("batch", "--json").json["exported"] for _ in range(2)] == [1, 0]
     labels.unlink()
     assert (cli("batch", "--json").json["exported"], labels.read_text()) == (1, "cat")
+
+
+def test_metrics_and_their_budgets_are_checked_and_their_files_are_needed(toy, cli):
+    write("my metrics/m.py", "def margin(outputs): return 0")
+    settings = """recipes = "toy/cpu"
+        metrics = 'my metrics\\m.py:margin'
+        models.a = { model = "demo:digits", max_drop = { accuracy = 0.01, margin = 2 } }"""
+    write("etx.toml", settings)
+    (job,) = config.read(Path("etx.toml")).jobs
+    assert job.arguments[3:] == [
+        *("--metric", "my metrics/m.py:margin", "--max-drop", "accuracy=0.01", "--max-drop", "margin=2.0")
+    ]
+    assert files.needed(job, Path.cwd()) == ["my metrics/m.py"]
+    for old, new, words in (
+        ("accuracy", "acuracy", "models.a.max_drop: There is no metric named acuracy"),
+        ("m.py", "n.py", "metrics: .*n.py does not exist"),
+        ("{ accuracy = 0.01, margin = 2 }", "0.01", "models.a.max_drop: should be a table, as in"),
+    ):
+        write("etx.toml", settings.replace(old, new))
+        with pytest.raises(etx.UsageError, match=words):
+            config.read(Path("etx.toml"))
+
+
+@pytest.mark.slow
+def test_a_metrics_budget_costs_one_job_and_compare_shows_the_metric(toy, cli):
+    write("m.py", "calls = iter(range(9999))\ndef drifts(outputs): return next(calls)")
+    write("etx.toml", """recipes = "toy/cpu"
+        models.a = { model = "demo:digits", max_drop = { accuracy = 0.02 } }
+        models.b = { model = "demo:digits", max_drop = { "m.py:drifts" = 0.5 } }""")  # fmt: skip
+    outcome = cli("batch", "--json")
+    kept, missed = json.loads(outcome.out)["jobs"]
+    assert (outcome.code, kept["metrics"]["accuracy"]["program"], missed["code"]) == (3, 0.99, "over-budget")
+    assert not Path("programs/b").exists()
+    assert "0.99 (float 0.99)" in cli("compare", "demo:digits", "-r", "toy/cpu", "--metric", "accuracy").out
 
 
 @pytest.mark.slow

@@ -114,12 +114,9 @@ def assemble(module: Any, modality: Modality, sizes: Sizes, source: Mapping[str,
 def _builtin(
     modality: Modality, items: Callable[[], Iterable[Any]], inputs: Sequence[Mapping[str, Any]]
 ) -> Iterator[Any]:
-    return batches(modality, items(), inputs)
-
-
-def batches(modality: Modality, items: Iterable[Any], inputs: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
     count, sizes = _batch_and_sizes(inputs)
-    return joined(((modality.encode(item, sizes), None) for item in items), count)
+    # A metric may be measured on these, and must not count the rows that fill a batch.
+    return joined(((modality.encode(item, sizes), None) for item in items()), count, is_scored=count > 1)
 
 
 def joined(encoded: Iterator[tuple[Mapping[str, Any], Any]], count: int, is_scored: bool = False) -> Iterator[Any]:

@@ -84,7 +84,8 @@ def mark_best(rows: Sequence[Row]) -> None:
     def costs(row: Row) -> tuple[float, ...]:
         # Cycles leave out what stays on the CPU.
         left = -row["delegated_share"] if clock(row) != "latency_ms" else 0
-        return row["bytes"], error(row), -(row["top1_agreement"] or 0), row.get(clock(row) or "", 0), left
+        drops = (figures["drop"] for figures in row.get("metrics", {}).values())
+        return row["bytes"], error(row), -(row["top1_agreement"] or 0), row.get(clock(row) or "", 0), left, *drops
 
     def beats(other: Row, row: Row) -> bool:
         pairs = list(zip(costs(other), costs(row), strict=True))
