@@ -49,8 +49,8 @@ class Context:
     scratch space that lives as long as the export; key it by your prefix. Once the methods are lowered,
     ``fallback`` lists the operators that stayed on the CPU, as the manifest does.
 
-    ``shares_tensors`` is set for a pass if another method has some of this one's layers or state. Weights that were
-    fitted to each method's samples would then be stored twice.
+    A pass is also told the names of all ``methods``, and whether another has some of this one's layers or state:
+    with ``shares_tensors``, weights that were fitted to each method's samples would be stored twice.
 
     Verification tries an input with one value ``largest_outlier`` times the rest. A pass or a backend that is known
     to spread the rounding of such a value to results that do not read it lowers that, and the manifest then says so.
@@ -68,6 +68,7 @@ class Context:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     largest_outlier: float = 1e9
+    methods: tuple[str, ...] = ()
     shares_tensors: bool = False
     _supplies: Supplies = field(default_factory=Supplies, repr=False)
     _warning_codes: dict[str, str] = field(default_factory=dict, repr=False)

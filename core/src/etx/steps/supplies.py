@@ -23,6 +23,7 @@ def supplied(method: Method, plan: Plan, recorder: Recorder, weights: Sequence[t
 
     context._supplies = Supplies(samples, weights, recorder.advance)
     context.shares_tensors = method.name in group.sharing_layers or bool(group.shared.get(method.name))
+    context.methods = tuple(group.signatures)
     try:
         yield
     finally:

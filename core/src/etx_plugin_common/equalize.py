@@ -1,0 +1,83 @@
+"""``common/equalize``: for layers whose activations have fixed ranges, as in a mobile convolutional network.
+
+Channels that share a range or a weight's scale are made alike in size across layers (Nagel and others, 2019). Then,
+layer by layer, each range is chosen by its error, and each bias takes the mean of the error that is left.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from etx_plugin_common.fitting import channels, clipping
+from etx_plugin_common.fitting.balance import Change, Evidence, Statistics, balance, normalized
+from etx_plugin_common.fitting.channels import Channels
+from etx_plugin_common.fitting.layers import Layer
+from etx_plugin_common.fitting.network import Network
+from etx_plugin_common.fitting.referee import Referee
+from etx_plugin_common.fitting.samples import Samples
+from etx_plugin_common.fitting.start import fitting_pass
+from etx_plugin_common.fitting.stream import Stream
+
+_POWERS = (0.25, 0.5, 0.75)
+_WIDEST_FACTOR = 16
+_COSTS_OF_CLIPPING = (256, 16, 1)
+_ROWS, _FEWEST_SAMPLES = 4096, 48
+
+
+@fitting_pass
+def run(network: Network) -> None:
+    if not any(layer.is_static for layer in network.layers.values()):
+        return
+    samples = Samples(network, _ROWS, _FEWEST_SAMPLES)
+    groups = [group for group in channels.find(network) if group.can_scale]
+    referee = Referee(network, samples, samples.judged)
+    import os
+    hook = network.context.state.get("hook", lambda n: None)
+    with referee.only_if_better("equalizing"):
+        balance(network, groups, samples, _candidates, "Equalizing")
+        hook(network)
+    histograms = clipping.histograms(network, samples)
+    calibrated = {item: item.factor for item in histograms}
+    for cost in _COSTS_OF_CLIPPING:
+        with referee.only_if_better("another choice of ranges"):
+            for item, counts in histograms.items():
+                item.factor = calibrated[item] * clipping.best_factor(item, counts, cost)
+            hook(network)
+    with referee.only_if_better("correcting the biases"):
+        _correct_biases(network, samples)
+        hook(network)
+
+
+def _candidates(group: Channels, evidence: Evidence) -> Iterator[Change]:
+    gains = sum(layer.input_gains(layer.exact()) / layer.exact().square().sum() for layer in group.readers)
+    sizes = [torch.maximum(evidence.inputs.most, -evidence.inputs.least)]
+    sizes.append(sizes[0] / gains**0.5)
+    if group.writers:
+        sizes.append(torch.stack([layer.exact().flatten(1).abs().amax(1) for layer in group.writers]).amax(0) / gains**0.5)
+    for size in sizes:
+        for power in _POWERS:
+            yield Change(normalized(size**-power, _WIDEST_FACTOR))
+
+
+def _correct_biases(network: Network, samples: Samples) -> None:
+    exact, rounded = samples.stream(True), samples.stream(False)
+    layers = [layer for layer in network.layers.values() if layer.rounded and layer.bias is not None]
+    for done, layer in enumerate(layers):
+        network.context.progress("Correcting biases", done, len(layers))
+        for stream in (exact, rounded):
+            stream.run(layer.node)
+        seen, judged = _errors(layer, samples, exact, rounded)
+        if seen.count and judged.count and (judged.mean - seen.mean).norm() < judged.mean.norm():
+            layer.bias = layer.bias + seen.mean
+
+
+def _errors(layer: Layer, samples: Samples, exact: Stream, rounded: Stream) -> tuple[Statistics, Statistics]:
+    """What the layer's results lack, on the samples to fit on and on those set aside."""
+    seen, judged, weights = Statistics(), Statistics(), (layer.exact(), layer.weight())
+    pairs = zip(*(samples.of(stream, layer.source, layer.axis) for stream in (exact, rounded)), strict=True)
+    for (is_judged, x), (_, given) in pairs:
+        error = layer.apply(x, weights[0], layer.origin.bias) - layer.apply(layer.given(given), weights[1], layer.bias)
+        (judged if is_judged else seen).add(error, layer.axis)
+    return seen, judged

@@ -1,0 +1,1 @@
+"""What the passes that fit a quantized graph to samples have in common."""

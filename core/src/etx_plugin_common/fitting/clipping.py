@@ -1,0 +1,56 @@
+"""Choose each static range by its error: smaller steps for all values, against the clipping of a few."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from etx.graph import arguments
+from etx_plugin_common.fitting.network import Network, short_name
+from etx_plugin_common.fitting.ranges import Range
+from etx_plugin_common.fitting.samples import Samples
+
+_WIDEST = 2.0
+_FACTORS = _WIDEST ** torch.linspace(-1, 1, 17, dtype=torch.float64)
+_BINS = 1024
+# A change must take off this share of the error.
+_LEAST_GAIN = 0.1
+
+
+def histograms(network: Network, samples: Samples) -> dict[Range, torch.Tensor]:
+    """Of how far each value goes towards the end of its range, up to the widest that may be chosen."""
+    found = {item: torch.zeros(_BINS, dtype=torch.float64) for item in network.ranges.values() if item.is_adjustable}
+
+    def watch(node: Node, number: int, value: Any) -> None:
+        item = network.ranges.get(node)
+        if item is not None and item in found:
+            (low, high), x = item.ends, samples.unpadded(number, value).clamp(*_clamp_after(network, node))
+            reach = torch.maximum(x / (high or math.inf), x / (low or -math.inf)).clamp_max_(_WIDEST)
+            found[item] += torch.histc(reach, _BINS, 1e-30, _WIDEST)  # Zero is always exact.
+
+    if found:
+        samples.stream(True, watch=watch, numbers=samples.fitted).run()
+    return found
+
+
+def best_factor(item: Range, counts: torch.Tensor, cost_of_clipping: float) -> float:
+    """Errors of rounding cancel when later layers sum them, and those of clipping do not, so they may cost more."""
+    reach = (torch.arange(_BINS) + 0.5) * (_WIDEST / _BINS)
+    step = _FACTORS / max(item.high - item.zero, item.zero - item.low)
+    errors = counts.sum() * step**2 / 12 + cost_of_clipping * (reach - _FACTORS[:, None]).clamp_min(0) ** 2 @ counts
+    best, unchanged = errors.argmin(), len(_FACTORS) // 2
+    return float(_FACTORS[best]) if errors[best] < errors[unchanged] * (1 - _LEAST_GAIN) else 1.0
+
+
+def _clamp_after(network: Network, node: Node) -> tuple[float, float]:
+    """What it cuts off may as well saturate."""
+    if len(users := network.users[node]) == 1:
+        name, given = short_name(users[0]), arguments(users[0])
+        if name in ("relu", "relu6"):
+            return 0.0, 6.0 if name == "relu6" else math.inf
+        if name == "hardtanh":
+            return given["min_val"], given["max_val"]
+    return -math.inf, math.inf

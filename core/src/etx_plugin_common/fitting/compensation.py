@@ -1,0 +1,99 @@
+"""The arithmetic of GPTQ (Frantar and others, 2022), towards the float model's results from a layer's rounded inputs."""
+
+from __future__ import annotations
+
+import os
+import torch
+
+from etx_plugin_common.fitting.grids import Grid, Rounded
+
+_BLOCK = 128
+_SHRINKS = torch.linspace(0.7, 1.1, 17)
+
+
+class Moments:
+    """Sums over the rows ``x`` that a layer is given, and over their differences ``d`` from the float model's."""
+
+    def __init__(self, width: int) -> None:
+        self.count = 0
+        self.x, self.d = torch.zeros(width), torch.zeros(width)
+        self.xx, self.dx = torch.zeros(width, width), torch.zeros(width, width)
+
+    def add(self, given: torch.Tensor, exact: torch.Tensor) -> None:
+        difference = exact - given
+        self.count += len(given)
+        self.x += given.sum(0)
+        self.d += difference.sum(0)
+        self.xx.addmm_(given.T, given)
+        self.dx.addmm_(difference.T, given)
+
+    def error(self, weight: torch.Tensor, change: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+        """Each output's squared error with ``weight + change`` and ``shift`` more bias, less what it is without both."""
+        drift = 2 * (change @ self.x - weight @ self.d) + self.count * shift
+        return ((change @ self.xx - 2 * weight @ self.dx) * change).sum(1) + shift * drift
+
+
+def fit(weight: torch.Tensor, grid: Grid, moments: Moments, has_bias: bool) -> tuple[Rounded, torch.Tensor] | None:
+    """The codes for a matrix, and what to add to its bias. None if the moments are of no use, as when not finite."""
+    width, count = weight.shape[1], moments.count
+    hessian, drift = moments.xx.clone(), moments.dx
+    if has_bias:
+        hessian.addr_(moments.x, moments.x, alpha=-1 / count)
+        drift = drift.addr(moments.d, moments.x, alpha=-1 / count)
+    # With few rows, chance correlations must count for less. A few huge channels must not drown the rest.
+    diagonal = hessian.diagonal()
+    doubt = float(os.environ.get("DOUBT", 0.3)) * width / count
+    diagonal += (float(os.environ.get("DAMP", 0.01)) + doubt) * diagonal.median() + doubt * diagonal + 1e-6 * diagonal.mean()
+    order = _order(diagonal, grid)
+    # The inverse's upper factor is the inverse of the factor in the opposite order.
+    lower, failed = torch.linalg.cholesky_ex(hessian[order.flip(0)][:, order.flip(0)])
+    if failed or not lower.isfinite().all() or not drift.isfinite().all():
+        return None
+    upper = torch.linalg.solve_triangular(lower, torch.eye(width), upper=False).flip(0, 1)
+    target = weight[:, order] + float(os.environ.get("QEP", 0.5)) * (weight @ drift)[:, order] @ upper.T @ upper
+    codes, scales = _rounded_in_turn(target.T.contiguous(), upper, grid)
+    back = order.argsort()
+    groups = (order[:: grid.group] // grid.group).argsort() if grid.group else slice(None)
+    rounded = Rounded(grid, codes[back].T.contiguous(), scales[groups].T[..., None].contiguous())
+    shift = (weight @ moments.d - (rounded.values() - weight) @ moments.x) / count
+    return rounded, shift if has_bias else torch.zeros_like(shift)
+
+
+def _order(sizes: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """The largest inputs first, as far as the columns of a group stay together."""
+    groups = sizes.reshape(-1, grid.group or len(sizes))
+    within = groups.argsort(dim=1, descending=True, stable=True) + torch.arange(len(groups))[:, None] * groups.shape[1]
+    return within[groups.amax(1).argsort(descending=True, stable=True)].flatten()
+
+
+def _rounded_in_turn(columns: torch.Tensor, upper: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each column's error is made up for by those after it. A group's scales are chosen when its turn comes."""
+    width = len(columns)
+    group, pivots = grid.group or width, upper.diagonal()
+    spread = upper / pivots[:, None]
+    codes, scales = torch.empty_like(columns), []
+    for first in range(0, width, group):
+        part = slice(first, first + group)
+        scales.append(steps := _searched_scales(columns[part], pivots[part] ** -2, grid, width))
+        for start in range(first, first + group, _BLOCK):
+            end = min(start + _BLOCK, first + group)
+            for index in range(start, end):
+                column = columns[index]
+                torch.div(column, steps, out=codes[index]).round_().clamp_(grid.low, grid.high)
+                column.addcmul_(codes[index], steps, value=-1)  # It now holds its error.
+                columns[index + 1 : end].addr_(spread[index, index + 1 : end], column, alpha=-1)
+            columns[end:].addmm_(spread[start:end, end:].T, columns[start:end], alpha=-1)
+    return codes, torch.stack(scales)
+
+
+def _searched_scales(columns: torch.Tensor, costs: torch.Tensor, grid: Grid, width: int) -> torch.Tensor:
+    """Smaller steps for all can be worth clipping the largest weight."""
+    covering = grid.covering_scales(columns.T)[:, 0]
+    covering = covering.amax(0, keepdim=True) if grid.group is None else covering
+    best, least = covering, torch.full_like(covering, torch.inf)
+    for shrink in _SHRINKS:
+        steps = grid.storable(covering * shrink, width)
+        errors = costs @ (columns / steps).round_().clamp_(grid.low, grid.high).mul_(steps).sub_(columns).square_()
+        errors = errors.sum(0, keepdim=True) if grid.group is None else errors
+        best, least = torch.where(errors < least, steps, best), torch.minimum(errors, least)
+    return best

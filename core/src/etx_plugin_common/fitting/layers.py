@@ -1,0 +1,181 @@
+"""A linear or a convolution, with the float weights that it was rounded from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from etx.graph import Builder, Constants, arguments, channel_axis
+from etx_plugin_common.fitting import grids
+from etx_plugin_common.fitting.grids import Rounded
+from etx_plugin_common.fitting.ranges import Range
+
+aten = torch.ops.aten
+TARGETS = (aten.linear.default, aten.conv1d.default, aten.conv2d.default, aten.conv1d.padding, aten.conv2d.padding)
+# An int32 bias, in steps of the input's times the weight's, must leave room for the sum that it is added to.
+_LARGEST_BIAS = 2**30
+ORIGIN = "float_layer"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The float layer: one of ``context.float_weights()`` with factors for its output and input channels, and its bias.
+
+    It is left in the node's ``meta["float_layer"]`` for later passes, and for a draft that puts the layer back in float.
+    It is small, so that no second copy of a model's weights is held.
+    """
+
+    index: int | None
+    bias: torch.Tensor | None
+    outputs: torch.Tensor | None = None
+    inputs: torch.Tensor | None = None
+
+    def __call__(self, floats: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None]:
+        assert self.index is not None
+        return rescaled(floats[self.index], self.outputs, self.inputs), self.bias
+
+
+def rescaled(weight: torch.Tensor, outputs: torch.Tensor | None, inputs: torch.Tensor | None) -> torch.Tensor:
+    if outputs is not None:
+        weight = weight * outputs.reshape(-1, *[1] * (weight.dim() - 1))
+    if inputs is not None:
+        groups = len(inputs) // weight.shape[1]
+        weight = (_by_input(weight, groups) * inputs.reshape(groups, 1, -1, 1)).reshape(weight.shape)
+    return weight
+
+
+def _by_input(weight: torch.Tensor, groups: int) -> torch.Tensor:
+    return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+
+
+@dataclass(eq=False, kw_only=True)
+class Layer:
+    """``source`` is its input before ``rounding``. ``rounded`` is None for a layer in float.
+
+    Only a layer that ``is_own`` may get other weights: a changed copy of shared ones would take more room. The
+    exception is an output layer that shares only the table of some ``lookups``, which can be rescaled with it.
+    """
+
+    node: Node
+    source: Node
+    rounding: Range | None
+    base: torch.Tensor | None
+    origin: Origin
+    rounded: Rounded | None
+    bias: torch.Tensor | None
+    is_own: bool
+    lookups: Sequence[Node] = ()
+    _read: tuple[Origin, Rounded | None, torch.Tensor | None] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._read = (self.origin, self.rounded, self.bias)
+
+    @property
+    def is_linear(self) -> bool:
+        return self.node.target is aten.linear.default
+
+    @property
+    def is_static(self) -> bool:
+        return self.rounding is not None and self.rounding.scale is not None
+
+    @property
+    def axis(self) -> int:
+        """That of the channels, in its input and in its result, counted from the end."""
+        return channel_axis(self.node)
+
+    @property
+    def groups(self) -> int:
+        return int(arguments(self.node).get("groups", 1))
+
+    def exact(self) -> torch.Tensor:
+        if self.base is None:
+            assert self.rounded is not None
+            return self.rounded.values()
+        return rescaled(self.base, self.origin.outputs, self.origin.inputs)
+
+    def weight(self) -> torch.Tensor:
+        return self.exact() if self.rounded is None else self.rounded.values()
+
+    def input_gains(self, weight: torch.Tensor) -> torch.Tensor:
+        """For each input channel, the sum of the squares of its weights."""
+        return _by_input(weight, self.groups).square().sum((1, 3)).flatten()
+
+    def apply(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return self.node.target(x, weight, bias, *list(arguments(self.node).values())[3:])  # type: ignore[operator]
+
+    def given(self, x: torch.Tensor) -> torch.Tensor:
+        return self.rounding.round(x) if self.rounding else x
+
+    def rescale(self, outputs: torch.Tensor | None = None, inputs: torch.Tensor | None = None) -> None:
+        """Multiply the weights of each output or input channel, and round them again."""
+        old = self.origin
+        self.origin = Origin(
+            old.index, _product(old.bias, outputs, True), _product(old.outputs, outputs), _product(old.inputs, inputs)
+        )
+        self.bias = _product(self.bias, outputs, True)
+        if self.rounded is not None:
+            self.rounded = self.rounded.grid.nearest(self.exact()).packed()
+
+    def shift(self, amount: torch.Tensor) -> None:
+        """Add to the float layer's result, and so to the rounded one's."""
+        self.origin = replace(self.origin, bias=amount if self.origin.bias is None else self.origin.bias + amount)
+        self.bias = amount if self.bias is None else self.bias + amount
+
+    def write(self, constants: Constants) -> None:
+        """Put what has changed into the graph."""
+        (origin, rounded, bias), given = self._read, arguments(self.node)
+        new: dict[str, Any] = {}
+        moved = self.rounding.factor if self.rounding else 1.0
+        if self.is_static and self.is_own and (self.rounded is not rounded or self.bias is not bias or moved != 1):
+            self._make_room_for_bias()
+        if self.rounded is not None and self.rounded is not rounded:
+            new["weight"] = grids.write(self.rounded, given["weight"], self.node, constants)
+        elif self.origin.outputs is not origin.outputs or self.origin.inputs is not origin.inputs:
+            new["weight"] = constants.add(given["weight"].name, self.exact())
+        if self.lookups and self.origin.inputs is not origin.inputs:
+            self._write_table(constants, origin.inputs)
+        integers = grids.read(given["bias"], constants)
+        if self.bias is not None and integers is not None:
+            if new or self.bias is not bias or moved != 1:
+                if self.rounded is not None and rounded is not None:
+                    moved = moved * self.rounded.scales.double() / rounded.scales.double()  # type: ignore[assignment]
+                scales = (integers.scales.double() * moved).float()
+                steps = (integers.grid.grouped(self.bias).double() / scales).round()
+                codes = steps.clamp(integers.grid.low, integers.grid.high).reshape(-1)
+                new["bias"] = grids.write(Rounded(integers.grid, codes, scales), given["bias"], self.node, constants)
+        elif self.bias is not None and self.bias is not bias:
+            new["bias"] = constants.add(f"{self.node.name}_bias", self.bias)
+        if self.origin.index is not None:
+            self.node.meta[ORIGIN] = self.origin
+        if new:
+            self.node.args, self.node.kwargs = tuple((given | new).values()), {}
+
+    def _write_table(self, constants: Constants, before: torch.Tensor | None) -> None:
+        """It stays equal to the weight, so that one copy is stored, and the rows that are looked up are scaled back."""
+        assert self.origin.inputs is not None
+        name = self.lookups[0].all_input_nodes[0].name
+        table = constants.add(name, self.exact())
+        factors = constants.add(f"{name}_factors", (1 if before is None else before) / self.origin.inputs)
+        for lookup in self.lookups:
+            add = Builder(lookup)
+            rows = add(lookup.target, table, *lookup.args[1:], **lookup.kwargs)
+            lookup.replace_all_uses_with(add(aten.mul.Tensor, rows, factors))
+
+    def _make_room_for_bias(self) -> None:
+        if self.rounded is None or self.bias is None or self.rounding is None or self.rounding.scale is None:
+            return
+        old, least = self.rounded, self.bias.abs() / (self.rounding.scale * self.rounding.factor * _LARGEST_BIAS)
+        scales = torch.maximum(old.scales, least.max() if old.grid.group is None else least[:, None, None])
+        if not torch.equal(scales, old.scales):
+            codes = (old.grid.grouped(old.values()) / scales).round().reshape(old.codes.shape)
+            self.rounded = Rounded(old.grid, codes, scales).packed()
+
+
+def _product(old: torch.Tensor | None, factors: torch.Tensor | None, is_bias: bool = False) -> torch.Tensor | None:
+    if old is None:
+        return None if is_bias else factors
+    return old if factors is None else old * factors

@@ -1,0 +1,188 @@
+"""A quantized graph as layers, ranges and the nodes between them, which can be run with or without its rounding."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+
+import etx
+from etx.graph import Editor, arguments, is_tensor, op_name, written
+from etx_plugin_common.fitting import grids, layers, ranges
+from etx_plugin_common.fitting.layers import Layer, Origin
+
+# Backends limit the ratio of a static layer's scales.
+_SMALLEST_STATIC_SCALE = 2**-16
+_FREE = {
+    *("relu", "relu6", "hardtanh", "clamp", "leaky_relu", "hardswish", "silu", "gelu", "add", "sub", "mul", "mean"),
+    *("max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "pad"),
+    *("reshape", "view_copy", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "slice", "slice_copy", "cat"),
+    *("select", "clone", "contiguous", "dropout", "layer_norm", "rms_norm", "upsample_nearest2d"),
+}
+
+
+def short_name(node: Node) -> str:
+    """Such as ``add``, for any overload. The in-place form has a name of its own."""
+    return op_name(node).removeprefix("aten.").partition(".")[0] if node.op == "call_function" else ""
+
+
+class Network:
+    """A pass changes the ``layers`` and the ``ranges``, and then calls ``write``.
+
+    ``steps`` are the nodes to run, in order, and ``sources`` what each reads. A layer or a range stands for the nodes
+    that quantize and dequantize for it. ``state`` has each buffer that is written to, with its new value if a node is.
+    """
+
+    def __init__(self, program: ExportedProgram, editor: Editor, context: etx.Context) -> None:
+        self.program, self.editor, self.context, self.constants = program, editor, context, editor.constants
+        graph, signature = editor.graph, program.graph_signature
+        self.ranges = ranges.find(graph)
+        found = (self._layer(node) for node in graph.nodes if node.target in layers.TARGETS)
+        self.layers = {layer.node: layer for layer in found if layer}
+
+        specs = dict(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+        results: Any = list(zip(graph.output_node().args[0], signature.output_specs, strict=True))  # type: ignore[arg-type]
+        self.inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
+        self.outputs = [node for node, spec in results if spec.kind == OutputKind.USER_OUTPUT and is_tensor(node)]
+        updates = {spec.target: node for node, spec in results if spec.kind == OutputKind.BUFFER_MUTATION}
+        others = [node for node in specs if node not in self.constants and node not in self.inputs]
+        self.state: dict[Node, Node | None] = {node: updates.get(specs[node].target) for node in others}
+        stored = {**program.constants, **program.state_dict}
+        self.initial_state = {node: stored[specs[node].target or ""] for node in others}
+
+        self.sources: dict[Node, list[Node]] = {}
+        needed = {node for node, _ in results if isinstance(node, Node)}
+        for node in reversed(graph.nodes):
+            if self._is_final_write(node):
+                self.state[node.args[0]] = node.args[1]
+                needed.add(node.args[1])
+            elif node.op == "call_function" and (node in needed or written(node)):
+                self.sources[node] = self._sources(node)
+                needed.update(self.sources[node])
+        self.steps = list(reversed(self.sources))
+        self.layers = {node: layer for node, layer in self.layers.items() if node in self.sources}
+        self.users: dict[Node, list[Node]] = collections.defaultdict(list)
+        for node in self.steps:
+            for source in self.sources[node]:
+                self.users[source].append(node)
+        for item in self.ranges.values():
+            item.is_adjustable = item.is_adjustable and all(map(self._takes_any_range, item.nodes))
+
+    def by_input(self) -> list[list[Layer]]:
+        """The layers, in order, with those together that are of one kind and read one tensor, rounded alike."""
+        found: dict[Any, list[Layer]] = collections.defaultdict(list)
+        for node, layer in self.layers.items():
+            rounding = layer.rounding and (layer.rounding.scale, layer.rounding.zero, layer.rounding.high)
+            found[(layer.source, rounding) if layer.is_linear else node].append(layer)
+        return list(found.values())
+
+    def constant(self, node: Node) -> Any:
+        if node.op == "get_attr":
+            return getattr(self.program.graph_module, str(node.target))
+        return self.constants[node]
+
+    def set_constant(self, node: Node, name: str, value: torch.Tensor) -> None:
+        """Give one argument of ``node`` another value, and leave the old one to its other readers."""
+        given = arguments(node)
+        given[name] = self.constants.add(given[name].name, value, is_weight=False)
+        node.args = tuple(given.values())[: len(node.args)]
+        node.kwargs = {key: given[key] for key in node.kwargs}
+        self.sources[node] = node.all_input_nodes
+
+    def snapshot(self) -> list[tuple[Any, str, Any]]:
+        """Everything that a pass changes, as objects, names of attributes and their values."""
+        parts: list[tuple[Any, tuple[str, ...]]] = [(item, ("factor",)) for item in self.ranges.values()]
+        parts += [(layer, ("origin", "rounded", "bias")) for layer in self.layers.values()]
+        parts += [(node, ("args", "kwargs")) for node in self.steps]
+        return [(part, name, getattr(part, name)) for part, names in parts for name in names]
+
+    def differs_from(self, snapshot: Sequence[tuple[Any, str, Any]]) -> bool:
+        return any(getattr(part, name) is not value for part, name, value in snapshot)
+
+    def restore(self, snapshot: Sequence[tuple[Any, str, Any]]) -> None:
+        for part, name, value in snapshot:
+            if getattr(part, name) is not value:
+                setattr(part, name, value)
+        self.sources = {node: self._sources(node) for node in self.sources}
+
+    def write(self) -> None:
+        for layer in self.layers.values():
+            layer.write(self.constants)
+        for item in dict.fromkeys(self.ranges.values()):
+            item.write()
+
+    def _is_final_write(self, node: Any) -> bool:
+        """Tracing leaves the write of a buffer's new value at the end of the graph."""
+        if node.target is not torch.ops.aten.copy_.default or node.args[0] not in self.state or node.users:
+            return False
+        return is_tensor(node.args[1]) and max(node.args[0].users) is node
+
+    def _takes_any_range(self, node: Node) -> bool:
+        """Backends fix the ranges around some operators. Those of the inputs and the outputs stay as calibrated."""
+        beside = (ranges.unrounded(node), *self.users[node])
+        is_known = (other in self.layers or other in self.ranges or short_name(other) in _FREE for other in beside)
+        return node not in self.outputs and all(is_known)
+
+    def _sources(self, node: Node) -> list[Node]:
+        if node in self.layers:
+            return [self.layers[node].source]
+        return [ranges.unrounded(node)] if node in self.ranges else node.all_input_nodes
+
+    def _layer(self, node: Node) -> Layer | None:
+        given, constants = arguments(node), self.constants
+        weight, rounded, integer_bias = given["weight"], *(grids.read(given[key], constants) for key in ("weight", "bias"))
+        bias = integer_bias.values() if integer_bias else constants.get(given["bias"])
+        values = rounded.codes if rounded else constants.get(weight)
+        if values is None or values.dim() < 2 or not values.numel() or node.meta["val"].dtype != torch.float32:
+            return None
+        if given["bias"] is not None and (bias is None or bias.shape != values.shape[:1]):
+            return None
+        rounding = self.ranges.get(given["input"])
+        origin, base = Origin(None, bias), None if rounded else values
+        if rounded and rounded.codes.dtype == torch.int8:
+            floats = self.context.float_weights()
+            origin = node.meta.get(layers.ORIGIN) or Origin(_index_in(floats, rounded), bias)
+            base = None if origin.index is None else floats[origin.index]
+            if rounding and rounding.scale is not None:
+                least = min(float(rounded.scales.min()), _SMALLEST_STATIC_SCALE)
+                rounded = dataclasses.replace(rounded, grid=dataclasses.replace(rounded.grid, smallest_scale=least))
+        is_own = base is not None and len(weight.users) == len(_stored(weight).users) == 1
+        layer = Layer(
+            node=node,
+            source=ranges.unrounded(given["input"]) if rounding else given["input"],
+            rounding=rounding,
+            base=base,
+            origin=origin,
+            rounded=rounded,
+            bias=bias,
+            is_own=is_own,
+        )
+        if is_own and rounded and (copies := self._in_float(layer)):
+            lookups = [user for copy in copies for user in copy.users]
+            is_table = all(user.target is torch.ops.aten.embedding.default for user in lookups)
+            layer.is_own, layer.lookups = False, lookups if is_table and len(self.context.methods) <= 1 else []
+        return layer
+
+    def _in_float(self, layer: Layer) -> list[Node]:
+        """The constants that have its weight too, as the embedding table has an output layer's."""
+        assert layer.base is not None
+        alike = (node for node, other in self.constants.items() if node.users and other.shape == layer.base.shape)
+        floats = (node for node in alike if self.constants[node].dtype == torch.float32)
+        return [node for node in floats if torch.equal(self.constants[node], layer.exact())]
+
+
+def _stored(weight: Node) -> Node:
+    return weight if weight.op == "placeholder" else weight.all_input_nodes[0]
+
+
+def _index_in(floats: Sequence[torch.Tensor], rounded: grids.Rounded) -> int | None:
+    """None if no tensor fits, or two different ones do."""
+    fitting = [index for index, weight in enumerate(floats) if rounded.is_rounding_of(weight)]
+    is_sure = fitting and all(torch.equal(floats[index], floats[fitting[0]]) for index in fitting[1:])
+    return fitting[0] if is_sure else None

@@ -1,0 +1,70 @@
+"""Give 8 bits to the layers of a 4-bit recipe whose rounding harms the outputs most, for each byte that it costs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from etx.graph import module_name
+from etx_plugin_common.fitting.grids import Grid
+from etx_plugin_common.fitting.layers import Layer
+from etx_plugin_common.fitting.network import Network
+from etx_plugin_common.fitting.referee import Referee
+from etx_plugin_common.fitting.samples import Samples
+from etx_plugin_common.fitting.stream import Stream
+
+_ROWS = 256
+
+
+
+def promote(network: Network, layers: Sequence[Layer], samples: Samples) -> None:
+    """The recipe's option ``int8_budget`` says that its backend can mix the two, and by what share they may grow."""
+    narrow = [layer for layer in layers if layer.is_linear and layer.rounded and layer.rounded.grid.bits < 8]
+    room = getattr(network.context.options, "int8_budget", 0) * sum(_bytes(layer, _grid(layer)) for layer in narrow)
+    costs = {layer: _bytes(layer, _wide(layer)) - _bytes(layer, _grid(layer)) for layer in narrow}
+    harms = _harms(network, [layer for layer in narrow if costs[layer] <= room], samples)
+    chosen = []
+    for layer in sorted(harms, key=lambda layer: -harms[layer] / max(costs[layer], 1)):
+        if harms[layer] > 0 and costs[layer] <= room:
+            room -= costs[layer]
+            layer.rounded = _wide(layer).nearest(layer.exact()).packed()
+            chosen.append(module_name(layer.node))
+    if chosen:
+        more = f" and {len(chosen) - 3} more" if len(chosen) > 3 else ""
+        network.context.note(f"These layers lose most in 4 bits, and have 8: {', '.join(chosen[:3])}{more}.")
+    import os
+    if os.environ.get("SHOW"):
+        print(sum(harms.values()), [(module_name(l.node)[-22:], round(harms[l] / sum(harms.values()), 3)) for l in sorted(harms, key=lambda l: -harms[l] / costs[l])[:25]], len(chosen))
+
+
+def _grid(layer: Layer) -> Grid:
+    assert layer.rounded is not None
+    return layer.rounded.grid
+
+
+def _wide(layer: Layer) -> Grid:
+    assert layer.base is not None
+    return Grid(-127, 127, layer.base.shape[1])
+
+
+def _bytes(layer: Layer, grid: Grid) -> float:
+    assert layer.base is not None
+    return layer.base.numel() * (grid.bits / 8 + (2 / grid.group if grid.group else 0))
+
+
+def _harms(network: Network, layers: Sequence[Layer], samples: Samples) -> dict[Layer, float]:
+    """The error of the model's outputs with each layer rounded, and all else in float."""
+    if not layers:
+        return {}
+    referee = Referee(network, samples, samples.first(_ROWS))
+    stream, harms = referee.stream(exact=True), {}
+    for done, layer in enumerate(layers):
+        network.context.progress("Choosing layers for 8 bits", done, len(layers))
+        stream.run(layer.node)
+        trial = stream.fork()
+        trial.weights[layer.node] = layer.weight()
+        harms[layer] = referee.error(trial)
+    return harms
+
+

@@ -1,0 +1,66 @@
+"""The error of a network's outputs, by which a change that only helped single layers is taken back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from etx_plugin_common.fitting.network import Network
+from etx_plugin_common.fitting.samples import Samples
+from etx_plugin_common.fitting.spool import Spool
+from etx_plugin_common.fitting.stream import Stream
+
+STRIDE = 8
+# An output with this many values a row is taken for the logits of a vocabulary.
+_FEWEST_LOGITS = 8192
+
+
+class Referee:
+    """``numbers`` are the samples that it judges on."""
+
+    def __init__(self, network: Network, samples: Samples, numbers: Sequence[int]) -> None:
+        self._network, self._samples, self._numbers = network, samples, numbers
+        self._expected = Spool()
+        for output in self._outputs(self.stream(exact=True)):
+            self._expected.append(output)
+        self._least: float | None = None
+
+    def stream(self, exact: bool) -> Stream:
+        return self._samples.stream(exact, STRIDE, numbers=self._numbers)
+
+    def error(self, stream: Stream) -> float:
+        return sum(_error(self._expected[index], output) for index, output in enumerate(self._outputs(stream)))
+
+    @contextlib.contextmanager
+    def only_if_better(self, what: str) -> Iterator[None]:
+        network = self._network
+        before = network.snapshot()
+        least = self.error(self.stream(exact=False)) if self._least is None else self._least
+        yield
+        found = self.error(self.stream(exact=False)) if network.differs_from(before) else least
+        import os
+        if os.environ.get("SHOW"): print(what, least, found, flush=True)
+        if not found <= least:
+            network.restore(before)
+            network.editor.decline(network.editor.graph.output_node(), f"{what} made the outputs worse")
+        self._least = min(least, found)
+
+    def _outputs(self, stream: Stream) -> Iterator[torch.Tensor]:
+        stream.run()
+        for node in self._network.outputs:
+            for number, value in zip(self._numbers, stream.values(node), strict=True):
+                if value.is_floating_point():
+                    yield self._samples.unpadded(number, value)
+
+
+def _error(expected: torch.Tensor, found: torch.Tensor) -> float:
+    if expected.shape != found.shape or not expected.numel():
+        return float(expected.shape != found.shape)
+    if expected.dim() and expected.shape[-1] >= _FEWEST_LOGITS:
+        wanted = expected.log_softmax(-1)
+        return float((wanted.exp() * (wanted - found.log_softmax(-1))).nansum(-1).mean())
+    is_finite = expected.isfinite()
+    size = float(expected[is_finite].square().sum())
+    return float((found - expected)[is_finite].square().sum()) / size if size else 0.0

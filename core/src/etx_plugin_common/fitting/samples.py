@@ -1,0 +1,83 @@
+"""As many of the calibration samples as a pass can use, with some set aside to judge its result on."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from etx_plugin_common.fitting.network import Network
+from etx_plugin_common.fitting.spool import Spool
+from etx_plugin_common.fitting.start import CannotFitError
+from etx_plugin_common.fitting.stream import Stream, Watcher
+
+_JUDGE_EVERY = 6
+_MOST_SAMPLES = 400
+
+
+class Samples:
+    """At least ``fewest`` if there are that many, and then more until a typical layer has been given ``rows`` rows."""
+
+    def __init__(self, network: Network, rows: int, fewest: int) -> None:
+        self._network, self._inputs = network, [Spool() for _ in network.inputs]
+        self.count, self._rows, masks = 0, list[float](), list(range(len(network.inputs)))
+        rows_per_element = None
+        for sample in itertools.islice(network.context.samples(), _MOST_SAMPLES):
+            if not all(tensor.numel() for tensor in sample):
+                continue
+            for spool, tensor in zip(self._inputs, sample, strict=True):
+                spool.append(tensor)
+            self.count += 1
+            masks = [index for index in masks if _is_mask(sample[index])]
+            elements = max(sum(tensor.numel() for tensor in sample), 1)
+            rows_per_element = rows_per_element or self._typical_rows() / elements
+            self._rows.append(rows_per_element * elements)
+            if self.count >= fewest and sum(self._rows) >= rows:
+                break
+        if self.count < 2:
+            raise CannotFitError("it needs two samples or more: give some with --calibrate")
+        self._masks = masks
+        # Of fewer than that, the last is set aside.
+        self.judged = list(range(_JUDGE_EVERY - 1, self.count, _JUDGE_EVERY)) or [self.count - 1]
+        self.fitted = [number for number in range(self.count) if number not in self.judged]
+
+    def stream(
+        self, exact: bool, stride: int = 0, watch: Watcher | None = None, numbers: Sequence[int] | None = None
+    ) -> Stream:
+        return Stream(self._network, self._inputs, numbers or range(self.count), exact, stride, watch)
+
+    def first(self, rows: int) -> list[int]:
+        """The numbers of as many samples as have that many rows, or nearly."""
+        enough = (count for count, total in enumerate(itertools.accumulate(self._rows), 1) if total >= 0.75 * rows)
+        return list(range(next(enough, self.count)))
+
+    def unpadded(self, number: int, x: torch.Tensor, axis: int = -1) -> torch.Tensor:
+        """Without the positions that an attention mask hides, which are often most and count for nothing."""
+        for index in self._masks if axis == -1 else ():
+            if (mask := self._inputs[index][number]).shape == x.shape[:-1]:
+                return x[mask.bool()]
+        return x
+
+    def of(self, stream: Stream, node: Node, axis: int) -> Iterator[tuple[bool, torch.Tensor]]:
+        """For each sample, whether it is set aside, and the node's value."""
+        for number, value in enumerate(stream.values(node)):
+            yield number in self.judged, self.unpadded(number, value, axis)
+
+    def _typical_rows(self) -> float:
+        layers, counts = self._network.layers, list[int]()
+
+        def watch(node: Node, _: int, value: Any) -> None:
+            if node in layers:
+                counts.append(value.numel() // value.shape[layers[node].axis])
+
+        self.stream(True, 0, watch, [0]).run()
+        return max(sum(counts) / len(counts), 1)
+
+
+def _is_mask(tensor: torch.Tensor) -> bool:
+    if tensor.dim() != 2 or tensor.is_floating_point():
+        return False
+    return bool(((tensor == 0) | (tensor == 1)).all() and tensor[:, 0].all())

@@ -1,0 +1,42 @@
+"""What a pass that fits a network checks first, and does last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch.export import ExportedProgram
+
+import etx
+from etx.graph import Editor, PassResult, make_pass
+from etx_plugin_common.fitting.network import Network
+from etx_plugin_common.fitting.stream import state_is_local
+
+
+class CannotFitError(Exception):
+    """The text is the reason, for the manifest."""
+
+
+def fitting_pass(fit: Callable[[Network], None]) -> Callable[[ExportedProgram, etx.Context], PassResult]:
+    def run(program: ExportedProgram, context: etx.Context) -> PassResult:
+        def step(editor: Editor) -> None:
+            network = Network(program, editor, context)
+            if not any(layer.rounded for layer in network.layers.values()):
+                return
+            try:
+                if context.shares_tensors:
+                    raise CannotFitError("another method has some of the same layers or state")
+                if not any(layer.rounded and layer.base is not None for layer in network.layers.values()):
+                    raise CannotFitError("the float weights are not known, as after training")
+                if not state_is_local(network):
+                    raise CannotFitError("state is carried across layers, so they cannot be fitted one at a time")
+                with torch.no_grad():
+                    fit(network)
+            except CannotFitError as reason:
+                editor.decline(editor.graph.output_node(), str(reason))
+            else:
+                network.write()
+
+        return make_pass(step, functional=False)(program, context)
+
+    return run

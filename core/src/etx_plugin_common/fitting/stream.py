@@ -1,0 +1,160 @@
+"""Take all samples through a network one layer at a time. Between layers their activations wait on disk."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+from etx.graph import arguments, is_tensor, shape, written
+from etx_plugin_common.fitting.network import Network
+from etx_plugin_common.fitting.spool import Spool
+
+aten = torch.ops.aten
+Watcher = Callable[[Node, int, Any], None]
+
+
+class Stream:
+    """An ``exact`` stream is the float model's; any other has the network's present weights and ranges.
+
+    A language model computes its last layers for the last position alone, though each position is the last of some
+    text. With a ``stride``, they are computed for positions that far apart, along a new first axis.
+    ``watch`` is shown each node's value, with the number of the sample.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        inputs: Sequence[Spool],
+        numbers: Sequence[int],
+        exact: bool,
+        stride: int = 0,
+        watch: Watcher | None = None,
+    ) -> None:
+        self._network, self._numbers, self._exact, self._stride, self._watch = network, numbers, exact, stride, watch
+        self._places = {node: place for place, node in enumerate(network.steps)}
+        self._selections, self._spread = _last_position(network) if stride else ({}, set())
+        self._next = 0
+        self._live: dict[Node, Any] = {
+            node: _Chosen(spool, numbers) for node, spool in zip(network.inputs, inputs, strict=True)
+        }
+        # Weights to use in the place of a layer's own.
+        self.weights: dict[Node, torch.Tensor] = {}
+
+    def fork(self) -> Stream:
+        other = copy.copy(self)
+        other._live, other.weights = dict(self._live), {}
+        return other
+
+    def values(self, node: Node) -> Iterator[torch.Tensor]:
+        """Those of a node that has been run, and that a later one reads."""
+        is_constant = node not in self._live
+        for index in range(len(self._numbers)):
+            yield self._network.constant(node) if is_constant else self._live[node][index]
+
+    def run(self, until: Node | None = None) -> None:
+        """Run the nodes before ``until``, or all."""
+        network, end = self._network, len(self._places) if until is None else self._places[until]
+        steps, self._next = network.steps[self._next : end], max(end, self._next)
+
+        def is_read_later(node: Node) -> bool:
+            return node in network.outputs or any(self._places[user] >= end for user in network.users[node])
+
+        last_readers = {source: node for node in steps for source in network.sources[node]}
+        overwritten = [target for node in steps for target in written(node) if target in self._live]
+        kept = {node: Spool() for node in (*steps, *overwritten) if is_read_later(node)}
+        state = {node: value.detach().clone() for node, value in network.initial_state.items() if node in last_readers}
+        updates = {node: new for node in state if (new := network.state[node]) is not None}
+        # All of a stage's weights are in float at once, unless it is long and has few samples.
+        weights: dict[Node, torch.Tensor] | None = {} if until is not None else None
+        for index, number in enumerate(self._numbers):
+            values: dict[Node, Any] = dict(state)
+            for node in steps:
+                for source in network.sources[node]:
+                    if source not in values:
+                        values[source] = self._live[source][index] if source in self._live else network.constant(source)
+                values[node] = self._value(node, values, weights)
+                if self._watch:
+                    self._watch(node, number, values[node])
+                for source in network.sources[node]:
+                    if last_readers[source] is node and source not in kept and source not in updates.values():
+                        del values[source]
+            state |= {node: values[new] for node, new in updates.items() if new in values}
+            for node, spool in kept.items():
+                spool.append(values[node])
+        self._live = {node: spool for node, spool in (self._live | kept).items() if is_read_later(node)}
+
+    def _value(self, node: Node, values: dict[Node, Any], weights: dict[Node, torch.Tensor] | None) -> Any:
+        network = self._network
+        if layer := network.layers.get(node):
+            weight = self.weights.get(node, (weights or {}).get(node))
+            if weight is None:
+                weight = layer.exact() if self._exact else layer.weight()
+                if weights is not None:
+                    weights[node] = weight
+            x = values[layer.source]
+            return layer.apply(x, weight, layer.origin.bias) if self._exact else layer.apply(layer.given(x), weight, layer.bias)
+        if node in network.ranges:
+            x = values[network.sources[node][0]]
+            return x if self._exact else network.ranges[node].round(x)
+        if node in self._selections:
+            axis = self._selections[node]
+            positions = values[node.all_input_nodes[0]].movedim(axis, 0)
+            positions = positions[(len(positions) - 1) % self._stride :: self._stride]
+            return positions.unsqueeze(axis + 1) if node.target is aten.slice.Tensor else positions
+        if node not in self._spread:
+            return _call(node, values)
+        spread = [source for source in node.all_input_nodes if source in self._spread]
+        return torch.vmap(lambda *items: _call(node, values | dict(zip(spread, items, strict=True))))(
+            *(values[source] for source in spread)
+        )
+
+
+class _Chosen:
+    def __init__(self, spool: Spool, numbers: Sequence[int]) -> None:
+        self._spool, self._numbers = spool, numbers
+
+    def __getitem__(self, index: int) -> Any:
+        return self._spool[self._numbers[index]]
+
+
+def _call(node: Node, values: dict[Node, Any]) -> Any:
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def _last_position(network: Network) -> tuple[dict[Node, int], set[Node]]:
+    """The nodes that take the last place of a dynamic axis, with that axis, and all nodes from them on."""
+    selections, spread, sizes = dict[Node, int](), set[Node](), set[str]()
+    for node in network.steps:
+        given, sources = arguments(node), network.sources[node]
+        is_last = (node.target is aten.slice.Tensor and given["start"] == -1) or (
+            node.target is aten.select.int and given["index"] == -1
+        )
+        if not spread.isdisjoint(sources):
+            is_fixed = all(is_tensor(item) and all(type(n) is int for n in shape(item)) for item in (node, *sources))
+            is_convolution = node in network.layers and not network.layers[node].is_linear
+            if not is_fixed or is_convolution or written(node) or node in network.state.values():
+                return {}, set()
+            spread.add(node)
+        elif is_last and type(size := shape(given["self"])[given["dim"]]) is not int:
+            selections[node] = given["dim"] % len(shape(given["self"]))
+            spread.add(node)
+            sizes.add(str(size))
+    return (selections, spread) if len(sizes) == 1 else ({}, set())
+
+
+def state_is_local(network: Network) -> bool:
+    """Whether no layer lies between a buffer's first reader and its update, as with a key-value cache."""
+    stage, stages = 0, dict[Node, int]()
+    for node in network.steps:
+        stage += node in network.layers
+        stages[node] = stage
+    for node, new in network.state.items():
+        readers = [*network.users[node], *([new] if new in stages else [])]
+        if network.users[node] and len({stages[reader] for reader in readers}) > 1:
+            return False
+    return True

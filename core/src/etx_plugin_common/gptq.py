@@ -1,0 +1,112 @@
+"""``common/gptq``: round each layer's weights so that their errors cancel on the samples, on the backend's own grid.
+
+Layers are taken in order. Each is fitted to give the float model's results from the inputs that the layers before it,
+as they have been rounded, really give it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from etx.graph import arguments
+from etx_plugin_common.fitting import compensation, promotion
+from etx_plugin_common.fitting.compensation import Moments
+from etx_plugin_common.fitting.grids import Rounded
+from etx_plugin_common.fitting.layers import Layer
+from etx_plugin_common.fitting.network import Network
+from etx_plugin_common.fitting.referee import Referee
+from etx_plugin_common.fitting.samples import Samples
+from etx_plugin_common.fitting.start import fitting_pass
+from etx_plugin_common.fitting.stream import Stream
+
+_ROWS_PER_INPUT, _MOST_ROWS, _FEWEST_SAMPLES = 16, 32768, 12
+_ROWS_PER_IMAGE = 1024
+_MOST_REFEREED = 16
+# The moments of a wider layer would take gigabytes.
+_WIDEST = 16384
+
+
+@fitting_pass
+def run(network: Network) -> None:
+    fitted = [layer for layer in network.layers.values() if _can_fit(layer)]
+    if not fitted:
+        return
+    samples = Samples(network, min(_ROWS_PER_INPUT * max(map(_width, fitted)), _MOST_ROWS), _FEWEST_SAMPLES)
+    promotion.promote(network, fitted, samples)
+    with Referee(network, samples, samples.judged[:_MOST_REFEREED]).only_if_better("fitting"):
+        _fit_in_turn(network, fitted, samples)
+
+
+def _fit_in_turn(network: Network, fitted: Sequence[Layer], samples: Samples) -> None:
+    exact, rounded = samples.stream(True, 1), samples.stream(False, 1)
+    stages = [layers for found in network.by_input() if (layers := [layer for layer in found if layer in fitted])]
+    for done, layers in enumerate(stages):
+        network.context.progress("Fitting the weights", done, len(stages))
+        for stream in (exact, rounded):
+            stream.run(layers[0].node)
+        seen, judged = _moments(layers[0], samples, exact, rounded)
+        for together in _alike(layers) if seen.count else ():
+            _fit(network, together, seen, judged)
+
+
+def _can_fit(layer: Layer) -> bool:
+    is_product = layer.is_linear or (layer.node.target is torch.ops.aten.conv2d.default and layer.groups == 1)
+    return layer.rounded is not None and layer.is_own and is_product and _width(layer) <= _WIDEST
+
+
+def _width(layer: Layer) -> int:
+    assert layer.base is not None
+    return layer.base[0].numel()
+
+
+def _moments(layer: Layer, samples: Samples, exact: Stream, rounded: Stream) -> tuple[Moments, Moments]:
+    """Of the samples to fit on, and of those set aside."""
+    seen, judged = Moments(_width(layer)), Moments(_width(layer))
+    pairs = zip(*(samples.of(stream, layer.source, layer.axis) for stream in (exact, rounded)), strict=True)
+    for (is_judged, x), (_, given) in pairs:
+        (judged if is_judged else seen).add(_rows(layer, layer.given(given)), _rows(layer, x))
+    return seen, judged
+
+
+def _rows(layer: Layer, x: torch.Tensor) -> torch.Tensor:
+    """Each is multiplied by the whole of the weight."""
+    if layer.is_linear:
+        return x.reshape(-1, x.shape[-1])
+    assert layer.base is not None
+    given, kernel = arguments(layer.node), layer.base.shape[2:]
+    settings = ((given[name] * 2)[:2] for name in ("dilation", "padding", "stride"))
+    rows = torch.nn.functional.unfold(x, kernel, *settings).transpose(-1, -2).reshape(-1, _width(layer))
+    return rows[:: len(rows) // _ROWS_PER_IMAGE | 1]
+
+
+def _alike(layers: Sequence[Layer]) -> list[list[Layer]]:
+    """Layers that can be fitted as one, with the rows of all."""
+    found: dict[object, list[Layer]] = {}
+    for layer in layers:
+        assert layer.rounded is not None
+        found.setdefault((layer.rounded.grid, layer.bias is None) if layer.rounded.grid.group else layer, []).append(layer)
+    return list(found.values())
+
+
+def _fit(network: Network, layers: Sequence[Layer], seen: Moments, judged: Moments) -> None:
+    weights, first = [layer.exact().flatten(1) for layer in layers], layers[0]
+    assert first.rounded is not None
+    found = compensation.fit(torch.cat(weights), first.rounded.grid, seen, has_bias=first.bias is not None)
+    if found is None:
+        network.editor.decline(first.node, "its inputs are constant or not finite")
+        return
+    rounded, shifts = found
+    parts = (tensor.split(list(map(len, weights))) for tensor in (rounded.codes, shifts))
+    scales = rounded.scales.split(list(map(len, weights))) if rounded.grid.group else [rounded.scales]
+    for layer, weight, codes, shift, steps in zip(layers, weights, *parts, scales, strict=True):
+        assert layer.rounded is not None
+        new = Rounded(rounded.grid, codes.reshape(layer.rounded.codes.shape), steps.clone()).packed()
+        exact_bias = torch.zeros(len(weight)) if layer.origin.bias is None else layer.origin.bias
+        old_shift = torch.zeros(len(weight)) if layer.bias is None else layer.bias - exact_bias
+        before = judged.error(weight, layer.weight().flatten(1) - weight, old_shift).sum()
+        if judged.error(weight, new.values().flatten(1) - weight, shift).sum() < before:
+            layer.rounded, layer.bias = new, None if layer.bias is None else exact_bias + shift
+        else:
+            network.editor.decline(layer.node, "plain rounding did better on the samples that were set aside")

@@ -1,0 +1,39 @@
+"""``common/smooth``: move the outliers and the means of a linear's input channels into its weights and its bias.
+
+A few channels of a transformer are far larger than the rest. They take up the steps of the quantized input, and
+multiply the rounding error of their weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from etx_plugin_common.fitting import channels
+from etx_plugin_common.fitting.balance import Change, Evidence, balance, normalized
+from etx_plugin_common.fitting.channels import Channels
+from etx_plugin_common.fitting.network import Network
+from etx_plugin_common.fitting.referee import Referee
+from etx_plugin_common.fitting.samples import Samples
+from etx_plugin_common.fitting.start import fitting_pass
+
+_POWERS = (0.15, 0.3, 0.5)
+_WIDEST_FACTOR = 32
+_ROWS, _FEWEST_SAMPLES = 2048, 12
+
+
+@fitting_pass
+def run(network: Network) -> None:
+    groups = [group for group in channels.find(network) if all(layer.is_linear for layer in group.readers)]
+    if groups := [group for group in groups if group.can_scale or group.can_shift]:
+        samples = Samples(network, _ROWS, _FEWEST_SAMPLES)
+        with Referee(network, samples, samples.judged).only_if_better("smoothing"):
+            balance(network, groups, samples, _candidates, "Smoothing")
+
+
+def _candidates(group: Channels, evidence: Evidence) -> Iterator[Change]:
+    for centred in (False, True) if group.can_shift else (False,):
+        shift = -evidence.inputs.mean if centred else None
+        if centred:
+            yield Change(None, shift)
+        for power in _POWERS if group.can_scale else ():
+            yield Change(normalized(evidence.inputs.rms(centred) ** -power, _WIDEST_FACTOR), shift)
