@@ -6,35 +6,19 @@ import contextlib
 import ctypes
 import os
 import sys
-import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
+from etx.progress.display import Progress
 from etx.registry import discovery
-
-# Where stderr is a log and not a terminal, only a step that lasts this long gets a line.
-_LONG_STEP_SECONDS = 3.0
 
 
 @contextlib.contextmanager
 def working(debug: bool = False) -> Iterator[Callable[[str], None]]:
     """Yields a function that names the current step. With ``debug``, the libraries' output goes to stderr."""
-    with _diverted(debug) as terminal:
-        if terminal.isatty() and not debug and not discovery.listeners:  # Their lines would break the spinner.
-            from rich.console import Console
-            from rich.live import Live
-            from rich.spinner import Spinner
-            from rich.text import Text
-
-            spinner = Spinner("dots")
-            with Live(
-                spinner, console=Console(file=terminal), transient=True, redirect_stdout=False, redirect_stderr=False
-            ):
-                yield lambda step: spinner.update(text=Text(step))
-        else:
-            with _logged(terminal) as report:
-                yield report
+    plain = debug or bool(discovery.listeners)  # Their lines would break the spinner.
+    with _diverted(debug) as terminal, Progress(terminal, plain=plain) as progress:
+        yield progress
 
 
 @contextlib.contextmanager
@@ -61,30 +45,3 @@ def _flush() -> None:
     sys.stderr.flush()
     if os.name == "posix":
         ctypes.CDLL(None).fflush(None)
-
-
-@contextlib.contextmanager
-def _logged(terminal: TextIO) -> Iterator[Callable[[str], None]]:
-    current, started = "", time.monotonic()
-    done = threading.Event()
-
-    def report(step: str) -> None:
-        nonlocal current, started
-        step = step.partition(",")[0]  # Without the count of samples.
-        if step != current:
-            current, started = step, time.monotonic()
-
-    def watch() -> None:
-        shown = ""
-        while not done.wait(0.25):
-            if current != shown and time.monotonic() - started > _LONG_STEP_SECONDS:
-                shown = current
-                print(f"{shown}...", file=terminal)
-
-    thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
-    try:
-        yield report
-    finally:
-        done.set()
-        thread.join()

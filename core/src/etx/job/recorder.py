@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from etx.errors import boundary
+from etx.progress.pace import Pace
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -23,10 +24,11 @@ class Recorder:
     keeps_stages: bool
     progress: Callable[[str], None] = lambda step: None
     files: dict[str, bytes] = field(default_factory=dict)
+    _pace: Pace = field(default_factory=Pace, repr=False, compare=False)
 
     def advance(self, step: str, done: int, total: int) -> None:
-        """Say that ``done`` of the ``total`` parts of ``step`` are finished."""
-        self.progress(f"{step}, {done} of {total}")
+        """Say that ``done`` of the ``total`` parts of ``step`` are finished. ``progress`` gets the time left too."""
+        self.progress(self._pace.describe(step, done, total))
 
     def dump(self, label: str, step: str, program: ExportedProgram, validate: bool = True) -> None:
         """In debug mode, keep the graph's text and then check the graph."""

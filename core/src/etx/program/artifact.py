@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import html
 import os
 import shutil
 import signal
@@ -14,7 +15,7 @@ from typing import Any
 
 from etx.errors import ExportError, UsageError
 from etx.program import manifest as manifests
-from etx.program import scratch, side_files
+from etx.program import scratch, side_files, summary
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,15 @@ class ExportResult:
         if self._debug_files:
             write_debug_folder(target, self._debug_files)
         return target
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
+        """In IPython and notebooks, the summary that ``etx export`` prints."""
+        headline = summary.headline(self.manifest)
+        rows = [*summary.rows(self.manifest), *(("warning", text) for text in self.manifest["warnings"])]
+        width = max(len(label) for label, _ in rows)
+        text = "\n".join([headline, *(f"  {label.ljust(width)}  {value}" for label, value in rows)])
+        # In a pre, which MathJax passes over.
+        return {"text/plain": text, "text/html": f'<pre style="white-space:pre-wrap">{html.escape(text)}</pre>'}
 
 
 def check_writable(path: Path) -> None:
