@@ -1,6 +1,6 @@
-"""``etx tune`` on MiniLM, 2 dB above plain int8; and ``etx batch`` with two workers against one.
+"""``etx tune`` on MiniLM; and ``etx batch`` with two workers against one.
 
-With REPORT=FILE.html, the first also writes its page.
+Name ``tune`` or ``batch`` to run it alone. With REPORT=FILE.html, the first also writes its page.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from typing import Any
 
 SENTENCES = Path(__file__).parents[1] / "tests" / "data" / "reviews.txt"
 MINILM = ["hf:sentence-transformers/all-MiniLM-L6-v2", "--eval", SENTENCES.name, "--no-cache"]
+# 2 dB above int8-dynamic with weights that are only rounded.
+FLOOR_DB = 27.2
 FLEET = """
 recipes = ["xnnpack/fp32", "xnnpack/int8-static", "arm/ethos-u55-int8", "samsung/preview-a8w8"]
 models.digits.model = "demo:digits"
@@ -33,18 +35,16 @@ def etx(folder: str, *arguments: str) -> tuple[Any, float]:
 
 def tune(folder: str) -> None:
     shutil.copy(SENTENCES, folder)
-    plain, _ = etx(folder, "export", *MINILM, "-r", "xnnpack/int8-dynamic", "-o", "plain.pte")
-    floor = plain["verification"]["sqnr_db"] + 2
-    recipes = ["-r", "xnnpack/*"]
     page = ["--report", os.path.abspath(os.environ["REPORT"])] if "REPORT" in os.environ else []
-    winner, seconds = etx(folder, "tune", *MINILM, *recipes, "--min-sqnr", f"{floor:.2f}", "-o", "tuned.pte", *page)
-    print(f"MiniLM, floor {floor:.2f} dB, {seconds:.0f} s; the winner is {winner['recipe']}")
-    in_float, mixed, *_ = winner["candidates"]
-    for row in (row for row in winner["candidates"] if row["bytes"]):
-        print(f"  {row['name']}: {row['sqnr_db']} dB, {row['latency_ms']} ms, {row['weight_share']:.0%} quantized")
-    print(f"  Mixed is {in_float['latency_ms'] / mixed['latency_ms']:.2f} times as fast as float")
-    again, _ = etx(folder, "export", *mixed["arguments"], "-o", "again.pte")
-    print(f"  Its flags give the same bytes again: {again['sha256'] == mixed['sha256']}")
+    budget = ["-r", "xnnpack/*", "--min-sqnr", str(FLOOR_DB)]
+    tuned, seconds = etx(folder, "tune", *MINILM, *budget, "-o", "tuned.pte", *page)
+    in_float, winner = tuned["candidates"][0], next(row for row in tuned["candidates"] if row.get("best"))
+    print(f"MiniLM, floor {FLOOR_DB} dB: {seconds:.0f} s")
+    print(f"  The winner is {winner['name']}: {winner['bytes']:,} bytes, {winner['sqnr_db']} dB")
+    print(f"  {winner['weight_share']:.0%} of its weights are quantized")
+    print(f"  It is {in_float['latency_ms'] / winner['latency_ms']:.2f} times as fast as float")
+    again, _ = etx(folder, "export", *winner["arguments"], "-o", "again.pte")
+    print(f"  Its flags give the same bytes again: {again['sha256'] == winner['sha256']}")
 
 
 def batch(folder: str) -> None:

@@ -42,6 +42,19 @@ def test_explain_ranks_the_outlier_first(cli, recipe):
 
 
 @slow
+def test_tune_says_what_it_drops_and_keeps_a_metric(cli):
+    recipes = ("-r", "xnnpack/fp32", "-r", "xnnpack/int8-static")
+    outcome = cli(
+        "tune", "demo:digits", *recipes, "--goal", "size", "--max-drop", "accuracy=0.1", "-o", "t.pte", "--json"
+    )
+    dropped, winner = outcome.json["candidates"]
+    assert (dropped["status"], dropped["bytes"], winner["best"]) == ("dropped", None, True)
+    assert "dropped: it would take at least" in outcome.err
+    assert outcome.json["verification"]["metrics"]["accuracy"]["drop"] <= 0.1
+    assert_reproduced(cli, outcome.json)
+
+
+@slow
 def test_on_arm_16_bits_come_before_float(cli):
     manifest = cli("tune", "demo:digits", "-r", "arm/ethos-u85-int8", "--min-sqnr", 38, "-o", "t.pte", "--json").json
     assert manifest["options"]["int16_modules"]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,63 +18,115 @@ from etx.job.method import Function, Method
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.selection import Selection
+from etx.metrics.outputs import OutputScorer
 from etx.pipeline import run as pipeline
 from etx.program.artifact import ExportResult
 from etx.runtime.child import Child
 from etx.runtime.program import runner_for, signatures_of
+from etx.steps.capture.isolate import watch_parameters
 from etx.steps.environment import exporting
-from etx.study.switchable import Switchable
+from etx.study import sizes
+from etx.study.captures import Captures
+from etx.study.floats import Floats
+from etx.study.switchable import Owners, Switchable
 from etx.verification.measure import Totals
 
-Accuracy = dict[str, float | None]
+Accuracy = dict[str, Any]
 
 
-def captured(plan: Plan) -> tuple[Plan, list[Method]]:
-    """Weights stay in float beside their conversions, so that any module can be switched back."""
-    quantization = plan.recipe.quantization_recipe and replace(plan.recipe.quantization_recipe, fold_quantize=False)
-    plan = replace(plan, recipe=replace(plan.recipe, quantization_recipe=quantization))
-    with exporting(plan.debug):
-        methods = pipeline.captured(plan, Recorder(plan.debug, keeps_stages=False))
+class _Quantized(NamedTuple):
+    graphs: dict[str, Switchable]
+    weight_bytes: int
+    changed_by: list[str]
+
+
+@contextlib.contextmanager
+def _tracing(plan: Plan) -> Iterator[None]:
+    uses_torchao = bool(plan.recipe.quantization_recipe and plan.recipe.quantization_recipe.ao_quantization_configs)
+    with exporting(plan.debug), _compat.remembering_affine_shapes() if uses_torchao else contextlib.nullcontext():
+        yield
+
+
+def captured(plan: Plan, recorder: Recorder, shared: Captures | None) -> list[Method]:
+    with _tracing(plan):
+        methods = shared.methods(plan, recorder) if shared else pipeline.captured(plan, recorder)
     if len(methods) > 1 and not methods[0].group.has_sequences:
         raise UsageError(
             "This works on a model of one method, or on one whose samples are sequences of calls.",
             "Give a factory that returns one of them.",
             code="unsupported-model",
         )
-    return plan, methods
+    return methods
 
 
 class Study:
-    def __init__(self, plan: Plan, methods: Sequence[Method]) -> None:
-        self._plan, self._methods = plan, methods
+    """It takes the very steps of an export, which can therefore go on from where it has stopped."""
+
+    def __init__(self, plan: Plan, methods: Sequence[Method], recorder: Recorder) -> None:
+        self._plan, self._methods, self._recorder = plan, methods, recorder
         self._method = next((item for item in methods if item.name == item.group.model.logits_method), methods[0])
         self.program = programs.copied(self._method.program)
+        self._prepared: list[Method] = []
+        self._outputs: list[Sequence[torch.Tensor]] = []
 
     @functools.cached_property
     def samples(self) -> list[Sample]:
         return Selection(self._plan.request, self._plan.context).for_search(self._method)
 
     @functools.cached_property
-    def _expected(self) -> list[Sequence[torch.Tensor]]:
-        reference = self._method.reference()
-        with boundary(
-            "The float model fails on a sample", "Remove or correct that sample.", UsageError, code="bad-samples"
-        ):
-            return [reference(sample.tensors) for sample in self.samples]
+    def _reference(self) -> Function:
+        return self._method.reference()
+
+    def _expected(self, count: int | None) -> list[Sequence[torch.Tensor]]:
+        remedy = "Remove or correct that sample."
+        for sample in self.samples[len(self._outputs) : count]:
+            with boundary("The float model fails on a sample", remedy, UsageError, code="bad-samples"):
+                self._outputs.append(self._reference(sample.tensors))
+        return self._outputs
 
     @functools.cached_property
-    def _graphs(self) -> dict[str, Switchable]:
-        return {method.name: self._switchable(method) for method in self._methods}
+    def _quantized(self) -> _Quantized:
+        check_parameters = watch_parameters([item.model.module for item in self._methods if item.group.is_borrowed])
+        with _tracing(self._plan):
+            methods, graphs = zip(*map(self._switchable, self._methods), strict=True)
+        check_parameters()
+        self._prepared = list(methods)
+        self._method = next(method for method in methods if method.name == self._method.name)
+        reports = (report for method in methods for report in method.pass_reports)
+        return _Quantized(
+            {method.name: graph for method, graph in zip(methods, graphs, strict=True)},
+            sizes.weight_bytes(method.program for method in methods),
+            list(dict.fromkeys(report.name for report in reports if report.status == "changed")),
+        )
 
-    def _switchable(self, method: Method) -> Switchable:
-        recorder = Recorder(self._plan.debug, keeps_stages=False)
-        with exporting(self._plan.debug):
-            method = pipeline.rewritten(method, self._plan, recorder)
-            converted, module = pipeline.converted(method, self._plan, recorder)
-            self._method = converted if method.name == self._method.name else self._method
-            module = module or _compat.unlift(method.program)
-            with boundary("The quantized graph could not be simulated", code="quantization-failed"):
-                return Switchable(module, method.model.module, method.state)
+    def _switchable(self, method: Method) -> tuple[Method, Switchable]:
+        failure = "The quantized graph could not be simulated"
+        method = pipeline.rewritten(method, self._plan, self._recorder)
+        with boundary(failure, code="quantization-failed"):
+            floats = Floats(method)
+        method, module = pipeline.converted(method, self._plan, self._recorder)
+        owners = Owners(module)
+        method = pipeline.quantized(method, module, self._plan, self._recorder)
+        with boundary(failure, code="quantization-failed"):
+            return method, Switchable(method.program, floats, owners, method.state)
+
+    def hand_over(self) -> tuple[Plan, list[Method]] | None:
+        """The quantized methods, if they have been made. Lowering edits them, so they are given only once."""
+        methods, self._prepared = self._prepared, []
+        # This process has computed by now, and a fork of it would hang in OpenMP.
+        return (replace(self._plan, is_first=False), methods) if methods else None
+
+    @property
+    def _graphs(self) -> dict[str, Switchable]:
+        return self._quantized.graphs
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._quantized.weight_bytes
+
+    @property
+    def changed_by(self) -> list[str]:
+        return list(self._quantized.changed_by)
 
     def modules(self) -> dict[str, dict[str, int]]:
         return {name: dict(counts) for graph in self._graphs.values() for name, counts in graph.modules.items()}
@@ -88,12 +142,17 @@ class Study:
 
     def _scored(self, function: Function, count: int | None) -> Accuracy:
         totals = Totals(self._method, self._plan.floors)
-        for sample, expected in zip(self.samples[:count], self._expected, strict=False):
+        metrics = self._plan.request.metrics if count is None else ()
+        scorer = OutputScorer(self._method, metrics, self._plan.context)
+        for sample, expected in zip(self.samples[:count], self._expected(count), strict=False):
             with boundary("The quantized graph fails in PyTorch", code="quantization-failed"):
-                totals.add(sample, expected, function(sample.tensors))
+                totals.add(sample, expected, actual := function(sample.tensors))
+            if metrics:
+                scorer.add(sample, expected, actual)
         # A floor also holds for the parts that the whole would hide.
         judged = [*totals.whole, *(part.stats for parts in totals.parts for part in parts if part.is_hidden)]
         return {
             "sqnr_db": min((stats.sqnr_db for stats in judged if stats.elements), default=None),
             "top1_agreement": min((stats.agreement for stats in judged if stats.agreement is not None), default=None),
+            **({"metrics": scorer.figures()} if metrics else {}),
         }

@@ -36,9 +36,12 @@ def title(row: Mapping[str, Any]) -> str:
 
 def of_exports(rows: Sequence[Mapping[str, Any]]) -> Table:
     shown = {key: column for key, column in COLUMNS.items() if any(row.get(key) is not None for row in rows)}
-    table = [["", "export", *(name for name, _ in shown.values()), "status"]]
+    metrics = list(dict.fromkeys(name for row in rows for name in row.get("metrics") or ()))
+    table = [["", "export", *(name for name, _ in shown.values()), *metrics, "status"]]
     for row in rows:
         figures = ["" if row.get(key) is None else show(row[key]) for key, (_, show) in shown.items()]
+        scores = [(row.get("metrics") or {}).get(name) for name in metrics]
+        figures += [f"{score['program']:.4g} (float {score['float']:.4g})" if score else "" for score in scores]
         status = ": ".join(filter(None, [row["status"], " ".join((row.get("reason") or "").split())]))
         table.append(["*" if row.get("best") else "", title(row), *figures, status])
     return table

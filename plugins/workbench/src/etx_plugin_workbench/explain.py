@@ -40,9 +40,8 @@ def explain(
             workers.Task("export", {"arguments": arguments, "path": str(path)}, timeout),
             workers.Task("rank", {"arguments": arguments}, timeout),
         ]
-        display.say("Exporting, and measuring each module")
         started = time.monotonic()
-        exported, ranked = map(dict(workers.run_all(tasks)).__getitem__, range(2))
+        exported, ranked = map(dict(workers.run_all(tasks, title="Exporting and ranking")).__getitem__, range(2))
         if exported.get("exit_code") in (2, 4):
             kind = etx.UsageError if exported["exit_code"] == 2 else etx.UnavailableError
             raise kind(exported["reason"], exported["remedy"], code=exported["code"])

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import shlex
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,13 +14,10 @@ import click
 import etx
 from etx_plugin_workbench import display, flags, rows, workers
 from etx_plugin_workbench.report import page
-from etx_plugin_workbench.search import Budget
+from etx_plugin_workbench.tuning.budget import Budget
+from etx_plugin_workbench.tuning.trials import Trials, backend
 
-# Of a time limit, this share is for searching, and the rest for timing what was found.
-_SEARCH_SHARE = 0.85
 _VARIED_RECIPES = 2
-# Latencies that are this near are equal, and size decides.
-_NOISE = 1.02
 
 
 @click.command()
@@ -56,28 +51,38 @@ def tune(
 
     It searches the recipes, their options and each module's precision, and proves the result on held-out samples.
     """
-    budget = Budget(min_sqnr, min_agreement, flags.size(max_size) if max_size else None, goal, max_kl)
+    most_bytes, seconds = flags.size(max_size) if max_size else None, flags.seconds(time_limit)
+    flags.for_each(model, patterns, given)
+    max_drop, given = _metric_budgets(given)
+    budget = Budget(min_sqnr, min_agreement, most_bytes, goal, max_kl, max_drop)
     exports = flags.for_each(model, patterns, given)
     _check(path, model, given, budget)
-    with tempfile.TemporaryDirectory(prefix="etx-") as folder:
-        trials = _Trials(Path(folder), budget, jobs, flags.seconds(time_limit))
+    # So that the printed line gives these bytes, a worker has the threads of a plain export, whose sums then round
+    # alike, and has imported no other backend.
+    pool = workers.Pool(jobs, one_thread=False, reuse=len(set(map(backend, exports.values()))) == 1)
+    with tempfile.TemporaryDirectory(prefix="etx-") as folder, pool:
+        trials = Trials(Path(folder), budget, pool, seconds)
         trials.run(exports)
         rows.raise_if_nothing_ran(trials.table)
-        leaders = [row["recipe"] for row in _ranked(trials.table, budget)[:_VARIED_RECIPES]]
+        leaders = [
+            row["recipe"] for row in (*budget.ranked(trials.table)[:_VARIED_RECIPES], *trials.dropped_for_size())
+        ]
         trials.run({name: varied for recipe in leaders for name, varied in _variants(recipe, exports[recipe])})
-        table, ranked = trials.table, _ranked(trials.table, budget)
+        table, ranked = trials.table, budget.ranked(trials.table)
         meets = bool(ranked) and not budget.misses(ranked[0])
         if meets:
             ranked[0]["best"] = True
-            result = etx.ExportResult.read(trials.paths[ranked[0]["name"]])
+            result = etx.ExportResult.read(trials.path_of(ranked[0]))
             result.save(path)
     line = _line(ranked[0], path) if ranked else None
     if report:
         if ranked and not ranked[0]["modules"]:
-            task = workers.Task("rank", {"arguments": exports[ranked[0]["recipe"]]}, flags.seconds(time_limit))
+            task = workers.Task("rank", {"arguments": ranked[0]["arguments"]}, seconds)
             ranked[0]["modules"] = workers.run_one(task).get("modules")
         page.write(report, "tune", model, table, [line] if line and meets else [])
     display.warn_of(ranked[:1])
+    for name in max_drop if meets else ():
+        _warn_if_unsure(name, ranked[0]["metrics"][name], max_drop[name])
     display.print_table(display.of_exports(table), err=as_json or not meets)
     if not meets:
         error = _refusal(table, ranked, line)
@@ -106,61 +111,27 @@ def _check(path: Path, model: str, given: dict[str, Any], budget: Budget) -> Non
         )
 
 
-class _Trials:
-    """Searches run side by side, and then what they found is timed alone."""
+def _metric_budgets(given: dict[str, Any]) -> tuple[dict[str, float], dict[str, Any]]:
+    """Checked ``--max-drop`` flags by each metric's name, and the flags that only measure those metrics.
 
-    def __init__(self, folder: Path, budget: Budget, jobs: int | None, seconds: float) -> None:
-        self._folder, self._budget, self._jobs = folder, budget, jobs
-        self._deadline = time.monotonic() + seconds * _SEARCH_SHARE
-        self.table: list[rows.Row] = []
-        self.paths: dict[str, Path] = {}
+    An export that enforced them would give no program to show as the nearest.
+    """
+    metrics, budgets = list(given["metrics"]), {}
+    for text in given["max_drop"]:
+        name, _, amount = (part.strip() for part in text.rpartition("="))
+        functions = [item.strip().rpartition(":")[2] for item in metrics if ":" in item]
+        metrics += [] if name in (*metrics, *functions) else [name]
+        is_built_in = name not in functions and not set(name) & set(":/")
+        budgets[name.lower() if is_built_in else name.rpartition(":")[2]] = float(amount)
+    return budgets, given | {"metrics": metrics, "max_drop": ()}
 
-    def run(self, exports: dict[str, list[str]]) -> None:
-        paths = {name: self._folder / f"{len(self.paths) + index}.pte" for index, name in enumerate(exports)}
-        budget, names = dataclasses.asdict(self._budget), list(exports)
-        tasks = [
-            workers.Task("tune", {"arguments": exports[n], "path": str(paths[n]), "budget": budget}) for n in names
-        ]
-        outcomes = dict.fromkeys(
-            names, workers.failure(etx.VerificationError("The time limit came first.", "Raise it.", code="timeout"))
+
+def _warn_if_unsure(name: str, figures: dict[str, Any], most: float) -> None:
+    if not figures["enough_samples"] or (figures["drop_interval"] or [0])[-1] > most:
+        display.say(
+            f"warning: There are too few held-out samples ({figures['samples']}) to tell whether {name} keeps its "
+            f"budget of {most:g} on others. Give more with --eval and --max-samples."
         )
-        # With the threads of a plain export, whose sums then round alike, so that the printed line gives these bytes.
-        for index, outcome in workers.run_all(
-            tasks, self._jobs, None, False, lambda: time.monotonic() >= self._deadline
-        ):
-            outcomes[names[index]] = outcome
-            display.say(f"Searched {names[index]}")
-        for name, outcome in outcomes.items():
-            count = len(outcome.get("promoted", ()))
-            how = "in float" if "--keep-float" in outcome.get("arguments", ())[len(exports[name]) :] else "promoted"
-            label = f"{name}, {count} module{'s' * (count > 1)} {how}" if count else name
-            row = rows.named(exports[name][2], outcome) | {"name": label}
-            if rows.has_program(row) and (misses := self._budget.misses(row)):
-                row |= {"status": "missed", "reason": ", ".join(misses)}
-            self.paths[label] = paths[name]
-            self.table.append(row)
-        if self._budget.goal == "speed" and names:
-            fitting = [row for row in self.table[-len(names) :] if row["status"] != "missed"]
-            rows.add_latencies((row, self.paths[row["name"]]) for row in fitting)
-
-
-def _ranked(table: Sequence[rows.Row], budget: Budget) -> list[rows.Row]:
-    """Those that meet the budget, the best first; then the others, the nearest first."""
-    programs = [row for row in table if rows.has_program(row)]
-    fitting = [row for row in programs if not budget.misses(row)]
-    clocks = list(dict.fromkeys(map(rows.clock, fitting)))
-    quickest = min((row["latency_ms"] for row in fitting if row["latency_ms"]), default=0)
-
-    def cost(row: rows.Row) -> tuple[float, ...]:
-        if budget.goal == "size":
-            return row["bytes"], rows.error(row)
-        if (clock := rows.clock(row)) == "latency_ms":
-            return clocks.index(clock), max(row[clock], quickest * _NOISE), row["bytes"]
-        # No estimate counts the work that an NPU leaves to the CPU, where it is slower by far.
-        return clocks.index(clock), row["float_share"], row["cycles"] or 0, row["bytes"]
-
-    missing = [row for row in programs if budget.misses(row)]
-    return [*sorted(fitting, key=cost), *sorted(missing, key=lambda row: sum(budget.misses(row).values()))]
 
 
 def _variants(recipe: str, arguments: list[str]) -> Iterator[tuple[str, list[str]]]:

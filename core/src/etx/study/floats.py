@@ -1,0 +1,55 @@
+"""Find the float weight or bias that a quantized graph's constant was made from."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from etx.graph import module_globs
+from etx.graph.constants import Constants
+from etx.graph.nodes import is_tensor, op_name
+from etx.job.method import Method
+from etx.steps.supplies import float_weights
+
+
+class Floats:
+    """``method`` is as the quantizer gets it. The weights that a source transform has replaced are in its module.
+
+    Tracing renames nodes, so a constant is known by its module, its shape and its values.
+    """
+
+    def __init__(self, method: Method) -> None:
+        program, original = method.program, method.model.module
+        self._layers = dict(original.named_modules()) if isinstance(original, torch.nn.Module) else {}
+        self._by_module: dict[str, list[torch.Tensor]] = collections.defaultdict(list)
+        values: dict[Node, Any] = dict(Constants(program))
+        for node in program.graph.nodes:
+            known = [source for source in node.all_input_nodes if source in values]
+            if node.op != "call_function" or "quantize" in op_name(node):
+                continue
+            if known and known == node.all_input_nodes and is_tensor(node) and not node.is_impure():
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)
+            else:
+                floats = (values[source] for source in known if values[source].is_floating_point())
+                self._by_module[module_globs.module_name(node)].extend(floats)
+        self._weights = float_weights(method)
+
+    def of_layer(self, layer: Node, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[Any, Any]:
+        """The float weight and bias. A pass that has rescaled the layer has left a function that gives them."""
+        if fitted := layer.meta.get("float_layer"):
+            return fitted(self._weights)
+        return self.nearest(layer, weight), None if bias is None else self.nearest(layer, bias)
+
+    def nearest(self, reader: Node, value: torch.Tensor) -> torch.Tensor | None:
+        name = module_globs.module_name(reader)
+        found = [item for item in self._by_module[name] if item.shape == value.shape]
+        if len(found) > 1:
+            return min(found, key=lambda item: float((item - value).square().sum()))
+        if found:
+            return found[0]
+        weight = getattr(self._layers.get("" if name == module_globs.ROOT else name), "weight", None)
+        return weight if isinstance(weight, torch.Tensor) and weight.shape == value.shape else None

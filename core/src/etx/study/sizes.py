@@ -1,0 +1,41 @@
+"""How many bytes a graph's weights need, before it is lowered."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etx.graph import module_globs
+from etx.graph.constants import Constants, is_weight
+from etx.graph.nodes import arguments, op_name, short_name
+
+
+def bits_of(conversion: Node) -> int:
+    given = arguments(conversion)
+    lowest, highest = given.get("quant_min"), given.get("quant_max")
+    return 8 if lowest is None or highest is None else math.ceil(math.log2(highest - lowest + 1))
+
+
+def weight_bytes(programs: Iterable[ExportedProgram]) -> int:
+    """Of the tensors with two or more axes, without their scales. What may be stored once is counted once."""
+    layers: dict[tuple[str, int], int] = {}
+    tables: set[tuple[int, int]] = set()
+    for program in programs:
+        for node, value in Constants(program).items():
+            reader = next(iter(node.users), None)
+            if reader is None or value.dim() < 2 or not is_weight(node):
+                continue
+            if "quantize" in op_name(reader) and reader.args[0] is not node:
+                continue
+            size = value.numel() * bits_of(reader) // 8 if "quantize" in op_name(reader) else value.nbytes
+            while "quantize" in op_name(reader) and reader.users:
+                reader = next(iter(reader.users))
+            if short_name(reader) == "embedding":
+                tables.add((len(value), size))
+            else:
+                layers[module_globs.module_name(reader), len(value)] = size
+    tied = {(rows, size) for (_, rows), size in layers.items()}
+    return sum(layers.values()) + sum(size for _, size in tables - tied)
