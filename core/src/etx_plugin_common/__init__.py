@@ -26,6 +26,18 @@ _PASSES = [
     etx.PassSpec("fold-scales", "Attention's scale and layer scales folded into weights"),
     etx.PassSpec("first-token", "Where one token of the last layer is read, that layer computed for it alone"),
     etx.PassSpec("smooth", "The outliers and means of a linear's inputs moved into its weights and bias", "quantized"),
+    etx.PassSpec(
+        "equalize",
+        "Channels made alike across layers, static ranges chosen by error, and biases corrected",
+        "quantized",
+        after=["common/smooth"],
+    ),
+    etx.PassSpec(
+        "gptq",
+        "Weights rounded so that their errors cancel on the samples",
+        "quantized",
+        after=["common/smooth", "common/equalize"],
+    ),
 ]
 
 

@@ -13,12 +13,12 @@ import torch
 from etx_plugin_common.fitting import channels, clipping
 from etx_plugin_common.fitting.balance import Change, Evidence, Statistics, balance, normalized
 from etx_plugin_common.fitting.channels import Channels
-from etx_plugin_common.fitting.layers import Layer
-from etx_plugin_common.fitting.network import Network
-from etx_plugin_common.fitting.referee import Referee
-from etx_plugin_common.fitting.samples import Samples
 from etx_plugin_common.fitting.start import fitting_pass
-from etx_plugin_common.fitting.stream import Stream
+from etx_plugin_common.simulation.layers import Layer
+from etx_plugin_common.simulation.network import Network
+from etx_plugin_common.simulation.referee import Referee
+from etx_plugin_common.simulation.samples import Samples
+from etx_plugin_common.simulation.stream import Stream
 
 _POWERS = (0.25, 0.5, 0.75)
 _WIDEST_FACTOR = 16
@@ -33,21 +33,16 @@ def run(network: Network) -> None:
     samples = Samples(network, _ROWS, _FEWEST_SAMPLES)
     groups = [group for group in channels.find(network) if group.can_scale]
     referee = Referee(network, samples, samples.judged)
-    import os
-    hook = network.context.state.get("hook", lambda n: None)
     with referee.only_if_better("equalizing"):
         balance(network, groups, samples, _candidates, "Equalizing")
-        hook(network)
     histograms = clipping.histograms(network, samples)
     calibrated = {item: item.factor for item in histograms}
     for cost in _COSTS_OF_CLIPPING:
         with referee.only_if_better("another choice of ranges"):
             for item, counts in histograms.items():
                 item.factor = calibrated[item] * clipping.best_factor(item, counts, cost)
-            hook(network)
     with referee.only_if_better("correcting the biases"):
         _correct_biases(network, samples)
-        hook(network)
 
 
 def _candidates(group: Channels, evidence: Evidence) -> Iterator[Change]:
@@ -55,7 +50,9 @@ def _candidates(group: Channels, evidence: Evidence) -> Iterator[Change]:
     sizes = [torch.maximum(evidence.inputs.most, -evidence.inputs.least)]
     sizes.append(sizes[0] / gains**0.5)
     if group.writers:
-        sizes.append(torch.stack([layer.exact().flatten(1).abs().amax(1) for layer in group.writers]).amax(0) / gains**0.5)
+        sizes.append(
+            torch.stack([layer.exact().flatten(1).abs().amax(1) for layer in group.writers]).amax(0) / gains**0.5
+        )
     for size in sizes:
         for power in _POWERS:
             yield Change(normalized(size**-power, _WIDEST_FACTOR))

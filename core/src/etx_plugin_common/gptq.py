@@ -13,13 +13,13 @@ import torch
 from etx.graph import arguments
 from etx_plugin_common.fitting import compensation, promotion
 from etx_plugin_common.fitting.compensation import Moments
-from etx_plugin_common.fitting.grids import Rounded
-from etx_plugin_common.fitting.layers import Layer
-from etx_plugin_common.fitting.network import Network
-from etx_plugin_common.fitting.referee import Referee
-from etx_plugin_common.fitting.samples import Samples
 from etx_plugin_common.fitting.start import fitting_pass
-from etx_plugin_common.fitting.stream import Stream
+from etx_plugin_common.simulation.grids import Rounded
+from etx_plugin_common.simulation.layers import Layer
+from etx_plugin_common.simulation.network import Network
+from etx_plugin_common.simulation.referee import Referee
+from etx_plugin_common.simulation.samples import Samples
+from etx_plugin_common.simulation.stream import Stream
 
 _ROWS_PER_INPUT, _MOST_ROWS, _FEWEST_SAMPLES = 16, 32768, 12
 _ROWS_PER_IMAGE = 1024
@@ -86,7 +86,9 @@ def _alike(layers: Sequence[Layer]) -> list[list[Layer]]:
     found: dict[object, list[Layer]] = {}
     for layer in layers:
         assert layer.rounded is not None
-        found.setdefault((layer.rounded.grid, layer.bias is None) if layer.rounded.grid.group else layer, []).append(layer)
+        found.setdefault((layer.rounded.grid, layer.bias is None) if layer.rounded.grid.group else layer, []).append(
+            layer
+        )
     return list(found.values())
 
 

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from etx_plugin_common.fitting import channels
 from etx_plugin_common.fitting.balance import Change, Evidence, balance, normalized
 from etx_plugin_common.fitting.channels import Channels
-from etx_plugin_common.fitting.network import Network
-from etx_plugin_common.fitting.referee import Referee
-from etx_plugin_common.fitting.samples import Samples
 from etx_plugin_common.fitting.start import fitting_pass
+from etx_plugin_common.simulation.network import Network
+from etx_plugin_common.simulation.referee import Referee
+from etx_plugin_common.simulation.samples import Samples
 
 _POWERS = (0.15, 0.3, 0.5)
 _WIDEST_FACTOR = 32

@@ -1,1 +1,1 @@
-"""What the passes that fit a quantized graph to samples have in common."""
+"""How weights, biases and ranges are chosen from the samples."""

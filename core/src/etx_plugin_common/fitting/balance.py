@@ -11,11 +11,11 @@ import torch
 from torch.fx import Node
 
 from etx_plugin_common.fitting.channels import Channels
-from etx_plugin_common.fitting.grids import Grid
-from etx_plugin_common.fitting.layers import Layer, rescaled
-from etx_plugin_common.fitting.network import Network
-from etx_plugin_common.fitting.ranges import Range
-from etx_plugin_common.fitting.samples import Samples
+from etx_plugin_common.simulation.grids import Grid
+from etx_plugin_common.simulation.layers import Layer, rescaled
+from etx_plugin_common.simulation.network import Network
+from etx_plugin_common.simulation.ranges import Range
+from etx_plugin_common.simulation.samples import Samples
 
 # A change must take off this share of the error.
 _LEAST_GAIN = 0.05
@@ -29,8 +29,8 @@ class Statistics:
     count: int = 0
     total: Any = 0.0
     squares: Any = 0.0
-    least: Any = torch.tensor(math.inf)
-    most: Any = torch.tensor(-math.inf)
+    least: torch.Tensor = field(default_factory=lambda: torch.tensor(math.inf))
+    most: torch.Tensor = field(default_factory=lambda: torch.tensor(-math.inf))
 
     def add(self, x: torch.Tensor, axis: int) -> None:
         if x.numel():
@@ -155,7 +155,9 @@ def _growths(network: Network, group: Channels, evidence: Evidence, change: Chan
         if not item.is_adjustable or None in seen:
             return None
         low, high = item.ends
-        sides = [part.most / high for part in seen if part and high] + [part.least / low for part in seen if part and low]
+        sides = [part.most / high for part in seen if part and high] + [
+            part.least / low for part in seen if part and low
+        ]
         filled = torch.stack(sides).amax(0).clamp_min(0)
         growths[item] = float((filled * change.factors).max() / filled.max())
     return growths if all(growth > 0 for growth in growths.values()) else None
@@ -219,6 +221,6 @@ class _Judge:
 
 
 def normalized(factors: torch.Tensor, widest: float) -> torch.Tensor:
-    """Around 1, and at most ``widest`` times that either way: a channel that is dead in the samples may not always be."""
+    """Around 1, and at most ``widest`` times that either way: a channel may be dead only in the samples."""
     logs = factors.log().nan_to_num(0.0, math.nan, math.nan)
     return (logs - logs.nanmedian()).nan_to_num(0.0).clamp(-math.log(widest), math.log(widest)).exp()

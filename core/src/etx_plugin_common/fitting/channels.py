@@ -15,8 +15,8 @@ import torch
 from torch.fx import Node
 
 from etx.graph import arguments, is_tensor, op_name, permutation, same_shape, same_size, shape
-from etx_plugin_common.fitting.layers import Layer
-from etx_plugin_common.fitting.network import Network, short_name
+from etx_plugin_common.simulation.layers import Layer
+from etx_plugin_common.simulation.network import Network, short_name
 
 _SAME_VALUES = {"clone", "contiguous", "alias", "detach", "to", "_to_copy"}
 _RESHAPES = {"reshape", "view_copy", "flatten", "squeeze", "unsqueeze", "squeeze_copy", "unsqueeze_copy"}

@@ -9,9 +9,9 @@ import torch
 from torch.fx import Node
 
 from etx.graph import arguments
-from etx_plugin_common.fitting.network import Network, short_name
-from etx_plugin_common.fitting.ranges import Range
-from etx_plugin_common.fitting.samples import Samples
+from etx_plugin_common.simulation.network import Network, short_name
+from etx_plugin_common.simulation.ranges import Range
+from etx_plugin_common.simulation.samples import Samples
 
 _WIDEST = 2.0
 _FACTORS = _WIDEST ** torch.linspace(-1, 1, 17, dtype=torch.float64)

@@ -1,11 +1,12 @@
-"""The arithmetic of GPTQ (Frantar and others, 2022), towards the float model's results from a layer's rounded inputs."""
+"""The arithmetic of GPTQ (Frantar and others, 2022), towards the float model's results from rounded inputs."""
 
 from __future__ import annotations
 
 import os
+
 import torch
 
-from etx_plugin_common.fitting.grids import Grid, Rounded
+from etx_plugin_common.simulation.grids import Grid, Rounded
 
 _BLOCK = 128
 _SHRINKS = torch.linspace(0.7, 1.1, 17)
@@ -28,7 +29,7 @@ class Moments:
         self.dx.addmm_(difference.T, given)
 
     def error(self, weight: torch.Tensor, change: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
-        """Each output's squared error with ``weight + change`` and ``shift`` more bias, less what it is without both."""
+        """Each output's squared error with ``weight + change`` and ``shift`` more bias, less that without both."""
         drift = 2 * (change @ self.x - weight @ self.d) + self.count * shift
         return ((change @ self.xx - 2 * weight @ self.dx) * change).sum(1) + shift * drift
 
@@ -43,7 +44,9 @@ def fit(weight: torch.Tensor, grid: Grid, moments: Moments, has_bias: bool) -> t
     # With few rows, chance correlations must count for less. A few huge channels must not drown the rest.
     diagonal = hessian.diagonal()
     doubt = float(os.environ.get("DOUBT", 0.3)) * width / count
-    diagonal += (float(os.environ.get("DAMP", 0.01)) + doubt) * diagonal.median() + doubt * diagonal + 1e-6 * diagonal.mean()
+    diagonal += (
+        (float(os.environ.get("DAMP", 0.01)) + doubt) * diagonal.median() + doubt * diagonal + 1e-6 * diagonal.mean()
+    )
     order = _order(diagonal, grid)
     # The inverse's upper factor is the inverse of the factor in the opposite order.
     lower, failed = torch.linalg.cholesky_ex(hessian[order.flip(0)][:, order.flip(0)])

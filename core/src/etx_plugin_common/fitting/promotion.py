@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
-
 from etx.graph import module_name
-from etx_plugin_common.fitting.grids import Grid
-from etx_plugin_common.fitting.layers import Layer
-from etx_plugin_common.fitting.network import Network
-from etx_plugin_common.fitting.referee import Referee
-from etx_plugin_common.fitting.samples import Samples
-from etx_plugin_common.fitting.stream import Stream
+from etx_plugin_common.simulation.grids import Grid
+from etx_plugin_common.simulation.layers import Layer
+from etx_plugin_common.simulation.network import Network
+from etx_plugin_common.simulation.referee import Referee
+from etx_plugin_common.simulation.samples import Samples
 
 _ROWS = 256
-
 
 
 def promote(network: Network, layers: Sequence[Layer], samples: Samples) -> None:
@@ -34,8 +30,16 @@ def promote(network: Network, layers: Sequence[Layer], samples: Samples) -> None
         more = f" and {len(chosen) - 3} more" if len(chosen) > 3 else ""
         network.context.note(f"These layers lose most in 4 bits, and have 8: {', '.join(chosen[:3])}{more}.")
     import os
+
     if os.environ.get("SHOW"):
-        print(sum(harms.values()), [(module_name(l.node)[-22:], round(harms[l] / sum(harms.values()), 3)) for l in sorted(harms, key=lambda l: -harms[l] / costs[l])[:25]], len(chosen))
+        print(
+            sum(harms.values()),
+            [
+                (module_name(l.node)[-22:], round(harms[l] / sum(harms.values()), 3))
+                for l in sorted(harms, key=lambda l: -harms[l] / costs[l])[:25]
+            ],
+            len(chosen),
+        )
 
 
 def _grid(layer: Layer) -> Grid:
@@ -66,5 +70,3 @@ def _harms(network: Network, layers: Sequence[Layer], samples: Samples) -> dict[
         trial.weights[layer.node] = layer.weight()
         harms[layer] = referee.error(trial)
     return harms
-
-

@@ -9,12 +9,8 @@ from torch.export import ExportedProgram
 
 import etx
 from etx.graph import Editor, PassResult, make_pass
-from etx_plugin_common.fitting.network import Network
-from etx_plugin_common.fitting.stream import state_is_local
-
-
-class CannotFitError(Exception):
-    """The text is the reason, for the manifest."""
+from etx_plugin_common.simulation.network import CannotFitError, Network
+from etx_plugin_common.simulation.stream import state_is_local
 
 
 def fitting_pass(fit: Callable[[Network], None]) -> Callable[[ExportedProgram, etx.Context], PassResult]:

@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 import etx
-from etx_plugin_xnnpack.options import FloatOptions, GroupedOptions, Pt2eOptions
+from etx_plugin_xnnpack.options import FloatOptions, GroupedOptions, Int4PerChannelOptions, Pt2eOptions
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 ETX_API = 1
 
+# They read the layers and the norms as the quantizer left them.
+_FITTING = ("common/smooth", "common/equalize", "common/gptq")
 _PASSES = [
     etx.PassSpec("tanh-gelu", "GELU's tanh form in operators that ExecuTorch 1.5 gets right", after=["common/gelu"]),
     etx.PassSpec("windows", "One-dimensional convolutions as linears, which are then quantized"),
@@ -26,10 +28,12 @@ _PASSES = [
     etx.PassSpec("splits", "Splits as slices, which XNNPACK takes"),
     etx.PassSpec("transposes", "Transposes merged, with each other and with XNNPACK's changes of layout"),
     etx.PassSpec("prelu", "PReLU on anything but an image, which ExecuTorch fails to lower, in plain arithmetic"),
-    etx.PassSpec("embeddings", "Embedding tables as int8, with a scale for each row", "quantized"),
-    etx.PassSpec("layer-norm", "Layer norm and RMS norm inside the delegate", "quantized"),
-    etx.PassSpec("group-norm", "Group norm and instance norm inside the delegate", "quantized"),
-    etx.PassSpec("shared-bias", "A copy of the bias for each call of a statically quantized layer", "quantized"),
+    etx.PassSpec("embeddings", "Embedding tables as int8, with a scale for each row", "quantized", after=_FITTING),
+    etx.PassSpec("layer-norm", "Layer norm and RMS norm inside the delegate", "quantized", after=_FITTING),
+    etx.PassSpec("group-norm", "Group norm and instance norm inside the delegate", "quantized", after=_FITTING),
+    etx.PassSpec(
+        "shared-bias", "A copy of the bias for each call of a statically quantized layer", "quantized", after=_FITTING
+    ),
     etx.PassSpec("views", "Changes of shape as views that XNNPACK takes, also under dynamic shapes", "edge"),
     etx.PassSpec("rsqrt", "The reciprocal square root as a division, because XNNPACK's is NaN at 0", "edge"),
 ]
@@ -45,6 +49,7 @@ _ORDER = [
     *("common/fold-scales", "xnnpack/windows", "common/first-token", "xnnpack/attention"),
     *("xnnpack/cached-attention", "xnnpack/depthwise"),
     *("xnnpack/winograd", "xnnpack/patches", "xnnpack/splits", "xnnpack/transposes", "xnnpack/prelu"),
+    *_FITTING,
     *("xnnpack/embeddings", "xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias"),
     *("xnnpack/views", "xnnpack/rsqrt"),
 ]
@@ -55,6 +60,9 @@ _ONLY_IN = {
     "common/fold-scales": ("fp32", "int8-dynamic"),
     "xnnpack/windows": ("int8-dynamic",),
     "xnnpack/shared-bias": ("int8-static", "int8-static-per-tensor"),
+    "common/smooth": ("int8-dynamic", "int4-per-channel", "int4-grouped"),
+    "common/equalize": ("int8-static", "int8-static-per-tensor"),
+    "common/gptq": ("int8-static", "int8-static-per-tensor", "int4-per-channel", "int4-grouped"),
 }
 
 # Name, summary, options, and ExecuTorch's name for it.
@@ -76,7 +84,7 @@ _RECIPES: list[tuple[str, str, type[etx.Options], str]] = [
     (
         "int4-per-channel",
         "int4 linear weights per channel; dynamic int8 activations",
-        Pt2eOptions,
+        Int4PerChannelOptions,
         "torchao_int8da_int4w_per_channel",
     ),
     # ExecuTorch's "per tensor" recipe quantizes in groups.

@@ -23,7 +23,20 @@ class Pt2eOptions(QuantizedOptions):
     qat: bool = pydantic.Field(False, description="Train with simulated quantization; needs --train or train=.")
 
 
-class GroupedOptions(QuantizedOptions):
+class Int4Options(QuantizedOptions):
+    int8_budget: float = pydantic.Field(
+        0.025,
+        ge=0,
+        le=1,
+        description="The share by which common/gptq may grow the int4 weights, to give the worst layers int8.",
+    )
+
+
+class Int4PerChannelOptions(Int4Options, Pt2eOptions):
+    pass
+
+
+class GroupedOptions(Int4Options):
     group_size: int = pydantic.Field(
         32,
         description="Weights that share one scale: 32, 64, 96, 128, and so on.",

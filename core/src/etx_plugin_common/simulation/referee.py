@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from etx_plugin_common.fitting.network import Network
-from etx_plugin_common.fitting.samples import Samples
-from etx_plugin_common.fitting.spool import Spool
-from etx_plugin_common.fitting.stream import Stream
+from etx_plugin_common.simulation.network import Network
+from etx_plugin_common.simulation.samples import Samples
+from etx_plugin_common.simulation.spool import Spool
+from etx_plugin_common.simulation.stream import Stream
 
 STRIDE = 8
 # An output with this many values a row is taken for the logits of a vocabulary.
@@ -41,7 +41,9 @@ class Referee:
         yield
         found = self.error(self.stream(exact=False)) if network.differs_from(before) else least
         import os
-        if os.environ.get("SHOW"): print(what, least, found, flush=True)
+
+        if os.environ.get("SHOW"):
+            print(what, least, found, flush=True)
         if not found <= least:
             network.restore(before)
             network.editor.decline(network.editor.graph.output_node(), f"{what} made the outputs worse")

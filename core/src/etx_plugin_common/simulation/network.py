@@ -14,8 +14,8 @@ from torch.fx import Node
 
 import etx
 from etx.graph import Editor, arguments, is_tensor, op_name, written
-from etx_plugin_common.fitting import grids, layers, ranges
-from etx_plugin_common.fitting.layers import Layer, Origin
+from etx_plugin_common.simulation import grids, layers, ranges
+from etx_plugin_common.simulation.layers import Layer, Origin
 
 # Backends limit the ratio of a static layer's scales.
 _SMALLEST_STATIC_SCALE = 2**-16
@@ -25,6 +25,10 @@ _FREE = {
     *("reshape", "view_copy", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "slice", "slice_copy", "cat"),
     *("select", "clone", "contiguous", "dropout", "layer_norm", "rms_norm", "upsample_nearest2d"),
 }
+
+
+class CannotFitError(Exception):
+    """The text is the reason, for the manifest."""
 
 
 def short_name(node: Node) -> str:
@@ -136,7 +140,10 @@ class Network:
 
     def _layer(self, node: Node) -> Layer | None:
         given, constants = arguments(node), self.constants
-        weight, rounded, integer_bias = given["weight"], *(grids.read(given[key], constants) for key in ("weight", "bias"))
+        weight, rounded, integer_bias = (
+            given["weight"],
+            *(grids.read(given[key], constants) for key in ("weight", "bias")),
+        )
         bias = integer_bias.values() if integer_bias else constants.get(given["bias"])
         values = rounded.codes if rounded else constants.get(weight)
         if values is None or values.dim() < 2 or not values.numel() or node.meta["val"].dtype != torch.float32:

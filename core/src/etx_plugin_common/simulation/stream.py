@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node, map_arg
 
 from etx.graph import arguments, is_tensor, shape, written
-from etx_plugin_common.fitting.network import Network
-from etx_plugin_common.fitting.spool import Spool
+from etx_plugin_common.simulation.network import Network
+from etx_plugin_common.simulation.spool import Spool
 
 aten = torch.ops.aten
 Watcher = Callable[[Node, int, Any], None]
@@ -96,7 +96,11 @@ class Stream:
                 if weights is not None:
                     weights[node] = weight
             x = values[layer.source]
-            return layer.apply(x, weight, layer.origin.bias) if self._exact else layer.apply(layer.given(x), weight, layer.bias)
+            return (
+                layer.apply(x, weight, layer.origin.bias)
+                if self._exact
+                else layer.apply(layer.given(x), weight, layer.bias)
+            )
         if node in network.ranges:
             x = values[network.sources[node][0]]
             return x if self._exact else network.ranges[node].round(x)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from etx.graph import arguments, op_name
-from etx_plugin_common.fitting.grids import PER_TENSOR
+from etx_plugin_common.simulation.grids import PER_TENSOR
 
 _QUANTIZE = "quantized_decomposed.quantize_per_tensor.default"
 _DYNAMIC = {

@@ -10,9 +10,9 @@ import torch
 from torch.fx import Node
 
 from etx.graph import Builder, Constants, arguments, channel_axis
-from etx_plugin_common.fitting import grids
-from etx_plugin_common.fitting.grids import Rounded
-from etx_plugin_common.fitting.ranges import Range
+from etx_plugin_common.simulation import grids
+from etx_plugin_common.simulation.grids import Rounded
+from etx_plugin_common.simulation.ranges import Range
 
 aten = torch.ops.aten
 TARGETS = (aten.linear.default, aten.conv1d.default, aten.conv2d.default, aten.conv1d.padding, aten.conv2d.padding)
@@ -25,7 +25,7 @@ ORIGIN = "float_layer"
 class Origin:
     """The float layer: one of ``context.float_weights()`` with factors for its output and input channels, and its bias.
 
-    It is left in the node's ``meta["float_layer"]`` for later passes, and for a draft that puts the layer back in float.
+    It stays in the node's ``meta["float_layer"]`` for later passes, and for a draft that puts the layer back in float.
     It is small, so that no second copy of a model's weights is held.
     """
 

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etx_plugin_common.fitting.network import Network
-from etx_plugin_common.fitting.spool import Spool
-from etx_plugin_common.fitting.start import CannotFitError
-from etx_plugin_common.fitting.stream import Stream, Watcher
+from etx_plugin_common.simulation.network import CannotFitError, Network
+from etx_plugin_common.simulation.spool import Spool
+from etx_plugin_common.simulation.stream import Stream, Watcher
 
 _JUDGE_EVERY = 6
 _MOST_SAMPLES = 400
