@@ -27,7 +27,6 @@ SAID = ["HE WAS NOT AN ILL DISPOSED YOUNG MAN", "HE MIGHT EVEN HAVE BEEN MADE AM
 def metrics(cli):
     def run(model, recipe, *flags):
         manifest = cli("export", model, "-r", f"xnnpack/{recipe}", "-o", "a.pte", "--json", *flags).json
-        print(cli("inspect", "a.pte").out.partition("\n\n")[0], file=Path("summary.txt").open("w"), flush=True)
         found = manifest["verification"]["metrics"]
         return {side: {name: figures[side] for name, figures in found.items()} for side in ("float", "program")}
 
@@ -116,7 +115,6 @@ def test_a_language_model_misses_its_budget(cli):
     name, passages = "distilbert/distilgpt2", (BUILTIN / "passages.txt").read_text().splitlines()
     flags = ("-M", "task=text-generation", "-M", "context=64", "--max-drop", "perplexity=0.1")
     outcome = cli("export", f"hf:{name}", "-r", "xnnpack/int4-grouped", "-o", "a.pte", *flags)
-    Path("summary.txt").write_text(outcome.err)
     tokenizer, model = hf.AutoTokenizer.from_pretrained(name), hf.AutoModelForCausalLM.from_pretrained(name)
     tokens = [tokenizer(text, return_tensors="pt")["input_ids"][:, :64] for text in passages]
     loss = np.average([model(ids, labels=ids).loss.item() for ids in tokens], weights=[t.numel() - 1 for t in tokens])

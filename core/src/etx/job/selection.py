@@ -87,6 +87,14 @@ class Selection:
         elif model.calibration is None and model.builtin_samples is not None:
             yield from self.builtin(method)
 
+    def verifies_on_what_passes_see(self, method: Method) -> bool:
+        model = method.group.model if method.group.has_sequences else method.model
+        if not self._verifies or model.evaluation is not None:
+            return False
+        if model.calibration is None:
+            return model.builtin_samples is not None and model.builtin_calibration is None
+        return not (self._hides_from_search or _reads_raw_data(model))
+
     def for_verification(self, method: Method) -> tuple[str, Iterable[Sample]]:
         """Their name in the manifest, and the samples."""
         return ("held-out", self._split(method)[1]) if self._hides_from_search else self._best(method)

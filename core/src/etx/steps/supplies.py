@@ -19,7 +19,13 @@ def supplied(method: Method, plan: Plan, recorder: Recorder, weights: Sequence[t
     context, group = plan.context, method.group
 
     def samples() -> Iterator[tuple[torch.Tensor, ...]]:
-        return (tuple(sample.tensors) for sample in Selection(plan.request, context).for_passes(method))
+        selection = Selection(plan.request, context)
+        if selection.verifies_on_what_passes_see(method):
+            context.note(
+                "Passes saw the samples that the program is verified on, so it may do worse on others. "
+                "Give some with --eval."
+            )
+        return (tuple(sample.tensors) for sample in selection.for_passes(method))
 
     context._supplies = Supplies(samples, weights, recorder.advance)
     context.shares_tensors = method.name in group.sharing_layers or bool(group.shared.get(method.name))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
-
 import torch
 
 from etx_plugin_common.simulation.grids import Grid, Rounded
 
 _BLOCK = 128
+_DAMPING, _DOUBT = 0.01, 0.3
+# The share of the earlier layers' error that a layer makes up for (Arai and Ichikawa, 2025). All of it overfits.
+_MADE_UP = 0.5
 _SHRINKS = torch.linspace(0.7, 1.1, 17)
 
 
@@ -43,17 +44,15 @@ def fit(weight: torch.Tensor, grid: Grid, moments: Moments, has_bias: bool) -> t
         drift = drift.addr(moments.d, moments.x, alpha=-1 / count)
     # With few rows, chance correlations must count for less. A few huge channels must not drown the rest.
     diagonal = hessian.diagonal()
-    doubt = float(os.environ.get("DOUBT", 0.3)) * width / count
-    diagonal += (
-        (float(os.environ.get("DAMP", 0.01)) + doubt) * diagonal.median() + doubt * diagonal + 1e-6 * diagonal.mean()
-    )
+    doubt = _DOUBT * width / count
+    diagonal += (_DAMPING + doubt) * diagonal.median() + doubt * diagonal + 1e-6 * diagonal.mean()
     order = _order(diagonal, grid)
     # The inverse's upper factor is the inverse of the factor in the opposite order.
     lower, failed = torch.linalg.cholesky_ex(hessian[order.flip(0)][:, order.flip(0)])
     if failed or not lower.isfinite().all() or not drift.isfinite().all():
         return None
     upper = torch.linalg.solve_triangular(lower, torch.eye(width), upper=False).flip(0, 1)
-    target = weight[:, order] + float(os.environ.get("QEP", 0.5)) * (weight @ drift)[:, order] @ upper.T @ upper
+    target = weight[:, order] + _MADE_UP * (weight @ drift)[:, order] @ upper.T @ upper
     codes, scales = _rounded_in_turn(target.T.contiguous(), upper, grid)
     back = order.argsort()
     groups = (order[:: grid.group] // grid.group).argsort() if grid.group else slice(None)

@@ -29,17 +29,6 @@ def promote(network: Network, layers: Sequence[Layer], samples: Samples) -> None
     if chosen:
         more = f" and {len(chosen) - 3} more" if len(chosen) > 3 else ""
         network.context.note(f"These layers lose most in 4 bits, and have 8: {', '.join(chosen[:3])}{more}.")
-    import os
-
-    if os.environ.get("SHOW"):
-        print(
-            sum(harms.values()),
-            [
-                (module_name(l.node)[-22:], round(harms[l] / sum(harms.values()), 3))
-                for l in sorted(harms, key=lambda l: -harms[l] / costs[l])[:25]
-            ],
-            len(chosen),
-        )
 
 
 def _grid(layer: Layer) -> Grid:

@@ -19,6 +19,7 @@ def fitting_pass(fit: Callable[[Network], None]) -> Callable[[ExportedProgram, e
             network = Network(program, editor, context)
             if not any(layer.rounded for layer in network.layers.values()):
                 return
+            unchanged = network.snapshot()
             try:
                 if context.shares_tensors:
                     raise CannotFitError("another method has some of the same layers or state")
@@ -29,7 +30,14 @@ def fitting_pass(fit: Callable[[Network], None]) -> Callable[[ExportedProgram, e
                 with torch.no_grad():
                     fit(network)
             except CannotFitError as reason:
+                network.restore(unchanged)
                 editor.decline(editor.graph.output_node(), str(reason))
+            except OSError as error:
+                raise etx.ExportError(
+                    f"The samples' activations could not be kept in a temporary file: {error}",
+                    "Set TMPDIR to a folder with more room, or use fewer with --max-samples.",
+                    code="cannot-write",
+                ) from error
             else:
                 network.write()
 

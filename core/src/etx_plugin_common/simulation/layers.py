@@ -83,6 +83,10 @@ class Layer:
         return self.rounding is not None and self.rounding.scale is not None
 
     @property
+    def size(self) -> int:
+        return (self.exact() if self.rounded is None else self.rounded.codes).numel()
+
+    @property
     def axis(self) -> int:
         """That of the channels, in its input and in its result, counted from the end."""
         return channel_axis(self.node)

@@ -40,10 +40,6 @@ class Referee:
         least = self.error(self.stream(exact=False)) if self._least is None else self._least
         yield
         found = self.error(self.stream(exact=False)) if network.differs_from(before) else least
-        import os
-
-        if os.environ.get("SHOW"):
-            print(what, least, found, flush=True)
         if not found <= least:
             network.restore(before)
             network.editor.decline(network.editor.graph.output_node(), f"{what} made the outputs worse")

@@ -23,12 +23,14 @@ class Samples:
     def __init__(self, network: Network, rows: int, fewest: int) -> None:
         self._network, self._inputs = network, [Spool() for _ in network.inputs]
         self.count, self._rows, masks = 0, list[float](), list(range(len(network.inputs)))
-        rows_per_element = None
+        rows_per_element, starts = None, list[int]()
         for sample in itertools.islice(network.context.samples(), _MOST_SAMPLES):
             if not all(tensor.numel() for tensor in sample):
                 continue
             for spool, tensor in zip(self._inputs, sample, strict=True):
                 spool.append(tensor)
+            if not self._continues(sample):
+                starts.append(self.count)
             self.count += 1
             masks = [index for index in masks if _is_mask(sample[index])]
             elements = max(sum(tensor.numel() for tensor in sample), 1)
@@ -39,8 +41,10 @@ class Samples:
         if self.count < 2:
             raise CannotFitError("it needs two samples or more: give some with --calibrate")
         self._masks = masks
+        runs = [range(*ends) for ends in itertools.pairwise([*starts, self.count])]
+        runs = runs if len(runs) > 1 else [range(number, number + 1) for number in range(self.count)]
         # Of fewer than that, the last is set aside.
-        self.judged = list(range(_JUDGE_EVERY - 1, self.count, _JUDGE_EVERY)) or [self.count - 1]
+        self.judged = [number for run in runs[_JUDGE_EVERY - 1 :: _JUDGE_EVERY] or runs[-1:] for number in run]
         self.fitted = [number for number in range(self.count) if number not in self.judged]
 
     def stream(
@@ -64,6 +68,12 @@ class Samples:
         """For each sample, whether it is set aside, and the node's value."""
         for number, value in enumerate(stream.values(node)):
             yield number in self.judged, self.unpadded(number, value, axis)
+
+    def _continues(self, sample: Sequence[torch.Tensor]) -> bool:
+        """Whether it is at a later position than the first, and so reads what the one before it left in a cache."""
+        is_position = (tensor.dim() < 2 and tensor.numel() == 1 and not tensor.is_floating_point() for tensor in sample)
+        places = itertools.compress(zip(sample, self._inputs, strict=True), is_position)
+        return bool(self._network.state) and any(tensor > spool[0] for tensor, spool in places)
 
     def _typical_rows(self) -> float:
         layers, counts = self._network.layers, list[int]()

@@ -10,11 +10,13 @@ import torch
 from torch.fx import Node, map_arg
 
 from etx.graph import arguments, is_tensor, shape, written
-from etx_plugin_common.simulation.network import Network
+from etx_plugin_common.simulation.network import CannotFitError, Network
 from etx_plugin_common.simulation.spool import Spool
 
 aten = torch.ops.aten
 Watcher = Callable[[Node, int, Any], None]
+# So many are in float at a time.
+_WEIGHTS_AT_ONCE = 2**23
 
 
 class Stream:
@@ -57,7 +59,17 @@ class Stream:
 
     def run(self, until: Node | None = None) -> None:
         """Run the nodes before ``until``, or all."""
-        network, end = self._network, len(self._places) if until is None else self._places[until]
+        end, held = len(self._places) if until is None else self._places[until], 0
+        for place in range(self._next, end):
+            if layer := self._network.layers.get(self._network.steps[place]):
+                if held and held + layer.size > _WEIGHTS_AT_ONCE:
+                    self._run_stage(place)
+                    held = 0
+                held += layer.size
+        self._run_stage(end)
+
+    def _run_stage(self, end: int) -> None:
+        network = self._network
         steps, self._next = network.steps[self._next : end], max(end, self._next)
 
         def is_read_later(node: Node) -> bool:
@@ -68,15 +80,17 @@ class Stream:
         kept = {node: Spool() for node in (*steps, *overwritten) if is_read_later(node)}
         state = {node: value.detach().clone() for node, value in network.initial_state.items() if node in last_readers}
         updates = {node: new for node in state if (new := network.state[node]) is not None}
-        # All of a stage's weights are in float at once, unless it is long and has few samples.
-        weights: dict[Node, torch.Tensor] | None = {} if until is not None else None
+        weights = {node: self._weight(node) for node in steps if node in network.layers}
         for index, number in enumerate(self._numbers):
             values: dict[Node, Any] = dict(state)
             for node in steps:
                 for source in network.sources[node]:
                     if source not in values:
                         values[source] = self._live[source][index] if source in self._live else network.constant(source)
-                values[node] = self._value(node, values, weights)
+                try:
+                    values[node] = self._value(node, values, weights)
+                except Exception as error:  # The export may still be sound, and verification will tell.
+                    raise CannotFitError(f"{node.target} fails on a sample with {type(error).__name__}") from error
                 if self._watch:
                     self._watch(node, number, values[node])
                 for source in network.sources[node]:
@@ -87,20 +101,15 @@ class Stream:
                 spool.append(values[node])
         self._live = {node: spool for node, spool in (self._live | kept).items() if is_read_later(node)}
 
-    def _value(self, node: Node, values: dict[Node, Any], weights: dict[Node, torch.Tensor] | None) -> Any:
+    def _weight(self, node: Node) -> torch.Tensor:
+        layer = self._network.layers[node]
+        return self.weights[node] if node in self.weights else layer.exact() if self._exact else layer.weight()
+
+    def _value(self, node: Node, values: dict[Node, Any], weights: dict[Node, torch.Tensor]) -> Any:
         network = self._network
         if layer := network.layers.get(node):
-            weight = self.weights.get(node, (weights or {}).get(node))
-            if weight is None:
-                weight = layer.exact() if self._exact else layer.weight()
-                if weights is not None:
-                    weights[node] = weight
-            x = values[layer.source]
-            return (
-                layer.apply(x, weight, layer.origin.bias)
-                if self._exact
-                else layer.apply(layer.given(x), weight, layer.bias)
-            )
+            x, bias = (values[layer.source], layer.origin.bias if self._exact else layer.bias)
+            return layer.apply(x if self._exact else layer.given(x), weights[node], bias)
         if node in network.ranges:
             x = values[network.sources[node][0]]
             return x if self._exact else network.ranges[node].round(x)
