@@ -31,9 +31,11 @@ def run(network: Network) -> None:
 
 
 def _candidates(group: Channels, evidence: Evidence) -> Iterator[Change]:
+    weights = sum(layer.input_gains(layer.exact()) for layer in group.readers) ** 0.5
     for centred in (False, True) if group.can_shift else (False,):
         shift = -evidence.inputs.mean if centred else None
         if centred:
             yield Change(None, shift)
         for power in _POWERS if group.can_scale else ():
-            yield Change(normalized(evidence.inputs.rms(centred) ** -power, _WIDEST_FACTOR), shift)
+            for sizes in (evidence.inputs.rms(centred), evidence.inputs.rms(centred) / weights):
+                yield Change(normalized(sizes**-power, _WIDEST_FACTOR), shift)

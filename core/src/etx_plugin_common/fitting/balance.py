@@ -197,7 +197,8 @@ class _Judge:
         self._gains = layer.input_gains(self._weight)
         found = Statistics()
         for y in self._results:
-            found.add(y, layer.axis)
+            # Most of the variance of logits is common to a row, and means nothing.
+            found.add(y - y.mean(-1, keepdim=True) if layer.lookups else y, layer.axis)
         is_varied = found.count > 1
         self._size = float(found.rms(is_varied).square().sum()) * self._places if found.count else 0.0
 
