@@ -49,7 +49,7 @@ class Outcome:
         """A short error that has this exit code and holds each of the words."""
         assert self.code == code, self.err
         assert "Traceback" not in self.err
-        assert len(self.err.splitlines()) <= 10, self.err
+        assert sum(not line.endswith("...") for line in self.err.splitlines()) <= 10, self.err  # Without progress.
         assert self.out == "" or set(json.loads(self.out)) == {"error"}
         for word in words:
             assert word in self.err

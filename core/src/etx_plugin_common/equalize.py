@@ -10,15 +10,13 @@ from collections.abc import Iterator
 
 import torch
 
-from etx_plugin_common.fitting import channels, clipping
-from etx_plugin_common.fitting.balance import Change, Evidence, Statistics, balance, normalized
+from etx_plugin_common.fitting import biases, channels, clipping
+from etx_plugin_common.fitting.balance import Change, Evidence, balance, normalized
 from etx_plugin_common.fitting.channels import Channels
 from etx_plugin_common.fitting.start import fitting_pass
-from etx_plugin_common.simulation.layers import Layer
 from etx_plugin_common.simulation.network import Network
 from etx_plugin_common.simulation.referee import Referee
 from etx_plugin_common.simulation.samples import Samples
-from etx_plugin_common.simulation.stream import Stream
 
 _POWERS = (0.25, 0.5, 0.75)
 _WIDEST_FACTOR = 16
@@ -65,16 +63,4 @@ def _correct_biases(network: Network, samples: Samples) -> None:
         network.context.progress("Correcting biases", done, len(layers))
         for stream in (exact, rounded):
             stream.run(layer.node)
-        seen, judged = _errors(layer, samples, exact, rounded)
-        if seen.count and judged.count and (judged.mean - seen.mean).norm() < judged.mean.norm():
-            layer.bias = layer.bias + seen.mean
-
-
-def _errors(layer: Layer, samples: Samples, exact: Stream, rounded: Stream) -> tuple[Statistics, Statistics]:
-    """What the layer's results lack, on the samples to fit on and on those set aside."""
-    seen, judged, weights = Statistics(), Statistics(), (layer.exact(), layer.weight())
-    pairs = zip(*(samples.of(stream, layer.source, layer.axis) for stream in (exact, rounded)), strict=True)
-    for (is_judged, x), (_, given) in pairs:
-        error = layer.apply(x, weights[0], layer.origin.bias) - layer.apply(layer.given(given), weights[1], layer.bias)
-        (judged if is_judged else seen).add(error, layer.axis)
-    return seen, judged
+        biases.correct(layer, samples, exact, rounded)

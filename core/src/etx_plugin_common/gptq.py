@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from etx.graph import arguments
-from etx_plugin_common.fitting import compensation, promotion
+from etx_plugin_common.fitting import biases, compensation, promotion
 from etx_plugin_common.fitting.compensation import Moments
 from etx_plugin_common.fitting.start import fitting_pass
 from etx_plugin_common.simulation.grids import Rounded
@@ -41,14 +41,28 @@ def run(network: Network) -> None:
 
 def _fit_in_turn(network: Network, fitted: Sequence[Layer], samples: Samples) -> None:
     exact, rounded = samples.stream(True, 1), samples.stream(False, 1)
-    stages = [layers for found in network.by_input() if (layers := [layer for layer in found if layer in fitted])]
+    stages = [
+        layers
+        for found in network.by_input()
+        if (layers := [layer for layer in found if layer in fitted or _has_only_its_bias_fitted(layer)])
+    ]
     for done, layers in enumerate(stages):
         network.context.progress("Fitting the weights", done, len(stages))
         for stream in (exact, rounded):
             stream.run(layers[0].node)
-        seen, judged = _moments(layers[0], samples, exact, rounded)
-        for together in _alike(layers) if seen.count else ():
-            _fit(network, together, seen, judged)
+        left = list(layers)
+        if products := [layer for layer in layers if layer in fitted]:
+            seen, judged = _moments(layers[0], samples, exact, rounded)
+            for together in _alike(products) if seen.count else ():
+                changed = _fit(network, together, seen, judged)
+                left = [layer for layer in left if layer not in changed]
+        # An earlier correction was for errors that the layers before no longer make.
+        for layer in left:
+            biases.correct(layer, samples, exact, rounded)
+
+
+def _has_only_its_bias_fitted(layer: Layer) -> bool:
+    return layer.is_static and layer.rounded is not None and layer.bias is not None
 
 
 def _can_fit(layer: Layer) -> bool:
@@ -92,14 +106,15 @@ def _alike(layers: Sequence[Layer]) -> list[list[Layer]]:
     return list(found.values())
 
 
-def _fit(network: Network, layers: Sequence[Layer], seen: Moments, judged: Moments) -> None:
+def _fit(network: Network, layers: Sequence[Layer], seen: Moments, judged: Moments) -> list[Layer]:
+    """Those that it changed."""
     weights, first = [layer.exact().flatten(1) for layer in layers], layers[0]
     assert first.rounded is not None
     found = compensation.fit(torch.cat(weights), first.rounded.grid, seen, has_bias=first.bias is not None)
     if found is None:
         network.editor.decline(first.node, "its inputs are constant or not finite")
-        return
-    rounded, shifts = found
+        return []
+    (rounded, shifts), changed = found, []
     parts = (tensor.split(list(map(len, weights))) for tensor in (rounded.codes, shifts))
     scales = rounded.scales.split(list(map(len, weights))) if rounded.grid.group else [rounded.scales]
     for layer, weight, codes, shift, steps in zip(layers, weights, *parts, scales, strict=True):
@@ -110,5 +125,7 @@ def _fit(network: Network, layers: Sequence[Layer], seen: Moments, judged: Momen
         before = judged.error(weight, layer.weight().flatten(1) - weight, old_shift).sum()
         if judged.error(weight, new.values().flatten(1) - weight, shift).sum() < before:
             layer.rounded, layer.bias = new, None if layer.bias is None else exact_bias + shift
+            changed.append(layer)
         else:
             network.editor.decline(layer.node, "plain rounding did better on the samples that were set aside")
+    return changed

@@ -19,6 +19,7 @@ ETX_API = 1
 
 # Those that save cycles on Ethos-U.
 _SHARED = ("common/linears", "common/simplify", "common/first-token")
+_FITTING = ("common/equalize", "common/gptq")
 # Arm fails on a batch norm after a linear, which is folded anyway before quantization.
 _FLOAT = ("common/batch-norm",)
 _PASSES = [
@@ -30,7 +31,7 @@ _PASSES = [
 
 @etx.hookimpl
 def get_supported_recipes() -> list[etx.RecipeSpec]:
-    passes = (*_SHARED, *(f"arm/{spec.name}" for spec in _PASSES))
+    passes = (*_SHARED, *_FITTING, *(f"arm/{spec.name}" for spec in _PASSES))
     return [
         etx.RecipeSpec(name, target.summary, target.options, passes if target.bits else _FLOAT, target.aliases)
         for name, target in TARGETS.items()

@@ -24,17 +24,21 @@ _PREVIEW = "preview-a8w8"
 # Those that keep operators on the NPU, by the forecast.
 _SHARED = ("common/linears", "common/simplify", "common/gelu")
 _ENN_PASSES = (*_SHARED, "samsung/expand-alpha", "samsung/plain-arguments")
+_FITTING = ("common/equalize", "common/gptq")
+_INT8_PASSES = (*_ENN_PASSES, *_FITTING)
 _RECIPES = [
     etx.RecipeSpec(
-        _PREVIEW, "CPU preview of enn-a8w8; needs no SDK", PreviewOptions, (*_ENN_PASSES, "samsung/forecast")
+        _PREVIEW, "CPU preview of enn-a8w8; needs no SDK", PreviewOptions, (*_INT8_PASSES, "samsung/forecast")
     ),
-    etx.RecipeSpec("enn-a8w8", "Exynos NPU, int8", A8W8Options, (*_ENN_PASSES, "samsung/float-fallbacks")),
+    etx.RecipeSpec("enn-a8w8", "Exynos NPU, int8", A8W8Options, (*_INT8_PASSES, "samsung/float-fallbacks")),
     etx.RecipeSpec("enn-fp16", "Exynos NPU, float16", EnnOptions, _ENN_PASSES),
 ]
 _PASSES = [
     etx.PassSpec("expand-alpha", "The alpha of add and sub as a product, because ENN has none", "aten"),
     etx.PassSpec("plain-arguments", "Upsampling, pools and permutations with the arguments that ENN reads", "aten"),
-    etx.PassSpec("forecast", "Report what ENN would take; changes nothing", "quantized"),
+    etx.PassSpec(
+        "forecast", "Report what ENN would take; changes nothing", "quantized", after=("common/smooth", *_FITTING)
+    ),
     etx.PassSpec("float-fallbacks", "Drop the conversions that serve only operators on the CPU", "edge"),
 ]
 

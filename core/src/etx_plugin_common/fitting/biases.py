@@ -1,0 +1,21 @@
+"""Let a layer's bias take the mean of the error in its results."""
+
+from __future__ import annotations
+
+from etx_plugin_common.fitting.balance import Statistics
+from etx_plugin_common.simulation.layers import Layer
+from etx_plugin_common.simulation.samples import Samples
+from etx_plugin_common.simulation.stream import Stream
+
+
+def correct(layer: Layer, samples: Samples, exact: Stream, rounded: Stream) -> None:
+    """Both streams have been run up to the layer."""
+    if layer.rounded is None or layer.bias is None:
+        return
+    seen, judged, weights = Statistics(), Statistics(), (layer.exact(), layer.weight())
+    pairs = zip(*(samples.of(stream, layer.source, layer.axis) for stream in (exact, rounded)), strict=True)
+    for (is_judged, x), (_, given) in pairs:
+        error = layer.apply(x, weights[0], layer.origin.bias) - layer.apply(layer.given(given), weights[1], layer.bias)
+        (judged if is_judged else seen).add(error, layer.axis)
+    if seen.count and judged.count and (judged.mean - seen.mean).norm() < judged.mean.norm():
+        layer.bias = layer.bias + seen.mean
