@@ -20,7 +20,9 @@ from etx_plugin_common.simulation.samples import Samples
 
 _POWERS = (0.25, 0.5, 0.75)
 _WIDEST_FACTOR = 16
-_COSTS_OF_CLIPPING = (256, 16, 1)
+_COSTS_OF_CLIPPING = (64, 1)
+# Narrower ranges clip more of the inputs that calibration did not see, so they must gain this much.
+_LEAST_GAIN_DB = 1.0
 _ROWS, _FEWEST_SAMPLES = 4096, 48
 
 
@@ -31,12 +33,12 @@ def run(network: Network) -> None:
     samples = Samples(network, _ROWS, _FEWEST_SAMPLES)
     groups = [group for group in channels.find(network) if group.can_scale]
     referee = Referee(network, samples, samples.judged)
-    with referee.only_if_better("equalizing"):
+    with referee.only_if_better("equalizing", _LEAST_GAIN_DB):
         balance(network, groups, samples, _candidates, "Equalizing")
     histograms = clipping.histograms(network, samples)
     calibrated = {item: item.factor for item in histograms}
     for cost in _COSTS_OF_CLIPPING:
-        with referee.only_if_better("another choice of ranges"):
+        with referee.only_if_better("another choice of ranges", _LEAST_GAIN_DB):
             for item, counts in histograms.items():
                 item.factor = calibrated[item] * clipping.best_factor(item, counts, cost)
     with referee.only_if_better("correcting the biases"):

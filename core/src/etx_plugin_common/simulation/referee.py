@@ -34,16 +34,19 @@ class Referee:
         return sum(_error(self._expected[index], output) for index, output in enumerate(self._outputs(stream)))
 
     @contextlib.contextmanager
-    def only_if_better(self, what: str) -> Iterator[None]:
+    def only_if_better(self, what: str, by_db: float = 0.0) -> Iterator[None]:
         network = self._network
         before = network.snapshot()
         least = self.error(self.stream(exact=False)) if self._least is None else self._least
         yield
-        found = self.error(self.stream(exact=False)) if network.differs_from(before) else least
-        if not found <= least:
+        self._least = least
+        if not network.differs_from(before):
+            return
+        if (found := self.error(self.stream(exact=False))) <= least * 10 ** (-by_db / 10):
+            self._least = found
+        else:
             network.restore(before)
-            network.editor.decline(network.editor.graph.output_node(), f"{what} made the outputs worse")
-        self._least = min(least, found)
+            network.editor.decline(network.editor.graph.output_node(), f"{what} did not improve the outputs")
 
     def _outputs(self, stream: Stream) -> Iterator[torch.Tensor]:
         stream.run()

@@ -13,7 +13,7 @@ from etx_plugin_common.simulation.network import CannotFitError, Network
 from etx_plugin_common.simulation.spool import Spool
 from etx_plugin_common.simulation.stream import Stream, Watcher
 
-_JUDGE_EVERY = 6
+_JUDGED_SHARE, _GOLDEN_RATIO = 1 / 6, (1 + 5**0.5) / 2
 _MOST_SAMPLES = 400
 
 
@@ -43,8 +43,9 @@ class Samples:
         self._masks = masks
         runs = [range(*ends) for ends in itertools.pairwise([*starts, self.count])]
         runs = runs if len(runs) > 1 else [range(number, number + 1) for number in range(self.count)]
-        # Of fewer than that, the last is set aside.
-        self.judged = [number for run in runs[_JUDGE_EVERY - 1 :: _JUDGE_EVERY] or runs[-1:] for number in run]
+        # At uneven steps, since samples often come in a cycle of classes. Of very few, the last is set aside.
+        aside = [run for place, run in enumerate(runs, 1) if place * _GOLDEN_RATIO % 1 < _JUDGED_SHARE]
+        self.judged = [number for run in aside or runs[-1:] for number in run]
         self.fitted = [number for number in range(self.count) if number not in self.judged]
 
     def stream(
