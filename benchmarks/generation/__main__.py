@@ -6,10 +6,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from fitted import fitted
 from tables import export_memory, export_time, speed
 
 if __name__ == "__main__":
-    parts = {"export-time": export_time, "speed": speed, "export-memory": export_memory}
+    parts = {"export-time": export_time, "speed": speed, "fitted": fitted, "export-memory": export_memory}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=list(parts))
     parser.add_argument("--folder", type=Path, help="Keep what is built here, and use what is there.")

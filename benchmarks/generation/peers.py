@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
+import functools
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-GGUF_TYPES = ("Q4_0", "IQ4_NL")
+GGUF_TYPES, FITTED = ("Q4_0", "IQ4_NL"), "IQ4_NL-imatrix"
 # Products in int8, logits for the last token alone, and one table for the embedding and the output layer.
 GENAI_OPTIONS = (
     "accuracy_level=4",
@@ -18,8 +22,26 @@ GENAI_OPTIONS = (
 )
 
 
-def build_gguf(model_id: str, folder: Path) -> None:
-    """With no vocabulary, since the benchmark gives token ids."""
+def _importances(model: Any, texts: Sequence[Sequence[int]]) -> dict[str, Any]:
+    """llama.cpp's importance matrix: the mean square of each input of each linear but the output layer."""
+    import torch
+
+    found: dict[str, Any] = collections.defaultdict(float)
+
+    def add(name: str, _: Any, inputs: Any) -> None:
+        found[name] += inputs[0][0].square().sum(0) / sum(map(len, texts))
+
+    for name, layer in model.model.named_modules(prefix="model"):
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(functools.partial(add, f"{name}.weight"))
+    with torch.no_grad():
+        for text in texts:
+            model.model(torch.tensor([text]))
+    return {name: values.numpy() for name, values in found.items()}
+
+
+def build_gguf(model_id: str, folder: Path, calibration: Sequence[Sequence[int]] = ()) -> None:
+    """With no vocabulary, since the benchmark gives token ids. ``calibration`` adds a file that is fitted to it."""
     import gguf
     import llama_cpp
     import torch
@@ -47,10 +69,16 @@ def build_gguf(model_id: str, folder: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    for kind in GGUF_TYPES:
+    importances = _importances(model, calibration)
+    entries = (llama_cpp.llama_model_imatrix_data * (len(importances) + 1))()  # The last is empty, and ends them.
+    for entry, (name, values) in zip(entries, importances.items(), strict=False):
+        entry.name, entry.size = names.get_name(name, try_suffixes=(".weight",)).encode(), len(values)
+        entry.data = values.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+    for file, kind in {kind: kind for kind in GGUF_TYPES}.items() | ({(FITTED, "IQ4_NL")} if calibration else set()):
         settings = llama_cpp.llama_model_quantize_default_params()
+        settings.imatrix = entries if file == FITTED else None
         settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-        if llama_cpp.llama_model_quantize(bytes(source), bytes(folder / f"{kind}.gguf"), ctypes.byref(settings)):
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(folder / f"{file}.gguf"), ctypes.byref(settings)):
             raise RuntimeError(f"llama.cpp could not write {kind}")
     source.unlink()
 

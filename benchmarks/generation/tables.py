@@ -19,6 +19,8 @@ import peers
 MODEL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 RECIPE, LONG = "xnnpack/int4-grouped", engines.CONTEXT - measure.STEPS
 ROUNDS = int(os.environ.get("ROUNDS", 12))
+# As the peers' weights are. The passes take minutes, and leave the speed as it is.
+ROUNDING_ONLY = ("--skip-pass", "common/smooth", "--skip-pass", "common/gptq")
 OURS = {
     "etx": ("etx.pte", ()),
     "etx, `tied_bits=4`": ("etx-4.pte", ("-O", "tied_bits=4")),
@@ -28,7 +30,8 @@ OURS = {
     ),
 }
 # Each tool's file, and what loads it for a number of threads.
-TOOLS: dict[str, tuple[str, Callable[..., Any]]] = {
+Tools = dict[str, tuple[str, Callable[..., Any]]]
+TOOLS: Tools = {
     **{name: (file, engines.ExecuTorch) for name, (file, _) in OURS.items()},
     **{
         f"llama.cpp {kind}{', flash attention' * flash}": (
@@ -61,14 +64,14 @@ def memory(name: str, folder: Path, tokens: list[int]) -> int:
     return measure.memory(lambda: load(name, folder, 1), tokens)
 
 
-def accuracy(folder: Path, texts: list[list[int]]) -> dict[str, tuple[float, float]]:
+def accuracy(folder: Path, texts: list[list[int]], tools: Tools = TOOLS) -> dict[str, tuple[float, float]]:
     import torch
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     with torch.no_grad():
         expected = [model(torch.tensor([text])).logits[0] for text in texts]
-    return {name: measure.divergence(load(name, folder, 1), texts, expected) for name in TOOLS}
+    return {name: measure.divergence(make(folder / file, 1), texts, expected) for name, (file, make) in tools.items()}
 
 
 def passages() -> list[list[int]]:
@@ -88,7 +91,7 @@ def print_table(*rows: Sequence[str]) -> None:
 def speed(folder: Path) -> None:
     for name, flags in OURS.values():
         if not (folder / name).exists():
-            exports.with_etx(MODEL, folder / name, RECIPE, *flags)
+            exports.with_etx(MODEL, folder / name, RECIPE, *ROUNDING_ONLY, *flags)
     for name, build in ((f"{peers.GGUF_TYPES[-1]}.gguf", peers.build_gguf), ("genai", peers.build_genai)):
         if not (folder / name).exists():
             apart(build, MODEL, folder)
@@ -114,7 +117,7 @@ def speed(folder: Path) -> None:
 
 
 def export_time(folder: Path) -> None:
-    ours = exports.with_etx(MODEL, folder / "etx.pte", RECIPE).seconds
+    ours = exports.with_etx(MODEL, folder / "etx.pte", RECIPE, *ROUNDING_ONLY).seconds
     theirs = exports.with_executorch(MODEL, folder / "plain.pte").seconds
     print(f"etx, verified: {ours:.0f} s. Plain ExecuTorch: {theirs:.0f} s. Ratio: {ours / theirs:.2f}.", flush=True)
 

@@ -21,7 +21,9 @@ from etx_plugin_common.simulation.referee import Referee
 from etx_plugin_common.simulation.samples import Samples
 from etx_plugin_common.simulation.stream import Stream
 
-_ROWS_PER_INPUT, _MOST_ROWS, _FEWEST_SAMPLES = 16, 32768, 12
+_ROWS_PER_INPUT, _FEWEST_SAMPLES = 16, 12
+# With 8 bits there is less to gain.
+_MOST_ROWS, _MOST_ROWS_FOR_INT8 = 32768, 8192
 _ROWS_PER_IMAGE = 1024
 _MOST_REFEREED = 16
 # The moments of a wider layer would take gigabytes.
@@ -33,7 +35,8 @@ def run(network: Network) -> None:
     fitted = [layer for layer in network.layers.values() if _can_fit(layer)]
     if not fitted:
         return
-    samples = Samples(network, min(_ROWS_PER_INPUT * max(map(_width, fitted)), _MOST_ROWS), _FEWEST_SAMPLES)
+    most = _MOST_ROWS if any(layer.rounded and layer.rounded.grid.bits < 8 for layer in fitted) else _MOST_ROWS_FOR_INT8
+    samples = Samples(network, min(_ROWS_PER_INPUT * max(map(_width, fitted)), most), _FEWEST_SAMPLES)
     promotion.promote(network, fitted, samples)
     with Referee(network, samples, samples.judged[:_MOST_REFEREED]).only_if_better("fitting"):
         _fit_in_turn(network, fitted, samples)

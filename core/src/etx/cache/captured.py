@@ -78,6 +78,8 @@ def _parts(method: Method, selection: Selection, verifies: bool) -> Iterator[Any
     yield model.builtin_samples is None
     if model.builtin_samples is not None and model.calibration is None:
         yield from (tensor for sample in selection.builtin(method) for tensor in sample.tensors)
+    if model.builtin_calibration is not None and not method.group.has_sequences:
+        yield from (tensor for sample in selection.builtin_calibration(method) for tensor in sample.tensors)
     if verifies:
         yield from _beyond_the_graph(method)
 
@@ -92,8 +94,8 @@ def _of_the_whole(group: Group, sequences: Sequences) -> Iterator[Any]:
         group.shared,
     )
     roles = [role for role in ("calibration", "evaluation") if getattr(model, role) is not None]
-    for role in (*roles, "built-in") * group.has_sequences + ("probe",):
-        for sequence in sequences.stream(role):
+    for role in (*roles, "built-in", "built-in calibration") * group.has_sequences + ("probe",):
+        for sequence in sequences.stream(role, condensed=role == "built-in calibration"):
             yield sequence.targets
             for call in sequence.calls:
                 yield from (call.label, call.method, *call.inputs)

@@ -47,6 +47,11 @@ class Selection:
         source = method.model.builtin_samples(samples.described(method.signature))
         return samples.stream("built-in", source, method.signature, method.model, self._context)
 
+    def builtin_calibration(self, method: Method) -> Iterator[Sample]:
+        assert method.model.builtin_calibration is not None
+        source = method.model.builtin_calibration(samples.described(method.signature))
+        return samples.stream("built-in", source, method.signature, method.model, self._context)
+
     def for_calibration(self, method: Method, held_out: list[Sample]) -> tuple[str, Iterable[Sample]]:
         """Their name in the manifest, and the samples. Those that are held out go to ``held_out`` as they are read."""
         model = method.group.model if method.group.has_sequences else method.model
@@ -82,8 +87,7 @@ class Selection:
                 else self.for_calibration(method, [])[1]
             )
         if model.builtin_calibration is not None:
-            source = model.builtin_calibration(samples.described(method.signature))
-            yield from samples.stream("built-in", source, method.signature, model, self._context)
+            yield from self.builtin_calibration(method)
         elif model.calibration is None and model.builtin_samples is not None:
             yield from self.builtin(method)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -84,7 +85,7 @@ class Samples:
                 counts.append(value.numel() // value.shape[layers[node].axis])
 
         self.stream(True, 0, watch, [0]).run()
-        return max(sum(counts) / len(counts), 1)
+        return max(statistics.median_high(counts), 1)
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:

@@ -160,12 +160,6 @@ class Ladder:
         # Even a module with no weights costs something, in conversions.
         order = sorted(noise, key=lambda name: -noise[name] / (self._share([name], self._cost) + 0.1 / len(noise)))
         counts = range(min(max(fewest, 1), len(order) - 1), len(order))
-        if accuracy_of is self.in_float:
-            # One simulation tells whether any run that could still win is enough.
-            rivals = self._rivals()
-            hopeful = [n for n in counts if not outlook.why_it_loses(self._cost_of(order[:n]), rivals, self._budget)]
-            if len(hopeful) < len(counts) and not (hopeful and is_enough(order[: hopeful[-1]])):
-                return tuple(order[: counts.start + len(hopeful)])
         # The noises add up to about the whole, which says where to start looking.
         allowed = sum(noise.values()) * 10 ** (-max(self._budget.shortfall(accuracy_of(())) + aim, 0) / 10)
         guess = next((n for n in counts if sum(noise[name] for name in order[n:]) <= allowed), counts[-1])
