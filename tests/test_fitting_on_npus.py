@@ -22,5 +22,5 @@ def test_uneven_channels_are_evened_out(recipe):
         etx.export(model, data[0], recipe, calibration=data[4:], evaluation=data[:4], skip_passes=skipped).manifest
         for skipped in (["common/equalize", "common/gptq"], [])
     )
-    assert fitted["verification"]["sqnr_db"] > plain["verification"]["sqnr_db"] + 8
+    assert fitted["verification"]["sqnr_db"] > plain["verification"]["sqnr_db"] + 12
     assert fitted["delegation"] == plain["delegation"]

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 import torch
 
 from etx_plugin_common.fitting import biases, channels, clipping
-from etx_plugin_common.fitting.balance import Change, Evidence, balance, normalized
+from etx_plugin_common.fitting.balance import balance, normalized
 from etx_plugin_common.fitting.channels import Channels
+from etx_plugin_common.fitting.evidence import Change, Evidence
 from etx_plugin_common.fitting.start import fitting_pass
 from etx_plugin_common.simulation.network import Network
 from etx_plugin_common.simulation.referee import Referee
@@ -21,8 +22,9 @@ from etx_plugin_common.simulation.samples import Samples
 _POWERS = (0.25, 0.5, 0.75)
 _WIDEST_FACTOR = 16
 _COSTS_OF_CLIPPING = (64, 1)
-# Narrower ranges clip more of the inputs that calibration did not see, so they must gain this much.
-_LEAST_GAIN_DB = 1.0
+# Narrower ranges clip more of the inputs that calibration did not see, so they must gain much: this share of a
+# layer's error, and these decibels at the outputs.
+_LEAST_SHARE, _LEAST_GAIN_DB = 0.5, 1.0
 _ROWS, _FEWEST_SAMPLES = 4096, 48
 
 
@@ -34,7 +36,7 @@ def run(network: Network) -> None:
     groups = [group for group in channels.find(network) if group.can_scale]
     referee = Referee(network, samples, samples.judged)
     with referee.only_if_better("equalizing", _LEAST_GAIN_DB):
-        balance(network, groups, samples, _candidates, "Equalizing")
+        balance(network, groups, samples, _candidates, _LEAST_SHARE, "Equalizing")
     histograms = clipping.histograms(network, samples)
     calibrated = {item: item.factor for item in histograms}
     for cost in _COSTS_OF_CLIPPING:

@@ -9,15 +9,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from etx_plugin_common.fitting import channels
-from etx_plugin_common.fitting.balance import Change, Evidence, balance, normalized
+from etx_plugin_common.fitting.balance import balance, normalized
 from etx_plugin_common.fitting.channels import Channels
+from etx_plugin_common.fitting.evidence import Change, Evidence
 from etx_plugin_common.fitting.start import fitting_pass
 from etx_plugin_common.simulation.network import Network
 from etx_plugin_common.simulation.referee import Referee
 from etx_plugin_common.simulation.samples import Samples
 
 _POWERS = (0.15, 0.3, 0.5)
-_WIDEST_FACTOR = 32
+_WIDEST_FACTOR, _LEAST_SHARE = 32, 0.05
 _ROWS, _FEWEST_SAMPLES = 2048, 12
 
 
@@ -27,7 +28,7 @@ def run(network: Network) -> None:
     if groups := [group for group in groups if group.can_scale or group.can_shift]:
         samples = Samples(network, _ROWS, _FEWEST_SAMPLES)
         with Referee(network, samples, samples.judged).only_if_better("smoothing"):
-            balance(network, groups, samples, _candidates, "Smoothing")
+            balance(network, groups, samples, _candidates, _LEAST_SHARE, "Smoothing")
 
 
 def _candidates(group: Channels, evidence: Evidence) -> Iterator[Change]:

@@ -11,7 +11,7 @@ FITTING = ["common/smooth", "common/equalize", "common/gptq"]
 
 def export(model, data, recipe, only=FITTING, **arguments):
     """With no fitting pass but those in ``only``."""
-    own = etx.get_recipe(f"xnnpack/{recipe}").passes
+    own = next(spec.passes for spec in etx.list_recipes() if spec.name == f"xnnpack/{recipe}")
     return etx.export(
         model,
         data[0],
@@ -110,7 +110,7 @@ def uneven_mobile_block():
 @pytest.mark.parametrize("recipe", ["int8-static", "int8-static-per-tensor"])
 def test_equalize_evens_out_the_channels(recipe):
     data = [(torch.randn(1, 3, 12, 12),) for _ in range(24)]
-    assert gain(uneven_mobile_block(), data, recipe, ["common/equalize"]) > 8
+    assert gain(uneven_mobile_block(), data, recipe, ["common/equalize"]) > 12
 
 
 def test_no_channel_is_rescaled_across_relu6():
@@ -127,7 +127,7 @@ def test_a_fit_to_too_few_rows_is_not_kept_if_it_is_worse():
 
 def test_results_repeat_exactly():
     model, data = nn.Sequential(with_outliers(nn.LayerNorm(64)), nn.Linear(32, 32)).eval(), correlated(24)
-    first, second = (export(model, data, "int4-grouped", verify=False) for _ in range(2))
+    first, second = (export(model, data, "int4-grouped", verify=False, min_sqnr=None) for _ in range(2))
     assert {first.manifest["pass_results"][name] for name in ("common/smooth", "common/gptq")} == {"changed"}
     assert first.manifest["sha256"] == second.manifest["sha256"]
 

@@ -17,6 +17,7 @@ from torch.fx import Node
 from etx.graph import arguments, is_tensor, op_name, permutation, same_shape, same_size, shape
 from etx_plugin_common.simulation.layers import Layer
 from etx_plugin_common.simulation.network import Network, short_name
+from etx_plugin_common.simulation.ranges import Range, unrounded
 
 _SAME_VALUES = {"clone", "contiguous", "alias", "detach", "to", "_to_copy"}
 _RESHAPES = {"reshape", "view_copy", "flatten", "squeeze", "unsqueeze", "squeeze_copy", "unsqueeze_copy"}
@@ -39,6 +40,7 @@ class Channels:
     readers: list[Layer] = field(default_factory=list)
     writers: list[Layer] = field(default_factory=list)
     constants: list[tuple[Node, str]] = field(default_factory=list)
+    static_ranges: list[Range] = field(default_factory=list)
     # Whether a constant that is added to the channels reaches the readers as it is.
     can_shift: bool = True
 
@@ -107,7 +109,9 @@ def _around(network: Network, first: Layer) -> Channels | None:
                     return None
                 waiting.append(onward[0])
     found.readers.sort(key=lambda layer: layer.node)
-    found.can_shift &= not any(network.ranges[node].scale for node in found.members if node in network.ranges)
+    rounding = (item for node, item in network.ranges.items() if item.scale and unrounded(node) in found.members)
+    found.static_ranges = list(dict.fromkeys(rounding))
+    found.can_shift &= not found.static_ranges
     return found
 
 
