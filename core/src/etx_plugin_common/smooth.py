@@ -19,6 +19,8 @@ from etx_plugin_common.simulation.samples import Samples
 
 _POWERS = (0.15, 0.3, 0.5)
 _WIDEST_FACTOR, _LEAST_SHARE = 32, 0.05
+# A channel that is quiet in the samples must not become an outlier when it is not.
+_MOST_GROWTH = 4
 _ROWS, _FEWEST_SAMPLES = 2048, 12
 
 
@@ -39,4 +41,4 @@ def _candidates(group: Channels, evidence: Evidence) -> Iterator[Change]:
             yield Change(None, shift)
         for power in _POWERS if group.can_scale else ():
             for sizes in (evidence.inputs.rms(centred), evidence.inputs.rms(centred) / weights):
-                yield Change(normalized(sizes**-power, _WIDEST_FACTOR), shift)
+                yield Change(normalized(sizes**-power, _WIDEST_FACTOR).clamp_max(_MOST_GROWTH), shift)

@@ -163,10 +163,10 @@ def _carried(network: Network, node: Node, axis: int) -> list[tuple[Node, int]] 
         touched = {dim % rank - rank for dim in (given["dim"] if name == "mean" else [given["dim"]])}
         left = [own for own in range(-rank, 0) if rank == len(shape(node)) or own not in touched]
         return None if left[axis] in touched else [(x, left[axis])]
-    operands = [given.get("self"), given.get("other")]
+    operands: list[Any] = [given.get("self"), given.get("other")]
     if op_name(node) in ("aten.add.Tensor", "aten.sub.Tensor"):
         is_fit = all(is_tensor(item) and len(shape(item)) >= -axis for item in operands)
-        return [(item, axis) for item in operands] if is_fit else None  # type: ignore[misc]
+        return [(item, axis) for item in operands] if is_fit else None
     if op_name(node) == "aten.mul.Tensor" and operands[0] is not operands[1]:
         # Of a gate and what it gates, the latter.
         gated = [item for item in operands if is_tensor(item) and _follows_a_layer(network, item, axis)]

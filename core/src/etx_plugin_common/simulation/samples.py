@@ -15,7 +15,8 @@ from etx_plugin_common.simulation.spool import Spool
 from etx_plugin_common.simulation.stream import Stream, Watcher
 
 _JUDGED_SHARE, _GOLDEN_RATIO = 1 / 6, (1 + 5**0.5) / 2
-_MOST_SAMPLES = 400
+# Each step of a decoder brings the whole of what its encoder gave.
+_MOST_SAMPLES, _MOST_BYTES = 400, 2**30
 
 
 class Samples:
@@ -24,7 +25,7 @@ class Samples:
     def __init__(self, network: Network, rows: int, fewest: int) -> None:
         self._network, self._inputs = network, [Spool() for _ in network.inputs]
         self.count, self._rows, masks = 0, list[float](), list(range(len(network.inputs)))
-        rows_per_element, starts = None, list[int]()
+        rows_per_element, starts, size = None, list[int](), 0
         for sample in itertools.islice(network.context.samples(), _MOST_SAMPLES):
             if not all(tensor.numel() for tensor in sample):
                 continue
@@ -37,7 +38,8 @@ class Samples:
             elements = max(sum(tensor.numel() for tensor in sample), 1)
             rows_per_element = rows_per_element or self._typical_rows() / elements
             self._rows.append(rows_per_element * elements)
-            if self.count >= fewest and sum(self._rows) >= rows:
+            size += sum(tensor.nbytes for tensor in sample)
+            if (self.count >= fewest and sum(self._rows) >= rows) or (self.count > 1 and size > _MOST_BYTES):
                 break
         if self.count < 2:
             raise CannotFitError("it needs two samples or more: give some with --calibrate")
