@@ -7,6 +7,11 @@ from torch import nn
 import etx
 
 
+def operators(manifest):
+    found = manifest["delegation"]
+    return found["delegated_ops"], {item["op"]: item["count"] for item in found["fallback"]}
+
+
 @pytest.mark.parametrize("recipe", ["arm/tosa-int8", "samsung/preview-a8w8"])
 @torch.no_grad()
 def test_uneven_channels_are_evened_out(recipe):
@@ -23,4 +28,4 @@ def test_uneven_channels_are_evened_out(recipe):
         for skipped in (["common/equalize", "common/gptq"], [])
     )
     assert fitted["verification"]["sqnr_db"] > plain["verification"]["sqnr_db"] + 12
-    assert fitted["delegation"] == plain["delegation"]
+    assert operators(fitted) == operators(plain)

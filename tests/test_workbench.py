@@ -24,7 +24,8 @@ def assert_reproduced(cli, manifest):
 
 @pytest.mark.parametrize("recipe", ["xnnpack/int8-static", pytest.param("arm/ethos-u55-int8", marks=slow)])
 def test_tune_promotes_only_the_outlier(cli, recipe):
-    manifest = cli("tune", OUTLIER, "-r", recipe, "--min-sqnr", 25, "-o", "t.pte", "--json").json
+    flags = ("-r", recipe, "--skip-pass", "common/equalize", "--min-sqnr", 25)
+    manifest = cli("tune", OUTLIER, *flags, "-o", "t.pte", "--json").json
     assert manifest["keep_float"] == ["4"]
     assert manifest["verification"]["data"] == "held-out"
     assert manifest["verification"]["sqnr_db"] >= 25
@@ -39,6 +40,13 @@ def test_tune_promotes_only_the_outlier(cli, recipe):
 def test_explain_ranks_the_outlier_first(cli, recipe):
     first, *others = cli("explain", OUTLIER, "-r", recipe, "--json").json["modules"]
     assert (first["name"], len(others)) == ("4", 3)
+
+
+@slow
+def test_tune_needs_no_float_where_a_pass_mends_the_outlier(cli):
+    manifest = cli("tune", OUTLIER, "-r", "xnnpack/int8-static", "--min-sqnr", 25, "-o", "t.pte", "--json").json
+    assert "keep_float" not in manifest
+    assert manifest["pass_results"]["common/equalize"] == "changed"
 
 
 @slow

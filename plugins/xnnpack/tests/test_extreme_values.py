@@ -167,7 +167,7 @@ def test_a_layer_with_a_bias_called_twice(module_of, layer):
     x = torch.randn([8] * max(layer.weight.dim(), 2))
     assert decibels(model(x)[1], export(model, x, "int8-static")(x)[1]) > 30
     with pytest.raises(etx.VerificationError, match="lowering fault|could not be loaded"):
-        export(model, x, "int8-static", skip_passes=["xnnpack/shared-bias"])
+        export(model, x, "int8-static", skip_passes=["xnnpack/shared-bias", "common/equalize", "common/gptq"])
 
 
 def test_the_erf_form_for_the_tanh_form_fails():

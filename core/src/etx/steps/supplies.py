@@ -20,12 +20,13 @@ def supplied(method: Method, plan: Plan, recorder: Recorder, weights: Sequence[t
 
     def samples() -> Iterator[tuple[torch.Tensor, ...]]:
         selection = Selection(plan.request, context)
-        if selection.verifies_on_what_passes_see(method):
-            context.note(
-                "Passes saw the samples that the program is verified on, so it may do worse on others. "
-                "Give some with --eval."
-            )
-        return (tuple(sample.tensors) for sample in selection.for_passes(method))
+        for number, sample in enumerate(selection.for_passes(method)):
+            if number == 1 and selection.verifies_on_what_passes_see(method):  # Nothing is fitted to one.
+                context.note(
+                    "Passes saw the samples that the program is verified on, so it may do worse on others. "
+                    "Give some with --eval."
+                )
+            yield tuple(sample.tensors)
 
     context._supplies = Supplies(samples, weights, recorder.advance)
     context.shares_tensors = method.name in group.sharing_layers or bool(group.shared.get(method.name))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -36,7 +37,9 @@ def _attempts(search: Search, arguments: list[str], unfitted: Accuracy | None) -
     own, better = Ladder(search, arguments), None
     hope = outlook.FITTING_GAIN_DB if remedies.default_passes(arguments) else 0
     if missing and unfitted and budget.shortfall(unfitted) > hope:  # So it is not fitted twice.
-        better = _with_passes(search, arguments, missing, unfitted, lambda draft: outlook.rough_accuracy(draft, budget))
+        if useful := list(filter(own.is_changed_by, missing)):
+            rough = functools.partial(outlook.rough_accuracy, budget=budget)
+            better = _with_passes(search, arguments, useful, unfitted, rough)
     else:
         if not own.modules or own.meets(own.in_float(()), MARGIN_DB):
             yield own.plain
