@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ def export(path: Path, no_cache: bool, as_json: bool, **fields: Any) -> None:
     returns a module, or (module, example_inputs). Samples are a .npz, .npy, .safetensors or .pt file, or a
     folder of them. A plugin may read other kinds, such as images and text.
     """
+    # Before torch is loaded. Threads that spin as they wait make fitting ten times as slow on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     request = export_arguments.to_request(**fields)
     _check_paths(request, path)
     warnings: list[str] = []
