@@ -64,7 +64,8 @@ def composites() -> list[str]:
         torch.manual_seed(0)
         model = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), Apply(function), nn.Conv2d(16, 16, 3, padding=1)).eval()
         samples, x = [(torch.randn(1, 16, 32, 32),) for _ in range(8)], torch.randn(1, 16, 32, 32)
-        ours = etx.export(model, samples[0], "arm/ethos-u55-int8", calibration=samples, evaluation=[(x,)]).manifest
+        data = {"calibration": samples, "evaluation": [(x,)], "skip_passes": ["common/equalize", "common/gptq"]}
+        ours = etx.export(model, samples[0], "arm/ethos-u55-int8", **data).manifest
         cycles = theirs(model, samples, ArmRecipeType.ETHOS_U55_INT8)[1]
         expected = model(x).detach()
         error = run(theirs(model, samples, ArmRecipeType.TOSA_INT8)[0], x) - expected

@@ -45,7 +45,8 @@ def figures(model: nn.Module, recipe: str, name: str, is_on: bool) -> tuple[str,
     """The cycles or the forecast partitions, and the SQNR."""
     torch.manual_seed(1)
     samples = [(torch.randn(16, 64),) for _ in range(8)]
-    chosen: dict[str, Any] = {"passes" if is_on else "skip_passes": [f"common/{name}"]}
+    chosen: dict[str, Any] = {"passes": [], "skip_passes": ["common/equalize", "common/gptq"]}
+    chosen["passes" if is_on else "skip_passes"].append(f"common/{name}")
     try:
         manifest = etx.export(model, samples[0], recipe, calibration=samples, **chosen).manifest
     except etx.ExportError:

@@ -53,6 +53,16 @@ def test_minilm(export):
     assert manifest["source"]["preprocessing"]["max_length"] == 128
 
 
+@pytest.mark.slow
+def test_minilm_in_int4_is_fitted_to_the_built_in_text(export):
+    assert export(MINILM, "xnnpack/int4-grouped", "--eval", REVIEWS)["verification"]["sqnr_db"] >= 15
+
+
+@pytest.mark.slow
+def test_distilgpt2_in_int8_agrees_with_float(export):
+    assert export("hf:distilbert/distilgpt2", "xnnpack/int8-dynamic")["verification"]["top1_agreement"] >= 0.94
+
+
 def test_minilm_takes_at_most_256_tokens():
     import etx
     from etx_plugin_hub import load_model

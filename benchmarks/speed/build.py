@@ -34,6 +34,7 @@ def with_etx(task: Task, **more: Any) -> Iterator[Path]:
     import etx
 
     recipe = f"xnnpack/int8-{task.int8}" if task.int8 else "xnnpack/fp32"
+    more["skip_passes"] = ["common/smooth", "common/equalize", "common/gptq"]  # The peers only round, too.
     result = etx.export(task.module, task.samples[0], recipe, calibration=task.samples, verify=False, **more)
     yield result.save(task.folder / "default.pte")
 
