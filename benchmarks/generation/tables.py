@@ -130,6 +130,6 @@ def export_memory(folder: Path) -> None:
         floats = 4 * sum(file.get_tensor(name).numel() for name in file.keys())  # noqa: SIM118
     rows = []
     for recipe in (RECIPE, "xnnpack/int8-dynamic"):
-        peak = exports.with_etx(LARGER, folder / "larger.pte", recipe, watch_memory=True).peak_bytes
+        peak = exports.with_etx(LARGER, folder / "larger.pte", recipe, *ROUNDING_ONLY, watch_memory=True).peak_bytes
         rows.append([f"`{recipe}`", f"{peak / 1e9:.2f}", f"{peak / floats:.1f}"])
     print_table(["Recipe", "Peak, GB", f"Times its {floats / 1e9:.2f} GB in float32"], *rows)
