@@ -18,15 +18,17 @@ from etx.errors import (
     UsageError,
     VerificationError,
 )
+from etx.job.flags import runner_flags
 from etx.progress.display import Progress
 from etx.registry.bridge import from_provider
 from etx.registry.catalog import get_recipe, list_recipes
+from etx.runtime.runners import get_runner
 from etx.runtime.simulator import simulator
 from etx.spec.context import Context, run_delegate_passes
 from etx.spec.hookspecs import hookimpl
 from etx.spec.metrics import Labelled, MetricSpec
 from etx.spec.recipe import AOQuantizationConfig, ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
-from etx.spec.records import Call, Check, Model, Options, PassSpec, RecipeSpec, Runner
+from etx.spec.records import Call, Check, Model, Options, PassSpec, RecipeSpec, Runner, RunnerSpec
 from etx.spec.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from etx.program.artifact import ExportResult
     from etx.runtime.processes.pool import Task, WorkerPool
     from etx.runtime.program import Program, load
+    from etx.runtime.saved.answers import known_answers
     from etx.study.draft import Draft
 
 __all__ = [
@@ -60,6 +63,7 @@ __all__ = [
     "RecipeSpec",
     "RunError",
     "Runner",
+    "RunnerSpec",
     "Task",
     "UnavailableError",
     "UsageError",
@@ -68,11 +72,14 @@ __all__ = [
     "export",
     "from_provider",
     "get_recipe",
+    "get_runner",
     "hookimpl",
+    "known_answers",
     "list_recipes",
     "load",
     "parse_size",
     "run_delegate_passes",
+    "runner_flags",
     "simulator",
 ]
 
@@ -80,6 +87,7 @@ _ON_FIRST_USE = {
     "Draft": "etx.study.draft",
     "export": "etx.api",
     "ExportResult": "etx.program.artifact",
+    "known_answers": "etx.runtime.saved.answers",
     "load": "etx.runtime.program",
     "Program": "etx.runtime.program",
     "Task": "etx.runtime.processes.pool",

@@ -13,6 +13,7 @@ from etx.job.request import Request
 from etx.program.artifact import ExportResult
 from etx.progress.display import Progress
 from etx.spec.recipe import ExportRecipe
+from etx.spec.records import Runner
 
 
 def export(
@@ -37,6 +38,7 @@ def export(
     max_kl: float | None = None,
     metrics: Sequence[str | Callable[..., float]] = (),
     max_drop: Mapping[str, float] | None = None,
+    runner: str | Runner | None = None,
 ) -> ExportResult:
     """Export ``model`` with ``recipe`` and verify the result. The model is left as it was.
 
@@ -65,6 +67,7 @@ def export(
         metrics: What to measure for the model and the program: names such as ``"accuracy"``, or functions of the
             outputs and the labels. Samples bring their labels as ``etx.Labelled``, or in their files.
         max_drop: By a metric's name, the most by which the program may be worse than the model.
+        runner: Where to verify the program: a runner's name, or what ``get_runner`` gives.
 
     Raises:
         EtxError: With the cause and a remedy. What is merely suspect is issued as an ``EtxWarning``.
@@ -90,6 +93,7 @@ def export(
         max_kl=max_kl,
         metrics=metrics,
         max_drop=max_drop or {},
+        runner=runner,
     )
     plan = make_plan(request)
     from etx.pipeline.run import run  # After planning, which checks that torch and ExecuTorch go together.

@@ -45,7 +45,7 @@ def _npz(calls: Sequence[Mapping[str, Any]]) -> bytes:
     """Stacked, as ``--eval`` and ``etx run`` take a sequence. Calls of other shapes than the last cannot be."""
     import torch
 
-    from etx.runtime.files import to_npz
+    from etx.runtime.saved.files import to_npz
 
     last = calls[-1]
     alike = [call for call in calls if all(call[name].shape == tensor.shape for name, tensor in last.items())]

@@ -32,7 +32,7 @@ class CacheSession(contextlib.ExitStack):
         self._watch = watch.Watch()
         self._read_earlier: dict[str, str] = {}
         self._settings = self._inputs = ""
-        if is_wanted and not (request.debug or request.train) and store.limit():
+        if is_wanted and not (request.debug or request.train or request.runner) and store.limit():
             with contextlib.suppress(EtxError), boundary("No key"):
                 self._settings = keys.of_settings(request)
 

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import click
 
-from etx.cli import bench, cache, doctor, export, inspect, listings, output, run, verbose
+from etx.cli import bench, cache, checks, doctor, export, inspect, listings, output, run, verbose
 from etx.errors import EtxError, UsageError, boundary, suggest
 from etx.registry import discovery, versions
 
@@ -44,8 +44,16 @@ class _Commands(click.Group):
 
 
 _OWN = [
-    *(export.export, run.run, bench.bench, inspect.inspect),
-    *(listings.recipes, listings.passes, listings.metrics, listings.plugins, doctor.doctor, cache.cache),
+    *(export.export, checks.verify, checks.diff, run.run, bench.bench, inspect.inspect),
+    *(
+        listings.recipes,
+        listings.passes,
+        listings.runners,
+        listings.metrics,
+        listings.plugins,
+        doctor.doctor,
+        cache.cache,
+    ),
 ]
 
 

@@ -10,7 +10,7 @@ import click
 
 from etx.cli import output
 from etx.errors import UnavailableError
-from etx.registry import catalog, discovery, versions
+from etx.registry import catalog, discovery, runners, versions
 from etx.spec.records import Check
 
 _LOAD_RUNTIME = (
@@ -22,9 +22,9 @@ _LOAD_RUNTIME = (
 @output.json_flag
 @click.pass_context
 def doctor(context: click.Context, as_json: bool) -> None:
-    """Check that the libraries go together, and what each recipe needs on this machine.
+    """Check that the libraries go together, and what each recipe and runner needs on this machine.
 
-    The exit code is 4 if no export can work. A recipe that is unavailable does not change it.
+    The exit code is 4 if no export can work. A recipe or runner that is unavailable does not change it.
     """
     essential = versions.checks()
     if all(check.ok for check in essential):
@@ -35,7 +35,8 @@ def doctor(context: click.Context, as_json: bool) -> None:
         checks.append(
             Check(f"plugin {plugin.name}", not plugin.problem, detail, f"Repair or uninstall {plugin.distribution}.")
         )
-    checks += dict.fromkeys(check for entry in catalog.all_recipes() for check in entry.checks())
+    entries: list[catalog.RecipeEntry | runners.RunnerEntry] = [*catalog.all_recipes(), *runners.all_runners()]
+    checks += dict.fromkeys(check for entry in entries for check in entry.checks())
     checks = [dataclasses.replace(check, remedy="") if check.ok else check for check in checks]
     if as_json:
         output.print_json([dataclasses.asdict(check) for check in checks])

@@ -1,4 +1,4 @@
-"""``etx recipes``, ``etx passes``, ``etx metrics`` and ``etx plugins``."""
+"""``etx recipes``, ``etx passes``, ``etx runners``, ``etx metrics`` and ``etx plugins``."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from etx.cli import output
 from etx.registry import catalog
 from etx.registry.discovery import all_plugins
 from etx.registry.metrics import all_metrics
+from etx.registry.runners import RunnerEntry, all_runners, find_runner
 from etx.spec.options import describe_options
 
 
@@ -36,7 +37,37 @@ def recipes(name: str | None, as_json: bool) -> None:
         )
 
 
+@click.command()
+@click.argument("name", required=False)
+@output.json_flag
+def runners(name: str | None, as_json: bool) -> None:
+    """List the runners that --runner takes, with what a missing one needs, or show the options of one."""
+    listed = [_offer(entry) for entry in ([find_runner(name)] if name else all_runners())]
+    if not name:
+        _mention_broken_plugins()
+    if as_json:
+        output.print_json(listed)
+    elif name:
+        click.echo(f"{listed[0]['name']}: {listed[0]['summary']}")
+        output.print_rows([("unavailable", need) for need in _needs(listed[0])], indent="  ")
+        _print_options(listed[0], "-R")
+    else:
+        rows = []
+        for item in listed:
+            rows.append((item["name"], item["summary"] + ("" if item["available"] else " (unavailable)")))
+            rows += [("", f"  {need}") for need in _needs(item)]
+        output.print_rows(rows)
+
+
 def _recipe(entry: catalog.RecipeEntry) -> dict[str, Any]:
+    return _offer(entry) | {"passes": list(entry.spec.passes), "aliases": list(entry.spec.aliases)}
+
+
+def _needs(item: dict[str, Any]) -> list[str]:
+    return [f"{check['name']}: {check['detail']} {check['remedy']}" for check in item["missing"]]
+
+
+def _offer(entry: catalog.RecipeEntry | RunnerEntry) -> dict[str, Any]:
     missing = [check for check in entry.checks() if not check.ok]
     return {
         "name": entry.name,
@@ -44,8 +75,6 @@ def _recipe(entry: catalog.RecipeEntry) -> dict[str, Any]:
         "available": not missing,
         "missing": [{"name": check.name, "detail": check.detail, "remedy": check.remedy} for check in missing],
         "options": describe_options(entry.spec.options),
-        "passes": list(entry.spec.passes),
-        "aliases": list(entry.spec.aliases),
         "distribution": entry.plugin.distribution,
     }
 
@@ -53,9 +82,12 @@ def _recipe(entry: catalog.RecipeEntry) -> dict[str, Any]:
 def _print_recipe(item: dict[str, Any]) -> None:
     click.echo(f"{item['name']}: {item['summary']}")
     rows = [("passes", ", ".join(item["passes"]) or "none"), ("aliases", ", ".join(item["aliases"]) or "none")]
-    rows += [("unavailable", f"{check['name']}: {check['detail']} {check['remedy']}") for check in item["missing"]]
-    output.print_rows(rows, indent="  ")
-    click.echo("Options (-O key=value)" if item["options"] else "It takes no options.")
+    output.print_rows([*rows, *(("unavailable", need) for need in _needs(item))], indent="  ")
+    _print_options(item, "-O")
+
+
+def _print_options(item: dict[str, Any], flag: str) -> None:
+    click.echo(f"Options ({flag} key=value)" if item["options"] else "It takes no options.")
     for option in item["options"]:
         default = "required" if option["required"] else f"default {option['default']}"
         click.echo(f"  {option['name']} ({option['type']}; {default})\n      {option['description']}".rstrip())
@@ -109,6 +141,7 @@ def plugins(as_json: bool) -> None:
             "recipes": [f"{plugin.name}/{name}" for name in plugin.recipes],
             "passes": [f"{plugin.name}/{name}" for name in plugin.passes],
             "metrics": [f"{plugin.name}/{name}" for name in plugin.metrics],
+            "runners": [f"{plugin.name}/{name}" for name in plugin.runners],
             "schemes": list(plugin.schemes),
             "commands": list(plugin.commands),
         }
@@ -120,7 +153,9 @@ def plugins(as_json: bool) -> None:
     rows = []
     for item in listed:
         offers = ", ".join(
-            f"{key}: {len(item[key])}" for key in ("recipes", "passes", "metrics", "schemes", "commands") if item[key]
+            f"{key}: {len(item[key])}"
+            for key in ("recipes", "passes", "metrics", "runners", "schemes", "commands")
+            if item[key]
         )
         rows.append(
             (item["name"], f"{item['distribution']} {item['version']}", item["status"], item["reason"] or offers)

@@ -1,4 +1,4 @@
-"""The arguments of ``etx export``, which ``etx.Draft`` takes too."""
+"""The arguments of ``etx export``, which ``etx.Draft`` takes too, and those of them that ``etx verify`` takes."""
 
 from __future__ import annotations
 
@@ -13,13 +13,7 @@ from etx.job import flags
 from etx.job.request import Request
 
 _PATH = click.Path(path_type=Path)
-_OPTIONS = [
-    click.argument("model"),
-    click.option("-r", "--recipe", required=True, metavar="RECIPE", help="A name from `etx recipes`."),
-    click.option(
-        "-o", "--output", "path", required=True, type=_PATH, metavar="OUT.pte", help="Where to write the program."
-    ),
-    click.option("-O", "--option", "options", multiple=True, metavar="KEY=VALUE", help="An option of the recipe."),
+_OF_THE_MODEL = [
     click.option(
         "-M", "--model-option", "model_options", multiple=True, metavar="KEY=VALUE", help="An option of the scheme."
     ),
@@ -30,13 +24,8 @@ _OPTIONS = [
     click.option("--eval", "evaluation", type=_PATH, help="Samples for verification."),
     click.option("--max-samples", type=int, metavar="N", help="The most samples to read; for a hub model, 200."),
     click.option("--dynamic", multiple=True, metavar="NAME:AXIS=MIN..MAX", help="An axis whose size varies."),
-    click.option("--pass", "passes", multiple=True, metavar="PASS", help="Also run this pass."),
-    click.option(
-        "--skip-pass", "skip_passes", multiple=True, metavar="PASS", help="Leave out this pass of the recipe."
-    ),
-    click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these modules unquantized."),
-    click.option("--keep-on-cpu", multiple=True, metavar="GLOB", help="Leave these modules undelegated."),
-    click.option("--train", metavar="FILE.py:FUNCTION", help="The function that trains the model, with -O qat=true."),
+]
+_OF_VERIFICATION = [
     click.option("--min-sqnr", type=float, metavar="DB", help="Fail under this signal-to-noise ratio."),
     click.option("--min-agreement", type=float, metavar="SHARE", help="Fail under this top-1 agreement, from 0 to 1."),
     click.option("--max-kl", type=float, metavar="NATS", help="For generation: fail over this KL divergence a token."),
@@ -48,6 +37,24 @@ _OPTIONS = [
         help="From `etx metrics`, or FILE.py:FUNCTION. It repeats.",
     ),
     click.option("--max-drop", multiple=True, metavar="NAME=AMOUNT", help="Fail if this metric gets worse by more."),
+    flags.runner_flags,
+]
+_OF_EXPORT = [
+    click.argument("model"),
+    click.option("-r", "--recipe", required=True, metavar="RECIPE", help="A name from `etx recipes`."),
+    click.option(
+        "-o", "--output", "path", required=True, type=_PATH, metavar="OUT.pte", help="Where to write the program."
+    ),
+    click.option("-O", "--option", "options", multiple=True, metavar="KEY=VALUE", help="An option of the recipe."),
+    *_OF_THE_MODEL,
+    click.option("--pass", "passes", multiple=True, metavar="PASS", help="Also run this pass."),
+    click.option(
+        "--skip-pass", "skip_passes", multiple=True, metavar="PASS", help="Leave out this pass of the recipe."
+    ),
+    click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these modules unquantized."),
+    click.option("--keep-on-cpu", multiple=True, metavar="GLOB", help="Leave these modules undelegated."),
+    click.option("--train", metavar="FILE.py:FUNCTION", help="The function that trains the model, with -O qat=true."),
+    *_OF_VERIFICATION,
     click.option("--no-verify", is_flag=True, help="Do not run the program."),
     click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
     click.option("--debug", is_flag=True, help="Show tracebacks and logs; keep each stage's graph in OUT.pte.debug/."),
@@ -56,8 +63,17 @@ _OPTIONS = [
 
 
 def options(command: Any) -> Any:
-    """A decorator that gives a command these arguments."""
-    for add in reversed(_OPTIONS):
+    """A decorator that gives a command the arguments of ``etx export``."""
+    return _with(_OF_EXPORT, command)
+
+
+def verify_options(command: Any) -> Any:
+    """The same for the flags of the model, its data and its budgets."""
+    return _with([*_OF_THE_MODEL, *_OF_VERIFICATION], command)
+
+
+def _with(decorators: Sequence[Any], command: Any) -> Any:
+    for add in reversed(decorators):
         command = add(command)
     return command
 
@@ -74,12 +90,12 @@ def parse(arguments: Sequence[str]) -> tuple[Request, bool]:
 
 
 def to_request(
-    options: Sequence[str],
     model_options: Sequence[str],
     inputs: Sequence[str],
     dynamic: Sequence[str],
     max_drop: Sequence[str],
-    no_verify: bool,
+    options: Sequence[str] = (),
+    no_verify: bool = False,
     **fields: Any,
 ) -> Request:
     for samples in (fields["calibration"], fields["evaluation"]):

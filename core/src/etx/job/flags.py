@@ -1,10 +1,13 @@
-"""Parse the values of ``-O``, ``--input``, ``--dynamic`` and ``--max-drop``."""
+"""Parse the values of ``-O``, ``-R``, ``--input``, ``--dynamic`` and ``--max-drop``."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 from collections.abc import Sequence
+from typing import Any
+
+import click
 
 from etx import limits
 from etx.errors import UsageError, suggest
@@ -36,6 +39,28 @@ def options(texts: Sequence[str], flag: str = "-O") -> dict[str, Text]:
             limits.parse_json(f"The value of {flag} {key}", value.strip())
         parsed[key] = Text(value.strip())
     return parsed
+
+
+def runner_flags(command: Any) -> Any:
+    """Give a click command ``--runner`` and ``-R``, as its arguments ``runner`` and ``runner_options``.
+
+    ``runner`` is None without the flag. Else ``etx.get_runner(runner, **runner_options)`` gives the runner.
+    """
+
+    def parsed(context: click.Context, _: click.Parameter, texts: Sequence[str]) -> dict[str, Text]:
+        if texts and not context.params.get("runner"):
+            raise UsageError("-R gives an option to a runner, and none is named.", "Add --runner NAME.")
+        return options(texts, "-R")
+
+    option = click.option(
+        *("-R", "--runner-option", "runner_options"),
+        multiple=True,
+        callback=parsed,
+        metavar="KEY=VALUE",
+        help="An option of the runner.",
+    )
+    name = click.option("--runner", is_eager=True, metavar="NAME", help="Where to run it: a name from `etx runners`.")
+    return name(option(command))
 
 
 def max_drops(texts: Sequence[str]) -> dict[str, float]:

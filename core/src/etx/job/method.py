@@ -89,6 +89,15 @@ class Method:
     simulation: ExportedProgram | None = None
     # Whether the quantizer was shown a layer that it is expected to take. Later passes may add ones that it is not.
     has_layers: bool = False
+    # For a saved program that is checked again. Of its graphs, only the model's own can be had.
+    is_saved: bool = False
+    was_quantized: bool = False
+    # Whether it is verified under an emulator.
+    is_emulated: bool = False
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.simulation is not None or self.was_quantized
 
     @property
     def is_half(self) -> bool:

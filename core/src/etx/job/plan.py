@@ -11,7 +11,7 @@ from typing import Any
 from etx import limits
 from etx.errors import UsageError
 from etx.job.request import Floors, Request
-from etx.registry import bridge, catalog, metrics, versions
+from etx.registry import bridge, catalog, metrics, runners, versions
 from etx.registry.catalog import PassEntry, RecipeEntry
 from etx.registry.ordering import select_passes
 from etx.spec.context import Context, PassNames
@@ -57,7 +57,7 @@ class Plan:
 
 def make_plan(request: Request, has_training: bool = True) -> Plan:
     """A tester is given its training function later, so for it ``has_training`` is False."""
-    _check_budgets(request)
+    check_request(request)
     for name, value in (*request.options.items(), *request.model_options.items()):
         limits.check_nesting(f"The option {name}", value)
     is_first = "torch" not in sys.modules
@@ -96,7 +96,7 @@ def make_plan(request: Request, has_training: bool = True) -> Plan:
 
 def check(request: Request) -> None:
     """Refuse what is wrong on any machine, for a recipe that is given by name. It imports no torch."""
-    _check_budgets(request)
+    check_request(request)
     metrics.resolve(request.metrics, request.max_drop)
     entry = catalog.find_recipe(request.recipe)
     select_passes(entry.spec.passes, request.passes, request.skip_passes)
@@ -107,7 +107,8 @@ def _names(names: Sequence[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names or ())
 
 
-def _check_budgets(request: Request) -> None:
+def check_request(request: Request) -> None:
+    """Its budgets and its runner."""
     if request.max_samples is not None and (not isinstance(request.max_samples, int) or request.max_samples < 1):
         raise UsageError(f"The most samples to use is {request.max_samples}.", "Give a whole number from 1.")
     if request.min_sqnr is not None and not math.isfinite(request.min_sqnr):
@@ -120,6 +121,10 @@ def _check_budgets(request: Request) -> None:
         raise UsageError("An accuracy floor cannot be checked with verification off.", "Drop one of the two.")
     if not request.verify and (request.metrics or request.max_drop):
         raise UsageError("A metric cannot be measured with verification off.", "Drop one of the two.")
+    if not request.verify and request.runner is not None:
+        raise UsageError("A runner is of no use with verification off.", "Drop one of the two.")
+    if isinstance(request.runner, str):
+        runners.find_runner(request.runner).checked_options(request.runner_options)
 
 
 def _check_training(request: Request, recipe: ExportRecipe) -> None:

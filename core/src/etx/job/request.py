@@ -53,6 +53,9 @@ class Request:
     # Names or functions. In a plan's request, each is a ``Metric`` with its budget.
     metrics: Sequence[Any] = ()
     max_drop: Mapping[str, float] = field(default_factory=dict)
+    # A name, with its options, or a ``Runner``. None leaves the choice to the recipe.
+    runner: Any = None
+    runner_options: Mapping[str, Any] = field(default_factory=dict)
     input_shapes: Sequence[InputShape] = ()
     dynamic_axes: Sequence[DynamicAxis] = ()
     debug: bool = False

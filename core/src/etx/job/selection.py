@@ -14,7 +14,15 @@ from etx.data.sequences import CallSequence
 from etx.errors import UsageError
 from etx.job.method import Calibration, Method
 from etx.job.request import Request
-from etx.job.sequences import HOLD_OUT_EVERY, VERIFIED_SAMPLES, Sequences, calls_of, limited
+from etx.job.sequences import (
+    EMULATED_SAMPLES,
+    HOLD_OUT_EVERY,
+    VERIFIED_SAMPLES,
+    Sequences,
+    calls_of,
+    for_emulator,
+    limited,
+)
 from etx.registry.metrics import scored_as
 from etx.spec.context import Context
 from etx.spec.records import Model
@@ -101,7 +109,12 @@ class Selection:
 
     def for_verification(self, method: Method) -> tuple[str, Iterable[Sample]]:
         """Their name in the manifest, and the samples."""
-        return ("held-out", self._split(method)[1]) if self._hides_from_search else self._best(method)
+        name, found = ("held-out", self._split(method)[1]) if self._hides_from_search else self._best(method)
+        return name, self.affordable(method, found)
+
+    def affordable(self, method: Method, found: Iterable[Any], most: int = EMULATED_SAMPLES) -> Iterable[Any]:
+        """As many as the runner can be given."""
+        return for_emulator(found, most, self._context) if method.is_emulated and not self._most else found
 
     def for_search(self, method: Method) -> list[Sample]:
         found = self._split(method)[0] if self._hides_from_search else self._best(method)[1]

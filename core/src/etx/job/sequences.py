@@ -23,6 +23,8 @@ DEFAULT_MAX_SAMPLES = 200
 # With no evaluation samples, this many calibration samples are verified on.
 VERIFIED_SAMPLES = 32
 HOLD_OUT_EVERY = 5
+# Under an emulator, unless the user sets a limit. A sequence has dozens of calls.
+EMULATED_SAMPLES, EMULATED_SEQUENCES = 8, 2
 
 
 def limited(role: str, found: Iterator[Any], most: int | None, is_raw: bool, context: Context) -> Iterator[Any]:
@@ -30,6 +32,13 @@ def limited(role: str, found: Iterator[Any], most: int | None, is_raw: bool, con
     yield from itertools.islice(found, limit)
     if limit and next(found, None) is not None:
         context.note(f"Only {limit} of the {role} samples were used. --max-samples raises the limit.")
+
+
+def for_emulator(found: Iterable[Any], most: int, context: Context) -> Iterator[Any]:
+    found = iter(found)
+    yield from itertools.islice(found, most)
+    if next(found, None) is not None:
+        context.note(f"Emulation is slow, so only {most} samples were verified on. --max-samples takes more.")
 
 
 class Sequences:

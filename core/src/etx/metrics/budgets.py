@@ -19,7 +19,7 @@ def judge_metrics(scores: Scores, data: str, methods: Sequence[Method], context:
     for metric in scores.metrics:
         figures = found[metric.name]
         if not (math.isfinite(figures["drop"]) and metric.allows(figures["drop"])):
-            raise _missed(metric, figures, data, any(method.simulation is not None for method in methods))
+            raise _missed(metric, figures, data, any(method.is_quantized for method in methods))
         if metric.max_drop is not None and metric.spec.is_share and metric.max_drop >= 1:
             context.warn(
                 f"The budget of {metric.name} is {metric.max_drop:g}, which is {metric.max_drop:.0%}. "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,14 @@ from etx.data import samples
 from etx.errors import EtxWarning, ExportError, boundary
 from etx.job.method import Method, PassReport
 from etx.job.plan import Plan
+from etx.job.request import Request
 from etx.program import manifest as manifests
 from etx.program import side_files
 from etx.registry import versions
 from etx.spec.context import Context
 from etx.spec.options import options_to_json
 from etx.spec.recipe import QuantizationRecipe
+from etx.steps.capture.load import scheme_owner
 from etx.steps.lower.serialize import Serialized
 from etx.steps.quantize import weights
 
@@ -51,7 +54,11 @@ def quantization(methods: Sequence[Method], recipe: QuantizationRecipe | None, c
 
 
 def manifest(
-    plan: Plan, program: Serialized, quantization: dict[str, Any], verification: dict[str, Any]
+    plan: Plan,
+    program: Serialized,
+    quantization: dict[str, Any],
+    verification: dict[str, Any],
+    known_answers: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     context, methods = plan.context, program.lowered.methods
     plugins = [entry.plugin for entry in (plan.owner, *plan.passes) if entry]
@@ -75,6 +82,8 @@ def manifest(
         "logits_method": group.model.logits_method,
         "shared_state": group.shared_names,
         "files": side_files.checksums(group.model.files),
+        **_model_options(plan.request),
+        "known_answers": known_answers,
     }
     fields = {
         "format": manifests.FORMAT,
@@ -102,6 +111,18 @@ def manifest(
         code="plugin-failed",
     ):
         return manifests.validate(fields)
+
+
+def _model_options(request: Request) -> dict[str, Any]:
+    """For ``etx verify`` to load the model in the same way. A manifest holds no absolute path."""
+    options = {
+        key: value
+        for key, value in request.model_options.items()
+        if isinstance(value, int) or (isinstance(value, str) and not os.path.isabs(value))
+    }
+    if not (options and isinstance(request.model, str) and scheme_owner(request.model)):
+        return {}
+    return {"model_scheme": request.model.partition(":")[0], "model_options": options}
 
 
 def _passes(names: Sequence[str], reports: Sequence[PassReport]) -> dict[str, Any]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch.fx import GraphModule
 
 from etx import _compat
+from etx.errors import UnavailableError
 from etx.job.method import Method
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
@@ -16,19 +18,22 @@ from etx.job.selection import Selection
 from etx.metrics.check import check_metrics
 from etx.pipeline import report
 from etx.program.artifact import ExportResult
+from etx.runtime import runners
 from etx.runtime.child import Child
+from etx.runtime.saved import answers
+from etx.spec.records import Runner
 from etx.steps import batch_norms
 from etx.steps.capture.capture import capture
 from etx.steps.capture.isolate import watch_parameters
 from etx.steps.capture.load import load
 from etx.steps.environment import exporting, release_memory
 from etx.steps.lower.lower import Lowered, lower, to_backends
-from etx.steps.lower.serialize import describe, serialize
+from etx.steps.lower.serialize import Serialized, describe, serialize
 from etx.steps.offload import offload
 from etx.steps.passes import run_passes
 from etx.steps.quantize import quantize
 from etx.steps.supplies import float_weights, supplied
-from etx.verification.verify import choose_runner, verify
+from etx.verification.verify import Subject, choose_runner, unverified, verify
 
 
 def run(
@@ -50,6 +55,7 @@ def run(
         Child(fork=plan.is_first) if request.verify else contextlib.nullcontext() as child,
         _compat.remembering_affine_shapes() if uses_torchao else contextlib.nullcontext(),
     ):
+        named = runners.named(request.runner, request.runner_options, progress)
         methods = captured(plan, recorder) if prepared is None else prepared
         if cached and (earlier := cached(plan, methods)):
             return earlier
@@ -66,14 +72,31 @@ def run(
         release_memory(delegated.methods[0].program)
         program = describe(serialize(delegated, recipe.executorch_backend_config, recorder), plan.owner, context)
         verification = {"status": "unverified", "note": "Verification was turned off."}
+        recorded = None
         if child:
-            runner = choose_runner(plan.owner, program, context)
-            selection = Selection(request, context)
             with offloaded:
                 check_parameters()
-                verification = verify(program, runner, child, selection, plan.floors, context, recorder)
-        manifest = report.manifest(plan, program, quantization, verification)
+                verification, recorded = _verified(program, named, child, plan, recorder)
+        manifest = report.manifest(plan, program, quantization, verification, recorded)
     return ExportResult(program.buffer, manifest, recorder.files, files=dict(delegated.methods[0].group.model.files))
+
+
+def _verified(
+    program: Serialized, named: Runner | None, child: Child, plan: Plan, recorder: Recorder
+) -> tuple[dict[str, Any], answers.Recorded | None]:
+    """The manifest's ``verification``, and its ``known_answers`` if only this export can give those."""
+    context, methods = plan.context, program.lowered.methods
+    runner = named or choose_runner(plan.owner, program, context)
+    subject = Subject(program.buffer, methods, program.lowered.figures.get("checks", ()))
+    try:
+        section = verify(subject, runner, child, Selection(plan.request, context), plan.floors, context, recorder)
+    except UnavailableError as error:
+        if named:
+            raise
+        return unverified(error, plan.floors, context), None
+    if named or not runner.note:
+        return section, None
+    return section, answers.record(child, runner, program.buffer, {m.name: m.signature for m in methods})
 
 
 # The tester and drafts take these one at a time.

@@ -142,6 +142,11 @@ class _Verification(_Section):
     note: str = ""
 
 
+class _Answer(_Section):
+    shape: list[NonNegativeInt]
+    base64: str
+
+
 class Manifest(_Section):
     format: int
     recipe: str
@@ -164,6 +169,9 @@ class Manifest(_Section):
     pass_notes: dict[str, list[str]] | None = None
     constant_methods: dict[str, bool | int | float | str | list[bool | int | float | str]] | None = None
     logits_method: str | None = None
+    model_scheme: str | None = None
+    model_options: dict[str, bool | int | str] | None = None
+    known_answers: dict[str, list[list[_Answer]]] | None = None
     shared_state: list[str] | None = None
     files: dict[Annotated[str, Field(pattern=side_files.NAME)], str] | None = None
 

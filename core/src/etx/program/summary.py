@@ -1,8 +1,8 @@
-"""A manifest in a few lines."""
+"""A manifest, or how two programs differ, in a few lines."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
@@ -12,9 +12,7 @@ def headline(manifest: Mapping[str, Any]) -> str:
 
 def rows(manifest: Mapping[str, Any], name: str = "OUT.pte") -> list[tuple[str, str]]:
     """What stands under the headline, for a program in the file ``name``."""
-    found = [_verification(manifest["verification"])]
-    found += [(key, _metric(figures)) for key, figures in manifest["verification"].get("metrics", {}).items()]
-    found.append(("delegation", _delegation(manifest["delegation"])))
+    found = [("delegation", _delegation(manifest["delegation"]))]
     quantization = manifest["quantization"]
     if quantization["weight_share"]:
         how = {
@@ -28,13 +26,51 @@ def rows(manifest: Mapping[str, Any], name: str = "OUT.pte") -> list[tuple[str, 
         found.append(("estimated", ", ".join(_estimate(key, value) for key, value in estimates.items())))
     if files := manifest.get("files"):
         found.append(("side files", f"{', '.join(files)}, in {name}.files"))
-    checked = manifest["verification"]
+    return verification_rows(manifest["verification"], manifest["notes"], found)
+
+
+def verification_rows(
+    checked: Mapping[str, Any], notes: Sequence[str], between: Sequence[tuple[str, str]] = ()
+) -> list[tuple[str, str]]:
+    """The verdict and its metrics come first, and its details after ``between``."""
+    metrics = [(key, _metric(figures)) for key, figures in checked.get("metrics", {}).items()]
+    found = [_verification(checked), *metrics, *between]
     if figures := checked.get("figures"):
         found.append(("measured", ", ".join(f"{key} {value}" for key, value in figures.items())))
     if covered := _coverage(checked):
         found.append(("also checked", covered))
-    notes = [checked["note"]] if checked["status"] == "passed" and checked["note"] else []
-    return [*found, *(("note", note) for note in (*notes, *manifest["notes"]))]
+    own = [checked["note"]] if checked["status"] == "passed" and checked["note"] else []
+    return [*found, *(("note", note) for note in (*own, *notes))]
+
+
+def diff_rows(result: Mapping[str, Any]) -> list[tuple[str, str]]:
+    sizes, outputs = result["size"], result["outputs"]
+    found = [
+        ("signature", "changed" if result["signature"] else "the same"),
+        ("size", f"{size(sizes['a'])} to {size(sizes['b'])} ({sizes['growth']:+.1%})"),
+    ]
+    for key in ("operators", "backends"):
+        changes = [f"{how} {', '.join(names)}" for how, names in result[key].items() if names]
+        found.append((key, "; ".join(changes) or "the same"))
+    for key in ("delegation", "versions", "settings"):
+        changes = [f"{name} {_change(pair['a'], pair['b'])}" for name, pair in (result[key] or {}).items()]
+        found.append((key, "unknown without a manifest" if result[key] is None else "; ".join(changes) or "the same"))
+    if outputs is None:
+        return [*found, ("outputs", "not compared")]
+    agreements = [item["agreement"] for item in outputs["each"] if item["agreement"] is not None]
+    figures = [f"{min(agreements):.1%} of the integers agree"] if agreements else []
+    if (sqnr := outputs["sqnr_db"]) is not None:
+        figures.insert(0, f"SQNR {sqnr:.1f} dB (floor {outputs['min_sqnr_db']:g} dB)")
+    calls = _count(outputs["calls"], "made-up call" if outputs["data"] == "made-up" else "sample")
+    return [*found, ("outputs", f"{', '.join(figures)}, on {calls}")]
+
+
+def _change(old: Any, new: Any) -> str:
+    if isinstance(old, list) and isinstance(new, list) and sorted(map(str, old)) != sorted(map(str, new)):
+        return " ".join(
+            [*(f"+{item}" for item in new if item not in old), *(f"-{item}" for item in old if item not in new)]
+        )
+    return f"{old} to {new}"
 
 
 def _verification(section: Mapping[str, Any]) -> tuple[str, str]:

@@ -16,7 +16,7 @@ from etx.registry.quiet import no_logs
 from etx.spec.context import Context
 from etx.spec.options import parse_options
 from etx.spec.recipe import ExportRecipe
-from etx.spec.records import Check, Options, PassSpec, RecipeSpec
+from etx.spec.records import Check, Options, PassSpec, RecipeSpec, RunnerSpec
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,7 @@ class RecipeEntry(Offer):
 
     def checks(self, options: Options | None = None) -> list[Check]:
         """What the recipe needs on this machine, with ``options`` or else its defaults."""
-        if options is None:
-            options = self.spec.options.model_construct()
-        try:
-            with boundary(f"The {self.plugin.name} plugin failed in check_recipe", code="plugin-failed"):
-                found = self.plugin.call("check_recipe", name=self.spec.name, options=options)
-                return [dataclasses.replace(check) for check in found or ()]
-        except EtxError as error:
-            return [Check(self.name, False, error.cause, error.remedy)]
+        return checks_of(self.name, self.plugin, "check_recipe", self.spec, options)
 
     def ask(self, hook: str, context: Context, **arguments: Any) -> Any:
         """The answer of the recipe's plugin to a hook of a running export."""
@@ -67,6 +60,18 @@ class RecipeEntry(Offer):
                 code="plugin-failed",
             )
         return dataclasses.replace(recipe, name=self.name, _origin=(self.name, options))
+
+
+def checks_of(
+    name: str, plugin: Plugin, hook: str, spec: RecipeSpec | RunnerSpec, options: Options | None
+) -> list[Check]:
+    """A hook that fails is a check that fails."""
+    try:
+        with boundary(f"The {plugin.name} plugin failed in {hook}", code="plugin-failed"):
+            given = spec.options.model_construct() if options is None else options
+            return [dataclasses.replace(check) for check in plugin.call(hook, name=spec.name, options=given) or ()]
+    except EtxError as error:
+        return [Check(name, False, error.cause, error.remedy)]
 
 
 def require(what: str, checks: list[Check]) -> None:
@@ -97,7 +102,7 @@ def find_recipe(name: str) -> RecipeEntry:
         raise UsageError(f"{name} is an alias of {both}.", "Use the full name.", code="plugin-conflict")
     if claims:
         return claims[0]
-    raise _unknown("recipe", name, [known for entry in all_recipes() for known in (entry.name, *entry.spec.aliases)])
+    raise unknown("recipe", name, [known for entry in all_recipes() for known in (entry.name, *entry.spec.aliases)])
 
 
 def find_pass(name: str) -> PassEntry:
@@ -106,7 +111,7 @@ def find_pass(name: str) -> PassEntry:
     plugin, short = _owner(name)
     if plugin and short in plugin.passes and not plugin.passes[short].alias_of:
         return PassEntry(plugin, plugin.passes[short])
-    raise _unknown("pass", name, [entry.name for entry in all_passes() if not entry.spec.alias_of])
+    raise unknown("pass", name, [entry.name for entry in all_passes() if not entry.spec.alias_of])
 
 
 def current_pass_name(name: str) -> str:
@@ -124,8 +129,8 @@ def _owner(name: str) -> tuple[Plugin | None, str]:
     return (discovery.load_plugin(prefix) if prefix in discovery.entry_points() else None), short
 
 
-def _unknown(kind: str, name: str, known: list[str]) -> EtxError:
-    listing = f"`etx {'recipes' if kind == 'recipe' else 'passes'}` lists what is installed."
+def unknown(kind: str, name: str, known: list[str]) -> EtxError:
+    listing = f"`etx {'passes' if kind == 'pass' else f'{kind}s'}` lists what is installed."
     prefix = re.split(r"[/_]", name)[0]
     if prefix in discovery.entry_points():
         plugin = discovery.load_plugin(prefix)

@@ -18,7 +18,7 @@ import pluggy
 from etx.errors import EtxError, ExportError, boundary, describe, suggest
 from etx.spec import hookspecs
 from etx.spec.metrics import MetricSpec
-from etx.spec.records import PassSpec, RecipeSpec
+from etx.spec.records import PassSpec, RecipeSpec, RunnerSpec
 
 _HOOKS = [name for name, value in vars(hookspecs).items() if hasattr(value, "etx_spec")]
 # Each is called before a hook, with the plugin's prefix, the hook's name and its arguments.
@@ -38,6 +38,7 @@ class Plugin:
     schemes: Sequence[str] = ()
     commands: Mapping[str, click.Command] = field(default_factory=dict)
     metrics: Mapping[str, MetricSpec] = field(default_factory=dict)
+    runners: Mapping[str, RunnerSpec] = field(default_factory=dict)
     # One manager each: a call reaches only its owner, and a failed registration leaves nothing behind.
     manager: pluggy.PluginManager | None = None
 
@@ -129,6 +130,7 @@ def _offers(manager: pluggy.PluginManager) -> dict[str, Any]:
         "schemes": tuple(_listed(manager, "get_model_schemes", str, "load_model")),
         "commands": _listed(manager, "get_commands", click.Command),
         "metrics": _listed(manager, "get_supported_metrics", MetricSpec, "compute_metric"),
+        "runners": _listed(manager, "get_supported_runners", RunnerSpec, "create_named_runner"),
         "manager": manager,
     }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from etx.program.signature import Axis, Parameter, Signature, TensorSpec, dtype_
 from etx.runtime import log
 from etx.spec.records import Runner
 
+NAME = "executorch"
 DAMAGED = "If the file is damaged, copy it again. Otherwise export again, or with another recipe."
 
 # From ExecuTorch's runtime/core/error.h.
@@ -41,7 +42,8 @@ _CODES = {
 
 def runner(backends: Sequence[str] = (), operators: Sequence[str] = ()) -> Runner:
     """The host runner, for a program known to need ``backends`` and ``operators``."""
-    return Runner("executorch", functools.partial(HostMethod, backends=backends, operators=operators))
+    load = functools.partial(HostMethod, backends=backends, operators=operators)
+    return Runner(NAME, load, load_all=functools.partial(_load_all, load=load))
 
 
 def runtime() -> Any:
@@ -64,17 +66,12 @@ def load_llm_kernels() -> None:
         importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
 
 
-def load_together(runner: Runner, program: bytes, names: Sequence[str]) -> dict[str, HostMethod]:
-    """Methods that share state. Loading one sets that to its initial value, so all are loaded before any is called."""
-    if getattr(runner.load, "func", None) is not HostMethod:
-        raise UnavailableError(
-            f"The methods share state, and the runner {runner.name} loads each on its own.",
-            "Check the program on the device, or pass that state as an input and an output.",
-            code="no-runner",
-        )
-    load: Any = runner.load
+def _load_all(
+    program: bytes, names: Sequence[str], shares_state: bool, load: Callable[..., HostMethod]
+) -> dict[str, HostMethod]:
+    """Loading a method sets the state that it shares to its initial value, so all are loaded before any is called."""
     first = load(program, names[0])
-    return {names[0]: first} | {name: load(program, name, beside=first) for name in names[1:]}
+    return {names[0]: first} | {name: load(program, name, beside=first if shares_state else None) for name in names[1:]}
 
 
 def _open(program: bytes) -> Any:

@@ -17,8 +17,9 @@ from etx.errors import EtxWarning, RunError, UsageError, boundary, suggest
 from etx.program import manifest as manifests
 from etx.program import side_files, structure
 from etx.program.signature import Signature
-from etx.registry import catalog, discovery, versions
+from etx.registry import catalog, versions
 from etx.runtime import host
+from etx.runtime.runners import get_runner, load_all, runner_for
 from etx.runtime.trial import Trial
 from etx.spec.records import Runner
 
@@ -29,25 +30,30 @@ class Program:
     """A loaded program. Call it as you would the model; ``method(name)`` gives its other methods."""
 
     def __init__(
-        self, buffer: bytes, manifest: dict[str, Any] | None = None, files: Mapping[str, bytes] | None = None
+        self,
+        buffer: bytes,
+        manifest: dict[str, Any] | None = None,
+        files: Mapping[str, bytes] | None = None,
+        *,
+        runner: str | Runner | None = None,
     ) -> None:
         catalog.require("ExecuTorch", versions.checks())
         self.manifest = manifest
-        self._load: Callable[[str], _Run]
+        manifest = manifest if manifest is None else manifests.checked(manifest, "The dict")
+        chosen = get_runner(runner) if isinstance(runner, str) else runner or runner_for(manifest)
+        self._load: Callable[[str], _Run] = functools.partial(chosen.load, bytes(buffer))
         if manifest is None:
             trial = Trial(bytes(buffer))
-            self._signatures, self._load = trial.signatures, trial.load
+            self._signatures, self._load = trial.signatures, trial.load if chosen.name == host.NAME else self._load
         else:
-            manifest = manifests.checked(manifest, "The dict")
             self._signatures = signatures_of(manifest)
-            self._load = functools.partial(runner_for(manifest).load, bytes(buffer))
         self._methods: dict[str, _Method] = {}
         self._lock = threading.Lock()
         self._path: Path | None = None
         self._files = files or {}
         self._shared: _Shared | None = None
         if "shares_state" in (self._signatures if manifest is None else manifest.get("constant_methods") or ()):
-            self._shared = _Shared(runner_for(manifest), bytes(buffer), list(self._signatures))
+            self._shared = _Shared(chosen, bytes(buffer), list(self._signatures))
             self._load = self._shared.load
 
     def file(self, name: str) -> bytes:
@@ -94,7 +100,7 @@ class _Shared:
     """Methods that share their memory, and so are loaded together and take turns."""
 
     def __init__(self, runner: Runner, program: bytes, names: Sequence[str]) -> None:
-        self._load = functools.partial(host.load_together, runner, program, names)
+        self._load = lambda: dict(zip(names, load_all(runner, program, names, shares_state=True), strict=True))
         self._lock = threading.Lock()
         self._methods: Mapping[str, _Run] | None = None
 
@@ -107,8 +113,10 @@ class _Shared:
             return self._methods[name](inputs)
 
     def reset(self) -> None:
-        with self._lock:
-            self._methods = None
+        with self._lock, boundary("The runner could not close the methods", "The state is reset anyway.", RunError):
+            methods, self._methods = self._methods or {}, None
+            for run in methods.values():
+                getattr(run, "close", lambda: None)()
 
 
 class _Method:
@@ -135,12 +143,15 @@ class _Method:
             return self._load(self._name)
 
 
-def load(path: str | os.PathLike[str]) -> Program:
-    """Read a program into memory, and check it against the manifest beside it."""
+def load(path: str | os.PathLike[str], *, runner: str | Runner | None = None) -> Program:
+    """Read a program into memory, and check it against the manifest beside it.
+
+    ``runner`` is where it runs: a runner's name, or what ``get_runner`` gives.
+    """
     buffer, manifest = manifests.read_artifact(Path(path))
     if manifest is None:
         warnings.warn(EtxWarning(manifests.missing(Path(path)), code="no-manifest"), stacklevel=2)
-    program = Program(buffer, manifest)
+    program = Program(buffer, manifest, runner=runner)
     program._path = Path(path).absolute()
     return program
 
@@ -157,18 +168,3 @@ def choose_method(signatures: Mapping[str, Signature], name: str | None) -> str:
         remedy = suggest(name, signatures, f"Name one of its methods: {', '.join(signatures)}.")
         raise UsageError(f"The program has no method named {name}.", remedy, code="unknown-method")
     return name
-
-
-def runner_for(manifest: Mapping[str, Any] | None) -> Runner:
-    """The runner of the plugin that made a saved program, else the host's."""
-    if manifest is None:
-        return host.runner()
-    prefix, _, name = manifest["recipe"].partition("/")
-    if prefix in discovery.entry_points() and name in (plugin := discovery.load_plugin(prefix)).recipes:
-        model = plugin.recipes[name].options
-        stored = {key: value for key, value in manifest["options"].items() if key in model.model_fields}
-        # Not validated again: an option may name a file that was only on the exporting machine.
-        options = model.model_construct(**stored)
-        if runner := plugin.call("create_runner", RunError, name=name, options=options, context=None):
-            return runner
-    return host.runner(manifest["backends"], manifest["operators"])

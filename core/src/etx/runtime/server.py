@@ -8,10 +8,11 @@ import pickle
 import select
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from etx.errors import EtxError, RunError, boundary
+from etx.runtime import runners
 from etx.runtime.processes.channel import Channel
 from etx.runtime.processes.process import CAN_FORK
 from etx.spec.records import Runner
@@ -23,20 +24,19 @@ _current: list[Callable[[list[Any]], Sequence[Any]]] = []
 
 def load(runner: Runner, program: bytes, method: str) -> None:
     _close()
-    _current.append(runner.load(program, method))
-    if hasattr(_current[0], "close"):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _keep([runner.load(program, method)])
 
 
-def load_all(runner: Runner, program: bytes, methods: Sequence[str], together: bool) -> None:
+def load_all(runner: Runner, program: bytes, methods: Sequence[str], shares_state: bool) -> None:
     _close()
-    if together:
-        from etx.runtime import host
+    _keep(runners.load_all(runner, program, methods, shares_state))
 
-        _current.extend(host.load_together(runner, program, methods).values())
-    else:
-        load(runner, program, methods[0])
-        _current.extend(runner.load(program, name) for name in methods[1:])
+
+def _keep(functions: Iterable[Callable[[list[Any]], Sequence[Any]]]) -> None:
+    for function in functions:
+        _current.append(function)
+        if hasattr(function, "close"):
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def run(inputs: list[Any]) -> list[Any]:

@@ -6,7 +6,7 @@ A plugin's entry module must not import torch: heavy imports go inside the hooks
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from etx.spec.context import Context
     from etx.spec.metrics import Kind, MetricSpec
     from etx.spec.recipe import ExportRecipe
-    from etx.spec.records import Check, Model, Options, PassSpec, RecipeSpec, Runner
+    from etx.spec.records import Check, Model, Options, PassSpec, RecipeSpec, Runner, RunnerSpec
 
 API_VERSION = 1
 
@@ -68,6 +68,24 @@ def create_runner(name: str, options: Options, context: Context | None) -> Runne
 
     ``context`` is the export that is being verified, or None for a saved program. With no runner, the host's
     ExecuTorch runtime is used if it has the program's backends.
+    """
+
+
+@hookspec
+def get_supported_runners() -> Iterable[RunnerSpec]:
+    """List runners for ``--runner``: ``return [etx.RunnerSpec(name="board", summary="Acme's board, over USB")]``."""
+
+
+@hookspec
+def check_runner(name: str, options: Options) -> Iterable[Check]:
+    """As ``check_recipe``, for your runner ``name``. For a listing, an option that has no default is not set."""
+
+
+@hookspec
+def create_named_runner(name: str, options: Options, progress: Callable[[str], None]) -> Runner:
+    """Prepare your runner ``name``, for programs of any recipe: ``return etx.Runner(name, load)``.
+
+    It is called before any slow step, so build or connect here, and tell ``progress`` what takes long.
     """
 
 

@@ -1,4 +1,4 @@
-"""Validate a recipe's options, and describe them for listings."""
+"""Validate the options of a recipe or a runner, and describe them for listings."""
 
 from __future__ import annotations
 
@@ -20,22 +20,23 @@ class Text(str):
     """A value typed on the command line, whose type only the option knows."""
 
 
-def parse_options(recipe: str, model: type[Options], given: Mapping[str, Any]) -> Options:
+def parse_options(owner: str, model: type[Options], given: Mapping[str, Any], listing: str = "recipes") -> Options:
+    """``owner`` is the name of a recipe or a runner, and ``listing`` the command that shows it."""
     fields = model.model_fields
     values = {}
     for key, value in given.items():
         if key not in fields:
             remedy = suggest(key, fields) if fields else "It takes no options."
-            raise UsageError(f"{recipe} has no option {key}.", remedy, code="bad-option")
+            raise UsageError(f"{owner} has no option {key}.", remedy, code="bad-option")
         # pydantic would read True as 1.
         if isinstance(value, bool) and fields[key].annotation in (int, float, int | None, float | None):
             raise UsageError(
-                f"Bad option for {recipe}: {key}={value}: expected a number.",
-                _help(recipe, model, key),
+                f"Bad option for {owner}: {key}={value}: expected a number.",
+                _help(f"{listing} {owner}", model, key),
                 code="bad-option",
             )
         values[key] = _from_text(value, fields[key].annotation) if isinstance(value, Text) else value
-    with boundary(f"The options of {recipe} could not be checked", kind=UsageError, code="bad-option"):
+    with boundary(f"The options of {owner} could not be checked", kind=UsageError, code="bad-option"):
         try:
             return model(**values)
         except pydantic.ValidationError as error:
@@ -44,13 +45,15 @@ def parse_options(recipe: str, model: type[Options], given: Mapping[str, Any]) -
             subject = f"{key}={given[key]}: " if key in given else f"{key}: " if key else ""
             reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
             raise UsageError(
-                f"Bad option for {recipe}: {subject}{reason}.", _help(recipe, model, key), code="bad-option"
+                f"Bad option for {owner}: {subject}{reason}.",
+                _help(f"{listing} {owner}", model, key),
+                code="bad-option",
             ) from None
 
 
-def _help(recipe: str, model: type[Options], key: str) -> str:
+def _help(listing: str, model: type[Options], key: str) -> str:
     description = model.model_fields[key].description if key in model.model_fields else None
-    return f"{key}: {description}" if description else f"`etx recipes {recipe}` lists the options."
+    return f"{key}: {description}" if description else f"`etx {listing}` lists the options."
 
 
 def _from_text(text: str, annotation: Any) -> Any:

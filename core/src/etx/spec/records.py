@@ -14,7 +14,7 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 class Options(pydantic.BaseModel):
-    """Base of a recipe's options: frozen, and unknown keys are refused."""
+    """Base of the options of a recipe or a runner: frozen, and unknown keys are refused."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -35,8 +35,7 @@ class RecipeSpec:
 
     def __post_init__(self) -> None:
         _check_name(self.name)
-        if not (isinstance(self.options, type) and issubclass(self.options, Options)):
-            raise TypeError(f"the options of {self.name} must be a subclass of etx.Options")
+        _check_options(self)
         _freeze_names(self, "passes", "aliases")
         for alias in self.aliases:
             _check_name(alias)
@@ -76,6 +75,19 @@ class Check:
 
 
 @dataclass(frozen=True)
+class RunnerSpec:
+    """A runner that users choose by name, as it is listed. ``name`` has no prefix, and ``options`` are those of -R."""
+
+    name: str
+    summary: str
+    options: type[Options] = Options
+
+    def __post_init__(self) -> None:
+        _check_name(self.name)
+        _check_options(self)
+
+
+@dataclass(frozen=True)
 class Runner:
     """A way to execute programs.
 
@@ -86,11 +98,22 @@ class Runner:
 
     The function may have two attributes: ``figures``, a dict of numbers such as timings, which goes into the
     manifest after the last call, and ``close()``, which is called at the end, also after Ctrl-C.
+
+    The other fields are optional, and their functions must be picklable too.
+    ``load_all(program_bytes, method_names, shares_state)`` gives such a function for each name, all from one loaded
+    program; methods that share state need it. ``measure(program_bytes, method_name, inputs, threads, seconds)`` gives
+    the figures of ``etx bench``. ``note_for(program_bytes)`` adds to the note. A runner that ``is_emulated`` is given
+    fewer samples, and is never timed.
     """
 
     name: str
     load: Callable[[bytes, str], Callable[[list[Any]], Sequence[Any]]]
     note: str = ""
+    _: KW_ONLY
+    load_all: Callable[[bytes, Sequence[str], bool], Mapping[str, Callable[[list[Any]], Sequence[Any]]]] | None = None
+    measure: Callable[[bytes, str, list[Any], int, float], Mapping[str, Any]] | None = None
+    note_for: Callable[[bytes], str] | None = None
+    is_emulated: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,6 +184,11 @@ class Model:
 def _check_name(name: str) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name):
         raise ValueError(f"{name!r} is not a name: use letters, digits, '.', '_' and '-', with no prefix")
+
+
+def _check_options(spec: RecipeSpec | RunnerSpec) -> None:
+    if not (isinstance(spec.options, type) and issubclass(spec.options, Options)):
+        raise TypeError(f"the options of {spec.name} must be a subclass of etx.Options")
 
 
 def _freeze_names(spec: RecipeSpec | PassSpec, *fields: str) -> None:

@@ -14,7 +14,8 @@ from etx.job.selection import Selection
 from etx.job.sequences import VERIFIED_SAMPLES, calls_of
 from etx.program.artifact import ExportResult
 from etx.runtime.child import Child
-from etx.runtime.program import runner_for, signatures_of
+from etx.runtime.program import signatures_of
+from etx.runtime.runners import runner_for
 from etx.study.study import Accuracy, Study
 from etx.verification.sequences.divergence import Differences
 

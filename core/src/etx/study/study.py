@@ -22,7 +22,8 @@ from etx.metrics.outputs import OutputScorer
 from etx.pipeline import run as pipeline
 from etx.program.artifact import ExportResult
 from etx.runtime.child import Child
-from etx.runtime.program import runner_for, signatures_of
+from etx.runtime.program import signatures_of
+from etx.runtime.runners import runner_for
 from etx.steps.capture.isolate import watch_parameters
 from etx.steps.environment import exporting
 from etx.study import sizes

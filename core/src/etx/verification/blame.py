@@ -21,7 +21,8 @@ def failure(
     stages: Sequence[StageGraph] | None = None,
 ) -> VerificationError:
     """``calls`` show the problem, and ``is_wrong`` says whether a graph has it. ``stages`` are the suspects."""
-    error = _blame(method.stages if stages is None else stages, is_wrong, any_loss=stages is None)
+    suspects = method.stages if stages is None else stages
+    error = of_saved() if method.is_saved else _blame(suspects, is_wrong, any_loss=stages is None)
     name = "" if method.name == "forward" else f" of {method.name}"
     error.cause = f"Verification{name} failed: {problem}.\n{error.cause}"
     error.args = (error.cause, error.remedy)
@@ -72,6 +73,14 @@ def of_stage(stage: StageGraph) -> VerificationError:
     error = VerificationError(cause, f"Export with {skip}.", code="wrong-pass")
     error.pass_name = stage.pass_name
     return error
+
+
+def of_saved() -> VerificationError:
+    return VerificationError(
+        "The program is another model's, or less accurate on this data or this runner than its floor allows.",
+        "Check MODEL and its options. `etx export` with the same flags names the step that is to blame.",
+        code="wrong-program",
+    )
 
 
 def of_lowering() -> VerificationError:

@@ -41,7 +41,7 @@ Test = Callable[[Sequence[ErrorStats], Sequence[Sequence[Part]]], str | None]
 def default_floor(method: Method, floors: Floors) -> float:
     if floors.recipe_sqnr is not None:
         return floors.recipe_sqnr
-    if method.simulation is not None:
+    if method.is_quantized:
         return QUANTIZED_FLOOR_DB
     return HALF_FLOOR_DB if method.is_half else FLOAT_FLOOR_DB
 
@@ -71,7 +71,7 @@ def judge(measured: Measurement, floors: Floors, context: Context) -> None:
         _judge_agreement(measured, floors, spec, stats, where, context)
         named = [(spec.name, stats), *((_named(spec, part), part.stats) for part in parts if part.is_hidden)]
         name, worst = min(named, key=lambda item: item[1].sqnr_db)
-        if method.simulation is not None and worst.sqnr_db < WARNING_DB:
+        if method.is_quantized and worst.sqnr_db < WARNING_DB:
             context.warn(
                 f"{name} has an SQNR of only {worst.sqnr_db:.1f} dB. Check the model on its real task.",
                 code="low-accuracy",
@@ -133,7 +133,7 @@ def _test(method: Method, floors: Floors, zeros: Collection[int], samples: Measu
                 if problem := next(filter(None, of_float(index, spec, stats, parts[index])), None):
                     return problem
             # Integer outputs of a quantized program flip near ties, and are judged together, by their agreement.
-            elif method.simulation is None and floors.min_agreement is None and stats.agreed < stats.decisions:
+            elif not method.is_quantized and floors.min_agreement is None and stats.agreed < stats.decisions:
                 return f"{spec.name} differs in {stats.decisions - stats.agreed} of {stats.decisions} values"
         return None
 

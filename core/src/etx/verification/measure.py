@@ -132,7 +132,7 @@ def measure(
         method, data, first, totals.whole, totals.parts, simulated, beside_simulated, count, up_to_worst
     )
     # Beside other inputs, a flat one may be a mask. And noise would be outside a range that was calibrated on it.
-    base = probes.varied(first) if all(map(probes.is_flat, first.tensors)) and not simulation else first
+    base = probes.varied(first) if all(map(probes.is_flat, first.tensors)) and not method.is_quantized else first
     # Without state, the probes of other values are later calls enough.
     later = probes.calls_through_state(method) if method.state or not any(probes.with_other_values(first, 1)) else 0
     for probe in (*probes.at_other_sizes(method, base), *probes.later_calls(first, later)):

@@ -21,6 +21,7 @@ from etx.verification.metrics import HUGE
 # Larger values would overflow 16-bit floats.
 _LARGEST_IN_HALF = 16
 _SLOW_PRODUCTS = 8e9
+_EMULATION_FACTOR = 80
 _LONGEST_CHAIN = 15
 
 
@@ -102,7 +103,8 @@ def largest_factor(method: Method, context: Context, computes_in_half: bool = Fa
 
 def is_slow(method: Method) -> bool:
     """Whether a run takes so long that probes are merged. A quantized graph is many times slower in PyTorch."""
-    return programs.products(method.first_graph) > (_SLOW_PRODUCTS if method.simulation is None else _SLOW_PRODUCTS / 8)
+    factor = _EMULATION_FACTOR if method.is_emulated else 8 if method.is_quantized else 1
+    return programs.products(method.first_graph) * factor > _SLOW_PRODUCTS
 
 
 def with_other_values(sample: Sample, largest: float, merged: bool = False) -> Iterator[Probe]:

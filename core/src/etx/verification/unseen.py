@@ -53,6 +53,8 @@ def check_unseen(
 ) -> Covered:
     """``load`` puts the program that ``run`` calls back in its initial state, as ``Program.reset`` does."""
     method, sample = measured.method, probes.varied(measured.first)
+    if method.was_quantized:  # Without its quantized graph, saturation could not be told from a fault.
+        return Covered([], 0)
     checks, program = _checks(measured, floors), load if method.state else lambda: run
 
     def is_taken(calls: Sequence[Sample], where: Callable[[int], str]) -> bool:

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from etx.data.sequences import CallSequence
 from etx.errors import RunError, UnavailableError, VerificationError
+from etx.job.method import Method
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
 from etx.job.selection import Selection
+from etx.job.sequences import EMULATED_SEQUENCES, Sequences
 from etx.metrics.budgets import judge_metrics
 from etx.metrics.check import scored_method
 from etx.metrics.generated import score_generated
 from etx.metrics.outputs import OutputScorer
 from etx.registry.catalog import RecipeEntry
-from etx.runtime import host
+from etx.runtime import host, runners
 from etx.runtime.child import Child
 from etx.spec.context import Context
 from etx.spec.records import Runner
 from etx.steps.lower import delegation
 from etx.steps.lower.serialize import Serialized
+from etx.verification import probes
 from etx.verification.judge import default_floor, judge
 from etx.verification.measure import Measurement, measure
 from etx.verification.sequences.verify import DEFAULT_MAX_KL, Checked, check_budgets, check_sequences, floor_of, made_up
@@ -29,8 +34,17 @@ from etx.verification.unseen import Covered, check_unseen
 _BEST_DATA_FIRST = ("evaluation", "held-out", "calibration", "built-in", "example")
 
 
+@dataclass(frozen=True)
+class Subject:
+    """A program's bytes, with the model of each method. ``checks`` are those that its backend has made itself."""
+
+    buffer: bytes
+    methods: Sequence[Method]
+    checks: Sequence[str] = ()
+
+
 def verify(
-    program: Serialized,
+    program: Subject,
     runner: Runner,
     child: Child,
     selection: Selection,
@@ -38,47 +52,58 @@ def verify(
     context: Context,
     recorder: Recorder,
 ) -> dict[str, Any]:
+    """Raises ``UnavailableError`` if the runner cannot run the program."""
     recorder.progress("Verifying")
-    methods, measurements, covered = program.lowered.methods, [], []
+    methods = [replace(method, is_emulated=runner.is_emulated) for method in program.methods]
+    measurements, covered = [], []
+    runner = replace(runner, note=runners.note_of(runner, program.buffer))
     group, figures = methods[0].group, dict[str, Any]()
     load_all = functools.partial(child.load_all, runner, program.buffer, group.signatures, bool(group.shared))
     scored = scored_method(methods) if floors.metrics and not group.generates else None
     metrics = dict[str, Any]()
-    try:
-        for method in () if group.generates else methods:
-            load: Any = functools.partial(child.load, runner, program.buffer, method.name)
-            run = _loaded(load, context)
-            scorer = OutputScorer(method, floors.metrics, context) if method is scored else None
-            measurements.append(measure(method, run, selection, floors, recorder, scorer))
-            judge(measurements[-1], floors, context)
-            figures |= child.figures()
-            covered.append(check_unseen(measurements[-1], run, load, floors, context, recorder))
-            if scorer:
-                metrics = judge_metrics(scorer, measurements[-1].data, methods, context)
-        section = _section(runner, measurements, floors) if measurements else {}
-        coverage = _coverage(program, measurements, covered)
-        if group.has_sequences or group.shared or group.model.probes:
-            sequences = selection.sequences(methods[0])
-            data, samples = sequences.for_verification() if group.has_sequences else ("example", made_up(methods))
-            load = functools.partial(_loaded, load_all, context)
-            checked = check_sequences(methods, load, samples, sequences.stream("probe"), floors, recorder)
-            check_budgets(checked, methods, data, floors, context)
-            section = section or _generation_section(runner, checked, data, floor_of(methods, floors), floors)
-            coverage["sequences"] = checked.probes + (0 if group.generates else checked.samples)
-            coverage["calls"] = max(coverage["calls"], checked.repeated)
-            if floors.metrics and group.generates:
-                scores = score_generated(
-                    group,
-                    floors.metrics,
-                    lambda kind: sequences.scored_as(kind).for_verification()[1],
-                    load(),
-                    recorder.progress,
-                )
-                metrics = judge_metrics(scores, data, methods, context)
-    except UnavailableError as error:
-        return _unverified(error, floors, context)
-    optional = {"figures": figures, "metrics": metrics}
+    for method in () if group.generates else methods:
+        load: Any = functools.partial(child.load, runner, program.buffer, method.name)
+        run = _loaded(load, context)
+        scorer = OutputScorer(method, floors.metrics, context) if method is scored else None
+        measurements.append(measure(method, run, selection, floors, recorder, scorer))
+        judge(measurements[-1], floors, context)
+        figures |= child.figures()
+        covered.append(check_unseen(measurements[-1], run, load, floors, context, recorder))
+        if scorer:
+            metrics = judge_metrics(scorer, measurements[-1].data, methods, context)
+    section = _section(runner, measurements, floors) if measurements else {}
+    coverage = _coverage(program, measurements, covered)
+    if group.has_sequences or group.shared or group.model.probes:
+        sequences = selection.sequences(methods[0])
+        data, samples = sequences.for_verification() if group.has_sequences else ("example", made_up(methods))
+        load = functools.partial(_loaded, load_all, context)
+        samples = selection.affordable(methods[0], samples, EMULATED_SEQUENCES)
+        checked = check_sequences(methods, load, samples, _further(methods, sequences, context), floors, recorder)
+        check_budgets(checked, methods, data, floors, context)
+        section = section or _generation_section(runner, checked, data, floor_of(methods, floors), floors)
+        coverage["sequences"] = checked.probes + (0 if group.generates else checked.samples)
+        coverage["calls"] = max(coverage["calls"], checked.repeated)
+        if floors.metrics and group.generates:
+            scores = score_generated(
+                group,
+                floors.metrics,
+                lambda kind: selection.affordable(
+                    methods[0], sequences.scored_as(kind).for_verification()[1], EMULATED_SEQUENCES
+                ),
+                load(),
+                recorder.progress,
+            )
+            metrics = judge_metrics(scores, data, methods, context)
+    optional = {"min_agreement": floors.min_agreement, "figures": figures, "metrics": metrics}
     return section | {"coverage": coverage} | {key: value for key, value in optional.items() if value}
+
+
+def _further(methods: Sequence[Method], sequences: Sequences, context: Context) -> Iterable[CallSequence]:
+    """The model's own probes, which for one that generates fill the whole context."""
+    if methods[0].is_emulated and methods[0].group.generates and any(map(probes.is_slow, methods)):
+        context.note("Emulation is slow, so the context was not filled to its end.")
+        return ()
+    return sequences.stream("probe")
 
 
 def _loaded(load: Callable[[], Any], context: Context) -> Any:
@@ -97,7 +122,7 @@ def choose_runner(owner: RecipeEntry | None, program: Serialized | None, context
     return runner or (host.runner(program.backends, program.operators) if program else host.runner())
 
 
-def _unverified(reason: UnavailableError, floors: Floors, context: Context) -> dict[str, Any]:
+def unverified(reason: UnavailableError, floors: Floors, context: Context) -> dict[str, Any]:
     if floors.are_set:
         raise VerificationError(
             f"The accuracy floor cannot be checked. {reason.cause}", reason.remedy, code="cannot-verify"
@@ -173,11 +198,11 @@ def _generation_section(runner: Runner, checked: Checked, data: str, floor: floa
     }
 
 
-def _coverage(program: Serialized, measurements: Sequence[Measurement], covered: Sequence[Covered]) -> dict[str, Any]:
+def _coverage(program: Subject, measurements: Sequence[Measurement], covered: Sequence[Covered]) -> dict[str, Any]:
     return {
         "parts": sum(len(parts) for measured in measurements for parts in measured.parts),
         "values": list(dict.fromkeys(label for item in covered for label in item.values)),
         "sizes": sum(len(measured.sizes) for measured in measurements),
         "calls": max((item.calls for item in covered), default=0),
-        "backend": list(program.lowered.figures.get("checks", ())),
+        "backend": list(program.checks),
     }

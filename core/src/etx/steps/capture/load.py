@@ -39,7 +39,7 @@ def load(request: Request, context: Context, recorder: Recorder) -> list[Source]
         "dynamic_shapes": request.dynamic_shapes,
     }
     model = _resolve(request.model, request.model_options, context)
-    if request.model_options and not (isinstance(request.model, str) and _scheme_owner(request.model)):
+    if request.model_options and not (isinstance(request.model, str) and scheme_owner(request.model)):
         if model.preprocess is None:
             raise UsageError(
                 "Model options apply only to a model that a plugin loads, or that brings its preprocessing.",
@@ -102,7 +102,7 @@ def _resolve(model: Any, options: Mapping[str, Any], context: Context) -> Model:
     return model if isinstance(model, Model) else Model(model)
 
 
-def _scheme_owner(text: str) -> discovery.Plugin | None:
+def scheme_owner(text: str) -> discovery.Plugin | None:
     scheme, colon, _ = text.partition(":")
     if not colon or scheme == "demo" or not re.fullmatch(r"[\w-]+", scheme):
         return None
@@ -129,7 +129,7 @@ def _named(text: str, options: Mapping[str, Any], context: Context) -> Any:
         raise UsageError(f"{text} does not name a model.", hint, code="bad-model")
     if scheme == "demo":
         return demo.load(reference)
-    if owner := _scheme_owner(text):
+    if owner := scheme_owner(text):
         if options and not owner.takes("load_model", "options"):
             raise UsageError(f"{scheme}: models take no options.", "Drop them.", code="bad-option")
         return owner.call(

@@ -111,12 +111,12 @@ class _Checker:
     def check(self, sequence: CallSequence, actual: Sequence[Outputs]) -> Differences:
         expected = list(self._methods[0].group.expected(sequence))
         whole = self.trial(sequence, expected)
-        found = whole.differences(actual)
+        found, is_saved = whole.differences(actual), self._methods[0].is_saved
         if not _is_quantized(self._methods):
             if found.worst[0] < self._float_floor:
                 problem = f"{found.worst[1]} has an SQNR of {found.worst[0]:.1f} dB (floor {self._float_floor:g} dB)"
-                raise _failure(problem, whole.fault(found) or blame.of_lowering())
-        elif self._explained is None or not is_within(found, self._explained):
+                raise _failure(problem, blame.of_saved() if is_saved else whole.fault(found) or blame.of_lowering())
+        elif not is_saved and (self._explained is None or not is_within(found, self._explained)):
             quick = whole if self._explained else self.trial(sequence.head(_FIRST_CALLS), expected)
             if not quick.looks_right(quick.differences(actual)) and (cause := whole.fault(found)):
                 problem = f"{sequence.label} has an SQNR of {found.sqnr_db:.1f} dB, less than quantization explains"
@@ -148,7 +148,7 @@ def check_budgets(checked: Checked, methods: Sequence[Method], data: str, floors
         cause = blame.of_quantization() if _is_quantized(methods) else VerificationError("", "Loosen the budget.")
         if kl is not None and kl > most:
             cause.remedy = "Use a more precise recipe, its options or --keep-float, or raise --max-kl."
-        raise _failure(f"{problem} {where}", cause)
+        raise _failure(f"{problem} {where}", blame.of_saved() if methods[0].is_saved else cause)
     if kl is not None and kl > _WARNING_KL and floors.max_kl is None:
         context.warn(
             f"The KL divergence from the float model is {kl:.2f} nats a token. Check the model on its real task.",
@@ -157,7 +157,7 @@ def check_budgets(checked: Checked, methods: Sequence[Method], data: str, floors
 
 
 def _is_quantized(methods: Sequence[Method]) -> bool:
-    return any(method.simulation is not None for method in methods)
+    return any(method.is_quantized for method in methods)
 
 
 def _failure(problem: str, error: VerificationError) -> VerificationError:

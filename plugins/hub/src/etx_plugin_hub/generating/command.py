@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from etx_plugin_hub.generating.run import Generation
 
 _STOPS = {"end-token": "the model's end token", "max-tokens": "--max-tokens", "context": "the end of the context"}
+# An emulator's would mean nothing.
+_NO_TIMES: dict[str, Any] = dict.fromkeys(
+    ("time_to_first_token_ms", "prefill_tokens_per_second", "decode_tokens_per_second")
+)
 _PATH = click.Path(path_type=Path)
 
 
@@ -31,10 +35,19 @@ _PATH = click.Path(path_type=Path)
 @click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Stop after this many new tokens.")
 @click.option("--temperature", type=click.FloatRange(0), default=0.0, metavar="T", help="0, the default, is greedy.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
+@etx.runner_flags
 @click.option("--debug", is_flag=True, help="Show tracebacks and logs.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON value.")
 def generate(
-    path: Path, prompt: str | None, audio: Path | None, raw: bool, debug: bool, as_json: bool, **settings: Any
+    path: Path,
+    prompt: str | None,
+    audio: Path | None,
+    raw: bool,
+    runner: str | None,
+    runner_options: dict[str, Any],
+    debug: bool,
+    as_json: bool,
+    **settings: Any,
 ) -> None:
     """Generate text with a program, from a PROMPT or a recording.
 
@@ -42,10 +55,11 @@ def generate(
     """
     if prompt is not None and audio is not None:
         raise etx.UsageError("Both a prompt and --audio were given.", "Give one of them.")
+    chosen = etx.get_runner(runner, **runner_options) if runner else None
     from etx_plugin_hub.generating.generator import Generator
 
     with _quiet(debug):
-        generator = Generator(path)
+        generator = Generator(etx.load(path, runner=chosen))
     if generator.takes_audio and audio is None:
         raise etx.UsageError("The program takes audio.", "Give it --audio FILE.", code="bad-input")
     settings["on_text"] = None if as_json else lambda text: click.echo(_printable(text), nl=False)
@@ -53,7 +67,7 @@ def generate(
     def show(action: Callable[..., Generation], given: Any, **more: Any) -> None:
         with _quiet(debug):
             result = action(given, **settings, **more)
-        _report(result, as_json)
+        _report(dataclasses.replace(result, **_NO_TIMES) if chosen and chosen.is_emulated else result, as_json)
 
     if audio is not None:
         show(generator.transcribe, audio)

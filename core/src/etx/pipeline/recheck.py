@@ -1,0 +1,110 @@
+"""Verify a saved program again, against its model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from etx.errors import VerificationError
+from etx.job.method import Method
+from etx.job.recorder import Recorder
+from etx.job.request import Floors, Request
+from etx.job.selection import Selection
+from etx.metrics.check import check_metrics
+from etx.pipeline.matching import matched
+from etx.registry import versions
+from etx.runtime import runners
+from etx.runtime.child import Child
+from etx.runtime.saved import contents
+from etx.runtime.saved.contents import Saved
+from etx.spec.context import Context
+from etx.steps.capture.load import load, scheme_owner
+from etx.steps.environment import exporting
+from etx.steps.quantize import weights
+from etx.verification import judge
+from etx.verification.sequences.verify import DEFAULT_MAX_KL, floor_of
+from etx.verification.verify import Subject, verify
+
+# A file that has fewer bytes than this for each of the model's weights does not hold them in float32.
+_QUANTIZED_BYTES = 3
+_WORSE_DB = 10.0
+
+
+def recheck(
+    buffer: bytes,
+    manifest: Mapping[str, Any] | None,
+    request: Request,
+    context: Context,
+    progress: Callable[[str], None],
+) -> dict[str, Any]:
+    """A ``verification`` as manifests have it. ``context`` gathers the warnings and notes."""
+    recorder = Recorder(False, True, progress)
+    with exporting(request.debug), Child() as child:
+        runner = runners.named(request.runner, request.runner_options, progress) or runners.runner_for(manifest)
+        request = _with_model_options(request, manifest or {}, context)
+        sources = load(request, context, recorder)
+        saved = contents.read(buffer, manifest, child)
+        methods = matched(sources, saved, context, recorder)
+        if _is_quantized(saved, methods, request, context):
+            methods = [replace(method, was_quantized=True) for method in methods]
+        check_metrics(methods, request, context, recorder)
+        earlier = manifest["verification"] if manifest else {}
+        _check_versions(manifest or {}, context)
+        # What the export's passes and backend spread is not known here, so no outlier is larger than the other probes.
+        context.largest_outlier = 1024
+        floors, selection = _floors(request, earlier, methods), Selection(request, context)
+        try:
+            section = verify(Subject(buffer, methods), runner, child, selection, floors, context, recorder)
+        except VerificationError as error:
+            if not manifest and request.min_sqnr is None and error.code == "wrong-program":
+                error.remedy = f"If it is quantized, give its floor with --min-sqnr. {error.remedy}"
+            raise
+    before, now = earlier.get("sqnr_db"), section["sqnr_db"]
+    if before is not None and now is not None and now < min(before - _WORSE_DB, judge.FLOAT_FLOOR_DB):
+        context.warn(f"The SQNR is {now:.1f} dB, and at the export it was {before:.1f} dB.", code="low-accuracy")
+    return section
+
+
+def _with_model_options(request: Request, manifest: Mapping[str, Any], context: Context) -> Request:
+    """The export's, if MODEL is loaded by the same scheme."""
+    stored = manifest.get("model_options") or {}
+    is_same = scheme_owner(request.model) and request.model.partition(":")[0] == manifest.get("model_scheme")
+    if not is_same or not (taken := {key: value for key, value in stored.items() if key not in request.model_options}):
+        return request
+    context.note(f"As at the export: {' '.join(f'-M {key}={value}' for key, value in taken.items())}.")
+    return replace(request, model_options={**taken, **request.model_options})
+
+
+def _is_quantized(saved: Saved, methods: Sequence[Method], request: Request, context: Context) -> bool:
+    if saved.manifest:
+        simulated = saved.manifest["verification"].get("simulated_sqnr_db")
+        return bool(saved.manifest["quantization"]["weight_share"]) or simulated is not None
+    if request.min_sqnr is not None and request.min_sqnr < judge.FLOAT_FLOOR_DB:
+        return True
+    count = max(weights.count(method.program).total for method in methods)
+    is_small = len(saved.buffer) < _QUANTIZED_BYTES * count and not any(method.is_half for method in methods)
+    if found := is_small or any("quantize" in name for name in saved.operators):
+        context.note("The program is taken to be quantized, by its size or its operators. --min-sqnr sets its floor.")
+    return found
+
+
+def _floors(request: Request, earlier: Mapping[str, Any], methods: Sequence[Method]) -> Floors:
+    """Each that is not given is the export's."""
+
+    def chosen(given: float | None, key: str, usual: float | None) -> float | None:
+        stored = earlier.get(key)
+        return stored if given is None and isinstance(stored, int | float) and stored != usual else given
+
+    return Floors(
+        min_sqnr=chosen(request.min_sqnr, "min_sqnr_db", floor_of(methods, Floors())),
+        min_agreement=chosen(request.min_agreement, "min_agreement", None),
+        max_kl=chosen(request.max_kl, "max_kl", DEFAULT_MAX_KL),
+        metrics=request.metrics,
+    )
+
+
+def _check_versions(manifest: Mapping[str, Any], context: Context) -> None:
+    made_with, installed = manifest.get("versions", {}).get("executorch"), versions.installed("executorch")
+    if made_with and made_with != installed:
+        context.note(f"The program was exported with ExecuTorch {made_with}, and ran on {installed}.")

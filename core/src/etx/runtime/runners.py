@@ -1,0 +1,72 @@
+"""Choose the runner of a program: the one that the user names, else its recipe's, else the host's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from etx.errors import RunError, UnavailableError, UsageError, boundary
+from etx.progress.display import Progress
+from etx.registry import catalog, discovery, runners, versions
+from etx.spec.records import Runner
+
+
+def get_runner(name: str, /, **options: Any) -> Runner:
+    """The runner with this full name, ready for use. The first use of one may have to build it."""
+    with Progress() as progress:
+        return _created(name, options, progress)
+
+
+def named(choice: Any, options: Mapping[str, Any], progress: Callable[[str], None]) -> Runner | None:
+    if isinstance(choice, str):
+        return _created(choice, options, progress)
+    if not isinstance(choice, Runner | None):
+        raise UsageError(
+            f"The runner is a {type(choice).__name__}.", "Give its name, or an etx.Runner.", code="unknown-runner"
+        )
+    return choice
+
+
+def _created(name: str, options: Mapping[str, Any], progress: Callable[[str], None]) -> Runner:
+    if (entry := runners.find_runner(name)) is not runners.HOST:
+        return entry.create(options, progress)
+    entry.checked_options(options)
+    catalog.require("ExecuTorch", versions.checks())
+    return runner_for(None)
+
+
+def runner_for(manifest: Mapping[str, Any] | None) -> Runner:
+    """The runner of the plugin that made a saved program, else the host's."""
+    from etx.runtime import host
+
+    if manifest is None:
+        return host.runner()
+    prefix, _, name = manifest["recipe"].partition("/")
+    if prefix in discovery.entry_points() and name in (plugin := discovery.load_plugin(prefix)).recipes:
+        model = plugin.recipes[name].options
+        stored = {key: value for key, value in manifest["options"].items() if key in model.model_fields}
+        # Not validated again: an option may name a file that was only on the exporting machine.
+        options = model.model_construct(**stored)
+        if runner := plugin.call("create_runner", RunError, name=name, options=options, context=None):
+            return runner
+    return host.runner(manifest["backends"], manifest["operators"])
+
+
+def load_all(
+    runner: Runner, program: bytes, names: Sequence[str], shares_state: bool
+) -> Iterator[Callable[[list[Any]], Sequence[Any]]]:
+    """Each method as soon as it is loaded, so that the caller can close it if the next one fails."""
+    if runner.load_all:
+        return map(runner.load_all(program, names, shares_state).__getitem__, names)
+    if shares_state:
+        raise UnavailableError(
+            f"The methods share state, and the runner {runner.name} loads each on its own.",
+            "Check the program on the device, or pass that state as an input and an output.",
+            code="no-runner",
+        )
+    return (runner.load(program, name) for name in names)
+
+
+def note_of(runner: Runner, program: bytes) -> str:
+    with boundary(f"The runner {runner.name} failed", kind=RunError, code="plugin-failed"):
+        return " ".join(filter(None, [runner.note, runner.note_for and runner.note_for(program)]))
