@@ -12,6 +12,7 @@ from etx.job.recorder import Recorder
 from etx.job.request import Floors, Request
 from etx.job.selection import Selection
 from etx.metrics.check import check_metrics
+from etx.pipeline import fingerprint
 from etx.pipeline.matching import matched
 from etx.registry import versions
 from etx.runtime import runners
@@ -22,13 +23,14 @@ from etx.spec.context import Context
 from etx.steps.capture.load import load, scheme_owner
 from etx.steps.environment import exporting
 from etx.steps.quantize import weights
-from etx.verification import judge
+from etx.verification import blame, judge
 from etx.verification.sequences.verify import DEFAULT_MAX_KL, floor_of
 from etx.verification.verify import Subject, verify
 
 # A file that has fewer bytes than this for each of the model's weights does not hold them in float32.
 _QUANTIZED_BYTES = 3
-_WORSE_DB = 10.0
+# How much less a program may score than at its export: on other data, and against a model with other weights.
+_WORSE_DB, _NO_WORSE_DB = 10.0, 3.0
 
 
 def recheck(
@@ -50,6 +52,9 @@ def recheck(
             methods = [replace(method, was_quantized=True) for method in methods]
         check_metrics(methods, request, context, recorder)
         earlier = manifest["verification"] if manifest else {}
+        has_other_weights = (manifest or {}).get("model_weights") not in (None, fingerprint.of_weights(methods))
+        if has_other_weights:
+            context.warn("The model's weights are not those that the program was made from.", code="other-weights")
         _check_versions(manifest or {}, context)
         # What the export's passes and backend spread is not known here, so no outlier is larger than the other probes.
         context.largest_outlier = 1024
@@ -60,10 +65,33 @@ def recheck(
             if not manifest and request.min_sqnr is None and error.code == "wrong-program":
                 error.remedy = f"If it is quantized, give its floor with --min-sqnr. {error.remedy}"
             raise
+    if methods[0].was_quantized and request.min_sqnr is None and section["sqnr_db"] is not None:
+        _hold_to_the_export(section, manifest, has_other_weights)
     before, now = earlier.get("sqnr_db"), section["sqnr_db"]
     if before is not None and now is not None and now < min(before - _WORSE_DB, judge.FLOAT_FLOOR_DB):
         context.warn(f"The SQNR is {now:.1f} dB, and at the export it was {before:.1f} dB.", code="low-accuracy")
     return section
+
+
+def _hold_to_the_export(section: dict[str, Any], manifest: Mapping[str, Any] | None, has_other_weights: bool) -> None:
+    """The usual floor of a quantized program is so low that another classifier of the same classes can pass it."""
+    before = manifest["verification"].get("sqnr_db") if manifest else None
+    if before is None:
+        floor, why = judge.WARNING_DB, "for a quantized program with no earlier verdict"
+        if section.get("kl_divergence") is not None:
+            return
+    elif has_other_weights:
+        floor, why = before - _NO_WORSE_DB, f"as it had {before:.1f} dB against the weights that it was made from"
+    else:
+        floor, why = min(before - _WORSE_DB, judge.WARNING_DB), f"as it had {before:.1f} dB at the export"
+    if section["sqnr_db"] < floor:
+        raise VerificationError(
+            f"Verification failed: the SQNR is {section['sqnr_db']:.1f} dB (floor {floor:.3g} dB, {why}).\n"
+            + blame.of_saved().cause,
+            "Check MODEL and its options. If less is to be expected, set the floor with --min-sqnr.",
+            code="wrong-program",
+        )
+    section["min_sqnr_db"] = round(max(section["min_sqnr_db"], floor), 2)
 
 
 def _with_model_options(request: Request, manifest: Mapping[str, Any], context: Context) -> Request:

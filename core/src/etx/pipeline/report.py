@@ -58,7 +58,7 @@ def manifest(
     program: Serialized,
     quantization: dict[str, Any],
     verification: dict[str, Any],
-    known_answers: Mapping[str, Any] | None = None,
+    more: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     context, methods = plan.context, program.lowered.methods
     plugins = [entry.plugin for entry in (plan.owner, *plan.passes) if entry]
@@ -83,7 +83,7 @@ def manifest(
         "shared_state": group.shared_names,
         "files": side_files.checksums(group.model.files),
         **_model_options(plan.request),
-        "known_answers": known_answers,
+        **(more or {}),
     }
     fields = {
         "format": manifests.FORMAT,

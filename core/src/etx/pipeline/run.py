@@ -16,7 +16,7 @@ from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.selection import Selection
 from etx.metrics.check import check_metrics
-from etx.pipeline import report
+from etx.pipeline import fingerprint, report
 from etx.program.artifact import ExportResult
 from etx.runtime import runners
 from etx.runtime.child import Child
@@ -59,6 +59,7 @@ def run(
         methods = captured(plan, recorder) if prepared is None else prepared
         if cached and (earlier := cached(plan, methods)):
             return earlier
+        weights = fingerprint.of_weights(methods)
         borrowed = methods[0].group.is_borrowed
         check_parameters = watch_parameters([method.model.module for method in methods if borrowed])
         for index in range(0 if prepared else len(methods)):  # In place, so that nothing holds on to the floats.
@@ -77,7 +78,9 @@ def run(
             with offloaded:
                 check_parameters()
                 verification, recorded = _verified(program, named, child, plan, recorder)
-        manifest = report.manifest(plan, program, quantization, verification, recorded)
+        manifest = report.manifest(
+            plan, program, quantization, verification, {"model_weights": weights, "known_answers": recorded}
+        )
     return ExportResult(program.buffer, manifest, recorder.files, files=dict(delegated.methods[0].group.model.files))
 
 

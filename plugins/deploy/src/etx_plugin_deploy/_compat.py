@@ -1,0 +1,11 @@
+"""Private names of ExecuTorch. Those in C++ are in ``cpp/compat.h``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def execution_plans(program: bytes) -> list[Any]:
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    return deserialize_pte_binary(program).program.execution_plan

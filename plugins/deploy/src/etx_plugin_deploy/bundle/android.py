@@ -1,0 +1,68 @@
+"""``--for android``: a Gradle module on ExecuTorch's Android library."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple
+
+import etx
+from etx_plugin_deploy import cache, libraries
+from etx_plugin_deploy.bundle import chat, description, folder, names
+from etx_plugin_deploy.bundle.description import Description
+from etx_plugin_deploy.bundle.rendering import render
+
+
+class _Type(NamedTuple):
+    """Kotlin's array, and the members of ``org.pytorch.executorch.Tensor`` that take and give it."""
+
+    array: str
+    make: str
+    read: str
+
+
+_TYPES = {
+    "uint8": _Type("ByteArray", "fromBlobUnsigned", "dataAsUnsignedByteArray"),
+    "int8": _Type("ByteArray", "fromBlob", "dataAsByteArray"),
+    "int32": _Type("IntArray", "fromBlob", "dataAsIntArray"),
+    "int64": _Type("LongArray", "fromBlob", "dataAsLongArray"),
+    "float16": _Type("ShortArray", "fromBlob", "dataAsShortArray"),
+    "float32": _Type("FloatArray", "fromBlob", "dataAsFloatArray"),
+    "float64": _Type("DoubleArray", "fromBlob", "dataAsDoubleArray"),
+}
+
+
+def check(result: etx.ExportResult) -> None:
+    description.check_types(result, _TYPES, "ExecuTorch's Android library")
+    if result.manifest.get("shared_state"):
+        raise etx.UsageError(
+            "The methods share state, and ExecuTorch's Android library gives each its own memory.",
+            "Use --for cpp, or pass that state as an input and an output.",
+            code="deploy/cannot-bundle",
+        )
+
+
+def files(model: Description, progress: cache.Progress) -> folder.Files:
+    model = dataclasses.replace(model, style=names.camel)
+    if absent := sorted(set(model.manifest["backends"]) - libraries.BACKENDS):
+        message = f"The usual Android library has no {', '.join(absent)}. Put a build that has in build.gradle.kts."
+        description.warn(message, code="deploy/cannot-bundle")
+    package, talk = f"models.{model.identifier}", chat.of(model)
+    # An app's assets are those of all its modules together.
+    assets, code = f"{model.identifier}/", f"kotlin/{package.replace('.', '/')}"
+    values = {"model": model, "package": package, "assets": assets, "types": _TYPES, "chat": talk}
+    rendered = {
+        **{name: name for name in ("README.md", "build.gradle.kts", "settings.gradle.kts", "gradle.properties")},
+        "src/main/AndroidManifest.xml": "AndroidManifest.xml",
+        **{f"src/main/{code}/{name}": name for name in ("Model.kt", "Values.kt", *["Chat.kt"] * bool(talk))},
+        f"src/androidTest/{code}/ModelTest.kt": "ModelTest.kt",
+    }
+    return {
+        **model.program_files(f"src/main/assets/{assets}"),
+        **model.test_files("src/androidTest/assets/"),
+        **{path: render(f"android/{template}", **values) for path, template in rendered.items()},
+    }
+
+
+def next_step(destination: Path) -> str:
+    return f"With a phone attached, run `gradle connectedAndroidTest` in {destination}."

@@ -1,0 +1,241 @@
+"""All that a bundle says about a program, whatever it is written for."""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import etx
+from etx_plugin_deploy import dtypes
+from etx_plugin_deploy.bundle import names
+
+if TYPE_CHECKING:
+    import torch
+
+# Between the outputs here and on a device. Two right programs of float32 differ only in the order of their sums.
+_FLOAT_FLOOR_DB, _HALF_FLOOR_DB = 50.0, 25.0
+# Two that round their activations differently may be as far apart as each is from the model, and a little more.
+_MARGIN_DB, _QUANTIZED_FLOORS_DB = 10.0, (6.0, 30.0)
+
+
+class Axis(NamedTuple):
+    """Axes of one ``group`` above 0 step together."""
+
+    min: int
+    max: int
+    step: int = 1
+    group: int = 0
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """In an output's ``shape``, None is a size that depends on the inputs. ``encoding`` is as in the manifest."""
+
+    name: str
+    identifier: str
+    dtype: str
+    shape: Sequence[Axis | None]
+    encoding: Mapping[str, Any] | None
+
+    @property
+    def type(self) -> dtypes.DataType:
+        return dtypes.BY_NAME[self.dtype]
+
+    @property
+    def shown(self) -> str:
+        sizes = ("?" if not a else str(a.max) if a.min == a.max else f"{a.min}..{a.max}" for a in self.shape)
+        return f"{self.dtype} [{', '.join(sizes)}]"
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    identifier: str
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor of the self-test, and the name under which it is stored."""
+
+    spec: Tensor
+    value: torch.Tensor
+    name: str
+
+
+@dataclass(frozen=True)
+class Call:
+    method: Method
+    inputs: Sequence[Stored]
+    outputs: Sequence[Stored]
+
+
+@dataclass(frozen=True)
+class Description:
+    identifier: str
+    result: etx.ExportResult
+    answers: Sequence[etx.Call]
+    style: Callable[[str, str], str] = names.snake
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        return self.result.manifest
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.identifier}.pte"
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(self.result.buffer)
+
+    @property
+    def runtime_version(self) -> str:
+        return runtime_version(self.manifest)
+
+    @property
+    def methods(self) -> list[Method]:
+        listed = self.manifest["methods"]
+        return [
+            Method(name, identifier, self._tensors(item["inputs"], "input"), self._tensors(item["outputs"], "output"))
+            for (name, item), identifier in zip(
+                listed.items(), names.identifiers(listed, "method", self.style), strict=True
+            )
+        ]
+
+    @property
+    def calls(self) -> list[Call]:
+        methods = {method.name: method for method in self.methods}
+
+        def stored(specs: Sequence[Tensor], values: Sequence[Any], prefix: str) -> list[Stored]:
+            return [Stored(*pair, f"{prefix}_{index}") for index, pair in enumerate(zip(specs, values, strict=True))]
+
+        return [
+            Call(
+                method := methods[call.method],
+                stored(method.inputs, call.inputs, f"call_{number}_input"),
+                stored(method.outputs, call.expected, f"call_{number}_output"),
+            )
+            for number, call in enumerate(self.answers, 1)
+        ]
+
+    @property
+    def source(self) -> Mapping[str, Any]:
+        return found if isinstance(found := self.manifest.get("source"), Mapping) else {}
+
+    @property
+    def labels(self) -> list[str]:
+        return list(map(str, found)) if isinstance(found := self.source.get("labels"), list) else []
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.manifest["quantization"]["weight_share"])
+
+    @property
+    def floor_db(self) -> float:
+        verification = self.manifest["verification"]
+        if self.is_quantized:
+            own = (verification.get("sqnr_db") or 0) - _MARGIN_DB
+            return round(min(max(own, _QUANTIZED_FLOORS_DB[0]), _QUANTIZED_FLOORS_DB[1]), 1)
+        is_half = any("float16" in item.dtype for m in self.methods for item in (*m.inputs, *m.outputs))
+        return float(min(_HALF_FLOOR_DB if is_half else _FLOAT_FLOOR_DB, verification.get("min_sqnr_db") or 200))
+
+    @property
+    def least_agreement(self) -> float:
+        """Of integer outputs, which in a quantized program flip near ties."""
+        return 0.5 if self.is_quantized else 1.0
+
+    def program_files(self, folder: str = "") -> dict[str, bytes]:
+        """As ``etx export`` writes them, so that etx's commands take the bundle's copy too."""
+        path = f"{folder}{self.file_name}"
+        beside = {f"{path}.files/{name}": content for name, content in self.result.files.items()}
+        return {
+            path: self.result.buffer,
+            f"{path}.json": json.dumps(self.manifest, indent=2).encode() + b"\n",
+            **beside,
+        }
+
+    def test_files(self, folder: str) -> dict[str, bytes]:
+        stored = (item for call in self.calls for item in (*call.inputs, *call.outputs))
+        return {f"{folder}{item.name}.bin": dtypes.bytes_of(item.value) for item in stored}
+
+    def _tensors(self, items: Sequence[Mapping[str, Any]], fallback: str) -> list[Tensor]:
+        groups: dict[str, int] = {}
+
+        def axis(size: Any) -> Axis | None:
+            if isinstance(size, Mapping):
+                return Axis(size["min"], size["max"], size["step"], groups.setdefault(size["name"], len(groups) + 1))
+            return None if size is None else Axis(size, size)
+
+        identifiers = names.identifiers((item["name"] for item in items), fallback, self.style)
+        return [
+            Tensor(
+                item["name"],
+                identifier,
+                item["dtype"],
+                list(map(axis, item["shape"])),
+                item if "scale" in item else None,
+            )
+            for item, identifier in zip(items, identifiers, strict=True)
+        ]
+
+
+def describe(
+    path: Path, result: etx.ExportResult, inputs: Path | None, runner: etx.Runner | None, needs_answers: bool
+) -> Description:
+    try:
+        answers = etx.known_answers(path, inputs, runner)
+    except etx.UnavailableError as error:
+        if needs_answers or inputs or runner or error.code != "no-runner":
+            raise
+        answers = []
+        warn(
+            f"The bundle has no self-test. {error.cause} A new export records small outputs for one.",
+            code="deploy/no-self-test",
+        )
+    except etx.RunError as error:
+        if not inputs:
+            error.remedy = f"If it takes only certain values, give the self-test's with --inputs. {error.remedy}"
+        raise
+    if answers and not any(
+        bool((item.double().isfinite() & (item != 0)).any()) for call in answers for item in map(_real, call.expected)
+    ):
+        warn(
+            "The self-test's outputs are all 0 or not finite, and show little. Give real inputs with --inputs.",
+            code="deploy/no-self-test",
+        )
+    if result.manifest["verification"]["status"] != "passed":
+        warn("The program is unverified, so its self-test does not show that it is right.", code="unverified")
+    return Description(names.identifiers([path.stem], "model")[0], result, answers)
+
+
+def runtime_version(manifest: Mapping[str, Any]) -> str:
+    """Digits and dots only, since it goes into source code."""
+    found = re.match(r"[0-9]+(\.[0-9]+)*", manifest["versions"].get("executorch", ""))
+    return found[0] if found else "0"
+
+
+def check_types(result: etx.ExportResult, known: Collection[str], where: str) -> None:
+    for method in result.manifest["methods"].values():
+        for item in (*method["inputs"], *method["outputs"]):
+            if item["dtype"] not in known:
+                raise etx.UsageError(
+                    f"{item['name']} is {item['dtype']}, and {where} has no such type.",
+                    "Convert it inside the model, and export again.",
+                    code="deploy/cannot-bundle",
+                )
+
+
+def warn(message: str, code: str) -> None:
+    warnings.warn(etx.EtxWarning(message, code=code), stacklevel=2)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.abs() if tensor.is_complex() else tensor.double()
