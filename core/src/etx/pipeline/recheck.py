@@ -29,6 +29,8 @@ from etx.verification.verify import Subject, verify
 
 # A file that has fewer bytes than this for each of the model's weights does not hold them in float32.
 _QUANTIZED_BYTES = 3
+# Where it is not known what the export's passes and backend spread, no larger than the other probes.
+_SAFE_OUTLIER = 1024
 # How much less a program may score than at its export: on other data, and against a model with other weights.
 _WORSE_DB, _NO_WORSE_DB = 10.0, 3.0
 
@@ -56,8 +58,7 @@ def recheck(
         if has_other_weights:
             context.warn("The model's weights are not those that the program was made from.", code="other-weights")
         _check_versions(manifest or {}, context)
-        # What the export's passes and backend spread is not known here, so no outlier is larger than the other probes.
-        context.largest_outlier = 1024
+        context.largest_outlier = (manifest or {}).get("largest_outlier") or _SAFE_OUTLIER
         floors, selection = _floors(request, earlier, methods), Selection(request, context)
         try:
             section = verify(Subject(buffer, methods), runner, child, selection, floors, context, recorder)

@@ -82,6 +82,7 @@ def manifest(
         "logits_method": group.model.logits_method,
         "shared_state": group.shared_names,
         "files": side_files.checksums(group.model.files),
+        "largest_outlier": context.largest_outlier,
         **_model_options(plan.request),
         **(more or {}),
     }

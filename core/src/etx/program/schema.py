@@ -169,6 +169,7 @@ class Manifest(_Section):
     pass_notes: dict[str, list[str]] | None = None
     constant_methods: dict[str, bool | int | float | str | list[bool | int | float | str]] | None = None
     logits_method: str | None = None
+    largest_outlier: Annotated[float, Field(ge=1)] | None = None
     model_weights: str | None = None
     model_scheme: str | None = None
     model_options: dict[str, bool | int | str] | None = None

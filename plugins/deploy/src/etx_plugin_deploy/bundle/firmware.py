@@ -89,7 +89,8 @@ def _literals(stored: Stored) -> Iterable[str]:
         elif math.isfinite(value):
             yield f"{value:.{8 if suffix else 16}e}{suffix}"
         else:
-            yield "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+            # Not every toolchain for a microcontroller has <math.h>.
+            yield '__builtin_nanf("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inff()"
 
 
 def _lines(items: Iterable[str], width: int) -> str:

@@ -114,10 +114,10 @@ const Kernel kKernels[] = {
 };
 
 const bool kRegistered = [] {
+  const auto present = ::executorch::runtime::get_registered_kernels();
   for (const Kernel& kernel : kKernels) {
-    if (!::executorch::runtime::registry_has_op_function(kernel.name_)) {
-      (void)::executorch::runtime::register_kernel(kernel);
-    }
+    const auto is_same = [&](const Kernel& other) { return !std::strcmp(other.name_, kernel.name_); };
+    if (std::none_of(present.begin(), present.end(), is_same)) (void)::executorch::runtime::register_kernel(kernel);
   }
   return true;
 }();

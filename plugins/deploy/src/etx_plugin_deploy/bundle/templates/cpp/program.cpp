@@ -2,7 +2,9 @@
 
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>
+#include <executorch/runtime/platform/platform.h>
 
+#include <cstdio>
 #include <fstream>
 #include <iterator>
 #include <map>
@@ -103,14 +105,22 @@ std::vector<Output> Program::execute(const std::string& method, const std::vecto
   return outputs;
 }
 
+void log_only_errors() {
+  const auto log = [](et_timestamp_t, et_pal_log_level_t level, const char*, const char*, size_t, const char* message,
+                      size_t) {
+    if (level == et_pal_log_level_t::kError || level == et_pal_log_level_t::kFatal) std::fprintf(stderr, "%s\n", message);
+  };
+  ::executorch::runtime::register_pal(::executorch::runtime::PalImpl::create(log, __FILE__));
+}
+
 std::vector<char> read_file(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file) throw std::runtime_error(path + " could not be read");
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
-std::string folder_with(const std::string& file, const std::string& fallback) {
-  return std::ifstream(file) ? "./" : fallback + "/";
+std::string folder_with(const std::string& file, const std::string& folder) {
+  return std::ifstream(folder + "/" + file) ? folder + "/" : "./";
 }
 
 }  // namespace etx

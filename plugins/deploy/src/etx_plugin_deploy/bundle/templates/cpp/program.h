@@ -82,9 +82,12 @@ class Program {
   std::unique_ptr<Loaded> loaded_;
 };
 
+// ExecuTorch also logs what is no fault. This is for the whole process.
+void log_only_errors();
+
 std::vector<char> read_file(const std::string& path);
 
-// The working folder if it has `file`, as on a device, and else `fallback`. It ends in a slash.
-std::string folder_with(const std::string& file, const std::string& fallback);
+// `folder` if it has `file`, and else the working folder, as on a device. It ends in a slash.
+std::string folder_with(const std::string& file, const std::string& folder);
 
 }  // namespace etx
