@@ -84,7 +84,10 @@ def test_the_docs_have_every_code_and_no_other():
     sources = "".join(
         path.read_text() for path in (*ROOT.glob("core/src/**/*.py"), *ROOT.glob("plugins/*/src/**/*.py"))
     )
-    used = set(re.findall(r'(?:(?<!-)\bcode ?= ?|_Blame\(\s*)"([a-z/-]+)"', sources)) | {"unknown-pass"}
+    used = set(re.findall(r'(?:(?<!-)\bcode ?= ?|_Blame\(\s*)"([a-z/-]+)"', sources)) | {
+        "unknown-pass",
+        "unknown-runner",
+    }
     rows = [line.split("|")[1] for line in (ROOT / "docs/errors.md").read_text().splitlines() if line.startswith("| `")]
     assert set(re.findall(r"`([a-z/-]+)`", " ".join(rows))) == used
 

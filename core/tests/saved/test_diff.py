@@ -53,6 +53,10 @@ def test_growth_operators_and_delegation(cli, models, int8):
     assert result["delegation"]["partitions"] == {"a": 1, "b": 0}
     assert result["outputs"]["calls"] == 30
     assert result["outputs"]["sqnr_db"] == pytest.approx(small.manifest["verification"]["sqnr_db"], abs=0.5)
+    Path("folder").mkdir()
+    for number in range(3):
+        np.save(f"folder/{number}.npy", np.full((2, 16), number / 3))
+    assert cli("diff", "int8.pte", "int8.pte", "--inputs", "folder", "--json").json["outputs"]["calls"] == 3
     assert failed(cli("diff", "fp32.pte", "int8.pte", "--json")) == {"outputs"}
     # Made-up inputs stay in a usual calibrated range.
     assert cli("diff", "fp32.pte", "int8.pte", "--min-sqnr", 15).code == 0

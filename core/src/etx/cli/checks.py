@@ -64,7 +64,7 @@ def verify(path: Path, as_json: bool, **fields: Any) -> None:
 @click.command()
 @click.argument("first", metavar="A.pte", type=_PATH)
 @click.argument("second", metavar="B.pte", type=_PATH)
-@click.option("--inputs", type=_PATH, metavar="IN.npz", help="Compare the outputs on these, not on made-up inputs.")
+@click.option("--inputs", type=_PATH, help="Arrays, or a folder of them, in place of made-up inputs.")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Fail if B's outputs are farther from A's than this.")
 @click.option("--max-growth", type=float, metavar="SHARE", help="Fail if B is larger by more, such as 0.05 for 5%.")
 @runner_flags
@@ -86,8 +86,8 @@ def diff(
         raise UsageError(f"The lowest SQNR is {min_sqnr}.", "Give a number of decibels, such as 25.")
     if max_growth is not None and not -1 < max_growth < math.inf:
         raise UsageError(f"The most growth is {max_growth}.", "Give a share, such as 0.05 for 5%.")
-    if inputs and not inputs.is_file():
-        raise UsageError(f"The file {inputs} does not exist.", "Check the path.", code="missing-file")
+    if inputs and not inputs.exists():
+        raise UsageError(f"The inputs {inputs} do not exist.", "Check the path.", code="missing-file")
     artifacts = [manifests.read_artifact(path) for path in (first, second)]
     catalog.require("ExecuTorch", versions.checks())
     warnings = [
@@ -102,7 +102,9 @@ def diff(
             from etx.verification.diff import Settings
             from etx.verification.diff import diff as compared
 
-            result = compared(*artifacts, Settings(inputs, min_sqnr, max_growth, chosen, warnings.append))
+            result = compared(
+                artifacts[0], artifacts[1], Settings(inputs, min_sqnr, max_growth, chosen, warnings.append)
+            )
     finally:
         for message in dict.fromkeys(warnings):
             output.warn(message)

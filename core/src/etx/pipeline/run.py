@@ -97,7 +97,7 @@ def _verified(
         if named:
             raise
         return unverified(error, plan.floors, context), None
-    if named or not runner.note:
+    if named or not runner.note or methods[0].group.generates:
         return section, None
     return section, answers.record(child, runner, program.buffer, {m.name: m.signature for m in methods})
 

@@ -16,6 +16,8 @@ from etx.data.sequences import BoundCall
 from etx.errors import UsageError
 from etx.program.signature import Axis, Signature, TensorSpec
 from etx.runtime.program import choose_method
+from etx.spec.context import Context
+from etx.spec.records import Model
 
 # Places in the range of each dynamic axis: a few steps up, and its two ends.
 SMALL, SMALLEST, LARGEST = 7, 0, -1
@@ -69,19 +71,18 @@ def _noise(spec: TensorSpec, place: int, random: np.random.RandomState, is_wide:
 def from_file(
     path: Path, signatures: Mapping[str, Signature], has_names: bool, warn: Callable[[str], None], most: int | None
 ) -> list[BoundCall]:
-    """Of the method whose inputs the file names, and else of the usual one."""
-    held = set(_arrays(path))
+    """Of the method whose inputs the file names, and else of the usual one. ``path`` may be a folder of such files."""
+    is_single = not path.is_dir() and path.suffix.lower() != ".pt"
+    held = set(_arrays(path)) if is_single else set()
     fitting = [name for name, item in signatures.items() if item.inputs and {s.name for s in item.inputs} <= held]
     name = fitting[0] if fitting and "forward" not in fitting else choose_method(signatures, None)
-    signature, calls = signatures[name], []
-    for number, sample in enumerate(itertools.islice(plan(path, signature, has_names, warn).samples(), most)):
-        try:
-            pairs = zip(sample, signature.inputs, strict=True)
-            tensors = signature.check([samples.fitted(tensor, spec) for tensor, spec in pairs])
-        except UsageError as error:
-            raise samples.located(f"sample {number} of {path}", error) from None
-        calls.append(BoundCall(f"sample {number} of {path}", name, tensors))
-    return calls
+    signature, context = signatures[name], Context()
+    source: Any = path if has_names or not is_single else plan(path, signature, has_names, warn).samples()
+    samples.check_source("given", source)
+    found = list(itertools.islice(samples.stream("given", source, signature, Model(None), context), most))
+    for message in context.warnings:
+        warn(message)
+    return [BoundCall(sample.label, name, sample.tensors) for sample in found]
 
 
 def plan(path: Path, signature: Signature, has_names: bool, warn: Callable[[str], None]) -> layout.Layout:

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, cast
 
 import etx
 from etx_plugin_deploy import dtypes
@@ -65,8 +65,7 @@ class Session:
             env=launch.variables,
         )
         self.close = weakref.finalize(self, _stop, self._process, self._log, os.getpid())
-        self._requests: Any = self._process.stdin
-        self._replies: Any = self._process.stdout
+        self._requests, self._replies = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
         os.set_blocking(self._requests.fileno(), False)
         self._pid: int | None = None
         self._patience, self._log_start = launch.timeout, 0
@@ -191,7 +190,7 @@ class Session:
             raise TimeoutError
 
     def _send(self, *parts: bytes) -> None:
-        for part in map(memoryview, parts):
+        for part in (memoryview(content) for content in parts):
             while part:
                 self._wait_for(self._requests, select.POLLOUT)
                 part = part[self._requests.write(part[:_CHUNK]) or 0 :]
