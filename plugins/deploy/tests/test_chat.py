@@ -42,6 +42,8 @@ def trained(kind):
         )
     elif kind == "mistral":
         result.pre_tokenizer = split.Metaspace(prepend_scheme="first", split=False)
+    elif kind == "llama 2":
+        result.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     else:
         result.normalizer, result.pre_tokenizer = (
             normalizers.Replace(" ", "▁"),
@@ -55,7 +57,7 @@ def trained(kind):
     result.train_from_iterator([text.replace("🙂", "") for text in texts(300)], trainer)
     saved = json.loads(result.to_str())
     result = Tokenizer.from_str(json.dumps(saved | {"added_tokens": saved["added_tokens"][:2]}))
-    result.add_tokens(["<think>"])
+    result.add_tokens(["<think>"] * (kind != "llama 2"))
     result.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     return result
 
@@ -69,7 +71,7 @@ def test_the_tokens_are_the_real_tokenizers(needs, tmp_path):
     subprocess.run(
         [*needs("g++"), "-std=c++17", f"-I{sources[1].parent}", *sources, "-o", tmp_path / "encode"], check=True
     )
-    for kind in ("smollm", "llama 3", "mistral", "gemma"):
+    for kind in ("smollm", "llama 3", "llama 2", "mistral", "gemma"):
         real = trained(kind)
         for around in (None, ("<s>user\n", " </s><s>assistant\n"), ("Q: ", "\nA:")):
             tokens, samples = converted(real, around), texts(200)
