@@ -128,7 +128,7 @@ class Description:
 
     @property
     def source(self) -> Mapping[str, Any]:
-        return found if isinstance(found := self.manifest.get("source"), Mapping) else {}
+        return section(self.manifest, "source")
 
     @property
     def labels(self) -> list[str]:
@@ -145,7 +145,8 @@ class Description:
             own = (verification.get("sqnr_db") or 0) - _MARGIN_DB
             return round(min(max(own, _QUANTIZED_FLOORS_DB[0]), _QUANTIZED_FLOORS_DB[1]), 1)
         is_half = any("float16" in item.dtype for m in self.methods for item in (*m.inputs, *m.outputs))
-        return float(min(_HALF_FLOOR_DB if is_half else _FLOAT_FLOOR_DB, verification.get("min_sqnr_db") or 200))
+        usual, own = _HALF_FLOOR_DB if is_half else _FLOAT_FLOOR_DB, verification.get("min_sqnr_db")
+        return float(min(usual, own)) if isinstance(own, int | float) else usual
 
     @property
     def least_agreement(self) -> float:
@@ -214,6 +215,11 @@ def describe(
     if result.manifest["verification"]["status"] != "passed":
         warn("The program is unverified, so its self-test does not show that it is right.", code="unverified")
     return Description(names.identifiers([path.stem], "model")[0], result, answers)
+
+
+def section(parent: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """A part of a manifest that plugins write, and that may be absent or anything."""
+    return found if isinstance(found := parent.get(key), Mapping) else {}
 
 
 def runtime_version(manifest: Mapping[str, Any]) -> str:

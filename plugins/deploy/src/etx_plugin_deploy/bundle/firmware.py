@@ -11,7 +11,7 @@ from typing import Any
 import etx
 from etx_plugin_deploy import _compat, cache, dtypes
 from etx_plugin_deploy.bundle import description, folder, names
-from etx_plugin_deploy.bundle.description import Description, Stored
+from etx_plugin_deploy.bundle.description import Description, Stored, section
 from etx_plugin_deploy.bundle.rendering import render
 
 # A compiler needs gigabytes for an array of this size.
@@ -74,8 +74,8 @@ def _records_bytes(plan: Any) -> int:
 
 def _backend_bytes(manifest: Mapping[str, Any]) -> dict[str, int]:
     """What the backend says that firmware must reserve, and its totals."""
-    totals = {key: value for key, value in (manifest.get("estimates") or {}).items() if key.startswith("total_")}
-    found = {**((manifest.get("backend") or {}).get("memory") or {}), **totals}
+    totals = {key: value for key, value in section(manifest, "estimates").items() if key.startswith("total_")}
+    found = {**section(section(manifest, "backend"), "memory"), **totals}
     return {
         names.snake(key, "size").upper(): n for key, n in found.items() if key.endswith("_bytes") and isinstance(n, int)
     }

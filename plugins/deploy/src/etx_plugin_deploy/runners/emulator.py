@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -56,9 +57,10 @@ def create(name: str, options: Options, progress: cache.Progress) -> etx.Runner:
     key = f"{name}-{cache.digest(qemu, built.folder.name, repr(core), *proof.files())}"
 
     def launch(model: str) -> Launch:
-        # Relative paths and no variables: their lengths would move the stack and the heap, and so change the counts.
-        command = [str(qemu), "-cpu", model, "-L", str(cache.root() / key), *built.command]
-        return Launch(f"The emulated {name}", command, options.timeout, built.folder, variables={})
+        # The runner gets relative paths and no variables: their lengths would move its memory, and change the counts.
+        kept = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
+        command = [str(qemu), "-cpu", model, "-L", str(cache.root() / key), "-U", "PATH,LD_LIBRARY_PATH"]
+        return Launch(f"The emulated {name}", [*command, *built.command], options.timeout, built.folder, kept)
 
     def prove(into: Path) -> None:
         _describe_core(core, into)
