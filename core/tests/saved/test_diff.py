@@ -79,3 +79,15 @@ def test_made_up_inputs_show_a_change_of(cli, module_of, first, second):
         model = module_of(forward, calls=torch.zeros(1))
         etx.export(model, (torch.ones(4),), etx.ExportRecipe(), dynamic_shapes=shapes, verify=False).save(file)
     assert failed(cli("diff", "a.pte", "b.pte", "--json")) == {"outputs"}
+
+
+def test_what_an_app_depends_on_is_shown(cli):
+    for file, number in (("a.pte", 1), ("b.pte", 2)):
+        more = {"files": {"words.txt": bytes(number)}, "constant_methods": {"end": number}}
+        model = etx.Model(
+            torch.nn.ReLU(), (torch.ones(2),), source={"labels": ["no", "yes"][:: 3 - 2 * number]}, **more
+        )
+        etx.export(model, recipe=etx.ExportRecipe(), verify=False).save(file)
+    settings = cli("diff", "a.pte", "b.pte", "--json").json["settings"]
+    assert set(settings) == {"end", "checksum of words.txt", "checksum of the labels"}
+    assert "end 1 to 2" in cli("diff", "a.pte", "b.pte").out

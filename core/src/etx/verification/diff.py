@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -214,4 +215,8 @@ def _settings(manifest: Mapping[str, Any]) -> dict[str, Any] | None:
     if not manifest:
         return None
     own = {key: manifest.get(key) for key in ("recipe", "passes", "keep_float", "keep_on_cpu")}
-    return own | manifest["options"]
+    source = found if isinstance(found := manifest.get("source"), Mapping) else {}
+    labels = source.get("labels") and hashlib.sha256(repr(source["labels"]).encode()).hexdigest()[:8]
+    for_apps = {"preprocessing": source.get("preprocessing"), "checksum of the labels": labels}
+    for_apps |= {f"checksum of {name}": checksum[:8] for name, checksum in (manifest.get("files") or {}).items()}
+    return own | manifest["options"] | for_apps | (manifest.get("constant_methods") or {})
