@@ -68,7 +68,7 @@ def test_a_crash_a_hang_and_a_lost_connection(board, endless, runner_processes):
         assert_close(program(torch.ones(2)), torch.tensor(16.0))
         (process,) = runner_processes(until=1)
         threading.Timer(0.2, cause, [process]).start()
-        with pytest.raises(etx.RunError) as caught:
+        with pytest.raises(etx.EtxError) as caught:
             program(torch.ones(4000))
         assert not runner_processes(until=0)
         return caught.value
@@ -80,7 +80,8 @@ def test_a_crash_a_hang_and_a_lost_connection(board, endless, runner_processes):
 
     assert "crashed (SIGSEGV)" in failure(lambda process: process.send_signal(signal.SIGSEGV)).cause
     assert failure(psutil.Process.suspend, timeout=4).code == "timeout"
-    assert "The connection to board was lost" in failure(disconnect).cause
+    lost = failure(disconnect)
+    assert (lost.code, lost.exit_code) == ("deploy/no-connection", 4)
 
 
 def test_a_board_that_cannot_be_used(board, digits, cli):

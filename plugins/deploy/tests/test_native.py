@@ -60,23 +60,23 @@ def test_methods_with_shared_state_and_dynamic_shapes(native, export, module_of)
         program.reset()
 
 
-def test_the_weight_cache_is_on_as_on_a_phone(native, module_of):
-    """Plain ExecuTorch gives these two layers one packed weight, which only a phone's settings show."""
+def test_the_weight_cache_is_on_as_on_a_phone(native):
+    """Plain ExecuTorch gives these two methods one packed weight, which only a phone's settings show."""
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
     first, second = nn.Linear(16, 16, bias=False), nn.Linear(16, 16, bias=False)
     second.weight.data = first.weight.data * 4
-    model = module_of(lambda self, x: self.second(self.first(x).sigmoid()), first=first, second=second)
     config = xnnpack.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=True)
     recipe = etx.ExportRecipe(
         quantization_recipe=etx.QuantizationRecipe(quantizers=[xnnpack.XNNPACKQuantizer().set_global(config)]),
         lowering_recipe=etx.LoweringRecipe(partitioners=[XnnpackPartitioner()]),
     )
-    x = torch.randn(4, 16)
-    result = etx.export(model, (x,), recipe, verify=False)
-    assert_close(loaded(result, None)(x), model(x), rtol=0, atol=0.1)
-    assert (loaded(result, native)(x) - model(x)).abs().max() > 0.5
+    methods = {"first": first, "second": second}
+    examples = dict.fromkeys(methods, (torch.randn(4, 16),))
+    assert etx.export(methods, examples, recipe).manifest["verification"]["sqnr_db"] > 30
+    with pytest.raises(etx.VerificationError, match="lowering fault"):
+        etx.export(methods, examples, recipe, runner=native)
 
 
 def test_the_kernels_for_language_models_equal_executorchs(native, export, module_of):

@@ -98,9 +98,11 @@ class Child:
             raise result
         return result
 
-    def load(self, runner: Runner, program: bytes, method: str) -> Callable[[list[Any]], Sequence[Any]]:
-        """Load a method in the child, in place of the one before."""
-        self.call(server.load, runner, program, method)
+    def load(
+        self, runner: Runner, program: bytes, method: str, after: Sequence[str] = ()
+    ) -> Callable[[list[Any]], Sequence[Any]]:
+        """Load a method in the child, in place of the one before. The methods in ``after`` are loaded first."""
+        self.call(server.load, runner, program, method, after)
         return lambda inputs: self.call(server.run, inputs)
 
     def load_all(self, runner: Runner, program: bytes, signatures: Mapping[str, Signature], together: bool) -> Player:

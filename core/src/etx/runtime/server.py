@@ -22,9 +22,10 @@ _IDLE_SECONDS = 60
 _current: list[Callable[[list[Any]], Sequence[Any]]] = []
 
 
-def load(runner: Runner, program: bytes, method: str) -> None:
+def load(runner: Runner, program: bytes, method: str, after: Sequence[str]) -> None:
     _close()
-    _keep([runner.load(program, method)])
+    _keep(runners.load_all(runner, program, [*after, method], False) if after else [runner.load(program, method)])
+    _current.reverse()
 
 
 def load_all(runner: Runner, program: bytes, methods: Sequence[str], shares_state: bool) -> None:

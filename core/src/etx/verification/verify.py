@@ -62,7 +62,11 @@ def verify(
     scored = scored_method(methods) if floors.metrics and not group.generates else None
     metrics = dict[str, Any]()
     for method in () if group.generates else methods:
-        load: Any = functools.partial(child.load, runner, program.buffer, method.name)
+        # As in an app, where a method may be given the packed weights of one that was loaded before it.
+        others = [
+            name for name in group.signatures if name != method.name and runner.load_all and runner.name != host.NAME
+        ]
+        load: Any = functools.partial(child.load, runner, program.buffer, method.name, others)
         run = _loaded(load, context)
         scorer = OutputScorer(method, floors.metrics, context) if method is scored else None
         measurements.append(measure(method, run, selection, floors, recorder, scorer))

@@ -126,7 +126,7 @@ def _in_sh(script: str) -> str:
 
 def _explain(host: str, status: int, log: str) -> etx.EtxError | None:
     if status == _SSH_FAILED or status < 0:
-        return etx.RunError(
+        return etx.UnavailableError(  # It says nothing about the program.
             f"The connection to {host} was lost. {_last_line(log)}".strip(),
             "Check the board's power and the network, and try again.",
             code="deploy/no-connection",
