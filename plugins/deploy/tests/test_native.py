@@ -1,8 +1,6 @@
 """The C++ runner, on this machine."""
 
 import gc
-import platform
-import re
 import signal
 import subprocess
 import sys
@@ -16,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import etx
-from etx_plugin_deploy import cache, dtypes, libraries
+from etx_plugin_deploy import cache, dtypes
 from etx_plugin_deploy.runners import proof
 
 pytestmark = pytest.mark.filterwarnings("ignore::etx.EtxWarning")
@@ -27,11 +25,11 @@ def loaded(result, runner):
 
 
 def test_the_numbers_of_the_types_are_executorchs():
-    header = libraries.folder(platform.machine(), print) / "include/executorch/runtime/core/portable_type/scalar_type.h"
-    listed = dict(re.findall(r"(\w+)\) /\* (\d+) \*/", header.read_text()))
-    for name, entry in dtypes.BY_NAME.items():
-        assert int(listed[entry.scalar_type]) == entry.code
-        assert isinstance(getattr(torch, name), torch.dtype)
+    from executorch.exir.tensor import scalar_type_map
+
+    theirs = {str(dtype).removeprefix("torch."): int(code) for dtype, code in scalar_type_map.items()}
+    theirs = {name: code for name, code in theirs.items() if not name.startswith(("qint", "quint", "bits"))}
+    assert theirs.items() <= {name: entry.code for name, entry in dtypes.BY_NAME.items()}.items()
 
 
 def test_every_type_and_shape_goes_there_and_back(native, export, module_of):

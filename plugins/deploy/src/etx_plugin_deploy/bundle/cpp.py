@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -24,7 +25,7 @@ def check(result: etx.ExportResult) -> None:
         )
     description.check_types(result, [name for name, entry in dtypes.BY_NAME.items() if entry.cpp], "the C++ wrapper")
     needed, installed = description.runtime_version(manifest), libraries.version()
-    if _release(needed) > _release(description.runtime_version({"versions": {"executorch": installed}})):
+    if _release(needed) > _release(installed):
         raise etx.UnavailableError(
             f"The program needs ExecuTorch {needed}, and the bundle would have {installed}.",
             f"Install executorch=={needed}, or export again.",
@@ -81,4 +82,4 @@ def _runtime(progress: cache.Progress) -> tuple[folder.Files, list[str]]:
 
 
 def _release(version: str) -> list[int]:
-    return list(map(int, version.split(".")))[:2]
+    return list(map(int, re.findall("[0-9]+", version)[:2]))
