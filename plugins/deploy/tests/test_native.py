@@ -25,9 +25,9 @@ def loaded(result, runner):
 
 
 def test_the_numbers_of_the_types_are_executorchs():
-    from executorch.exir.tensor import scalar_type_map
+    from executorch.exir.tensor import enum_to_scalar_map
 
-    theirs = {str(dtype).removeprefix("torch."): int(code) for dtype, code in scalar_type_map.items()}
+    theirs = {str(dtype).removeprefix("torch."): int(code) for code, dtype in enum_to_scalar_map.items()}
     theirs = {name: code for name, code in theirs.items() if not name.startswith(("qint", "quint", "bits"))}
     assert theirs.items() <= {name: entry.code for name, entry in dtypes.BY_NAME.items()}.items()
 
