@@ -99,8 +99,8 @@ def diff(
         with progress.working(debug) as report:
             chosen = runners.named(runner, runner_options, report)
             report("Comparing")
-            from etx.verification.diff import Settings
-            from etx.verification.diff import diff as compared
+            from etx.verification.diff.outputs import Settings
+            from etx.verification.diff.report import diff as compared
 
             result = compared(
                 artifacts[0], artifacts[1], Settings(inputs, min_sqnr, max_growth, chosen, warnings.append)

@@ -1,0 +1,1 @@
+"""``etx diff``: compare two saved programs."""

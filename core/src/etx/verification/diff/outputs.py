@@ -1,0 +1,140 @@
+"""Run two programs on the same inputs, and judge the second's outputs against the first's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etx.data.sequences import BoundCall, Outputs
+from etx.errors import RunError, UnavailableError, VerificationError
+from etx.job.sequences import DEFAULT_MAX_SAMPLES, EMULATED_SAMPLES
+from etx.program.signature import Signature
+from etx.runtime.child import Child
+from etx.runtime.saved import answers, calls
+from etx.runtime.saved.contents import Saved
+from etx.spec.records import Runner
+from etx.verification import judge
+from etx.verification.metrics import ErrorStats, compare
+
+# Two quantizations of one model are each this far from it at best, and so a little farther from each other.
+_MARGIN_DB, _HIGHEST_QUANTIZED_FLOOR_DB = 6.0, 30.0
+_QUANTIZED_AGREEMENT = 0.9
+
+
+@dataclass(frozen=True)
+class Settings:
+    inputs: Path | None
+    min_sqnr: float | None
+    max_growth: float | None
+    runner: Runner | None
+    warn: Callable[[str], None]
+
+
+def compare_outputs(old: Saved, new: Saved, child: Child, settings: Settings) -> dict[str, Any] | None:
+    """Of programs with one signature. None if they cannot run here."""
+    known, runner = old if old.manifest or not new.manifest else new, settings.runner
+    made = _calls(old, new, known, settings)
+    are_recorded = bool(not settings.inputs and old.manifest and new.manifest)
+    try:
+        before = list(answers.of(old, made, child, runner, are_recorded))
+        totals = _compared(known.signatures, made, before, answers.of(new, made, child, runner, are_recorded))
+    except RunError as error:
+        if not settings.inputs:
+            error.remedy = f"If the programs take only certain values, give some with --inputs. {error.remedy}"
+        raise
+    except UnavailableError as error:
+        if runner:
+            raise
+        if old.buffer != new.buffer and settings.min_sqnr is not None:
+            raise VerificationError(
+                f"The outputs cannot be compared. {error.cause}", error.remedy, code="cannot-verify"
+            ) from error
+        if old.buffer != new.buffer:
+            settings.warn(f"The outputs were not compared. {error.cause}")
+        return None
+    if old.buffer != new.buffer and not any(
+        stats.elements or stats.decisions or stats.noise for stats in totals.values()
+    ):
+        raise VerificationError(
+            "Both programs give only NaN or empty outputs, so nothing can be compared.",
+            "Give real inputs with --inputs.",
+            code="cannot-verify",
+        )
+    floats = [stats.sqnr_db for stats in totals.values() if not stats.decisions]
+    return {
+        "data": "inputs" if settings.inputs else "made-up",
+        "calls": len(made),
+        "sqnr_db": round(min(floats), 2) if floats else None,
+        "min_sqnr_db": _floor(old) if settings.min_sqnr is None else settings.min_sqnr,
+        "each": [
+            {
+                "method": method,
+                "name": name,
+                "sqnr_db": None if stats.decisions else round(stats.sqnr_db, 2),
+                "agreement": stats.agreement,
+            }
+            for (method, name), stats in totals.items()
+        ],
+    }
+
+
+def _calls(old: Saved, new: Saved, known: Saved, settings: Settings) -> list[BoundCall]:
+    """In the program's own types, by the signatures of ``known``."""
+    is_emulated = bool(settings.runner and settings.runner.is_emulated)
+    if settings.inputs:
+        most = EMULATED_SAMPLES if is_emulated else DEFAULT_MAX_SAMPLES
+        made = calls.from_file(settings.inputs, known.signatures, bool(known.manifest), settings.warn, most + 1)
+        if len(made) > most:
+            settings.warn(f"Only the first {most} samples of {settings.inputs} were used.")
+        made = made[:most]
+    elif not (old.manifest and new.manifest):
+        made = calls.made_up(known.signatures, known.manifest, (calls.LARGEST,) * 3)
+    elif is_emulated or any("known_answers" in (saved.manifest or {}) for saved in (old, new)):
+        made = calls.made_up(known.signatures, known.manifest)
+    else:
+        made = calls.made_up(known.signatures, known.manifest, (calls.SMALL, calls.SMALLEST, calls.LARGEST))
+        if not any(map(_is_quantized, (old, new))):
+            made += calls.made_up(known.signatures, known.manifest, (calls.SMALL,), is_wide=True)
+    return [
+        BoundCall(call.label, call.method, answers.encoded(known.signatures[call.method], call.inputs)) for call in made
+    ]
+
+
+def _compared(
+    signatures: Mapping[str, Signature], made: Sequence[BoundCall], before: Sequence[Outputs], after: Iterator[Outputs]
+) -> dict[tuple[str, str], ErrorStats]:
+    totals: dict[tuple[str, str], ErrorStats] = {}
+    for call, *results in zip(made, before, after, strict=True):
+        for spec, *pair in zip(signatures[call.method].outputs, *results, strict=True):
+            wanted, got = (spec.encoding.decode(item) if spec.encoding else item for item in pair)
+            is_alike = wanted.shape == got.shape
+            stats = compare(wanted, got) if is_alike else ErrorStats(noise=float("inf"), elements=1)
+            totals[call.method, spec.name] = totals.get((call.method, spec.name), ErrorStats()) + stats
+    return totals
+
+
+def _is_quantized(saved: Saved) -> bool:
+    return bool(saved.manifest and saved.manifest["quantization"]["weight_share"])
+
+
+def _floor(old: Saved) -> float:
+    if old.manifest and _is_quantized(old):
+        own = (old.manifest["verification"].get("sqnr_db") or 0) - _MARGIN_DB
+        return round(min(max(own, judge.QUANTIZED_FLOOR_DB), _HIGHEST_QUANTIZED_FLOOR_DB), 1)
+    is_half = any("float16" in spec.dtype for item in old.signatures.values() for spec in (*item.inputs, *item.outputs))
+    return judge.HALF_FLOOR_DB if is_half else judge.FLOAT_FLOOR_DB
+
+
+def lost_accuracy(outputs: Mapping[str, Any] | None) -> Iterator[str]:
+    if outputs is None:
+        return
+    floor = outputs["min_sqnr_db"]
+    least = 1 if floor >= judge.FLOAT_FLOOR_DB else _QUANTIZED_AGREEMENT
+    for item in outputs["each"]:
+        name = f"{item['name']} of {item['method']}"
+        if item["sqnr_db"] is not None and item["sqnr_db"] < floor:
+            yield f"{name} has an SQNR of {item['sqnr_db']:.1f} dB against the first program's (floor {floor:g} dB)."
+        elif item["agreement"] is not None and item["agreement"] < least:
+            yield f"{name} equals the first program's in {item['agreement']:.1%} of its values (floor {least:.0%})."
