@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import click
 
-from etx.cli import bench, cache, checks, doctor, export, inspect, listings, output, run, verbose
+from etx.cli import bench, cache, diff, doctor, export, inspect, listings, output, run, verbose, verify
 from etx.errors import EtxError, UsageError, boundary, suggest
 from etx.registry import discovery, versions
 
@@ -44,7 +44,7 @@ class _Commands(click.Group):
 
 
 _OWN = [
-    *(export.export, checks.verify, checks.diff, run.run, bench.bench, inspect.inspect),
+    *(export.export, verify.verify, diff.diff, run.run, bench.bench, inspect.inspect),
     *(
         listings.recipes,
         listings.passes,

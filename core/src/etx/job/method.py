@@ -101,7 +101,7 @@ class Method:
 
     @property
     def is_half(self) -> bool:
-        return any("float16" in spec.dtype for spec in (*self.signature.inputs, *self.signature.outputs))
+        return self.signature.is_half
 
     @property
     def first_graph(self) -> ExportedProgram:

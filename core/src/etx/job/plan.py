@@ -95,7 +95,7 @@ def make_plan(request: Request, has_training: bool = True) -> Plan:
 
 
 def check(request: Request) -> None:
-    """Refuse what is wrong on any machine, for a recipe that is given by name. It imports no torch."""
+    """Refuse what is wrong on any machine, and a missing runner, for a recipe given by name. It imports no torch."""
     check_request(request)
     metrics.resolve(request.metrics, request.max_drop)
     entry = catalog.find_recipe(request.recipe)

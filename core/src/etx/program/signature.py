@@ -118,12 +118,18 @@ class Signature:
         tensors = {key: [spec.to_json() for spec in getattr(self, key)] for key in ("inputs", "outputs")}
         return dataclasses.asdict(self) | tensors
 
+    @property
+    def is_half(self) -> bool:
+        return any("float16" in spec.dtype for spec in (*self.inputs, *self.outputs))
+
+    def encode(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
+        """Inputs in the program's own types."""
+        pairs = zip(self.inputs, tensors, strict=True)
+        return [s.encoding.encode(t) if s.encoding and t.is_floating_point() else t for s, t in pairs]
+
     def run(self, function: Callable[[list[Any]], Sequence[Any]], tensors: Sequence[torch.Tensor]) -> list[Any]:
         """Call a program. If it has integer edges, floats give floats, and its own integers give its integers."""
-        pairs = list(zip(self.inputs, tensors, strict=True))
-        results = list(
-            function([s.encoding.encode(t) if s.encoding and t.is_floating_point() else t for s, t in pairs])
-        )
+        results, pairs = list(function(self.encode(tensors))), zip(self.inputs, tensors, strict=True)
         if len(results) != len(self.outputs) or any(s.encoding and not t.is_floating_point() for s, t in pairs):
             return results
         return [s.encoding.decode(t) if s.encoding else t for s, t in zip(self.outputs, results, strict=True)]

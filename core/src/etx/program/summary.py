@@ -1,4 +1,4 @@
-"""A manifest, or how two programs differ, in a few lines."""
+"""A manifest in a few lines."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def rows(manifest: Mapping[str, Any], name: str = "OUT.pte") -> list[tuple[str, 
     quantization = manifest["quantization"]
     if quantization["weight_share"]:
         how = {
-            "samples": f", calibrated on {_count(quantization['calibration_samples'], 'sample')}",
+            "samples": f", calibrated on {count(quantization['calibration_samples'], 'sample')}",
             "built-in": ", calibrated on built-in samples",
             "example": ", calibrated on the example alone",
             "training": ", trained",
@@ -43,36 +43,6 @@ def verification_rows(
     return [*found, *(("note", note) for note in (*own, *notes))]
 
 
-def diff_rows(result: Mapping[str, Any]) -> list[tuple[str, str]]:
-    sizes, outputs = result["size"], result["outputs"]
-    found = [
-        ("signature", "changed" if result["signature"] else "the same"),
-        ("size", f"{size(sizes['a'])} to {size(sizes['b'])} ({sizes['growth']:+.1%})"),
-    ]
-    for key in ("operators", "backends"):
-        changes = [f"{how} {', '.join(names)}" for how, names in result[key].items() if names]
-        found.append((key, "; ".join(changes) or "the same"))
-    for key in ("delegation", "versions", "settings"):
-        changes = [f"{name} {_change(pair['a'], pair['b'])}" for name, pair in (result[key] or {}).items()]
-        found.append((key, "unknown without a manifest" if result[key] is None else "; ".join(changes) or "the same"))
-    if outputs is None:
-        return [*found, ("outputs", "not compared")]
-    agreements = [item["agreement"] for item in outputs["each"] if item["agreement"] is not None]
-    figures = [f"{min(agreements):.1%} of the integers agree"] if agreements else []
-    if (sqnr := outputs["sqnr_db"]) is not None:
-        figures.insert(0, f"SQNR {sqnr:.1f} dB (floor {outputs['min_sqnr_db']:g} dB)")
-    calls = _count(outputs["calls"], "made-up call" if outputs["data"] == "made-up" else "sample")
-    return [*found, ("outputs", f"{', '.join(figures)}, on {calls}")]
-
-
-def _change(old: Any, new: Any) -> str:
-    if isinstance(old, list) and isinstance(new, list) and sorted(map(str, old)) != sorted(map(str, new)):
-        return " ".join(
-            [*(f"+{item}" for item in new if item not in old), *(f"-{item}" for item in old if item not in new)]
-        )
-    return f"{old} to {new}"
-
-
 def _verification(section: Mapping[str, Any]) -> tuple[str, str]:
     if section["status"] != "passed":
         return "verification", f"{section['status']}. {section['note']}"
@@ -83,8 +53,8 @@ def _verification(section: Mapping[str, Any]) -> tuple[str, str]:
         figures += [f"SQNR {section['sqnr_db']:.1f} dB", f"largest error {section['max_abs_error']:.3g}"]
     if section["top1_agreement"] is not None:
         figures.append(f"top-1 agreement {section['top1_agreement']:.1%}")
-    data = "the example" if section["data"] == "example" else _count(section["samples"], f"{section['data']} sample")
-    data = f"{_count(section['tokens'], 'token')} of {data}" if section.get("tokens") else data
+    data = "the example" if section["data"] == "example" else count(section["samples"], f"{section['data']} sample")
+    data = f"{count(section['tokens'], 'token')} of {data}" if section.get("tokens") else data
     return "verification", f"passed on {data} ({section['runner']}): {', '.join(figures)}"
 
 
@@ -93,7 +63,7 @@ def _metric(figures: Mapping[str, Any]) -> str:
         return " (95% interval {:.4g} to {:.4g})".format(*figures[key]) if figures[key] else ""
 
     text = f"float {figures['float']:.4g}, program {figures['program']:.4g}{span('interval')}"
-    text += f" on {_count(figures['samples'], 'sample')}"
+    text += f" on {count(figures['samples'], 'sample')}"
     if figures["max_drop"] is not None:
         text += f"; drop {figures['drop']:.3g}{span('drop_interval')}, budget {figures['max_drop']:g}"
     return text if figures["enough_samples"] else f"{text}; too few samples to tell"
@@ -104,11 +74,11 @@ def _coverage(section: Mapping[str, Any]) -> str:
         return ""
     parts = [part["sqnr_db"] for output in section["outputs"] for part in output["parts"]]
     found: list[Any] = [
-        parts and f"{_count(len(parts), 'part')} of the outputs (worst {min(parts):.1f} dB)",
-        coverage["values"] and f"{_count(len(coverage['values']), 'probe')} of other values",
-        coverage["sizes"] and _count(coverage["sizes"], "other size"),
-        coverage["calls"] and f"{_count(coverage['calls'], 'call')} after a reset",
-        coverage.get("sequences") and f"{_count(coverage['sequences'], 'sequence')} of calls",
+        parts and f"{count(len(parts), 'part')} of the outputs (worst {min(parts):.1f} dB)",
+        coverage["values"] and f"{count(len(coverage['values']), 'probe')} of other values",
+        coverage["sizes"] and count(coverage["sizes"], "other size"),
+        coverage["calls"] and f"{count(coverage['calls'], 'call')} after a reset",
+        coverage.get("sequences") and f"{count(coverage['sequences'], 'sequence')} of calls",
         *coverage["backend"],
     ]
     return ", ".join(filter(None, found))
@@ -117,7 +87,7 @@ def _coverage(section: Mapping[str, Any]) -> str:
 def _delegation(section: Mapping[str, Any]) -> str:
     left = sum(entry["count"] for entry in section["fallback"])
     text = f"{section['delegated_ops']} of {section['delegated_ops'] + left} operators in "
-    text += _count(section["partitions"], "partition")
+    text += count(section["partitions"], "partition")
     names = [entry["op"].split(".")[1] for entry in section["fallback"]]
     return f"{text}; on the CPU: {', '.join(names[:4])}{', ...' if len(names) > 4 else ''}" if left else text
 
@@ -128,7 +98,7 @@ def _estimate(key: str, value: Any) -> str:
     return f"{size(value)} {key.removesuffix('_bytes')}" if key.endswith("_bytes") else f"{value:,} {key}"
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 

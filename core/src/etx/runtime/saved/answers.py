@@ -54,7 +54,7 @@ def known_answers(
         calls = [*given, *others]
         answers = list(of(saved, calls, child, chosen, are_made_up=not given))
     return [
-        Call(call.method, tuple(encoded(saved.signatures[call.method], call.inputs)), tuple(outputs))
+        Call(call.method, tuple(saved.signatures[call.method].encode(call.inputs)), tuple(outputs))
         for call, outputs in zip(calls, answers, strict=True)
     ]
 
@@ -86,11 +86,6 @@ def record(child: Child, runner: Runner, buffer: bytes, signatures: Mapping[str,
                 recorded[call.method].append([_to_json(output) for output in outputs])
             return recorded
     return None
-
-
-def encoded(signature: Signature, inputs: Sequence[Any]) -> list[torch.Tensor]:
-    pairs = zip(signature.inputs, inputs, strict=True)
-    return [spec.encoding.encode(item) if spec.encoding and item.is_floating_point() else item for spec, item in pairs]
 
 
 def _played(

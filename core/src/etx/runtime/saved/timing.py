@@ -11,7 +11,7 @@ from etx.errors import UnavailableError, UsageError
 from etx.program.signature import made_up
 from etx.runtime import host, runners
 from etx.runtime.child import Child
-from etx.runtime.saved import answers, calls, profile
+from etx.runtime.saved import calls, profile
 from etx.runtime.saved.files import method_of
 from etx.spec.records import Runner
 
@@ -53,7 +53,7 @@ def time_program(
         else:
             limits.check_inputs((f"Input {spec.name} at its largest", spec.largest) for spec in signature.inputs)
             sample = [made_up(spec, seed) for seed, spec in enumerate(signature.inputs)]
-        inputs = answers.encoded(signature, signature.check(sample))
+        inputs = signature.encode(signature.check(sample))
         if runner and runner.measure:
             figures = dict(child.call(runner.measure, program, name, inputs, threads, seconds))
             if note := " ".join(filter(None, [figures.get("note"), runners.note_of(runner, program)])):

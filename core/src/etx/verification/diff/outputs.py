@@ -97,9 +97,7 @@ def _calls(old: Saved, new: Saved, known: Saved, settings: Settings) -> list[Bou
         made = calls.made_up(known.signatures, known.manifest, (calls.SMALL, calls.SMALLEST, calls.LARGEST))
         if not any(map(_is_quantized, (old, new))):
             made += calls.made_up(known.signatures, known.manifest, (calls.SMALL,), is_wide=True)
-    return [
-        BoundCall(call.label, call.method, answers.encoded(known.signatures[call.method], call.inputs)) for call in made
-    ]
+    return [BoundCall(call.label, call.method, known.signatures[call.method].encode(call.inputs)) for call in made]
 
 
 def _compared(
@@ -123,7 +121,7 @@ def _floor(old: Saved) -> float:
     if old.manifest and _is_quantized(old):
         own = (old.manifest["verification"].get("sqnr_db") or 0) - _MARGIN_DB
         return round(min(max(own, judge.QUANTIZED_FLOOR_DB), _HIGHEST_QUANTIZED_FLOOR_DB), 1)
-    is_half = any("float16" in spec.dtype for item in old.signatures.values() for spec in (*item.inputs, *item.outputs))
+    is_half = any(signature.is_half for signature in old.signatures.values())
     return judge.HALF_FLOOR_DB if is_half else judge.FLOAT_FLOOR_DB
 
 

@@ -1,64 +1,24 @@
-"""``etx verify`` and ``etx diff``, which check saved programs."""
+"""``etx diff``."""
 
 from __future__ import annotations
 
 import math
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from etx.cache.failures import saving_inputs
 from etx.cli import output, progress
 from etx.errors import UsageError, VerificationError
-from etx.job import export_arguments
 from etx.job.flags import runner_flags
-from etx.job.plan import check_request
 from etx.program import manifest as manifests
 from etx.program import summary
-from etx.registry import catalog, metrics, versions
+from etx.registry import catalog, versions
 from etx.runtime import runners
-from etx.spec.context import Context
 
 _PATH = click.Path(path_type=Path)
-
-
-@click.command()
-@click.argument("path", metavar="OUT.pte", type=_PATH)
-@click.argument("model")
-@export_arguments.verify_options
-@click.option("--debug", is_flag=True, help="Show tracebacks and logs.")
-@output.json_flag
-def verify(path: Path, as_json: bool, **fields: Any) -> None:
-    """Check a saved program against MODEL again: on other data, another runner or a newer runtime.
-
-    MODEL and its samples are as for `etx export`. Sizes, floors and -M options are the export's unless they are given.
-    The program need not be etx's, and its files are left as they are.
-    """
-    request = export_arguments.to_request(**fields)
-    program, manifest = manifests.read_artifact(path)
-    check_request(request)
-    request = replace(request, metrics=metrics.resolve(request.metrics, request.max_drop), max_drop={})
-    catalog.require("ExecuTorch", versions.checks())
-    context = Context(recipe=manifest["recipe"] if manifest else "custom")
-    try:
-        with progress.working(request.debug) as report, saving_inputs(path.with_name(f"{path.name}.failed.npz")):
-            from etx.pipeline.recheck import recheck
-
-            section = recheck(program, manifest, request, context, report)
-    finally:
-        for message in context.warnings:
-            output.warn(message)
-    if as_json:
-        output.print_json(section)
-        for note in context.notes:
-            click.echo(f"note: {note}", err=True)
-    else:
-        click.echo(f"{path}: checked against {request.model}")
-        output.print_rows(summary.verification_rows(section, context.notes), indent="  ")
 
 
 @click.command()
@@ -112,8 +72,38 @@ def diff(
         output.print_json(result)
     else:
         click.echo(f"{first} to {second}: {result['status']}{', the same bytes' * result['identical']}")
-        output.print_rows(summary.diff_rows(result), indent="  ")
+        output.print_rows(_rows(result), indent="  ")
     for failure in result["failures"]:
         click.echo(f"error: {failure['cause']}", err=True)
     if result["failures"]:
         sys.exit(VerificationError.exit_code)
+
+
+def _rows(result: Mapping[str, Any]) -> list[tuple[str, str]]:
+    sizes, outputs = result["size"], result["outputs"]
+    found = [
+        ("signature", "changed" if result["signature"] else "the same"),
+        ("size", f"{summary.size(sizes['a'])} to {summary.size(sizes['b'])} ({sizes['growth']:+.1%})"),
+    ]
+    for key in ("operators", "backends"):
+        changes = [f"{how} {', '.join(names)}" for how, names in result[key].items() if names]
+        found.append((key, "; ".join(changes) or "the same"))
+    for key in ("delegation", "versions", "settings"):
+        changes = [f"{name} {_change(pair['a'], pair['b'])}" for name, pair in (result[key] or {}).items()]
+        found.append((key, "unknown without a manifest" if result[key] is None else "; ".join(changes) or "the same"))
+    if outputs is None:
+        return [*found, ("outputs", "not compared")]
+    agreements = [item["agreement"] for item in outputs["each"] if item["agreement"] is not None]
+    figures = [f"{min(agreements):.1%} of the integers agree"] if agreements else []
+    if (sqnr := outputs["sqnr_db"]) is not None:
+        figures.insert(0, f"SQNR {sqnr:.1f} dB (floor {outputs['min_sqnr_db']:g} dB)")
+    calls = summary.count(outputs["calls"], "made-up call" if outputs["data"] == "made-up" else "sample")
+    return [*found, ("outputs", f"{', '.join(figures)}, on {calls}")]
+
+
+def _change(old: Any, new: Any) -> str:
+    if isinstance(old, list) and isinstance(new, list) and sorted(map(str, old)) != sorted(map(str, new)):
+        return " ".join(
+            [*(f"+{item}" for item in new if item not in old), *(f"-{item}" for item in old if item not in new)]
+        )
+    return f"{old} to {new}"
