@@ -6,6 +6,7 @@ A peer may write several files, one for each of its settings that is worth tryin
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import re
 import sys
@@ -30,22 +31,44 @@ class Task:
     folder: Path
 
 
-def with_etx(task: Task, **more: Any) -> Iterator[Path]:
+def _exported(task: Task, recipe: str, name: str = "default", **more: Any) -> Path:
     import etx
 
-    recipe = f"xnnpack/int8-{task.int8}" if task.int8 else "xnnpack/fp32"
-    more["skip_passes"] = ["common/smooth", "common/equalize", "common/gptq"]  # The peers only round, too.
-    result = etx.export(task.module, task.samples[0], recipe, calibration=task.samples, verify=False, **more)
-    yield result.save(task.folder / "default.pte")
+    (own,) = (spec.passes for spec in etx.list_recipes() if spec.name == recipe)
+    skipped = [item for item in ("common/smooth", "common/equalize", "common/gptq") if item in own]  # As the peers.
+    result = etx.export(
+        task.module, task.samples[0], recipe, calibration=task.samples, verify=False, skip_passes=skipped, **more
+    )
+    return result.save(task.folder / f"{name}.pte")
+
+
+def _xnnpack(task: Task) -> str:
+    return f"xnnpack/int8-{task.int8}" if task.int8 else "xnnpack/fp32"
+
+
+def with_etx(task: Task) -> Iterator[Path]:
+    yield _exported(task, _xnnpack(task), options={"cpu": "host"})
 
 
 def with_etx_dynamic(task: Task) -> Iterator[Path]:
     length = torch.export.Dim("length", min=1, max=2 * data.TOKENS)
-    return with_etx(task, dynamic_shapes=({1: length}, {1: length}))
+    yield _exported(task, _xnnpack(task), options={"cpu": "host"}, dynamic_shapes=({1: length}, {1: length}))
 
 
-def with_etx_avx2(task: Task) -> Iterator[Path]:
-    return with_etx(task, options={"cpu": "avx2"})
+def with_etx_openvino(task: Task) -> Iterator[Path]:
+    yield _exported(task, "openvino/int8" if task.int8 else "openvino/fp32")
+
+
+def with_etx_phone(task: Task) -> Iterator[Path]:
+    yield _exported(task, _xnnpack(task))
+
+
+def with_etx_armv9(task: Task) -> Iterator[Path]:
+    yield _exported(task, _xnnpack(task), options={"cpu": "armv9"})
+
+
+def with_etx_fp16(task: Task) -> Iterator[Path]:
+    yield _exported(task, "xnnpack/fp16")
 
 
 def with_executorch(task: Task) -> Iterator[Path]:
@@ -81,15 +104,16 @@ def with_onnxruntime(task: Task) -> Iterator[Path]:
             return next(self.left, None)
 
     # Without VNNI its fastest kernels saturate, and its documented remedy is weights of seven bits.
-    for source, narrow in ((source, narrow) for source in floats for narrow in (False, True) if task.int8):
-        ready, path = source.with_suffix(".ready"), source.with_stem(f"{source.stem}-{7 if narrow else 8}bit")
+    # Its best static kernels for Arm take signed activations.
+    forms = {None: [], "dynamic": ["8bit", "7bit"], "static": ["8bit", "7bit", "signed"]}[task.int8]
+    for source, form in itertools.product(floats, forms):
+        ready, path = source.with_suffix(".ready"), source.with_stem(f"{source.stem}-{form}")
         if not ready.exists():
             quantization.quant_pre_process(source, ready, skip_symbolic_shape=True)
-        settings = {"per_channel": True, "reduce_range": narrow, "extra_options": {"DefaultTensorType": 1}}
+        settings = {"per_channel": True, "reduce_range": form == "7bit", "extra_options": {"DefaultTensorType": 1}}
         if task.int8 == "static":
-            quantization.quantize_static(
-                ready, path, Reader(), activation_type=quantization.QuantType.QUInt8, **settings
-            )
+            kind = quantization.QuantType["QInt8" if form == "signed" else "QUInt8"]
+            quantization.quantize_static(ready, path, Reader(), activation_type=kind, **settings)
         else:
             quantization.quantize_dynamic(ready, path, ["MatMul", "Gemm", "Attention", "Gather"], **settings)
         yield path

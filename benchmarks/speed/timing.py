@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,15 +13,13 @@ from typing import Any
 
 import data
 import numpy as np
+import peers
 import torch
 from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 from executorch.runtime import Runtime
 
-# Prepares a call on a sample. Only the call that it returns is timed.
-Loaded = Callable[[Sequence[Any]], Callable[[], Any]]
 
-
-def _executorch(path: Path, threads: int) -> Loaded:
+def _executorch(path: Path, threads: int) -> peers.Loaded:
     import executorch.kernels.quantized  # noqa: F401
 
     program = Runtime.get().load_program(path)
@@ -33,51 +32,7 @@ def _executorch(path: Path, threads: int) -> Loaded:
     return prepare
 
 
-def _onnxruntime(path: Path, threads: int) -> Loaded:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    # Its threads spin within a run, and stop after it, so that they take no core from the next contestant.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-    def prepare(sample: Sequence[Any]) -> Callable[[], Any]:
-        feed = {item.name: array for item, array in zip(session.get_inputs(), sample, strict=True)}
-        return lambda: session.run(None, feed)[0]
-
-    return prepare
-
-
-def _litert(path: Path, threads: int) -> Loaded:
-    from ai_edge_litert.interpreter import Interpreter
-
-    interpreter = Interpreter(str(path), num_threads=threads)
-    interpreter.allocate_tensors()
-    inputs = sorted(interpreter.get_input_details(), key=lambda item: item["name"])
-    output = interpreter.get_output_details()[0]
-
-    def prepare(sample: Sequence[Any]) -> Callable[[], Any]:
-        arrays = []
-        for item, array in zip(inputs, sample, strict=True):
-            scale, zero = item["quantization"]
-            array = array.transpose(0, 2, 3, 1) if array.ndim == 4 else array
-            array = np.clip(np.round(array / scale) + zero, -128, 127) if scale else array
-            arrays.append(np.ascontiguousarray(array, item["dtype"]))
-
-        def call() -> Any:
-            for item, array in zip(inputs, arrays, strict=True):
-                interpreter.set_tensor(item["index"], array)
-            interpreter.invoke()
-            result, (scale, zero) = interpreter.get_tensor(output["index"]), output["quantization"]
-            return (result.astype(np.float32) - zero) * scale if scale else result
-
-        return call
-
-    return prepare
-
-
-_LOADERS = {".pte": _executorch, ".onnx": _onnxruntime, ".tflite": _litert}
+_LOADERS = {".pte": _executorch, **peers.LOADERS}
 
 
 def use_threads(threads: int) -> None:
@@ -149,3 +104,19 @@ def peak_rate(precision: str, threads: int) -> float:
 def _sqnr(expected: Any, got: Any) -> float:
     noise = np.square(got.astype(np.float64) - expected).sum()
     return float(10 * np.log10(np.square(expected, dtype=np.float64).sum() / max(noise, 1e-30)))
+
+
+def _rows(folder: str, cases: list[Any], threads: int, seconds: float) -> list[dict[str, Any]]:
+    rates = {precision: peak_rate(precision, threads) for precision in {case[1] for case in cases}}
+    return [
+        {
+            **{"model": name, "precision": precision, "threads": threads, "rate": rates[precision]},
+            "ms_at_peak": data.operations(Path(folder), name) / rates[precision] * 1000,
+            "tools": measure(Path(folder), name, precision, tools, threads, seconds),
+        }
+        for name, precision, tools in cases
+    ]
+
+
+if __name__ == "__main__":
+    print(json.dumps(_rows(*json.loads(sys.argv[1]))))

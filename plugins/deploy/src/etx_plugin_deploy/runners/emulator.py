@@ -96,10 +96,8 @@ def _counted(
 ) -> dict[str, Any]:
     if threads > 1:
         raise etx.UsageError("Instructions are counted on one thread.", "Drop --threads.")
-    qemu, *rest = launch.command
-    counting = replace(launch, command=[qemu, "-plugin", str(_counter(version)).replace(",", ",,"), *rest])
     try:
-        session = Session(counting)
+        session = Session(with_counter(launch, version))
     except etx.RunError as error:
         raise etx.UnavailableError(
             f"QEMU {version} cannot count instructions. {error.cause}",
@@ -118,6 +116,11 @@ def _counted(
         "instructions": marks[5] - marks[4],
         "note": "Instructions are not times: they leave out caches, and what a core does at once.",
     }
+
+
+def with_counter(launch: Launch, version: str) -> Launch:
+    qemu, *rest = launch.command
+    return replace(launch, command=[qemu, "-plugin", str(_counter(version)).replace(",", ",,"), *rest])
 
 
 def _counter(version: str) -> Path:

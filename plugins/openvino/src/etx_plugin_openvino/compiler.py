@@ -1,0 +1,70 @@
+"""Compile a partition, and say what the compiled partitions hold and need."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+import etx
+from etx_plugin_openvino import _compat, description
+from etx_plugin_openvino._compat import openvino
+
+_TYPES = {
+    **{torch.float32: "f32", torch.bool: "boolean"},
+    **{torch.uint8: "u8", torch.int8: "i8", torch.int32: "i32", torch.int64: "i64"},
+}
+
+
+@dataclass
+class _Compiled:
+    """Over all partitions. ``widened`` counts the weights that came as integers and are stored as floats."""
+
+    requirements: set[str] = field(default_factory=set)
+    widened: int = 0
+
+
+def scope(context: etx.Context) -> AbstractContextManager[None]:
+    record = context.state["openvino/compiled"] = _Compiled()
+    return _compat.compiling_with(functools.partial(_compile, record))
+
+
+def figures(context: etx.Context) -> dict[str, Any]:
+    record = context.state.get("openvino/compiled", _Compiled())
+    if not record.requirements:
+        return {}
+    needs = dict(item.split("=", 1) for item in min(record.requirements).split(";"))
+    context.note(f"It loads only with OpenVINO {needs['ov']}, on a processor of the class {needs['isa']}.")
+    return {"openvino": needs["ov"], "instruction_set": needs["isa"], "dequantized_weights": record.widened}
+
+
+def _compile(record: _Compiled, module: GraphModule, *inputs: torch.Tensor, options: Any) -> Any:
+    model = _compat.converted(module)
+    for parameter, value in zip(model.get_parameters(), inputs, strict=True):
+        parameter.set_element_type(_type_of(value))
+        parameter.set_partial_shape(openvino.PartialShape(list(value.shape)))
+    model.validate_nodes_and_infer_types()
+    # The runtime gives OpenVINO the memory of each result, which must have the type that PyTorch would give it.
+    ends = openvino.preprocess.PrePostProcessor(model)
+    for index, node in enumerate(module.graph.output_node().args[0]):  # type: ignore[arg-type]
+        ends.output(index).tensor().set_element_type(_type_of(node.meta["val"]))  # type: ignore[union-attr]
+    model = ends.build()
+    given = description.integer_weights_of_model(model)
+
+    def finish(xml: bytes) -> bytes:
+        network = description.read(xml)
+        record.widened += max(given - description.integer_weights(network), 0)
+        return _compat.scrambled(description.finished(network))
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "CACHE_ENCRYPTION_CALLBACKS": [finish, _compat.scrambled]}
+    compiled = openvino.Core().compile_model(model, "CPU", settings)
+    record.requirements.add(compiled.get_property("RUNTIME_REQUIREMENTS"))
+    return compiled
+
+
+def _type_of(value: torch.Tensor) -> Any:
+    return getattr(openvino.Type, _TYPES[value.dtype])

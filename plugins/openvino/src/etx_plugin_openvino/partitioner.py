@@ -1,0 +1,76 @@
+"""Choose the nodes that OpenVINO takes. The rest run on ExecuTorch's portable kernels."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from executorch.exir.backend.utils import WhyNoPartitionReporter, tag_constant_data
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+from torch.fx.passes.operator_support import create_op_support
+
+from etx.graph import is_tensor, op_name
+from etx_plugin_openvino import _compat
+
+aten = torch.ops.aten
+# OpenVINO has a kernel for each, and would not find it again in the parts.
+_WHOLE = [
+    *(aten.linear.default, aten.scaled_dot_product_attention.default, aten.pixel_shuffle.default),
+    *(aten.hardswish.default, aten.hardsigmoid.default, aten.silu.default),
+    *(aten.upsample_bilinear2d.vec, aten.upsample_nearest2d.vec),
+]
+_OPERATORS = {
+    *_compat.OPERATORS,
+    *map(str, _WHOLE),
+    *("dim_order_ops._clone_dim_order.default", "dim_order_ops._to_dim_order_copy.default"),
+}
+_TYPES = (torch.float32, torch.bool, torch.uint8, torch.int8, torch.int32)
+
+
+def refusal(node: Node) -> str | None:
+    """Why not, as users will read it in the manifest."""
+    if node.target is operator.getitem:
+        return refusal(node.all_input_nodes[0])
+    if op_name(node) not in _OPERATORS:
+        return "OpenVINO has no such operator"
+    if not all(is_tensor(source) or isinstance(source.meta.get("val"), tuple | list) for source in node.all_input_nodes):
+        return "it reads a number that is known only as the program runs"
+    inputs = [source.meta["val"] for source in node.all_input_nodes if is_tensor(source)]
+    results = node.meta["val"] if isinstance(node.meta["val"], tuple | list) else [node.meta["val"]]
+    if any(value.dtype not in _TYPES for value in (*inputs, results[0])):
+        return "OpenVINO would compute its type in 32 bits"
+    if not all(isinstance(size, int) and size for value in (*inputs, *results) for size in value.shape):
+        return "a tensor is empty, or its size is known only as the program runs"
+    return None
+
+
+class OpenvinoPartitioner(Partitioner):
+    """ExecuTorch's own asks only for an operator's name, and prints those that it refuses."""
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool]]:
+        return list(_WHOLE), lambda node: refusal(node) is None
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        reporter = WhyNoPartitionReporter()
+
+        def takes(_submodules: object, node: Node) -> bool:
+            if node.op == "call_function" and (reason := refusal(node)):
+                reporter.report_reject(node, reason)
+                return False
+            return node.op == "call_function"
+
+        groups = CapabilityBasedPartitioner(
+            exported_program.graph_module, create_op_support(takes), allows_single_node_partition=True
+        ).propose_partitions()
+        tags = {}
+        for group in groups:
+            tags[f"partition_{group.id}"] = DelegationSpec(_compat.BACKEND, [])
+            for node in group.nodes:
+                node.meta["delegation_tag"] = f"partition_{group.id}"
+        tag_constant_data(exported_program)
+        return PartitionResult(exported_program, tags)

@@ -1,0 +1,1 @@
+"""One pass in each file, which has ``run(program, context)``."""
