@@ -13,7 +13,8 @@ from typing import Any
 import data
 import report
 from counting import CORES, Counter
-from executorch.runtime import Runtime
+
+from etx_plugin_deploy._compat import execution_plans
 
 TOOLS = {
     "etx_phone": "etx",
@@ -60,9 +61,7 @@ def _count(counter: Counter, path: Path, sample: Any, core: str, exact: bool = F
 def _planned_bytes(path: Path) -> int | None:
     if path.suffix != ".pte":
         return None
-    program = Runtime.get().load_program(path)
-    meta = program.metadata("forward")
-    return sum(map(meta.memory_planned_buffer_size, range(meta.num_memory_planned_buffers())))
+    return sum(execution_plans(path.read_bytes())[0].non_const_buffer_sizes)
 
 
 def table(rows: report.Rows) -> str:

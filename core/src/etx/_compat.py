@@ -212,6 +212,11 @@ def transform(program: ExportedProgram, executorch_pass: Any) -> ExportedProgram
     return _transform(program, executorch_pass)
 
 
+def set_program(manager: Any, method: str, program: ExportedProgram) -> None:
+    """``EdgeProgramManager.transform`` takes no pass that adds a constant."""
+    manager._edge_programs[method] = program
+
+
 def with_program(manager: Any, program: ExportedProgram) -> Any:
     """A copy of an ``EdgeProgramManager`` of one method, around ``program``. It keeps the ETRecord."""
     result = copy.copy(manager)

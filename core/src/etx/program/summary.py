@@ -86,10 +86,12 @@ def _coverage(section: Mapping[str, Any]) -> str:
 
 def _delegation(section: Mapping[str, Any]) -> str:
     left = sum(entry["count"] for entry in section["fallback"])
-    text = f"{section['delegated_ops']} of {section['delegated_ops'] + left} operators in "
-    text += count(section["partitions"], "partition")
+    text = f"{section['delegated_ops']} of {section['delegated_ops'] + left} operators "
+    has_kernels = section["delegated_ops"] and not section["partitions"]
+    text += "on the backend's kernels" if has_kernels else f"in {count(section['partitions'], 'partition')}"
     names = [entry["op"].split(".")[1] for entry in section["fallback"]]
-    return f"{text}; on the CPU: {', '.join(names[:4])}{', ...' if len(names) > 4 else ''}" if left else text
+    where = "on portable ones" if has_kernels else "on the CPU"
+    return f"{text}; {where}: {', '.join(names[:4])}{', ...' if len(names) > 4 else ''}" if left else text
 
 
 def _estimate(key: str, value: Any) -> str:

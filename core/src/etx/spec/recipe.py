@@ -55,6 +55,10 @@ class LoweringRecipe:
 
     With ``converts_in_blocks``, layers that are alike are converted to the Edge dialect once, which is much faster for
     a deep model. The partitioners' ``ops_to_not_decompose`` then sees one layer at a time.
+
+    Each of ``cpu_passes`` takes a program, as the partitioners have left it, and the context, and gives a program. A
+    backend that is a library of kernels brings its operators in there. If it names their namespaces in
+    ``kernel_libraries``, they count as delegated.
     """
 
     partitioners: Sequence[Any] | None = None
@@ -65,6 +69,8 @@ class LoweringRecipe:
     may_fall_back: bool = False
     converts_in_blocks: bool = False
     scope: Callable[[Context], AbstractContextManager[object]] | None = None
+    cpu_passes: Sequence[Callable[[Any, Context], Any]] | None = None
+    kernel_libraries: Sequence[str] = ()
 
 
 @dataclass(kw_only=True)

@@ -1,4 +1,4 @@
-"""TOSA, Ethos-U and VGF recipes, verified on the TOSA reference model."""
+"""TOSA, Ethos-U, VGF and Cortex-M recipes, verified on the host."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import etx
 from etx_plugin_arm.compilers import tools
-from etx_plugin_arm.targets import TARGETS
+from etx_plugin_arm.targets import TARGETS, Target
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -22,6 +22,7 @@ _SHARED = ("common/linears", "common/simplify", "common/first-token")
 _FITTING = ("common/equalize", "common/gptq")
 # Arm fails on a batch norm after a linear, which is folded anyway before quantization.
 _FLOAT = ("common/batch-norm",)
+_FORMS = etx.PassSpec("cortex-m-forms", "Convolutions and pooling in the forms that CMSIS-NN has kernels for", "aten")
 _PASSES = [
     etx.PassSpec("fuse-activations", "A chain of pointwise operators of one tensor as a single table", "aten"),
     etx.PassSpec("insert-rescale", "Each dequantize and quantize pair as one TOSA RESCALE", "delegate"),
@@ -31,11 +32,15 @@ _PASSES = [
 
 @etx.hookimpl
 def get_supported_recipes() -> list[etx.RecipeSpec]:
-    passes = (*_SHARED, *_FITTING, *(f"arm/{spec.name}" for spec in _PASSES))
     return [
-        etx.RecipeSpec(name, target.summary, target.options, passes if target.bits else _FLOAT, target.aliases)
+        etx.RecipeSpec(name, target.summary, target.options, _passes_of(target), target.aliases)
         for name, target in TARGETS.items()
     ]
+
+
+def _passes_of(target: Target) -> tuple[str, ...]:
+    own = {"cortex-m": [_FORMS], "ethos-u": [_FORMS, *_PASSES]}.get(target.kind, _PASSES)
+    return (*_SHARED, *_FITTING, *(f"arm/{spec.name}" for spec in own)) if target.bits else _FLOAT
 
 
 @etx.hookimpl
@@ -45,6 +50,10 @@ def check_recipe(name: str) -> list[etx.Check]:
 
 @etx.hookimpl
 def create_recipe(name: str, options: etx.Options) -> etx.ExportRecipe:
+    if TARGETS[name].kind == "cortex-m":
+        from etx_plugin_arm.cortex_m import recipe
+
+        return recipe.create(TARGETS[name], options)
     from etx_plugin_arm import recipes
 
     return recipes.create(TARGETS[name], options)
@@ -52,7 +61,7 @@ def create_recipe(name: str, options: etx.Options) -> etx.ExportRecipe:
 
 @etx.hookimpl
 def get_supported_passes() -> list[etx.PassSpec]:
-    return _PASSES
+    return [*_PASSES, _FORMS]
 
 
 @etx.hookimpl
@@ -69,15 +78,15 @@ def describe_program(name: str, programs: Mapping[str, ExportedProgram], context
 
 @etx.hookimpl
 def describe_serialized(
-    buffer: bytes, planned_bytes: Mapping[str, Sequence[int]], context: etx.Context
+    name: str, buffer: bytes, planned_bytes: Mapping[str, Sequence[int]], context: etx.Context
 ) -> dict[str, Any]:
     from etx_plugin_arm import report
 
-    return report.describe_memory(len(buffer), sum(map(sum, planned_bytes.values())), context)
+    return report.describe_memory(TARGETS[name], len(buffer), sum(map(sum, planned_bytes.values())), context)
 
 
 @etx.hookimpl
-def create_runner(name: str, context: etx.Context | None) -> etx.Runner:
+def create_runner(name: str, options: etx.Options, context: etx.Context | None) -> etx.Runner:
     from etx_plugin_arm import runner
 
-    return runner.create(TARGETS[name], context)
+    return runner.create(TARGETS[name], options, context)

@@ -120,6 +120,16 @@ def mark_as_float(node: Node) -> None:
         node.meta["custom"] = {**custom, ArmAnnotationInfo.CUSTOM_META_KEY: ArmAnnotationInfo(quantized=False)}
 
 
+def is_marked_quantized(node: Node) -> bool:
+    return bool(node.meta.get("custom", {}).get(ArmAnnotationInfo.CUSTOM_META_KEY, {}).get("quantized"))
+
+
+def mark_as_quantized(node: Node) -> None:
+    """The passes for Cortex-M take the conversions off a node with this mark, whether or not they have a kernel."""
+    custom = node.meta.get("custom", {})
+    node.meta["custom"] = {**custom, ArmAnnotationInfo.CUSTOM_META_KEY: ArmAnnotationInfo(quantized=True)}
+
+
 def configure_nodes(quantizer: Any, find: Callable[[GraphModule], Iterator[Node]], config: Any) -> None:
     finder = type("Finder", (NodeFinder,), {"find_nodes": lambda _, model: find(model)})()
     with warnings.catch_warnings(action="ignore"):  # That the call is experimental.

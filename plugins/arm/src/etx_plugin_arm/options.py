@@ -12,6 +12,9 @@ import etx
 from etx_plugin_arm.compilers import vela
 
 _Texts = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
+Core = Literal["cortex-m4", "cortex-m7", "cortex-m33", "cortex-m55", "cortex-m85"]
+_QUANTIZED_IO = "Integer inputs and outputs; the manifest has their scales."
+_BUDGET = "The most SRAM to use, planned buffers included, in bytes or as 512KiB."
 _MACS = "Multiply-accumulates per cycle, as the NPU was built."
 _SYSTEM = "A System_Config section of Vela's configuration."
 _MEMORY = "A Memory_Mode section of Vela's configuration."
@@ -25,13 +28,29 @@ def _words(text: str) -> list[str]:
     return list(lexer)
 
 
+def _in_bytes(size: Any) -> Any:
+    if not isinstance(size, str):
+        return size
+    try:
+        return etx.parse_size(size)
+    except etx.UsageError:
+        raise ValueError("expected bytes without separators, or a number and KiB, MiB, kB or MB") from None
+
+
+class CortexMOptions(etx.Options):
+    quantized_io: bool = Field(False, description=_QUANTIZED_IO)
+    sram_budget: int | None = Field(None, gt=0, description=_BUDGET)
+
+    _budget_in_bytes = field_validator("sram_budget", mode="before")(_in_bytes)
+
+
 class QuantizedOptions(etx.Options):
     int16_modules: _Texts = Field(
         (),
         description="Globs of modules that get 16-bit activations, such as head.*",
         json_schema_extra={"promotes": True},
     )
-    quantized_io: bool = Field(False, description="Integer inputs and outputs; the manifest has their scales.")
+    quantized_io: bool = Field(False, description=_QUANTIZED_IO)
 
 
 class EthosUOptions(QuantizedOptions):
@@ -44,10 +63,13 @@ class EthosUOptions(QuantizedOptions):
     optimise: Literal["Performance", "Size"] | None = Field(
         None, description="Vela's goal. Unset, it is Performance, unless only Size meets sram_budget."
     )
-    sram_budget: int | None = Field(
-        None, gt=0, description="The most SRAM to use, planned buffers included, in bytes or as 512KiB."
-    )
+    sram_budget: int | None = Field(None, gt=0, description=_BUDGET)
     extra_flags: _Texts = Field((), description="More flags for Vela.")
+    core: Core | None = Field(
+        None, description="The Cortex-M beside the NPU, to run what is left to it in int8. It ties the program to that."
+    )
+
+    _budget_in_bytes = field_validator("sram_budget", mode="before")(_in_bytes)
 
     @field_validator("macs")
     @classmethod
@@ -65,16 +87,6 @@ class EthosUOptions(QuantizedOptions):
     @classmethod
     def _in_any_case(cls, goal: Any) -> Any:
         return goal.capitalize() if isinstance(goal, str) else goal
-
-    @field_validator("sram_budget", mode="before")
-    @classmethod
-    def _in_bytes(cls, size: Any) -> Any:
-        if not isinstance(size, str):
-            return size
-        try:
-            return etx.parse_size(size)
-        except etx.UsageError:
-            raise ValueError("expected bytes without separators, or a number and KiB, MiB, kB or MB") from None
 
     @field_validator("extra_flags")
     @classmethod

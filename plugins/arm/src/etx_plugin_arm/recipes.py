@@ -12,6 +12,7 @@ from executorch.exir import ExecutorchBackendConfig
 
 import etx
 from etx_plugin_arm import lowering, partitioner
+from etx_plugin_arm.cortex_m import kernels
 from etx_plugin_arm.passes import clamps, stable_forms
 from etx_plugin_arm.quantization.quantizer import Quantizer
 from etx_plugin_arm.targets import Target
@@ -36,6 +37,7 @@ def create(target: Target, options: Any) -> etx.ExportRecipe:
             edge_transform_passes=[clamps.keep_needed_clamps] if target.bits else None,
             check_ir_validity=False,
             static_shapes=True,
+            cpu_passes=[functools.partial(kernels.beside_the_npu, core)] if (core := target.core_with(options)) else None,
             scope=functools.partial(lowering.scope, target, options),
         ),
         # Arm's runtime reads its payload in place, so it is not moved to a segment.

@@ -19,9 +19,10 @@ _HEAVY = ("aten.convolution.", "aten.linear.", "aten.addmm.", "aten.mm.", "aten.
 
 
 def describe(target: Target, programs: Mapping[str, ExportedProgram], context: etx.Context) -> dict[str, Any]:
-    left = [entry for entry in context.fallback if not entry["op"].startswith("quantized_decomposed.")]
+    left = [entry for entry in context.fallback if "quantize_per_" not in entry["op"]]
     where = "the NPU" if target.kind == "ethos-u" else "the backend"
-    if not any(get_lowered_backend_modules(program.graph_module) for program in programs.values()):
+    has_partitions = any(get_lowered_backend_modules(program.graph_module) for program in programs.values())
+    if not has_partitions and target.kind != "cortex-m":
         reasons = "".join(f"\n{_refusal(entry)}" for entry in left[:3]) or " The model computes nothing."
         raise etx.ExportError(
             f"Nothing reached {where}: the whole model would run on the CPU.{reasons}",
@@ -32,7 +33,11 @@ def describe(target: Target, programs: Mapping[str, ExportedProgram], context: e
         if entry["op"].startswith(_HEAVY):
             context.warn(f"A layer is left to the CPU, in float. {_refusal(entry)}", code="arm/layer-on-cpu")
     partitions = _partitions(context)
-    return _estimates(partitions, context, bool(left)) if partitions else {}
+    figures = _estimates(partitions, context, bool(left)) if partitions else {}
+    if core := target.core_with(context.options):
+        context.note(f"It is for the {core.title()} alone: on another core it can give wrong values, and no error.")
+        figures["core"] = core
+    return figures
 
 
 def _partitions(context: etx.Context) -> list[Compiled]:
@@ -58,25 +63,29 @@ def _estimates(partitions: Sequence[Compiled], context: etx.Context, has_cpu_wor
     return {"estimates": estimates, "vela": [{key: getattr(item, key) for key in figures} for item in partitions]}
 
 
-def describe_memory(file_bytes: int, planned_bytes: int, context: etx.Context) -> dict[str, Any]:
+def describe_memory(target: Target, file_bytes: int, planned_bytes: int, context: etx.Context) -> dict[str, Any]:
     """What firmware must reserve, which is known once the program is serialized. The budget is held to it."""
     partitions = _partitions(context)
-    if not partitions:
+    if partitions:
+        needed, estimates = memory.footprint(partitions, file_bytes, planned_bytes), {}
+    elif target.kind == "cortex-m":  # The kernels' scratch buffers are planned too.
+        needed = memory.Footprint(0, 0, planned_bytes, file_bytes, scratch_in="sram", file_in="flash")
+        estimates = {"sram_bytes": planned_bytes, "flash_bytes": file_bytes}
+    else:
         return {}
-    needed = memory.footprint(partitions, file_bytes, planned_bytes)
     if (budget := getattr(context.options, "sram_budget", None)) is not None:
-        _check_budget(needed, budget, max(map(memory.expected_sram, partitions)) <= budget, context)
-    totals = {f"total_{area}_bytes": total for area in get_args(Memory) if (total := needed.total(area))}
-    return {"estimates": totals, "memory": dataclasses.asdict(needed)}
+        _check_budget(needed, budget, partitions, context)
+    estimates |= {f"total_{area}_bytes": total for area in get_args(Memory) if (total := needed.total(area))}
+    return {"estimates": estimates, "memory": dataclasses.asdict(needed)}
 
 
-def _check_budget(needed: memory.Footprint, budget: int, was_expected_to_fit: bool, context: etx.Context) -> None:
+def _check_budget(needed: memory.Footprint, budget: int, partitions: Sequence[Compiled], context: etx.Context) -> None:
     elsewhere = "With memory_mode=Shared_Sram, the program file stays outside SRAM."
     if (total := needed.total("sram")) > budget:
         parts = ", ".join(f"{size} for the {part}" for part, size in needed.parts("sram").items())
-        remedies = [
-            "Raise sram_budget, shrink the input or the widest layers, or choose a memory_mode with the arena in DRAM."
-        ]
+        other = "choose a memory_mode with the arena in DRAM" if partitions else "use quantized_io"
+        remedies = [f"Raise sram_budget, shrink the input or the widest layers, or {other}."]
+        was_expected_to_fit = partitions and max(map(memory.expected_sram, partitions)) <= budget
         if was_expected_to_fit and getattr(context.options, "optimise", None) != "Size":
             remedies.insert(0, "Try optimise=Size: the rest of the program took more than Vela's search left for it.")
         if needed.file_in == "sram":

@@ -1,9 +1,11 @@
-"""Run a saved program on the host, with its partitions on the TOSA reference model."""
+"""Run a saved program on the host, with its partitions on the TOSA reference model and its kernels in Python."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,9 +20,23 @@ _NOTES = {
     "vgf": "What was verified is the TOSA that was fed to the VGF converter, on the TOSA reference model. "
     "The VGF was not run.",
 }
+_PYTHON_FORMS = "The Cortex-M operators ran in their Python forms. CMSIS-NN's own kernels were not run."
 
 
-def create(target: Target, context: etx.Context | None) -> etx.Runner:
+def create(target: Target, options: etx.Options, context: etx.Context | None) -> etx.Runner:
+    runner = etx.simulator("cortex-m-python-operators", {}) if target.kind == "cortex-m" else _on_tosa(target, context)
+    if not target.core_with(options):
+        return runner
+    load = functools.partial(_with_cortex_m_operators, runner.load)
+    return dataclasses.replace(runner, load=load, note=f"{runner.note} {_PYTHON_FORMS}".strip())
+
+
+def _with_cortex_m_operators(load: Callable[[bytes, str], Any], program: bytes, method: str) -> Any:
+    importlib.import_module("executorch.backends.cortex_m.passes")  # The operators alone would import in a circle.
+    return load(program, method)
+
+
+def _on_tosa(target: Target, context: etx.Context | None) -> etx.Runner:
     sources = {record.sha256: record.tosa for record in compilations(context)} if context else {}
     load = functools.partial(_load, sources=None if target.kind == "tosa" else sources)
     return etx.simulator("tosa-reference-model", {_BACKENDS[target.kind]: load}, _NOTES.get(target.kind, ""))

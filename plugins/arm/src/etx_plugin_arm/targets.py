@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import etx
-from etx_plugin_arm.options import QuantizedOptions, U55Options, U65Options, U85Options
+from etx_plugin_arm.options import Core, CortexMOptions, QuantizedOptions, U55Options, U65Options, U85Options
 
-Kind = Literal["tosa", "ethos-u", "vgf"]
+Kind = Literal["tosa", "ethos-u", "vgf", "cortex-m"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,11 @@ class Target:
     options: type[etx.Options]
     summary: str
     aliases: tuple[str, ...] = ()
+    core: Core | None = None
+
+    def core_with(self, options: etx.Options) -> Core | None:
+        """The Cortex-M whose kernels the program calls, if any."""
+        return self.core or getattr(options, "core", None)
 
 
 _A16W8 = "int8 weights, int16 activations"
@@ -35,4 +40,8 @@ TARGETS = {
     "ethos-u85-a16w8": Target("ethos-u", 16, U85Options, f"Ethos-U85 NPU, {_A16W8}"),
     "vgf-fp32": Target("vgf", None, etx.Options, "Vulkan graph format, float32", ("arm_vgf_fp",)),
     "vgf-int8": Target("vgf", 8, QuantizedOptions, "Vulkan graph format, int8", ("arm_vgf_int8",)),
+    **{
+        f"{core}-int8": Target("cortex-m", 8, CortexMOptions, f"{core.title()} with CMSIS-NN, int8", core=core)
+        for core in get_args(Core)
+    },
 }

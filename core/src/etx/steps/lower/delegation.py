@@ -53,7 +53,8 @@ def _operators(module: GraphModule) -> list[Node]:
     ]
 
 
-def summarize(programs: Iterable[ExportedProgram], reasons: Reasons) -> dict[str, Any]:
+def summarize(programs: Iterable[ExportedProgram], reasons: Reasons, libraries: Sequence[str] = ()) -> dict[str, Any]:
+    """``libraries`` are the namespaces of a backend's own kernels."""
     from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 
     partitions, stretches = [], []
@@ -63,9 +64,11 @@ def summarize(programs: Iterable[ExportedProgram], reasons: Reasons) -> dict[str
         stretches += _stretches(program.graph_module)
         for node in _operators(program.graph_module):
             left[op_name(node)].append(node)
+    taken = [_operators(partition.original_module.graph_module) for partition in partitions]
+    taken += [left.pop(op) for op in list(left) if op.partition(".")[0] in libraries]
     return {
         "partitions": len(partitions),
-        "delegated_ops": sum(len(_operators(partition.original_module.graph_module)) for partition in partitions),
+        "delegated_ops": sum(map(len, taken)),
         "fallback": [
             {
                 "op": op,

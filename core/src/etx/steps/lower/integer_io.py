@@ -37,8 +37,8 @@ def strip(program: ExportedProgram, signature: Signature) -> Signature:
 
 
 def _encoded(spec: TensorSpec, conversions: list[Node], kind: str) -> TensorSpec:
-    wanted = f"quantized_decomposed.{kind}_per_tensor.default"
-    other = next((node for node in conversions if op_name(node) != wanted), None)
+    wanted = f".{kind}_per_tensor.default"  # A backend may have its own kernel for it.
+    other = next((node for node in conversions if not op_name(node).endswith(wanted)), None)
     if other is not None or len({node.args[1:] for node in conversions}) > 1:
         cause = "it is quantized in several ways"
         if other is not None and "delegate" in " ".join(map(op_name, [other, *other.all_input_nodes])):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -102,7 +103,7 @@ def lower(
     """Call ``partitioning`` in the recipe's scope, and account for what it gives."""
     recorder.progress("Lowering")
     lowering = recipe.lowering_recipe or LoweringRecipe()
-    reasons = delegation.Reasons(bool(lowering.partitioners), context.keep_on_cpu)
+    reasons = delegation.Reasons(bool(lowering.partitioners or lowering.kernel_libraries), context.keep_on_cpu)
     stage = passes.DelegateStage(delegate_passes, context, recorder)
     with (
         boundary(
@@ -116,6 +117,8 @@ def lower(
         for make_passes in recipe._after_lowering:
             if made := make_passes(manager):
                 manager = manager.transform(made)
+        for name, run in itertools.product(manager.methods, lowering.cpu_passes or ()):
+            _compat.set_program(manager, name, run(manager.exported_program(name), context))
     programs = {method.name: manager.exported_program(method.name) for method in methods}
     with boundary("Lowering failed", "Run with --debug for the traceback.", code="lowering-failed"):
         for program in programs.values():
@@ -125,7 +128,7 @@ def lower(
         methods = [replace(item, signature=integer_io.strip(programs[item.name], item.signature)) for item in methods]
     for name, program in programs.items():
         recorder.dump(f"{name}-lowering", "lowering", program, validate=False)
-    summary = delegation.summarize(programs.values(), reasons)
+    summary = delegation.summarize(programs.values(), reasons, lowering.kernel_libraries)
     context.fallback = summary["fallback"]
     figures = dict((owner and owner.ask("describe_program", context, programs=programs)) or {})
     if stage.never_run:

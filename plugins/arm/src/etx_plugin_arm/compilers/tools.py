@@ -18,7 +18,7 @@ _CANNOT_START = (
 
 
 def checks(kind: str) -> list[etx.Check]:
-    found = [_installed("tosa-tools")]
+    found = [_installed("tosa-tools")]  # ExecuTorch's passes for Cortex-M import it too.
     if kind == "ethos-u":
         found.append(_installed("ethos-u-vela"))
     if kind == "vgf":

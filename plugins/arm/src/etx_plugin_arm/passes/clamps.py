@@ -8,10 +8,14 @@ merges into the convolution.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from executorch.exir.dialects._ops import ops
 from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etx.graph import Builder, arguments
 
 _QUANTIZE = ops.edge.quantized_decomposed.quantize_per_tensor.default
 _DEQUANTIZE = ops.edge.quantized_decomposed.dequantize_per_tensor.default
@@ -20,17 +24,28 @@ _WEIGHTED = (ops.edge.aten.convolution.default, ops.edge.aten.linear.default)
 
 
 def keep_needed_clamps(method: str, program: ExportedProgram) -> ExportedProgram:
+    return _separated(program, _CLAMPS, _WEIGHTED)
+
+
+def keep_needed_clamps_for_cortex_m(program: ExportedProgram) -> ExportedProgram:
+    """Its quantizer joins more pairs."""
+    sums = (ops.edge.aten.add.Tensor, ops.edge.aten.sub.Tensor)
+    return _separated(program, (*_CLAMPS, ops.edge.aten.clamp.default), (*_WEIGHTED, *sums))
+
+
+def _separated(program: ExportedProgram, clamps: Sequence[Any], sources: Sequence[Any]) -> ExportedProgram:
     for node in list(program.graph.nodes):
-        if node.target not in _CLAMPS or node.args[0].target not in _WEIGHTED:
+        if node.target not in clamps or node.args[0].target not in sources:
             continue
         quantize = next(iter(node.users), None)
-        if quantize is None or quantize.target is not _QUANTIZE or _is_implied(node.args[1:], *quantize.args[1:5]):
+        if quantize is None or quantize.target is not _QUANTIZE or _is_implied(node, *quantize.args[1:5]):
             continue
-        with program.graph.inserting_before(node):
-            codes = program.graph.call_function(_QUANTIZE, (node.args[0], *quantize.args[1:]))
-            node.update_arg(0, program.graph.call_function(_DEQUANTIZE, (codes, *quantize.args[1:])))
+        add = Builder(node)
+        node.update_arg(0, add(_DEQUANTIZE, add(_QUANTIZE, node.args[0], *quantize.args[1:]), *quantize.args[1:]))
     return program
 
 
-def _is_implied(bounds: Any, scale: float, zero_point: int, low: int, high: int) -> bool:
-    return zero_point == low and (len(bounds) < 2 or round(bounds[1] / scale) + zero_point >= high)
+def _is_implied(clamp: Node, scale: float, zero_point: int, low: int, high: int) -> bool:
+    least, most = list(arguments(clamp).values())[1:] or (0, None)
+    is_low = least is None or round(least / scale) + zero_point <= low
+    return is_low and (most is None or round(most / scale) + zero_point >= high)

@@ -29,7 +29,8 @@ def case(name: str, recipe: str) -> tuple[str, str, float | None]:
         return "wrong", warned["lowering-loss"], checked["sqnr_db"]
     # Converting to and from integers beside a partition is part of delegating.
     left = [entry["op"] for entry in delegation["fallback"] if not entry["op"].startswith("quantized_decomposed.")]
-    return "delegated" if delegation["partitions"] and not left else "fell back", ", ".join(left), checked["sqnr_db"]
+    status = "delegated" if delegation["delegated_ops"] and not left else "fell back"
+    return status, ", ".join(left), checked["sqnr_db"]
 
 
 def _status_of(error: etx.EtxError) -> str:

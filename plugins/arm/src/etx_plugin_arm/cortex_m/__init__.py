@@ -1,0 +1,1 @@
+"""Microcontrollers without an NPU, on ExecuTorch's operators for CMSIS-NN."""
