@@ -14,7 +14,7 @@ nox.options.default_venv_backend = "uv"
 
 PLUGINS = sorted(path.parent.name for path in Path("plugins").glob("*/pyproject.toml"))
 FOLDERS = ["core", *(f"plugins/{name}" for name in PLUGINS)]
-BACKENDS = {"xnnpack": "XNNPACK", "arm": "Arm", "samsung": "Samsung's preview"}
+BACKENDS = {"xnnpack": "XNNPACK", "arm": "Arm", "samsung": "Samsung's preview", "openvino": "OpenVINO"}
 PYTHONS = ["3.11", "3.12", "3.13"]
 # ExecuTorch releases, each with the torch and torchvision that go with it.
 LANES = {"1.5.1": ("2.14.1", "0.29.1"), "1.6.0": ("2.15.0", "0.29.2")}

@@ -49,7 +49,9 @@ def _on_the_host(given: argparse.Namespace, cases: Cases) -> None:
     for threads in given.threads:
         # OpenVINO takes as many threads as its process had cores when it started, so each count has a process.
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[-threads:]))
-        request = json.dumps([str(given.folder), [[*key, tools] for key, tools in cases.items()], threads, given.seconds])
+        request = json.dumps(
+            [str(given.folder), [[*key, tools] for key, tools in cases.items()], threads, given.seconds]
+        )
         rows += json.loads(subprocess.check_output(["taskset", "-c", cores, sys.executable, timing.__file__, request]))
     (given.folder / "results.json").write_text(json.dumps(rows, indent=1))
     print(report.table(rows), report.ratios(rows), sep="\n\n")
@@ -74,6 +76,8 @@ def _built(given: argparse.Namespace, tools: Iterable[str]) -> Cases:
         for precision in ("fp32", "int8") if zoo.MODELS[name].int8 else ("fp32",):
             only = {
                 "etx_dynamic": name == "minilm",
+                # Elsewhere these give the default's program.
+                "etx_a76": precision == "int8" and zoo.MODELS[name].int8 == "dynamic",
                 "etx_armv9": (name, precision) == ("resnet18", "fp32"),
                 "etx_fp16": name in ("resnet18", "minilm") and precision == "fp32",
             }

@@ -63,6 +63,10 @@ def with_etx_phone(task: Task) -> Iterator[Path]:
     yield _exported(task, _xnnpack(task))
 
 
+def with_etx_a76(task: Task) -> Iterator[Path]:
+    yield _exported(task, _xnnpack(task), options={"cpu": "cortex-a76"})
+
+
 def with_etx_armv9(task: Task) -> Iterator[Path]:
     yield _exported(task, _xnnpack(task), options={"cpu": "armv9"})
 

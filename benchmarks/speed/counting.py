@@ -34,7 +34,12 @@ _MULTIPLY_ADDS = {
     "fmopa in half precision": (0xFFE0001C, 0x81A00000),
     "smopa": (0xFEC0001C, 0xA0800000),
 }
-_KERNELS = ("libexecutorch_backend_xnnpack.so", "onnxruntime_pybind11_state*", "libpywrap_litert_common.so", "libLiteRt.so")
+_KERNELS = (
+    "libexecutorch_backend_xnnpack.so",
+    "onnxruntime_pybind11_state*",
+    "libpywrap_litert_common.so",
+    "libLiteRt.so",
+)
 
 
 @dataclass(frozen=True)
@@ -46,14 +51,14 @@ class Counter:
     qemu: str | None = None
 
     def count(self, path: Path, sample: Any, core: str, exact: bool = False) -> int:
-        runner: Any = _runner(core, self.qemu)
-        launch, version = runner.measure.args
+        measure: Any = runner(core, self.qemu).measure
+        launch, version = measure.args
         if path.suffix == ".pte":
             import torch
 
             launch = launch if exact else replace(launch, folder=self._without_products(launch.folder))
             inputs = [torch.as_tensor(array) for array in sample]
-            return runner.measure.func(launch, version, path.read_bytes(), "forward", inputs, 1, 0)["instructions"]
+            return measure.func(launch, version, path.read_bytes(), "forward", inputs, 1, 0)["instructions"]
         python = self.python if exact else self._without_products(self.python)
         launch = emulator.with_counter(launch, version)
         loader = launch.command[: launch.command.index("--library-path") + 1]
@@ -78,7 +83,7 @@ class Counter:
 
 
 @functools.cache
-def _runner(core: str, qemu: str | None) -> etx.Runner:
+def runner(core: str, qemu: str | None) -> etx.Runner:
     return etx.get_runner(f"deploy/{core}", qemu=qemu, timeout=3600)
 
 

@@ -18,10 +18,12 @@ from etx_plugin_deploy._compat import execution_plans
 
 TOOLS = {
     "etx_phone": "etx",
+    "etx_a76": "etx, `cpu=cortex-a76`",
     "etx_armv9": "etx, `cpu=armv9`",
     "etx_fp16": "etx, `fp16`",
     **{tool: report.TOOLS[tool] for tool in ("executorch", *report.PEERS)},
 }
+_OURS = ("etx_phone", "etx_a76", "etx_armv9")
 # These are small enough to be counted with their products too, which must give the same to within this share.
 _ALSO_EXACT, _MOST_DIFFERENCE = ("mobilenetv3", "minilm"), 0.005
 _COLUMNS = ["Model", "Tool", "A53", "A76", "Armv9", "Weights, MB", "Planned, MB"]
@@ -33,7 +35,9 @@ def measure(root: Path, name: str, precision: str, tools: Sequence[str], counter
     for tool in tools:
         folder = root / f"{name}-{precision}-{tool}"
         # Weights of seven bits run the same instructions.
-        paths = [folder / file for file in json.loads((folder / "built.json").read_text())["files"] if "7bit" not in file]
+        paths = [
+            folder / file for file in json.loads((folder / "built.json").read_text())["files"] if "7bit" not in file
+        ]
         counts = {path: {core: _count(counter, path, sample, core) for core in CORES} for path in paths}
         results[tool] = {core: min(found[core] for found in counts.values()) for core in CORES if paths}
         if not paths:
@@ -81,8 +85,8 @@ def _millions(count: int) -> str:
 
 
 def ratios(rows: report.Rows) -> str:
-    def share(tools: Mapping[str, Any], core: str) -> float:
-        ours = min(tools[tool][core] for tool in ("etx_phone", "etx_armv9") if tool in tools)
+    def share(tools: Mapping[str, Any], core: str, among: Sequence[str] = _OURS) -> float:
+        ours = min(tools[tool][core] for tool in among if tool in tools)
         return ours / min(tools[tool][core] for tool in report.PEERS if tools[tool])
 
     lines = []
@@ -90,8 +94,11 @@ def ratios(rows: report.Rows) -> str:
         tools = row["tools"]
         line = f"{report.title(row)}: {' / '.join(f'{share(tools, core):.2f}' for core in CORES)} of the better peer's"
         if "etx_fp16" in tools:
-            line += f"; fp16 has {tools['etx_fp16']['cortex-a76'] / tools['etx_phone']['cortex-a76']:.2f} of them on the A76"
+            half, full = (tools[tool]["cortex-a76"] for tool in ("etx_fp16", "etx_phone"))
+            line += f"; fp16 has {half / full:.2f} of fp32's on the A76"
         lines.append(line)
-    means = (f"{core} {statistics.geometric_mean(share(row['tools'], core) for row in rows):.3f}" for core in CORES)
+    for label, among in (("at best", _OURS), ("by default", _OURS[:1])):
+        means = (statistics.geometric_mean(share(row["tools"], core, among) for row in rows) for core in CORES)
+        lines.append(f"Geometric means, {label}: {' / '.join(f'{mean:.3f}' for mean in means)}")
     off = max((abs(result.get("off_by", 0)) for row in rows for result in row["tools"].values()), default=0)
-    return "\n".join([*lines, f"Geometric means: {', '.join(means)}. Exact counts differ by up to {off:.3%}."])
+    return "\n".join([*lines, f"Exact counts differ by up to {off:.3%}."])

@@ -33,6 +33,7 @@ from etx.spec.sizes import parse_size
 
 if TYPE_CHECKING:
     from etx.api import export
+    from etx.data.camera import CameraInput
     from etx.program.artifact import ExportResult
     from etx.runtime.processes.pool import Task, WorkerPool
     from etx.runtime.program import Program, load
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AOQuantizationConfig",
     "Call",
+    "CameraInput",
     "Check",
     "Context",
     "Draft",
@@ -84,6 +86,7 @@ __all__ = [
 ]
 
 _ON_FIRST_USE = {
+    "CameraInput": "etx.data.camera",
     "Draft": "etx.study.draft",
     "export": "etx.api",
     "ExportResult": "etx.program.artifact",

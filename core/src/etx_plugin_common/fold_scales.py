@@ -1,6 +1,7 @@
 """``common/fold-scales``: constant scales and shifts folded into the weights beside them.
 
-It takes a layer scale or any other constant after a layer, and attention's scale.
+It takes a layer scale or any other constant after a layer, attention's scale, and a scale before a convolution, as in
+an image's normalization.
 """
 
 from __future__ import annotations
@@ -40,6 +41,8 @@ def run(editor: Editor) -> None:
             _after_a_layer(node, editor)
         elif node.target is aten.scaled_dot_product_attention.default:
             _attention_scale(node, editor.constants)
+        elif node.target is aten.conv2d.default and layer_weights(node, editor.constants):
+            _before_a_convolution(node, editor)
 
 
 def _after_a_layer(node: Node, editor: Editor) -> None:
@@ -68,6 +71,29 @@ def _layer_behind(x: Any, value: torch.Tensor, constants: Constants) -> Node | N
             break
         x = x.args[0]
     return None
+
+
+def _before_a_convolution(layer: Node, editor: Editor) -> None:
+    """A shift cannot be folded too: the padding would have to be shifted with it."""
+    constants, given, moves = editor.constants, arguments(layer), list[Any]()
+    x = given["input"]
+    while len(x.users) == 1 and x.target in (aten.permute.default, aten.reshape.default):
+        moves.insert(0, x)
+        x = x.args[0]
+    if x.target not in (aten.mul.Tensor, aten.div.Tensor) or len(x.users) > 1 or x.args[1] not in constants:
+        return
+    is_static = all(isinstance(size, int) for item in (x, *moves) for size in shape(item))
+    source, weight = x.args[0], constants[given["weight"]]
+    if not is_static or given["groups"] > 1 or shape(source) != shape(x) or source.meta["val"].dtype != weight.dtype:
+        return
+    scales = _AFFINE[x.target](constants[x.args[1]])[0].expand(shape(x))
+    for move in moves:
+        scales = move.target(scales, *move.args[1:])
+    scales = scales.movedim(-3, 0).flatten(1)
+    weight = weight * scales[:, :1, None]
+    if scales.numel() and (scales == scales[:, :1]).all() and weight.isfinite().all() and editor.may_change(x):
+        layer.replace_input_with(given["weight"], constants.add(given["weight"].name, weight))
+        editor.replace(x, source)
 
 
 def _attention_scale(node: Node, constants: Constants) -> None:

@@ -21,6 +21,7 @@ from etx.graph import (
     make_pass,
     op_name,
     same_shape,
+    same_size,
     shape,
 )
 
@@ -62,6 +63,18 @@ def _positions(node: Any) -> Any:
     return node.args[0] if node.target is aten.arange.default else None
 
 
+def _plain_global_pooling(editor: Editor) -> None:
+    """Of an image that lies channels last, PyTorch would decompose it into a mean and an ``as_strided``."""
+    for node in editor.graph.find_nodes(op="call_function", target=aten.adaptive_avg_pool2d.default):
+        source = node.all_input_nodes[0]
+        if node.args[1] in ([1], [1, 1]) and same_size(source.meta["val"].stride(-3), 1) and len(shape(node)) == 4:
+            mean = Builder(node)(aten.mean.dim, source, [2, 3], True)
+            # A quantizer that goes by a module's class would expect the pooling in it.
+            stack = node.meta.get("nn_module_stack", {})
+            mean.meta["nn_module_stack"] = {key: (path, "torch.nn.Module") for key, (path, _) in stack.items()}
+            editor.replace(node, mean)
+
+
 def _merge_repeats(editor: Editor) -> None:
     editor.constants.sweep()
     seen: dict[tuple[Any, str], Node] = {}
@@ -76,4 +89,4 @@ def _is_random(node: Node) -> bool:
     return bool(arguments(node).get("train") or arguments(node).get("dropout_p"))
 
 
-run = make_pass(_drop_copies, fold_constants, drop_neutral, _merge_repeats)
+run = make_pass(_drop_copies, fold_constants, drop_neutral, _plain_global_pooling, _merge_repeats)

@@ -83,7 +83,9 @@ def test_a_layer_in_float_is_named_and_has_portable_kernels(export):
     layers = [nn.Conv2d(4, 4, 3), nn.ConvTranspose2d(4, 4, 2, groups=2), nn.Conv2d(4, 4, 1), nn.Flatten()]
     model = nn.Sequential(*layers, nn.Linear(196, 16), nn.SiLU(), nn.Hardsigmoid()).eval()
     manifest = export(model, (1, 4, 8, 8), "cortex-m4-int8", keep_float=["4", "5"]).manifest
-    warnings = [text for text, code in zip(manifest["warnings"], manifest["warning_codes"], strict=True) if "arm" in code]
+    warnings = [
+        text for text, code in zip(manifest["warnings"], manifest["warning_codes"], strict=True) if "arm" in code
+    ]
     assert len(warnings) == 2
     assert "aten.convolution.default in 1:" in " ".join(warnings)
     assert "aten.mm.default in 4:" in " ".join(warnings)

@@ -22,6 +22,9 @@ from etx.steps.capture.load import scheme_owner
 from etx.steps.lower.serialize import Serialized
 from etx.steps.quantize import weights
 
+# With fewer weights than these, a program's size says little about them.
+_FEWEST_TO_WEIGH, _NOTABLE_SHARE = 100_000, 0.05
+
 
 def quantization(methods: Sequence[Method], recipe: QuantizationRecipe | None, context: Context) -> dict[str, Any]:
     """The manifest's section. A recipe that should quantize and did not is an error, not a float program."""
@@ -53,6 +56,26 @@ def quantization(methods: Sequence[Method], recipe: QuantizationRecipe | None, c
     }
 
 
+def as_stored(section: dict[str, Any], total: int, program: Serialized, context: Context) -> dict[str, Any]:
+    """``section`` without the weights that the program has as floats after all. ``total`` is the number of all."""
+    manager, claimed = program.lowered.manager, section["weight_share"] * total
+    widened = program.lowered.figures.get("dequantized_weights")
+    if widened is None and claimed >= _FEWEST_TO_WEIGH and len(program.buffer) >= 4 * total:
+        context.warn(
+            "The program is as large as the float model, so the backend may have stored its weights as floats.",
+            code="stored-in-float",
+        )
+    floats = (widened or 0) + sum(weights.left_in_float(manager.exported_program(name)) for name in manager.methods)
+    if not floats or not claimed:
+        return section
+    if floats >= _NOTABLE_SHARE * total:
+        context.warn(
+            f"{min(floats / total, 1):.0%} of the weights were rounded and are stored as floats, which gains nothing.",
+            code="stored-in-float",
+        )
+    return section | {"weight_share": round(max(claimed - floats, 0) / total, 4)}
+
+
 def manifest(
     plan: Plan,
     program: Serialized,
@@ -64,7 +87,9 @@ def manifest(
     plugins = [entry.plugin for entry in (plan.owner, *plan.passes) if entry]
     reports = [*(report for method in methods for report in method.pass_reports), *program.lowered.delegate_reports]
     tools = {name: versions.installed(name) or "unknown" for name in ("etx-core", "executorch", "torch", "torchao")}
-    figures = {key: value for key, value in program.lowered.figures.items() if key != "checks"}
+    figures = {
+        key: value for key, value in program.lowered.figures.items() if key not in ("checks", "dequantized_weights")
+    }
     sources = (method.model.source_for(samples.described(method.signature)) for method in methods)
     group = methods[0].group
     whole = (

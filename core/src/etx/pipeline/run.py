@@ -32,6 +32,7 @@ from etx.steps.lower.serialize import Serialized, describe, serialize
 from etx.steps.offload import offload
 from etx.steps.passes import run_passes
 from etx.steps.quantize import quantize
+from etx.steps.quantize.weights import count
 from etx.steps.supplies import float_weights, supplied
 from etx.verification.verify import Subject, choose_runner, unverified, verify
 
@@ -67,11 +68,13 @@ def run(
             methods[index] = quantized(*converted(methods[index], plan, recorder), plan, recorder)
             release_memory(methods[index].program)
         quantization = report.quantization(methods, recipe.quantization_recipe, context)
+        weight_count = sum(count(method.program).total for method in methods)
         offloaded = offload(methods) if borrowed else contextlib.nullcontext()
         delegated = lowered(methods, plan, recorder)
         del methods
         release_memory(delegated.methods[0].program)
         program = describe(serialize(delegated, recipe.executorch_backend_config, recorder), plan.owner, context)
+        quantization = report.as_stored(quantization, weight_count, program, context)
         verification = {"status": "unverified", "note": "Verification was turned off."}
         recorded = None
         if child:

@@ -37,6 +37,7 @@ class Supplies:
     samples: Callable[[], Iterator[tuple[torch.Tensor, ...]]] = lambda: iter(())
     float_weights: Sequence[torch.Tensor] = ()
     progress: Callable[[str, int, int], None] = lambda step, done, total: None
+    example: tuple[torch.Tensor, ...] = ()
 
 
 @dataclass(kw_only=True)
@@ -79,6 +80,10 @@ class Context:
         Each call starts again, and gives none if there is only the example. Those held out to verify on are left out.
         """
         return self._supplies.samples()
+
+    def example(self) -> tuple[torch.Tensor, ...]:
+        """For the same passes: the input that the graph was traced with. It may be made up."""
+        return self._supplies.example
 
     def float_weights(self) -> Sequence[torch.Tensor]:
         """For a ``quantized`` pass: the tensors from which the graph's integers were rounded, among others."""

@@ -93,8 +93,9 @@ def create_named_runner(name: str, options: Options, progress: Callable[[str], N
 def describe_program(name: str, programs: Mapping[str, ExportedProgram], context: Context) -> Mapping[str, Any] | None:
     """Add figures about the lowered methods to the manifest: ``return {"estimates": {"cycles": 1200}}``.
 
-    ``estimates`` keeps its name, and ``checks`` names what you have verified yourself, for the summary. Other keys go
-    under ``backend``.
+    ``estimates`` keeps its name, and ``checks`` names what you have verified yourself, for the summary.
+    ``dequantized_weights`` is how many quantized weights you stored as floats, which then do not count as quantized.
+    Other keys go under ``backend``.
     """
 
 

@@ -28,7 +28,7 @@ def supplied(method: Method, plan: Plan, recorder: Recorder, weights: Sequence[t
                 )
             yield tuple(sample.tensors)
 
-    context._supplies = Supplies(samples, weights, recorder.advance)
+    context._supplies = Supplies(samples, weights, recorder.advance, tuple(method.example))
     context.shares_tensors = method.name in group.sharing_layers or bool(group.shared.get(method.name))
     context.methods = tuple(group.signatures)
     try:

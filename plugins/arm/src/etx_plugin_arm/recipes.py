@@ -37,7 +37,9 @@ def create(target: Target, options: Any) -> etx.ExportRecipe:
             edge_transform_passes=[clamps.keep_needed_clamps] if target.bits else None,
             check_ir_validity=False,
             static_shapes=True,
-            cpu_passes=[functools.partial(kernels.beside_the_npu, core)] if (core := target.core_with(options)) else None,
+            cpu_passes=[functools.partial(kernels.beside_the_npu, core)]
+            if (core := target.core_with(options))
+            else None,
             scope=functools.partial(lowering.scope, target, options),
         ),
         # Arm's runtime reads its payload in place, so it is not moved to a segment.

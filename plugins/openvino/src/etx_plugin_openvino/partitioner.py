@@ -38,7 +38,9 @@ def refusal(node: Node) -> str | None:
         return refusal(node.all_input_nodes[0])
     if op_name(node) not in _OPERATORS:
         return "OpenVINO has no such operator"
-    if not all(is_tensor(source) or isinstance(source.meta.get("val"), tuple | list) for source in node.all_input_nodes):
+    if not all(
+        is_tensor(source) or isinstance(source.meta.get("val"), tuple | list) for source in node.all_input_nodes
+    ):
         return "it reads a number that is known only as the program runs"
     inputs = [source.meta["val"] for source in node.all_input_nodes if is_tensor(source)]
     results = node.meta["val"] if isinstance(node.meta["val"], tuple | list) else [node.meta["val"]]

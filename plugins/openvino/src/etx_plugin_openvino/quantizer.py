@@ -33,7 +33,12 @@ class Quantizer(Base):
         observer = pt2e.HistogramObserver.with_args(eps=2**-20)
         calibrated = QuantizationSpec(torch.uint8, observer, 0, 255, torch.per_tensor_affine)
         as_it_runs = QuantizationSpec(
-            torch.int8, pt2e.PlaceholderObserver.with_args(eps=2**-40), -128, 127, torch.per_tensor_affine, is_dynamic=True
+            torch.int8,
+            pt2e.PlaceholderObserver.with_args(eps=2**-40),
+            -128,
+            127,
+            torch.per_tensor_affine,
+            is_dynamic=True,
         )
         for node in model.graph.nodes:
             given = arguments(node)

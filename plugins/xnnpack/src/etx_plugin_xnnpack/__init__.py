@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
+import platform
 from typing import TYPE_CHECKING, Any
 
 import etx
-from etx_plugin_xnnpack.options import FloatOptions, GroupedOptions, Int4PerChannelOptions, Pt2eOptions
+from etx_plugin_xnnpack.options import FloatOptions, GroupedOptions, HalfOptions, Int4PerChannelOptions, Pt2eOptions
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -29,6 +31,13 @@ _PASSES = [
     etx.PassSpec("transposes", "Transposes merged, with each other and with XNNPACK's changes of layout"),
     etx.PassSpec("prelu", "PReLU on anything but an image, which ExecuTorch fails to lower, in plain arithmetic"),
     etx.PassSpec("embeddings", "Embedding tables as int8, with a scale for each row", "quantized", after=_FITTING),
+    etx.PassSpec(
+        "half",
+        "Products in float16, where the samples show that it is safe",
+        "quantized",
+        before=["xnnpack/layer-norm", "xnnpack/group-norm"],  # Their parts must stay in float32.
+        after=_FITTING,
+    ),
     etx.PassSpec("layer-norm", "Layer norm and RMS norm inside the delegate", "quantized", after=_FITTING),
     etx.PassSpec("group-norm", "Group norm and instance norm inside the delegate", "quantized", after=_FITTING),
     etx.PassSpec(
@@ -50,14 +59,17 @@ _ORDER = [
     *("xnnpack/cached-attention", "xnnpack/depthwise"),
     *("xnnpack/winograd", "xnnpack/patches", "xnnpack/splits", "xnnpack/transposes", "xnnpack/prelu"),
     *_FITTING,
-    *("xnnpack/embeddings", "xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias"),
+    *("xnnpack/embeddings", "xnnpack/half", "xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias"),
     *("xnnpack/views", "xnnpack/rsqrt"),
 ]
+_QUANTIZED = ("int8-dynamic", "int8-static", "int8-static-per-tensor", "int4-per-channel", "int4-grouped")
 # Winograd's sums do not survive int8. Folded scales make weights small, and the static recipes have a smallest step.
 _ONLY_IN = {
-    "xnnpack/winograd": ("fp32",),
+    "xnnpack/winograd": ("fp32", "fp16"),
     "xnnpack/patches": ("fp32",),
-    "common/fold-scales": ("fp32", "int8-dynamic"),
+    "common/fold-scales": ("fp32", "fp16", "int8-dynamic"),
+    "xnnpack/embeddings": _QUANTIZED,
+    "xnnpack/half": ("fp16", "int8-dynamic"),
     "xnnpack/windows": ("int8-dynamic",),
     "xnnpack/shared-bias": ("int8-static", "int8-static-per-tensor"),
     "common/smooth": ("int8-dynamic", "int4-per-channel", "int4-grouped"),
@@ -68,6 +80,7 @@ _ONLY_IN = {
 # Name, summary, options, and ExecuTorch's name for it.
 _RECIPES: list[tuple[str, str, type[etx.Options], str]] = [
     ("fp32", "float32", FloatOptions, "fp32"),
+    ("fp16", "float16 weights and arithmetic, with float32 inputs and outputs", HalfOptions, ""),
     ("int8-dynamic", "int8 weights; activations quantized as it runs", Pt2eOptions, "pt2e_int8_dynamic_per_channel"),
     (
         "int8-static",
@@ -105,14 +118,14 @@ def get_supported_recipes() -> list[etx.RecipeSpec]:
             f"CPU, {summary}",
             options,
             [item for item in _ORDER if _is_default(item, name)],
-            aliases=(f"xnnpack_{alias}",),
+            aliases=(f"xnnpack_{alias}",) if alias else (),
         )
         for name, summary, options, alias in _RECIPES
     ]
 
 
 def _is_default(name: str, recipe: str) -> bool:
-    return recipe in _ONLY_IN.get(name, (recipe,)) and (name, recipe) != ("xnnpack/embeddings", "fp32")
+    return recipe in _ONLY_IN.get(name, (recipe,))
 
 
 @etx.hookimpl
@@ -138,3 +151,17 @@ def describe_program(context: etx.Context) -> dict[str, Any]:
     from etx_plugin_xnnpack.workarounds import weight_cache
 
     return {"checks": ["XNNPACK's weight cache"]} if weight_cache.check(weight_cache.partitions(context)) else {}
+
+
+@etx.hookimpl
+def create_runner(name: str) -> etx.Runner | None:
+    if name != "fp16" or platform.machine().lower() not in ("x86_64", "amd64"):
+        return None
+    return dataclasses.replace(etx.get_runner("executorch"), note_for=_wider_sums)
+
+
+def _wider_sums(program: bytes) -> str:
+    return (
+        "This machine adds float16 products in wider sums than a phone does, so a phone will be less accurate. "
+        "Check the program with --runner deploy/cortex-a76."
+    )

@@ -15,6 +15,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 
 edge = exir_ops.edge.aten
 EDGE_CLONE = exir_ops.edge.dim_order_ops._clone_dim_order.default
+EDGE_CAST = exir_ops.edge.dim_order_ops._to_dim_order_copy.default
+EDGE_CONVERT = exir_ops.edge.prims.convert_element_type.default
 EDGE_SOFTMAX = edge._softmax.default
 
 # The backend's passes that ``workarounds.backend_passes`` mends.
@@ -85,8 +87,11 @@ def _may_be_empty(value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def lowering(ours: Mapping[Any, Any], finish: Callable[[Any, Any], None]) -> Iterator[None]:
-    """Lower with ``ours`` for some passes and around some visitors, and ``finish`` each graph with its constants.
+def lowering(
+    start: Callable[[Any], None], ours: Mapping[Any, Any], finish: Callable[[Any, Any], None]
+) -> Iterator[None]:
+    """``start`` each partition, lower it with ``ours`` for some passes and visitors, and ``finish`` its graph.
+
 
     Each pass traces a partition again, and two trace their patterns before they look at it, so idle ones are skipped.
     """
@@ -98,7 +103,7 @@ def lowering(ours: Mapping[Any, Any], finish: Callable[[Any, Any], None]) -> Ite
 
     class Manager(usual_manager):  # type: ignore[valid-type,misc]
         def transform(self) -> Any:
-            program = self.exported_program
+            start(program := self.exported_program)
             for item in self.passes:
                 # Asked at its turn: an earlier pass may have made work for it.
                 if item.__name__ not in NEEDS or _has_any(program, NEEDS[item.__name__]):
@@ -114,8 +119,12 @@ def lowering(ours: Mapping[Any, Any], finish: Callable[[Any, Any], None]) -> Ite
         return usual_serialize(graph, *arguments)
 
     def visitors(*arguments: Any) -> dict[str, Any]:
-        usual = usual_visitors(*arguments)
-        return {name: ours[name](item) if name in ours else item for name, item in usual.items()}
+        found = usual_visitors(*arguments)
+        for name in (name for name in ours if isinstance(name, str)):
+            # ExecuTorch's decorator leaves no name for a visitor's class, so ours gets it as its base here.
+            bases = (ours[name], type(found[name])) if name in found else (ours[name],)
+            found[name] = type("Visitor", bases, {})(*arguments)
+        return found
 
     replacements: list[Any] = [Manager, store, serialize, visitors]
     vars(xnnpack_preprocess).update(zip(names, replacements, strict=True))

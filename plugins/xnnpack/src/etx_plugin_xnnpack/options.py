@@ -8,14 +8,32 @@ import pydantic
 
 import etx
 
+# Each with the feature that marks it, the newest first.
+_CLASSES = {"avx512": "avx512_f", "avx2": "avx2", "armv9": "sme", "cortex-a76": "dot", "cortex-a53": "neon"}
+
 
 class FloatOptions(etx.Options):
-    cpu: Literal["any", "avx2"] = pydantic.Field(
-        "any", description="The processor to be fastest on. avx2 is x86 without AVX-512. The program runs on any."
+    cpu: Literal["any", "cortex-a53", "cortex-a76", "armv9", "avx2", "avx512", "host"] = pydantic.Field(
+        "any", description="The class of processor to be fastest on; any is for phones. The program runs on all."
     )
 
+    @pydantic.field_validator("cpu")
+    @classmethod
+    def _by_its_class(cls, cpu: str) -> str:
+        """So that the manifest and the cache have what the program was made for."""
+        if cpu != "host":
+            return cpu
+        import torch
 
-class QuantizedOptions(etx.Options):
+        has = torch.cpu.get_capabilities()
+        return next((name for name, feature in _CLASSES.items() if has.get(feature)), "any")
+
+
+class HalfOptions(FloatOptions):
+    pass
+
+
+class QuantizedOptions(FloatOptions):
     quantize_embeddings: bool = pydantic.Field(True, description="Store embedding tables as int8.")
 
 

@@ -13,13 +13,14 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
 
-from etx_plugin_xnnpack.workarounds import dynamic_slices
+from etx_plugin_xnnpack.workarounds import casts, dynamic_slices, halves
 
 
 class Partitioner(XnnpackPartitioner):
     def __init__(self) -> None:
         super().__init__()
-        self.target_partitioner_configs[dynamic_slices.Config.target_name] = dynamic_slices.Config()
+        for config in (dynamic_slices.Config, casts.Config, halves.Config):
+            self.target_partitioner_configs[config.target_name] = config()
 
     def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
         groups = self.get_matched_nodes_from_configs(ep)

@@ -14,8 +14,10 @@ import etx
 from etx_plugin_xnnpack import _compat
 from etx_plugin_xnnpack.layouts import merge_transposes
 from etx_plugin_xnnpack.partitioner import Partitioner
-from etx_plugin_xnnpack.workarounds import backend_passes, dynamic_slices, weight_cache
+from etx_plugin_xnnpack.workarounds import backend_passes, casts, dynamic_slices, halves, weight_cache
 
+# The graph's inputs and outputs are float32, so the default floor would be that of float32.
+_HALF_FLOOR_DB = 25
 _LINEARS_ONLY = "int4 applies to linear layers only. Use xnnpack/int8-static for convolutions."
 
 
@@ -66,6 +68,7 @@ def _int4_grouped(options: Any) -> etx.QuantizationRecipe:
 
 _QUANTIZATION: dict[str, Callable[[Any], etx.QuantizationRecipe | None]] = {
     "fp32": lambda options: None,
+    "fp16": lambda options: None,
     "int8-dynamic": functools.partial(_int8, dynamic=True, per_channel=True),
     "int8-static": functools.partial(_int8, dynamic=False, per_channel=True),
     "int8-static-per-tensor": functools.partial(_int8, dynamic=False, per_channel=False),
@@ -83,8 +86,8 @@ def _scope(context: etx.Context) -> AbstractContextManager[None]:
         weight_cache.name_by_use(graph, store)
         weight_cache.partitions(context).append(graph)
 
-    visitors = {dynamic_slices.Visitor.target: dynamic_slices.Visitor}
-    return _compat.lowering(backend_passes.replacements(merges) | visitors, finish)
+    visitors = {item.target: item for item in (dynamic_slices.Visitor, casts.Visitor, halves.Visitor)}
+    return _compat.lowering(casts.rename, backend_passes.replacements(merges) | visitors, finish)
 
 
 def create(name: str, options: etx.Options) -> etx.ExportRecipe:
@@ -98,4 +101,5 @@ def create(name: str, options: etx.Options) -> etx.ExportRecipe:
             scope=_scope,
         ),
         executorch_backend_config=configs.get_xnnpack_executorch_backend_config(),
+        min_sqnr=_HALF_FLOOR_DB if name == "fp16" else None,
     )

@@ -26,8 +26,7 @@ _FEWEST_RUNS, _MOST_PROFILED_RUNS = 5, 9
 def measure(
     program: bytes, manifest: Mapping[str, Any], name: str, inputs: list[torch.Tensor], threads: int, seconds: float
 ) -> dict[str, Any]:
-    host.runtime()
-    _compat.use_threads(threads)
+    _use_threads(threads)
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
     method = host.HostMethod(program, name, manifest.get("backends", ()), manifest.get("operators", ()))
     load_ms = (time.perf_counter() - start) * 1000
@@ -49,13 +48,20 @@ def measure(
 
 def of_generation(path: Path, threads: int, seconds: float) -> dict[str, Any]:
     """The figures of the first plugin that knows how to generate with the program."""
-    host.runtime()
-    _compat.use_threads(threads)
+    _use_threads(threads)
     program = load(path)
     offers = (
         plugin.call("time_generation", RunError, program=program, seconds=seconds) for plugin in discovery.all_plugins()
     )
     return dict(next(filter(None, offers), {}))
+
+
+def _use_threads(count: int) -> None:
+    """A backend with threads of its own takes no setting, and starts as many as the process has cores."""
+    host.runtime()
+    _compat.use_threads(count)
+    if hasattr(process := psutil.Process(), "cpu_affinity"):
+        process.cpu_affinity(process.cpu_affinity()[-count:])
 
 
 def _times(call: Callable[[], object], fewest: int, seconds: float) -> list[float]:

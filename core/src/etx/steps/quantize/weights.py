@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -40,9 +41,7 @@ def count(program: ExportedProgram) -> WeightCount:
     quantized = total = 0
     has_layers = False
     signature = program.graph_signature
-    state = [
-        name for name, buffer in signature.inputs_to_buffers.items() if buffer in signature.buffers_to_mutate.values()
-    ]
+    state = [name for name, buffer in signature.inputs_to_buffers.items() if buffer in _state(program)]
     inputs = {*programs.user_inputs(program), *writes.written_placeholders(program.graph)}
     for node in program.graph.find_nodes(op="placeholder"):
         value = node.meta.get("val")
@@ -58,6 +57,22 @@ def count(program: ExportedProgram) -> WeightCount:
             total += value.numel()
             has_layers |= any(op_name(user).startswith(_WEIGHTED) for user, _ in uses)
     return WeightCount(quantized, total, has_layers)
+
+
+def left_in_float(program: ExportedProgram) -> int:
+    """Of a lowered program: the weights that count as quantized, and are stored as floats beside their conversion."""
+    inputs, found = programs.user_inputs(program), 0
+    for node in program.graph.find_nodes(op="placeholder"):
+        value = node.meta.get("val")
+        if node not in inputs and isinstance(value, torch.Tensor) and value.dim() > 1 and value.is_floating_point():
+            is_state = program.graph_signature.inputs_to_buffers.get(node.name) in _state(program)
+            is_converted = any(_converts(user) and user.args[0] is source for user, source in _uses(node))
+            found += value.numel() * (is_converted and not is_state)
+    return found
+
+
+def _state(program: ExportedProgram) -> Collection[str]:
+    return program.graph_signature.buffers_to_mutate.values()
 
 
 def _uses(node: Node) -> list[tuple[Node, Node]]:

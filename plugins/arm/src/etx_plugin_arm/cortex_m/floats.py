@@ -37,6 +37,9 @@ _FORMS: dict[Any, Any] = {
 }
 
 decompose = make_pass(
-    *(Rule(target, form, where=lambda match: not _compat.is_marked_quantized(match.node)) for target, form in _FORMS.items()),
+    *(
+        Rule(target, form, where=lambda match: not _compat.is_marked_quantized(match.node))
+        for target, form in _FORMS.items()
+    ),
     functional=False,
 )

@@ -59,7 +59,9 @@ def _converts(node: object, kind: str) -> bool:
 
 def _lowered(core: str, program: ExportedProgram) -> ExportedProgram:
     # That pass refuses any convolution in float, which --keep-float may have asked for. The report warns of each.
-    steps = [item for item in CortexMPassManager.explicit_layout_pass_list if item is not ValidateCortexMExplicitLayoutPass]
+    steps = [
+        item for item in CortexMPassManager.explicit_layout_pass_list if item is not ValidateCortexMExplicitLayoutPass
+    ]
     program = CortexMPassManager(program, steps, CortexMTargetConfig.from_target_string(core)).transform()
     Constants(program).sweep()
     program.graph_module.recompile()

@@ -14,6 +14,7 @@ Settings = TypeVar("Settings", bound=etx.Options)
 
 class VisionSettings(etx.Options):
     pretrained: bool = True
+    camera: bool = False
     label_column: str | None = None
 
 

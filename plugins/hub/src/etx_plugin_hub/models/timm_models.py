@@ -13,7 +13,7 @@ import timm
 
 import etx
 from etx_plugin_hub.model import assemble
-from etx_plugin_hub.models import downloads, settings, vision
+from etx_plugin_hub.models import camera, downloads, settings, vision
 
 
 def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> etx.Model:
@@ -54,8 +54,10 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
         "task": "image-classification" if module.num_classes else "image-features",
         "labels": _labels(module),
     }
-    modality = vision.modality("x", data["input_size"], steps_at)
-    return assemble(module, modality, data["input_size"], source=source, label_column=chosen.label_column)
+    modality, sizes = vision.modality("x", data["input_size"], steps_at), data["input_size"]
+    if chosen.camera:
+        modality, sizes = camera.adapted(module, modality, sizes)
+    return assemble(module, modality, sizes, source=source, label_column=chosen.label_column)
 
 
 def _has_weights(name: str) -> bool:

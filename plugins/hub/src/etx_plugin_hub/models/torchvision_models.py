@@ -11,7 +11,7 @@ import torchvision
 
 import etx
 from etx_plugin_hub.model import assemble
-from etx_plugin_hub.models import downloads, settings, vision
+from etx_plugin_hub.models import camera, downloads, settings, vision
 
 
 def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> etx.Model:
@@ -66,6 +66,6 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
         "labels": list(weights.meta["categories"]),
     }
     argument = next(iter(inspect.signature(module.forward).parameters))
-    return assemble(
-        module, vision.modality(argument, shape, steps_at), shape, source=source, label_column=chosen.label_column
-    )
+    modality = vision.modality(argument, shape, steps_at)
+    modality, sizes = camera.adapted(module, modality, shape) if chosen.camera else (modality, shape)
+    return assemble(module, modality, sizes, source=source, label_column=chosen.label_column)

@@ -1,8 +1,7 @@
 """``xnnpack/patches``: a float convolution as a plain matrix product.
 
 On processors with AVX2 and no AVX-512, the convolution kernel in ExecuTorch's wheels has 40% of the rate of its
-matrix product. Elsewhere the copy of the windows is a loss, so by default only layers with so many filters that it
-costs them little are rewritten.
+matrix product. Elsewhere the copy of the windows is a loss.
 """
 
 from __future__ import annotations
@@ -20,19 +19,25 @@ from etx.graph import (
     make_pass,
     shape,
 )
-from etx_plugin_xnnpack import unfolding
+from etx_plugin_xnnpack import costs, unfolding
 
 aten = torch.ops.aten
-_FEWEST_FILTERS = {"any": 256, "avx2": 32}
+# Each value is copied into a slice, a row of windows, another slice and the whole.
+_COPIES = 4
 # Larger windows would leave the processor's cache, and raise the program's memory.
 _MOST_BYTES = 8 << 20
 _FORMS: dict[Any, Any] = {aten.conv1d.default: unfolding.sequence, aten.conv2d.default: unfolding.image}
 
 
 def _pays(match: Match) -> bool:
-    (filters, _, *kernel), cpu = shape(match["weight"]), getattr(match.editor.context.options, "cpu", "any")
+    filters, _, *kernel = shape(match["weight"])
     is_plain = match["groups"] == max(match["dilation"]) == 1 and len(kernel) + 2 == len(shape(match.node))
-    return is_plain and filters >= _FEWEST_FILTERS[cpu] and math.prod(kernel) * math.prod(match["stride"]) > 1
+    if not is_plain or not filters or math.prod(kernel) * math.prod(match["stride"]) == 1:
+        return False
+    return costs.pays(
+        match.editor.context.options,
+        lambda cost: (filters * cost.matrix + _COPIES * cost.copy) / (filters * cost.convolution),
+    )
 
 
 def _check(match: Match) -> str | None:

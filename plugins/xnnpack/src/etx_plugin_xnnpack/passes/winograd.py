@@ -12,6 +12,7 @@ one, as a mark for "no data", so a layer that reads an input is left alone.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,10 +30,11 @@ from etx.graph import (
     op_name,
     shape,
 )
-from etx_plugin_xnnpack import unfolding
+from etx_plugin_xnnpack import costs, taps, unfolding
+from etx_plugin_xnnpack.options import HalfOptions
 
 aten = torch.ops.aten
-# With fewer channels or rows than these, mixing the rows costs more than the products save.
+# With fewer channels or rows than these, the table of costs does not hold.
 _FEWEST_CHANNELS, _FEWEST_ROWS = 32, 8
 # Below this many rows, F(4, 3) wastes so much of its last tile that it is not worth its larger weights.
 _FEWEST_FOR_FOUR = 16
@@ -62,9 +64,10 @@ def _four_rows(add: Builder, products: list[Node], times: Callable[[Node, int], 
 
 @dataclass(frozen=True)
 class _Method:
-    """For each product, how the input's rows and the kernel's rows are mixed."""
+    """For each product, how the input's rows and the kernel's rows are mixed. ``combine`` takes ``sums`` operators."""
 
     rows: int
+    sums: int
     inputs: list[list[int]]
     kernels: list[list[float]]
     combine: Callable[[Builder, list[Node], Callable[[Node, int], Node]], list[Node]]
@@ -72,12 +75,14 @@ class _Method:
 
 _TWO = _Method(
     2,
+    4,
     [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, -1, 0, 1]],
     [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
     _two_rows,
 )
 _FOUR = _Method(
     4,
+    13,
     [
         *([4, 0, -5, 0, 1, 0], [0, -4, -4, 1, 1, 0], [0, 4, -4, -1, 1, 0]),
         *([0, -2, -1, 2, 1, 0], [0, 2, -1, -2, 1, 0], [0, 4, 0, -5, 0, 1]),
@@ -101,15 +106,33 @@ def run(editor: Editor) -> None:
             found.append(node)
     budget = max(_GROWTH * sum(value.nbytes for node, value in constants.items() if node.users), _GROWTH_BYTES)
     for node in sorted(found, key=lambda node: -math.prod(shape(node)[2:])):
-        weight, height = constants[arguments(node)["weight"]], shape(node)[2]
-        for method in (_FOUR, _TWO) if height >= _FEWEST_FOR_FOUR else (_TWO,):
+        weight, options = constants[arguments(node)["weight"]], editor.context.options
+        # F(4, 3) would cost float16 a digit.
+        methods = (
+            [_FOUR, _TWO] if shape(node)[2] >= _FEWEST_FOR_FOUR and not isinstance(options, HalfOptions) else [_TWO]
+        )
+        methods = [method for method in methods if costs.pays(options, functools.partial(_cost_share, node, method))]
+        for method in methods:
             if (growth := weight.nbytes * (len(method.inputs) / 3 - 1)) <= budget:
                 budget -= growth
                 editor.replace(node, _convolution(node, method, constants))
                 editor.context.largest_outlier = min(editor.context.largest_outlier, _LARGEST_OUTLIER)
                 break
         else:
-            editor.decline(node, "its larger weights would make the program grow too much")
+            too_large = "its larger weights would make the program grow too much"
+            editor.decline(
+                node, too_large if methods else "mixing its rows would cost this processor more than it saves"
+            )
+
+
+def _cost_share(node: Node, method: _Method, cost: costs.Costs) -> float:
+    (filters, channels, *_), height = shape(arguments(node)["weight"]), shape(node)[2]
+    extra = -height % method.rows
+    mixing = channels * cost.depthwise * next(size for size in taps.KERNELS if size >= len(method.inputs) + extra)
+    tile = len(method.inputs) * (mixing + cost.layer(channels, filters, 3)) + method.sums * filters * cost.pointwise
+    # The rows are joined and reshaped, and an activation is no longer fused with the layer.
+    pixel = tile / method.rows + filters * (2 * cost.copy + cost.pointwise)
+    return pixel * (height + extra) / height / cost.layer(channels, filters, 9)
 
 
 def _raw_values(editor: Editor) -> set[Node]:

@@ -13,7 +13,7 @@ import transformers
 
 import etx
 from etx_plugin_hub.model import assemble
-from etx_plugin_hub.models import downloads, settings
+from etx_plugin_hub.models import camera, downloads, settings
 from etx_plugin_hub.models.huggingface import processors, sentence_config, tasks, tokens, wrapper
 from etx_plugin_hub.models.huggingface.repository import Repository
 from etx_plugin_hub.readers.columns import Wanted
@@ -25,6 +25,7 @@ class Settings(etx.Options):
     label_column: str | None = None
     prompt_name: str | None = None
     trust_remote_code: bool = False
+    camera: bool = False
     context: int | None = pydantic.Field(None, ge=8)
 
 
@@ -55,6 +56,10 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
             "revision": None if folder.is_dir() else commit,
             "task": task_name,
         }
+        if chosen.camera and task.modality != "images":
+            raise etx.UsageError(
+                f"camera applies to a model of images, and the task is {task_name}.", "Drop it.", code="bad-option"
+            )
         if task.generates:
             from etx_plugin_hub.models.huggingface import generation
 
@@ -73,6 +78,8 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
             modality, sizes = tokens.for_text(repository, module, wanted, saved)
         elif task.modality == "images":
             modality, sizes = processors.for_images(repository, module)
+            if chosen.camera:
+                modality, sizes = camera.adapted(module, modality, sizes)
         else:
             modality, sizes = processors.for_audio(repository)
     if task_name == "causal-lm":

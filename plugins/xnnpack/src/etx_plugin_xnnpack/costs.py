@@ -1,0 +1,56 @@
+"""What XNNPACK's kernels cost on each class of processor. The rewrites that can be a loss are chosen by this table.
+
+``benchmarks/costs.py`` measures it: in instructions under QEMU for Arm, and in nanoseconds for x86. Only ratios within
+a row are used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In float32, for one pixel."""
+
+    # A multiplication in a matrix product or a 1x1 convolution, and in any other convolution.
+    matrix: float
+    convolution: float
+    # What each tap of a convolution adds for each filter, and for each channel that it reads.
+    per_filter: float
+    per_channel: float
+    # What each result adds.
+    per_result: float
+    # A tap of a depthwise convolution, and an element of a sum or of a copy.
+    depthwise: float
+    pointwise: float
+    copy: float
+    # A matrix product in float16, as a share of that in float32.
+    half: float
+
+    def layer(self, channels: int, filters: int, taps: int) -> float:
+        product = self.matrix if taps == 1 else self.convolution
+        each_tap = channels * filters * product + filters * self.per_filter + channels * self.per_channel
+        return taps * each_tap + filters * self.per_result
+
+
+TABLE = {
+    "cortex-a53": Costs(0.527, 0.525, 0.394, 0.143, 1.12, 1.77, 1.44, 1.16, 1.0),
+    "cortex-a76": Costs(0.315, 0.316, 0.75, 0.137, 1.15, 0.848, 1.44, 1.16, 0.52),
+    # With SME, for which the wheel's XNNPACK has no kernel in float16.
+    "armv9": Costs(0.0178, 0.0179, 0.227, 1.23, 0.546, 0.848, 1.44, 0.967, 4.91),
+    "avx2": Costs(0.0201, 0.0539, 0, 0.0472, 0.112, 0.0551, 0.159, 0.143, 1.77),
+    # Derived, not measured: AVX2's row, with twice its matrix rate and a convolution kernel that keeps up with that.
+    "avx512": Costs(0.01, 0.01, 0, 0.0472, 0.112, 0.0551, 0.159, 0.143, 1.77),
+}
+# The default is for phones, old and usual.
+_STANDS_FOR = {"any": ("cortex-a53", "cortex-a76")}
+# The estimates are rough, so a rewrite must seem to save this share.
+_MARGIN = 0.04
+
+
+def pays(options: object, estimate: Callable[[Costs], float]) -> bool:
+    """On each of the recipe's processors. ``estimate`` gives the cost with a rewrite over that without."""
+    cpu = getattr(options, "cpu", "any")
+    return all(estimate(TABLE[name]) <= 1 - _MARGIN for name in _STANDS_FOR.get(cpu, (cpu,)))

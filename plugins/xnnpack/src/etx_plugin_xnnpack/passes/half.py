@@ -1,0 +1,163 @@
+"""``xnnpack/half``: layers in float16, between casts, where the samples show that it is safe.
+
+Products go first: linears, convolutions and attention's. Other operators follow the tensors that they read, so a
+residual stream that began in float32 stays so. In a quantized recipe the products that are left are attention's, and
+they and GELU are taken only for a processor on which that is cheaper.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+import etx
+from etx.graph import Builder, Editor, PassResult, arguments, is_tensor, make_pass, op_name, shape, written
+from etx_plugin_xnnpack import costs
+from etx_plugin_xnnpack.options import QuantizedOptions
+from etx_plugin_xnnpack.precision import arithmetic
+from etx_plugin_xnnpack.precision.survey import OVERFLOWS, Survey
+
+aten = torch.ops.aten
+_LAYERS = {"linear", "conv1d", "conv2d", "conv_transpose2d", "embedding"}
+_PRODUCTS = {"bmm", "matmul"}
+_FOLLOWERS = {
+    *("add", "sub", "mul", "div", "maximum", "minimum", "abs", "neg", "softmax"),
+    *("relu", "relu6", "hardtanh", "clamp", "leaky_relu", "gelu", "sigmoid", "tanh", "silu", "hardswish"),
+    *("max_pool2d", "upsample_bilinear2d", "cat", "slice", "pad", "permute", "transpose", "contiguous", "clone"),
+    *("reshape", "flatten", "squeeze", "unsqueeze"),
+}
+_MASK = "it reads a mask, whose values float16 does not have"
+
+
+def run(program: ExportedProgram, context: etx.Context) -> PassResult:
+    is_quantized = isinstance(context.options, QuantizedOptions)
+    if is_quantized and not costs.pays(context.options, lambda cost: cost.half):
+        return PassResult(program, False)
+    leaders = _PRODUCTS | ({"gelu"} if is_quantized else _LAYERS)
+    if not is_quantized:
+        program = make_pass()(program, context).program  # Without in-place operators and dropout.
+
+    def rewrite(editor: Editor) -> None:
+        nodes = [node for node in editor.graph.nodes if _name(node) in leaders | _FOLLOWERS]
+        nodes = [node for node in nodes if _has_a_kernel(node, editor) and not _is_kept(node, context)]
+        if is_quantized:  # Its user did not ask for float16, so no input may make it overflow.
+            unbounded = _unbounded(editor)
+            nodes = [node for node in nodes if not unbounded.intersection(node.all_input_nodes)]
+        if any(_name(node) in leaders for node in nodes):
+            survey = Survey(program, set(nodes)).of(_samples(context))
+            _convert(_chosen(nodes, leaders, survey, editor), editor)
+
+    result = make_pass(rewrite, functional=False)(program, context)
+    if not result.changed and not is_quantized:
+        context.warn("Nothing is in float16: the model has no layer that it suits.", code="nothing-quantized")
+    return result
+
+
+def _is_kept(node: Node, context: etx.Context) -> bool:
+    """A cast is a copy, which would not see a later write to its source."""
+    is_written = any(written(user) for item in (node, *node.all_input_nodes) for user in item.users)
+    return is_written or context.keeps_float(node) or context.keeps_on_cpu(node)
+
+
+def _samples(context: etx.Context) -> Iterable[Sequence[torch.Tensor]]:
+    samples = context.samples()
+    if (first := next(samples, None)) is not None:
+        return itertools.chain([first], samples)
+    context.note("What stays in float32 was found from the example alone. Give real inputs with --calibrate.")
+    return [context.example()]
+
+
+def _name(node: Node) -> str:
+    return op_name(node).removeprefix("aten.").partition(".")[0] if node.op == "call_function" else ""
+
+
+def _floats(node: Node) -> list[Node]:
+    return [item for item in node.all_input_nodes if is_tensor(item) and item.meta["val"].is_floating_point()]
+
+
+def _has_a_kernel(node: Node, editor: Editor) -> bool:
+    given, constants = arguments(node), editor.constants
+    if not is_tensor(node) or {item.meta["val"].dtype for item in (node, *_floats(node))} != {torch.float32}:
+        return False
+    if _name(node) in _LAYERS:
+        return given["weight"] in constants and given.get("bias") in (None, *constants)
+    if _name(node) in _PRODUCTS:
+        return all(len(shape(item)) > 1 for item in node.all_input_nodes)
+    # An epsilon would become 0, and a divisor may be as small.
+    numbers = [value for value in given.values() if isinstance(value, float)]
+    numbers += [float(constants[item]) for item in _floats(node) if item in constants and constants[item].numel() == 1]
+    if any(value and not arithmetic.SMALLEST <= abs(value) <= arithmetic.LARGEST for value in numbers):
+        return False
+    is_ratio = _name(node) == "div" and isinstance(given["other"], Node) and given["other"] not in constants
+    has_integers = len(_floats(node)) < sum(map(is_tensor, node.all_input_nodes))
+    return not (is_ratio or has_integers or given.get("dtype") or given.get("rounding_mode"))
+
+
+def _masks(editor: Editor) -> set[Node]:
+    """What a huge number goes into, up to the softmax. The samples may happen to mask nothing."""
+    found = set()
+    for node in editor.graph.nodes:
+        numbers = [value for value in arguments(node).values() if isinstance(value, float)]
+        if node in editor.constants and editor.constants[node].numel() == 1 and not editor.constants[node].is_complex():
+            numbers.append(float(editor.constants[node]))
+        is_huge = any(arithmetic.LARGEST / 32 < abs(value) < math.inf for value in numbers)
+        if _name(node) != "softmax" and (is_huge or found.intersection(_floats(node))):
+            found.add(node)
+    return found
+
+
+def _unbounded(editor: Editor) -> set[Node]:
+    """What grows with a float input or a state, because no norm lies between."""
+    found = {node for node in editor.graph.find_nodes(op="placeholder") if node not in editor.constants}
+    found = {node for node in found if is_tensor(node) and node.meta["val"].is_floating_point()}
+    for node in editor.graph.nodes:
+        if _name(node) not in ("layer_norm", "rms_norm", "group_norm") and found.intersection(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _chosen(nodes: Sequence[Node], leaders: set[str], survey: Survey, editor: Editor) -> list[Node]:
+    chosen, masks = dict[Node, None](), _masks(editor)
+    for node in nodes:
+        data = [item for item in _floats(node) if item not in editor.constants]
+        if _name(node) not in leaders:
+            # A smaller operand, such as a mask or a gate, is cheap to cast.
+            sizes = {item: math.prod(size if isinstance(size, int) else 2**20 for size in shape(item)) for item in data}
+            if not data or not all(item in chosen for item in data if sizes[item] == max(sizes.values())):
+                continue
+        # What a tiny bias loses shows in the result, if it matters.
+        bias = arguments(node).get("bias")
+        stored = [item for item in (*_floats(node), node) if item is not bias or survey.values.get(item) == OVERFLOWS]
+        reasons = (_MASK if item in masks else survey.values.get(item) for item in stored)
+        if reason := next(filter(None, reasons), survey.sums.get(node)):
+            editor.decline(node, reason)
+        elif editor.may_change(node):
+            chosen[node] = None
+    return list(chosen)
+
+
+def _convert(nodes: Sequence[Node], editor: Editor) -> None:
+    halves: dict[Node, Node] = {}
+
+    def in_half(add: Builder, source: Node) -> Any:
+        if source not in halves and is_tensor(source) and source.meta["val"].is_floating_point():
+            if source in editor.constants:
+                halves[source] = editor.constants.add(source.name, editor.constants[source].half())
+            else:
+                halves[source] = add(aten._to_copy.default, source, dtype=torch.float16)
+        return halves.get(source, source)
+
+    for node in nodes:
+        add = Builder(node)
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), functools.partial(in_half, add))
+        result = add(node.target, *args, **kwargs)
+        widened = add(aten._to_copy.default, result, dtype=torch.float32)
+        editor.replace(node, widened)
+        halves[widened] = result

@@ -1,0 +1,1 @@
+"""What half precision would do to a graph, found from samples."""

@@ -1,0 +1,42 @@
+"""Round and add as a phone does in float16: with no subnormal numbers, and with sums that are no wider."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+
+LARGEST, SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_normal)
+# Of a layer's results, this many are worked out term by term.
+_SUMS = 256
+
+
+def rounded(x: torch.Tensor) -> torch.Tensor:
+    return x.where(x.abs() >= SMALLEST, 0).half().float()
+
+
+def _decibels(exact: torch.Tensor, near: torch.Tensor) -> float:
+    noise = float((near - exact).double().square().sum())
+    if not math.isfinite(noise):
+        return -math.inf
+    return 10 * math.log10(float(exact.double().square().sum()) / noise + 1e-30) if noise else math.inf
+
+
+def rounding_db(x: torch.Tensor) -> float:
+    """The SQNR of the finite values, once rounded."""
+    values = x.flatten()[:: x.numel() // 65536 | 1].nan_to_num(0, 0, 0)
+    return _decibels(values, rounded(values))
+
+
+def sum_db(rows: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None = None) -> float:
+    """The SQNR of ``rows @ weights.T + bias``."""
+    picks = torch.Generator().manual_seed(0)
+    row, column = (torch.randint(len(matrix), (_SUMS,), generator=picks) for matrix in (rows, weights))
+    start = torch.zeros(_SUMS) if bias is None else bias[column]
+    exact = (rows[row].double() * weights[column]).sum(1) + start
+    total = start.half().numpy()
+    with np.errstate(over="ignore", invalid="ignore"):
+        for terms in (rounded(rows[row]) * rounded(weights[column])).T.numpy():
+            total = (total + terms).astype(np.float16)
+    return _decibels(exact, torch.from_numpy(total))
