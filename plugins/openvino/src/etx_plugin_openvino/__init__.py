@@ -21,11 +21,17 @@ ETX_API = 1
 
 _PASSES = [
     etx.PassSpec("attention", "Attention with one additive mask for all layers, and zeros for a fully masked row"),
-    etx.PassSpec("integers", "Quantized layers and tables in the forms that OpenVINO keeps in int8", "edge"),
+    etx.PassSpec("scalars", "Numbers as constants of the right type", "edge"),
+    etx.PassSpec(
+        "integers",
+        "Quantized layers and tables in the forms that OpenVINO keeps in int8",
+        "edge",
+        after=["openvino/scalars"],  # That would fold the weights back to floats.
+    ),
 ]
 _REWRITES = [
     *(f"common/{name}" for name in ("linears", "simplify", "batch-norm", "gelu", "fold-scales", "first-token")),
-    "openvino/attention",
+    *("openvino/attention", "openvino/scalars"),
 ]
 _FITTING = ["common/smooth", "common/equalize", "common/gptq"]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,8 +63,20 @@ def _compile(record: _Compiled, module: GraphModule, *inputs: torch.Tensor, opti
 
     settings = {"INFERENCE_PRECISION_HINT": "f32", "CACHE_ENCRYPTION_CALLBACKS": [finish, _compat.scrambled]}
     compiled = openvino.Core().compile_model(model, "CPU", settings)
+    if any(idle := list(map(_is_an_input, compiled.get_runtime_model().get_results()))):
+        for source in (result.input(0) for result in itertools.compress(model.get_results(), idle)):
+            value = source.get_source_output()
+            is_boolean = value.element_type == openvino.Type.boolean
+            copy = openvino.opset13.logical_or if is_boolean else openvino.opset13.maximum
+            source.replace_source_output(copy(value, value).output(0))
+        compiled = openvino.Core().compile_model(model, "CPU", settings)
     record.requirements.add(compiled.get_property("RUNTIME_REQUIREMENTS"))
     return compiled
+
+
+def _is_an_input(result: Any) -> bool:
+    """Once simplified. OpenVINO would then never write to the memory that the runtime gives it for that result."""
+    return result.input_value(0).get_node().get_type_name() == "Parameter"
 
 
 def _type_of(value: torch.Tensor) -> Any:

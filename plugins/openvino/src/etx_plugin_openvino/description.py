@@ -43,6 +43,8 @@ def finished(network: ElementTree.Element) -> bytes:
             attributes = ElementTree.SubElement(layer, "rt_info")
         attributes[:] = [item for item in attributes if item.get("name") not in _REPLACED]
         ElementTree.SubElement(attributes, "attribute", _compat.KEEP_PRECISION)
+    for element in network.iter():
+        element.tail, element.text = None, (element.text or "").strip()
     return ElementTree.tostring(network)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from torch.fx import Node
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
-from etx.graph import is_tensor, op_name
+from etx.graph import arguments, is_tensor, op_name, shape
 from etx_plugin_openvino import _compat
+from etx_plugin_openvino.passes import attention
 
 aten = torch.ops.aten
 # OpenVINO has a kernel for each, and would not find it again in the parts.
@@ -29,13 +30,20 @@ _OPERATORS = {
     *map(str, _WHOLE),
     *("dim_order_ops._clone_dim_order.default", "dim_order_ops._to_dim_order_copy.default"),
 }
+# Operators with the arguments that OpenVINO refuses, or computes otherwise than PyTorch.
+_DIFFERS: dict[str, Callable[[Node, dict[str, Any]], object]] = {
+    **dict.fromkeys(["remainder", "fmod"], lambda node, given: True),
+    **dict.fromkeys(["avg_pool2d", "avg_pool3d"], lambda node, given: given["ceil_mode"] or given["divisor_override"]),
+    "upsample_bilinear2d": lambda node, given: 1 in shape(node)[2:],
+    "scaled_dot_product_attention": lambda node, given: len(shape(node)) < 3 or not attention.is_prepared(node),
+}
 _TYPES = (torch.float32, torch.bool, torch.uint8, torch.int8, torch.int32)
 
 
-def refusal(node: Node) -> str | None:
+def refusal(node: Node, constants: Collection[str]) -> str | None:
     """Why not, as users will read it in the manifest."""
     if node.target is operator.getitem:
-        return refusal(node.all_input_nodes[0])
+        return refusal(node.all_input_nodes[0], constants)
     if op_name(node) not in _OPERATORS:
         return "OpenVINO has no such operator"
     if not all(
@@ -48,20 +56,33 @@ def refusal(node: Node) -> str | None:
         return "OpenVINO would compute its type in 32 bits"
     if not all(isinstance(size, int) and size for value in (*inputs, *results) for size in value.shape):
         return "a tensor is empty, or its size is known only as the program runs"
+    if (differs := _DIFFERS.get(op_name(node).split(".")[1])) and differs(node, arguments(node)):
+        return "with these arguments, OpenVINO would not give PyTorch's result"
+    variables = [source for source in node.all_input_nodes if is_tensor(source) and source.name not in constants]
+    if not results[0].dim() or not all(map(shape, variables)):
+        return "ExecuTorch's runtime cannot pass OpenVINO a tensor that has no axis"
     return None
+
+
+def _constants(program: ExportedProgram) -> set[str]:
+    """By name: a partitioner is shown no values."""
+    signature = program.graph_signature
+    state = {None, *signature.buffers_to_mutate.values()}
+    return {spec.arg.name for spec in signature.input_specs if spec.target not in state}
 
 
 class OpenvinoPartitioner(Partitioner):
     """ExecuTorch's own asks only for an operator's name, and prints those that it refuses."""
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool]]:
-        return list(_WHOLE), lambda node: refusal(node) is None
+        constants = _constants(ep)
+        return list(_WHOLE), lambda node: refusal(node, constants) is None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        reporter = WhyNoPartitionReporter()
+        reporter, constants = WhyNoPartitionReporter(), _constants(exported_program)
 
         def takes(_submodules: object, node: Node) -> bool:
-            if node.op == "call_function" and (reason := refusal(node)):
+            if node.op == "call_function" and (reason := refusal(node, constants)):
                 reporter.report_reject(node, reason)
                 return False
             return node.op == "call_function"

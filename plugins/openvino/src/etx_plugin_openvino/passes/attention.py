@@ -15,6 +15,12 @@ from torch.fx import Node
 from etx.graph import Builder, Editor, arguments, make_pass
 
 aten = torch.ops.aten
+_PREPARED = "openvino_prepared"
+
+
+def is_prepared(node: Node) -> bool:
+    """Whether this pass has been over an attention. If not, it is to be decomposed."""
+    return bool(node.meta.get("custom", {}).get(_PREPARED))
 
 
 def _guard_masks(editor: Editor) -> None:
@@ -26,7 +32,7 @@ def _guard_masks(editor: Editor) -> None:
         add = Builder(next(node for node in attentions if mask in node.all_input_nodes))
         zero, lowest = (editor.constants.add("mask", torch.tensor([x]), is_weight=False) for x in (0.0, -math.inf))
         bias = add(aten.where.self, mask, zero, lowest) if mask.meta["val"].dtype == torch.bool else mask
-        is_alive = add(aten.gt.Tensor, add(aten.amax.default, bias, [-1], True), lowest)
+        is_alive = add(aten.any.dim, add(aten.ne.Tensor, bias, lowest), -1, True)
         return add(aten.where.self, is_alive, bias, zero), add(aten._to_copy.default, is_alive, dtype=torch.float32)
 
     for node in list(attentions):
@@ -35,8 +41,9 @@ def _guard_masks(editor: Editor) -> None:
         add, given = Builder(node), arguments(node)
         operands = [given.pop(name) for name in ("query", "key", "value")]
         bias, factor = (None, None) if given["attn_mask"] is None else guarded(given["attn_mask"])
-        # Tracing is of two minds about how the result lies in memory.
         result = add(node.target, *operands, **given | {"attn_mask": bias})
+        result.meta["custom"] = {**result.meta.get("custom", {}), _PREPARED: True}
+        # Each tracing may lay the result out in another way, and a view of it would then fail.
         result = add(aten.clone.default, result, memory_format=torch.contiguous_format)
         editor.replace(node, result if factor is None else add(aten.mul.Tensor, result, factor))
 

@@ -77,11 +77,16 @@ def _linears(match: Match) -> None:
 
 
 def _is_read_by_linears(match: Match) -> bool:
-    return all(isinstance(size, int) and size for size in shape(match.node)) and all(
-        op_name(user) == "aten.linear.default"
-        and _is_stored(user.args[1], match)
-        and not match.editor.context.keeps_on_cpu(user)
-        for user in match.node.users
+    is_static = all(isinstance(size, int) and size for size in shape(match.node))
+    return (
+        is_static
+        and match["input"] not in match.constants
+        and all(
+            op_name(user) == "aten.linear.default"
+            and _is_stored(user.args[1], match)
+            and not match.editor.context.keeps_on_cpu(user)
+            for user in match.node.users
+        )
     )
 
 
