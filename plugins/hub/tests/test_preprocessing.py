@@ -246,3 +246,23 @@ def test_timm_and_torchvision_keep_their_crop_at_another_size():
     model = load_model("torchvision", "squeezenet1_1", {"pretrained": "false"}, etx.Context())
     transform = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.transforms(crop_size=112, resize_size=128)
     torch.testing.assert_close(first_sample(model, PHOTO, 3, 112, 112)["x"][0], transform(Image.open(PHOTO)))
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        lambda: hf.MobileViTImageProcessor(size={"shortest_edge": 72}, crop_size={"height": 64, "width": 64}),
+        lambda: hf.EfficientNetImageProcessor(rescale_offset=True, size={"height": 64, "width": 64}, crop_size=None),
+    ],
+)
+def test_a_cameras_pixels_give_what_the_processors_do(tmp_path, processor):
+    plain = image_model(tmp_path, processor())
+    camera = load_model("hf", str(tmp_path), {"camera": "true"}, etx.Context())
+    pixels = first_sample(camera, PHOTO, 24, 32, 3)["pixel_values"]
+    assert (pixels.dtype, pixels.shape) == (torch.uint8, (1, 24, 32, 3))
+    expected = first_sample(plain, PHOTO, 3, 24, 32)["pixel_values"]
+    torch.testing.assert_close(camera.module.camera_input(pixels), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(camera.module(pixel_values=pixels), plain.module(expected), atol=1e-3, rtol=1e-3)
+    Image.new("RGB", (80, 80), (200, 100, 0)).save(tmp_path / "orange.png")
+    assert first_sample(camera, tmp_path / "orange.png", 24, 32, 3)["pixel_values"][0, 9, 9].tolist() == [200, 100, 0]
+    assert not {"mean", "std", "do_flip_channel_order"} & set(camera.source["preprocessing"])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import etx
-from etx_plugin_deploy import cache, libraries
+from etx_plugin_deploy import cache
 from etx_plugin_deploy.bundle import chat, description, folder, names
 from etx_plugin_deploy.bundle.description import Description
 from etx_plugin_deploy.bundle.rendering import render
@@ -44,8 +44,8 @@ def check(result: etx.ExportResult) -> None:
 
 def files(model: Description, progress: cache.Progress) -> folder.Files:
     model = dataclasses.replace(model, style=names.camel)
-    if absent := sorted(set(model.manifest["backends"]) - libraries.BACKENDS):
-        message = f"The usual Android library has no {', '.join(absent)}. Put a build that has in build.gradle.kts."
+    if absent := description.absent_from_phones(model.manifest):
+        message = f"The usual Android library lacks {', '.join(absent)}. Put a build that has it in build.gradle.kts."
         description.warn(message, code="deploy/cannot-bundle")
     package, talk = f"models.{model.identifier}", chat.of(model)
     # An app's assets are those of all its modules together.

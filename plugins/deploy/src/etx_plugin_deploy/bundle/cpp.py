@@ -17,7 +17,7 @@ from etx_plugin_deploy.bundle.rendering import TEMPLATES, render
 
 def check(result: etx.ExportResult) -> None:
     manifest = result.manifest
-    if absent := sorted(set(manifest["backends"]) - libraries.BACKENDS):
+    if absent := description.absent_from_phones(manifest):
         raise etx.UsageError(
             f"The program needs {', '.join(absent)}, which the libraries of a C++ bundle do not have.",
             "For a microcontroller use --for firmware. Else export with an xnnpack recipe.",

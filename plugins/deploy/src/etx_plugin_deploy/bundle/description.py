@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import etx
-from etx_plugin_deploy import dtypes
+from etx_plugin_deploy import dtypes, libraries
 from etx_plugin_deploy.bundle import names
 
 if TYPE_CHECKING:
@@ -245,3 +245,14 @@ def warn(message: str, code: str) -> None:
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.abs() if tensor.is_complex() else tensor.double()
+
+
+def core_of(manifest: Mapping[str, Any]) -> str:
+    """The microcontroller's core that the program is tied to, if any."""
+    return str(section(manifest, "backend").get("core") or "")
+
+
+def absent_from_phones(manifest: Mapping[str, Any]) -> list[str]:
+    """What the program needs, and ExecuTorch's usual libraries do not have."""
+    kernels = [f"the kernels of the {core}"] if (core := core_of(manifest)) else []
+    return [*sorted(set(manifest["backends"]) - libraries.BACKENDS), *kernels]

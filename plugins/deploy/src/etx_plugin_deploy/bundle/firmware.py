@@ -19,6 +19,13 @@ MOST_BYTES = 32_000_000
 _TYPES = [name for name, entry in dtypes.BY_NAME.items() if entry.c and "float16" not in name]
 # The runtime has these itself, whatever is selected.
 _BUILT_IN = ("executorch_prim::", "aten::sym_size.", "aten::sym_numel", "aten::_local_scalar_dense")
+_DSP, _HELIUM = "defined(__ARM_FEATURE_DSP) && !defined(__ARM_FEATURE_MVE)", "defined(__ARM_FEATURE_MVE)"
+# What a compiler defines for each core. CMSIS-NN chooses its kernels by the same macros.
+_CORES = {
+    **dict.fromkeys(["cortex-m4", "cortex-m7"], f"defined(__ARM_ARCH_7EM__) && {_DSP}"),
+    "cortex-m33": f"defined(__ARM_ARCH_8M_MAIN__) && {_DSP}",
+    **dict.fromkeys(["cortex-m55", "cortex-m85"], _HELIUM),
+}
 
 
 def check(result: etx.ExportResult) -> None:
@@ -27,6 +34,12 @@ def check(result: etx.ExportResult) -> None:
             f"The program has {len(result.buffer):,} bytes, and a header takes at most {MOST_BYTES:,}.",
             "Quantize it, or use --for cpp.",
             code="over-limit",
+        )
+    if (core := description.core_of(result.manifest)) and core not in _CORES:
+        raise etx.UsageError(
+            f"The program is tied to the core {core!r}, which the headers could not check for.",
+            "Update etx-plugin-deploy.",
+            code="deploy/cannot-bundle",
         )
     description.check_types(result, _TYPES, "C")
 
@@ -44,6 +57,8 @@ def files(model: Description, progress: cache.Progress) -> folder.Files:
         "records": {method.name: _records_bytes(plans[method.name]) for method in model.methods},
         "figures": _backend_bytes(model.manifest),
         "operators": operators,
+        "core": (core := description.core_of(model.manifest)),
+        "is_that_core": _CORES.get(core),
         "types": {name: dtypes.BY_NAME[name] for name in _TYPES},
         "program_lines": _lines(map(str, model.result.buffer), 24),
         "lines_of": lambda stored: _lines(_literals(stored), 8),
