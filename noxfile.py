@@ -42,7 +42,7 @@ NOT_IN_NEWEST = [
     *("test_metrics.py", "test_progress.py", "saved/test_*.py", "test_fitting.py", "test_attention.py", "test_cli.py"),
 ]
 BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup", "generation"]
-BENCHMARKS += ["fitting"]
+BENCHMARKS += ["fitting", "costs"]
 PEERS = ["onnxruntime", "onnx", "onnxscript", "ai-edge-litert", "matplotlib"]
 GENERATION_PEERS = ["llama-cpp-python", "gguf", "onnxruntime-genai", "onnx_ir"]
 LITERT_TOOLS = ["litert-torch", "ai-edge-quantizer", "timm", "transformers"]
@@ -199,9 +199,20 @@ def samsung_hardware(session: nox.Session) -> None:
     session.run("pytest", "-m", "hardware", "plugins/samsung/tests")
 
 
+def conda(session: nox.Session, name: str, *arguments: str) -> str:
+    prefix = str(Path(session.bin).resolve().parent / name)
+    session.run("micromamba", "create", "-q", "-y", "-p", prefix, "-c", "conda-forge", *arguments, external=True)
+    return prefix
+
+
+def newer_qemu(session: nox.Session) -> str:
+    """Debian 12's gets SME wrong."""
+    return f"{conda(session, 'qemu', 'qemu-execve-aarch64')}/bin/qemu-execve-aarch64"
+
+
 @nox.session(default=False)
 def benchmark(session: nox.Session) -> None:
-    """Each benchmark, or after -- one of them with its arguments. Run nothing else meanwhile."""
+    """Each benchmark, or after -- one of them with its arguments. Run nothing else meanwhile. Some need micromamba."""
     install(session, FOLDERS, *PHOTOS, *PEERS)
     for name, *arguments in [session.posargs] if session.posargs else [[name] for name in BENCHMARKS]:
         if name == "speed":
@@ -209,7 +220,13 @@ def benchmark(session: nox.Session) -> None:
             folder = f"{session.bin}/../litert"
             session.run("uv", "venv", "--quiet", "--clear", "--python", f"{session.bin}/python", folder)
             session.run("uv", "pip", "install", "--quiet", "--python", folder, *LITERT_TOOLS)
-            session.run("python", "benchmarks/speed", "--litert-python", f"{folder}/bin/python", *arguments)
+            arm = conda(session, "aarch64", "--platform", "linux-aarch64", "python=3.11", "libstdcxx")
+            target = ["--target", f"{arm}/lib/python3.11/site-packages", "--python-platform", "aarch64-manylinux_2_28"]
+            session.install(*target, "--python-version", "3.11", "onnxruntime", "ai-edge-litert")
+            tools = ["--litert-python", f"{folder}/bin/python", "--arm-python", arm, "--qemu", newer_qemu(session)]
+            session.run("python", "benchmarks/speed", *tools, *arguments)
+        elif name in ("rewrites", "costs"):
+            session.run("python", f"benchmarks/{name}.py", newer_qemu(session))
         elif name == "generation":
             # llama.cpp is built for this processor. GCC 12 takes the stores that set AMX up for dead, and it crashes.
             native = {"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF", "CXXFLAGS": "-fno-tree-dse -fno-dse"}

@@ -1,10 +1,14 @@
-"""What each rewrite gains on XNNPACK: a block of a real architecture, without the pass and with it."""
+"""What each rewrite gains on XNNPACK: a block of a real architecture, without the pass and with it.
+
+``rewrites.py [QEMU]``, where QEMU gets SME right. The time is this machine's, and the instructions are Arm's.
+"""
 
 from __future__ import annotations
 
 import functools
 import statistics
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -18,6 +22,7 @@ from torch import nn
 import etx
 
 sys.path.append(str(Path(__file__).with_name("speed")))
+import counting
 import timing
 
 
@@ -43,7 +48,7 @@ class _Projections(nn.Module):
 
 
 def _blocks() -> dict[str, tuple[Any, ...]]:
-    """Each with its recipe, its dynamic shapes, and the passes that are measured on it."""
+    """Each with its recipe and any processor, its dynamic shapes, and the passes that are measured on it."""
     text, length = (torch.ones(1, 128, dtype=torch.long),) * 2, {1: torch.export.Dim("length", max=256)}
     sizes = {"vocab_size": 99, "hidden_size": 384, "num_attention_heads": 12, "num_hidden_layers": 2}
     bert = _Text(transformers.BertForSequenceClassification(transformers.BertConfig(intermediate_size=1536, **sizes)))
@@ -54,14 +59,20 @@ def _blocks() -> dict[str, tuple[Any, ...]]:
     deep = timm.models.resnet.BasicBlock(512, 512)
     whisper = nn.Sequential(nn.Conv1d(80, 384, 3, 1, 1), nn.GELU(), nn.Conv1d(384, 384, 3, 2, 1))
     whisper.append(nn.Linear(1500, 8))  # Or int8 would have nothing to take without the pass.
+    unet = nn.Sequential(nn.Conv2d(64, 64, 1), nn.GroupNorm(8, 64), nn.SiLU(), nn.Conv2d(64, 64, 1))
+    camera = nn.Sequential(etx.CameraInput(0.5, 0.25), nn.Conv2d(3, 16, 3, 2, 1), nn.AdaptiveAvgPool2d(1))
+    pixels = torch.randint(256, (1, 224, 224, 3), dtype=torch.uint8)
     return {
         "BERT": (bert, text, "fp32", None, "xnnpack/attention common/simplify xnnpack/layer-norm common/first-token"),
         "A narrow ViT block": (attention, (torch.randn(4, 256, 64),), "fp32", None, "common/fold-scales"),
         "BERT, dynamic": (bert, text, "fp32", (length, length), "xnnpack/views"),
-        "GPT-2": (gpt, text, "fp32", None, "common/gelu"),
+        "BERT, int8, `cpu=cortex-a76`": (bert, text, "int8-dynamic cortex-a76", None, "xnnpack/half"),
+        "GPT-2": (gpt, text, "fp32", None, "common/gelu common/linears xnnpack/splits"),
+        "A U-Net block": (unet, (torch.randn(1, 64, 32, 32),), "fp32", None, "xnnpack/group-norm"),
+        "A camera's stem": (camera, (pixels,), "fp32", None, "xnnpack/transposes common/fold-scales"),
         "ConvNeXt": (convnext, (torch.randn(1, 96, 56, 56),), "fp32", None, "xnnpack/depthwise xnnpack/transposes"),
         "ResNet": (resnet, (torch.randn(1, 64, 56, 56),), "fp32", None, "xnnpack/winograd common/batch-norm"),
-        "ResNet's last stage": (deep, (torch.randn(1, 512, 7, 7),), "fp32", None, "xnnpack/patches"),
+        "ResNet's last stage, `cpu=avx2`": (deep, (torch.randn(1, 512, 7, 7),), "fp32 avx2", None, "xnnpack/patches"),
         "Whisper's stem": (whisper, (torch.randn(1, 80, 3000),), "int8-dynamic", None, "xnnpack/windows"),
     }
 
@@ -74,12 +85,18 @@ def _over_the_first(results: list[etx.ExportResult], inputs: tuple[Any, ...], th
     return [statistics.median(a / b for a, b in zip(times, first, strict=True)) for times in others]
 
 
-def main() -> None:
-    print("| Pass | On | 1 thread | 2 threads | Export | Partitions |\n|---|---|---|---|---|---|")
-    for title, (model, inputs, recipe, shapes, names) in _blocks().items():
-        export = functools.partial(
-            etx.export, model.eval(), inputs, f"xnnpack/{recipe}", dynamic_shapes=shapes, verify=False
-        )
+def _counted(results: list[etx.ExportResult], inputs: Any, counter: counting.Counter, core: str) -> list[float]:
+    first, *others = (counter.count(result.save(counter.folder / "a.pte"), inputs, core) for result in results)
+    return [count / first for count in others]
+
+
+def main(folder: Path, qemu: str | None = None) -> None:
+    counter = counting.Counter(folder, folder, qemu)
+    print("| Pass | On | 1 thread | 2 threads | A53 | A76 | Armv9 | Export | Partitions |\n" + "|---" * 9 + "|")
+    for title, (model, inputs, target, shapes, names) in _blocks().items():
+        recipe, _, cpu = target.partition(" ")
+        settings: Any = {"dynamic_shapes": shapes, "options": {"cpu": cpu or "any"}, "verify": False}
+        export = functools.partial(etx.export, model.eval(), inputs, f"xnnpack/{recipe}", **settings)
         export()  # The imports.
         results, seconds = [], []
         for skipped in ([], *([name] for name in names.split())):
@@ -88,8 +105,10 @@ def main() -> None:
             seconds.append(time.perf_counter() - start)
         first, *partitions = (result.manifest["delegation"]["partitions"] for result in results)
         ratios = [_over_the_first(results, inputs, threads) for threads in (1, 2)]
-        for name, one, two, took, count in zip(names.split(), *ratios, seconds[1:], partitions, strict=True):
-            cells = f"{one:.2f} | {two:.2f} | {took / seconds[0]:.1f} | {count} → {first}"
+        ratios += [_counted(results, inputs, counter, core) for core in counting.CORES]
+        for name, took, count, one, two, *cores in zip(names.split(), seconds[1:], partitions, *ratios, strict=True):
+            cells = " | ".join([f"{one:.2f} | {two:.2f}", *(f"{share:.3f}" for share in cores)])
+            cells += f" | {took / seconds[0]:.1f} | {count} → {first}"
             print(f"| `{name}` | {title} | {cells} |", flush=True)
     for recipe in ("fp32", "int8-dynamic"):
         inputs = (torch.randn(1, 128, 384),)
@@ -100,4 +119,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch), *sys.argv[1:])
