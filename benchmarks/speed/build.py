@@ -31,15 +31,19 @@ class Task:
     folder: Path
 
 
-def _exported(task: Task, recipe: str, name: str = "default", **more: Any) -> Path:
+def _exported(task: Task, recipe: str, **more: Any) -> Path:
     import etx
 
+    module, path = task.module, task.folder / "default.pte"
+    if hasattr(module, "pretrained_cfg"):  # One of timm's. LiteRT too is given its own layout.
+        module = torch.nn.Sequential(etx.CameraInput(data.MEAN, data.STD), module).eval()
+        path = path.with_stem("camera")
+    arrays = (data.as_taken_by(path, [x.numpy() for x in sample]) for sample in task.samples)
+    samples = [tuple(map(torch.as_tensor, sample)) for sample in arrays]
     (own,) = (spec.passes for spec in etx.list_recipes() if spec.name == recipe)
     skipped = [item for item in ("common/smooth", "common/equalize", "common/gptq") if item in own]  # As the peers.
-    result = etx.export(
-        task.module, task.samples[0], recipe, calibration=task.samples, verify=False, skip_passes=skipped, **more
-    )
-    return result.save(task.folder / f"{name}.pte")
+    result = etx.export(module, samples[0], recipe, calibration=samples, verify=False, skip_passes=skipped, **more)
+    return result.save(path)
 
 
 def _xnnpack(task: Task) -> str:

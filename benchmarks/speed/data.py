@@ -10,6 +10,8 @@ import zoo
 
 REVIEWS = Path(__file__).parents[2] / "tests" / "data" / "reviews.txt"
 TOKENS = 128
+# Of timm's models.
+MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 Samples = list[tuple[Any, ...]]
 
@@ -18,6 +20,13 @@ def read(folder: Path, name: str, role: str) -> Samples:
     """``role`` is ``calibration`` or ``evaluation``; ``expected`` gives the float model's output for the latter."""
     with np.load(folder / f"{name}.npz") as stored:
         return list(zip(*(stored[key] for key in sorted(stored) if key.startswith(role)), strict=True))
+
+
+def as_taken_by(path: Path, sample: Any) -> Any:
+    """A file named ``camera`` takes the pixels that a photograph's sample was made from."""
+    if path.stem != "camera":
+        return sample
+    return (np.ascontiguousarray(((np.transpose(sample[0], (0, 2, 3, 1)) * STD + MEAN) * 255).round(), np.uint8),)
 
 
 def write(folder: Path, name: str) -> None:
@@ -84,7 +93,7 @@ def _photographs(entry: zoo.Entry) -> tuple[Samples, Samples]:
     from skimage import data
     from sklearn.datasets import load_sample_images
 
-    mean, spread = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]) if entry.kind == "timm" else (0.5, 0.5)
+    mean, spread = (MEAN, STD) if entry.kind == "timm" else (0.5, 0.5)
 
     def crops(*photographs: Any) -> Samples:
         found: Samples = []

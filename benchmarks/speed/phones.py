@@ -58,7 +58,7 @@ def _count(counter: Counter, path: Path, sample: Any, core: str, exact: bool = F
     if not kept.exists():
         print(f"Counting {path.parent.name}/{path.name} on {core}", file=sys.stderr)
         kept.parent.mkdir(exist_ok=True)
-        kept.write_text(str(counter.count(path, sample, core, exact)))
+        kept.write_text(str(counter.count(path, data.as_taken_by(path, sample), core, exact)))
     return int(kept.read_text())
 
 

@@ -26,7 +26,7 @@ def _executorch(path: Path, threads: int) -> peers.Loaded:
     method = program.load_method("forward")
 
     def prepare(sample: Sequence[Any]) -> Callable[[], Any]:
-        inputs = [torch.as_tensor(array) for array in sample]
+        inputs = [torch.as_tensor(array) for array in data.as_taken_by(path, sample)]
         return lambda keep_alive=program: method.execute(inputs)[0]
 
     return prepare
