@@ -3,7 +3,7 @@ import pytest
 from etx_plugin_devkit import check_conformance
 
 
-@pytest.mark.parametrize("plugin", ["arm", "xnnpack", "samsung"])
+@pytest.mark.parametrize("plugin", ["arm", "xnnpack", "samsung", "openvino"])
 def test_quick_conformance(plugin):
     report = check_conformance(plugin, quick=True)
     assert report.passed, report

@@ -80,10 +80,10 @@ def test_depthwise(module_of, settings, size, recipe, dynamic):
     assert all(node.args[1].meta["val"][0].numel() <= 25 for node in nodes["convolution"])
 
 
-@pytest.mark.parametrize(("rows", "padding", "dynamic", "products"), [(17, 1, BATCH, 6), (11, 0, None, 4)])
+@pytest.mark.parametrize(("rows", "padding", "dynamic", "products"), [(17, 1, BATCH, 6), (15, 0, None, 4)])
 def test_winograd(module_of, rows, padding, dynamic, products):
-    model = module_of(lambda self, x: self.layer(x).relu(), layer=after_a_layer(nn.Conv2d(32, 33, 3, padding=padding)))
-    _, nodes = export(model, torch.randn(2, 32, rows, 5), dynamic=dynamic)
+    model = module_of(lambda self, x: self.layer(x).relu(), layer=after_a_layer(nn.Conv2d(64, 65, 3, padding=padding)))
+    _, nodes = export(model, torch.randn(2, 64, rows, 8), dynamic=dynamic)
     assert [node.args[1].meta["val"].shape[2:] for node in nodes["convolution"]].count((1, 3)) == products
 
 
@@ -119,9 +119,9 @@ def test_patches(module_of, shapes, size):
 
 
 @pytest.mark.parametrize(("dynamic", "rewritten"), [(None, 1), (BATCH, 0)])
-def test_patches_are_by_default_for_wide_layers_of_static_shape(module_of, dynamic, rewritten):
-    model = module_of(lambda self, x: self.body(x), body=nn.Sequential(nn.Conv1d(2, 256, 3), nn.Conv1d(256, 64, 3)))
-    manifest, nodes = export(model, torch.randn(2, 2, 9), dynamic=dynamic)
+def test_patches_are_for_wide_layers_of_static_shape(module_of, dynamic, rewritten):
+    model = module_of(lambda self, x: self.body(x), body=nn.Sequential(nn.Conv1d(2, 256, 3), nn.Conv1d(256, 8, 3)))
+    manifest, nodes = export(model, torch.randn(2, 2, 9), dynamic=dynamic, options={"cpu": "avx2"})
     assert (len(nodes["linear"]), len(nodes["convolution"])) == (rewritten, 2 - rewritten)
     assert is_whole(manifest)
 

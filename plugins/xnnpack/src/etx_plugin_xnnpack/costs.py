@@ -9,10 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+# A kernel computes this many pixels at once, and starting an operator costs as much as a sum of this many elements.
+_TILE, _SETUP = 6, 1000
+
 
 @dataclass(frozen=True)
 class Costs:
-    """In float32, for one pixel."""
+    """In float32."""
 
     # A multiplication in a matrix product or a 1x1 convolution, and in any other convolution.
     matrix: float
@@ -29,10 +32,13 @@ class Costs:
     # A matrix product in float16, as a share of that in float32.
     half: float
 
-    def layer(self, channels: int, filters: int, taps: int) -> float:
+    def operator(self, elements: int, each: float) -> float:
+        return elements * each + _SETUP * self.pointwise
+
+    def layer(self, pixels: int, channels: int, filters: int, taps: int) -> float:
         product = self.matrix if taps == 1 else self.convolution
         each_tap = channels * filters * product + filters * self.per_filter + channels * self.per_channel
-        return taps * each_tap + filters * self.per_result
+        return self.operator(pixels + -pixels % _TILE, taps * each_tap + filters * self.per_result)
 
 
 TABLE = {

@@ -126,13 +126,18 @@ def run(editor: Editor) -> None:
 
 
 def _cost_share(node: Node, method: _Method, cost: costs.Costs) -> float:
-    (filters, channels, *_), height = shape(arguments(node)["weight"]), shape(node)[2]
+    (filters, channels, *_), (height, width) = shape(arguments(node)["weight"]), shape(node)[2:]
     extra = -height % method.rows
-    mixing = channels * cost.depthwise * next(size for size in taps.KERNELS if size >= len(method.inputs) + extra)
-    tile = len(method.inputs) * (mixing + cost.layer(channels, filters, 3)) + method.sums * filters * cost.pointwise
-    # The rows are joined and reshaped, and an activation is no longer fused with the layer.
-    pixel = tile / method.rows + filters * (2 * cost.copy + cost.pointwise)
-    return pixel * (height + extra) / height / cost.layer(channels, filters, 9)
+    tiles = (height + extra) // method.rows * width
+    mixed_taps = next(size for size in taps.KERNELS if size >= len(method.inputs) + extra)
+    product = cost.layer(tiles, channels, filters, 3) + cost.operator(tiles * channels * mixed_taps, cost.depthwise)
+    sums = method.sums * cost.operator(tiles * filters, cost.pointwise)
+    # The rows are joined, reshaped and cut, and an activation is no longer fused with the layer.
+    rest = (
+        cost.operator(tiles * method.rows * filters, each)
+        for each in (*[cost.copy] * (2 + bool(extra)), cost.pointwise)
+    )
+    return (len(method.inputs) * product + sums + sum(rest)) / cost.layer(height * width, channels, filters, 9)
 
 
 def _raw_values(editor: Editor) -> set[Node]:
