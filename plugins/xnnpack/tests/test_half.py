@@ -21,7 +21,7 @@ def test_a_network_is_halved_inside_one_partition():
     torch.manual_seed(0)
     features = [nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3, 2, groups=64), nn.Conv2d(64, 128, 3, 2), nn.GELU()]
     model = nn.Sequential(*features, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 512), nn.LayerNorm(512))
-    manifest = export(model, lambda: torch.randn(1, 3, 16, 16))
+    manifest = export(model, lambda: torch.randn(1, 3, 16, 16), runner="executorch")
     assert manifest["bytes"] < 2.2 * sum(parameter.numel() for parameter in model.parameters())
     assert (manifest["delegation"]["partitions"], manifest["delegation"]["fallback"]) == (1, [])
     signature = manifest["methods"]["forward"]
@@ -40,7 +40,7 @@ def test_values_outside_its_range_stay_in_float32(gain, reason):
     model[1].weight.data *= gain
     model[2].weight.data /= gain
     manifest = export(model, lambda: torch.randn(4, 32))
-    assert declined(manifest).startswith(reason) or all(f"{n}: its" in declined(manifest) for n in "12")
+    assert declined(manifest).startswith(reason)
     assert manifest["pass_results"]["xnnpack/half"] == "changed"
     assert manifest["verification"]["sqnr_db"] > 50
 

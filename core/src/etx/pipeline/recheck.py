@@ -45,7 +45,8 @@ def recheck(
     """A ``verification`` as manifests have it. ``context`` gathers the warnings and notes."""
     recorder = Recorder(False, True, progress)
     with exporting(request.debug), Child() as child:
-        runner = runners.named(request.runner, request.runner_options, progress) or runners.runner_for(manifest)
+        named = runners.named(request.runner, request.runner_options, progress)
+        runner = runners.chosen(named, lambda: runners.runner_for(manifest), buffer)
         request = _with_model_options(request, manifest or {}, context)
         sources = load(request, context, recorder)
         saved = contents.read(buffer, manifest, child)

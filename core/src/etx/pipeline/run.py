@@ -92,7 +92,7 @@ def _verified(
 ) -> tuple[dict[str, Any], answers.Recorded | None]:
     """The manifest's ``verification``, and its ``known_answers`` if only this export can give those."""
     context, methods = plan.context, program.lowered.methods
-    runner = named or choose_runner(plan.owner, program, context)
+    runner = runners.chosen(named, lambda: choose_runner(plan.owner, program, context), program.buffer)
     subject = Subject(program.buffer, methods, program.lowered.figures.get("checks", ()))
     try:
         section = verify(subject, runner, child, Selection(plan.request, context), plan.floors, context, recorder)

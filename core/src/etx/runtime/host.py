@@ -43,7 +43,7 @@ _CODES = {
 def runner(backends: Sequence[str] = (), operators: Sequence[str] = ()) -> Runner:
     """The host runner, for a program known to need ``backends`` and ``operators``."""
     load = functools.partial(HostMethod, backends=backends, operators=operators)
-    return Runner(NAME, load, load_all=functools.partial(_load_all, load=load))
+    return Runner(NAME, load, load_all=functools.partial(_load_all, load=load), is_host=True)
 
 
 def runtime() -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from etx.errors import RunError, UnavailableError, UsageError, boundary
@@ -50,6 +51,15 @@ def runner_for(manifest: Mapping[str, Any] | None) -> Runner:
         if runner := plugin.call("create_runner", RunError, name=name, options=options, context=None):
             return runner
     return host.runner(manifest["backends"], manifest["operators"])
+
+
+def chosen(named: Runner | None, own: Callable[[], Runner], program: bytes) -> Runner:
+    """The runner that the user named, else the recipe's ``own``. What that says of this machine holds for both."""
+    if named is None:
+        return own()
+    if named.is_host and (usual := own()).is_host:
+        return replace(named, note=f"{named.note} {note_of(usual, program)}".strip())
+    return named
 
 
 def load_all(

@@ -103,7 +103,8 @@ class Runner:
     ``load_all(program_bytes, method_names, shares_state)`` gives such a function for each name, all from one loaded
     program; methods that share state need it. ``measure(program_bytes, method_name, inputs, threads, seconds)`` gives
     the figures of ``etx bench``. ``note_for(program_bytes)`` adds to the note. A runner that ``is_emulated`` is given
-    fewer samples, and is never timed.
+    fewer samples, and is never timed. One that ``is_host`` runs ExecuTorch on this machine's own processor, so what a
+    recipe notes of one such runner is said of any.
     """
 
     name: str
@@ -114,6 +115,7 @@ class Runner:
     measure: Callable[[bytes, str, list[Any], int, float], Mapping[str, Any]] | None = None
     note_for: Callable[[bytes], str] | None = None
     is_emulated: bool = False
+    is_host: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,10 +50,10 @@ def check_recipe(name: str) -> list[etx.Check]:
 
 @etx.hookimpl
 def create_recipe(name: str, options: etx.Options) -> etx.ExportRecipe:
-    if TARGETS[name].kind == "cortex-m":
+    if core := TARGETS[name].core:
         from etx_plugin_arm.cortex_m import recipe
 
-        return recipe.create(TARGETS[name], options)
+        return recipe.create(core, options)
     from etx_plugin_arm import recipes
 
     return recipes.create(TARGETS[name], options)

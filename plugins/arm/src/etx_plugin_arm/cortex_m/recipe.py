@@ -14,7 +14,6 @@ import etx
 from etx_plugin_arm import _compat
 from etx_plugin_arm.cortex_m import kernels
 from etx_plugin_arm.quantization import spelling
-from etx_plugin_arm.targets import Target
 
 
 class Quantizer(CortexMQuantizer):
@@ -32,7 +31,7 @@ class Quantizer(CortexMQuantizer):
                 _compat.mark_as_float(node)
 
 
-def create(target: Target, options: Any) -> etx.ExportRecipe:
+def create(core: str, options: Any) -> etx.ExportRecipe:
     return etx.ExportRecipe(
         quantization_recipe=etx.QuantizationRecipe(
             quantizers=[Quantizer()],
@@ -42,7 +41,7 @@ def create(target: Target, options: Any) -> etx.ExportRecipe:
         lowering_recipe=etx.LoweringRecipe(
             edge_compile_config=cortex_m_edge_compile_config(),
             static_shapes=True,
-            cpu_passes=[functools.partial(kernels.alone, target.core)],
+            cpu_passes=[functools.partial(kernels.alone, core)],
             kernel_libraries=["cortex_m"],
         ),
         executorch_backend_config=ExecutorchBackendConfig(extract_delegate_segments=False),

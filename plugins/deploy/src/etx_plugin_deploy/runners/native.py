@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import platform
 
 import etx
@@ -18,4 +19,5 @@ def checks(options: tools.Options) -> list[etx.Check]:
 
 def create(name: str, options: tools.Options, progress: cache.Progress) -> etx.Runner:
     built = kit.built(platform.machine(), options.compiler, progress)
-    return methods.runner(name, Launch("The native runner", [str(built.folder / "runner")], options.timeout))
+    launch = Launch("The native runner", [str(built.folder / "runner")], options.timeout)
+    return dataclasses.replace(methods.runner(name, launch), is_host=True)

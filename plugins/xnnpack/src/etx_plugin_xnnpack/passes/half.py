@@ -62,7 +62,7 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
 
 def _is_kept(node: Node, context: etx.Context) -> bool:
     """A cast is a copy, which would not see a later write to its source."""
-    is_written = any(written(user) for item in (node, *node.all_input_nodes) for user in item.users)
+    is_written = any(item in written(user) for item in (node, *node.all_input_nodes) for user in item.users)
     return is_written or context.keeps_float(node) or context.keeps_on_cpu(node)
 
 
@@ -102,7 +102,7 @@ def _has_a_kernel(node: Node, editor: Editor) -> bool:
 
 def _masks(editor: Editor) -> set[Node]:
     """What a huge number goes into, up to the softmax. The samples may happen to mask nothing."""
-    found = set()
+    found = set[Node]()
     for node in editor.graph.nodes:
         numbers = [value for value in arguments(node).values() if isinstance(value, float)]
         if node in editor.constants and editor.constants[node].numel() == 1 and not editor.constants[node].is_complex():

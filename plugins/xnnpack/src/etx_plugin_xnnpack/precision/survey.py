@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -57,7 +58,8 @@ class Survey(Interpreter):
         for number, sample in enumerate(samples):
             run(sample, 1)
             if not number and not own and any(x.is_floating_point() for x in sample):
-                run(sample, _LARGER_INPUTS)
+                with contextlib.suppress(RuntimeError, IndexError):  # The model may refuse such values.
+                    run(sample, _LARGER_INPUTS)
         return self
 
     def run_node(self, n: Node) -> Any:
@@ -92,7 +94,7 @@ def _as_matrices(node: Node, given: Any) -> tuple[torch.Tensor, torch.Tensor, to
     for axis, taps in enumerate(weight.shape[2:], 2):
         size = min(x.shape[axis], _CROP + taps)
         x = x.narrow(axis, (x.shape[axis] - size) // 2, size)
-    windows = functional.unfold(x, weight.shape[2:], padding=[size // 2 for size in weight.shape[2:]])
+    windows = functional.unfold(x, weight.shape[2:], padding=tuple(size // 2 for size in weight.shape[2:]))
     rows = windows[0].unflatten(0, (weight.shape[1], math.prod(weight.shape[2:]))).permute(2, 1, 0).flatten(1)
     first_group = slice(len(weight) // given["groups"])
     bias = None if given["bias"] is None else given["bias"][first_group]
