@@ -76,7 +76,7 @@ def _built(given: argparse.Namespace, tools: Iterable[str]) -> Cases:
         for precision in ("fp32", "int8") if zoo.MODELS[name].int8 else ("fp32",):
             only = {
                 "etx_dynamic": name == "minilm",
-                # Elsewhere these give the default's program.
+                # Elsewhere these give the default's program, or in int8 both the same.
                 "etx_a76": precision == "int8" and zoo.MODELS[name].int8 == "dynamic",
                 "etx_armv9": (name, precision) == ("resnet18", "fp32"),
                 "etx_fp16": name in ("resnet18", "minilm") and precision == "fp32",

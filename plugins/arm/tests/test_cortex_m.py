@@ -43,7 +43,7 @@ def image_autoencoder():
 
 
 def signal_autoencoder():
-    encoder = [nn.Conv1d(3, 8, 5, padding="same"), nn.ReLU(), nn.MaxPool1d(2), nn.Conv1d(8, 8, 3, padding=1)]
+    encoder = [nn.Conv1d(3, 8, 5, padding="same"), nn.ReLU(), nn.MaxPool1d(2), nn.Conv1d(8, 8, 3, 1, 2, 2)]
     return nn.Sequential(*encoder, nn.Hardtanh(-0.1, 0.3), nn.ConvTranspose1d(8, 3, 3, 2, 1, 1))
 
 
@@ -119,3 +119,17 @@ def test_what_ethos_u_leaves_runs_on_cmsis_nn(export):
     assert result.manifest["verification"]["sqnr_db"] > 25
     assert result.manifest["backend"]["core"] == "cortex-m55"
     assert not result.manifest["warnings"]
+
+
+def test_a_streaming_model_keeps_its_state(export, module_of):
+    """With what has no kernel there: a padded pooling of a line, and a hardswish that follows no layer."""
+
+    def step(self, x):
+        x = self.pool(self.layer(x))
+        return nn.functional.hardswish(x + self.memory.mean.mul_(0.5).add_(x))
+
+    memory = module_of(None, mean=torch.zeros(2, 6, 8))
+    model = module_of(step, layer=nn.Conv1d(4, 6, 1), pool=nn.AvgPool1d(3, 1, 1), memory=memory)
+    checked = export(model, (2, 4, 8), "cortex-m4-int8").manifest["verification"]
+    assert checked["sqnr_db"] > 25
+    assert checked["coverage"]["calls"] >= 8

@@ -19,7 +19,14 @@ def declined(manifest):
 
 def test_a_network_is_halved_inside_one_partition():
     torch.manual_seed(0)
-    features = [nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3, 2, groups=64), nn.Conv2d(64, 128, 3, 2), nn.GELU()]
+    features = [
+        nn.ConvTranspose2d(3, 3, 2),
+        nn.Conv2d(3, 64, 3),
+        nn.ReLU(),
+        nn.Conv2d(64, 64, 3, 2, groups=64),
+        nn.Conv2d(64, 128, 3, 2),
+        nn.GELU(),
+    ]
     model = nn.Sequential(*features, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 512), nn.LayerNorm(512))
     manifest = export(model, lambda: torch.randn(1, 3, 16, 16), runner="executorch")
     assert manifest["bytes"] < 2.2 * sum(parameter.numel() for parameter in model.parameters())

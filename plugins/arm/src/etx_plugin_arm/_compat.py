@@ -130,6 +130,20 @@ def mark_as_quantized(node: Node) -> None:
     node.meta["custom"] = {**custom, ArmAnnotationInfo.CUSTOM_META_KEY: ArmAnnotationInfo(quantized=True)}
 
 
+def load_cortex_m_operators() -> None:
+    """Their Python forms. Those call PyTorch's convolution of integers, which takes no dilation."""
+    import executorch.backends.cortex_m.passes  # noqa: F401 (the operators alone would import in a circle)
+    from executorch.backends.cortex_m.ops import operators
+
+    def conv2d(
+        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, **settings: Any
+    ) -> torch.Tensor:
+        doubles = (item if item is None else item.double() for item in (x, weight, bias))
+        return torch.conv2d(*doubles, **settings).to(x.dtype)  # type: ignore[arg-type]
+
+    operators.F = types.SimpleNamespace(**vars(torch.nn.functional) | {"conv2d": conv2d})
+
+
 def configure_nodes(quantizer: Any, find: Callable[[GraphModule], Iterator[Node]], config: Any) -> None:
     finder = type("Finder", (NodeFinder,), {"find_nodes": lambda _, model: find(model)})()
     with warnings.catch_warnings(action="ignore"):  # That the call is experimental.

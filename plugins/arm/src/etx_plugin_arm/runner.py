@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,7 +31,9 @@ def create(target: Target, options: etx.Options, context: etx.Context | None) ->
 
 
 def _with_cortex_m_operators(load: Callable[[bytes, str], Any], program: bytes, method: str) -> Any:
-    importlib.import_module("executorch.backends.cortex_m.passes")  # The operators alone would import in a circle.
+    from etx_plugin_arm import _compat
+
+    _compat.load_cortex_m_operators()
     return load(program, method)
 
 

@@ -22,8 +22,20 @@ _CLAMPS = (edge.relu.default, edge.hardtanh.default)
 
 def alone(core: str, program: ExportedProgram, context: etx.Context) -> ExportedProgram:
     """For a program that Cortex-M's own quantizer has marked."""
-    program = floats.decompose(clamps.keep_needed_clamps_for_cortex_m(program), context).program
-    return _lowered(core, program)
+    program = clamps.keep_needed_clamps_for_cortex_m(program)
+    for node in program.graph.find_nodes(op="call_function", target=edge.hardswish.default):
+        if not _follows_a_layer(node):
+            _compat.mark_as_float(node)
+    return _lowered(core, floats.decompose(program, context).program)
+
+
+def _follows_a_layer(hardswish: Node) -> bool:
+    """ExecuTorch has kernels for it only where it alone reads a layer, through a clamp and a pair of conversions."""
+    source = hardswish
+    for _ in range(4):
+        if not source.all_input_nodes or len((source := source.all_input_nodes[0]).users) > 1:
+            return False
+    return source.target in (edge.convolution.default, edge.linear.default) and _compat.is_marked_quantized(source)
 
 
 def beside_the_npu(core: str, program: ExportedProgram, context: etx.Context) -> ExportedProgram:

@@ -68,7 +68,9 @@ def _as_image(match: Match) -> Node | None:
 
 def _is_a_batch_of_lines(match: Match) -> bool:
     weight = match.arguments.get("weight")
-    return len(shape(match.node)) == 3 and (weight is None or weight in match.constants)
+    # ExecuTorch pads an image of one row as if that axis were its channels.
+    is_padded = match.node.target is aten.avg_pool1d.default and any(match["padding"])
+    return len(shape(match.node)) == 3 and not is_padded and (weight is None or weight in match.constants)
 
 
 def _without_output_padding(match: Match) -> Node | None:
@@ -114,6 +116,11 @@ _ALONE = make_pass(
         [aten.conv1d.default, aten.conv2d.default, aten.conv_transpose1d.default, aten.conv_transpose2d.input],
         _with_a_batch,
         where=lambda match: len(shape(match["input"])) < len(shape(match["weight"])),
+    ),
+    Rule(
+        [aten.max_pool2d.default, aten.avg_pool2d.default],
+        _with_a_batch,
+        where=lambda match: len(shape(match.node)) == 3,
     ),
     Rule(list(_OF_IMAGES), _as_image, where=_is_a_batch_of_lines),
     Rule(aten.conv_transpose2d.input, _without_output_padding, where=_has_output_padding),

@@ -10,6 +10,8 @@ from executorch.backends.xnnpack.partition.config.generic_node_configs import Ge
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etx.graph import arguments
+
 
 class Config(GeluConfig):
     def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
@@ -18,14 +20,14 @@ class Config(GeluConfig):
 
 
 class Visitor(NodeVisitor):
-    """Over ExecuTorch's own, which stores them in float32."""
+    """Over ExecuTorch's own, which stores them in float32, as XNNPACK needs for a transposed one."""
 
     target = "aten.convolution.default"
 
-    def define_node(self, node: Node, *arguments: Any) -> None:
+    def define_node(self, node: Node, *rest: Any) -> None:
         self._is_half = all(item.meta["val"].dtype == torch.float16 for item in node.all_input_nodes)
-        self._is_half &= node.all_input_nodes[1].op == "placeholder"
-        super().define_node(node, *arguments)
+        self._is_half &= node.all_input_nodes[1].op == "placeholder" and not arguments(node)["transposed"]
+        super().define_node(node, *rest)
 
-    def define_tensor(self, *arguments: Any, force_fp32: bool = False, **settings: Any) -> None:
-        super().define_tensor(*arguments, force_fp32=force_fp32 and not self._is_half, **settings)
+    def define_tensor(self, *given: Any, force_fp32: bool = False, **settings: Any) -> None:
+        super().define_tensor(*given, force_fp32=force_fp32 and not self._is_half, **settings)
