@@ -123,10 +123,10 @@ def bad_options(recipe: str) -> list[str]:
 
 def pass_keeps_results(name: str, stage: str, recipe: str | None, cases: Sequence[str]) -> list[str]:
     """The pass alone, in float and in PyTorch, so that it is judged apart from the backend and with no runner."""
-    # In a quantized recipe, a pass of that stage may itself quantize, which costs up to an int8 step.
-    may_quantize = (
-        stage == "quantized" and recipe is not None and etx.get_recipe(recipe).quantization_recipe is not None
-    )
+    # In a quantized recipe, a pass of that stage may itself quantize, which costs up to an int8 step. So may one
+    # of a recipe that has a floor of its own, as for 16-bit floats.
+    made = etx.get_recipe(recipe) if recipe and stage == "quantized" else etx.ExportRecipe()
+    may_quantize = made.quantization_recipe is not None or made.min_sqnr is not None
     for case_name in cases:
         model, samples, shapes = build(case_name)
         outputs = model(*samples[0])

@@ -47,8 +47,9 @@ def check_conformance(
 
     # The first job starts in a process that has not imported the plugin yet.
     jobs: list[tuple[str, _Job]] = [(_ISOLATION, ("isolation", prefix, names[:1], _another(prefix, every_recipe)))]
+    available = [*usable, *(item for item in installed.chosen(prefix, every_recipe, ()) if item["available"])]
     checked = [
-        (item["name"], item["stage"], next((r["name"] for r in usable if item["name"] in r["passes"]), None))
+        (item["name"], item["stage"], next((r["name"] for r in available if item["name"] in r["passes"]), None))
         for item in every_pass
         if item["name"].startswith(f"{prefix}/") and item["stage"] != "delegate" and not item.get("alias_of")
     ]

@@ -22,7 +22,7 @@ from etx.graph import Builder, Editor, PassResult, arguments, is_tensor, make_pa
 from etx_plugin_xnnpack import costs
 from etx_plugin_xnnpack.options import QuantizedOptions
 from etx_plugin_xnnpack.precision import arithmetic
-from etx_plugin_xnnpack.precision.survey import OVERFLOWS, Survey
+from etx_plugin_xnnpack.precision.survey import LARGER_INPUTS, OVERFLOWS, Survey
 
 aten = torch.ops.aten
 _LAYERS = {"linear", "conv1d", "conv2d", "conv_transpose2d", "embedding"}
@@ -55,7 +55,9 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
             _convert(_chosen(nodes, leaders, survey, editor), editor)
 
     result = make_pass(rewrite, functional=False)(program, context)
-    if not result.changed and not is_quantized:
+    if result.changed and not is_quantized:
+        context.largest_outlier = min(context.largest_outlier, LARGER_INPUTS)
+    elif not is_quantized:
         context.warn("Nothing is in float16: the model has no layer that it suits.", code="nothing-quantized")
     return result
 

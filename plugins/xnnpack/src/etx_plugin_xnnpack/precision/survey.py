@@ -18,7 +18,7 @@ from etx_plugin_xnnpack.precision import arithmetic
 
 aten = torch.ops.aten
 # Other inputs may give values this many times the samples' largest. Verification tries inputs 16 times as large.
-_HEADROOM, _LARGER_INPUTS = 32, 16
+_HEADROOM, LARGER_INPUTS = 32, 16
 _LEAST_ROUNDING_DB, _LEAST_SUM_DB = 45.0, 38.0
 # A sum of up to this many terms keeps its digits. Longer ones are tried on the first few samples, and on a crop.
 _SHORT_SUM, _SAMPLES_FOR_SUMS, _CROP = 64, 3, 32
@@ -59,7 +59,7 @@ class Survey(Interpreter):
             run(sample, 1)
             if not number and not own and any(x.is_floating_point() for x in sample):
                 with contextlib.suppress(RuntimeError, IndexError):  # The model may refuse such values.
-                    run(sample, _LARGER_INPUTS)
+                    run(sample, LARGER_INPUTS)
         return self
 
     def run_node(self, n: Node) -> Any:
