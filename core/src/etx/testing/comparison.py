@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from etx.data.samples import Sample, split_call
 from etx.graph import programs
-from etx.graph.nodes import op_name
+from etx.graph.nodes import is_tensor, op_name
 from etx.job.method import Method
 from etx.spec.context import Context
 from etx.verification import probes
@@ -41,11 +41,11 @@ def given(method: Method, calls: Iterable[Any]) -> Iterator[Sample]:
 
 
 def assert_same_on_probes(
-    method: Method, before: Start, after: Start, context: Context, atol: float, rtol: float
+    method: Method, before: Start, after: Start, context: Context, atol: float, rtol: float, rounding: float = 0.0
 ) -> None:
     count = len(method.signature.outputs)
     floor = min(_PROBE_FLOOR_DB, -20 * math.log10(rtol or 1e-9))
-    standard = Standard("the graph before it", before, floor, [0.0] * count, [atol] * count)
+    standard = Standard("the graph before it", before, floor, [0.0] * count, [atol] * count, rounding)
     if not method.state:
         standard, after = dataclasses.replace(standard, reference=functools.cache(before)), functools.cache(after)
     sample = probes.varied(Sample("the example", method.example))
@@ -53,6 +53,10 @@ def assert_same_on_probes(
         if expected := results_of(standard.reference, [probe]):
             if fault := Expectation(method, standard, [probe], expected).fault([after()(probe.tensors)]):
                 raise AssertionError(f"After the pass, on a probe with {probe.label}, {fault[1]}.")
+
+
+def has_half_precision(program: ExportedProgram) -> bool:
+    return any(is_tensor(node) and node.meta["val"].dtype == torch.float16 for node in program.graph.nodes)
 
 
 def output_steps(program: ExportedProgram) -> list[float]:

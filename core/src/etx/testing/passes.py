@@ -82,5 +82,7 @@ def check_pass(
                 comparison.assert_close(f"After the pass, on {sample.label}, {spec.name}", after, expected, atol, rtol)
         start_before, start_after = (functools.partial(programs.eager, item) for item in (original, result.program))
         method = dataclasses.replace(method, program=original)
-        comparison.assert_same_on_probes(method, start_before, start_after, plan.context, atol, rtol)
+        is_halved = comparison.has_half_precision(result.program) and not comparison.has_half_precision(original)
+        rounding = torch.finfo(torch.float16).eps if is_halved else 0.0
+        comparison.assert_same_on_probes(method, start_before, start_after, plan.context, atol, rtol, rounding)
     return result
