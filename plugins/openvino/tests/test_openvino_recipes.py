@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import etx
-from etx_plugin_openvino import quantizer
+from etx_plugin_openvino import check_recipe, quantizer
 
 
 def export(model, shape, recipe, **arguments):
@@ -128,3 +128,17 @@ print(openvino_telemetry.Telemetry().consent)
     variables = {key: value for key, value in os.environ.items() if key not in dropped} | {"HOME": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", code], env=variables, text=True).split() == ["False"]
     assert not (tmp_path / "intel").exists()
+
+
+def test_the_class_of_processor_is_in_the_caches_key(monkeypatch):
+    usual = check_recipe()
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "SSE41")
+    assert check_recipe() != usual
+
+
+def test_without_its_pass_the_weights_are_converted_on_the_cpu():
+    manifest = export(nn.Conv2d(4, 4, 3), (1, 4, 8, 8), "int8", skip_passes=["openvino/integers"]).manifest
+    assert manifest["verification"]["sqnr_db"] > 30
+    assert [entry["op"] for entry in manifest["delegation"]["fallback"]] == [
+        "quantized_decomposed.dequantize_per_channel.default"
+    ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import platform
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -58,10 +59,19 @@ def check_recipe() -> list[etx.Check]:
     machine = f"{platform.system()} on {platform.machine()}"
     if machine != "Linux on x86_64":
         return [etx.Check("Linux on x86_64", False, machine, "Export on such a machine, or use XNNPACK's recipes.")]
-    return [
+    libraries = [
         etx.Check(name, importlib.util.find_spec(name) is not None, remedy="Install etx-plugin-openvino again.")
         for name in ("openvino", "nncf")
     ]
+    # A program is tied to these, and so they are in the cache's key.
+    features = [flag for flag in _processor_flags().split() if flag.startswith(("avx", "amx"))]
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA")
+    return [*libraries, etx.Check("Processor", True, " ".join(features) + (f", held to {limit}" if limit else ""))]
+
+
+def _processor_flags() -> str:
+    with open("/proc/cpuinfo") as lines:
+        return next((line for line in lines if line.startswith("flags")), "")
 
 
 @etx.hookimpl

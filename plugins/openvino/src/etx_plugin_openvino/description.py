@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 from etx_plugin_openvino import _compat
 
 _INTEGERS = ("i8", "u8")
+_REPLACED = ("fused_names", _compat.KEEP_PRECISION["name"])
 
 
 def read(xml: bytes) -> ElementTree.Element:
@@ -46,6 +47,3 @@ def finished(network: ElementTree.Element) -> bytes:
     for element in network.iter():
         element.tail, element.text = None, (element.text or "").strip()
     return ElementTree.tostring(network)
-
-
-_REPLACED = ("fused_names", _compat.KEEP_PRECISION["name"])

@@ -58,10 +58,19 @@ def refusal(node: Node, constants: Collection[str]) -> str | None:
         return "a tensor is empty, or its size is known only as the program runs"
     if (differs := _DIFFERS.get(op_name(node).split(".")[1])) and differs(node, arguments(node)):
         return "with these arguments, OpenVINO would not give PyTorch's result"
+    if "quantize_per" in op_name(node) and not _is_in_a_pair(node):
+        return "OpenVINO takes a conversion to integers only together with the one back"
     variables = [source for source in node.all_input_nodes if is_tensor(source) and source.name not in constants]
     if not results[0].dim() or not all(map(shape, variables)):
         return "ExecuTorch's runtime cannot pass OpenVINO a tensor that has no axis"
     return None
+
+
+def _is_in_a_pair(node: Node) -> bool:
+    """Its converter makes the first round without changing the type, and the second do nothing."""
+    if ".dequantize" in op_name(node):
+        return ".quantize" in op_name(node.all_input_nodes[0]) and _is_in_a_pair(node.all_input_nodes[0])
+    return all(".dequantize" in op_name(user) and user.args[1:] == node.args[1:] for user in node.users)
 
 
 def _constants(program: ExportedProgram) -> set[str]:

@@ -23,7 +23,7 @@ _MIDDLE, _LARGEST = 128, 127
 
 def _is_stored(node: Any, match: Match) -> bool:
     given = arguments(node)
-    if op_name(node) != _BY_ROWS or given["axis"] != 0 or not {given["input"], given["scales"]} <= set(match.constants):
+    if op_name(node) != _BY_ROWS or given["axis"] != 0 or given["input"] not in match.constants:
         return False
     return given["zero_points"] is None or not match.constants[given["zero_points"]].any()
 
