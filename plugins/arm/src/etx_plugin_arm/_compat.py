@@ -138,8 +138,9 @@ def load_cortex_m_operators() -> None:
     def conv2d(
         x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, **settings: Any
     ) -> torch.Tensor:
-        doubles = (item if item is None else item.double() for item in (x, weight, bias))
-        return torch.conv2d(*doubles, **settings).to(x.dtype)  # type: ignore[arg-type]
+        return torch.conv2d(x.double(), weight.double(), bias if bias is None else bias.double(), **settings).to(
+            x.dtype
+        )
 
     operators.F = types.SimpleNamespace(**vars(torch.nn.functional) | {"conv2d": conv2d})
 
