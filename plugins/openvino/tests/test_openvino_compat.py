@@ -6,10 +6,10 @@ from etx_plugin_openvino import _compat, description
 
 
 def test_the_compiler_is_replaced_only_while_lowering():
-    usual = _compat.preprocess.openvino_compile
-    with _compat.compiling_with(print):
-        assert _compat.preprocess.openvino_compile is print
-    assert _compat.preprocess.openvino_compile is usual
+    usual = _compat.OpenvinoBackend.preprocess
+    with _compat.compiling_with(bytes):
+        assert _compat.OpenvinoBackend.preprocess([1, 2], []).processed_bytes == b"\1\2"
+    assert _compat.OpenvinoBackend.preprocess == usual
     assert {"aten.convolution.default", "aten.view_copy.default"} <= _compat.OPERATORS
 
 

@@ -245,7 +245,7 @@ def test_the_old_names_of_the_shared_passes():
 def test_as_strided_leaves_the_rest_of_the_graph_to_the_passes(module_of):
     block = nn.Sequential(after_a_layer(nn.Conv2d(32, 32, 3, padding=1)), nn.BatchNorm2d(32), nn.ReLU())
     model = module_of(lambda m, x: m.norm(m.block(x).as_strided((4, 16), (70, 3))), block=block, norm=nn.LayerNorm(16))
-    manifest, _ = export(unremarkable(model), torch.randn(1, 32, 8, 8))
+    manifest, _ = export(unremarkable(model), torch.randn(1, 32, 8, 8), options={"cpu": "avx2"})
     changed = {name for name, result in manifest["pass_results"].items() if result == "changed"}
     assert changed >= {"common/batch-norm", "xnnpack/winograd", "xnnpack/layer-norm"}
 

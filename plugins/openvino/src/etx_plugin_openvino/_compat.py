@@ -11,20 +11,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from torch.export import ExportedProgram
 
 # Both libraries report to Intel as they are imported, and read these again for each later event.
 os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1")
 
 import openvino
-from executorch.backends.openvino import preprocess
+from executorch.backends.openvino._passes import DecomposeFloorDividePass
+from executorch.backends.openvino.preprocess import OpenvinoBackend
+from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.dialects._ops import ops as exir_ops
+from executorch.exir.passes.memory_format_ops_pass import DimOrderOpsRevertPass
 from openvino.frontend import FrontEndManager
 from openvino.frontend.pytorch.fx_decoder import TorchFXPythonDecoder
 from openvino.frontend.pytorch.torchdynamo.op_support import OperatorSupport
 
 __all__ = ["openvino"]
 
-BACKEND = preprocess.OpenvinoBackend.__name__
+BACKEND = OpenvinoBackend.__name__
 edge = exir_ops.edge.aten
 quantized = exir_ops.edge.quantized_decomposed
 EDGE_CAST = exir_ops.edge.dim_order_ops._to_dim_order_copy.default
@@ -40,18 +44,21 @@ def scrambled(text: bytes) -> bytes:
     return (np.frombuffer(text, np.uint8) ^ np.resize(_KEY, len(text))).tobytes()
 
 
-def converted(module: Any) -> Any:
-    """An FX graph as OpenVINO's model."""
+def converted(partition: ExportedProgram) -> Any:
+    """As OpenVINO's model."""
+    for step in (DimOrderOpsRevertPass(), DecomposeFloorDividePass()):
+        partition._graph_module = step(partition.graph_module).graph_module
     frontend = FrontEndManager().load_by_framework("pytorch")
-    decoder = TorchFXPythonDecoder(module)  # The frontend does not keep it alive.
+    decoder = TorchFXPythonDecoder(partition.module())  # The frontend does not keep it alive.
     return frontend.convert(frontend.load(decoder))
 
 
 @contextlib.contextmanager
-def compiling_with(function: Callable[..., Any]) -> Iterator[None]:
-    """ExecuTorch's backend passes no configuration on to the compiler, so ``function`` takes that call's place."""
-    usual, preprocess.openvino_compile = preprocess.openvino_compile, function
+def compiling_with(function: Callable[[ExportedProgram], bytes]) -> Iterator[None]:
+    """ExecuTorch's backend passes no configuration on to the compiler, so ``function`` takes its place."""
+    usual = vars(OpenvinoBackend)["preprocess"]
+    OpenvinoBackend.preprocess = staticmethod(lambda partition, _specs: PreprocessResult(function(partition)))
     try:
         yield
     finally:
-        preprocess.openvino_compile = usual
+        OpenvinoBackend.preprocess = usual

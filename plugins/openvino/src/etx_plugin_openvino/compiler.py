@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.export import ExportedProgram
 
 import etx
 from etx_plugin_openvino import _compat, description
@@ -43,15 +43,17 @@ def figures(context: etx.Context) -> dict[str, Any]:
     return {"openvino": needs["ov"], "instruction_set": needs["isa"], "dequantized_weights": record.widened}
 
 
-def _compile(record: _Compiled, module: GraphModule, *inputs: torch.Tensor, options: Any) -> Any:
-    model = _compat.converted(module)
+def _compile(record: _Compiled, partition: ExportedProgram) -> bytes:
+    model = _compat.converted(partition)
+    names = partition.graph_signature.user_inputs
+    inputs = [node.meta["val"] for node in partition.graph.find_nodes(op="placeholder") if node.name in names]
     for parameter, value in zip(model.get_parameters(), inputs, strict=True):
         parameter.set_element_type(_type_of(value))
         parameter.set_partial_shape(openvino.PartialShape(list(value.shape)))
     model.validate_nodes_and_infer_types()
     # The runtime gives OpenVINO the memory of each result, which must have the type that PyTorch would give it.
     ends = openvino.preprocess.PrePostProcessor(model)
-    for index, node in enumerate(module.graph.output_node().args[0]):  # type: ignore[arg-type]
+    for index, node in enumerate(partition.graph.output_node().args[0]):  # type: ignore[arg-type]
         ends.output(index).tensor().set_element_type(_type_of(node.meta["val"]))  # type: ignore[union-attr]
     model = ends.build()
     given = description.integer_weights_of_model(model)
@@ -71,7 +73,7 @@ def _compile(record: _Compiled, module: GraphModule, *inputs: torch.Tensor, opti
             source.replace_source_output(copy(value, value).output(0))
         compiled = openvino.Core().compile_model(model, "CPU", settings)
     record.requirements.add(compiled.get_property("RUNTIME_REQUIREMENTS"))
-    return compiled
+    return compiled.export_model().getvalue()
 
 
 def _is_an_input(result: Any) -> bool:
