@@ -79,6 +79,18 @@ def test_every_layer_runs_on_cmsis_nn(export, make, shape, core):
     assert set(manifest["warning_codes"]) <= {"low-accuracy"}  # Of random weights, whose outputs are near ties.
 
 
+def test_what_reads_a_linear_takes_it_for_int8(export, module_of):
+    def attend(self, x):
+        scores = self.queries(x) @ self.keys(x).transpose(1, 2).relu()
+        return (scores / 4).softmax(-1) @ self.values(x)
+
+    torch.manual_seed(0)
+    model = module_of(attend, **{name: nn.Linear(16, 16) for name in ("queries", "keys", "values")})
+    manifest = export(model, (1, 8, 16), "cortex-m55-int8").manifest
+    assert manifest["verification"]["sqnr_db"] > 28
+    assert "cortex_m::quantized_batch_matmul.out" in manifest["operators"]
+
+
 def test_a_layer_in_float_is_named_and_has_portable_kernels(export):
     layers = [nn.Conv2d(4, 4, 3), nn.ConvTranspose2d(4, 4, 2, groups=2), nn.Conv2d(4, 4, 1), nn.Flatten()]
     model = nn.Sequential(*layers, nn.Linear(196, 16), nn.SiLU(), nn.Hardsigmoid()).eval()

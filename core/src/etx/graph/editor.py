@@ -91,6 +91,7 @@ class Editor:
         self.constants.sweep()
         changed = any(map(self._before.has_changed, self.graph.nodes))
         self._layouts.drop_needless_copies(self._before)
+        programs.name_outputs(self._program)
         notes = [f"{_listed(list(places))}: {reason}" for reason, places in self._declined.items()]
         return PassResult(self._program, changed, notes)
 

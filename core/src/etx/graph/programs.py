@@ -129,11 +129,16 @@ def repair(program: ExportedProgram) -> None:
                 if "nn_module_stack" in neighbour.meta:
                     node.meta["nn_module_stack"] = neighbour.meta["nn_module_stack"]
                     break
+    name_outputs(program)
+    program.graph_module.recompile()
+
+
+def name_outputs(program: ExportedProgram) -> None:
+    """Have the signature name the nodes that the graph returns."""
     results: Any = program.graph.output_node().args[0]
     for result, spec in zip(results, program.graph_signature.output_specs, strict=True):
         if isinstance(result, Node) and isinstance(spec.arg, TensorArgument):
             spec.arg = TensorArgument(result.name)
-    program.graph_module.recompile()
 
 
 def _value(program: ExportedProgram, node: Node) -> Any:

@@ -20,6 +20,7 @@ from executorch.backends.arm.ethosu.backend import EthosUBackend
 from executorch.backends.arm.quantizer.arm_quantizer_utils import NodeFinder
 from executorch.backends.arm.vgf.backend import VgfBackend
 from executorch.backends.transforms.utils import create_constant_placeholder
+from executorch.exir.dialects._ops import ops
 from executorch.exir.pass_base import PassResult
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram
@@ -29,6 +30,8 @@ from torch.fx import GraphModule, Node
 from etx_plugin_arm.arithmetic.integer import Quantization
 
 real_tensors = unset_fake_temporarily
+EDGE_CAST = ops.edge.dim_order_ops._to_dim_order_copy.default
+FOLD_CONVERSIONS = _passes.FoldAndAnnotateQParamsPass
 
 # Where each of our passes goes in Arm's pipeline. The rescale pass cannot wait for Arm's own: before that one, a
 # dequantize that has other users is decomposed into float arithmetic.
