@@ -79,10 +79,10 @@ def test_every_layer_runs_on_cmsis_nn(export, make, shape, core):
     assert set(manifest["warning_codes"]) <= {"low-accuracy"}  # Of random weights, whose outputs are near ties.
 
 
-def test_what_reads_a_linear_takes_it_for_int8(export, module_of):
+def test_products_and_clamps_take_any_kernels_result_for_int8(export, module_of):
     def attend(self, x):
-        scores = self.queries(x) @ self.keys(x).transpose(1, 2).relu()
-        return (scores / 4).softmax(-1) @ self.values(x)
+        scores = self.queries(x).tanh() @ self.keys(x).transpose(1, 2).relu()
+        return ((scores / 4).softmax(-1) @ self.values(x)).tanh().clamp(max=0.2)
 
     torch.manual_seed(0)
     model = module_of(attend, **{name: nn.Linear(16, 16) for name in ("queries", "keys", "values")})

@@ -174,6 +174,11 @@ def folded_quantization(node: Node) -> tuple[Quantization, Quantization] | None:
     return source, result
 
 
+def gives_int8(node: Node) -> bool:
+    """Whatever its traced type, once the conversions are folded into it."""
+    return any(item.dtype == torch.int8 for item in node.meta.get("output_qparams", {}).values())
+
+
 def add_constant(program: ExportedProgram, name: str, value: torch.Tensor) -> Node:
     """Arm's later passes know a constant by a name that starts with ``b_``."""
     with program.graph.inserting_before(next(iter(program.graph.nodes))):

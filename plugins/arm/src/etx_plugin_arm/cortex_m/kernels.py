@@ -6,6 +6,7 @@ import torch
 from executorch.backends.cortex_m.passes.aten_to_cortex_m_pass import AtenToCortexMPass
 from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
 from executorch.backends.cortex_m.passes.explicit_layout_pass import ValidateCortexMExplicitLayoutPass
+from executorch.backends.cortex_m.passes.quantized_clamp_activation_pass import QuantizedClampActivationPass
 from executorch.backends.cortex_m.target_config import CortexMTargetConfig
 from executorch.exir.dialects._ops import ops
 from torch.export import ExportedProgram
@@ -14,7 +15,7 @@ from torch.fx import Node
 import etx
 from etx.graph import Constants, arguments, is_tensor, op_name, shape
 from etx_plugin_arm import _compat
-from etx_plugin_arm.cortex_m import biases, floats
+from etx_plugin_arm.cortex_m import floats, traced_types
 from etx_plugin_arm.passes import clamps
 
 edge = ops.edge.aten
@@ -75,8 +76,9 @@ def _lowered(core: str, program: ExportedProgram) -> ExportedProgram:
     steps = [
         item for item in CortexMPassManager.explicit_layout_pass_list if item is not ValidateCortexMExplicitLayoutPass
     ]
-    steps.insert(steps.index(_compat.FOLD_CONVERSIONS) + 1, biases.Narrow)
-    steps.insert(steps.index(AtenToCortexMPass), biases.Restore)
+    steps.insert(steps.index(_compat.FOLD_CONVERSIONS) + 1, traced_types.CastOperands)
+    steps.insert(steps.index(QuantizedClampActivationPass), traced_types.RetypeResults)
+    steps.insert(steps.index(AtenToCortexMPass), traced_types.DropCasts)
     program = CortexMPassManager(program, steps, CortexMTargetConfig.from_target_string(core)).transform()
     Constants(program).sweep()
     program.graph_module.recompile()
