@@ -115,8 +115,9 @@ def test(session: nox.Session) -> None:
 
 @nox.session(python=PYTHONS[-1])
 def newest(session: nox.Session) -> None:
-    """The core's and XNNPACK's tests on the newest ExecuTorch and Python, but for the slow ones that `matrix` adds."""
-    run_suites(session, ["core", "xnnpack"], list(LANES)[-1], *(f"--ignore-glob=*/{name}" for name in NOT_IN_NEWEST))
+    """The core's, XNNPACK's and OpenVINO's tests on the newest ExecuTorch and Python. `matrix` adds the slow ones."""
+    ignored = (f"--ignore-glob=*/{name}" for name in NOT_IN_NEWEST)
+    run_suites(session, ["core", "xnnpack", "openvino"], list(LANES)[-1], *ignored)
 
 
 @nox.session(python=PYTHONS, default=False)

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import etx
+from etx_plugin_xnnpack.precision import survey
 
 
 def export(model, make, recipe="fp16", **arguments):
@@ -50,6 +51,14 @@ def test_values_outside_its_range_stay_in_float32(gain, reason):
     assert declined(manifest).startswith(reason)
     assert manifest["pass_results"]["xnnpack/half"] == "changed"
     assert manifest["verification"]["sqnr_db"] > 50
+
+
+@pytest.mark.parametrize(("enough", "is_seen"), [(2**31, True), (100, False)])
+def test_a_late_sample_counts_unless_the_graph_is_large(monkeypatch, enough, is_seen):
+    monkeypatch.setattr(survey, "_ENOUGH_VALUES", enough)
+    samples = [(torch.randn(4, 16) * (1e4 if number == 16 else 1),) for number in range(17)]
+    manifest = etx.export(nn.Linear(16, 16), samples[0], "xnnpack/fp16", calibration=samples, verify=False).manifest
+    assert ("largest" in declined(manifest)) == is_seen
 
 
 def test_a_long_sum_of_like_terms_stays_in_float32():

@@ -23,10 +23,18 @@ def _decibels(exact: torch.Tensor, near: torch.Tensor) -> float:
     return 10 * math.log10(float(exact.double().square().sum()) / noise + 1e-30) if noise else math.inf
 
 
-def rounding_db(x: torch.Tensor) -> float:
-    """The SQNR of the finite values, once rounded."""
+def largest(x: torch.Tensor) -> float:
+    """The largest magnitude that is finite."""
+    found = max(-float(x.min()), float(x.max()))
+    return found if math.isfinite(found) else float(x.nan_to_num(0, 0, 0).abs().max())
+
+
+def underflows(x: torch.Tensor, floor_db: float) -> bool:
+    """Whether the SQNR of the finite values, once rounded, is under the floor."""
     values = x.flatten()[:: x.numel() // 65536 | 1].nan_to_num(0, 0, 0)
-    return _decibels(values, rounded(values))
+    if float(values.norm()) > 2 * 10 ** (floor_db / 20) * SMALLEST * math.sqrt(len(values)):
+        return False  # Even if each lost as much as one that is flushed to zero can.
+    return _decibels(values, rounded(values)) < floor_db
 
 
 def sum_db(rows: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None = None) -> float:

@@ -22,6 +22,8 @@ _HEADROOM, LARGER_INPUTS = 32, 16
 _LEAST_ROUNDING_DB, _LEAST_SUM_DB = 45.0, 38.0
 # A sum of up to this many terms keeps its digits. Longer ones are tried on the first few samples, and on a crop.
 _SHORT_SUM, _SAMPLES_FOR_SUMS, _CROP = 64, 3, 32
+# A language model brings hundreds of samples, and would take a quarter of an hour over them.
+_ENOUGH_SAMPLES, _ENOUGH_VALUES = 16, 2**31
 
 OVERFLOWS = "its values come too near to float16's largest"
 UNDERFLOWS = "its values are too small for float16"
@@ -38,7 +40,7 @@ class Survey(Interpreter):
         self._program, self._nodes, self._constants = program, nodes, Constants(program)
         self._stored = {*nodes, *(source for node in nodes for source in node.all_input_nodes)}
         self._seen: collections.Counter[Node] = collections.Counter()
-        self._is_enlarged = False
+        self._is_enlarged, self._values_seen = False, 0
 
     def of(self, samples: Iterable[Sequence[torch.Tensor]]) -> Survey:
         program = self._program
@@ -60,6 +62,8 @@ class Survey(Interpreter):
             if not number and not own and any(x.is_floating_point() for x in sample):
                 with contextlib.suppress(RuntimeError, IndexError):  # The model may refuse such values.
                     run(sample, LARGER_INPUTS)
+            if number + 1 >= _ENOUGH_SAMPLES and self._values_seen >= _ENOUGH_VALUES:
+                break
         return self
 
     def run_node(self, n: Node) -> Any:
@@ -68,10 +72,11 @@ class Survey(Interpreter):
         is_constant = n in self._constants
         if n in self._stored and is_float and not (is_constant and self._seen[n]):
             self._seen[n] += not self._is_enlarged
+            self._values_seen += result.numel()
             room = 1 if is_constant else 2 if self._is_enlarged else _HEADROOM
-            if float(result.nan_to_num(0, 0, 0).abs().max()) * room > arithmetic.LARGEST:
+            if arithmetic.largest(result) * room > arithmetic.LARGEST:
                 self.values[n] = OVERFLOWS
-            elif not self._is_enlarged and arithmetic.rounding_db(result) < _LEAST_ROUNDING_DB:
+            elif not self._is_enlarged and arithmetic.underflows(result, _LEAST_ROUNDING_DB):
                 self.values.setdefault(n, UNDERFLOWS)
             if n in self._nodes and not self._is_enlarged and self._seen[n] <= _SAMPLES_FOR_SUMS:
                 operands = _as_matrices(n, torch.fx.map_arg(arguments(n), self.env.__getitem__))
