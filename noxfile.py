@@ -40,7 +40,8 @@ NOT_IN_NEWEST = [
     *("test_cache.py", "test_limits.py", "test_pool.py", "test_samples.py", "test_saving.py", "test_plugins.py"),
     *("test_side_files.py", "test_models.py", "test_rewrites.py", "test_transformers.py", "test_keeping_and_bench.py"),
     *("test_metrics.py", "test_progress.py", "saved/test_*.py", "test_fitting.py", "test_attention.py", "test_cli.py"),
-    "test_processors.py",
+    *("test_processors.py", "test_errors.py", "test_passes.py", "test_rules.py", "test_layouts.py"),
+    *("test_floors.py", "test_parts.py", "test_other_values.py", "test_camera_input.py", "test_stored_weights.py"),
 ]
 BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup", "generation"]
 BENCHMARKS += ["fitting", "costs"]

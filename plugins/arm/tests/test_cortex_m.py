@@ -52,7 +52,6 @@ def signal_autoencoder():
     [
         (keyword_spotter, (1, 1, 49, 10), "m4"),
         (mobilenet, (1, 3, 32, 32), "m55"),
-        (autoencoder, (1, 64), "m85"),
         (image_autoencoder, (1, 1, 16, 16), "m7"),
         (signal_autoencoder, (1, 3, 32), "m33"),
         *(
@@ -62,6 +61,7 @@ def signal_autoencoder():
                 (mobilenet, (1, 3, 32, 32), "m4"),
                 (autoencoder, (1, 64), "m4"),
                 (autoencoder, (1, 64), "m55"),
+                (autoencoder, (1, 64), "m85"),
             ]
         ),
     ],
