@@ -72,7 +72,7 @@ def ratios(rows: Rows) -> str:
             parts.append(f"XNNPACK has {on_xnnpack[-1]:.2f}")
             if "ms" in tools["executorch"]:
                 parts.append(f"{tools['executorch']['ms'] / xnnpack['ms']:.2f} times as fast as ExecuTorch's recipe")
-            if "etx_dynamic" in tools:
+            if "ms" in tools.get("etx_dynamic", ()):
                 parts.append(f"dynamic over static {tools['etx_dynamic']['ms'] / xnnpack['ms']:.2f}")
             lines.append(f"{title(row)}: {'; '.join(parts)}")
         rates = {f"{row['precision']} {row['rate'] / 1e9:.0f} G/s" for row in rows if row["threads"] == threads}
