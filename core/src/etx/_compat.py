@@ -12,11 +12,15 @@ import functools
 import importlib
 import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._higher_order_ops.cond import cond_op
+from torch._higher_order_ops.scan import scan_op
+from torch._higher_order_ops.while_loop import while_loop_op
+from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.fx import Graph, GraphModule, Node
@@ -29,6 +33,10 @@ ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 # Calls an operator on copies of the arguments that it writes to, and returns those after its own result.
 FUNCTIONAL_CALL = torch.ops.higher_order.auto_functionalized
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+COND, SCAN, WHILE_LOOP = cond_op, scan_op, while_loop_op
+MAP = torch.ops.higher_order.map_impl
+# A ``with torch.no_grad()`` and a ``with torch.autocast()``, as a graph has them.
+GRAD_MODE, AUTOCAST = wrap_with_set_grad_enabled, wrap_with_autocast
 FUNCTIONAL_BATCH_NORM = torch.ops.aten._native_batch_norm_legit_no_training.default
 
 
@@ -43,6 +51,10 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 def map_instances(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
     return pytree.tree_map_only(kind, function, value)
+
+
+def flatten(value: Any) -> tuple[list[Any], Any]:
+    return pytree.tree_flatten(value)
 
 
 def unflatten(leaves: Sequence[Any], spec: Any) -> Any:
@@ -96,6 +108,35 @@ def fake_tensor(graph: Graph, tensor: torch.Tensor) -> torch.Tensor:
     return _fake_mode_of(graph).from_tensor(tensor, static_shapes=True)
 
 
+def traced(graph: Graph, function: Callable[..., Any], values: Sequence[Any]) -> GraphModule:
+    """The graph of ``function`` on values of ``graph``'s nodes, with composite operators such as ``linear`` whole."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with fake_mode(graph), torch.no_grad(), torch.fx.traceback.preserve_node_meta():
+        # Two nodes may have one value, and tracing would take them for one.
+        distinct = [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
+        return make_fx(function, pre_dispatch=True, _allow_non_fake_inputs=True)(*distinct)
+
+
+@contextlib.contextmanager
+def with_shapes_from(functions: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Have tracing get these composite operators' results from the functions, and not from taking them apart."""
+    keys = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
+
+    def kernel(operator: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
+        return (functions[operator] if isinstance(args[0], FakeTensor) else usual)(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        # Dynamo traces the bodies of control flow, and would take sizes that it has seen change for dynamic.
+        stack.enter_context(torch._dynamo.config.patch(allow_rnn=True, automatic_dynamic_shapes=False))
+        for operator in functions:
+            usual = operator.py_kernels.get(keys[0]) or functools.partial(operator._op_dk, keys[0])
+            own = dict.fromkeys(keys, functools.partial(kernel, operator, usual))
+            stack.enter_context(_replaced(operator, "py_kernels", operator.py_kernels | own))
+            stack.enter_context(_replaced(operator, "_dispatch_cache", {}))
+        yield
+
+
 def intercepting_operators(call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> TorchDispatchMode:
     """Inside this context, each operator that eager code reaches goes through ``call(operator, args, kwargs)``."""
 
@@ -119,6 +160,39 @@ def size_expression(size: torch.SymInt) -> Any:
 
 def size_hint(size: torch.SymInt) -> Any:
     return size.node.hint
+
+
+def size_range(size: int | torch.SymInt) -> tuple[int, int | None]:
+    """Its lowest value, and its highest if it has one."""
+    if isinstance(size, int):
+        return size, size
+    environment: Any = size.node.shape_env
+    ends = environment.bound_sympy(size.node.expr)
+    return int(ends.lower) if ends.lower.is_Integer else 0, int(ends.upper) if ends.upper.is_Integer else None
+
+
+def typical_size(size: int | torch.SymInt) -> int:
+    """The example's. A number that is read from a tensor counts as 3, since tracing takes 0 and 1 for constants."""
+    if isinstance(size, int):
+        return size
+    environment: Any = size.node.shape_env
+    ranges = {symbol: environment.var_to_range[symbol] for symbol in free_unbacked_symbols(size)}
+    chosen = size.node.expr.xreplace({symbol: max(min(3, ends.upper), ends.lower) for symbol, ends in ranges.items()})
+    return int(chosen if isinstance(chosen, int) else chosen.xreplace(environment.backed_var_to_val))
+
+
+def translated_size(size: Any, pairs: Sequence[tuple[Any, Any]]) -> Any:
+    """A size of one tracing in the terms of another, given sizes that stand for each other."""
+    import sympy
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    if isinstance(size, int):
+        return size
+    known = {size_expression(old): new for old, new in pairs if isinstance(old, torch.SymInt)}
+    names = {expression: sympy.Dummy(integer=True) for expression in known}
+    values = {names[expression]: new for expression, new in known.items()}
+    return sympy_interp(PythonReferenceAnalysis, values, size_expression(size).xreplace(names))
 
 
 def guards(size: torch.SymInt) -> list[Any]:
@@ -217,6 +291,13 @@ def set_program(manager: Any, method: str, program: ExportedProgram) -> None:
     manager._edge_programs[method] = program
 
 
+def collect_named_data(manager: Any, program: ExportedProgram) -> None:
+    """A manager gathers its partitions' weights when it is made, and ``program`` has got more partitions since."""
+    from executorch.exir.program._program import collect_named_data_store_from_exported_program
+
+    collect_named_data_store_from_exported_program(program, manager._named_data_store)
+
+
 def with_program(manager: Any, program: ExportedProgram) -> Any:
     """A copy of an ``EdgeProgramManager`` of one method, around ``program``. It keeps the ETRecord."""
     result = copy.copy(manager)
@@ -237,6 +318,38 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+def without_comparing_symbols() -> contextlib.AbstractContextManager[None]:
+    """A pass fails if a body's inputs have other symbols afterwards, and each tracing renames u0 and its like."""
+    from executorch.exir.pass_base import _ExportPassBase
+
+    return _replaced(_ExportPassBase, "_validate_symbolic_input_snapshots", lambda *_: None)
+
+
+@contextlib.contextmanager
+def slicing_any_size() -> Iterator[None]:
+    """``slice_copy`` must know on which side of a size its ends lie. ``slice`` need not, so that gives its shape."""
+    from torch._subclasses.fake_impls import op_implementations_dict as table
+
+    whole, copy = torch.ops.aten.slice.Tensor, torch.ops.aten.slice_copy.Tensor
+
+    def shape(mode: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(map(depends_on_values, (*args, *kwargs.values()))):
+            return NotImplemented
+        with mode:
+            return args[0].new_empty(table[whole](mode, whole, *args, **kwargs).shape)
+
+    table[copy] = shape
+    try:
+        yield
+    finally:
+        del table[copy]
+
+
+def with_code_of(function: Any, other: Any) -> contextlib.AbstractContextManager[None]:
+    """Under whichever name ``function`` has been imported, it does what ``other`` does, with its own globals."""
+    return _replaced(function, "__code__", other.__code__)
 
 
 @contextlib.contextmanager

@@ -112,7 +112,7 @@ def describe(error: BaseException) -> str:
         frame
         for link in chain(error)
         for frame in traceback.extract_tb(link.__traceback__)
-        if _is_user_code(frame.filename)
+        if is_user_code(frame.filename)
     ]
     return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else text
 
@@ -147,7 +147,7 @@ def _abridged(lines: list[str], room: int = 600) -> str:
     return " | ".join(("... " if index and index - 1 not in kept else "") + lines[index] for index in sorted(kept))
 
 
-def _is_user_code(filename: str) -> bool:
+def is_user_code(filename: str) -> bool:
     path = Path(filename)
     if filename.startswith("<") or not path.is_file() or path.is_relative_to(Path(__file__).parent):
         return False

@@ -17,6 +17,7 @@ import torch
 
 from etx.cache import keys
 from etx.data.samples import Sample
+from etx.graph import control_flow
 from etx.graph.nodes import calls
 from etx.job.group import Group
 from etx.job.method import Method
@@ -62,12 +63,14 @@ def _is_scored_by_data(model: Model) -> bool:
 
 
 def _parts(method: Method, selection: Selection, verifies: bool) -> Iterator[Any]:
-    program, model = method.program, method.model
+    model = method.model
     yield method.name, method.signature.to_json(), method.suspect_sizes, dict(model.source), dict(model.padding)
-    yield str(program.graph_signature), program.graph_module.print_readable(print_output=False)
-    yield [(node.meta.get("nn_module_stack"), node.meta.get("custom")) for node in calls(program.graph_module)]
-    for name, tensor in (*program.state_dict.items(), *program.constants.items()):
-        yield from (name, tensor)
+    yield control_flow.sites_in(method.program)
+    for program in control_flow.with_bodies(method.program):
+        yield str(program.graph_signature), control_flow.without_keys(program.graph_module.print_readable(False))
+        yield [(node.meta.get("nn_module_stack"), node.meta.get("custom")) for node in calls(program.graph_module)]
+        for name, tensor in (*program.state_dict.items(), *program.constants.items()):
+            yield from (name, tensor)
     yield from method.example
     for role in ("calibration", "evaluation"):
         yield role, getattr(model, role) is None

@@ -22,6 +22,7 @@ from etx.graph.nodes import (
     shape,
 )
 from etx.graph.rules import Match, Rule
+from etx.graph.tracing import trace
 from etx.graph.writes import aliased, written
 
 __all__ = [
@@ -53,5 +54,6 @@ __all__ = [
     "same_shape",
     "same_size",
     "shape",
+    "trace",
     "written",
 ]

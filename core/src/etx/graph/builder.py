@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 
 from etx import _compat
 from etx.graph.nodes import same_shape, shape
 
 aten = torch.ops.aten
-_PREFERS_FLOAT = "etx_prefers_float"
+PREFERS_FLOAT = "etx_prefers_float"
 
 
 def mark(node: Node, name: str) -> None:
     """Only the ``custom`` metadata survives another tracing."""
     node.meta["custom"] = {**node.meta.get("custom", {}), name: True}
+
+
+def marking(*names: str) -> AbstractContextManager[None]:
+    """Marks each node that is traced inside it."""
+    return torch.fx.traceback.annotate(dict.fromkeys(names, True))
 
 
 def is_marked(node: Node, name: str) -> bool:
@@ -26,12 +33,12 @@ def is_marked(node: Node, name: str) -> bool:
 
 def prefer_float(node: Node) -> None:
     """Tell quantizers that this node loses much in integers. One whose backend can run it in float should leave it."""
-    mark(node, _PREFERS_FLOAT)
+    mark(node, PREFERS_FLOAT)
 
 
 def prefers_float(node: Node) -> bool:
     """Whether ``prefer_float`` has marked the node, or the one that it replaced."""
-    return is_marked(node, _PREFERS_FLOAT)
+    return is_marked(node, PREFERS_FLOAT)
 
 
 class Builder:
@@ -44,17 +51,32 @@ class Builder:
         self._origin = origin
         self._prefers_float = prefer_float
 
+    @property
+    def _graph(self) -> Graph:
+        return self._origin.graph
+
     def __call__(self, target: Any, /, *args: Any, **kwargs: Any) -> Node:
+        node = self._unevaluated(target, args, kwargs)
+        values, named = torch.fx.map_arg((args, kwargs), lambda source: source.meta["val"])
+        with _compat.fake_mode(node.graph):
+            node.meta["val"] = target(*values, **named)
+        return node
+
+    def _unevaluated(self, target: Any, args: Any, kwargs: Any) -> Node:
         origin = self._origin
         with origin.graph.inserting_before(origin):
             node = origin.graph.call_function(target, args, kwargs)
         node.meta.update({key: origin.meta[key] for key in ("nn_module_stack", "stack_trace") if key in origin.meta})
         if self._prefers_float or prefers_float(origin):
             prefer_float(node)
-        values, named = torch.fx.map_arg((args, kwargs), lambda source: source.meta["val"])
-        with _compat.fake_mode(origin.graph):
-            node.meta["val"] = target(*values, **named)
         return node
+
+    def _attribute(self, module: GraphModule) -> Node:
+        owner: Any = self._graph.owning_module
+        name = next(name for number in itertools.count() if not hasattr(owner, name := f"body_{number}"))
+        owner.add_module(name, module)
+        with self._graph.inserting_before(self._origin):
+            return self._graph.get_attr(name)
 
     def size(self, node: Node, axis: int) -> int | Node:
         """A size of ``node`` as an operator's argument: a number, or a new node if it is dynamic."""

@@ -112,15 +112,19 @@ def make_pass(
                 return PassResult(program, False, ["the graph is yet to be trained, so it needs its own parameters"])
             _drop_dropout(program.graph)
             program = writes.without_writes(program)
-        for node in program.graph.nodes:
-            if node.target in _RESHAPE_FOR:
-                node.target = _RESHAPE_FOR[node.target]
+        reshape_for_view(program.graph)
         editor = Editor(program, context)
         for step in steps:
             step(editor)
         return editor._finish()
 
     return run
+
+
+def reshape_for_view(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.target in _RESHAPE_FOR:
+            node.target = _RESHAPE_FOR[node.target]
 
 
 def _replace(node: Any, new: Node) -> None:

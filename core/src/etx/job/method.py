@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from etx.data.samples import Sample
 from etx.errors import boundary
 from etx.graph import programs
+from etx.graph.control_flow import ControlFlow
 from etx.job.group import Function as Function
 from etx.job.group import Group
 from etx.job.recorder import Recorder
@@ -94,6 +95,14 @@ class Method:
     was_quantized: bool = False
     # Whether it is verified under an emulator.
     is_emulated: bool = False
+    # Whether the model has weights of 16 bits, which the graph has as float32.
+    was_half: bool = False
+    # The branches and loops that its graphs call, which live as long as something holds them.
+    control_flow: tuple[ControlFlow, ...] = ()
+    # If there are any, the graph as it was captured, which shows what their bodies are given.
+    captured: ExportedProgram | None = None
+    # Whether it is such a body. Its inputs are the model's own values, and none of them is a mistake of the user's.
+    is_body: bool = False
 
     @property
     def is_quantized(self) -> bool:
@@ -101,7 +110,7 @@ class Method:
 
     @property
     def is_half(self) -> bool:
-        return self.signature.is_half
+        return self.signature.is_half or self.was_half
 
     @property
     def first_graph(self) -> ExportedProgram:

@@ -26,6 +26,7 @@ from etx.steps import batch_norms
 from etx.steps.capture.capture import capture
 from etx.steps.capture.isolate import watch_parameters
 from etx.steps.capture.load import load
+from etx.steps.control_flow import bodies
 from etx.steps.environment import exporting, release_memory
 from etx.steps.lower.lower import Lowered, lower, to_backends
 from etx.steps.lower.serialize import Serialized, describe, serialize
@@ -114,23 +115,34 @@ def captured(plan: Plan, recorder: Recorder) -> list[Method]:
     return methods
 
 
-def rewritten(method: Method, plan: Plan, recorder: Recorder) -> Method:
-    with supplied(method, plan, recorder):
+def rewritten(method: Method, plan: Plan, recorder: Recorder, selection: Selection | None = None) -> Method:
+    selection = selection or Selection(plan.request, plan.context)
+    with supplied(method, selection, plan.context, recorder):
         method = run_passes(method, plan.passes_of("aten"), plan.context, recorder, plan.will_train)
-    return batch_norms.fold(method, plan.recipe.quantization_recipe, plan.context, recorder)
+    method = batch_norms.fold(method, plan.recipe.quantization_recipe, plan.context, recorder)
+    return bodies.through(lambda body, own: rewritten(body, plan, recorder, own), method, selection)
 
 
-def converted(method: Method, plan: Plan, recorder: Recorder) -> tuple[Method, GraphModule | None]:
+def converted(
+    method: Method, plan: Plan, recorder: Recorder, selection: Selection | None = None
+) -> tuple[Method, GraphModule | None]:
     request, context = plan.request, plan.context
-    selection = Selection(request, context)
+    selection = selection or Selection(request, context)
     return quantize.convert(method, plan.recipe.quantization_recipe, selection, request.train, context, recorder)
 
 
-def quantized(method: Method, module: GraphModule | None, plan: Plan, recorder: Recorder) -> Method:
-    with supplied(method, plan, recorder, float_weights(method) if not plan.will_train else ()):
+def quantized(
+    method: Method, module: GraphModule | None, plan: Plan, recorder: Recorder, selection: Selection | None = None
+) -> Method:
+    """The bodies of its control flow are quantized last, since they are slow to simulate."""
+    selection = selection or Selection(plan.request, plan.context)
+    with supplied(method, selection, plan.context, recorder, float_weights(method) if not plan.will_train else ()):
         method = run_passes(
             quantize.adopt(method, module, recorder), plan.passes_of("quantized"), plan.context, recorder
         )
+    method = bodies.through(
+        lambda body, own: quantized(*converted(body, plan, recorder, own), plan, recorder, own), method, selection
+    )
     return quantize.with_simulation(method, plan.recipe.quantization_recipe)
 
 
@@ -139,4 +151,4 @@ def lowered(methods: Sequence[Method], plan: Plan, recorder: Recorder, etrecord:
     partitioning = functools.partial(
         to_backends, methods, recipe.lowering_recipe, plan.passes_of("edge"), context, recorder, etrecord
     )
-    return lower(partitioning, recipe, plan.passes_of("delegate"), plan.owner, context, recorder)
+    return lower(partitioning, plan, recorder)

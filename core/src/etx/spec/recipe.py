@@ -53,6 +53,9 @@ class LoweringRecipe:
     warning. ``scope(context)`` gives a context manager that is held while the methods are
     lowered: use it to set and restore a backend's process-wide state.
 
+    With ``unrolls_loops``, a loop such as a recurrent layer's becomes a copy of its body for each step. That is the
+    default with ``static_shapes``. Otherwise the runtime loops, and each body is lowered as a program of its own.
+
     With ``converts_in_blocks``, layers that are alike are converted to the Edge dialect once, which is much faster for
     a deep model. The partitioners' ``ops_to_not_decompose`` then sees one layer at a time.
 
@@ -71,6 +74,7 @@ class LoweringRecipe:
     scope: Callable[[Context], AbstractContextManager[object]] | None = None
     cpu_passes: Sequence[Callable[[Any, Context], Any]] | None = None
     kernel_libraries: Sequence[str] = ()
+    unrolls_loops: bool | None = None
 
 
 @dataclass(kw_only=True)

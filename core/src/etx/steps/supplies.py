@@ -8,18 +8,18 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from etx.job.method import Method
-from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.selection import Selection
-from etx.spec.context import Supplies
+from etx.spec.context import Context, Supplies
 
 
 @contextlib.contextmanager
-def supplied(method: Method, plan: Plan, recorder: Recorder, weights: Sequence[torch.Tensor] = ()) -> Iterator[None]:
-    context, group = plan.context, method.group
+def supplied(
+    method: Method, selection: Selection, context: Context, recorder: Recorder, weights: Sequence[torch.Tensor] = ()
+) -> Iterator[None]:
+    group = method.group
 
     def samples() -> Iterator[tuple[torch.Tensor, ...]]:
-        selection = Selection(plan.request, context)
         for number, sample in enumerate(selection.for_passes(method)):
             if number == 1 and selection.verifies_on_what_passes_see(method):  # Nothing is fitted to one.
                 context.note(

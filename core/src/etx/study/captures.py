@@ -11,6 +11,7 @@ from etx.job.recorder import Recorder
 from etx.job.request import Request
 from etx.steps.capture.capture import capture
 from etx.steps.capture.load import load
+from etx.steps.capture.rewrites.run import Target
 
 
 class Captures:
@@ -19,19 +20,21 @@ class Captures:
     def __init__(self) -> None:
         self._request: Request | None = None
         self._sources: list[Source] = []
-        self._methods: list[Method] = []
+        self._methods: dict[Target, list[Method]] = {}
 
     def methods(self, plan: Plan, recorder: Recorder) -> list[Method]:
         request = replace(plan.request, recipe=None, options={}, passes=(), skip_passes=())
         if request != self._request:
-            self._sources, self._methods = load(plan.request, plan.context, recorder), []
+            self._sources, self._methods = load(plan.request, plan.context, recorder), {}
             self._request = request
         quantization = plan.recipe.quantization_recipe
         if quantization and quantization.ao_quantization_configs:  # These change the model before it is traced.
             return capture(self._sources, plan.recipe, plan.context, recorder)
-        self._methods = self._methods or capture(self._sources, plan.recipe, plan.context, recorder)
+        target = Target.of(plan.recipe)
+        if target not in self._methods:
+            self._methods = {target: capture(self._sources, plan.recipe, plan.context, recorder)}
         # A pass may edit weights in place, unless they are borrowed.
         return [
             replace(method, program=programs.copied(method.program, weights=not method.group.is_borrowed))
-            for method in self._methods
+            for method in self._methods[target]
         ]

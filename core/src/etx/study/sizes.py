@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from etx.graph import module_globs
 from etx.graph.constants import Constants, is_weight
+from etx.graph.control_flow import with_bodies
 from etx.graph.nodes import arguments, op_name, short_name
 
 
@@ -23,7 +24,7 @@ def weight_bytes(programs: Iterable[ExportedProgram]) -> int:
     """Of the tensors with two or more axes, without their scales. What may be stored once is counted once."""
     layers: dict[tuple[str, int], int] = {}
     tables: set[tuple[int, int]] = set()
-    for program in programs:
+    for program in (part for whole in programs for part in with_bodies(whole)):
         for node, value in Constants(program).items():
             reader = next(iter(node.users), None)
             if reader is None or value.dim() < 2 or not is_weight(node):

@@ -202,8 +202,7 @@ class Partition(Stage):
             manager = _compat.with_program(artifact, stage.call(artifact.exported_program()).exported_program)
             return functools.reduce(EdgeProgramManager.to_backend, partitioners, manager), [stage.method]
 
-        delegate_passes = plan.passes_of("delegate")
-        session.lowered = lower.lower(partitioning, plan.recipe, delegate_passes, plan.owner, plan.context, recorder)
+        session.lowered = lower.lower(partitioning, plan, recorder)
         (session.method,) = session.lowered.methods
         self.artifact = session.lowered.manager
 
@@ -219,6 +218,7 @@ class ToExecutorch(Stage):
         session = self._session
         if self.config is not None:
             session.set_recipe(executorch_backend_config=self.config)
+        lower.attach_undelegated(artifact, session.captured(), session.plan, session.recorder)
         program = serialize(lower.account(artifact), session.plan.recipe.executorch_backend_config, session.recorder)
         session.serialized = describe(program, session.plan.owner, session.plan.context)
         self.artifact = session.serialized.manager

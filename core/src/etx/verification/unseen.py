@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from etx.data.samples import Sample
 from etx.errors import RunError, VerificationError
-from etx.graph import programs
-from etx.graph.nodes import calls as graph_calls
+from etx.graph import control_flow, programs
 from etx.graph.nodes import op_name
 from etx.job.method import Function, Method, StageGraph
 from etx.job.recorder import Recorder
@@ -156,9 +155,9 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
         return [_Check(fine(floor) if floor >= judge.FLOAT_FLOOR_DB else coarse("the model", model), None, stages)]
     simulated = next(number for number, stage in enumerate(stages) if stage.program is method.simulation)
     amounts = [_how_quantized(stage) for stage in stages[: simulated + 1]]
-    first, last = amounts.count((False, 0)), amounts.index(amounts[-1])
+    first, last = amounts.count((0, 0)), amounts.index(amounts[-1])
     # Where ranges are chosen as it runs, a backend may take one for each row, and so come nearer to the model.
-    is_dynamic = any("choose_qparams" in op_name(node) for node in graph_calls(method.simulation.graph_module))
+    is_dynamic = any("choose_qparams" in op_name(node) for node in control_flow.all_calls(method.simulation))
     quantized = coarse("the quantized graph", graph(stages[last]), model if is_dynamic else None)
     checks = [_Check(quantized, None, stages[last + 1 :])]
     if first and not method.is_half and (floors.min_sqnr is None or floors.min_sqnr >= floor):
@@ -166,5 +165,5 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
     return checks
 
 
-def _how_quantized(stage: StageGraph) -> tuple[bool, int]:
-    return weights.is_quantized(stage.program), weights.count(stage.program).quantized
+def _how_quantized(stage: StageGraph) -> tuple[int, int]:
+    return sum(map(weights.is_quantized, control_flow.with_bodies(stage.program))), weights.count(stage.program).quantized

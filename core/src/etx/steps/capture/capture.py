@@ -13,8 +13,7 @@ from torch.export import ExportedProgram
 from etx import _compat
 from etx.data.samples import split_call
 from etx.errors import ExportError, UsageError, boundary, chain
-from etx.graph import module_globs, programs, writes
-from etx.graph.nodes import calls
+from etx.graph import control_flow, module_globs, programs, writes
 from etx.job.method import Function, Method, Source
 from etx.job.recorder import Recorder
 from etx.program import structure
@@ -24,6 +23,9 @@ from etx.spec.recipe import ExportRecipe
 from etx.steps.capture import dynamic, flatten, guards, inputs, modes, python_state, shared_layers, shared_state
 from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
+from etx.steps.capture.rewrites import half
+from etx.steps.capture.rewrites.run import Target, rewrite
+from etx.steps.capture.rewrites.tracing import for_tracing, without_fast_paths
 from etx.steps.capture.source_transform import refuse_graph, source_transform
 
 # How the outputs are nested, and their names.
@@ -40,7 +42,7 @@ class _Traced(NamedTuple):
 
 
 def capture(sources: Sequence[Source], recipe: ExportRecipe, context: Context, recorder: Recorder) -> list[Method]:
-    methods = []
+    methods, target = [], Target.of(recipe)
     for source in sources:
         if isinstance(source.model.module, ExportedProgram):
             refuse_graph(recipe.quantization_recipe, context)
@@ -49,7 +51,7 @@ def capture(sources: Sequence[Source], recipe: ExportRecipe, context: Context, r
             traced = _from_module(source, recipe, context, recorder)
         if recipe.lowering_recipe and recipe.lowering_recipe.static_shapes:
             _refuse_dynamic_axes(traced.signature, context.recipe)
-        methods.append(_prepared(source, traced, context))
+        methods.append(_prepared(source, traced, target, context))
     group = replace(
         sources[0].group,
         signatures={method.name: method.signature for method in methods},
@@ -62,7 +64,7 @@ def capture(sources: Sequence[Source], recipe: ExportRecipe, context: Context, r
     for index, method in enumerate(methods):
         method = shared_state.as_state(replace(method, group=group), list(group.shared.get(method.name, ())))
         methods[index] = method.record_stage("capture", method.program, recorder)
-    nodes = [node for method in methods for node in calls(method.program.graph_module)]
+    nodes = [node for method in methods for node in control_flow.all_calls(method.program)]
     module_globs.check_globs("--keep-float", context.keep_float, nodes)
     module_globs.check_globs("--keep-on-cpu", context.keep_on_cpu, nodes)
     return methods
@@ -94,8 +96,9 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
         python_state.refuse, original, example, functools.partial(context.warn, code="python-state")
     )
     reference = functools.partial(_reference, original, example)
+    trace = functools.partial(_trace, module, example, returned=returned, will_train=Target.of(recipe).will_train)
     try:
-        program, specs = _trace(module, example, dims, returned)
+        program, specs = trace(dims)
     except ExportError as error:
         with boundary(
             "The model fails on its example inputs", "Correct the model or the example.", UsageError, code="bad-example"
@@ -106,7 +109,7 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
         if len(wider) == len(dims):
             raise
         try:
-            program, specs = _trace(module, example, wider, returned)
+            program, specs = trace(wider)
         except ExportError:
             raise error from error.__cause__
         added = ", ".join(f"axis {axis} of {name}" for name, axis in wider if (name, axis) not in dims)
@@ -121,14 +124,15 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
 
 
 def _trace(
-    module: torch.nn.Module, example: Example, dims: dynamic.Dims, returned: list[Returns]
+    module: torch.nn.Module, example: Example, dims: dynamic.Dims, returned: list[Returns], will_train: bool
 ) -> tuple[ExportedProgram, tuple[TensorSpec, ...]]:
     example = dynamic.for_tracing(example, dims)
     remedy = "Make that code traceable by torch.export: no Python branch, loop or conversion on a tensor's values."
     with boundary("The model could not be captured", remedy, code="capture-failed"):
         try:
             shapes = dynamic.torch_shapes(example, dims)
-            program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=shapes, strict=False)
+            with for_tracing(will_train):
+                program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=shapes, strict=False)
         except (RuntimeError, ValueError) as error:
             if (reason := _compat.violated_constraint(chain(error))) is None:
                 raise
@@ -149,7 +153,7 @@ def _reference(original: torch.nn.Module, example: Example) -> Function:
     def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         args, kwargs = example.call_with([tensor.clone() for tensor in tensors])
         outputs: dict[str, torch.Tensor] = {}
-        with torch.no_grad():
+        with torch.no_grad(), without_fast_paths():
             structure.flatten(module(*args, **kwargs), "", outputs)
         return [output.clone() for output in outputs.values()]
 
@@ -206,15 +210,12 @@ def _refuse_dynamic_axes(signature: Signature, recipe: str) -> None:
         )
 
 
-def _prepared(source: Source, traced: _Traced, context: Context) -> Method:
+def _prepared(source: Source, traced: _Traced, target: Target, context: Context) -> Method:
     program, signature, example, reference = traced
     with boundary("The captured graph could not be prepared", code="capture-failed"):
         if reference is None:
             _warn_of_training(context, [module_globs.module_name(node) for node in modes.to_eval(program.graph_module)])
             reference = functools.partial(programs.eager, programs.copied(program, weights=True))
-        suspects = guards.suspect_sizes(
-            program, signature.inputs, functools.partial(context.warn, code="unproved-guard")
-        )
         placeholders = programs.user_inputs(program)
         for node in writes.protect_inputs(program):
             name = signature.inputs[placeholders.index(node)].name
@@ -222,7 +223,12 @@ def _prepared(source: Source, traced: _Traced, context: Context) -> Method:
                 f"The model writes to its input {name}. The program leaves its inputs unchanged.",
                 code="writes-to-input",
             )
-        program = writes.without_aliased_writes(program)
+        was_half, traced_program = half.widen(program), program
+        program, flows = rewrite(target, program)
+        warn = functools.partial(context.warn, code="unproved-guard")
+        suspects = guards.suspect_sizes(traced_program, signature.inputs, warn)
+    if was_half:
+        context.note("The model has 16-bit floats. The recipe starts from a float32 copy, and its edges keep their types.")
     return Method(
         name=source.name,
         model=source.model,
@@ -232,6 +238,9 @@ def _prepared(source: Source, traced: _Traced, context: Context) -> Method:
         reference=reference,
         state=frozenset(program.graph_signature.buffers_to_mutate.values()),
         suspect_sizes=suspects,
+        was_half=was_half,
+        control_flow=tuple(flows),
+        captured=programs.copied(program) if flows else None,
     )
 
 

@@ -24,6 +24,13 @@ _MAY_SHARE = (
 )
 
 
+def owner_of(node: Any) -> Any:
+    """The node in whose memory the result of this one may lie."""
+    while isinstance(node, Node) and node.op == "call_function" and op_name(node).startswith(_MAY_SHARE):
+        node = node.args[0]
+    return node
+
+
 def copy_old_state(program: ExportedProgram) -> None:
     """Buffers are written back one after another, so a value that lies in one of them may be gone when it is read."""
     signature, output = program.graph_signature, program.graph.output_node()
@@ -31,10 +38,7 @@ def copy_old_state(program: ExportedProgram) -> None:
     results: Any = output.args[0]
     copies = list(results)
     for index, (node, spec) in enumerate(zip(results, signature.output_specs, strict=True)):
-        base = node
-        while isinstance(base, Node) and base.op == "call_function" and op_name(base).startswith(_MAY_SHARE):
-            base = base.args[0]
-        buffer = signature.inputs_to_buffers.get(getattr(base, "name", ""))
+        buffer = signature.inputs_to_buffers.get(getattr(owner_of(node), "name", ""))
         if buffer in written and not (spec.kind == OutputKind.BUFFER_MUTATION and spec.target == buffer):
             copies[index] = Builder(output)(_compat.edge_operator("aten", "copy"), node, node)
     if copies != list(results):

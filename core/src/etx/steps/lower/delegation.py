@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,7 +60,8 @@ def summarize(programs: Iterable[ExportedProgram], reasons: Reasons, libraries: 
     partitions, stretches = [], []
     left: dict[str, list[Node]] = defaultdict(list)
     for program in programs:
-        partitions += get_lowered_backend_modules(program.graph_module)
+        parts = (part for part in program.graph_module.modules() if isinstance(part, GraphModule))
+        partitions += [partition for part in parts for partition in get_lowered_backend_modules(part)]
         stretches += _stretches(program.graph_module)
         for node in _operators(program.graph_module):
             left[op_name(node)].append(node)
@@ -86,9 +87,9 @@ def _stretches(module: GraphModule) -> list[dict[str, Any]]:
     """Each partition, and each run of CPU operators between two, in the order in which they run."""
     found: list[tuple[str | None, list[Node]]] = []
     on_cpu = set(_operators(module))
-    for node in module.graph.nodes:
+    for node in _in_order(module):
         if op_name(node) == "executorch_call_delegate":
-            partition = getattr(module, node.args[0].target)
+            partition = getattr(node.graph.owning_module, node.args[0].target)
             found.append((partition.backend_id, _operators(partition.original_module.graph_module)))
         elif node in on_cpu:
             if not found or found[-1][0] is not None:
@@ -101,6 +102,15 @@ def _stretches(module: GraphModule) -> list[dict[str, Any]]:
         ]
         stretches.append({"backend": backend, "ops": len(nodes), "from": names[0], "to": names[-1]})
     return stretches
+
+
+def _in_order(module: GraphModule) -> Iterator[Any]:
+    """With the nodes of each body before the branch or loop that has it."""
+    for node in module.graph.nodes:
+        for source in node.all_input_nodes:
+            if source.op == "get_attr" and isinstance(body := getattr(module, source.target, None), GraphModule):
+                yield from _in_order(body)
+        yield node
 
 
 def with_modules(text: str, fallback: Sequence[dict[str, Any]]) -> str:

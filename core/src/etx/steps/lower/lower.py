@@ -14,12 +14,16 @@ from torch.export import ExportedProgram
 
 from etx import _compat
 from etx.errors import ExportError, boundary
+from etx.graph import control_flow
 from etx.job.method import Method, PassReport
+from etx.job.plan import Plan
 from etx.job.recorder import Recorder
-from etx.registry.catalog import PassEntry, RecipeEntry
 from etx.spec.context import Context, delegate_stage
 from etx.spec.recipe import ExportRecipe, LoweringRecipe
 from etx.steps import passes
+from etx.steps.capture.rewrites.run import Target
+from etx.steps.control_flow import bodies
+from etx.steps.control_flow.attach import attach
 from etx.steps.lower import blockwise, cpu_kernels, delegation, empty_tensors, integer_io
 from etx.steps.lower.keep_on_cpu import KeepOnCpuPartitioner
 
@@ -92,19 +96,13 @@ def to_backends(
     return manager, [stage.method for stage in stages.values()]
 
 
-def lower(
-    partitioning: Partitioning,
-    recipe: ExportRecipe,
-    delegate_passes: Sequence[PassEntry],
-    owner: RecipeEntry | None,
-    context: Context,
-    recorder: Recorder,
-) -> Lowered:
+def lower(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> Lowered:
     """Call ``partitioning`` in the recipe's scope, and account for what it gives."""
+    recipe, owner, context = plan.recipe, plan.owner, plan.context
     recorder.progress("Lowering")
     lowering = recipe.lowering_recipe or LoweringRecipe()
     reasons = delegation.Reasons(bool(lowering.partitioners or lowering.kernel_libraries), context.keep_on_cpu)
-    stage = passes.DelegateStage(delegate_passes, context, recorder)
+    stage = passes.DelegateStage(plan.passes_of("delegate"), context, recorder)
     with (
         boundary(
             "Lowering failed", "Run with --debug for the traceback and the graph of each stage.", code="lowering-failed"
@@ -114,16 +112,8 @@ def lower(
         lowering.scope(context) if lowering.scope else nullcontext(),
     ):
         manager, methods = partitioning()
-        for make_passes in recipe._after_lowering:
-            if made := make_passes(manager):
-                manager = manager.transform(made)
-        for name, run in itertools.product(manager.methods, lowering.cpu_passes or ()):
-            _compat.set_program(manager, name, run(manager.exported_program(name), context))
+        manager, methods = _finished(manager, methods, plan, recorder)
     programs = {method.name: manager.exported_program(method.name) for method in methods}
-    with boundary("Lowering failed", "Run with --debug for the traceback.", code="lowering-failed"):
-        for program in programs.values():
-            cpu_kernels.copy_old_state(program)
-            cpu_kernels.centre_norms(program)
     if recipe.quantization_recipe and recipe.quantization_recipe.quantized_io:
         methods = [replace(item, signature=integer_io.strip(programs[item.name], item.signature)) for item in methods]
     for name, program in programs.items():
@@ -143,6 +133,51 @@ def lower(
             "The backend took no operator, so the whole program runs on portable CPU kernels.", code="nothing-delegated"
         )
     return Lowered(manager, summary, methods, figures, stage.reports)
+
+
+def _finished(
+    manager: EdgeProgramManager, methods: Sequence[Method], plan: Plan, recorder: Recorder
+) -> tuple[EdgeProgramManager, list[Method]]:
+    """What follows the partitioners."""
+    for make_passes in plan.recipe._after_lowering:
+        if made := make_passes(manager):
+            manager = manager.transform(made)
+    for name, run in itertools.product(manager.methods, (plan.recipe.lowering_recipe or LoweringRecipe()).cpu_passes or ()):
+        _compat.set_program(manager, name, run(manager.exported_program(name), plan.context))
+    for method in methods:
+        cpu_kernels.copy_old_state(manager.exported_program(method.name))
+        cpu_kernels.centre_norms(manager.exported_program(method.name))
+    return manager, [_with_bodies(manager, method, plan, recorder) for method in methods]
+
+
+def _with_bodies(manager: EdgeProgramManager, method: Method, plan: Plan, recorder: Recorder) -> Method:
+    """Lower the bodies of its control flow, and put them into its program."""
+    program, reports = manager.exported_program(method.name), list(method.pass_reports)
+    for node, flow in control_flow.found_in(program):
+        recipe = plan.recipe
+        # An NPU may compute in less precision than the graph has.
+        own = _on_the_cpu(plan) if flow.site.is_exact and Target.of(recipe).unrolls else plan
+        lowered = []
+        for body in flow.bodies:
+            given = [bodies.as_method(method, body)]
+            partitioned = to_backends(given, own.recipe.lowering_recipe, own.passes_of("edge"), plan.context, recorder)
+            inner, (done,) = _finished(*partitioned, own, recorder)
+            lowered.append(inner.exported_program(method.name))
+            reports += done.pass_reports
+        attach(program, node, flow.site, lowered)
+        _compat.collect_named_data(manager, program)
+    return replace(method, pass_reports=tuple(reports))
+
+
+def _on_the_cpu(plan: Plan) -> Plan:
+    config = (plan.recipe.lowering_recipe or LoweringRecipe()).edge_compile_config
+    return replace(plan, recipe=ExportRecipe(lowering_recipe=LoweringRecipe(edge_compile_config=config)), passes=())
+
+
+def attach_undelegated(manager: EdgeProgramManager, method: Method, plan: Plan, recorder: Recorder) -> None:
+    """For a manager that no partitioner has seen."""
+    if method.control_flow:
+        _with_bodies(manager, method, _on_the_cpu(plan), recorder)
 
 
 def account(manager: EdgeProgramManager) -> Lowered:

@@ -29,7 +29,7 @@ class CalibrationSamples:
     @functools.cached_property
     def _opened(self) -> tuple[str, list[Sample], Iterator[Sample]]:
         source, data = self._selection.for_calibration(self._method, self.held_out)
-        checked = (_refuse_non_finite(self._method, sample) for sample in data)
+        checked = (sample if self._method.is_body else _refuse_non_finite(self._method, sample) for sample in data)
         return source, list(itertools.islice(checked, _FIRST_SAMPLES)), checked
 
     def first(self) -> list[Sample]:
@@ -50,7 +50,7 @@ def calibrate(
         return None
     count, first = 0, list[Sample]()
     source, data = samples.read()
-    always_zero = set(range(len(method.example)))
+    always_zero = set(range(0 if method.is_body else len(method.example)))
     for count, sample in enumerate(data, 1):
         recorder.progress(f"Calibrating, sample {count}")
         always_zero = {index for index in always_zero if not sample.tensors[index].any()}

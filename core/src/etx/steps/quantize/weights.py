@@ -9,9 +9,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etx.graph import programs, writes
+from etx.graph import control_flow, programs, writes
 from etx.graph.constants import is_weight
-from etx.graph.nodes import calls, op_name
+from etx.graph.nodes import op_name
 
 _WEIGHTED = ("aten.linear.", "aten.conv", "aten.addmm.")
 _EMBEDDING = "aten.embedding.default"
@@ -34,10 +34,17 @@ def _converts(node: Node) -> bool:
 
 
 def is_quantized(program: ExportedProgram) -> bool:
-    return any(_converts(node) for node in calls(program.graph_module))
+    return any(_converts(node) for node in control_flow.all_calls(program))
 
 
 def count(program: ExportedProgram) -> WeightCount:
+    counts = list(map(_count, control_flow.with_bodies(program)))
+    return WeightCount(
+        sum(item.quantized for item in counts), sum(item.total for item in counts), any(c.has_layers for c in counts)
+    )
+
+
+def _count(program: ExportedProgram) -> WeightCount:
     quantized = total = 0
     has_layers = False
     signature = program.graph_signature

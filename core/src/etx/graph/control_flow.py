@@ -1,0 +1,150 @@
+"""A branch or a loop as one operator, whose bodies are programs of their own.
+
+Passes, quantizers and partitioners read only a program's top graph. So each body goes through them by itself, with its
+own weights, while the graph around it has a call that they leave alone. This is for the core, and not in the toolkit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import re
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etx import _compat
+from etx.graph import programs
+from etx.graph.nodes import calls, op_name
+
+_NAME = "etx.control_flow.default"
+_numbers = itertools.count()
+# A graph names its control flow by a key. Its method keeps that alive.
+_known: weakref.WeakValueDictionary[str, ControlFlow] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """What stays the same while bodies are rewritten.
+
+    A ``cond`` takes its predicate and then the operands of its two bodies. A ``scan`` takes ``carries`` tensors of
+    state, ``sequences`` to step through, and then others. ``place`` is set for a branch that the user wrote. A site
+    that ``is_exact`` gets no pass and no quantization.
+    """
+
+    kind: Literal["cond", "scan"]
+    carries: int = 0
+    sequences: int = 0
+    place: str | None = None
+    is_exact: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class ControlFlow:
+    """``inner`` holds the control flow inside the bodies. A body is never edited: a step makes a new one of these."""
+
+    site: Site
+    bodies: tuple[ExportedProgram, ...]
+    inner: tuple[ControlFlow, ...] = ()
+    key: str = field(init=False, default_factory=lambda: f"etx-body-{next(_numbers)}")
+
+    def __post_init__(self) -> None:
+        _known[self.key] = self
+
+    @functools.cached_property
+    def functions(self) -> list[Callable[..., Sequence[torch.Tensor]]]:
+        return [programs.eager(body).module.forward for body in self.bodies]  # type: ignore[attr-defined]
+
+
+# Is told of each call of a body: its site, its number there, and its inputs.
+Listener = Callable[[Site, int, Sequence[torch.Tensor]], None]
+_listener: ContextVar[Listener] = ContextVar("listener", default=lambda site, number, inputs: None)
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def found_in(program: ExportedProgram) -> list[tuple[Node, ControlFlow]]:
+    return [(node, _known[str(node.args[0])]) for node in calls(program.graph_module) if op_name(node) == _NAME]
+
+
+def with_bodies(program: ExportedProgram) -> list[ExportedProgram]:
+    """The program, and the bodies inside it at any depth."""
+    return [program, *(part for _, flow in found_in(program) for body in flow.bodies for part in with_bodies(body))]
+
+
+def all_calls(program: ExportedProgram) -> list[Node]:
+    return [node for part in with_bodies(program) for node in calls(part.graph_module)]
+
+
+def sites_in(program: ExportedProgram) -> list[Site]:
+    return [flow.site for part in with_bodies(program) for _, flow in found_in(part)]
+
+
+def without_keys(text: str) -> str:
+    """A graph's text, the same in every export."""
+    return re.sub(r"etx-body-[0-9]+", "", text)
+
+
+def _run(key: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    flow, listener = _known[key], _listener.get()
+    site = flow.site
+
+    def call(number: int, operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        listener(site, number, operands)
+        return flow.functions[number](*operands)
+
+    with torch.no_grad():
+        inputs = [tensor.contiguous() for tensor in inputs]
+        if site.kind == "cond":
+            return list(map(_copy, call(0 if inputs[0] else 1, inputs[1:])))
+        state, sequences, others = parts_of(site, inputs)
+        steps = []
+        for items in zip(*sequences, strict=True):
+            results = call(0, [*state, *items, *others])
+            state = list(map(torch.Tensor.contiguous, results[: site.carries]))
+            steps.append(results[site.carries :])
+        return [*map(_copy, state), *(torch.stack(column).contiguous() for column in zip(*steps, strict=True))]
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def parts_of(site: Site, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """A scan's state, its sequences, and the rest."""
+    end = site.carries + site.sequences
+    return list(inputs[: site.carries]), list(inputs[site.carries : end]), list(inputs[end:])
+
+
+def _shapes(key: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    flow = _known[key]
+    site, body = flow.site, flow.bodies[0]
+    state, sequences, others = parts_of(site, inputs)
+    operands = [*state, *(x.new_empty(x.shape[1:]) for x in sequences), *others] if sequences else inputs[1:]
+    taken = [node.meta["val"] for node in programs.user_inputs(body)]
+    pairs = [pair for old, new in zip(taken, operands, strict=True) for pair in zip(old.shape, new.shape, strict=True)]
+    results = list(map(_copy, state))
+    for value in (node.meta["val"] for node in programs.user_outputs(body)[site.carries :]):
+        sizes = [_compat.translated_size(size, pairs) for size in value.shape]
+        results.append(inputs[0].new_empty([*(sequences[0].shape[:1] if sequences else ()), *sizes], dtype=value.dtype))
+    return results
+
+
+torch.library.define("etx::control_flow", "(str key, Tensor[] inputs) -> Tensor[]")
+torch.library.impl("etx::control_flow", "CPU", _run)
+torch.library.register_fake("etx::control_flow", _shapes)
+CALL = torch.ops.etx.control_flow.default

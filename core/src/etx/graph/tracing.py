@@ -1,0 +1,94 @@
+"""Add the operators that a Python function calls, or those of another graph, to a graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from etx import _compat
+from etx.graph.builder import Builder
+from etx.graph.constants import Constants
+from etx.graph.nodes import is_pure
+
+_ORIGIN = ("nn_module_stack", "stack_trace")
+
+
+def trace(add: Builder, constants: Constants, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Insert the operators that ``function`` calls, and return its result with a node for each tensor.
+
+    It is given a tensor, with no values, for each node among the arguments. What it makes by ``torch.from_numpy``
+    becomes a constant.
+    """
+    nodes: dict[Node, None] = {}
+    _compat.map_instances(Node, nodes.setdefault, (args, kwargs))
+    returned: list[Any] = []
+
+    def flat(*values: Any) -> list[Any]:
+        given, named = _compat.map_instances(Node, dict(zip(nodes, values, strict=True)).__getitem__, (args, kwargs))
+        leaves, nesting = _compat.flatten(function(*given, **named))
+        returned.append(nesting)
+        return leaves
+
+    module = _compat.traced(add._graph, flat, [node.meta["val"] for node in nodes])
+    return _compat.unflatten(insert(add, constants, module, list(nodes)), returned[0])
+
+
+def insert(add: Builder, constants: Constants, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """Insert a copy of the module's graph, and return its results. A node that knows its own origin keeps it."""
+    copies: dict[Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            value = operator.attrgetter(node.target)(module)
+            is_tensor = isinstance(value, torch.Tensor)
+            copies[node] = constants.add("constant", value, is_weight=False) if is_tensor else add._attribute(value)
+        elif node.target is torch.ops.aten.lift_fresh_copy.default and not _is_written(node):
+            copies[node] = copies[node.all_input_nodes[0]]
+        elif node.op == "call_function" and node.target is not _compat.ASSERT_METADATA:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            copies[node] = new = add._unevaluated(node.target, args, kwargs)
+            new.meta.update({key: node.meta[key] for key in ("val", "unbacked_bindings") if key in node.meta})
+            new.meta.update({key: node.meta[key] for key in (*_ORIGIN, "custom") if node.meta.get(key)})
+    results = torch.fx.map_arg(module.graph.output_node().args[0], copies.__getitem__)
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def _is_written(node: Node) -> bool:
+    return any(getattr(_compat.schema(user), "is_mutable", False) or _is_view(user) for user in node.users)
+
+
+def _is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False) and _is_written(node)
+
+
+def constant_value(node: Any, constants: Constants) -> Any:
+    """What a node gives, if that is the same in every call. Otherwise None."""
+    if not isinstance(node, Node):
+        return node
+    needed, waiting = {node}, [node]
+    while waiting:
+        if (item := waiting.pop()) not in constants:
+            if item.op != "call_function" or not is_pure(item) or _is_written(item):
+                return None
+            waiting += [source for source in item.all_input_nodes if source not in needed]
+            needed.update(item.all_input_nodes)
+    values: dict[Node, Any] = {}
+    for item in sorted(needed):
+        args, kwargs = torch.fx.map_arg((item.args, item.kwargs), values.__getitem__)
+        values[item] = constants[item] if item in constants else item.target(*args, **kwargs)  # type: ignore[operator]
+    return values[node]
+
+
+def replace_results(node: Node, results: Any) -> None:
+    """Have the readers of ``node`` read ``results``: one node, or one for each of its own."""
+    if isinstance(results, Node):
+        node.replace_all_uses_with(results, lambda user: user is not results)
+    else:
+        for item in list(node.users):
+            item.replace_all_uses_with(results[item.args[1]])
+            item.graph.erase_node(item)
+    if not node.users:
+        node.graph.erase_node(node)

@@ -1,0 +1,82 @@
+"""A float16 or bfloat16 model as a float32 graph, with its own types at its inputs and outputs.
+
+Every recipe starts from float32, and ExecuTorch's 16-bit kernels add in 16 bits, which ruins norms and sums.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from etx import _compat
+from etx.graph import programs
+from etx.graph.builder import Builder
+from etx.graph.nodes import arguments, is_tensor, op_name, set_argument
+
+aten = torch.ops.aten
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in _HALVES
+
+
+def _widened(value: Any) -> Any:
+    return _compat.map_tensors(lambda x: x.float() if _is_half(x) else x, value)
+
+
+def widen(program: ExportedProgram) -> bool:
+    """Whether it had such an input or weight. A float32 model's own casts to 16 bits stay."""
+    graph = program.graph
+    if not any(_is_half(node.meta.get("val")) and node.users for node in graph.find_nodes(op="placeholder")):
+        return False
+    inputs = [node for node in programs.user_inputs(program) if _is_half(node.meta["val"])]
+    types = {node: node.meta["val"].dtype for node in programs.user_outputs(program) if _is_half(node.meta["val"])}
+    graphs = [part.graph for part in program.graph_module.modules() if isinstance(part, GraphModule)]
+    nodes = [node for part in graphs for node in part.nodes if node not in inputs]
+    bit_casts = {node: node.args[0].meta["val"].dtype for node in nodes if node.target is aten.view.dtype}
+    for node in nodes:
+        _state_defaults(node)
+    with _compat.fake_mode(graph):
+        for node in (node for node in nodes if node not in bit_casts):
+            node.args, node.kwargs = _compat.map_instances(
+                torch.dtype, lambda dtype: torch.float32 if dtype in _HALVES else dtype, (node.args, dict(node.kwargs))
+            )
+            if "val" in node.meta:
+                node.meta["val"] = _widened(node.meta["val"])
+    for store in (program.state_dict, program.constants):
+        for name, value in store.items():
+            if _is_half(value):
+                is_parameter = isinstance(value, torch.nn.Parameter)
+                store[name] = torch.nn.Parameter(value.detach().float()) if is_parameter else value.float()
+    start = graph.find_nodes(op="placeholder")[-1].next
+    for node in (*inputs, *bit_casts):
+        if _is_half(node.meta["val"]):
+            wide = _cast(start if node in inputs else node.next, node, torch.float32)
+            node.replace_all_uses_with(wide, lambda user, wide=wide: user is not wide and user.op != "output")  # type: ignore[misc]
+        if bit_casts.get(node) in _HALVES:
+            node.update_arg(0, _cast(node, node.args[0], bit_casts[node]))
+    output: Any = graph.output_node()
+    first = len(output.args[0]) - len(programs.user_outputs(program))
+    results = [_cast(output, node, types[node]) if node in types else node for node in output.args[0][first:]]
+    output.args = ((*output.args[0][:first], *results),)
+    for part in graphs:
+        part.owning_module.recompile()
+    programs.repair(program)
+    return True
+
+
+def _cast(before: Node, node: Any, dtype: torch.dtype) -> Node:
+    return Builder(before)(aten.to.dtype, node, dtype)
+
+
+def _state_defaults(node: Node) -> None:
+    """Those that depend on the type."""
+    if is_tensor(node) and _is_half(node.meta["val"]) and op_name(node).startswith("aten.nan_to_num"):
+        limits = torch.finfo(node.meta["val"].dtype)
+        for name, value in (("posinf", limits.max), ("neginf", limits.min)):
+            if arguments(node)[name] is None:
+                node.update_kwarg(name, value) if len(node.args) <= 2 else set_argument(node, name, value)

@@ -1,0 +1,35 @@
+"""What is put in the place of the libraries' own code while a model is traced."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+import torch
+
+from etx import _compat
+from etx.steps.capture.rewrites import recurrent, suppression
+
+
+@contextlib.contextmanager
+def for_tracing(will_train: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_compat.with_shapes_from(recurrent.SHAPES))
+        stack.enter_context(torch.set_grad_enabled(will_train))
+        stack.enter_context(without_fast_paths())
+        if boxes := sys.modules.get("torchvision.ops.boxes"):
+            stack.enter_context(_compat.with_code_of(boxes.nms, suppression.nms))
+            stack.enter_context(_compat.with_code_of(boxes.batched_nms, suppression.batched_nms))
+        yield
+
+
+@contextlib.contextmanager
+def without_fast_paths() -> Iterator[None]:
+    """Those of ``nn.TransformerEncoder`` cannot be traced, and give zeros at padded places."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)

@@ -1,0 +1,1 @@
+"""Branches and loops: finding their bodies, taking those through the steps, and putting them back."""

@@ -1,0 +1,154 @@
+"""Take the bodies of a method's branches and loops through a step, each as a method of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch.export import ExportedProgram
+
+from etx import _compat
+from etx.data.samples import Sample
+from etx.errors import UsageError, boundary
+from etx.graph import control_flow, programs
+from etx.graph.control_flow import ControlFlow, Site
+from etx.job.method import Calibration, Method, StageGraph
+from etx.job.selection import Selection
+from etx.program.signature import Axis, Signature, TensorSpec, dtype_name, packed
+from etx.spec.records import Model
+
+# Of one call of the method, a body's samples are about this many of its own calls.
+_CALLS = 16
+
+Step = Callable[[Method, Selection], Method]
+
+
+def as_method(parent: Method, body: ExportedProgram) -> Method:
+    """With a copy of the graph, which steps may edit."""
+    values = [node.meta["val"] for node in programs.user_inputs(body)]
+    inputs = tuple(
+        TensorSpec(f"operand_{index}", dtype_name(value.dtype), tuple(map(_axis, value.shape)))
+        for index, value in enumerate(values)
+    )
+    return Method(
+        name=parent.name,
+        model=Model(parent.model.module),
+        signature=Signature(inputs, (), (), {}),
+        program=programs.copied(body),
+        example=[torch.zeros(list(map(_compat.typical_size, x.shape)), dtype=x.dtype) for x in values],
+        reference=functools.partial(programs.eager, body),
+        is_body=True,
+    )
+
+
+def _axis(size: int | torch.SymInt) -> int | Axis:
+    low, high = _compat.size_range(size)
+    return low if low == high or high is None else Axis(str(size), max(low, 1), high)
+
+
+def through(step: Step, method: Method, selection: Selection) -> Method:
+    """The method after ``step`` has been run on each body that its graph calls."""
+    for node, flow in control_flow.found_in(method.program):
+        for number in range(0 if flow.site.is_exact else len(flow.bodies)):
+            own = BodySelection(selection, method, flow.site, number)
+            body = as_method(method, flow.bodies[number])
+            body = step(replace(body, example=own.example() or body.example), own)
+            stages = []
+            for stage in (*body.stages, StageGraph("", body.program)):
+                bodies = (*flow.bodies[:number], stage.program, *flow.bodies[number + 1 :])
+                flow = ControlFlow(flow.site, bodies, (flow, *body.control_flow))
+                node.update_arg(0, flow.key)
+                method.program.graph_module.recompile()
+                stages += [replace(stage, program=programs.copied(method.program))] if stage.step else []
+            method = replace(
+                method,
+                control_flow=(*method.control_flow, flow),
+                stages=(*method.stages, *stages),
+                pass_reports=(*method.pass_reports, *body.pass_reports),
+                has_layers=method.has_layers or body.has_layers,
+                calibration=method.calibration or (body.calibration and own.calibration(body.calibration)),
+            )
+    return method
+
+
+class BodySelection(Selection):
+    """A body's samples are what it is given while the captured graph runs on those of the whole method."""
+
+    def __init__(self, outer: Selection, parent: Method, site: Site, number: int) -> None:
+        super().__init__(outer._request, outer._context)
+        self._whole: tuple[Selection, Method] = getattr(outer, "_whole", (outer, parent))
+        self._site, self._number = site, number
+        self._count, self._held_out = 0, list[Sample]()
+
+    def for_calibration(self, method: Method, held_out: list[Sample]) -> tuple[str, Iterable[Sample]]:
+        selection, whole = self._whole
+        name, samples = selection.for_calibration(whole, self._held_out)
+        own = self.of(samples)
+        return name, itertools.chain([first], own) if (first := next(own, None)) else self._guessed(method)
+
+    def for_passes(self, method: Method) -> Iterator[Sample]:
+        selection, whole = self._whole
+        return self.of(selection.for_passes(whole))
+
+    def verifies_on_what_passes_see(self, method: Method) -> bool:
+        selection, whole = self._whole
+        return selection.verifies_on_what_passes_see(whole)
+
+    def calibration(self, own: Calibration) -> Calibration:
+        """As the whole method has it."""
+        return Calibration(own.source, self._count, (), self._held_out)
+
+    def example(self) -> list[torch.Tensor] | None:
+        first = next(self.of([Sample("the example", self._whole[1].example)], either_side=True), None)
+        return first and list(first.tensors)
+
+    def of(self, samples: Iterable[Sample], either_side: bool = False) -> Iterator[Sample]:
+        whole = self._whole[1]
+        assert whole.captured is not None
+        run, calls = programs.eager(whole.captured), list[Sequence[torch.Tensor]]()
+
+        def listen(site: Site, number: int, inputs: Sequence[torch.Tensor]) -> None:
+            if site is self._site and (either_side or number == self._number):
+                calls.append(inputs)
+
+        for self._count, sample in enumerate(samples, 1):
+            remedy = "Remove or correct that sample."
+            with boundary(f"The float model itself fails on {sample.label}", remedy, UsageError, code="bad-samples"):
+                with control_flow.listening(listen), torch.no_grad():
+                    for name, value in sample.state.items():
+                        run.module.get_buffer(name).copy_(value)  # type: ignore[attr-defined]
+                    run(sample.tensors)
+            chosen = [Sample(sample.label, list(map(packed, inputs))) for inputs in _some(calls)]
+            calls.clear()
+            yield from chosen
+
+    def _guessed(self, method: Method) -> Iterator[Sample]:
+        """For a branch that no sample takes: what the other side is given, with either sign."""
+        selection, whole = self._whole
+        self._context.warn(
+            f"No calibration sample reaches {f'a branch at {self._site.place}' if self._site.place else 'a body'}, "
+            "so its ranges are guesses. Add samples that do.",
+            code="untaken-branch",
+        )
+        run = method.reference()
+        found = self.of(selection.for_calibration(whole, [])[1], either_side=True)
+        for sample in itertools.chain(found, [Sample("zeros", method.example)]):
+            for sign in (1, -1):
+                tensors = [x * sign if x.is_floating_point() else x for x in sample.tensors]
+                with contextlib.suppress(RuntimeError, IndexError):  # It may be guarded against these.
+                    if all(result.isfinite().all() for result in run(tensors)):
+                        yield Sample(sample.label, tensors)
+
+
+def _some(calls: Sequence[Sequence[torch.Tensor]]) -> list[Sequence[torch.Tensor]]:
+    """Evenly spaced ones, and those in which an input has its lowest or its highest value."""
+    chosen = set(range(len(calls) - 1, -1, -(len(calls) // _CALLS + 1)))
+    for column in zip(*calls, strict=True) if len(chosen) < len(calls) else ():
+        if column[0].is_floating_point() and column[0] is not column[-1] and all(x.numel() for x in column):
+            chosen.add(int(torch.stack([x.min() for x in column]).argmin()))
+            chosen.add(int(torch.stack([x.max() for x in column]).argmax()))
+    return [calls[index] for index in sorted(chosen)]

@@ -1,0 +1,80 @@
+"""Loops in the forms that a program can have: a ``scan``, or a copy of the body for each step.
+
+These functions are traced. ExecuTorch has no ``while_loop``, so that runs for its bound, and idles once it is done.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter
+
+from etx import _compat
+from etx.graph.builder import marking
+from etx.steps.control_flow.outline import OURS
+
+Body = Callable[..., Sequence[Any]]
+
+
+def interpreted(module: GraphModule) -> Body:
+    """Run so, its nodes keep their modules and lines."""
+    return lambda *inputs: _compat.flatten(Interpreter(module).run(*inputs))[0]
+
+
+def unrolled(body: Body, state: Sequence[Any], sequences: Sequence[torch.Tensor], others: Sequence[Any]) -> list[Any]:
+    steps, count = [], len(state)
+    for step in range(int(sequences[0].shape[0])):
+        results = body(*state, *(x[step] for x in sequences), *others)
+        state = results[:count]
+        steps.append(results[count:])
+    return [*state, *map(torch.stack, zip(*steps, strict=True))]
+
+
+def selected(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> list[torch.Tensor]:
+    """A branch of which both sides run."""
+    pairs = zip(if_true(*operands), if_false(*operands), strict=True)
+    return [torch.where(as_tensor(predicate).reshape(()).bool(), *pair) for pair in pairs]
+
+
+def mapped(body: Body, sequences: Sequence[torch.Tensor], others: Sequence[Any]) -> list[Any]:
+    return list(_compat.SCAN(body, [], list(sequences), tuple(others)))
+
+
+def as_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    return torch.scalar_tensor(value, dtype=torch.bool if isinstance(value, bool | torch.SymBool) else torch.int64)
+
+
+def bounded(
+    condition: Body | None, body: Body, state: Sequence[Any], others: Sequence[Any], steps: int, unrolls: bool
+) -> list[Any]:
+    """A ``while_loop`` of at most ``steps``. With no ``condition``, it takes them all."""
+    is_number = [not isinstance(item, torch.Tensor) for item in state]
+    count = len(state)
+
+    def as_traced(values: Sequence[Any]) -> list[Any]:
+        return [x.item() if index < count and is_number[index] else x for index, x in enumerate(values)]
+
+    def advance(*values: Any) -> list[torch.Tensor]:
+        return list(map(as_tensor, body(*as_traced(values))))
+
+    def stay(*values: Any) -> list[torch.Tensor]:
+        return [value.clone() for value in values[:count]]
+
+    def step(*values: Any) -> list[torch.Tensor]:
+        values = (*values[:count], *values[count + 1 :])
+        if condition is None:
+            return advance(*values)
+        goes_on = as_tensor(condition(*as_traced(values))[0])
+        if unrolls:
+            return selected(goes_on, advance, stay, values)
+        with marking(OURS):
+            return list(_compat.COND(goes_on, advance, stay, values))
+
+    results = list(map(as_tensor, state))
+    if steps:
+        results = list(_compat.SCAN(step, results, [torch.zeros(steps, dtype=torch.bool)], tuple(others)))
+    return as_traced(results)

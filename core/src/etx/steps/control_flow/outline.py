@@ -1,0 +1,137 @@
+"""Make the bodies of a ``cond`` or a ``scan`` programs of their own, with their weights inside."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+
+from etx import _compat
+from etx.graph import control_flow, source_lines
+from etx.graph.builder import Builder, is_marked
+from etx.graph.constants import Constants
+from etx.graph.control_flow import ControlFlow, Site
+from etx.graph.nodes import is_tensor, same_size, shape
+from etx.graph.tracing import constant_value, replace_results, trace
+from etx.steps.capture import flatten
+
+aten = torch.ops.aten
+# Marks of a node: etx has written it, or it must not be approximated.
+OURS, EXACT = "etx_own_control_flow", "etx_exact"
+
+# Rewrites a body as it has been traced, and gives the control flow inside it.
+Finish = Callable[[ExportedProgram], tuple[ExportedProgram, Sequence[ControlFlow]]]
+
+
+def body_of(node: Node, position: int) -> GraphModule:
+    return node.graph.owning_module.get_submodule(node.args[position].target)  # type: ignore[union-attr,return-value]
+
+
+def outline(node: Node, constants: Constants, finish: Finish) -> ControlFlow:
+    add, args = Builder(node), list[Any](node.args)
+    is_cond = node.target is _compat.COND
+    state, sequences = ([], []) if is_cond else (list(args[1]), list(args[2]))
+    modules = [body_of(node, position) for position in ((1, 2) if is_cond else (0,))]
+    place = source_lines.place_of(node) if is_cond and not is_marked(node, OURS) else None
+    site = Site("cond" if is_cond else "scan", len(state), len(sequences), place, is_marked(node, EXACT))
+    operands = _Operands(add, constants, [*state, *sequences], list(args[3]), modules)
+    examples = [node.meta["val"] for node in operands.passed]
+    with _compat.fake_mode(node.graph):
+        for index in range(len(state), len(state) + len(sequences)):
+            examples[index] = examples[index].new_empty(examples[index].shape[1:])
+    finished = [finish(_exported(operands.around(module, node), examples)) for module in modules]
+    flow = ControlFlow(site, tuple(body for body, _ in finished), tuple(item for _, own in finished for item in own))
+    first = [_predicate(add, args[0])] if is_cond else []
+
+    def call(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        pairs = zip(control_flow.CALL(flow.key, inputs), node.meta["val"], strict=True)
+        return [torch.view_as_complex(new) if old.is_complex() else new for new, old in pairs]
+
+    replace_results(node, trace(add, constants, call, [*first, *operands.passed]))
+    return flow
+
+
+def _predicate(add: Builder, value: Any) -> Node:
+    if not is_tensor(value):
+        return add(aten.scalar_tensor.default, value, dtype=torch.bool)
+    return value if value.meta["val"].dtype == torch.bool else add(aten.ne.Scalar, value, 0)
+
+
+class _Operands:
+    """``passed`` are the nodes that the call is given: real tensors, with no constant among the last ones."""
+
+    def __init__(
+        self, add: Builder, constants: Constants, first: list[Node], others: list[Any], modules: list[GraphModule]
+    ) -> None:
+        self._add, self.passed, self._weights = add, list[Node](), dict[str, torch.Tensor]()
+        # Each makes one of a body's inputs, given the new graph and its placeholders.
+        self._sources: list[Callable[[Graph, list[Node]], Any]] = [self._tensor(node) for node in first]
+        placeholders = [module.graph.find_nodes(op="placeholder")[len(first) :] for module in modules]
+        tensors = [operand for operand in others if is_tensor(operand)]
+        for operand, *taken in zip(others, *placeholders, strict=True):
+            if not isinstance(operand, Node) or not any(node.users for node in taken):
+                self._sources.append(lambda graph, inputs, value=operand: value)
+            elif not is_tensor(operand):
+                self._sources.append(self._number(operand, tensors))
+            elif (value := constant_value(operand, constants)) is not None:
+                self._weights[name := f"{operand.name}_{len(self._weights)}"] = value
+                self._sources.append(lambda graph, inputs, name=name: graph.get_attr(name))
+            else:
+                self._sources.append(self._tensor(operand))
+
+    def _tensor(self, node: Node) -> Callable[[Graph, list[Node]], Node]:
+        index, is_complex = len(self.passed), node.meta["val"].is_complex()
+        self.passed.append(self._add(aten.view_as_real.default, node) if is_complex else node)
+        if is_complex:
+            return lambda graph, inputs: graph.call_function(aten.view_as_complex.default, (inputs[index],))
+        return lambda graph, inputs: inputs[index]
+
+    def _number(self, node: Node, tensors: Sequence[Node]) -> Callable[[Graph, list[Node]], Node]:
+        """A size is passed as the length of a tensor, and any other number as the value of one."""
+        value = node.meta["val"]
+        sizes = (size for tensor in tensors for size in shape(tensor))
+        if isinstance(value, torch.SymInt) and (
+            not _compat.depends_on_values(value) or any(same_size(size, value) for size in sizes)
+        ):
+            source = self._tensor(self._add(aten.full.default, [node], 0.0))
+            return lambda graph, inputs: graph.call_function(aten.sym_size.int, (source(graph, inputs), 0))
+        dtype = {torch.SymInt: torch.int64, torch.SymBool: torch.bool}.get(type(value), torch.float64)
+        source = self._tensor(self._add(aten.scalar_tensor.default, node, dtype=dtype))
+        return lambda graph, inputs: graph.call_function(aten.item.default, (source(graph, inputs),))
+
+    def around(self, module: GraphModule, origin: Node) -> GraphModule:
+        """The body as a module that takes what is passed, and returns a tuple of real tensors."""
+        graph, owner = Graph(), torch.nn.Module()
+        inputs = [graph.placeholder(f"operand_{index}") for index in range(len(self.passed))]
+        pairs = zip(module.graph.find_nodes(op="placeholder"), self._sources, strict=True)
+        copies = {node: source(graph, inputs) if node.users else None for node, source in pairs}
+        graph.graph_copy(module.graph, copies)
+        results = []
+        for old in _compat.flatten(module.graph.output_node().args[0])[0]:
+            is_complex = old.meta["val"].is_complex()
+            results.append(graph.call_function(aten.view_as_real.default, (copies[old],)) if is_complex else copies[old])
+        graph.output(tuple(results))
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                value = self._weights.get(node.target)
+                is_weight = value is not None and value.is_floating_point()
+                found = getattr(module, node.target) if value is None else value
+                setattr(owner, node.target, torch.nn.Parameter(found, requires_grad=False) if is_weight else found)
+            elif node.op == "call_function":
+                for key in ("nn_module_stack", "stack_trace"):
+                    node.meta[key] = node.meta.get(key) or origin.meta.get(key)
+        return GraphModule(owner, graph)
+
+
+def _exported(module: GraphModule, values: Sequence[torch.Tensor]) -> ExportedProgram:
+    """Traced afresh, so that its sizes have symbols of their own."""
+    example = tuple(torch.zeros(list(map(_compat.typical_size, value.shape)), dtype=value.dtype) for value in values)
+    ranges = [dict(enumerate(map(_compat.size_range, value.shape))) for value in values]
+    shapes = tuple(
+        {axis: Dim.DYNAMIC(min=low, max=high) for axis, (low, high) in axes.items() if low != high} for axes in ranges
+    )
+    with torch.no_grad():
+        return flatten.flatten(torch.export.export(module, example, dynamic_shapes=shapes, strict=False))
