@@ -320,11 +320,22 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-def without_comparing_symbols() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def without_comparing_symbols() -> Iterator[None]:
     """A pass fails if a body's inputs have other symbols afterwards, and each tracing renames u0 and its like."""
-    from executorch.exir.pass_base import _ExportPassBase
+    from executorch.exir.pass_base import ExportPass, _ExportPassBase
 
-    return _replaced(_ExportPassBase, "_validate_symbolic_input_snapshots", lambda *_: None)
+    usual = ExportPass.call_submodule
+
+    def call(self: Any, module: GraphModule, inputs: Any) -> Any:
+        values = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+        return (_ExportPassBase.call_submodule if any(map(depends_on_values, values)) else usual)(self, module, inputs)
+
+    with (
+        _replaced(_ExportPassBase, "_validate_symbolic_input_snapshots", lambda *_: None),
+        _replaced(ExportPass, "call_submodule", call),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from types import FunctionType
 from typing import Any
 
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
@@ -72,7 +73,9 @@ def to_backends(
     programs = {method.name: method.program for method in methods}
     for program in programs.values():
         empty_tensors.as_zeros(program)
-    config = _compat.edge_config(recipe.edge_compile_config, recipe.check_ir_validity)
+    # The Edge dialect's verifier refuses functions of sizes, such as their minimum, which the runtime has.
+    has_functions = any(isinstance(node.target, FunctionType) for item in programs.values() for node in item.graph.nodes)
+    config = _compat.edge_config(recipe.edge_compile_config, False if has_functions else recipe.check_ir_validity)
     constants = methods[0].group.constant_methods
     transforms = {name: [stage] for name, stage in stages.items()} if edge_passes or recorder.debug else None
     # An ETRecord ties each node to one of the captured graph.
