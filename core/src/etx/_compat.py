@@ -132,8 +132,8 @@ def with_shapes_from(functions: Mapping[Any, Callable[..., Any]]) -> Iterator[No
         for operator in functions:
             usual = operator.py_kernels.get(keys[0]) or functools.partial(operator._op_dk, keys[0])
             own = dict.fromkeys(keys, functools.partial(kernel, operator, usual))
-            stack.enter_context(_replaced(operator, "py_kernels", operator.py_kernels | own))
-            stack.enter_context(_replaced(operator, "_dispatch_cache", {}))
+            stack.enter_context(replaced(operator, "py_kernels", operator.py_kernels | own))
+            stack.enter_context(replaced(operator, "_dispatch_cache", {}))
         yield
 
 
@@ -311,7 +311,7 @@ def keep_initial_value(placeholder: Node) -> None:
 
 
 @contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     original = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -332,35 +332,42 @@ def without_comparing_symbols() -> Iterator[None]:
         return (_ExportPassBase.call_submodule if any(map(depends_on_values, values)) else usual)(self, module, inputs)
 
     with (
-        _replaced(_ExportPassBase, "_validate_symbolic_input_snapshots", lambda *_: None),
-        _replaced(ExportPass, "call_submodule", call),
+        replaced(_ExportPassBase, "_validate_symbolic_input_snapshots", lambda *_: None),
+        replaced(ExportPass, "call_submodule", call),
     ):
         yield
 
 
 @contextlib.contextmanager
-def slicing_any_size() -> Iterator[None]:
-    """``slice_copy`` must know on which side of a size its ends lie. ``slice`` need not, so that gives its shape."""
+def tracing_any_size() -> Iterator[None]:
+    """Mend what tracing says of two operators that meet sizes which depend on values.
+
+    ``slice_copy`` must know on which side of a size its ends lie; ``slice`` need not, so that gives its shape.
+    ``nonzero`` is said to give a transposed tensor, and the runtime's gives a plain one.
+    """
     from torch._subclasses.fake_impls import op_implementations_dict as table
 
-    whole, copy = torch.ops.aten.slice.Tensor, torch.ops.aten.slice_copy.Tensor
+    aten, usual = torch.ops.aten, dict(table)
 
-    def shape(mode: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
-        if not any(map(depends_on_values, (*args, *kwargs.values()))):
+    def plain(target: Any, mode: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
+        if target is aten.slice.Tensor and not any(map(depends_on_values, (*args, *kwargs.values()))):
             return NotImplemented
+        result = usual[target](mode, target, *args, **kwargs)
         with mode:
-            return args[0].new_empty(table[whole](mode, whole, *args, **kwargs).shape)
+            return result.new_empty(result.shape)
 
-    table[copy] = shape
+    table[aten.slice_copy.Tensor] = functools.partial(plain, aten.slice.Tensor)
+    table[aten.nonzero.default] = functools.partial(plain, aten.nonzero.default)
     try:
         yield
     finally:
-        del table[copy]
+        del table[aten.slice_copy.Tensor]
+        table.update(usual)
 
 
 def with_code_of(function: Any, other: Any) -> contextlib.AbstractContextManager[None]:
     """Under whichever name ``function`` has been imported, it does what ``other`` does, with its own globals."""
-    return _replaced(function, "__code__", other.__code__)
+    return replaced(function, "__code__", other.__code__)
 
 
 @contextlib.contextmanager
@@ -377,8 +384,8 @@ def rejections(report: Callable[[Node, str], None]) -> Iterator[None]:
         return method
 
     with (
-        _replaced(WhyNoPartition, "__call__", listening(WhyNoPartition.__call__)),
-        _replaced(WhyNoPartitionReporter, "report_reject", listening(WhyNoPartitionReporter.report_reject)),
+        replaced(WhyNoPartition, "__call__", listening(WhyNoPartition.__call__)),
+        replaced(WhyNoPartitionReporter, "report_reject", listening(WhyNoPartitionReporter.report_reject)),
     ):
         yield
 
@@ -387,7 +394,7 @@ def without_folding_trained_norms() -> contextlib.AbstractContextManager[None]:
     """For any graph with a batch norm, ``convert_pt2e`` spends ten seconds on patterns that only training makes."""
     from torchao.quantization.pt2e import quantize_pt2e
 
-    return _replaced(quantize_pt2e, "_fold_conv_bn_qat", lambda module: module)
+    return replaced(quantize_pt2e, "_fold_conv_bn_qat", lambda module: module)
 
 
 @contextlib.contextmanager
@@ -401,11 +408,11 @@ def listing_operators_once() -> Iterator[None]:
 
     def collect() -> set[Any]:
         utils._materialize_cpp_cia_ops()
-        with _replaced(utils, "_materialize_cpp_cia_ops", lambda: None):
+        with replaced(utils, "_materialize_cpp_cia_ops", lambda: None):
             return utils._collect_all_valid_cia_ops()
 
     name = "_collect_all_valid_cia_ops"
-    with _replaced(decomp_utils, name, collect), _replaced(exported_program, name, collect):
+    with replaced(decomp_utils, name, collect), replaced(exported_program, name, collect):
         yield
 
 

@@ -19,9 +19,13 @@ ETX_API = 1
 
 # In the order in which they work best.
 _PASSES = [
+    etx.PassSpec("dft", "As common/complex, with Fourier transforms as matrix products", before=["common/complex"]),
+    etx.PassSpec("complex", "Complex values, the FFT family, stft and istft on pairs of real tensors"),
+    etx.PassSpec("missing-kernels", "Operators that ExecuTorch has no kernel for, such as sort, made of others"),
     etx.PassSpec("linears", "Products with a constant matrix as linear layers, which are then quantized"),
     etx.PassSpec("simplify", "Constants folded, repeated work done once, idle casts and copies dropped"),
     etx.PassSpec("batch-norm", "Batch norm folded into the layer before it"),
+    etx.PassSpec("conv2d", "One-dimensional and transposed convolutions as plain two-dimensional ones"),
     etx.PassSpec("gelu", "A GELU that is written as a formula, as one operator"),
     etx.PassSpec("fold-scales", "Attention's scale and layer scales folded into weights"),
     etx.PassSpec("first-token", "Where one token of the last layer is read, that layer computed for it alone"),

@@ -33,7 +33,7 @@ def exporting(debug: bool) -> Iterator[None]:
         torch.inference_mode(False),
         _compat.eager_kernel("llama", "custom_sdpa", llm_operators.custom_sdpa),
         _compat.listing_operators_once(),
-        _compat.slicing_any_size(),
+        _compat.tracing_any_size(),
     ):
         yield
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 ETX_API = 1
 
+_NEEDED = ("common/dft", "common/missing-kernels")
 # Those that save cycles on Ethos-U.
 _SHARED = ("common/linears", "common/simplify", "common/first-token")
 _FITTING = ("common/equalize", "common/gptq")
@@ -40,7 +41,8 @@ def get_supported_recipes() -> list[etx.RecipeSpec]:
 
 def _passes_of(target: Target) -> tuple[str, ...]:
     own = {"cortex-m": [_FORMS], "ethos-u": [_FORMS, *_PASSES]}.get(target.kind, _PASSES)
-    return (*_SHARED, *_FITTING, *(f"arm/{spec.name}" for spec in own)) if target.bits else _FLOAT
+    shared = _SHARED if target.kind == "cortex-m" else (*_SHARED, "common/conv2d")
+    return (*_NEEDED, *((*shared, *_FITTING, *(f"arm/{spec.name}" for spec in own)) if target.bits else _FLOAT))
 
 
 @etx.hookimpl

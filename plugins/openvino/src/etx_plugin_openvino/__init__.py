@@ -31,6 +31,7 @@ _PASSES = [
     ),
 ]
 _REWRITES = [
+    *("common/complex", "common/missing-kernels"),
     *(f"common/{name}" for name in ("linears", "simplify", "batch-norm", "gelu", "fold-scales", "first-token")),
     *("openvino/attention", "openvino/scalars"),
 ]

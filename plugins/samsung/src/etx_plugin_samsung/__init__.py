@@ -22,7 +22,7 @@ ETX_API = 1
 
 _PREVIEW = "preview-a8w8"
 # Those that keep operators on the NPU, by the forecast.
-_SHARED = ("common/linears", "common/simplify", "common/gelu")
+_SHARED = tuple(f"common/{name}" for name in ("complex", "missing-kernels", "linears", "simplify", "conv2d", "gelu"))
 _ENN_PASSES = (*_SHARED, "samsung/expand-alpha", "samsung/plain-arguments")
 _FITTING = ("common/equalize", "common/gptq")
 _INT8_PASSES = (*_ENN_PASSES, *_FITTING)

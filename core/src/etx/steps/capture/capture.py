@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -130,9 +131,8 @@ def _trace(
     remedy = "Make that code traceable by torch.export: no Python branch, loop or conversion on a tensor's values."
     with boundary("The model could not be captured", remedy, code="capture-failed"):
         try:
-            shapes = dynamic.torch_shapes(example, dims)
             with for_tracing(will_train):
-                program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=shapes, strict=False)
+                program = _exported(module, example, dims)
         except (RuntimeError, ValueError) as error:
             if (reason := _compat.violated_constraint(chain(error))) is None:
                 raise
@@ -145,6 +145,23 @@ def _trace(
             returned.append(flatten.returns_of(program))
         program = flatten.flatten(program)
     return program, dynamic.traced_inputs(program, list(example.tensors), dims)
+
+
+def _exported(module: torch.nn.Module, example: Example, dims: dynamic.Dims) -> ExportedProgram:
+    """With a named Dim, torch refuses each guard that it cannot prove. etx solves those itself, and tests the rest."""
+
+    def export(dims: dynamic.Dims) -> ExportedProgram:
+        shapes = dynamic.torch_shapes(example, dims)
+        return torch.export.export(module, example.args, example.kwargs, dynamic_shapes=shapes, strict=False)
+
+    try:
+        return export(dims)
+    except (RuntimeError, ValueError) as error:
+        if _compat.violated_constraint(chain(error)) is not None and (unnamed := dynamic.without_names(dims)):
+            with contextlib.suppress(RuntimeError, ValueError):
+                if dynamic.keeps_apart(program := export(unnamed), example, dims):
+                    return program
+        raise
 
 
 def _reference(original: torch.nn.Module, example: Example) -> Function:

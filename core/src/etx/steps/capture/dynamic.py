@@ -158,6 +158,28 @@ def torch_shapes(example: Example, dims: Dims) -> Any:
     return shapes
 
 
+def without_names(dims: Dims) -> Dims | None:
+    """None if they have no name, or one is derived from another, which only names can say."""
+    if all(map(_compat.dim_hint, dims.values())) or any(hasattr(dim, "root") for dim in dims.values()):
+        return None
+    ranges = {place: _bounds(dim) for place, dim in dims.items() if not _compat.dim_hint(dim)}
+    return dims | {place: Dim.DYNAMIC(min=low, max=high) for place, (low, high) in ranges.items()}
+
+
+def keeps_apart(program: ExportedProgram, example: Example, dims: Dims) -> bool:
+    """Whether each axis is a symbol that no axis of another name has."""
+    values = [node.meta["val"] for node in programs.user_inputs(program)]
+    shapes = dict(zip(example.tensors, (x.shape for x in values if isinstance(x, torch.Tensor)), strict=True))
+    owners: dict[Any, Any] = {}
+    for (name, axis), dim in dims.items():
+        if not _compat.dim_hint(dim):
+            size = shapes[name][axis]
+            symbol = None if isinstance(size, int) else _compat.size_expression(size)
+            if symbol is None or not symbol.is_Symbol or owners.setdefault(symbol, dim.__name__) != dim.__name__:
+                return False
+    return True
+
+
 def again(inputs: Sequence[TensorSpec]) -> Any:
     """The ``dynamic_shapes`` with which to trace a flat program a second time."""
     shapes = tuple(

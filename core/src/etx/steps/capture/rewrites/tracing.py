@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from etx import _compat
-from etx.steps.capture.rewrites import recurrent, suppression
+from etx.steps.capture.rewrites import recurrent, signals, suppression
 
 
 @contextlib.contextmanager
@@ -18,6 +18,7 @@ def for_tracing(will_train: bool) -> Iterator[None]:
         stack.enter_context(_compat.with_shapes_from(recurrent.SHAPES))
         stack.enter_context(torch.set_grad_enabled(will_train))
         stack.enter_context(without_fast_paths())
+        stack.enter_context(_compat.replaced(torch, "istft", signals.istft))
         if boxes := sys.modules.get("torchvision.ops.boxes"):
             stack.enter_context(_compat.with_code_of(boxes.nms, suppression.nms))
             stack.enter_context(_compat.with_code_of(boxes.batched_nms, suppression.batched_nms))

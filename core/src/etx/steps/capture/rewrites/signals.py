@@ -1,0 +1,27 @@
+"""``torch.istft`` with a dynamic ``length``, which PyTorch's own operator would fix at the example's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_istft = torch.istft
+# The same arguments as PyTorch's, for the pass that rewrites both.
+torch.library.define(
+    "etx::istft",
+    "(Tensor self, int n_fft, int? hop_length=None, int? win_length=None, Tensor? window=None, bool center=True, "
+    "bool normalized=False, bool? onesided=None, SymInt? length=None, bool return_complex=False) -> Tensor",
+)
+torch.library.impl("etx::istft", "CPU", _istft)
+
+
+@torch.library.register_fake("etx::istft")
+def _shape(z: Tensor, *settings: Any) -> Tensor:
+    return z.new_empty((*z.shape[:-2], settings[7]), dtype=z.dtype if settings[8:] == (True,) else z.dtype.to_real())
+
+
+def istft(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    is_dynamic = any(isinstance(value, torch.SymInt) for value in (*args, *kwargs.values()))
+    return (torch.ops.etx.istft if is_dynamic else _istft)(input, *args, **kwargs)

@@ -1,0 +1,117 @@
+"""``common/complex``: complex values as pairs of real tensors.
+
+ExecuTorch has next to no kernels for them, and no backend takes one. A complex input or output keeps its type.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+import etx
+from etx.graph import Builder, Editor, PassResult, arguments, make_pass, op_name, prefer_float, trace
+from etx_plugin_common.pairs import arithmetic, fourier, spectrograms
+from etx_plugin_common.pairs.arithmetic import Pair
+
+# Up to here, a matrix product is faster than the FFT's kernel and the copies around it.
+_LONGEST_MATRIX = 64
+# What may lie between a spectrum and its logarithm: a power, a bank of filters, and a floor.
+_BEFORE_LOGARITHM = {
+    *("pow", "square", "mul", "div", "add", "sqrt", "sum", "mean", "clamp", "clamp_min", "maximum", "to", "contiguous"),
+    *("slice", "transpose", "permute", "t", "reshape", "squeeze", "unsqueeze", "matmul", "mm", "bmm", "linear", "einsum"),
+}
+
+
+def _name(node: Node) -> str:
+    return op_name(node).removeprefix("aten.").removeprefix("etx.").partition(".")[0]
+
+
+def _values(node: Node) -> list[Any]:
+    value = node.meta.get("val")
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _is_complex(node: Node) -> bool:
+    return any(isinstance(value, torch.Tensor) and value.is_complex() for value in _values(node))
+
+
+def _is_rewritten(node: Node) -> bool:
+    is_touched = _is_complex(node) or any(map(_is_complex, node.all_input_nodes)) or _name(node).startswith("fft_")
+    return node.op in ("call_function", "output") and (is_touched or _name(node) in ("stft", "istft"))
+
+
+class _Rewriter:
+    def __init__(self, editor: Editor, longest_matrix: int) -> None:
+        self._editor, transforms = editor, fourier.Fourier(longest_matrix)
+        self._forms = arithmetic.FORMS | fourier.forms(transforms) | spectrograms.forms(transforms)
+        # The parts of each complex node, and those nodes that are gone from the result and have only parts.
+        self._pairs: dict[Node, Any] = {}
+        self._replaced: set[Node] = set()
+
+    def run(self) -> None:
+        for node in list(filter(_is_rewritten, self._editor.graph.nodes)):
+            form = self._forms.get(_name(node))
+            if node.target is operator.getitem and node.args[0] in self._replaced:
+                self._finish(node, self._pairs[node.all_input_nodes[0]][node.args[1]])
+            elif form is None or node.target is torch.ops.aten.view.dtype:
+                self._leave(node)
+            else:
+                parts = functools.partial(self._parts, node)
+                values = torch.fx.map_arg(tuple(arguments(node).values()), parts)
+                self._finish(node, self._trace(node, functools.partial(form, node.target), *_plain(values)))
+
+    def _trace(self, before: Node, function: Any, *values: Any) -> Any:
+        # In integers, a spectrum's weak frequencies would be lost beside its strong ones.
+        return trace(Builder(before, prefer_float=True), self._editor.constants, function, *values)
+
+    def _parts(self, reader: Node, node: Node) -> Any:
+        constants = self._editor.constants
+        if _is_complex(node) and node not in self._pairs:
+            if node in constants:
+                value = constants[node].resolve_conj()
+                self._pairs[node] = Pair(*(constants.add(node.name, part) for part in (value.real, value.imag)))
+            else:
+                self._pairs[node] = self._trace(reader, lambda z: arithmetic.split(torch.view_as_real(z)), node)
+        return self._pairs.get(node, node)
+
+    def _finish(self, node: Node, result: Any) -> None:
+        if _is_complex(node):
+            self._pairs[node] = result
+            self._replaced.add(node)
+        else:
+            for later in _up_to_a_logarithm(node):
+                prefer_float(later)
+            node.replace_all_uses_with(result)
+
+    def _leave(self, node: Node) -> None:
+        if node.op != "output" and node.target is not operator.getitem:
+            self._editor.decline(node, f"{op_name(node)} has no form for pairs")
+        for source in self._replaced.intersection(node.all_input_nodes):
+            node.replace_input_with(source, self._trace(node, arithmetic.joined, self._pairs[source]))
+
+
+def _plain(value: Any) -> Any:
+    """With ordinary lists for those of fx."""
+    return value if isinstance(value, Pair) or not isinstance(value, list | tuple) else list(map(_plain, value))
+
+
+def _up_to_a_logarithm(node: Node, depth: int = 12) -> Iterator[Node]:
+    """A mel spectrogram spans many orders of magnitude until then."""
+    for user in node.users if depth else ():
+        if _name(user) in ("log", "log10", "log2", "log1p"):
+            yield user
+        elif _name(user) in _BEFORE_LOGARITHM and (later := list(_up_to_a_logarithm(user, depth - 1))):
+            yield from (user, *later)
+
+
+def run(program: ExportedProgram, context: etx.Context, longest_matrix: int = _LONGEST_MATRIX) -> PassResult:
+    if not any(_is_rewritten(node) for node in program.graph.nodes):
+        return PassResult(program, False)
+    rewrite = make_pass(lambda editor: _Rewriter(editor, longest_matrix).run(), functional=not context.will_train)
+    return rewrite(program, context)

@@ -1,0 +1,1 @@
+"""Complex values as pairs of real tensors. These functions are traced, by ``common/complex`` and ``common/dft``."""

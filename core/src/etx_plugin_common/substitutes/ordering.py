@@ -1,0 +1,114 @@
+"""Sorting, searching, counting and running results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+# Doublings that cover an axis of any dynamic length that etx allows.
+_MOST_DOUBLINGS = 25
+
+
+def _along(x: Tensor, dim: int) -> Tensor:
+    """The positions on an axis, shaped to broadcast."""
+    return torch.arange(x.shape[dim]).reshape(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
+
+
+def _doublings(size: Any) -> int:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return next((n for n in range(_MOST_DOUBLINGS) if statically_known_true(size <= 1 << n)), _MOST_DOUBLINGS)
+
+
+def _shifted(x: Tensor, dim: int, steps: int, fill: float) -> Tensor:
+    return pad(x, [0, 0] * (x.dim() - 1 - dim % x.dim()) + [steps, 0], value=fill).narrow(dim, 0, x.shape[dim])
+
+
+def sort(self: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> tuple[Tensor, Tensor]:
+    """``topk`` leaves equal values in any order, so their positions are sorted again."""
+    size = self.shape[dim]
+    values, indices = (self.long() if self.dtype == torch.bool else self).topk(size, dim, descending)
+    before = _shifted(values, dim, 1, 0)
+    is_new = (values != before) & ~(values.isnan() & before.isnan()) if values.is_floating_point() else values != before
+    starts = is_new.long().cumsum(dim) * size
+    return values.to(self.dtype), (starts + indices).topk(size, dim, False).values - starts
+
+
+def _nth(x: Tensor, index: Any, dim: int, keepdim: bool) -> list[Tensor]:
+    found = [part.narrow(dim, index, 1) for part in sort(x, dim)]
+    return found if keepdim else [part.squeeze(dim) for part in found]
+
+
+def median(self: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return median(self.flatten(), 0)[0]
+    values, indices = _nth(self, (self.shape[dim] - 1) // 2, dim, keepdim)
+    if not self.is_floating_point():
+        return values, indices
+    has_nan, first = self.isnan().long().max(dim, keepdim)
+    return values.masked_fill(has_nan > 0, math.nan), torch.where(has_nan > 0, first, indices)
+
+
+def _running(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
+    """Each round combines a value with one twice as far back."""
+    for steps in (1 << n for n in range(_doublings(x.shape[dim]))):
+        x = torch.where(_along(x, dim) >= steps, combine(x, _shifted(x, dim, steps, 0)), x)
+    return x
+
+
+def _running_end(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    values = _running(combine, x, dim)
+    return values, _running(torch.maximum, torch.where((x == values) | (x != x), _along(x, dim), 0), dim)
+
+
+def cumprod(self: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    return _running(torch.mul, self.to(dtype or (self.dtype if self.is_floating_point() else torch.int64)), dim)
+
+
+def searchsorted(
+    sorted_sequence: Tensor, self: Any, out_int32: bool, right: bool, side: str | None = None, sorter: Any = None
+) -> Tensor:
+    """By bisection."""
+    rows = sorted_sequence if sorter is None else sorted_sequence.gather(-1, sorter)
+    values = self if isinstance(self, Tensor) else torch.full((), self)
+    wanted, size = values.reshape(-1) if rows.dim() == 1 else values, rows.shape[-1]
+    found = torch.zeros_like(wanted, dtype=torch.int64)
+    for steps in (1 << n for n in reversed(range(_doublings(size + 1)))):
+        there = rows.gather(-1, (found + (steps - 1)).clamp(max=size - 1))
+        is_before = there > wanted if right or side == "right" else there >= wanted
+        found = torch.where(is_before | (found + steps > size), found, found + steps)
+    return found.reshape(values.shape).to(torch.int32 if out_int32 else torch.int64)
+
+
+def histc(self: Tensor, bins: int, min: float, max: float) -> Tensor:
+    x = self.reshape(-1)
+    low, high = (min, max) if min != max else (x.min() - (x.min() == x.max()).float(), x.max() + (x.min() == x.max()).float())
+    is_inside = (x >= low) & (x <= high)
+    places = torch.where(is_inside, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
+    return x.new_zeros(bins).scatter_add(0, places, is_inside.to(x.dtype))
+
+
+def nonzero_static(self: Tensor, size: int, fill_value: int) -> Tensor:
+    return pad(self.nonzero(), (0, 0, 0, size), value=fill_value)[:size]
+
+
+SUBSTITUTES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("aten.sort.default", "aten.sort.stable"), sort),
+    **dict.fromkeys(("aten.argsort.default", "aten.argsort.stable"), lambda **given: sort(**given)[1]),
+    **dict.fromkeys(("aten.median.default", "aten.median.dim"), median),
+    **dict.fromkeys(("aten.searchsorted.Tensor", "aten.searchsorted.Scalar"), searchsorted),
+    "aten.msort.default": lambda self: sort(self, 0)[0],
+    "aten.kthvalue.default": lambda self, k, dim, keepdim: _nth(self, k - 1, dim, keepdim),
+    "aten.cumprod.default": cumprod,
+    "aten.cummax.default": lambda self, dim: _running_end(torch.maximum, self, dim),
+    "aten.cummin.default": lambda self, dim: _running_end(torch.minimum, self, dim),
+    "aten.logcumsumexp.default": lambda self, dim: _running(torch.logaddexp, self, dim),
+    "aten.bucketize.Tensor": lambda self, boundaries, **rest: searchsorted(boundaries, self, **rest),
+    "aten.histc.default": histc,
+    "aten.nonzero_static.default": nonzero_static,
+}
