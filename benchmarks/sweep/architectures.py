@@ -13,9 +13,10 @@ import timm
 import torch
 import torchvision
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 COUNTS = {"transformers": 60, "timm": 30, "torchvision": 20}
-MOST_PARAMETERS = 40_000_000
+MOST_PARAMETERS, MOST_OPERATIONS = 40_000_000, 10e9
 SAMPLES = 4
 _SIDE, _TOKENS, _VOCABULARY = 64, 12, 256
 # The most that a setting of transformers may be, by the names that it goes under.
@@ -31,6 +32,7 @@ _SIZES = {
     "num_encoder_layers num_experts_per_tok",
     1: "n_group topk_group first_k_dense_replace",
     16: "head_dim d_kv d_head rotary_dim",
+    224: "image_size",
     _VOCABULARY: "vocab_size",
 }
 _LIMITS = {name: most for most, names in _SIZES.items() for name in names.split()}
@@ -62,8 +64,12 @@ def build(library: str, name: str) -> Built:
             try:
                 samples = [make() for _ in range(SAMPLES)]
                 _settle_norms(model.eval(), samples)
-                if not (outputs := model(**samples[0])) or not all(x.isfinite().all() for x in outputs):
-                    raise ValueError("no finite outputs")
+                with FlopCounterMode(display=False) as counter:
+                    outputs = model(**samples[0])
+                if not outputs or not all(x.numel() and x.isfinite().all() for x in outputs):
+                    raise ValueError("its outputs are empty or not finite")
+                if counter.get_total_flops() > MOST_OPERATIONS:
+                    raise ValueError("too many operations")
                 return model, samples
             except Exception as error:
                 errors.append(error)
@@ -140,7 +146,9 @@ def _transformers(name: str) -> tuple[torch.nn.Module, list[Any]]:
     mask = {"attention_mask": lambda: (torch.arange(_TOKENS) < _TOKENS - 2).long()[None]}
 
     def maker(keys: tuple[str, ...]) -> Any:
-        chosen = {key: inputs[key] for key in keys} | (mask if "input_ids" in keys and mask.keys() <= set(taken) else {})
+        chosen = {key: inputs[key] for key in keys} | (
+            mask if "input_ids" in keys and mask.keys() <= set(taken) else {}
+        )
         return lambda: {key: make() for key, make in chosen.items()}
 
     # As many kinds of input as it takes together.
@@ -167,7 +175,9 @@ def _shallower(model: torch.nn.Module, make: Any) -> None:
     for stage in [layer for layer in model.modules() if type(layer) in (torch.nn.Sequential, torch.nn.ModuleList)]:
         blocks = dict(stage.named_children())
         shapes = {name: [parameter.shape for parameter in block.parameters()] for name, block in blocks.items()}
-        repeats = [name for before, name in itertools.pairwise(blocks) if shapes[name] and shapes[name] == shapes[before]]
+        repeats = [
+            name for before, name in itertools.pairwise(blocks) if shapes[name] and shapes[name] == shapes[before]
+        ]
         if dropped := [name for name in repeats if name not in list(blocks)[:2]]:
             stage._modules = {name: block for name, block in blocks.items() if name not in dropped}
             if type(stage) is torch.nn.ModuleList:
@@ -208,6 +218,9 @@ def _torchvision(family: str) -> tuple[torch.nn.Module, list[Any]]:
     settings: dict[str, Any] = {} if kind == "optical_flow" else {"num_classes": 10}
     settings |= {"weights_backbone": None} if kind in ("detection", "segmentation") else {}
     settings |= {"min_size": 128, "max_size": 128} if kind == "detection" and "ssd" not in family else {}
+
+    if kind == "detection":  # With random weights, no score would reach the threshold.
+        settings |= {"box_score_thresh": 0, "rpn_post_nms_top_n_test": 20} if "rcnn" in family else {"score_thresh": 0}
 
     def make(name: str) -> torch.nn.Module:
         return torchvision.models.get_model(name, **settings)

@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import functools
 import importlib
+import os
 import re
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -100,8 +101,10 @@ def _fake_mode_of(graph: Graph) -> Any:
 @contextlib.contextmanager
 def fake_mode(graph: Graph) -> Iterator[None]:
     # Without Python's dispatcher, some operators, such as pad, fix a dynamic size at the example's.
-    with _fake_mode_of(graph) or contextlib.nullcontext(), enable_python_dispatcher():
+    with (mode := _fake_mode_of(graph)) or contextlib.nullcontext(), enable_python_dispatcher():
         yield
+    if mode and mode.shape_env:  # The next tracing would ask which of its results have the new sizes.
+        mode.shape_env.pending_fresh_unbacked_symbols.clear()
 
 
 def fake_tensor(graph: Graph, tensor: torch.Tensor) -> torch.Tensor:
@@ -226,6 +229,53 @@ def violated_constraint(errors: Sequence[BaseException]) -> str | None:
     if not any("Constraints violated" in str(e) or "ConstraintViolation" in type(e).__name__ for e in errors):
         return None
     return (re.findall(r"^\s*- (.*)", str(errors[0]), re.MULTILINE) or [str(errors[0])])[0]
+
+
+def needed_value(error: BaseException) -> str | None:
+    """If tracing failed for want of a tensor's values, what it needed: a ``count``, a ``condition`` or a ``number``."""
+    from torch._subclasses.fake_tensor import DataDependentOutputException
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    text = str(error)
+    if isinstance(error, DataDependentOutputException):
+        return "condition"
+    if not isinstance(error, GuardOnDataDependentSymNode) and "data-dependent" not in text.lower():
+        return None
+    if re.search(r"Size-like symbols: u[0-9]", text):
+        return "count"
+    return "number" if "Could not extract specialized integer" in text or "zuf" in text else "condition"
+
+
+def is_of_numpy(error: BaseException) -> bool:
+    return ".numpy() is not supported" in str(error) or "Can't call numpy()" in str(error)
+
+
+def place_that_fixed(program: ExportedProgram) -> tuple[str, int] | None:
+    """The file and line at which tracing first took a dynamic size for a constant."""
+    for guard in _fake_mode_of(program.graph).shape_env.guards:
+        frame = guard.sloc.framework_loc
+        if (
+            guard.expr.is_Equality
+            and guard.expr.rhs.is_number
+            and guard.expr.lhs.is_Symbol
+            and hasattr(frame, "lineno")
+        ):
+            return frame.filename, frame.lineno
+    return None
+
+
+def recording_innermost_lines() -> contextlib.AbstractContextManager[None]:
+    """A node's stack has only the functions named ``forward``. Add the innermost line outside torch."""
+    from torch.fx.proxy import TracerBase
+
+    usual, library = TracerBase._filter_traceback_frames, os.path.dirname(torch.__file__) + os.sep
+
+    def frames(self: Any, stack: Any) -> Any:
+        kept = usual(self, stack)
+        last = next((frame for frame in reversed(stack) if not frame.filename.startswith((library, "<"))), None)
+        return type(kept).from_list([*kept, last]) if kept and last and last not in kept else kept
+
+    return replaced(TracerBase, "_filter_traceback_frames", frames)
 
 
 def missing_kernels(error: RuntimeError) -> list[str]:

@@ -116,7 +116,9 @@ def _in_blocks(match: Match) -> Node:
 
 def _is_a_row_with_a_long_stride(match: Match) -> bool:
     is_row = shape(match["input"])[-2] == shape(match.node)[-2] == shape(match["weight"])[2] == match["groups"] == 1
-    return _is_plain(match) and is_row and not _pair(match, "padding")[0] and _pair(match, "stride")[1] > _LONGEST_STRIDE
+    return (
+        _is_plain(match) and is_row and not _pair(match, "padding")[0] and _pair(match, "stride")[1] > _LONGEST_STRIDE
+    )
 
 
 run = make_pass(

@@ -143,7 +143,9 @@ def _code(values: Sequence[Any], seen: set[Any]) -> Iterator[Any]:
 
 
 def _chunks(part: Any) -> Iterator[Any]:
-    if not isinstance(part, torch.Tensor):
+    if isinstance(part, dict) and any(hasattr(value, "tolist") for value in part.values()):  # An image's boxes.
+        yield from _chunks({key: value.tolist() if hasattr(value, "tolist") else value for key, value in part.items()})
+    elif not isinstance(part, torch.Tensor):
         yield f"{part!r}\n".encode()
     elif hasattr(part, "__tensor_flatten__"):  # A weight that torchao has wrapped with its scales.
         names, settings = part.__tensor_flatten__()

@@ -9,19 +9,20 @@ from pathlib import Path
 from torch.fx import Node
 
 from etx.errors import is_user_code
-from etx.graph.module_globs import module_name
+from etx.graph.module_globs import module_name, module_paths
 
 
 def place_of(node: Node) -> str:
-    """Such as ``model.py, line 12``, or the node's module where it has no line."""
+    """Such as ``model.py, line 12, in head``."""
     found = _innermost(node)
-    return f"{Path(found[0]).name}, line {found[1]}" if found else module_name(node)
+    line = [f"{Path(found[0]).name}, line {found[1]}"] if found else []
+    return ", in ".join([*line, *module_paths(node)[-1:]]) or module_name(node)
 
 
-def quoted(node: Node) -> str:
+def quoted(node: Node, otherwise: str | None = None) -> str:
     """For an error: the whole path and the line's text."""
     found = _innermost(node)
-    return quoted_line(*found) if found else f"in {module_name(node)}"
+    return quoted_line(*found) if found else f"in {module_name(node)}" if otherwise is None else otherwise
 
 
 def quoted_line(filename: str, number: int) -> str:
@@ -29,6 +30,11 @@ def quoted_line(filename: str, number: int) -> str:
     return f"{filename}, line {number}" + (f": `{text}`" if text else "")
 
 
+def frames_in(text: str) -> list[tuple[str, int]]:
+    """The user's files and lines in the text of a traceback."""
+    frames = re.findall(r'File "([^"]+)", line ([0-9]+)', text)
+    return [(name, int(number)) for name, number in frames if is_user_code(name)]
+
+
 def _innermost(node: Node) -> tuple[str, int] | None:
-    frames = re.findall(r'File "([^"]+)", line ([0-9]+)', node.meta.get("stack_trace") or "")
-    return next(((name, int(number)) for name, number in reversed(frames) if is_user_code(name)), None)
+    return next(reversed(frames_in(node.meta.get("stack_trace") or "")), None)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from etx.data import labels as row_labels
@@ -14,11 +16,15 @@ from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
 from etx.job.method import Method
 from etx.metrics.classes import Classes
+from etx.metrics.detections import detections_of
 from etx.metrics.scores import Entry, Scores
 from etx.registry.metrics import Metric
 from etx.spec.context import Context
+from etx.spec.metrics import Boxes
 
 _IGNORED = -100
+# With no labels, the float model's boxes that have this share of its best score are the right ones.
+_SURE = 0.5
 
 # One row of the inputs or the outputs, by name.
 _Row = dict[str, torch.Tensor]
@@ -29,6 +35,7 @@ class OutputScorer(Scores):
         super().__init__(metrics)
         self._model, self._signature, self._context = method.model, method.signature, context
         self._classes: Classes | None = None
+        self._detections = detections_of(method)
 
     def add(self, sample: Sample, expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]) -> None:
         """Rows that only fill the batch are left out."""
@@ -43,7 +50,7 @@ class OutputScorer(Scores):
             for metric in self.metrics:
                 if (key := (metric.spec.takes, metric.needs_labels)) not in entries:
                     with _located(sample):
-                        given = label if metric.needs_labels or metric.spec.takes == "vectors" else None
+                        given = label if metric.needs_labels or metric.spec.takes in ("vectors", "boxes") else None
                         entries[key] = getattr(self, f"_of_{metric.spec.takes}")(metric, inputs, wanted, got, given)
                 self.record(metric, entries[key])
 
@@ -51,7 +58,9 @@ class OutputScorer(Scores):
         """Refuse its labels as ``add`` would, but for their shapes. One sample must have been added."""
         for label in self._labels(sample):
             with _located(sample):
-                if self._classes:
+                if isinstance(label, Mapping) and any(metric.spec.takes == "boxes" for metric in self.metrics):
+                    self._right_boxes(label)
+                elif self._classes:
                     self._classes.numbers(label)
 
     def _labels(self, sample: Sample) -> Sequence[Any]:
@@ -140,6 +149,30 @@ class OutputScorer(Scores):
             self._context.note(f"{metric.name} is against the labels, which have the shape of {name}.")
             return Entry(first, second, label[self._real(name, inputs, len(label))].flatten())
         return Entry(first, second, first)
+
+    def _of_boxes(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
+        if not self._detections:
+            raise _unfit(metric, "has no output named boxes, with four values a row")
+        first, second = (self._detections[0].read(list(side.values())) for side in (wanted, got))
+        if np.isnan(first.scores).any():
+            raise _unfit(metric, "has no output with a score for each box")
+        if label is not None:
+            return Entry(first, second, self._right_boxes(label))
+        self._context.note(f"There are no labelled boxes, so {metric.name} is against the float model's best ones.")
+        kept = first.scores >= _SURE * first.scores.max(initial=0)
+        return Entry(first, second, Boxes(*(column[kept] for column in vars(first).values())))
+
+    def _right_boxes(self, label: Any) -> Boxes:
+        remedy = 'Give {"boxes": [[left, top, right, bottom], ...], "labels": [...]} for each image.'
+        with boundary("The label is not an image's boxes", remedy, UsageError, code="bad-labels"):
+            boxes, names = np.asarray(label["boxes"], np.float64), np.asarray(label["labels"], object).tolist()
+            boxes = boxes.reshape(len(names), 4)
+            is_crowd = np.asarray(label.get("iscrowd", [0] * len(names)), bool).reshape(len(names))
+        if not np.isfinite(boxes).all() or (boxes[:, 2:] < boxes[:, :2]).any():
+            raise UsageError("A box ends before it starts, or is not finite.", remedy, code="bad-labels")
+        count = len(self._model.class_names) or sys.maxsize
+        numbers = np.array([int(self._numbers(name, count)) for name in names], np.int64)
+        return Boxes(boxes, numbers, np.ones(len(names)), is_crowd)
 
     def _of_outputs(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
         if isinstance(label, str) and len(names := self._model.class_names) > 1:

@@ -28,6 +28,7 @@ from etx.steps.capture.isolate import watch_parameters
 from etx.steps.capture.load import load
 from etx.steps.control_flow import bodies
 from etx.steps.environment import exporting, release_memory
+from etx.steps.explain import explaining
 from etx.steps.lower.lower import Lowered, lower, to_backends
 from etx.steps.lower.serialize import Serialized, describe, serialize
 from etx.steps.offload import offload
@@ -71,10 +72,11 @@ def run(
         quantization = report.quantization(methods, recipe.quantization_recipe, context)
         weight_count = sum(count(method.program).total for method in methods)
         offloaded = offload(methods) if borrowed else contextlib.nullcontext()
-        delegated = lowered(methods, plan, recorder)
-        del methods
-        release_memory(delegated.methods[0].program)
-        program = describe(serialize(delegated, recipe.executorch_backend_config, recorder), plan.owner, context)
+        with explaining(method.program for method in methods):
+            delegated = lowered(methods, plan, recorder)
+            del methods
+            release_memory(delegated.methods[0].program)
+            program = describe(serialize(delegated, recipe.executorch_backend_config, recorder), plan.owner, context)
         quantization = report.as_stored(quantization, weight_count, program, context)
         verification = {"status": "unverified", "note": "Verification was turned off."}
         recorded = None

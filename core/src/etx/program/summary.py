@@ -73,12 +73,14 @@ def _coverage(section: Mapping[str, Any]) -> str:
     if not (coverage := section.get("coverage")):
         return ""
     parts = [part["sqnr_db"] for output in section["outputs"] for part in output["parts"]]
+    branches = [branch[side] for branch in coverage.get("branches", ()) for side in ("true", "false")]
     found: list[Any] = [
         parts and f"{count(len(parts), 'part')} of the outputs (worst {min(parts):.1f} dB)",
         coverage["values"] and f"{count(len(coverage['values']), 'probe')} of other values",
         coverage["sizes"] and count(coverage["sizes"], "other size"),
         coverage["calls"] and f"{count(coverage['calls'], 'call')} after a reset",
         coverage.get("sequences") and f"{count(coverage['sequences'], 'sequence')} of calls",
+        branches and f"{sum(map(bool, branches))} of {len(branches)} branches taken",
         *coverage["backend"],
     ]
     return ", ".join(filter(None, found))

@@ -25,12 +25,13 @@ def get_supported_metrics() -> list[MetricSpec]:
         ),
         MetricSpec("perplexity", "Of a language model, on each next token", "tokens", higher_is_better=False),
         MetricSpec("cosine", "Mean cosine similarity to the float model's output", "vectors", is_mean=True),
+        MetricSpec("map", "COCO's mean average precision of a detector's boxes", "boxes"),
     ]
 
 
 @hookimpl
 def compute_metric(name: str, predictions: Any, labels: Any) -> float:
-    compute = {"accuracy": _accuracy, "top5": _top5, "f1": _f1, "wer": _wer, "perplexity": _perplexity}
+    compute = {"accuracy": _accuracy, "top5": _top5, "f1": _f1, "wer": _wer, "perplexity": _perplexity, "map": _map}
     return float(compute.get(name, _cosine)(predictions, labels))
 
 
@@ -71,6 +72,12 @@ def _words(text: str) -> str:
 
 def _perplexity(log_probabilities: Any, _: Any) -> Any:
     return log_probabilities.double().mean().neg().exp()
+
+
+def _map(found: Any, right: Any) -> Any:
+    from etx.registry.average_precision import mean_average_precision
+
+    return mean_average_precision(found, right)
 
 
 def _cosine(vectors: Any, labels: Any) -> Any:

@@ -57,7 +57,7 @@ class Metric:
 
     @property
     def needs_labels(self) -> bool:
-        return self.spec.takes not in ("tokens", "vectors") and len(self._parameters) == 2
+        return self.spec.takes not in ("tokens", "vectors", "boxes") and len(self._parameters) == 2
 
     @property
     def higher_is_better(self) -> bool | None:
@@ -123,8 +123,8 @@ def resolve(given: Any, max_drop: Mapping[str, float]) -> tuple[Metric, ...]:
 
 def scored_as(metrics: Sequence[Metric]) -> Kind | None:
     """What a reader of samples is told. With ``vectors`` it need not look for labels."""
-    kinds = {metric.spec.takes for metric in metrics if metric.needs_labels or metric.spec.takes == "tokens"}
-    order: tuple[Kind, ...] = ("classes", "text", "outputs", "tokens")
+    kinds = {metric.spec.takes for metric in metrics if metric.needs_labels or metric.spec.takes in ("tokens", "boxes")}
+    order: tuple[Kind, ...] = ("boxes", "classes", "text", "outputs", "tokens")
     return next((kind for kind in order if kind in kinds), "vectors") if metrics else None
 
 

@@ -72,6 +72,7 @@ class Context:
     methods: tuple[str, ...] = ()
     shares_tensors: bool = False
     _supplies: Supplies = field(default_factory=Supplies, repr=False)
+    _lines: dict[str, str] = field(default_factory=dict, repr=False)
     _warning_codes: dict[str, str] = field(default_factory=dict, repr=False)
 
     def samples(self) -> Iterator[tuple[torch.Tensor, ...]]:

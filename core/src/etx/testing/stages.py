@@ -130,7 +130,7 @@ class ToEdge(Stage):
     def run(self, artifact: ExportedProgram, inputs: Any = None) -> None:
         self._session.set_lowering(edge_compile_config=self.edge_compile_config)
         recipe = self._session.plan.recipe.lowering_recipe or LoweringRecipe()
-        config = _compat.edge_config(recipe.edge_compile_config, recipe.check_ir_validity)
+        config = lower.edge_config(recipe, [artifact])
         with boundary("Conversion to the Edge dialect failed", code="lowering-failed"):
             self.artifact = to_edge(artifact, compile_config=config)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -14,6 +15,8 @@ import torch
 from etx.data.samples import Sample
 from etx.errors import EtxError, boundary
 from etx.job.method import Function, Method
+from etx.metrics.detections import detections_of
+from etx.verification import boxes
 from etx.verification.conditioning import other_rounding, wider_arithmetic
 from etx.verification.metrics import HUGE, as_real, decibels
 from etx.verification.places import Places, places_of
@@ -63,6 +66,7 @@ class Expectation:
 
     def __init__(self, method: Method, standard: Standard, calls: Sequence[Sample], results: Results) -> None:
         self._method, self._standard, self._calls = method, standard, calls
+        self._detections, self._results = [item for item in detections_of(method) if item.is_chosen], results
         self._outputs = [
             [
                 _Output(*column)
@@ -82,12 +86,21 @@ class Expectation:
 
     def fault(self, results: Results) -> tuple[int, str] | None:
         """The first call whose result is wrong, and how. Trials of other rounding are run only to explain one."""
+        results = self._in_order(results)
         while (found := self._first_fault(results)) and self._trials:
-            other = results_of(self._trials.pop(0), self._calls)
+            other = self._in_order(results_of(self._trials.pop(0), self._calls) or [])
             for number, outputs in enumerate(self._outputs):
                 for index, output in enumerate(outputs):
                     output.allow(other[number][index] if other else None)
         return found
+
+    def _in_order(self, results: Results) -> Results:
+        """With a detector's boxes in the rows of their partners."""
+        results = list(results)
+        for group, number in itertools.product(self._detections, range(len(results))):
+            if boxes.can_pair(group, expected := self._results[number], results[number]):
+                results[number] = boxes.in_model_order(group, expected, results[number], not self._standard.rounding)
+        return results
 
     def _under(self, arithmetic: Callable[[], AbstractContextManager[None]]) -> Start:
         def start() -> Function:

@@ -14,7 +14,7 @@ from etx.spec.context import Context
 from etx.verification import blame
 from etx.verification.conditioning import other_rounding
 from etx.verification.expectation import Start
-from etx.verification.measure import Measurement, Totals, score
+from etx.verification.measure import Measurement, Totals, is_exact, score
 from etx.verification.metrics import ErrorStats, compare
 from etx.verification.parts import MASKED, Part
 
@@ -129,6 +129,13 @@ def _test(method: Method, floors: Floors, zeros: Collection[int], samples: Measu
         for index, (spec, stats) in enumerate(zip(method.signature.outputs, wholes, strict=True)):
             if index in zeros and stats.max_error <= _ZERO_TOLERANCE:
                 continue
+            if (
+                stats.boxes
+                and stats.agreed < stats.decisions
+                and is_exact(method, floors)
+                and floors.min_agreement is None
+            ):
+                return f"{spec.name} differs in {stats.decisions - stats.agreed} of {stats.decisions} boxes"
             if "float" in spec.dtype or "complex" in spec.dtype:
                 if problem := next(filter(None, of_float(index, spec, stats, parts[index])), None):
                     return problem
@@ -164,12 +171,19 @@ def _collapse(spec: TensorSpec, part: Part, floor: float) -> str | None:
 def _judge_agreement(
     measured: Measurement, floors: Floors, spec: TensorSpec, stats: ErrorStats, where: str, context: Context
 ) -> None:
+    if stats.tied > stats.agreed:
+        context.warn(
+            f"Most scores are all but equal, so only {stats.agreed} of {stats.decisions + stats.tied} boxes in "
+            f"{spec.name} could be compared. Verify with trained weights, on real images.",
+            code="tied-scores",
+        )
     if stats.agreement is None:
         return
     floor = floors.min_agreement
     if floor is None:
-        floor = 0.0 if stats.elements else 0.5  # An integer output has no SQNR to fail on.
-    found = f"{spec.name} agrees with the float model on {stats.agreement:.1%} of predictions"
+        floor = 0.0 if stats.elements and not stats.boxes else 0.5  # An integer output has no SQNR to fail on.
+    what = "boxes" if stats.boxes else "predictions"
+    found = f"{spec.name} agrees with the float model on {stats.agreement:.1%} of {what}"
     if stats.agreement < floor:
         problem = f"{found} (floor {floor:.1%}) on {where}"
         raise _failure(measured.method, floors, problem, measured.up_to_worst, _under(FLOAT_FLOOR_DB))

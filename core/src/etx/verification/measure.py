@@ -16,8 +16,10 @@ from etx.job.method import Function, Method
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
 from etx.job.selection import Selection
+from etx.metrics.detections import detections_of
 from etx.metrics.outputs import OutputScorer
-from etx.verification import blame, probes
+from etx.verification import blame, boxes, probes
+from etx.verification.branches import Branches
 from etx.verification.metrics import ErrorStats, compare, without_padding
 from etx.verification.parts import Part, Parts
 from etx.verification.places import Places, places_of
@@ -34,18 +36,31 @@ class Totals:
 
     def __init__(self, method: Method, floors: Floors) -> None:
         self._method, self._class_axes = method, class_axes(method, floors)
+        self._detections = [group for group in detections_of(method) if group.is_chosen]
+        self._is_exact = is_exact(method, floors)
         self.whole = [ErrorStats()] * len(method.signature.outputs)
         self._parts = [Parts(_channel_axes(spec.shape)) for spec in method.signature.outputs]
 
     def add(self, sample: Sample, expected: Sequence[Any], actual: Sequence[Any]) -> tuple[list[ErrorStats], float]:
         """The statistics of this sample alone, and the decibels of its worst output or part, by which to rank it."""
+        counts = [ErrorStats()] * len(self.whole)
+        for group in (group for group in self._detections if boxes.can_pair(group, expected, actual)):
+            pairing = boxes.pair(group, expected, actual, self._is_exact)
+            expected, actual = boxes.paired_rows(group, pairing, expected, actual)
+            total = len(pairing.pairs) + pairing.wrong
+            counts[group.boxes] = ErrorStats(
+                agreed=len(pairing.pairs), decisions=total, boxes=total, tied=len(pairing.tied)
+            )
         check_shapes(self._method, sample, expected, actual)
         places = places_of(self._method, sample.tensors, expected)
-        found = _stats(expected, actual, self._class_axes, places)
+        paired = {index for group in self._detections for index in group.members}
+        places = [Places() if index in paired else where for index, where in enumerate(places)]
+        axes = [None if index in paired else axis for index, axis in enumerate(self._class_axes)]
+        found = added(_stats(expected, actual, axes, places), counts)
         self.whole = added(self.whole, found)
         scores = list(map(score, found))
         for parts, wanted, got, where in zip(self._parts, expected, actual, places, strict=True):
-            if wanted.is_floating_point():
+            if wanted.is_floating_point() and wanted.numel():
                 scores += [part.stats.sqnr_db for part in parts.of_sample(wanted, got, where).found()]
         return found, min(scores)
 
@@ -69,6 +84,7 @@ class Measurement:
     samples: int
     # The worst sample comes last, after the first few or, for a model with state, after all that came before it.
     up_to_worst: list[Sample]
+    branches: Branches
     # Each with the calls that led to it.
     probes: list[tuple[list[Sample], Totals]] = field(default_factory=list)
 
@@ -89,11 +105,11 @@ def measure(
     scorer: OutputScorer | None = None,
 ) -> Measurement:
     data, samples = selection.for_verification(method)
-    totals, axes = Totals(method, floors), class_axes(method, floors)
+    totals, of_simulation, branches = Totals(method, floors), Totals(method, floors), Branches(method)
     reference = method.reference()
     simulation = programs.eager(method.simulation) if method.simulation else None
     most_simulated = _SIMULATED_IF_SLOW if probes.is_slow(method) else _SIMULATED_SAMPLES
-    simulated = beside_simulated = totals.whole
+    beside_simulated = totals.whole
     kept, up_to_worst, worst_db, count = list[Sample](), list[Sample](), float("inf"), 0
 
     def expect(sample: Sample) -> Sequence[torch.Tensor]:
@@ -116,11 +132,10 @@ def measure(
         recorder.progress(f"Verifying, sample {count}")
         expected = expect(sample)
         found, lowest = compared(sample, expected, totals)
+        branches.add(sample)
         if simulation and count <= most_simulated:
             with boundary("The quantized graph fails in PyTorch", code="quantization-failed"):
-                results = simulation(sample.tensors)
-                check_shapes(method, sample, expected, results)
-            simulated = added(simulated, _stats(expected, results, axes, places_of(method, sample.tensors, expected)))
+                of_simulation.add(sample, expected, simulation(sample.tensors))
             beside_simulated = added(beside_simulated, found)
         if lowest < worst_db:
             up_to_worst, worst_db = [*kept, sample], lowest
@@ -129,7 +144,16 @@ def measure(
 
     first = kept[0]
     result = Measurement(
-        method, data, first, totals.whole, totals.parts, simulated, beside_simulated, count, up_to_worst
+        method,
+        data,
+        first,
+        totals.whole,
+        totals.parts,
+        of_simulation.whole,
+        beside_simulated,
+        count,
+        up_to_worst,
+        branches,
     )
     # Beside other inputs, a flat one may be a mask. And noise would be outside a range that was calibrated on it.
     base = probes.varied(first) if all(map(probes.is_flat, first.tensors)) and not method.is_quantized else first
@@ -150,6 +174,11 @@ def measure(
     return result
 
 
+def is_exact(method: Method, floors: Floors) -> bool:
+    """Whether the program computes in float32 throughout."""
+    return not (method.is_quantized or method.is_half or floors.recipe_sqnr is not None)
+
+
 def run_program(method: Method, run: Function, calls: Sequence[Sample], label: str) -> list[Any]:
     """The outputs of the last of ``calls``. The others have been made already."""
     try:
@@ -164,6 +193,8 @@ def run_program(method: Method, run: Function, calls: Sequence[Sample], label: s
 
 def score(stats: ErrorStats) -> float:
     """The statistics in decibels, by which to rank. Integer outputs that differ rank below any usable float."""
+    if stats.boxes and stats.agreed < stats.decisions:
+        return min(stats.sqnr_db, 0.0)
     return stats.sqnr_db if stats.elements or stats.noise or stats.agreed == stats.decisions else 0.0
 
 

@@ -25,6 +25,9 @@ class ErrorStats:
     max_error: float = 0.0
     agreed: int = 0
     decisions: int = 0
+    # Of a detector's boxes: those that are decisions, and those that a tie has left without a partner.
+    boxes: int = 0
+    tied: int = 0
 
     def __add__(self, other: ErrorStats) -> ErrorStats:
         sums = {field.name: getattr(self, field.name) + getattr(other, field.name) for field in fields(self)}

@@ -107,7 +107,7 @@ def is_slow(method: Method) -> bool:
     return programs.products(method.first_graph) * factor > _SLOW_PRODUCTS
 
 
-def with_other_values(sample: Sample, largest: float, merged: bool = False) -> Iterator[Probe]:
+def with_other_values(sample: Sample, largest: float, merged: bool = False, negated: bool = False) -> Iterator[Probe]:
     """No value is more than ``largest`` times the sample's. Integers take only values that the sample has."""
     large, offset = min(largest, 100), min(largest, 1024)
     floats: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -118,6 +118,8 @@ def with_other_values(sample: Sample, largest: float, merged: bool = False) -> I
     }
     if merged:
         floats = {"stretches of tiny values, zeros and constants": functools.partial(_in_stretches, [*floats.values()])}
+    if negated:  # It tends to take the other side of a branch.
+        floats["negated values"] = torch.neg
     if largest > 1:
         floats[f"values {large:g} times as large"] = lambda x: x * large
         if not merged:

@@ -82,7 +82,8 @@ def check_unseen(
     is_slow = probes.is_slow(method)
     is_coarse = floors.recipe_sqnr is not None or min(stats.sqnr_db for stats in measured.totals) < _FLOAT32_DB
     is_half = method.simulation is None and is_coarse
-    for probe in probes.with_other_values(sample, probes.largest_factor(method, context, is_half), is_slow):
+    branches = any(site.place for site in control_flow.sites_in(method.first_graph))
+    for probe in probes.with_other_values(sample, probes.largest_factor(method, context, is_half), is_slow, branches):
         recorder.progress(f"Verifying on {probe.label}")
         # What a call leaves in the state shows only in the next.
         calls = [probe, sample] if length > 1 else [probe]
@@ -166,4 +167,6 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
 
 
 def _how_quantized(stage: StageGraph) -> tuple[int, int]:
-    return sum(map(weights.is_quantized, control_flow.with_bodies(stage.program))), weights.count(stage.program).quantized
+    return sum(map(weights.is_quantized, control_flow.with_bodies(stage.program))), weights.count(
+        stage.program
+    ).quantized

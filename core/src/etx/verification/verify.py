@@ -23,6 +23,7 @@ from etx.runtime import host, runners
 from etx.runtime.child import Child
 from etx.spec.context import Context
 from etx.spec.records import Runner
+from etx.steps import explain
 from etx.steps.lower import delegation
 from etx.steps.lower.serialize import Serialized
 from etx.verification import probes
@@ -77,6 +78,8 @@ def verify(
             metrics = judge_metrics(scorer, measurements[-1].data, methods, context)
     section = _section(runner, measurements, floors) if measurements else {}
     coverage = _coverage(program, measurements, covered)
+    if branches := [branch for measured in measurements for branch in measured.branches.report(context)]:
+        coverage["branches"] = branches
     if group.has_sequences or group.shared or group.model.probes:
         sequences = selection.sequences(methods[0])
         data, samples = sequences.for_verification() if group.has_sequences else ("example", made_up(methods))
@@ -115,9 +118,10 @@ def _loaded(load: Callable[[], Any], context: Context) -> Any:
         return load()
     except RunError as error:
         remedy = error.remedy or "Run with --debug for the graph of each stage, or try another recipe."
-        if error.code == "no-kernel":
-            remedy = "Write that part of the model with other operators. If your runtime links one, use --no-verify."
         cause = delegation.with_modules(error.cause, context.fallback)
+        if error.code == "no-kernel":
+            worded = explain.no_kernel(cause, context._lines)
+            cause, remedy = worded.cause, f"{worded.remedy} If your runtime links one, use --no-verify."
         raise VerificationError(f"Verification failed. {cause}", remedy, code=error.code) from error
 
 

@@ -191,7 +191,8 @@ _MOVES = (
     "alias clone contiguous detach lift_fresh_copy resolve_conj resolve_neg neg reshape reshape_as flatten unflatten "
     "squeeze unsqueeze expand expand_as broadcast_to repeat repeat_interleave tile permute transpose t movedim "
     "swapaxes numpy_T mT slice select narrow split split_with_sizes chunk tensor_split unbind index index_select "
-    "gather masked_select flip roll unfold diagonal diag_embed tril triu sum mean cumsum diff fft_fftshift fft_ifftshift"
+    "gather masked_select flip roll unfold diagonal diag_embed tril triu sum mean cumsum diff "
+    "fft_fftshift fft_ifftshift"
 )
 _FILLS = "zeros ones full empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty eye"
 _LAYERS = "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d"

@@ -114,11 +114,17 @@ def _transform(
     gives_real, takes_real, inverse = kind in ("irfft", "hfft"), kind in ("rfft", "ihfft"), kind.startswith("i")
     usual = [like.shape[axis] for axis in axes]
     usual[-1] = 2 * (usual[-1] - 1) if gives_real else usual[-1]
-    sizes = [own if isinstance(size, int) and size == -1 else size for own, size in zip(usual, sizes or usual, strict=True)]
+    sizes = [
+        own if isinstance(size, int) and size == -1 else size for own, size in zip(usual, sizes or usual, strict=True)
+    ]
     steps: Sequence[Any] = list(zip(axes, sizes, strict=True))
     scale = scale_of(norm, inverse, math.prod(sizes), like)
     for axis, size in steps[: len(steps) - gives_real]:
-        z = z.each(lambda x, axis=axis, size=size: resized(x, axis, size)) if isinstance(z, Pair) else resized(z, axis, size)
+        z = (
+            z.each(lambda x, axis=axis, size=size: resized(x, axis, size))
+            if isinstance(z, Pair)
+            else resized(z, axis, size)
+        )
     if takes_real:
         z = fourier.of_real(z, axes[-1])
         z = Pair(z.real, -z.imag) if inverse else z
@@ -132,4 +138,6 @@ def _transform(
 
 def forms(fourier: Fourier) -> dict[str, Form]:
     kinds = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
-    return {f"fft_{kind}{rank}": functools.partial(_transform, fourier, kind) for kind in kinds for rank in ("", 2, "n")}
+    return {
+        f"fft_{kind}{rank}": functools.partial(_transform, fourier, kind) for kind in kinds for rank in ("", 2, "n")
+    }

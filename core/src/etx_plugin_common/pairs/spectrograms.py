@@ -48,7 +48,11 @@ def _stft(fourier: Fourier, target: Any, *values: Any) -> Pair | Tensor:
     is_real = not isinstance(x, Pair) and not isinstance(window, Pair)
     frames = x.each(framed) if isinstance(x, Pair) else framed(x)
     frames = frames * window if is_real else multiply(frames, window)
-    z = fourier.of_real(frames, -1) if is_real and given["onesided"] in (None, True) else fourier.of_any(frames, -1, False)
+    z = (
+        fourier.of_real(frames, -1)
+        if is_real and given["onesided"] in (None, True)
+        else fourier.of_any(frames, -1, False)
+    )
     z = z.each(lambda part: scaled(part, size**-0.5 if given["normalized"] else 1).transpose(-1, -2))
     gives_complex = given["return_complex"] or (given["return_complex"] is None and not is_real)
     return z if gives_complex else torch.stack(z, -1)

@@ -20,7 +20,9 @@ def _hypot(self: Tensor, other: Tensor) -> Tensor:
 
 
 def _without_nan(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    return lambda self, other: torch.where(self != self, other, torch.where(other != other, self, function(self, other)))
+    return lambda self, other: torch.where(
+        self != self, other, torch.where(other != other, self, function(self, other))
+    )
 
 
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -87,7 +87,9 @@ def searchsorted(
 
 def histc(self: Tensor, bins: int, min: float, max: float) -> Tensor:
     x = self.reshape(-1)
-    low, high = (min, max) if min != max else (x.min() - (x.min() == x.max()).float(), x.max() + (x.min() == x.max()).float())
+    low, high = (
+        (min, max) if min != max else (x.min() - (x.min() == x.max()).float(), x.max() + (x.min() == x.max()).float())
+    )
     is_inside = (x >= low) & (x <= high)
     places = torch.where(is_inside, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
     return x.new_zeros(bins).scatter_add(0, places, is_inside.to(x.dtype))

@@ -34,6 +34,7 @@ class Modality:
     describe: Callable[[Sizes], Mapping[str, Any]]
     # Built-in items for passes to fit weights on, which verification does not see.
     calibration: Callable[[], Iterable[Any]] | None = None
+    finds_boxes: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +49,12 @@ class HubModel(etx.Model):
             return None
         count, sizes = _batch_and_sizes(inputs)
 
-        def encode(item: Any, label: str | None) -> tuple[Mapping[str, Any], Any]:
+        def encode(item: Any, label: Any) -> tuple[Mapping[str, Any], Any]:
+            if isinstance(label, dict):  # Boxes, which follow the image as it is stretched.
+                height, width = self.modality.describe(sizes)["size"] if self.modality.finds_boxes else item.size[::-1]
+                scales = [width / item.width, height / item.height] * 2
+                scaled = [[value * scale for value, scale in zip(box, scales, strict=True)] for box in label["boxes"]]
+                return self.modality.encode(item, sizes), label | {"boxes": scaled}
             if scored_as == "text" and self.decode and len(item) > largest(sizes[0]):
                 context.warn(
                     f"Recordings were cut to the input's {largest(sizes[0]):,} values, and their transcripts were not. "

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 
 from etx import _compat
 from etx.data.samples import split_call
@@ -28,6 +28,7 @@ from etx.steps.capture.rewrites import half
 from etx.steps.capture.rewrites.run import Target, rewrite
 from etx.steps.capture.rewrites.tracing import for_tracing, without_fast_paths
 from etx.steps.capture.source_transform import refuse_graph, source_transform
+from etx.steps.explain import explaining, fixed_size
 
 # How the outputs are nested, and their names.
 Returns = tuple[structure.Structure, list[str]]
@@ -129,22 +130,31 @@ def _trace(
 ) -> tuple[ExportedProgram, tuple[TensorSpec, ...]]:
     example = dynamic.for_tracing(example, dims)
     remedy = "Make that code traceable by torch.export: no Python branch, loop or conversion on a tensor's values."
-    with boundary("The model could not be captured", remedy, code="capture-failed"):
+    with explaining(), boundary("The model could not be captured", remedy, code="capture-failed"):
         try:
             with for_tracing(will_train):
                 program = _exported(module, example, dims)
         except (RuntimeError, ValueError) as error:
             if (reason := _compat.violated_constraint(chain(error))) is None:
                 raise
+            line, instead = _where_fixed(module, example, dims, will_train) or ("", "")
+            reason = f"it fixes an axis at the example's size ({line})." if line else reason[:400]
             raise ExportError(
-                f"The model's code does not allow the dynamic shapes: {reason[:400]}",
-                "Narrow the range, make the axis static, or give axes that must be equal the same Dim.",
+                f"The model's code does not allow the dynamic shapes: {reason}",
+                instead or "Narrow the range, make the axis static, or give axes that must be equal the same Dim.",
                 code="bad-dynamic-shapes",
             ) from error
         if not returned:  # torch interprets a graph module, and calls none of its hooks.
             returned.append(flatten.returns_of(program))
         program = flatten.flatten(program)
     return program, dynamic.traced_inputs(program, list(example.tensors), dims)
+
+
+def _where_fixed(module: torch.nn.Module, example: Example, dims: dynamic.Dims, will_train: bool) -> Any:
+    """It is traced again, with axes that may turn out static."""
+    with contextlib.suppress(RuntimeError, ValueError), for_tracing(will_train):
+        return fixed_size(_compat.place_that_fixed(_exported(module, example, dict.fromkeys(dims, Dim.AUTO))))
+    return None
 
 
 def _exported(module: torch.nn.Module, example: Example, dims: dynamic.Dims) -> ExportedProgram:
@@ -229,7 +239,7 @@ def _refuse_dynamic_axes(signature: Signature, recipe: str) -> None:
 
 def _prepared(source: Source, traced: _Traced, target: Target, context: Context) -> Method:
     program, signature, example, reference = traced
-    with boundary("The captured graph could not be prepared", code="capture-failed"):
+    with explaining(), boundary("The captured graph could not be prepared", code="capture-failed"):
         if reference is None:
             _warn_of_training(context, [module_globs.module_name(node) for node in modes.to_eval(program.graph_module)])
             reference = functools.partial(programs.eager, programs.copied(program, weights=True))
@@ -245,7 +255,9 @@ def _prepared(source: Source, traced: _Traced, target: Target, context: Context)
         warn = functools.partial(context.warn, code="unproved-guard")
         suspects = guards.suspect_sizes(traced_program, signature.inputs, warn)
     if was_half:
-        context.note("The model has 16-bit floats. The recipe starts from a float32 copy, and its edges keep their types.")
+        context.note(
+            "The model has 16-bit floats. The recipe starts from a float32 copy, and its edges keep their types."
+        )
     return Method(
         name=source.name,
         model=source.model,

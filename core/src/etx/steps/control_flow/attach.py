@@ -43,7 +43,9 @@ def _cond(node: Node, site: Site, bodies: Sequence[ExportedProgram], lifted: dic
     branches = []
     for body in bodies:
         graph, inputs = _with_inputs([item.meta["val"] for item in (*operands, *lifted.values())])
-        results = _copy_into(graph, body, inputs[: len(operands)], dict(zip(lifted, inputs[len(operands) :], strict=True)))
+        results = _copy_into(
+            graph, body, inputs[: len(operands)], dict(zip(lifted, inputs[len(operands) :], strict=True))
+        )
         branches.append(add._attribute(_module(graph, body, results)))
     call = add._unevaluated(_compat.COND, (predicate, *branches, [*operands, *lifted.values()]), {})
     call.meta["val"] = node.meta["val"]

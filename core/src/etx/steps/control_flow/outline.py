@@ -112,7 +112,9 @@ class _Operands:
         results = []
         for old in _compat.flatten(module.graph.output_node().args[0])[0]:
             is_complex = old.meta["val"].is_complex()
-            results.append(graph.call_function(aten.view_as_real.default, (copies[old],)) if is_complex else copies[old])
+            results.append(
+                graph.call_function(aten.view_as_real.default, (copies[old],)) if is_complex else copies[old]
+            )
         graph.output(tuple(results))
         for node in graph.nodes:
             if node.op == "get_attr":

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from etx.graph import module_globs
 from etx.graph.nodes import calls, op_name
+from etx.steps.explain import lines_of
 
 
 @dataclass
@@ -111,6 +112,11 @@ def _in_order(module: GraphModule) -> Iterator[Any]:
             if source.op == "get_attr" and isinstance(body := getattr(module, source.target, None), GraphModule):
                 yield from _in_order(body)
         yield node
+
+
+def lines(programs: Iterable[ExportedProgram]) -> dict[str, str]:
+    """Where the model calls each operator that was left to the CPU."""
+    return lines_of(node for program in programs for node in _operators(program.graph_module))
 
 
 def with_modules(text: str, fallback: Sequence[dict[str, Any]]) -> str:

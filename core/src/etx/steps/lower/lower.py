@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from types import FunctionType
@@ -73,9 +73,7 @@ def to_backends(
     programs = {method.name: method.program for method in methods}
     for program in programs.values():
         empty_tensors.as_zeros(program)
-    # The Edge dialect's verifier refuses functions of sizes, such as their minimum, which the runtime has.
-    has_functions = any(isinstance(node.target, FunctionType) for item in programs.values() for node in item.graph.nodes)
-    config = _compat.edge_config(recipe.edge_compile_config, False if has_functions else recipe.check_ir_validity)
+    config = edge_config(recipe, programs.values())
     constants = methods[0].group.constant_methods
     transforms = {name: [stage] for name, stage in stages.items()} if edge_passes or recorder.debug else None
     # An ETRecord ties each node to one of the captured graph.
@@ -97,6 +95,18 @@ def to_backends(
             generate_etrecord=recorder.debug or etrecord,
         )
     return manager, [stage.method for stage in stages.values()]
+
+
+def edge_config(recipe: LoweringRecipe, programs: Iterable[ExportedProgram]) -> Any:
+    """The Edge dialect's verifier refuses operators that have kernels, so it is on only where the recipe asks for it.
+
+    It also fails on functions of sizes, such as their minimum, and on the call that stands for control flow.
+    """
+    targets = {node.target for program in programs for node in program.graph.nodes}
+    has_functions = control_flow.CALL in targets or any(isinstance(target, FunctionType) for target in targets)
+    is_asked = recipe.edge_compile_config is not None or recipe.check_ir_validity
+    checks = recipe.check_ir_validity if is_asked and not has_functions else False
+    return _compat.edge_config(recipe.edge_compile_config, checks)
 
 
 def lower(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> Lowered:
@@ -122,7 +132,7 @@ def lower(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> Lowered
     for name, program in programs.items():
         recorder.dump(f"{name}-lowering", "lowering", program, validate=False)
     summary = delegation.summarize(programs.values(), reasons, lowering.kernel_libraries)
-    context.fallback = summary["fallback"]
+    context.fallback, context._lines = summary["fallback"], delegation.lines(programs.values())
     figures = dict((owner and owner.ask("describe_program", context, programs=programs)) or {})
     if stage.never_run:
         raise ExportError(
@@ -145,7 +155,9 @@ def _finished(
     for make_passes in plan.recipe._after_lowering:
         if made := make_passes(manager):
             manager = manager.transform(made)
-    for name, run in itertools.product(manager.methods, (plan.recipe.lowering_recipe or LoweringRecipe()).cpu_passes or ()):
+    for name, run in itertools.product(
+        manager.methods, (plan.recipe.lowering_recipe or LoweringRecipe()).cpu_passes or ()
+    ):
         _compat.set_program(manager, name, run(manager.exported_program(name), plan.context))
     for method in methods:
         cpu_kernels.copy_old_state(manager.exported_program(method.name))

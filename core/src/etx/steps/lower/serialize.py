@@ -11,10 +11,11 @@ import torch
 from executorch.exir import ExecutorchProgramManager
 
 from etx import _compat
-from etx.errors import ExportError, boundary
+from etx.errors import boundary
 from etx.job.recorder import Recorder
 from etx.registry.catalog import RecipeEntry
 from etx.spec.context import Context
+from etx.steps import explain
 from etx.steps.lower import delegation, memory
 from etx.steps.lower.lower import Lowered
 from etx.steps.lower.sharing import share_segments
@@ -46,11 +47,8 @@ def serialize(lowered: Lowered, backend_config: Any, recorder: Recorder) -> Seri
         except RuntimeError as error:
             if not (missing := ", ".join(_compat.missing_kernels(error))):
                 raise
-            raise ExportError(
-                f"ExecuTorch has no kernel for {delegation.with_modules(missing, lowered.delegation['fallback'])}.",
-                "Write that part of the model with other operators.",
-                code="no-kernel",
-            ) from error
+            cause = f"ExecuTorch has no kernel for {delegation.with_modules(missing, lowered.delegation['fallback'])}."
+            raise explain.no_kernel(cause, delegation.lines(programs.values())) from error
         manager.write_to_file(written := io.BytesIO())  # The manager would keep its ``buffer``.
         buffer = share_segments(written.getvalue())
     if recorder.debug:

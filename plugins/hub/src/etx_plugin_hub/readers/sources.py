@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import etx
-from etx_plugin_hub.readers import files, labels, text
+from etx_plugin_hub.readers import boxes, files, labels, text
 from etx_plugin_hub.readers.columns import LABEL_NAMES, Wanted
 
 # What a metric may take that needs labels.
@@ -30,12 +30,21 @@ class Source:
 
     def items(
         self, path: Path, context: etx.Context, scored_as: str | None, column: str | None
-    ) -> Iterator[tuple[Any, str | None]] | None:
+    ) -> Iterator[tuple[Any, Any]] | None:
         """None where there are arrays to read instead. ``column`` is the one that the user named for labels."""
-        found = files.find(path, self.name, self.suffixes, context, labels.SUFFIXES if scored_as else ())
+        found = files.find(
+            path,
+            self.name,
+            self.suffixes,
+            context,
+            (*labels.SUFFIXES, *[".json"][: scored_as == "boxes"]) if scored_as else (),
+        )
         if found is None:
             return None
         name = path.name or "the folder"
+        if scored_as == "boxes" and not self.wanted:
+            annotated = boxes.of_files(path, found).items()
+            return ((item, label) for file, label in annotated for item in self.read(file, name, context))
         if scored_as not in _LABELLED:
             return ((item, None) for file in found for item in self.read(file, name, context))
         # Only classes are spread: texts keep the order in which calibration reads them.

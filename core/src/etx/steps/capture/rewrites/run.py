@@ -21,7 +21,7 @@ from etx.graph.editor import reshape_for_view
 from etx.graph.nodes import arguments, is_tensor, op_name, shape
 from etx.graph.tracing import insert, replace_results, trace
 from etx.spec.recipe import ExportRecipe, LoweringRecipe
-from etx.steps.capture.rewrites import recurrent, suppression
+from etx.steps.capture.rewrites import recurrent, selection, suppression
 from etx.steps.control_flow import bounds, loops
 from etx.steps.control_flow.outline import EXACT, body_of, outline
 
@@ -48,7 +48,7 @@ class Target:
 
 def rewrite(target: Target, program: ExportedProgram) -> tuple[ExportedProgram, list[ControlFlow]]:
     graph, flows, left = program.graph, list[ControlFlow](), set[Node]()
-    if any(map(_is_rewritten, graph.nodes)):
+    if selection.use_index_select(graph) or any(map(_is_rewritten, graph.nodes)):
         _name_modules(program.graph_module, _owners(program))
         constants = Constants(program)
         while nodes := [node for node in graph.nodes if _is_rewritten(node) and node not in left]:
@@ -78,7 +78,9 @@ def _rewrite(node: Node, constants: Constants, target: Target, flows: list[Contr
         results = traced(recurrent.REWRITES[node.target], *arguments(node).values())
     elif op_name(node) in suppression.NAMES:
         classes = args[2] if len(args) > 3 else None
-        results = traced(suppression.suppress, *args[:2], classes, args[-1], _bounded(node, suppression.most_read(node)))
+        results = traced(
+            suppression.suppress, *args[:2], classes, args[-1], _bounded(node, suppression.most_read(node))
+        )
     elif node.target in (_compat.GRAD_MODE, _compat.AUTOCAST):
         position = 1 if node.target is _compat.GRAD_MODE else 4
         if target.will_train if position == 1 else args[2]:

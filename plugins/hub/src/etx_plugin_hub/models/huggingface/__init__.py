@@ -13,7 +13,7 @@ import transformers
 
 import etx
 from etx_plugin_hub.model import assemble
-from etx_plugin_hub.models import camera, downloads, settings
+from etx_plugin_hub.models import camera, detectors, downloads, settings
 from etx_plugin_hub.models.huggingface import processors, sentence_config, tasks, tokens, wrapper
 from etx_plugin_hub.models.huggingface.repository import Repository
 from etx_plugin_hub.readers.columns import Wanted
@@ -77,7 +77,7 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
             wanted = Wanted(columns, tasks.texts_taken(task_name, config))
             modality, sizes = tokens.for_text(repository, module, wanted, saved)
         elif task.modality == "images":
-            modality, sizes = processors.for_images(repository, module)
+            modality, sizes = processors.for_images(repository, module, task_name == detectors.TASK)
             if chosen.camera:
                 modality, sizes = camera.adapted(module, modality, sizes)
         else:
@@ -86,8 +86,9 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
         context.note("Each call computes the whole sequence. To generate with a cache, use -M task=text-generation.")
     if task_name == "speech-encoder" and config.is_encoder_decoder:
         context.note("Only the encoder was exported. For the whole model, use -M task=speech-to-text.")
-    has_labels = task_name.endswith("classification")
-    described["labels"] = [config.id2label[index] for index in sorted(config.id2label)] if has_labels else None
+    described["labels"] = None
+    if task_name.endswith(("classification", "detection")):
+        described["labels"] = [config.id2label.get(index, "N/A") for index in range(max(config.id2label) + 1)]
     names = modality.encode(next(iter(modality.builtin())), sizes)
     padding = dict.fromkeys(task.by_position, "attention_mask")
     decode = processors.ctc_decoder(repository) if task_name == "speech-ctc" else None
@@ -159,4 +160,6 @@ def _module(repository: Repository, task_name: str, is_pooled: bool) -> wrapper.
             "Use a factory function.",
             code="unsupported-model",
         )
+    if task_name == detectors.TASK:
+        return wrapper.Detector(model, outputs)
     return wrapper.BY_INPUT[model.main_input_name](model, outputs)

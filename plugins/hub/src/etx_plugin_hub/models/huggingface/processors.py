@@ -11,14 +11,14 @@ import numpy as np
 import transformers
 
 from etx_plugin_hub.model import BUILTIN, Modality, Sizes, fitted
-from etx_plugin_hub.models import vision
+from etx_plugin_hub.models import detectors, vision
 from etx_plugin_hub.models.huggingface import image_sizes
 from etx_plugin_hub.models.huggingface.repository import Repository
 
 _SECONDS = 5
 
 
-def for_images(repository: Repository, model: Any) -> tuple[Modality, Sizes]:
+def for_images(repository: Repository, model: Any, detects: bool = False) -> tuple[Modality, Sizes]:
     processor = repository.load(transformers.AutoImageProcessor)
     is_normalized = getattr(processor, "do_normalize", False)
     described = _described(processor) | {
@@ -27,6 +27,13 @@ def for_images(repository: Repository, model: Any) -> tuple[Modality, Sizes]:
     }
     mode = "L" if getattr(model.model.config, "num_channels", 3) == 1 else "RGB"
     resizable = image_sizes.Resizable(processor, mode, described)
+    if detects:
+        steps = {step: False for step in ("do_resize", "do_pad") if step in described}
+
+        def to_tensor(image: Any) -> Any:
+            return processor(image, return_tensors="pt", **steps)["pixel_values"][0]
+
+        return detectors.modality("pixel_values", resizable.shape, to_tensor, described | steps), resizable.shape
     return vision.modality("pixel_values", resizable.shape, resizable.steps_at), resizable.shape
 
 

@@ -38,6 +38,9 @@ TASKS = {
         "images", "AutoModelForImageClassification", _LOGITS, ("ForImageClassification", "WithTeacher")
     ),
     "image-features": Task("images", "AutoModel", _FEATURES),
+    "object-detection": Task(
+        "images", "AutoModelForObjectDetection", ("logits", "pred_boxes"), ("ForObjectDetection",)
+    ),
     "speech-encoder": Task("audio", "AutoModel", _HIDDEN),
     "speech-ctc": Task("audio", "AutoModelForCTC", _LOGITS, ("ForCTC",)),
     "text-generation": Task("text", "AutoModelForCausalLM", _LOGITS, generates=True),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from etx_plugin_hub.models import detectors
 from etx_plugin_hub.models.huggingface.pooling import Pooling
 
 
@@ -41,6 +42,13 @@ class Text(Wrapper):
 class Pixels(Wrapper):
     def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
         return self.call(pixel_values=pixel_values)
+
+
+class Detector(Wrapper):
+    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
+        detectors.check_batch(pixel_values)
+        logits, boxes = self.call(pixel_values=pixel_values).values()
+        return detectors.of_queries(logits[0], boxes[0], self.model.config.num_labels, pixel_values)
 
 
 class Features(Wrapper):

@@ -1,0 +1,98 @@
+"""Which of a method's outputs are a detector's boxes, and which belong to them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from etx import _compat
+from etx.graph import control_flow, programs
+from etx.graph.nodes import same_shape, shape, short_name
+from etx.job.method import Method
+from etx.spec.metrics import Boxes
+
+_CHOICES = ("topk", "sort", "argsort", "nonzero", "masked_select")
+# A row of one output may go on with a score, and then with a class.
+_WIDTHS = (4, 5, 6)
+
+
+@dataclass(frozen=True)
+class Detections:
+    """Numbers of outputs. Each of the ``members`` has a row for each box, after a batch axis if the boxes have one."""
+
+    boxes: int
+    members: tuple[int, ...]
+    scores: int | None
+    labels: int | None
+    is_chosen: bool
+
+    def read(self, outputs: Sequence[torch.Tensor]) -> Boxes:
+        """Of all images in a batch, in turn."""
+        rows = outputs[self.boxes].flatten(0, -2).double().numpy()
+
+        def column(output: int | None, place: int, otherwise: float) -> np.ndarray:
+            if output is not None:
+                return outputs[output].flatten().double().numpy()
+            return rows[:, place] if rows.shape[1] > place else np.full(len(rows), otherwise)
+
+        labels = np.nan_to_num(column(self.labels, 5, 0)).round().astype(np.int64)
+        return Boxes(rows[:, :4], labels, column(self.scores, 4, np.nan), np.zeros(len(rows), bool))
+
+
+def detections_of(method: Method) -> list[Detections]:
+    """Boxes are known by their name, or by a count that a suppression has left. ``is_chosen`` if their order varies."""
+    program = method.first_graph
+    nodes, names = programs.user_outputs(program), [spec.name for spec in method.signature.outputs]
+    candidates = [index for index, node in enumerate(nodes) if len(shape(node)) in (2, 3) and _holds_boxes(node)]
+    suppressions = {node for node, flow in control_flow.found_in(program) if flow.site.is_exact} if candidates else ()
+    found: list[Detections] = []
+    for index in candidates:
+        sources, rows = set(_sources(nodes[index])), shape(nodes[index])[:-1]
+        is_named = re.search("box", names[index], re.IGNORECASE) and shape(nodes[index])[-1] == 4
+        if (is_named or not sources.isdisjoint(suppressions)) and all(index not in other.members for other in found):
+            prefix = names[index].rpartition(".")[0]
+            members = [
+                number
+                for number, node in enumerate(nodes)
+                if names[number].rpartition(".")[0] == prefix and _has_rows(node, rows)
+            ]
+            columns = [number for number in members if len(shape(nodes[number])) == len(rows)]
+            floats = [number for number in columns if nodes[number].meta["val"].is_floating_point()]
+            scores = _first(floats, names, "score|conf|prob")
+            labels = _first(
+                [n for n in columns if n not in floats or re.search("label|class", names[n])], names, "label"
+            )
+            is_chosen = _compat.depends_on_values(nodes[index].meta["val"]) or any(
+                node in suppressions or short_name(node) in _CHOICES for node in sources
+            )
+            found.append(Detections(index, tuple(members), None if scores == labels else scores, labels, is_chosen))
+    return found
+
+
+def _holds_boxes(node: Node) -> bool:
+    return node.meta["val"].is_floating_point() and isinstance(width := shape(node)[-1], int) and width in _WIDTHS
+
+
+def _has_rows(node: Node, rows: Sequence[Any]) -> bool:
+    """Counts that are read from values may be equal without tracing knowing it."""
+    own = shape(node)[: len(rows)]
+    is_counted = len(own) == len(rows) and all(_compat.depends_on_values(sizes[-1]) for sizes in (own, rows))
+    return is_counted or same_shape(own, rows)
+
+
+def _first(numbers: Sequence[int], names: Sequence[str], pattern: str) -> int | None:
+    return min(numbers, key=lambda number: not re.search(pattern, names[number], re.IGNORECASE), default=None)
+
+
+def _sources(node: Node) -> Iterator[Node]:
+    seen, waiting = {node}, [node]
+    while waiting:
+        yield (node := waiting.pop())
+        waiting += [source for source in node.all_input_nodes if source not in seen]
+        seen.update(node.all_input_nodes)

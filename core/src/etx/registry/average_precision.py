@@ -1,0 +1,53 @@
+"""COCO's mean average precision: over the classes, 101 levels of recall, and overlaps from 0.5 to 0.95."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from etx.spec.metrics import Boxes
+
+_OVERLAPS, _RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
+_MOST_OF_A_CLASS = 100
+
+
+def overlaps(first: np.ndarray, second: np.ndarray, is_crowd: np.ndarray | bool = False) -> np.ndarray:
+    """Intersection over union of each pair of boxes. With a crowd, it is over the first box alone."""
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    shared = sides.clip(min=0).prod(-1)
+    own, other = ((boxes[:, 2:] - boxes[:, :2]).prod(-1) for boxes in (first, second))
+    whole = np.where(is_crowd, own[:, None], own[:, None] + other - shared)
+    return np.divide(shared, whole, out=np.zeros_like(shared), where=whole > 0)
+
+
+def mean_average_precision(found: Sequence[Boxes], right: Sequence[Boxes]) -> float:
+    labels, scores, outcomes = map(np.concatenate, zip(*map(_outcomes, found, right), strict=True))
+    wanted = np.concatenate([image.labels[~image.is_crowd] for image in right])
+    precisions = []
+    for label, count in zip(*np.unique(wanted, return_counts=True), strict=True):
+        own = outcomes[labels == label][np.argsort(-scores[labels == label], kind="stable")]
+        hits, misses = (own > 0).cumsum(0), (own < 0).cumsum(0)
+        best = np.maximum.accumulate((hits / (hits + misses).clip(min=1))[::-1])[::-1]
+        for recall, precision in zip((hits / count).T, best.T, strict=True):
+            precisions.append(np.append(precision, 0)[np.searchsorted(recall, _RECALLS)].mean())
+    return float(np.mean(precisions)) if precisions else math.nan
+
+
+@functools.lru_cache(1 << 14)  # Each image is drawn hundreds of times for the intervals.
+def _outcomes(found: Boxes, right: Boxes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Labels and scores, and at each overlap 1 for a hit, -1 for a miss, and 0 for a box in a crowd."""
+    order = np.argsort(-found.scores, kind="stable")
+    order = order[[(found.labels[order[:n]] == found.labels[i]).sum() < _MOST_OF_A_CLASS for n, i in enumerate(order)]]
+    shares = overlaps(found.boxes[order], right.boxes, right.is_crowd) * (found.labels[order, None] == right.labels)
+    outcomes, is_free = -np.ones((len(order), len(_OVERLAPS))), np.ones((len(_OVERLAPS), len(right.labels)), bool)
+    for row in np.flatnonzero((shares >= _OVERLAPS[0]).any(1)):
+        for level, least in enumerate(_OVERLAPS):
+            fits = (shares[row] >= least) & is_free[level]
+            if (fits & ~right.is_crowd).any():
+                outcomes[row, level], is_free[level, (shares[row] * (fits & ~right.is_crowd)).argmax()] = 1, False
+            elif fits.any():
+                outcomes[row, level] = 0
+    return found.labels[order], found.scores[order], outcomes
