@@ -23,11 +23,11 @@ TEST_TOOLS = ["pytest", "pytest-xdist", "pytest-timeout", "hypothesis", "psutil"
 PHOTOS = ["scikit-image", "scikit-learn"]
 # What each suite installs of the repository and besides it, and its tests. hub and together share large libraries.
 SUITES = {
-    "core": (["core"], [], "core/tests"),
+    "core": (["core"], ["pycocotools"], "core/tests"),
     **{
         name: (
             ["core", f"plugins/{name}"],
-            ["distributed", "playwright"] * (name == "workbench"),
+            {"workbench": ["distributed", "playwright"], "xnnpack": ["torchvision"]}.get(name, []),
             f"plugins/{name}/tests",
         )
         for name in sorted(PLUGINS, key=lambda name: name == "hub")
@@ -42,6 +42,7 @@ NOT_IN_NEWEST = [
     *("test_metrics.py", "test_progress.py", "saved/test_*.py", "test_fitting.py", "test_attention.py", "test_cli.py"),
     *("test_processors.py", "test_errors.py", "test_passes.py", "test_rules.py", "test_layouts.py"),
     *("test_floors.py", "test_parts.py", "test_other_values.py", "test_camera_input.py", "test_stored_weights.py"),
+    *("kinds/test_*.py", "test_substituting_passes.py"),
 ]
 BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup", "generation"]
 BENCHMARKS += ["fitting", "costs"]
@@ -54,7 +55,7 @@ def install(session: nox.Session, folders: list[str], *more: str, lane: str = BA
     # Without cached bytecode, each of the many processes that import torch takes three times as long.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     pins = [f"executorch=={lane}", f"torch=={LANES[lane][0]}"]
-    pins += [f"torchvision=={LANES[lane][1]}"] if "plugins/hub" in folders else []
+    pins += [f"torchvision=={LANES[lane][1]}"] if "plugins/hub" in folders or "torchvision" in more else []
     session.install(*pins, *more, *(f"./{folder}" for folder in folders))
 
 
@@ -131,7 +132,7 @@ def matrix(session: nox.Session, lane: str) -> None:
 @nox.session(requires=["build"], default=False)
 def slow(session: nox.Session) -> None:
     """Full installs by each route, and the larger models."""
-    install(session, FOLDERS, *TEST_TOOLS, *PHOTOS, "distributed", "playwright")
+    install(session, FOLDERS, *TEST_TOOLS, *PHOTOS, "distributed", "playwright", "pycocotools")
     pytest(session, "-m", "slow", "--timeout", "3600", *(tests for _, _, tests in SUITES.values()), *session.posargs)
 
 
@@ -162,6 +163,13 @@ def models(session: nox.Session) -> None:
     """Export seven pretrained models from the command line, and print the table of docs/hub.md."""
     install(session, FOLDERS)
     session.run("python", "benchmarks/models.py", *session.posargs)
+
+
+@nox.session(default=False)
+def sweep(session: nox.Session) -> None:
+    """Export 110 architectures beside plain ExecuTorch, and print the tables of docs/sweep.md. It resumes."""
+    install(session, ["core", "plugins/xnnpack", "plugins/hub"], "psutil")
+    session.run("python", "benchmarks/sweep", *session.posargs)
 
 
 @nox.session(default=False)

@@ -264,6 +264,17 @@ def place_that_fixed(program: ExportedProgram) -> tuple[str, int] | None:
     return None
 
 
+@contextlib.contextmanager
+def without_printing_graphs() -> Iterator[None]:
+    """When tracing fails for want of a value, torch prints all of the graph so far."""
+    names = vars(importlib.import_module("torch.export._trace"))
+    names["print"] = lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        names.pop("print", None)
+
+
 def recording_innermost_lines() -> contextlib.AbstractContextManager[None]:
     """A node's stack has only the functions named ``forward``. Add the innermost line outside torch."""
     from torch.fx.proxy import TracerBase

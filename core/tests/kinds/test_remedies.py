@@ -134,8 +134,9 @@ def refusal(function, *inputs, **arguments):
 
 
 @pytest.mark.parametrize(("function", "x", "cause", "remedy", "mended", "arguments"), CASES.values(), ids=CASES)
-def test_the_remedy_works(portable, function, x, cause, remedy, mended, arguments):
+def test_the_remedy_works(portable, capfd, function, x, cause, remedy, mended, arguments):
     error = refusal(function, x, **arguments)
+    assert "def forward" not in capfd.readouterr().err
     assert cause in error.cause
     assert remedy in error.remedy
     _, program = portable(Model(mended), (x,), **arguments)

@@ -206,3 +206,11 @@ def test_vgf_for_real(recipe):
     assert result.manifest["verification"]["sqnr_db"] > 35
     assert "fed to the VGF converter" in result.manifest["verification"]["note"]
     assert b"\x03\x02\x23\x07" in result.buffer  # SPIR-V.
+
+
+def test_a_vocoders_convolutions_reach_the_npu():
+    layers = torch.nn.Conv1d(4, 8, 8, 4), torch.nn.ReLU(), torch.nn.ConvTranspose1d(8, 4, 16, 8, 4)
+    samples = [(torch.randn(1, 4, 32),) for _ in range(4)]
+    result = etx.export(torch.nn.Sequential(*layers), samples[0], "arm/ethos-u55-int8", calibration=samples)
+    assert result.manifest["delegation"]["partitions"] == 1
+    assert all("quantize" in entry["op"] for entry in result.manifest["delegation"]["fallback"])

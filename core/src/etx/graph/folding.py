@@ -54,7 +54,7 @@ def fold_constants(editor: Editor) -> None:
             is_broadcast = all(user.target in _BROADCASTING or _is_mask_of(user, node) for user in node.users)
             stored = _narrowed(value) if is_broadcast else value
             if stored.nbytes <= _freed_bytes(node, constants) + _SPARE_BYTES and editor.may_change(node):
-                new = constants.add(node.name, stored, is_weight=bool(stored.count_nonzero()))
+                new = constants.add(node.name, stored)
                 editor.replace(
                     node, new if stored is value else Builder(node)(aten.expand.default, new, list(value.shape))
                 )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -42,7 +44,9 @@ class Quantizer(XNNPACKQuantizer):
         self.SUPPORTED_PATTERNS = [
             pattern for pattern in XNNPACKQuantizer.SUPPORTED_PATTERNS if has_norm or "_bn" not in pattern.name
         ]
-        return super().annotate(model)
+        # ExecuTorch does not ask the filter about a cat.
+        with _hidden(node for node in model.graph.nodes if node.target is aten.cat.default and prefers_float(node)):
+            return super().annotate(model)
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """Turn scalars into tensors, which can be quantized, but only in float32 arithmetic that will be.
@@ -55,14 +59,8 @@ class Quantizer(XNNPACKQuantizer):
         for node in fragile_nodes(model):
             if str(node.target).startswith(("aten.add", "aten.mul", "aten.cat")):
                 prefer_float(node)
-        hidden = {
-            node: node.target for node in model.graph.nodes if node.target in _ARITHMETIC and not _may_quantize(node)
-        }
-        for node in hidden:
-            node.target = aten.sub.Tensor  # Any operator that the base class passes over.
-        model = super().transform_for_annotation(model)
-        for node, target in hidden.items():
-            node.target = target
+        with _hidden(node for node in model.graph.nodes if node.target in _ARITHMETIC and not _may_quantize(node)):
+            model = super().transform_for_annotation(model)
         model.recompile()
         return model
 
@@ -76,6 +74,16 @@ class ResidualQuantizer(Quantizer):
     def annotate(self, model: GraphModule) -> GraphModule:
         self.set_filter_function(residual_writers(model).__contains__)
         return super().annotate(model)
+
+
+@contextlib.contextmanager
+def _hidden(nodes: Iterable[Node]) -> Iterator[None]:
+    targets = {node: node.target for node in nodes}
+    for node in targets:
+        node.target = aten.sub.Tensor  # Any operator that the base class passes over.
+    yield
+    for node, target in targets.items():
+        node.target = target
 
 
 def _config(per_channel: bool, qat: bool, dynamic: bool, **limits: int) -> Any:

@@ -1,4 +1,7 @@
-"""In ExecuTorch 1.5, the Edge dialect's ``empty`` takes only fixed sizes, so it would fix a dynamic axis."""
+"""In ExecuTorch 1.5, the Edge dialect's ``empty`` takes only fixed sizes, so it would fix a dynamic axis.
+
+``empty_like`` becomes an operator that has no kernel.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,9 @@ _ZEROS: dict[Target, Target] = {
 
 def as_zeros(program: ExportedProgram) -> None:
     found = [node for node in calls(program.graph_module) if node.target in _ZEROS]
-    for node in (node for node in found if not all(isinstance(size, int) for size in shape(node))):
+    for node in found:
+        if node.target is not aten.empty_like.default and all(isinstance(size, int) for size in shape(node)):
+            continue
         node.target = _ZEROS[node.target]
         node.kwargs = {key: value for key, value in node.kwargs.items() if key != "memory_format"}
     for module in {node.graph.owning_module for node in found}:

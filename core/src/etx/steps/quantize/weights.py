@@ -56,6 +56,7 @@ def _count(program: ExportedProgram) -> WeightCount:
             continue
         # A scale or a zero point is a later argument of a conversion, and no weight.
         uses = [(user, source) for user, source in _uses(node) if not _converts(user) or user.args[0] is source]
+        uses = [use for use in uses if use[0].target is not control_flow.CALL]  # A loop's first state.
         is_table = value.dtype in (torch.int8, torch.uint8) and any(op_name(user) == _EMBEDDING for user, _ in uses)
         if is_table or any(_converts(user) for user, _ in uses):
             quantized += value.numel()

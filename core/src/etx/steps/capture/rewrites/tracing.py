@@ -18,6 +18,7 @@ def for_tracing(will_train: bool) -> Iterator[None]:
         stack.enter_context(_compat.with_shapes_from(recurrent.SHAPES))
         stack.enter_context(torch.set_grad_enabled(will_train))
         stack.enter_context(_compat.recording_innermost_lines())
+        stack.enter_context(_compat.without_printing_graphs())
         stack.enter_context(without_fast_paths())
         stack.enter_context(_compat.replaced(torch, "istft", signals.istft))
         if boxes := sys.modules.get("torchvision.ops.boxes"):

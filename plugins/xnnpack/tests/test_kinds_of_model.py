@@ -1,0 +1,197 @@
+"""Recurrent layers, detection, control flow, audio and half precision, on the runtime and on other inputs."""
+
+import warnings
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch.export import Dim
+
+import etx
+
+
+def export(model, inputs, recipe="fp32", **arguments):
+    with warnings.catch_warnings(action="ignore"):
+        result = etx.export(model.eval(), inputs, f"xnnpack/{recipe}", **arguments)
+    assert result.manifest["verification"]["status"] == "passed"
+    return result.manifest, etx.Program(result.buffer, result.manifest)
+
+
+def on_the_cpu(manifest):
+    return {entry["op"].split(".")[1] for entry in manifest["delegation"]["fallback"]}
+
+
+def assert_same(program, model, *inputs, **tolerances):
+    with torch.no_grad():
+        torch.testing.assert_close(program(*inputs), model(*inputs), **tolerances or {"atol": 1e-5, "rtol": 1e-4})
+
+
+LAYERS = {"linear", "addmm", "mm", "convolution"}
+
+
+def test_an_lstm_of_any_length_and_batch():
+    model = nn.LSTM(8, 16)
+    axes = {0: Dim("length", max=200), 1: Dim("batch", max=3)}
+    _, program = export(model, (torch.randn(10, 2, 8),), dynamic_shapes={"input": axes})
+    for length, batch in (1, 1), (200, 3), (37, 2), (5, 1):
+        assert_same(program, model, torch.randn(length, batch, 8))
+
+
+def test_a_longer_lstm_is_the_same_program():
+    model = nn.LSTM(16, 32)
+    short, long = (export(model, (torch.randn(length, 1, 16),))[0] for length in (10, 100))
+    assert short["delegation"] == long["delegation"]
+    assert short["delegation"]["partitions"] <= 3
+    assert not on_the_cpu(long) & LAYERS
+
+
+@pytest.mark.parametrize("recipe", ["int8-dynamic", pytest.param("int8-static", marks=pytest.mark.slow)])
+def test_all_of_an_lstm_is_quantized(module_of, recipe):
+    model = module_of(lambda net, x: net.head(net.lstm(x)[0]), lstm=nn.LSTM(16, 64), head=nn.Linear(64, 4))
+    samples = [(torch.randn(20, 1, 16),) for _ in range(6)]
+    manifest, program = export(model, samples[0], recipe, calibration=samples)
+    assert manifest["quantization"]["weight_share"] == 1
+    assert not on_the_cpu(manifest) & LAYERS
+    assert manifest["bytes"] < sum(parameter.nbytes for parameter in model.parameters()) / 2
+    assert_same(program, model, torch.randn(20, 1, 16), atol=0.02, rtol=0)
+
+
+def test_a_padded_encoder():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
+
+    def padded(*lengths):
+        return {"src": torch.randn(2, 6, 16), "src_key_padding_mask": torch.arange(6) >= torch.tensor(lengths)[:, None]}
+
+    _, program = export(model, padded(6, 4))
+    inputs = padded(2, 5)
+    torch.testing.assert_close(program(**inputs), model(**inputs).detach(), atol=1e-5, rtol=1e-4)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def boxes(count):
+    corners = (torch.rand(count, 2) * 20).round()
+    return torch.cat([corners, corners + (torch.rand(count, 2) * 12).round()], 1)
+
+
+def test_suppression_keeps_the_same_boxes_in_the_same_order(module_of):
+    model = module_of(lambda _, boxes, scores: boxes[torchvision.ops.nms(boxes, scores, 0.5)])
+    _, program = export(model, (boxes(60), torch.rand(60)))
+    # On a grid, overlaps of exactly a half and boxes with no area are common. So are ties among these scores.
+    for scores in [*torch.randn(20, 60), *torch.randn(20, 60).round(), torch.full((60,), -torch.inf)]:
+        assert_same(program, model, boxes(60), scores, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_suppression_by_class_of_what_a_mask_has_left(module_of):
+    def forward(_, boxes, scores, labels):
+        boxes, labels, scores = (item[scores > 0.5] for item in (boxes, labels, scores))
+        kept = torchvision.ops.batched_nms(boxes, scores, labels, 0.3)[:10]
+        return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}
+
+    model = module_of(forward)
+    _, program = export(model, (boxes(60), torch.rand(60), torch.randint(3, (60,))))
+    for scale in (0.1, 0.52, 0.6, 1, 100):
+        assert_same(program, model, boxes(60), torch.rand(60) * scale, torch.randint(3, (60,)))
+
+
+@pytest.mark.slow
+def test_ssdlite_exports_whole():
+    model = torchvision.models.detection.ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=4)
+    for layer in model.modules():  # With their own initial values, all scores would be equal.
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+        elif isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = None
+    model.head(list(model.backbone(torch.rand(8, 3, 320, 320) * 2 - 1).values()))
+    manifest, program = export(model, ([torch.rand(3, 320, 320)],))
+    assert "convolution" not in on_the_cpu(manifest)
+    image = torch.rand(3, 320, 320)
+    found, wanted = program([image])[0], model([image])[0]
+    for name in ("boxes", "scores", "labels"):
+        torch.testing.assert_close(found[name][:20], wanted[name][:20], atol=0.05, rtol=1e-3)
+
+
+@pytest.mark.parametrize("recipe", ["int8-static", pytest.param("fp32", marks=pytest.mark.slow)])
+def test_layers_in_branches_are_delegated_and_quantized(module_of, recipe):
+    def forward(net, x):
+        return torch.cond(x.sum() > 0, lambda x: net.linear(x), lambda x: net.convolution(x).relu(), (x,))
+
+    model = module_of(forward, linear=nn.Linear(8, 8), convolution=nn.Conv2d(4, 4, 3, padding=1))
+    samples = [(torch.randn(1, 4, 8, 8) + shift,) for shift in (0.5, -0.5) * 4]
+    manifest, program = export(model, samples[0], recipe, calibration=samples)
+    assert manifest["quantization"]["weight_share"] == (recipe != "fp32")
+    assert not on_the_cpu(manifest) & LAYERS
+    assert "untaken-branch" not in manifest["warning_codes"]
+    for shift in (0.4, -0.4):
+        assert_same(program, model, torch.randn(1, 4, 8, 8).clamp(-2, 2) + shift, atol=0.15, rtol=0)
+
+
+def test_a_while_loop_with_a_bound(module_of):
+    def forward(net, x):
+        def goes_on(step, x):
+            return (step < 12) & (x.abs().max() > 1)
+
+        return torch.while_loop(goes_on, lambda step, x: (step + 1, net.linear(x)), (torch.tensor(0), x))
+
+    model = module_of(forward, linear=nn.Linear(8, 8, bias=False))
+    manifest, program = export(model, (torch.randn(2, 8) * 9,))
+    assert not on_the_cpu(manifest) & LAYERS
+    inputs = [torch.randn(2, 8) * scale for scale in (0.1, 9, 1e8)]
+    assert [int(program(x)[0]) for x in inputs][::2] == [0, 12]
+    for x in inputs:
+        assert_same(program, model, x, atol=1e-3, rtol=1e-3)
+
+
+def test_complex_values(module_of):
+    model = module_of(lambda _, a, b: torch.fft.irfft2(torch.complex(a, b)))
+    _, program = export(model, (torch.randn(2, 8, 50), torch.randn(2, 8, 50)))
+    assert_same(program, model, torch.randn(2, 8, 50), torch.randn(2, 8, 50))
+
+
+def test_a_spectrogram_and_its_inverse_with_a_named_length(module_of):
+    def forward(net, x):
+        spectrum = torch.stft(x, 400, 160, window=net.window, return_complex=True)
+        return spectrum, torch.istft(spectrum * 2, 400, 160, window=net.window, length=x.shape[1])
+
+    model = module_of(forward, window=torch.hann_window(400))
+    manifest, program = export(model, (torch.randn(1, 4000),), dynamic_shapes={"x": {1: Dim("n", min=400, max=16000)}})
+    assert manifest["methods"]["forward"]["inputs"][0]["shape"][1]["name"] == "n"
+    for length in (400, 7777, 16000):
+        assert_same(program, model, torch.randn(1, length), atol=1e-3, rtol=1e-3)
+
+
+def test_a_mel_front_end_stays_in_float_up_to_its_logarithm(module_of):
+    def forward(net, x):
+        power = torch.stft(x, 128, 64, window=net.window, return_complex=True).abs() ** 2
+        return net.head((power.transpose(1, 2) @ net.bank).clamp(min=1e-10).log())
+
+    model = module_of(forward, window=torch.hann_window(128), bank=torch.rand(65, 16) ** 20, head=nn.Linear(16, 4))
+    samples = [(torch.randn(1, 1024) * 10.0**-level,) for level in range(4)]
+    assert export(model, samples[0], "int8-static", calibration=samples)[0]["verification"]["sqnr_db"] > 30
+
+
+@pytest.mark.parametrize(
+    ("dtype", "recipe"),
+    [
+        *((torch.float16, "fp32"), (torch.bfloat16, "int8-dynamic")),
+        *(
+            pytest.param(torch.bfloat16, name, marks=pytest.mark.slow)
+            for name in ("fp16", "int8-static", "int4-grouped")
+        ),
+    ],
+)
+def test_a_half_precision_model_keeps_its_types(dtype, recipe):
+    model = nn.Sequential(nn.Linear(64, 512), nn.LayerNorm(512), nn.GELU(), nn.Linear(512, 8)).to(dtype)
+    manifest, program = export(model, (torch.randn(4, 64).to(dtype),), recipe)
+    assert manifest["verification"]["sqnr_db"] > (15 if "int4" in recipe else 30)
+    assert_same(
+        program, model, torch.randn(4, 64).clamp(-2, 2).to(dtype), atol=0.2 if "int4" in recipe else 0.06, rtol=0
+    )
+    assert model[0].weight.dtype == dtype
+
+
+def test_instance_norm_stays_in_the_delegate():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.InstanceNorm2d(8, affine=True), nn.Conv2d(8, 3, 3))
+    manifest, _ = export(model, (torch.randn(1, 3, 12, 12),))
+    assert (manifest["delegation"]["partitions"], on_the_cpu(manifest)) == (1, set())
