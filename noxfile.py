@@ -45,7 +45,7 @@ NOT_IN_NEWEST = [
     *("kinds/test_*.py", "test_substituting_passes.py"),
 ]
 BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup", "generation"]
-BENCHMARKS += ["fitting", "costs"]
+BENCHMARKS += ["fitting", "costs", "kinds"]
 PEERS = ["onnxruntime", "onnx", "onnxscript", "ai-edge-litert", "matplotlib"]
 GENERATION_PEERS = ["llama-cpp-python", "gguf", "onnxruntime-genai", "onnx_ir"]
 LITERT_TOOLS = ["litert-torch", "ai-edge-quantizer", "timm", "transformers"]

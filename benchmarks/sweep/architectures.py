@@ -65,7 +65,8 @@ def build(library: str, name: str) -> Built:
                 samples = [make() for _ in range(SAMPLES)]
                 _settle_norms(model.eval(), samples)
                 with FlopCounterMode(display=False) as counter:
-                    outputs = model(**samples[0])
+                    outputs = model.requires_grad_(False)(**samples[0])  # The counter would hook gradients.
+                model.requires_grad_(True)
                 if not outputs or not all(x.numel() and x.isfinite().all() for x in outputs):
                     raise ValueError("its outputs are empty or not finite")
                 if counter.get_total_flops() > MOST_OPERATIONS:

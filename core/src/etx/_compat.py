@@ -426,6 +426,21 @@ def tracing_any_size() -> Iterator[None]:
         table.update(usual)
 
 
+def sorting_the_output_last() -> contextlib.AbstractContextManager[None]:
+    """ExecuTorch 1.5 sorts a graph after each partition, and may put a model's assertion after its output."""
+    from executorch.exir import lowered_backend_module
+
+    if (usual := getattr(lowered_backend_module, "legalize_graph", None)) is None:
+        return contextlib.nullcontext()
+
+    def sort(module: GraphModule) -> GraphModule:
+        graph = usual(module).graph
+        next(iter(reversed(graph.nodes))).append(graph.find_nodes(op="output")[0])
+        return module
+
+    return replaced(lowered_backend_module, "legalize_graph", sort)
+
+
 def with_code_of(function: Any, other: Any) -> contextlib.AbstractContextManager[None]:
     """Under whichever name ``function`` has been imported, it does what ``other`` does, with its own globals."""
     return replaced(function, "__code__", other.__code__)

@@ -195,3 +195,11 @@ def test_instance_norm_stays_in_the_delegate():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.InstanceNorm2d(8, affine=True), nn.Conv2d(8, 3, 3))
     manifest, _ = export(model, (torch.randn(1, 3, 12, 12),))
     assert (manifest["delegation"]["partitions"], on_the_cpu(manifest)) == (1, set())
+
+
+def test_an_assertion_that_is_deeper_than_the_output(module_of):
+    def forward(net, x, sizes):
+        torch._check(((sizes.cumsum(0) * 2 + 1).flip(0) // 2).sum().item() > 0)
+        return net.linear(x)
+
+    export(module_of(forward, linear=nn.Linear(4, 4)), (torch.randn(2, 4), torch.tensor([2, 3])))

@@ -121,6 +121,7 @@ def lower(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> Lowered
             "Lowering failed", "Run with --debug for the traceback and the graph of each stage.", code="lowering-failed"
         ),
         _compat.rejections(reasons.add),
+        _compat.sorting_the_output_last(),
         _offering(stage),
         lowering.scope(context) if lowering.scope else nullcontext(),
     ):
