@@ -10,6 +10,7 @@ from typing import Any
 
 import onnxruntime
 import torch
+from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 from torch import nn
 
 import etx
@@ -48,7 +49,7 @@ def normalized(channels: int) -> tuple[nn.Module, Inputs]:
 
 def exported(model: nn.Module, inputs: Inputs, recipe: str = "xnnpack/fp32", **options: Any) -> Callable[[], Any]:
     result = etx.export(model, inputs, recipe, options=options)
-    program = etx.Program(result.buffer, result.manifest, threads=1)
+    program = etx.Program(result.buffer, result.manifest)
     return lambda: program(*inputs)
 
 
@@ -78,6 +79,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    _unsafe_reset_threadpool(1)
     cases = [recurrent(nn.LSTM, 16, 32, steps) for steps in (10, 1000)]
     short, long = medians([lambda case=case: etx.export(*case, "xnnpack/fp32") for case in cases], 5)
     print(

@@ -11,7 +11,7 @@ from etx.job.recorder import Recorder
 from etx.job.request import Request
 from etx.steps.capture.capture import capture
 from etx.steps.capture.load import load
-from etx.steps.capture.rewrites.run import Target
+from etx.steps.control_flow.target import Target
 
 
 class Captures:

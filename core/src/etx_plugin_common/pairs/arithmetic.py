@@ -149,10 +149,10 @@ def _pow(z: Any, exponent: Any) -> Pair:
     if not isinstance(z, Pair | Tensor):
         return _exp(multiply(exponent, cmath.log(z)))
     if exponent in (1, 2, 3) if isinstance(exponent, int | float) else False:
-        return functools.reduce(multiply, [z] * int(exponent))
+        return functools.reduce(multiply, [as_pair(z)] * int(exponent))
     if is_complex(exponent):
         return _exp(multiply(_log(as_pair(z)), exponent))
-    return polar(magnitude(z) ** exponent, angle(z) * exponent)
+    return polar(magnitude(as_pair(z)) ** exponent, angle(as_pair(z)) * exponent)
 
 
 def _sign(z: Pair) -> Pair:

@@ -120,11 +120,8 @@ def _transform(
     steps: Sequence[Any] = list(zip(axes, sizes, strict=True))
     scale = scale_of(norm, inverse, math.prod(sizes), like)
     for axis, size in steps[: len(steps) - gives_real]:
-        z = (
-            z.each(lambda x, axis=axis, size=size: resized(x, axis, size))
-            if isinstance(z, Pair)
-            else resized(z, axis, size)
-        )
+        fit = functools.partial(resized, axis=axis, length=size)
+        z = z.each(fit) if isinstance(z, Pair) else fit(z)
     if takes_real:
         z = fourier.of_real(z, axes[-1])
         z = Pair(z.real, -z.imag) if inverse else z
@@ -132,7 +129,7 @@ def _transform(
         z = fourier.of_any(z, axis, inverse)
     z = as_pair(z)
     if gives_real:
-        return fourier.to_real(z if inverse else Pair(z.real, -z.imag), *steps[-1], scale)
+        return fourier.to_real(z if inverse else Pair(z.real, -z.imag), axes[-1], sizes[-1], scale)
     return z.each(lambda part: scaled(part, scale))
 
 

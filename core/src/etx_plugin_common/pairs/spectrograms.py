@@ -46,7 +46,7 @@ def _stft(fourier: Fourier, target: Any, *values: Any) -> Pair | Tensor:
         return _frames(part, size, hop)
 
     is_real = not isinstance(x, Pair) and not isinstance(window, Pair)
-    frames = x.each(framed) if isinstance(x, Pair) else framed(x)
+    frames: Any = x.each(framed) if isinstance(x, Pair) else framed(x)
     frames = frames * window if is_real else multiply(frames, window)
     z = (
         fourier.of_real(frames, -1)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 
 def _in_two_steps(pool: Callable[..., Tensor], x: Tensor, idle: Sequence[int], *settings: Sequence[int]) -> Tensor:
@@ -21,7 +20,7 @@ def _in_two_steps(pool: Callable[..., Tensor], x: Tensor, idle: Sequence[int], *
 
 def max_pool3d(self: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Tensor:
     def pool(x: Tensor, *settings: Any) -> Tensor:
-        return torch.max_pool2d(x, *settings, ceil_mode)
+        return torch.ops.aten.max_pool2d(x, *settings, ceil_mode)
 
     return _in_two_steps(pool, self, (1, 1, 0, 1), kernel_size, stride or kernel_size, padding, dilation)
 
@@ -32,7 +31,7 @@ def avg_pool3d(
     divisor = rest["divisor_override"]
 
     def pool(x: Tensor, *settings: Any) -> Tensor:
-        return functional.avg_pool2d(x, *settings, ceil_mode, count_include_pad, divisor and 1)
+        return torch.ops.aten.avg_pool2d(x, *settings, ceil_mode, count_include_pad, divisor and 1)
 
     result = _in_two_steps(pool, self, (1, 1, 0), kernel_size, stride or kernel_size, padding)
     return result / divisor if divisor else result

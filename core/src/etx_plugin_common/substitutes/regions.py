@@ -59,7 +59,9 @@ def _taps(places: Tensor, length: Any) -> list[tuple[Tensor, Tensor]]:
 def _weighted(x: Tensor, images: Tensor, axes: Any) -> Tensor:
     """A bin has as many samples as pixels, so it is a weighted sum of all rows, and then of all columns."""
     count, channels, height, width = x.shape
-    rows, columns = (_weights(*axis, length) for axis, length in zip(axes, (height, width), strict=True))
+    rows, columns = (
+        _weights(starts, size, length) for (starts, size), length in zip(axes, (height, width), strict=True)
+    )
     rows = rows[:, :, None] * (images == torch.arange(count)).to(x.dtype)[:, None, :, None]
     strips = rows.flatten(2).flatten(0, 1) @ x.permute(0, 2, 1, 3).reshape(count * height, channels * width)
     strips = strips.reshape(rows.shape[0], rows.shape[1] * channels, width)

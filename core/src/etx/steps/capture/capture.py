@@ -25,9 +25,10 @@ from etx.steps.capture import dynamic, flatten, guards, inputs, modes, python_st
 from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
 from etx.steps.capture.rewrites import half
-from etx.steps.capture.rewrites.run import Target, rewrite
+from etx.steps.capture.rewrites.run import rewrite
 from etx.steps.capture.rewrites.tracing import for_tracing, without_fast_paths
 from etx.steps.capture.source_transform import refuse_graph, source_transform
+from etx.steps.control_flow.target import Target
 from etx.steps.explain import explaining, fixed_size
 
 # How the outputs are nested, and their names.

@@ -1,1 +1,1 @@
-"""Branches and loops: finding their bodies, taking those through the steps, and putting them back."""
+"""Branches and loops: their forms, cutting their bodies out, and taking those through the steps."""

@@ -104,7 +104,7 @@ class BodySelection(Selection):
 
     def example(self) -> list[torch.Tensor] | None:
         first = next(self.of([Sample("the example", self._whole[1].example)], either_side=True), None)
-        return first and list(first.tensors)
+        return list(first.tensors) if first else None
 
     def of(self, samples: Iterable[Sample], either_side: bool = False) -> Iterator[Sample]:
         whole = self._whole[1]

@@ -16,7 +16,6 @@ from etx.graph.constants import Constants
 from etx.graph.control_flow import ControlFlow, Site
 from etx.graph.nodes import is_tensor, same_size, shape
 from etx.graph.tracing import constant_value, replace_results, trace
-from etx.steps.capture import flatten
 
 aten = torch.ops.aten
 # Marks of a node: etx has written it, or it must not be approximated.
@@ -26,8 +25,8 @@ OURS, EXACT = "etx_own_control_flow", "etx_exact"
 Finish = Callable[[ExportedProgram], tuple[ExportedProgram, Sequence[ControlFlow]]]
 
 
-def body_of(node: Node, position: int) -> GraphModule:
-    return node.graph.owning_module.get_submodule(node.args[position].target)  # type: ignore[union-attr,return-value]
+def body_of(node: Any, position: int) -> GraphModule:
+    return node.graph.owning_module.get_submodule(node.args[position].target)
 
 
 def outline(node: Node, constants: Constants, finish: Finish) -> ControlFlow:
@@ -68,7 +67,7 @@ class _Operands:
     ) -> None:
         self._add, self.passed, self._weights = add, list[Node](), dict[str, torch.Tensor]()
         # Each makes one of a body's inputs, given the new graph and its placeholders.
-        self._sources: list[Callable[[Graph, list[Node]], Any]] = [self._tensor(node) for node in first]
+        self._sources = list[Any](map(self._tensor, first))
         placeholders = [module.graph.find_nodes(op="placeholder")[len(first) :] for module in modules]
         tensors = [operand for operand in others if is_tensor(operand)]
         for operand, *taken in zip(others, *placeholders, strict=True):
@@ -107,7 +106,7 @@ class _Operands:
         graph, owner = Graph(), torch.nn.Module()
         inputs = [graph.placeholder(f"operand_{index}") for index in range(len(self.passed))]
         pairs = zip(module.graph.find_nodes(op="placeholder"), self._sources, strict=True)
-        copies = {node: source(graph, inputs) if node.users else None for node, source in pairs}
+        copies: Any = {node: source(graph, inputs) if node.users else None for node, source in pairs}
         graph.graph_copy(module.graph, copies)
         results = []
         for old in _compat.flatten(module.graph.output_node().args[0])[0]:
@@ -136,4 +135,4 @@ def _exported(module: GraphModule, values: Sequence[torch.Tensor]) -> ExportedPr
         {axis: Dim.DYNAMIC(min=low, max=high) for axis, (low, high) in axes.items() if low != high} for axes in ranges
     )
     with torch.no_grad():
-        return flatten.flatten(torch.export.export(module, example, dynamic_shapes=shapes, strict=False))
+        return torch.export.export(module, example, dynamic_shapes=shapes, strict=False)

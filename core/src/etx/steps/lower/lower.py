@@ -22,10 +22,10 @@ from etx.job.recorder import Recorder
 from etx.spec.context import Context, delegate_stage
 from etx.spec.recipe import ExportRecipe, LoweringRecipe
 from etx.steps import passes
-from etx.steps.capture.rewrites.run import Target
 from etx.steps.control_flow import bodies
-from etx.steps.control_flow.attach import attach
+from etx.steps.control_flow.target import Target
 from etx.steps.lower import blockwise, cpu_kernels, delegation, empty_tensors, integer_io
+from etx.steps.lower.attach import attach
 from etx.steps.lower.keep_on_cpu import KeepOnCpuPartitioner
 
 # Runs the edge passes and the partitioners.

@@ -35,8 +35,8 @@ def widen(program: ExportedProgram) -> bool:
         return False
     inputs = [node for node in programs.user_inputs(program) if _is_half(node.meta["val"])]
     types = {node: node.meta["val"].dtype for node in programs.user_outputs(program) if _is_half(node.meta["val"])}
-    graphs = [part.graph for part in program.graph_module.modules() if isinstance(part, GraphModule)]
-    nodes = [node for part in graphs for node in part.nodes if node not in inputs]
+    parts = [part for part in program.graph_module.modules() if isinstance(part, GraphModule)]
+    nodes = [node for part in parts for node in part.graph.nodes if node not in inputs]
     bit_casts = {node: node.args[0].meta["val"].dtype for node in nodes if node.target is aten.view.dtype}
     for node in nodes:
         _state_defaults(node)
@@ -63,8 +63,8 @@ def widen(program: ExportedProgram) -> bool:
     first = len(output.args[0]) - len(programs.user_outputs(program))
     results = [_cast(output, node, types[node]) if node in types else node for node in output.args[0][first:]]
     output.args = ((*output.args[0][:first], *results),)
-    for part in graphs:
-        part.owning_module.recompile()
+    for part in parts:
+        part.recompile()
     programs.repair(program)
     return True
 
@@ -79,4 +79,4 @@ def _state_defaults(node: Node) -> None:
         limits = torch.finfo(node.meta["val"].dtype)
         for name, value in (("posinf", limits.max), ("neginf", limits.min)):
             if arguments(node)[name] is None:
-                node.update_kwarg(name, value) if len(node.args) <= 2 else set_argument(node, name, value)
+                set_argument(node, name, value)

@@ -99,7 +99,7 @@ def _layers(
     for layer in range(num_layers):
         x = drop(x, dropout, train) if layer and dropout else x
         outputs = []
-        for order in [torch.Tensor.contiguous, _reversed][:directions]:
+        for order in list[Any]([torch.Tensor.contiguous, _reversed])[:directions]:
             own, start = params[len(states) * each :][:each], [item[len(states)] for item in _listed(hx)]
             output, state = _direction(cell, order(x), start, own, has_biases)
             outputs.append(order(output))
@@ -115,7 +115,7 @@ def _shapes(x: Tensor, hx: Any, *settings: Any) -> tuple[Tensor, ...]:
     return x.new_empty(*x.shape[:2], width), *(item.new_empty(item.shape) for item in state)
 
 
-_CELLS = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _tanh, "rnn_relu": _relu}
+_CELLS: dict[str, Cell] = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _tanh, "rnn_relu": _relu}
 SHAPES = {getattr(aten, name).input: _shapes for name in _CELLS}
 REWRITES = {
     **{getattr(aten, name).input: functools.partial(_layers, cell) for name, cell in _CELLS.items()},

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,30 +19,16 @@ from etx.graph.control_flow import ControlFlow
 from etx.graph.editor import reshape_for_view
 from etx.graph.nodes import arguments, is_tensor, op_name, shape
 from etx.graph.tracing import insert, replace_results, trace
-from etx.spec.recipe import ExportRecipe, LoweringRecipe
+from etx.steps.capture.flatten import flatten
 from etx.steps.capture.rewrites import recurrent, selection, suppression
 from etx.steps.control_flow import bounds, loops
 from etx.steps.control_flow.outline import EXACT, body_of, outline
+from etx.steps.control_flow.target import Target
 
 aten = torch.ops.aten
 # A loop of no more steps is unrolled for any backend, since each step of a real one is a call of the delegate.
 _FEW_STEPS = 4
 _WITH_BODIES = (_compat.COND, _compat.SCAN, _compat.WHILE_LOOP, _compat.MAP, _compat.GRAD_MODE, _compat.AUTOCAST)
-
-
-@dataclass(frozen=True)
-class Target:
-    """What the recipe asks of control flow. No gradient passes through a body, so training has none."""
-
-    unrolls: bool
-    will_train: bool
-
-    @classmethod
-    def of(cls, recipe: ExportRecipe) -> Target:
-        lowering = recipe.lowering_recipe or LoweringRecipe()
-        will_train = bool(recipe.quantization_recipe and recipe.quantization_recipe.is_qat)
-        unrolls = lowering.static_shapes if lowering.unrolls_loops is None else lowering.unrolls_loops
-        return cls(unrolls or will_train, will_train)
 
 
 def rewrite(target: Target, program: ExportedProgram) -> tuple[ExportedProgram, list[ControlFlow]]:
@@ -100,7 +85,7 @@ def _rewrite(node: Node, constants: Constants, target: Target, flows: list[Contr
     elif target.will_train and not is_marked(node, EXACT):
         results = traced(loops.selected, args[0], *(loops.interpreted(body_of(node, n)) for n in (1, 2)), args[3])
     else:
-        flows.append(outline(node, constants, functools.partial(rewrite, target)))
+        flows.append(outline(node, constants, lambda body: rewrite(target, flatten(body))))
         return True
     replace_results(node, results)
     return True

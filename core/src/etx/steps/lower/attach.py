@@ -136,6 +136,7 @@ def _copy_into(graph: Graph, body: ExportedProgram, inputs: Sequence[Node], cons
 def _evaluate(node: Node, owner: GraphModule) -> None:
     if node.op != "call_function":
         return
+    args: Any
     args, kwargs = torch.fx.map_arg(
         (node.args, node.kwargs), lambda x: getattr(owner, str(x.target)) if x.op == "get_attr" else x.meta["val"]
     )
