@@ -15,6 +15,8 @@ from etx.graph.nodes import same_shape, shape
 
 aten = torch.ops.aten
 PREFERS_FLOAT = "etx_prefers_float"
+# The mark of a node that no quantizer may take.
+EXACT = "etx_exact"
 
 
 def mark(node: Node, name: str) -> None:

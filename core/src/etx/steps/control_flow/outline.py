@@ -11,15 +11,15 @@ from torch.fx import Graph, GraphModule, Node
 
 from etx import _compat
 from etx.graph import control_flow, source_lines
-from etx.graph.builder import Builder, is_marked
+from etx.graph.builder import EXACT, Builder, is_marked
 from etx.graph.constants import Constants
 from etx.graph.control_flow import ControlFlow, Site
 from etx.graph.nodes import is_tensor, same_size, shape
 from etx.graph.tracing import constant_value, replace_results, trace
 
 aten = torch.ops.aten
-# Marks of a node: etx has written it, or it must not be approximated.
-OURS, EXACT = "etx_own_control_flow", "etx_exact"
+# The mark of a branch that etx has written.
+OURS = "etx_own_control_flow"
 
 # Rewrites a body as it has been traced, and gives the control flow inside it.
 Finish = Callable[[ExportedProgram], tuple[ExportedProgram, Sequence[ControlFlow]]]

@@ -8,7 +8,10 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import quantizer as pt2e
 
+from etx import _compat
 from etx.graph import module_globs
+from etx.graph.builder import EXACT, is_marked
+from etx.graph.nodes import is_tensor, short_name
 
 ANNOTATION = "quantization_annotation"
 
@@ -29,6 +32,10 @@ class KeepFloatQuantizer(pt2e.Quantizer):
         for part in model.modules() if self._globs else ():
             if isinstance(part, GraphModule):
                 _remove_annotations(part, lambda node: module_globs.in_modules(node, self._globs))
+        if spared := set(filter(_gains_nothing, model.graph.nodes)):
+            for node in spared:  # Its neighbour, such as the output, may have the annotation.
+                node.meta.setdefault(ANNOTATION, pt2e.QuantizationAnnotation())
+            _remove_annotations(model, spared.__contains__)
         if chosen := self._choose(model):
             _remove_annotations(model, chosen.__contains__)
         return model
@@ -38,6 +45,14 @@ class KeepFloatQuantizer(pt2e.Quantizer):
 
     def prepare_obs_or_fq_callback(self, model: GraphModule, observers: dict[Any, Any]) -> None:
         self._quantizer.prepare_obs_or_fq_callback(model, observers)
+
+
+def _gains_nothing(node: Node) -> bool:
+    """No backend takes a size that depends on values, so integers there gain only in a layer's weights."""
+    is_layer = short_name(node).startswith(("linear", "conv")) or fused_head(node) is not node
+    return is_marked(node, EXACT) or (
+        _compat.depends_on_values(node.meta.get("val")) and is_tensor(node) and not is_layer
+    )
 
 
 def reads_integers(node: Node) -> bool:

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 import etx
-from etx.graph import Constants, Editor, PassResult, make_pass
+from etx.graph import Constants, Editor, PassResult, make_pass, same_size
 from etx_plugin_arm.quantization import pointwise
 
 # Operators by name. These are pointwise, though torch does not tag them so.
@@ -127,7 +127,7 @@ def _scalars(constants: Constants) -> Constant:
     @functools.cache
     def constant(node: Node) -> torch.Tensor | None:
         value = node.meta.get("val")
-        if not isinstance(value, torch.Tensor) or value.numel() != 1:
+        if not isinstance(value, torch.Tensor) or not same_size(value.numel(), 1):
             return None
         if node.op == "placeholder":
             return constants.get(node)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from etx.graph import Builder, arguments
 from etx_plugin_arm.quantization.pointwise import functional_name
 
 aten = torch.ops.aten
@@ -22,7 +23,25 @@ _SYNONYMS = {
 }
 
 
+_ENDS = {aten.max.dim: (aten.amax.default, aten.argmax.default), aten.min.dim: (aten.amin.default, aten.argmin.default)}
+
+
+def _split_ends(model: GraphModule) -> None:
+    """The quantizer fails on a maximum whose place is read too, as a detector's class is."""
+    for node in [node for node in model.graph.nodes if node.target in _ENDS]:
+        x, axis, keeps = arguments(node).values()
+        for item in list(node.users) if any(user.args[1] == 1 and user.users for user in node.users) else ():
+            is_place = item.args[1] == 1
+            item.replace_all_uses_with(
+                Builder(node)(_ENDS[node.target][is_place], x, axis if is_place else [axis], keeps)
+            )
+            model.graph.erase_node(item)
+        if not node.users:
+            model.graph.erase_node(node)
+
+
 def normalize(model: GraphModule) -> None:
+    _split_ends(model)
     for node in model.graph.nodes:
         if node.op != "call_function" or not str(node.target).startswith("aten."):
             continue

@@ -57,8 +57,8 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
     result = make_pass(rewrite, functional=False)(program, context)
     if result.changed and not is_quantized:
         context.largest_outlier = min(context.largest_outlier, LARGER_INPUTS)
-    elif not is_quantized:
-        context.warn("Nothing is in float16: the model has no layer that it suits.", code="nothing-quantized")
+    if not is_quantized:  # It runs on each method, and on each body of a branch or a loop.
+        context.state["xnnpack/halved"] = context.state.get("xnnpack/halved") or result.changed
     return result
 
 

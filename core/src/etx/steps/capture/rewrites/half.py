@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from etx import _compat
 from etx.graph import programs
-from etx.graph.builder import Builder
+from etx.graph.builder import EXACT, Builder, mark
 from etx.graph.nodes import arguments, is_tensor, op_name, set_argument
 
 aten = torch.ops.aten
@@ -70,7 +70,8 @@ def widen(program: ExportedProgram) -> bool:
 
 
 def _cast(before: Node, node: Any, dtype: torch.dtype) -> Node:
-    return Builder(before)(aten.to.dtype, node, dtype)
+    mark(cast := Builder(before)(aten.to.dtype, node, dtype), EXACT)
+    return cast
 
 
 def _state_defaults(node: Node) -> None:

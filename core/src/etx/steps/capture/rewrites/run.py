@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from etx import _compat
 from etx.errors import ExportError, UsageError
 from etx.graph import programs, source_lines, writes
-from etx.graph.builder import Builder, is_marked
+from etx.graph.builder import EXACT, Builder, is_marked
 from etx.graph.constants import Constants
 from etx.graph.control_flow import ControlFlow
 from etx.graph.editor import reshape_for_view
@@ -22,7 +22,7 @@ from etx.graph.tracing import insert, replace_results, trace
 from etx.steps.capture.flatten import flatten
 from etx.steps.capture.rewrites import recurrent, selection, suppression
 from etx.steps.control_flow import bounds, loops
-from etx.steps.control_flow.outline import EXACT, body_of, outline
+from etx.steps.control_flow.outline import body_of, outline
 from etx.steps.control_flow.target import Target
 
 aten = torch.ops.aten

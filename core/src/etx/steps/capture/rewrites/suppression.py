@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from etx import _compat
-from etx.graph.builder import PREFERS_FLOAT, marking
+from etx.graph.builder import EXACT, PREFERS_FLOAT, marking
 from etx.graph.nodes import arguments, shape
-from etx.steps.control_flow.outline import EXACT, OURS
+from etx.steps.control_flow.outline import OURS
 
 aten = torch.ops.aten
 
@@ -67,7 +67,7 @@ def suppress(boxes: Tensor, scores: Tensor, classes: Tensor | None, threshold: f
     limit = limit if limit <= threshold else float(np.nextafter(np.float32(threshold), np.float32(-math.inf)))
     with marking(EXACT, OURS, PREFERS_FLOAT):
         # One more box, which is gone from the start, so that no tensor in the loop is empty.
-        ranks = torch.constant_pad_nd(scores.detach().clamp(min=torch.finfo(scores.dtype).min), (0, 1), -math.inf)
+        ranks = torch.constant_pad_nd(scores.detach(), (0, 1))
         left, top, right, bottom = (torch.constant_pad_nd(boxes.detach()[:, axis], (0, 1)) for axis in range(4))
         columns = [ranks, left, top, right, bottom, (right - left) * (bottom - top)]
         columns += [] if classes is None else [torch.constant_pad_nd(classes, (0, 1))]
@@ -75,7 +75,7 @@ def suppress(boxes: Tensor, scores: Tensor, classes: Tensor | None, threshold: f
 
         def take_best(gone: Tensor, ranks: Tensor, *columns: Tensor) -> list[Tensor]:
             gone = gone.narrow(0, 0, ranks.shape[0])
-            rank, best = ranks.masked_fill(gone, -math.inf).max(0, keepdim=True)
+            rank, best = ranks.clamp(min=torch.finfo(ranks.dtype).min).masked_fill(gone, -math.inf).max(0, keepdim=True)
             own = [column.index_select(0, best) for column in columns]
             width, height = (
                 (torch.minimum(columns[n + 2], own[n + 2]) - torch.maximum(columns[n], own[n])).relu() for n in (0, 1)
@@ -93,7 +93,7 @@ def suppress(boxes: Tensor, scores: Tensor, classes: Tensor | None, threshold: f
             gone, best = _compat.COND(last >= 0, take_best, idle, (gone, *columns))
             return [gone, best, best]
 
-        start = [torch.zeros(room, dtype=torch.bool), torch.zeros(1, dtype=torch.int64)]
+        start = [torch.arange(room) >= scores.shape[0], torch.zeros(1, dtype=torch.int64)]
         counter = torch.zeros(torch.sym_min(ranks.shape[0], max(steps, 1)), dtype=torch.bool)
         taken = _compat.SCAN(step, start, [counter], tuple(columns))[2].reshape(-1)
     return taken.index_select(0, (taken >= 0).nonzero().reshape(-1))
