@@ -284,7 +284,7 @@ def recording_innermost_lines() -> contextlib.AbstractContextManager[None]:
     def frames(self: Any, stack: Any) -> Any:
         kept = usual(self, stack)
         last = next((frame for frame in reversed(stack) if not frame.filename.startswith((library, "<"))), None)
-        return type(kept).from_list([*kept, last]) if kept and last and last not in kept else kept
+        return type(kept).from_list([*kept, last]) if last and last not in kept else kept
 
     return replaced(TracerBase, "_filter_traceback_frames", frames)
 

@@ -214,3 +214,18 @@ def test_a_vocoders_convolutions_reach_the_npu():
     result = etx.export(torch.nn.Sequential(*layers), samples[0], "arm/ethos-u55-int8", calibration=samples)
     assert result.manifest["delegation"]["partitions"] == 1
     assert all("quantize" in entry["op"] for entry in result.manifest["delegation"]["fallback"])
+
+
+def test_a_selection_that_the_quantizer_cannot_take_is_left_to_the_app(module_of):
+    def selecting(net, x):
+        scores, classes = net.head(x).max(1)
+        return classes[scores > 0], x[scores > 0][:, :2].t().flatten() - 1
+
+    head, inputs = torch.nn.Linear(4, 3), (torch.randn(8, 4),)
+    with pytest.raises(
+        etx.ExportError, match=r"test_arm_recipes.py, line [0-9]+: `return classes\[scores > 0\]"
+    ) as raised:
+        etx.export(module_of(selecting, head=head), inputs, "arm/tosa-int8", calibration=[inputs])
+    assert "before that selection" in raised.value.remedy
+    whole = module_of(lambda net, x: tuple(net.head(x).max(1)), head=head)
+    assert etx.export(whole, inputs, "arm/tosa-int8", calibration=[inputs]).manifest["verification"]["sqnr_db"] > 30

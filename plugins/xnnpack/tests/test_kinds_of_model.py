@@ -203,3 +203,11 @@ def test_an_assertion_that_is_deeper_than_the_output(module_of):
         return net.linear(x)
 
     export(module_of(forward, linear=nn.Linear(4, 4)), (torch.randn(2, 4), torch.tensor([2, 3])))
+
+
+def test_many_axes_and_padding_that_cuts(module_of):
+    def forward(_, x):
+        windows = x.reshape(2, 2, 2, 2, 2, 2, 3).permute(0, 2, 4, 1, 3, 5, 6).reshape(8, 24) + 1
+        return torch.empty_like(windows.t()).copy_(windows.t()), nn.functional.pad(windows, (-1, 2, 3, -2))
+
+    export(module_of(forward), (torch.randn(192),))

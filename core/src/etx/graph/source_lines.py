@@ -22,7 +22,7 @@ def place_of(node: Node) -> str:
 def quoted(node: Node, otherwise: str | None = None) -> str:
     """For an error: the whole path and the line's text."""
     found = _innermost(node)
-    return quoted_line(*found) if found else f"in {module_name(node)}" if otherwise is None else otherwise
+    return quoted_line(*found) if found else f"the module {module_name(node)}" if otherwise is None else otherwise
 
 
 def quoted_line(filename: str, number: int) -> str:

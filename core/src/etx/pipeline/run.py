@@ -28,7 +28,7 @@ from etx.steps.capture.isolate import watch_parameters
 from etx.steps.capture.load import load
 from etx.steps.control_flow import bodies
 from etx.steps.environment import exporting, release_memory
-from etx.steps.explain import explaining
+from etx.steps.explain import explaining_sizes
 from etx.steps.lower.lower import Lowered, lower, to_backends
 from etx.steps.lower.serialize import Serialized, describe, serialize
 from etx.steps.offload import offload
@@ -65,14 +65,14 @@ def run(
         weights = fingerprint.of_weights(methods)
         borrowed = methods[0].group.is_borrowed
         check_parameters = watch_parameters([method.model.module for method in methods if borrowed])
-        for index in range(0 if prepared else len(methods)):  # In place, so that nothing holds on to the floats.
-            methods[index] = rewritten(methods[index], plan, recorder)
-            methods[index] = quantized(*converted(methods[index], plan, recorder), plan, recorder)
-            release_memory(methods[index].program)
-        quantization = report.quantization(methods, recipe.quantization_recipe, context)
-        weight_count = sum(count(method.program).total for method in methods)
-        offloaded = offload(methods) if borrowed else contextlib.nullcontext()
-        with explaining(method.program for method in methods):
+        with explaining_sizes(method.program for method in methods):
+            for index in range(0 if prepared else len(methods)):  # In place, so that nothing holds on to the floats.
+                methods[index] = rewritten(methods[index], plan, recorder)
+                methods[index] = quantized(*converted(methods[index], plan, recorder), plan, recorder)
+                release_memory(methods[index].program)
+            quantization = report.quantization(methods, recipe.quantization_recipe, context)
+            weight_count = sum(count(method.program).total for method in methods)
+            offloaded = offload(methods) if borrowed else contextlib.nullcontext()
             delegated = lowered(methods, plan, recorder)
             del methods
             release_memory(delegated.methods[0].program)

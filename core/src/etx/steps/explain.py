@@ -25,6 +25,7 @@ _NUMPY = "Use torch's function of the same name, on the tensor."
 _PACKED = "Call the layer on one sequence without packing, and make its length dynamic."
 _STEPS = "Loop with `torch.while_loop` while `step < x.shape[0]`, or use a layer such as `nn.GRU`; or fix the size."
 _BOUND = "Say how large it may be on the next line, as in `torch._check(result.shape[0] <= 1000)`."
+_BEFORE = "Return the values before that selection, and select in the app; or use a recipe that takes dynamic shapes."
 _OUTSIDE = "Do that step outside the model, and pass in its result; or write it with other operators."
 # By the names of operators that have no kernel.
 _INSTEAD = {
@@ -34,27 +35,39 @@ _INSTEAD = {
 
 
 @contextlib.contextmanager
-def explaining(programs: Iterable[ExportedProgram] = ()) -> Iterator[None]:
-    """Reword the failures of tracing and lowering that are the model's doing. Their codes stay."""
-    nodes = [node for program in programs for node in control_flow.all_calls(program)]
+def explaining_capture() -> Iterator[None]:
+    """Reword the failures of tracing that are the model's doing. Their codes stay."""
+    try:
+        yield
+    except ExportError as error:
+        if error.__cause__ and (found := _of_values(chain(error))):
+            raise ExportError(*found, code=error.code) from error.__cause__
+        raise
+
+
+@contextlib.contextmanager
+def explaining_sizes(programs: Iterable[ExportedProgram]) -> Iterator[None]:
+    """Reword a later step's failure on a size that depends on values."""
+    nodes = [node for program in programs for node in control_flow.all_calls(program) if is_tensor(node)]
+    varying = next((source_lines.quoted(node) for node in nodes if _compat.depends_on_values(node.meta["val"])), None)
     unbounded = next((source_lines.quoted(node) for node in nodes if _is_unbounded(node)), None)
     del nodes, programs
     try:
         yield
     except ExportError as error:
-        links = chain(error)
         if unbounded and error.code in ("lowering-failed", "serialization-failed"):
             cause = (
                 f"A tensor's size depends on values and has no upper bound, which planning memory needs ({unbounded})."
             )
             raise ExportError(cause, _BOUND, code="unbounded-size") from error.__cause__
-        if error.__cause__ and (found := _of_values(links)):
-            raise ExportError(*found, code=error.code) from error.__cause__
+        if varying and error.__cause__ and any(map(_compat.needed_value, chain(error))):
+            cause = f"The recipe needs to know a size that depends on values. The first such is at {varying}."
+            raise ExportError(cause, _BEFORE, code=error.code) from error.__cause__
         raise
 
 
 def _is_unbounded(node: Node) -> bool:
-    sizes = filter(_compat.depends_on_values, shape(node) if is_tensor(node) else ())
+    sizes = filter(_compat.depends_on_values, shape(node))
     return any(_compat.size_range(size)[1] is None for size in sizes)
 
 

@@ -13,7 +13,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
 
+from etx.graph import is_tensor, shape
 from etx_plugin_xnnpack.workarounds import casts, dynamic_slices, halves
+
+_MOST_AXES = 6
 
 
 class Partitioner(XnnpackPartitioner):
@@ -21,6 +24,9 @@ class Partitioner(XnnpackPartitioner):
         super().__init__()
         for config in (dynamic_slices.Config, casts.Config, halves.Config):
             self.target_partitioner_configs[config.target_name] = config()
+
+    def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[Node]]:
+        return [group for group in super().get_matched_nodes_from_configs(ep) if all(map(_has_few_axes, group))]
 
     def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
         groups = self.get_matched_nodes_from_configs(ep)
@@ -33,6 +39,11 @@ class Partitioner(XnnpackPartitioner):
             if node in group_of:
                 members[levels[group_of[node]]].append(node)
         return [Partition(level, nodes) for level, nodes in sorted(members.items())]
+
+
+def _has_few_axes(node: Node) -> bool:
+    """ExecuTorch takes tensors of more axes than XNNPACK has, and the program then fails to load."""
+    return all(len(shape(item)) <= _MOST_AXES for item in (node, *node.all_input_nodes) if is_tensor(item))
 
 
 def _levels(nodes: list[Node], group_of: dict[Node, int], count: int) -> list[int] | None:

@@ -29,7 +29,7 @@ from etx.steps.capture.rewrites.run import rewrite
 from etx.steps.capture.rewrites.tracing import for_tracing, without_fast_paths
 from etx.steps.capture.source_transform import refuse_graph, source_transform
 from etx.steps.control_flow.target import Target
-from etx.steps.explain import explaining, fixed_size
+from etx.steps.explain import explaining_capture, fixed_size
 
 # How the outputs are nested, and their names.
 Returns = tuple[structure.Structure, list[str]]
@@ -131,7 +131,7 @@ def _trace(
 ) -> tuple[ExportedProgram, tuple[TensorSpec, ...]]:
     example = dynamic.for_tracing(example, dims)
     remedy = "Make that code traceable by torch.export: no Python branch, loop or conversion on a tensor's values."
-    with explaining(), boundary("The model could not be captured", remedy, code="capture-failed"):
+    with explaining_capture(), boundary("The model could not be captured", remedy, code="capture-failed"):
         try:
             with for_tracing(will_train):
                 program = _exported(module, example, dims)
@@ -240,7 +240,7 @@ def _refuse_dynamic_axes(signature: Signature, recipe: str) -> None:
 
 def _prepared(source: Source, traced: _Traced, target: Target, context: Context) -> Method:
     program, signature, example, reference = traced
-    with explaining(), boundary("The captured graph could not be prepared", code="capture-failed"):
+    with explaining_capture(), boundary("The captured graph could not be prepared", code="capture-failed"):
         if reference is None:
             _warn_of_training(context, [module_globs.module_name(node) for node in modes.to_eval(program.graph_module)])
             reference = functools.partial(programs.eager, programs.copied(program, weights=True))

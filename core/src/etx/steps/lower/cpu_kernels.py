@@ -46,6 +46,27 @@ def copy_old_state(program: ExportedProgram) -> None:
         programs.repair(program)
 
 
+def cut_by_slices(program: ExportedProgram) -> None:
+    """The kernel of ``constant_pad_nd`` refuses the negative amounts by which PyTorch's cuts."""
+    for node in [node for node in calls(program.graph_module) if op_name(node) == "aten.constant_pad_nd.default"]:
+        x, pads = list[Any](node.args[:2])
+        cuts = [-size if isinstance(size, int) and size < 0 else 0 for size in pads]
+        if any(cuts):
+            add = Builder(node)
+            # After the padding, since a cut may reach into that of the other side.
+            result = add(
+                node.target, x, [0 if cut else size for size, cut in zip(pads, cuts, strict=True)], *node.args[2:]
+            )
+            for axis, (start, end) in enumerate(zip(cuts[::2], cuts[1::2], strict=True), 1):
+                if start or end:
+                    result = add(
+                        _compat.edge_operator("aten", "slice_copy", "Tensor"), result, -axis, start, -end or None
+                    )
+            node.replace_all_uses_with(result)
+            node.graph.erase_node(node)
+            programs.repair(program)
+
+
 def centre_norms(program: ExportedProgram) -> None:
     """The kernels of the norms take the variance as E[x²] - E[x]², which is lost where the mean is far from 0."""
     norms = [node for node in calls(program.graph_module) if _reduced_axes(node) is not None and _ignores_mean(node)]
