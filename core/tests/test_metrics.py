@@ -243,4 +243,5 @@ def test_listing_imports_no_torch():
         "wer",
         "perplexity",
         "cosine",
+        "map",
     ]

@@ -80,13 +80,13 @@ def test_estimates_cover_all_partitions_and_a_compiled_program_cannot_run_here(e
 
 
 def test_a_kernel_that_executorch_lacks_is_not_hidden_by_pytorch(export, between_convolutions):
-    with pytest.raises(etx.VerificationError, match=r"aten::sort.* \(in 1\)"):
-        export(between_convolutions(lambda x: x.sort().values), SHAPE)
+    with pytest.raises(etx.VerificationError, match=r"aten::mode.* \(in 1\)"):
+        export(between_convolutions(lambda x: x.mode(keepdim=True).values), SHAPE)
 
 
 def test_nothing_on_the_npu_is_an_error_with_the_reason(export):
     with pytest.raises(etx.ExportError, match=r"(?s)Nothing reached the NPU.*stride of \(3, 3\)"):
-        export(nn.ConvTranspose2d(3, 1, 5, stride=3), (1, 3, 4, 4), "ethos-u55-int8")
+        export(nn.ConvTranspose2d(3, 1, 5, stride=3), (1, 3, 4, 4), "ethos-u55-int8", skip_passes=["common/conv2d"])
 
 
 @pytest.mark.parametrize("spread", [1, 20])

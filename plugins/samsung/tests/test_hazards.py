@@ -151,7 +151,7 @@ def export(models, **arguments):
 def test_each_stays_on_the_cpu_and_nothing_else_does(sdk, graphs_in, monkeypatch):
     found, of = set(), hazards.of
     monkeypatch.setattr(hazards, "of", lambda node: [found.add(item.hazard) or item for item in of(node)])
-    rewrites = ["common/linears", "common/simplify", "samsung/expand-alpha", "samsung/plain-arguments"]
+    rewrites = ["common/linears", "common/simplify", "common/conv2d", "samsung/expand-alpha", "samsung/plain-arguments"]
     result = export({name: case.model for name, case in CASES.items()}, skip_passes=rewrites)
     fallback = result.manifest["delegation"]["fallback"]
     on_cpu = {module.partition(".")[0] for entry in fallback for module in entry["modules"]}

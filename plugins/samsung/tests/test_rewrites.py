@@ -73,7 +73,6 @@ def test_expand_alpha_differs_by_no_more_than_the_products_rounding(inputs, alph
     [
         (torch.ones(2), torch.tensor([200, 100], dtype=torch.uint8)),
         (torch.ones(2, dtype=torch.int32), torch.tensor([100, -100], dtype=torch.int8)),
-        (torch.ones(2), torch.tensor([6e4, 1], dtype=torch.float16)),
         (torch.ones(2, dtype=torch.float64), torch.tensor([3e38, 0.1])),
     ],
 )

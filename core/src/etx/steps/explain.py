@@ -41,7 +41,9 @@ def explaining_capture() -> Iterator[None]:
         yield
     except ExportError as error:
         if error.__cause__ and (found := _of_values(chain(error))):
-            raise ExportError(*found, code=error.code) from error.__cause__
+            raise ExportError(
+                f"The model could not be captured: {found[0]}", found[1], code=error.code
+            ) from error.__cause__
         raise
 
 
@@ -80,21 +82,21 @@ def _of_values(links: Sequence[BaseException]) -> tuple[str, str] | None:
     text = linecache.getline(*places[-1]).strip() if places else ""
     calls = [frame for link in links for frame, _ in traceback.walk_tb(link.__traceback__)]
     if any(isinstance(value, PackedSequence) for call in calls for value in call.f_locals.values()):
-        return f"A packed sequence has a layout that depends on the lengths' values{where}.", _PACKED
+        return f"a packed sequence has a layout that depends on the lengths' values{where}.", _PACKED
     if any(map(_compat.is_of_numpy, links)):
-        return f"The model converts a tensor to NumPy, which a program cannot call{where}.", _NUMPY
+        return f"it converts a tensor to NumPy, which a program cannot call{where}.", _NUMPY
     if (kind := next(filter(None, map(_compat.needed_value, links)), None)) is None:
         return None
     if re.match(r"(while|for)\b", text):
-        return f"The model's Python loops as often as a tensor's values say, and tracing knows no values{where}.", _LOOP
+        return f"its Python loops as often as a tensor's values say, and tracing knows no values{where}.", _LOOP
     if kind == "count":
         return (
-            f"The model's code depends on how many values were selected, which varies from call to call{where}.",
+            f"its code depends on how many values were selected, which varies from call to call{where}.",
             _COUNT,
         )
     if kind == "condition":
-        return f"The model's Python decides by a tensor's value, and tracing knows no values{where}.", _BRANCH
-    return f"The model makes a tensor's value a Python number, and tracing knows no values{where}.", _NUMBER
+        return f"its Python decides by a tensor's value, and tracing knows no values{where}.", _BRANCH
+    return f"it makes a tensor's value a Python number, and tracing knows no values{where}.", _NUMBER
 
 
 def _is_in_a_model(frame: traceback.FrameSummary, frames: Sequence[traceback.FrameSummary]) -> bool:
