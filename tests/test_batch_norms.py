@@ -57,7 +57,8 @@ def decibels(names, recipe, batches=None, has_state=False, **arguments):
     ("recipe", "has_state"),
     [
         *((f"xnnpack/{name}", has_state) for name in ("fp32", "int8-static") for has_state in (False, True)),
-        *((name, False) for name in ("arm/tosa-fp32", "arm/tosa-int8", "samsung/preview-a8w8")),
+        ("arm/tosa-fp32", False),
+        *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("arm/tosa-int8", "samsung/preview-a8w8")),
     ],
 )
 def test_each_is_right(recipe, has_state):

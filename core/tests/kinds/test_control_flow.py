@@ -144,3 +144,15 @@ def test_a_half_precision_model_adds_in_float32(portable, module_of):
     _, program = portable(model, (torch.rand(2, 6000).half(),))
     total, first = program(torch.ones(2, 6000).half())
     assert (total.tolist(), total.dtype, first.dtype) == ([6000, 6000], torch.float16, torch.float16)
+
+
+def test_a_loop_that_outruns_its_bound_fails(portable, module_of):
+    def forward(_, x):
+        return torch.while_loop(
+            lambda i, y: i < x.shape[0] % 7, lambda i, y: (i + 1, y * 2), (torch.tensor(0), x.sum())
+        )[1]
+
+    _, program = portable(module_of(forward), (torch.ones(2),), dynamic_shapes={"x": {0: torch.export.Dim("n", max=9)}})
+    assert program(torch.ones(8)) == 16
+    with pytest.raises(etx.RunError):
+        program(torch.ones(5))

@@ -24,17 +24,23 @@ End = Callable[[Sequence[Any]], Any]
 
 @dataclass(frozen=True)
 class Bound:
-    """If it ``is_exact``, the loop always takes that many steps."""
+    """If it ``is_exact``, the loop always takes that many steps.
+
+    One that ``reads_sizes`` was found at the two ends of their ranges, and a size between might give more.
+    """
 
     steps: int
     is_exact: bool
+    reads_sizes: bool = False
 
 
 def bound_of(node: Node, constants: Constants) -> Bound:
     condition, body = body_of(node, 0), body_of(node, 1)
     terms = _terms(_compat.flatten(condition.graph.output_node().args[0])[0][0])
     found = [_count(node, constants, condition, body, terms, end) for end in (min, max)]
-    return Bound(max(bound.steps for bound in found), found[0] == found[1] and found[0].is_exact)
+    values = [item.meta.get("val") for item in (*node.all_input_nodes, *condition.graph.nodes, *body.graph.nodes)]
+    reads_sizes = any(isinstance(value, torch.SymInt) and not _compat.depends_on_values(value) for value in values)
+    return Bound(max(bound.steps for bound in found), found[0].is_exact and not reads_sizes, reads_sizes)
 
 
 def _count(

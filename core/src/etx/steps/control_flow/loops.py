@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Interpreter
 
 from etx import _compat
 from etx.graph.builder import marking
+from etx.steps.control_flow.bounds import Bound
 from etx.steps.control_flow.outline import OURS
 
 Body = Callable[..., Sequence[Any]]
@@ -49,9 +50,9 @@ def as_tensor(value: Any) -> torch.Tensor:
 
 
 def bounded(
-    condition: Body | None, body: Body, state: Sequence[Any], others: Sequence[Any], steps: int, unrolls: bool
+    condition: Body, body: Body, state: Sequence[Any], others: Sequence[Any], bound: Bound, unrolls: bool
 ) -> list[Any]:
-    """A ``while_loop`` of at most ``steps``. With no ``condition``, it takes them all."""
+    """A ``while_loop``."""
     is_number = [not isinstance(item, torch.Tensor) for item in state]
     count = len(state)
 
@@ -66,7 +67,7 @@ def bounded(
 
     def step(*values: Any) -> list[torch.Tensor]:
         values = (*values[:count], *values[count + 1 :])
-        if condition is None:
+        if bound.is_exact:
             return advance(*values)
         goes_on = as_tensor(condition(*as_traced(values))[0])
         if unrolls:
@@ -75,6 +76,9 @@ def bounded(
             return list(_compat.COND(goes_on, advance, stay, values))
 
     results = list(map(as_tensor, state))
-    if steps:
+    if steps := bound.steps:
         results = list(_compat.SCAN(step, results, [torch.zeros(steps, dtype=torch.bool)], tuple(others)))
+    if bound.reads_sizes:  # If it is not done, this reads past the end, so the call fails and gives no wrong result.
+        place = as_tensor(condition(*as_traced([*results, *others]))[0]).long().reshape(1)
+        results = [result[None].index_select(0, place)[0] for result in results]
     return as_traced(results)

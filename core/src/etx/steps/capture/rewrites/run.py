@@ -72,10 +72,8 @@ def _rewrite(node: Node, constants: Constants, target: Target, flows: list[Contr
             return False
         results = insert(add, constants, body_of(node, position), args[position + 1 :])
     elif node.target is _compat.WHILE_LOOP:
-        bound = bounds.bound_of(node, constants)
-        condition = None if bound.is_exact else loops.interpreted(body_of(node, 0))
-        body = loops.interpreted(body_of(node, 1))
-        results = traced(loops.bounded, condition, body, args[2], args[3], bound.steps, target.unrolls)
+        condition, body = (loops.interpreted(body_of(node, position)) for position in (0, 1))
+        results = traced(loops.bounded, condition, body, *args[2:], bounds.bound_of(node, constants), target.unrolls)
     elif node.target is _compat.MAP:
         results = traced(loops.mapped, loops.interpreted(body_of(node, 0)), *args[1:])
     elif node.target is _compat.SCAN and _is_unrolled(node, target):
