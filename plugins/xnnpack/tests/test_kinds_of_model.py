@@ -211,3 +211,15 @@ def test_many_axes_and_padding_that_cuts(module_of):
         return torch.empty_like(windows.t()).copy_(windows.t()), nn.functional.pad(windows, (-1, 2, 3, -2))
 
     export(module_of(forward), (torch.randn(192),))
+
+
+def test_a_quantized_detector_is_compared_by_overlap(module_of):
+    def forward(net, x):
+        scores, best = net.head(x)[..., 0].sigmoid().topk(12)
+        corners = torch.stack([best, best * 0], -1) * 50.0
+        return {"boxes": torch.cat([corners, corners + 40], -1), "scores": scores}
+
+    model, samples = module_of(forward, head=nn.Linear(8, 1)), [(torch.randn(2, 200, 8) * n,) for n in (1, 5, 30)]
+    checked = export(model, samples[0], "int8-dynamic", evaluation=samples)[0]["verification"]
+    assert checked["top1_agreement"] > 0.9
+    assert checked["outputs"][0]["sqnr_db"] == 200

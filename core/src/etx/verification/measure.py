@@ -39,7 +39,13 @@ class Totals:
         self._detections = [group for group in detections_of(method) if group.is_chosen]
         self._is_exact = is_exact(method, floors)
         self.whole = [ErrorStats()] * len(method.signature.outputs)
-        self._parts = [Parts(_channel_axes(spec.shape)) for spec in method.signature.outputs]
+        # The axis of a detector's boxes has no channels, and as many rows as there are pairs.
+        outputs = method.signature.outputs
+        self._rows = {n: len(outputs[group.boxes].shape) - 2 for group in self._detections for n in group.members}
+        self._parts = [
+            Parts([axis for axis in _channel_axes(spec.shape) if axis > self._rows.get(index, -1)])
+            for index, spec in enumerate(outputs)
+        ]
 
     def add(self, sample: Sample, expected: Sequence[Any], actual: Sequence[Any]) -> tuple[list[ErrorStats], float]:
         """The statistics of this sample alone, and the decibels of its worst output or part, by which to rank it."""
@@ -53,9 +59,8 @@ class Totals:
             )
         check_shapes(self._method, sample, expected, actual)
         places = places_of(self._method, sample.tensors, expected)
-        paired = {index for group in self._detections for index in group.members}
-        places = [Places() if index in paired else where for index, where in enumerate(places)]
-        axes = [None if index in paired else axis for index, axis in enumerate(self._class_axes)]
+        places = [Places() if index in self._rows else where for index, where in enumerate(places)]
+        axes = [None if index in self._rows else axis for index, axis in enumerate(self._class_axes)]
         found = added(_stats(expected, actual, axes, places), counts)
         self.whole = added(self.whole, found)
         scores = list(map(score, found))

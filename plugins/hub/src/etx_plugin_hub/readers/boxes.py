@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import json
 import math
 import unicodedata
@@ -19,7 +20,7 @@ _FORM += "category_id and bbox."
 
 def of_files(root: Path, found: Sequence[Path]) -> dict[Path, dict[str, list[Any]] | None]:
     """None for each where the folder has no annotations. Boxes are corners, in the image's own pixels."""
-    others = sorted(file for file in files.visible(root) if file not in found) if root.is_dir() else []
+    others = sorted(set(files.visible(root)).difference(found)) if root.is_dir() else []
     sources = [file for file in others if file.suffix.lower() == ".json"]
     if len(sources) > 1 or (not sources and any(file.suffix.lower() in (".jsonl", ".csv", ".tsv") for file in others)):
         raise etx.UsageError(
@@ -30,10 +31,13 @@ def of_files(root: Path, found: Sequence[Path]) -> dict[Path, dict[str, list[Any
     if not sources:
         return dict.fromkeys(found)
     images = _read(sources[0])
+    by_name = collections.defaultdict(list)
+    for name, boxes in images.items():
+        by_name[name.rpartition("/")[2]].append(boxes)
     labels: dict[Path, Any] = {}
     for file in found:
         endings = (_key("/".join(file.parts[start:])) for start in range(len(root.parts), len(file.parts)))
-        alike = [boxes for name, boxes in images.items() if name.endswith(f"/{_key(file.name)}")]
+        alike = by_name[_key(file.name)]
         labels[file] = next((images[name] for name in endings if name in images), alike[0] if len(alike) == 1 else None)
         if labels[file] is None:
             raise etx.UsageError(
