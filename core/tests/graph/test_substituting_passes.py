@@ -115,3 +115,9 @@ def test_convolutions_become_plain_ones(layer, shape):
     assert {name for name in names(result) if "conv" in name} == {"conv2d"}
     for node in result.program.graph.find_nodes(op="call_function", target=torch.ops.aten.conv2d.default):
         assert max(node.args[3] if len(node.args) > 3 else [1]) == 1
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 9, 5, 6), (4, 7, 5, 6)])
+def test_a_convolution_over_frames(shape):
+    layer = nn.Conv3d(4, 6, (3, 2, 3), (2, 1, 2), (1, 0, 1), (2, 1, 1), groups=2)
+    assert "conv3d" not in names(check_pass("common/conv3d", layer, (torch.randn(shape),)))

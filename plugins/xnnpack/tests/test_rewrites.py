@@ -238,7 +238,8 @@ def test_the_old_names_of_the_shared_passes():
     manifest, nodes = export(model, torch.randn(2, 8), **arguments)
     assert nodes["_native_batch_norm_legit_no_training"]
     assert [name for name in manifest["passes"] if name.startswith("common/")] == [
-        f"common/{name}" for name in ("complex", "missing-kernels", "linears", "simplify", "fold-scales", "first-token")
+        f"common/{name}"
+        for name in ("complex", "missing-kernels", "linears", "simplify", "conv3d", "fold-scales", "first-token")
     ]
 
 

@@ -55,7 +55,7 @@ _ALIASES = [
 # The recipes' passes, in the order in which they run.
 _ORDER = [
     *("common/complex", "common/missing-kernels"),
-    *("common/linears", "common/simplify", "common/batch-norm", "common/gelu", "xnnpack/tanh-gelu"),
+    *("common/linears", "common/simplify", "common/batch-norm", "common/conv3d", "common/gelu", "xnnpack/tanh-gelu"),
     *("common/fold-scales", "xnnpack/windows", "common/first-token", "xnnpack/attention"),
     *("xnnpack/cached-attention", "xnnpack/depthwise"),
     *("xnnpack/winograd", "xnnpack/patches", "xnnpack/splits", "xnnpack/transposes", "xnnpack/prelu"),
