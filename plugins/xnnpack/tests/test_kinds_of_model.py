@@ -223,3 +223,10 @@ def test_a_quantized_detector_is_compared_by_overlap(module_of):
     checked = export(model, samples[0], "int8-dynamic", evaluation=samples)[0]["verification"]
     assert checked["top1_agreement"] > 0.9
     assert checked["outputs"][0]["sqnr_db"] == 200
+
+
+def test_rows_that_a_mask_selects_are_not_fitted(module_of):
+    model = module_of(lambda net, x: net.b(x[net.a(x)[:, 0] > 0]).sum(0), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    samples = [(torch.randn(300, 8),) for _ in range(6)]
+    manifest, _ = export(model, samples[0], "int8-static", calibration=samples)
+    assert "a size depends on values" in manifest["pass_notes"]["common/gptq"][0]

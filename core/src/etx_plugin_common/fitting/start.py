@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 import etx
 from etx.graph import Editor, PassResult, make_pass
@@ -27,6 +28,8 @@ def fitting_pass(fit: Callable[[Network], None]) -> Callable[[ExportedProgram, e
                     raise CannotFitError("the float weights are not known, as after training")
                 if not state_is_local(network):
                     raise CannotFitError("state is carried across layers, so they cannot be fitted one at a time")
+                if any(has_free_unbacked_symbols(node.meta["val"]) for node in (*network.layers, *network.outputs)):
+                    raise CannotFitError("a size depends on values, so rows cannot be paired with the float model's")
                 with torch.no_grad():
                     fit(network)
             except CannotFitError as reason:
