@@ -24,20 +24,8 @@ _LONGEST_MATRIX = 64
 # What may lie between a spectrum and its logarithm: a power, a bank of filters, and a floor.
 _BEFORE_LOGARITHM = {
     *("pow", "square", "mul", "div", "add", "sqrt", "sum", "mean", "clamp", "clamp_min", "maximum", "to", "contiguous"),
-    *(
-        "slice",
-        "transpose",
-        "permute",
-        "t",
-        "reshape",
-        "squeeze",
-        "unsqueeze",
-        "matmul",
-        "mm",
-        "bmm",
-        "linear",
-        "einsum",
-    ),
+    *("slice", "transpose", "permute", "t", "reshape", "squeeze", "unsqueeze"),
+    *("matmul", "mm", "bmm", "linear", "einsum"),
 }
 
 

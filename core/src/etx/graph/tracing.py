@@ -13,6 +13,7 @@ from etx import _compat
 from etx.graph.builder import Builder
 from etx.graph.constants import Constants
 from etx.graph.nodes import is_pure
+from etx.graph.writes import aliased, written
 
 _ORIGIN = ("nn_module_stack", "stack_trace")
 
@@ -57,11 +58,8 @@ def insert(add: Builder, constants: Constants, module: GraphModule, inputs: Sequ
 
 
 def _is_written(node: Node) -> bool:
-    return any(getattr(_compat.schema(user), "is_mutable", False) or _is_view(user) for user in node.users)
-
-
-def _is_view(node: Node) -> bool:
-    return getattr(node.target, "is_view", False) and _is_written(node)
+    """Whether an in-place operator takes it, or a view of it."""
+    return any(written(user) or (aliased(user) is node and _is_written(user)) for user in node.users)
 
 
 def constant_value(node: Any, constants: Constants) -> Any:

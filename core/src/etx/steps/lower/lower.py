@@ -103,9 +103,9 @@ def edge_config(recipe: LoweringRecipe, programs: Iterable[ExportedProgram]) -> 
     It also fails on functions of sizes, such as their minimum, and on the call that stands for control flow.
     """
     targets = {node.target for program in programs for node in program.graph.nodes}
-    has_functions = control_flow.CALL in targets or any(isinstance(target, FunctionType) for target in targets)
+    would_fail = control_flow.CALL in targets or any(isinstance(target, FunctionType) for target in targets)
     is_asked = recipe.edge_compile_config is not None or recipe.check_ir_validity
-    checks = recipe.check_ir_validity if is_asked and not has_functions else False
+    checks = recipe.check_ir_validity if is_asked and not would_fail else False
     return _compat.edge_config(recipe.edge_compile_config, checks)
 
 
