@@ -7,8 +7,8 @@ BACKENDS = ["arm", "xnnpack", "samsung", "openvino"]
 
 
 @pytest.mark.parametrize("plugin", [*BACKENDS, "common"])
-def test_the_contract_and_every_eighth_case(plugin):
-    cases = list(CASES)[::8]
+def test_the_contract_and_every_fifth_case(plugin):
+    cases = list(CASES)[::5]
     report = check_conformance(plugin, quick=True, cases=cases)
     assert report.passed, report
     assert "passes keep the model's results" in [clause.name for clause in report.contract]
