@@ -13,6 +13,7 @@ import importlib
 import os
 import re
 import struct
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -276,14 +277,16 @@ def without_printing_graphs() -> Iterator[None]:
 
 
 def recording_innermost_lines() -> contextlib.AbstractContextManager[None]:
-    """A node's stack has only the functions named ``forward``. Add the innermost line outside torch."""
+    """A node's stack has only the functions named ``forward``. Add the innermost line outside the libraries."""
     from torch.fx.proxy import TracerBase
 
-    usual, library = TracerBase._filter_traceback_frames, os.path.dirname(torch.__file__) + os.sep
+    usual = TracerBase._filter_traceback_frames
+    modules = filter(None, map(sys.modules.get, ("torch", "torchvision.ops", "etx")))
+    skipped = ("<", *(module.__path__[0] + os.sep for module in modules))
 
     def frames(self: Any, stack: Any) -> Any:
         kept = usual(self, stack)
-        last = next((frame for frame in reversed(stack) if not frame.filename.startswith((library, "<"))), None)
+        last = next((frame for frame in reversed(stack) if not frame.filename.startswith(skipped)), None)
         return type(kept).from_list([*kept, last]) if last and last not in kept else kept
 
     return replaced(TracerBase, "_filter_traceback_frames", frames)

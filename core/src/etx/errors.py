@@ -153,7 +153,8 @@ def is_user_code(filename: str) -> bool:
         return False
     if "site-packages" in path.parts or "dist-packages" in path.parts:
         # The frameworks only pass errors on. Any other installed package may hold the user's model.
-        return not {"torch", "torchao", "executorch", "pluggy", "numpy", "sympy"} & set(path.parts)
+        frameworks = {"torch", "torchao", "executorch", "pluggy", "numpy", "sympy"}
+        return not frameworks & set(path.parts) and not path.match("torchvision/ops/*")
     return not path.is_relative_to(sysconfig.get_path("stdlib"))
 
 

@@ -146,6 +146,16 @@ def test_a_half_precision_model_adds_in_float32(portable, module_of):
     assert (total.tolist(), total.dtype, first.dtype) == ([6000, 6000], torch.float16, torch.float16)
 
 
+def test_a_branch_within_one_that_is_left_to_executorch(portable, module_of):
+    def first_row(x):
+        return torch.cond(x.max() > 1, torch.sin, torch.cos, (x,))[:1].clone()
+
+    model = module_of(lambda _, x: torch.cond(x.sum() > 0, first_row, lambda x: x * 2, (x,)))
+    _, program = portable(model, (torch.ones(4, 3),))
+    for x in torch.full((4, 3), 0.5), torch.full((4, 3), 2.0), -torch.ones(4, 3):
+        torch.testing.assert_close(program(x), model(x))
+
+
 def test_a_loop_that_outruns_its_bound_fails(portable, module_of):
     def forward(_, x):
         return torch.while_loop(

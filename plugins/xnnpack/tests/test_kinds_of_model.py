@@ -57,6 +57,14 @@ def test_all_of_an_lstm_is_quantized(module_of, recipe):
     assert_same(program, model, torch.randn(20, 1, 16), atol=0.02, rtol=0)
 
 
+def test_training_a_recurrent_layer_takes_a_fixed_length():
+    model, x = nn.GRU(4, 8), torch.randn(5, 1, 4)
+    training = {"calibration": [(x,)], "options": {"qat": True}, "train": lambda network: network(x)}
+    with pytest.raises(etx.UsageError, match="Export with a fixed length"):
+        export(model, (x,), "int8-static", dynamic_shapes={"input": {0: Dim("length", max=9)}}, **training)
+    assert_same(export(model, (x,), "int8-static", **training)[1], model, x.flip(0), atol=0.05, rtol=0)
+
+
 def test_a_padded_encoder():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
 
@@ -93,6 +101,26 @@ def test_suppression_by_class_of_what_a_mask_has_left(module_of):
     _, program = export(model, (boxes(60), torch.rand(60), torch.randint(3, (60,))))
     for scale in (0.1, 0.52, 0.6, 1, 100):
         assert_same(program, model, boxes(60), torch.rand(60) * scale, torch.randint(3, (60,)))
+
+
+def test_boxes_without_a_bound_are_cut_to_the_best_first(module_of):
+    def endless(_, boxes, scores):
+        rows = torch.repeat_interleave((scores > 0).long())
+        return torchvision.ops.nms(boxes[rows], scores[rows], 0.5)
+
+    def cut(_, boxes, scores):
+        best = scores.topk(10).indices
+        return best[torchvision.ops.nms(boxes[best], scores[best], 0.5)]
+
+    with pytest.raises(etx.ExportError, match=r"(?s)no upper bound.*return torchvision.ops.nms.*scores.topk"):
+        export(module_of(endless), (boxes(20), torch.rand(20)))
+    assert_same(export(module_of(cut), (boxes(20), torch.rand(20)))[1], module_of(cut), boxes(20), torch.rand(20))
+
+
+def test_an_operator_of_torchvision_without_a_kernel_is_named_at_the_models_line(module_of):
+    model = module_of(lambda _, image, regions: torchvision.ops.roi_pool(image, [regions], 2))
+    with pytest.raises(etx.ExportError, match=r"roi_pool.*test_kinds_of_model.py, line [0-9]+: `model = "):
+        export(model, (torch.randn(1, 2, 8, 8), boxes(3)))
 
 
 @pytest.mark.slow
@@ -189,6 +217,19 @@ def test_a_half_precision_model_keeps_its_types(dtype, recipe):
         program, model, torch.randn(4, 64).clamp(-2, 2).to(dtype), atol=0.2 if "int4" in recipe else 0.06, rtol=0
     )
     assert model[0].weight.dtype == dtype
+
+
+def test_a_model_under_autocast_is_a_half_precision_one(module_of):
+    def forward(net, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden = net.norm(net.first(x))
+            with torch.autocast("cpu", enabled=False):
+                return net.last(hidden.float()), hidden
+
+    model = module_of(forward, first=nn.Linear(32, 512), norm=nn.LayerNorm(512), last=nn.Linear(512, 8))
+    manifest, program = export(model, (torch.randn(2, 32),))
+    assert not on_the_cpu(manifest) & LAYERS
+    assert_same(program, model, torch.randn(2, 32), atol=0.05, rtol=0.02)
 
 
 def test_instance_norm_stays_in_the_delegate():

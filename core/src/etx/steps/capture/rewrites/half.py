@@ -15,6 +15,7 @@ from etx import _compat
 from etx.graph import programs
 from etx.graph.builder import EXACT, Builder, mark
 from etx.graph.nodes import arguments, is_tensor, op_name, set_argument
+from etx.steps.control_flow.outline import body_of
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
@@ -29,13 +30,18 @@ def _widened(value: Any) -> Any:
 
 
 def widen(program: ExportedProgram) -> bool:
-    """Whether it had such an input or weight. A float32 model's own casts to 16 bits stay."""
+    """Whether it had such an input or weight, or ran under autocast. A float32 model's own casts to 16 bits stay."""
     graph = program.graph
-    if not any(_is_half(node.meta.get("val")) and node.users for node in graph.find_nodes(op="placeholder")):
+    parts = [part for part in program.graph_module.modules() if isinstance(part, GraphModule)]
+    regions = [node for part in parts for node in part.graph.find_nodes(op="call_function", target=_compat.AUTOCAST)]
+    given = graph.find_nodes(op="placeholder")
+    given += [node for region in regions if region.args[2] for node in body_of(region, 4).graph.nodes]
+    if not any(_is_half(node.meta.get("val")) and node.users for node in given):
         return False
+    for region in regions:
+        region.update_arg(2, False)
     inputs = [node for node in programs.user_inputs(program) if _is_half(node.meta["val"])]
     types = {node: node.meta["val"].dtype for node in programs.user_outputs(program) if _is_half(node.meta["val"])}
-    parts = [part for part in program.graph_module.modules() if isinstance(part, GraphModule)]
     nodes = [node for part in parts for node in part.graph.nodes if node not in inputs]
     bit_casts = {node: node.args[0].meta["val"].dtype for node in nodes if node.target is aten.view.dtype}
     for node in nodes:

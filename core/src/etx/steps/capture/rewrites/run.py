@@ -44,9 +44,16 @@ def rewrite(target: Target, program: ExportedProgram) -> tuple[ExportedProgram, 
                     left.add(node)
         reshape_for_view(graph)
         constants.sweep()
-        program.graph_module.delete_all_unused_submodules()
+        _drop_unused_bodies(program.graph_module)
         programs.repair(program)
     return writes.without_aliased_writes(program), flows
+
+
+def _drop_unused_bodies(module: GraphModule) -> None:
+    """torch's ``delete_all_unused_submodules`` also deletes the bodies within a body that is in use."""
+    used = {str(node.target).partition(".")[0] for node in module.graph.nodes if node.op in ("get_attr", "call_module")}
+    for name in dict(module.named_children()).keys() - used:
+        delattr(module, name)
 
 
 def _is_rewritten(node: Node) -> bool:
@@ -67,8 +74,9 @@ def _rewrite(node: Node, constants: Constants, target: Target, flows: list[Contr
             suppression.suppress, *args[:2], classes, args[-1], _bounded(node, suppression.most_read(node))
         )
     elif node.target in (_compat.GRAD_MODE, _compat.AUTOCAST):
+        # An autocast that has an effect is gone with the other 16-bit floats.
         position = 1 if node.target is _compat.GRAD_MODE else 4
-        if target.will_train if position == 1 else args[2]:
+        if target.will_train and position == 1:
             return False
         results = insert(add, constants, body_of(node, position), args[position + 1 :])
     elif node.target is _compat.WHILE_LOOP:
