@@ -34,16 +34,15 @@ SUITES = {
     },
     "together": (FOLDERS, PHOTOS, "tests"),
 }
-# Random inputs, and what depends least on ExecuTorch's release. CI runs them once; `matrix` on each release.
-NOT_IN_NEWEST = [
-    *("differential", "test_*_properties.py"),
-    *("test_cache.py", "test_limits.py", "test_pool.py", "test_samples.py", "test_saving.py", "test_plugins.py"),
-    *("test_side_files.py", "test_models.py", "test_rewrites.py", "test_transformers.py", "test_keeping_and_bench.py"),
-    *("test_metrics.py", "test_progress.py", "saved/test_*.py", "test_fitting.py", "test_attention.py", "test_cli.py"),
-    *("test_processors.py", "test_errors.py", "test_passes.py", "test_rules.py", "test_layouts.py"),
-    *("test_floors.py", "test_parts.py", "test_other_values.py", "test_camera_input.py", "test_stored_weights.py"),
-    *("kinds/test_*.py", "test_substituting_passes.py"),
-]
+# The tests that depend most on ExecuTorch's release. CI runs the others once, and `matrix` on each release.
+IN_NEWEST = {
+    "core": [
+        *("test_compat.py", "test_dynamic.py", "sequences/test_shared_state.py"),
+        *(f"runtime/test_{name}.py" for name in ("damage", "messages", "reset", "running")),
+    ],
+    "xnnpack": [f"test_{name}.py" for name in ("xnnpack_compat", "xnnpack_recipes", "kinds_of_model", "weight_cache")],
+    "openvino": ["."],
+}
 BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup", "generation"]
 BENCHMARKS += ["fitting", "costs", "kinds"]
 PEERS = ["onnxruntime", "onnx", "onnxscript", "ai-edge-litert", "matplotlib"]
@@ -94,15 +93,16 @@ def build(session: nox.Session) -> None:
         session.run("uv", "build", "--quiet", "--wheel", "--out-dir", "dist", folder)
 
 
-def run_suites(session: nox.Session, names: list[str], lane: str, *flags: str) -> None:
+def run_suites(session: nox.Session, names: list[str], lane: str, only: dict[str, list[str]] | None = None) -> None:
     """All in one environment, so that torch is unpacked and compiled once. --exact removes what the last one needed."""
     chosen = [name for name in session.posargs if name in SUITES] or names
     failed = []
     for name in chosen:
         folders, more, tests = SUITES[name]
         install(session, folders, "--exact", *TEST_TOOLS, *more, lane=lane)
+        paths = [f"{tests}/{path}" for path in (only or {}).get(name, ["."])]
         try:
-            pytest(session, tests, *flags, *(argument for argument in session.posargs if argument not in SUITES))
+            pytest(session, *paths, *(argument for argument in session.posargs if argument not in SUITES))
         except CommandFailed:
             failed.append(name)
     if failed:
@@ -117,9 +117,8 @@ def test(session: nox.Session) -> None:
 
 @nox.session(python=PYTHONS[-1])
 def newest(session: nox.Session) -> None:
-    """The core's, XNNPACK's and OpenVINO's tests on the newest ExecuTorch and Python. `matrix` adds the slow ones."""
-    ignored = (f"--ignore-glob=*/{name}" for name in NOT_IN_NEWEST)
-    run_suites(session, ["core", "xnnpack", "openvino"], list(LANES)[-1], *ignored)
+    """Some of the core's, XNNPACK's and OpenVINO's tests on the newest ExecuTorch and Python. `matrix` runs all."""
+    run_suites(session, list(IN_NEWEST), list(LANES)[-1], IN_NEWEST)
 
 
 @nox.session(python=PYTHONS, default=False)

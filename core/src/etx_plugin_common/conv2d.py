@@ -5,7 +5,6 @@ An NPU tends to take only those, and only with short strides. A longer stride is
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ _OF_IMAGES: dict[Any, Any] = {
     aten.conv1d.padding: aten.conv2d.padding,
     aten.conv_transpose1d.default: aten.conv_transpose2d.input,
 }
-_CLAMPS = (aten.relu.default, aten.relu6.default, aten.hardtanh.default)
 _LONGEST_STRIDE = 3
 
 
@@ -31,15 +29,6 @@ def _check(match: Match) -> str | None:
     return None if all(isinstance(size, int) for size in shape(match.node)) else "its size is dynamic"
 
 
-def _then(match: Match, result: Node, finish: Callable[[Node], Node]) -> Node | None:
-    """``finish(result)`` for the match. A clamp that follows stays next to the layer, where it is free."""
-    user, *others = match.node.users
-    if others or user.target not in _CLAMPS:
-        return finish(result)
-    match.editor.replace(user, finish(match.add(user.target, result, *user.args[1:], **user.kwargs)))
-    return None
-
-
 def _as_image(match: Match) -> Node | None:
     add, given = match.add, dict(match.arguments)
     given["input"] = add(aten.unsqueeze.default, given["input"], -2)
@@ -47,7 +36,7 @@ def _as_image(match: Match) -> Node | None:
     for name in (name for name, value in given.items() if isinstance(value, list)):
         given[name] = [0 if "padding" in name else 1, *given[name]]
     result, axis = add(_OF_IMAGES[match.node.target], *given.values()), len(shape(match.node)) - 1
-    return _then(match, result, lambda result: add(aten.squeeze.dim, result, axis))
+    return match.after_clamp(result, lambda result: add(aten.squeeze.dim, result, axis))
 
 
 def _pair(match: Match, name: str) -> list[int]:
@@ -90,7 +79,7 @@ def _by_phase(match: Match) -> Node | None:
         x = x.reshape(count, rows * down, columns * across, channels)
         return x[:, starts[0] : starts[0] + height, starts[1] : starts[1] + width].permute(0, 3, 1, 2)
 
-    return _then(match, result, lambda result: trace(match.add, constants, interleaved, result))
+    return match.after_clamp(result, lambda result: trace(match.add, constants, interleaved, result))
 
 
 def _has_phases(match: Match) -> bool:

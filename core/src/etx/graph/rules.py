@@ -21,6 +21,8 @@ from etx.graph.editor import Editor
 from etx.graph.nodes import arguments, is_tensor, same_shape, shape, target_name
 from etx.graph.writes import written
 
+_CLAMPS = (torch.ops.aten.relu.default, torch.ops.aten.relu6.default, torch.ops.aten.hardtanh.default)
+
 
 @dataclass(frozen=True)
 class Match:
@@ -46,6 +48,14 @@ class Match:
     @property
     def constants(self) -> Constants:
         return self.editor.constants
+
+    def after_clamp(self, layer: Node, finish: Callable[[Node], Node]) -> Node | None:
+        """What ``rewrite`` returns for ``finish(layer)``. A ReLU that follows stays next to the layer, to be fused."""
+        user, *others = self.node.users
+        if others or user.target not in _CLAMPS:
+            return finish(layer)
+        self.editor.replace(user, finish(self.add(user.target, layer, *user.args[1:], **user.kwargs)))
+        return None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ the CPU are changed.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from etx.graph import Match, PassResult, Rule, layer_weights, make_pass, shape
 from etx_plugin_arm.options import CortexMOptions
 
 aten = torch.ops.aten
-_CLAMPS = (aten.relu.default, aten.relu6.default, aten.hardtanh.default)
 # Each operator of a line, with that of an image.
 _OF_IMAGES: dict[Any, Any] = {
     aten.conv_transpose1d.default: aten.conv_transpose2d.input,
@@ -44,15 +42,6 @@ def _with_numbers(match: Match) -> Node:
     return match.add(_WITH_NUMBERS[match.node.target], *given.values())
 
 
-def _then(match: Match, result: Node, finish: Callable[[Node], Node]) -> Node | None:
-    """``finish(result)`` for the match. A clamp that follows stays next to the layer, where it is free."""
-    (user, *others), add = match.node.users, match.add
-    if others or user.target not in _CLAMPS:
-        return finish(result)
-    match.editor.replace(user, finish(add(user.target, result, *user.args[1:], **user.kwargs)))
-    return None
-
-
 def _as_image(match: Match) -> Node | None:
     """A line as an image of one row."""
     add, (x, *rest) = match.add, match.arguments.items()
@@ -63,7 +52,9 @@ def _as_image(match: Match) -> Node | None:
         elif isinstance(value, list) and value:
             value = [0 if "padding" in name else 1, *value]
         given.append(value)
-    return _then(match, add(_OF_IMAGES[match.node.target], *given), lambda result: add(aten.squeeze.dim, result, 2))
+    return match.after_clamp(
+        add(_OF_IMAGES[match.node.target], *given), lambda result: add(aten.squeeze.dim, result, 2)
+    )
 
 
 def _is_a_batch_of_lines(match: Match) -> bool:
@@ -84,7 +75,7 @@ def _without_output_padding(match: Match) -> Node | None:
             result = add(aten.slice.Tensor, result, axis, 0, shape(match.node)[axis])
         return result
 
-    return _then(match, add(match.node.target, *given.values()), cropped)
+    return match.after_clamp(add(match.node.target, *given.values()), cropped)
 
 
 def _has_output_padding(match: Match) -> bool:
@@ -95,7 +86,7 @@ def _has_output_padding(match: Match) -> bool:
 def _with_a_batch(match: Match) -> Node | None:
     add, (x, *rest) = match.add, match.arguments.values()
     result = add(match.node.target, add(aten.unsqueeze.default, x, 0), *rest)
-    return _then(match, result, lambda result: add(aten.squeeze.dim, result, 0))
+    return match.after_clamp(result, lambda result: add(aten.squeeze.dim, result, 0))
 
 
 def _linear_as_convolution(match: Match) -> Node | None:
@@ -103,7 +94,7 @@ def _linear_as_convolution(match: Match) -> Node | None:
     add, x, weight = match.add, match["input"], match.constants[match["weight"]]
     kernel = match.constants.add(match["weight"].name, weight[..., None, None])
     result = add(aten.conv2d.default, add.reshape(x, [-1, shape(x)[-1], 1, 1]), kernel, match["bias"])
-    return _then(match, result, lambda result: add.reshape(result, shape(match.node)))
+    return match.after_clamp(result, lambda result: add.reshape(result, shape(match.node)))
 
 
 def _is_kept_on_the_cpu(match: Match) -> bool:
