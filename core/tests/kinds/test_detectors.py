@@ -43,6 +43,12 @@ def test_which_differences_count(change, exactly, coarsely):
     assert [boxes.pair(GROUP, wanted, change(wanted), exact).wrong for exact in (True, False)] == [exactly, coarsely]
 
 
+def test_scores_that_are_far_off_do_not_excuse_a_lost_box():
+    wanted = found([0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6, 0.55, 0.5, 0.1])
+    corners, scores, labels = rows(wanted, [0, 1, 2, 3, 4, 5, 6, 7, 9])
+    assert boxes.pair(GROUP, wanted, [corners, scores - 0.2, labels], False).missed.tolist() == [8]
+
+
 def detector(module_of):
     def forward(_, x):
         scores, best = x[:, 4].topk(3)

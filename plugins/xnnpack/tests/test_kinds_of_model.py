@@ -266,6 +266,29 @@ def test_a_quantized_detector_is_compared_by_overlap(module_of):
     assert checked["outputs"][0]["sqnr_db"] == 200
 
 
+def test_a_frozen_norm_is_folded_before_quantization(module_of):
+    norm = torchvision.ops.FrozenBatchNorm2d(8)
+    norm.running_var.copy_(torch.logspace(-2, 2, 8))
+    norm.running_mean.normal_()
+    frozen = nn.Sequential(nn.Conv2d(3, 8, 3), norm, nn.ReLU())
+    usual = nn.Sequential(frozen[0], nn.BatchNorm2d(8), nn.ReLU())
+    usual[1].load_state_dict(norm.state_dict())
+    samples = [(x,) for x in torch.randn(3, 1, 3, 8, 8)]
+    first, second = (export(model, samples[0], "int8-static", calibration=samples)[0] for model in (frozen, usual))
+    assert first["delegation"]["delegated_ops"] == second["delegation"]["delegated_ops"]
+    assert first["verification"]["sqnr_db"] == pytest.approx(second["verification"]["sqnr_db"], abs=1)
+
+
+def test_chosen_boxes_are_not_rounded_to_256_places(module_of):
+    def forward(net, x):
+        centers = net.head(x).sigmoid()[x[:, 0].topk(600).indices]
+        return (centers + 0.01) * 800
+
+    model, samples = module_of(forward, head=nn.Linear(16, 4)), [(torch.randn(1000, 16),)]
+    _, program = export(model, samples[0], "int8-static", calibration=samples)
+    assert len(program(*samples[0]).unique()) > 2000
+
+
 def test_rows_that_a_mask_selects_are_not_fitted(module_of):
     model = module_of(lambda net, x: net.b(x[net.a(x)[:, 0] > 0]).sum(0), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
     samples = [(torch.randn(300, 8),) for _ in range(6)]

@@ -1,7 +1,8 @@
 """Take the batch norms after layers out of the hands of torchao and the backends, where they would fold them wrongly.
 
 torchao overwrites the layer's weight, whoever else reads that or the layer's result, and drops the second of two norms.
-The backends give all calls of a layer the first call's norm.
+The backends give all calls of a layer the first call's norm. A detector's frozen norm, which is a product and a sum,
+would be quantized as two more operators.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from torch.nn.utils import fuse_conv_bn_weights
 from etx import _compat
 from etx.errors import boundary
 from etx.graph import Match, Rule, arguments, is_tensor, make_pass, op_name, programs, shape
+from etx.graph.layers import channel_axis, fold_into_layer, layer_weights
 from etx.job.method import Method
 from etx.job.recorder import Recorder
 from etx.spec.context import Context
@@ -31,17 +33,45 @@ _LAYERS = ("aten.linear.", "aten.conv1d.", "aten.conv2d.", "aten.conv3d.", "aten
 
 def fold(method: Method, recipe: QuantizationRecipe | None, context: Context, recorder: Recorder) -> Method:
     """Before quantization all are folded here, where verification can tell a fault from the loss of precision."""
-    if not any(node.target in _NORMS for node in method.program.graph.nodes):
+    nodes, will_quantize = method.program.graph.nodes, bool(recipe and recipe.quantizers)
+    if not any(node.target in _NORMS or (will_quantize and _may_be_frozen(node)) for node in nodes):
         return method
     if recipe and recipe.is_qat:
-        rule = Rule(_NORMS, _untie, where=_is_tied)
+        rules = [Rule(_NORMS, _untie, where=_is_tied)]
     else:
-        where = functools.partial(_is_at_risk, will_quantize=bool(recipe and recipe.quantizers))
-        rule = Rule(_NORMS, _replace, where=where)
+        rules = [Rule(_NORMS, _replace, where=functools.partial(_is_at_risk, will_quantize=will_quantize))]
+        rules += [Rule(aten.add.Tensor, _fold_frozen, where=_is_frozen)] if will_quantize else []
     with boundary(f"{_STEP.capitalize()} failed", code="pass-failed"):
-        result = make_pass(rule, functional=False)(method.program, context)
+        result = make_pass(*rules, functional=False)(method.program, context)
         programs.repair(result.program)
     return method.record_stage(_STEP, result.program, recorder) if result.changed else method
+
+
+def _may_be_frozen(node: Any) -> bool:
+    """Whether it is ``convolution(x) * a + b``."""
+    if node.target is not aten.add.Tensor or getattr(node.args[0], "target", None) is not aten.mul.Tensor:
+        return False
+    return isinstance(layer := node.args[0].args[0], Node) and op_name(layer).startswith("aten.conv")
+
+
+def _is_frozen(match: Match) -> bool:
+    if not _may_be_frozen(match.node) or match["alpha"] != 1:
+        return False
+    product, shift = match["self"], match["other"]
+    layer, scale = product.args
+    if not (weights := layer_weights(layer, match.constants)) or len(layer.users) + len(product.users) > 2:
+        return False
+    channels = (len(weights[0]), *[1] * (-1 - channel_axis(layer)))
+    values = [match.constants.get(node) for node in (scale, shift)]
+    return all(
+        value is not None and value.dtype == torch.float32 and value.shape in (channels, (1, *channels))
+        for value in values
+    ) and len(shape(layer)) == len(shape(match.node))
+
+
+def _fold_frozen(match: Match) -> Node | None:
+    (layer, scale), constants = match["self"].args, match.constants
+    return layer if fold_into_layer(layer, constants, constants[scale], constants[match["other"]]) else None
 
 
 def _weights(match: Match) -> dict[str, Node]:

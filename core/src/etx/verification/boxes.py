@@ -16,6 +16,8 @@ from etx.spec.metrics import Boxes
 _SAME_EXACT, _SAME_COARSE = 0.99, 0.5
 # Float32 scores that are this near, as a share, may change places.
 _TIE = 2e-5
+# In less precision that is as far as the pairs' scores are off, up to this share, lest a worse program be excused more.
+_WIDEST_TIE = 0.1
 # In less precision, only boxes with this share of the best score count.
 _CONFIDENT = 0.3
 # A list of this many is taken to have been cut at a count, so that its last place is open to a box that was left out.
@@ -50,6 +52,7 @@ def pair(group: Detections, expected: Sequence[torch.Tensor], actual: Sequence[t
             pairs = pairs[(pairs[:, 0] == pairs[:, 1]) | (moved <= 2 * tolerance)]
     else:
         tolerance = 4 * np.sqrt(np.square(gaps[tuple(pairs.T)]).sum() / max(len(pairs), 1))
+        tolerance = min(tolerance, _WIDEST_TIE * abs(wanted.scores).max(initial=0))
     lone = [np.setdiff1d(np.arange(len(side.scores)), rows) for side, rows in zip((wanted, got), pairs.T, strict=True)]
     is_open = [
         _is_open(side.scores[rows], wanted.scores, got.scores, tolerance, exact)

@@ -1,8 +1,9 @@
 """Find the arithmetic that static quantization would ruin.
 
-Between one weighted layer and the next lies a stretch of other operators. In a convolutional network it holds
-additions and activations, which are fine in int8. In a transformer it holds masks, whose huge values would take the
-whole range; the residual stream before a norm, with its outliers; or the middle of a formula such as GELU's cube.
+Between one weighted layer and the next lies a stretch of other operators. In a convolutional network it holds additions
+and activations, which are fine in int8. In a transformer it holds masks, whose huge values would take the whole range;
+the residual stream before a norm, with its outliers; or the middle of a formula such as GELU's cube. In a detector it
+holds the coordinates of the chosen boxes, for which 256 values are too few.
 """
 
 from __future__ import annotations
@@ -51,11 +52,17 @@ def _is_range_sensitive(node: Node) -> bool:
     is_mask = is_made_from_integers and name in ("to", "_to_copy", "type_as", "mul")
     # One step would swallow the epsilon that keeps a computed divisor from 0.
     is_ratio = name in ("div", "div_") and any(map(_is_in_a_stretch, node.all_input_nodes[1:]))
-    return name in _FRAGILE or is_mask or has_huge_scalar or is_ratio
+    return name in _FRAGILE or is_mask or has_huge_scalar or is_ratio or _picks_rows(node)
+
+
+def _picks_rows(node: Node) -> bool:
+    """By indices that are computed, as those of the best scores are."""
+    is_indexing = str(node.target).startswith(("aten.index.", "aten.index_select.", "aten.gather."))
+    return is_indexing and any(source.op == "call_function" for source in node.all_input_nodes[1:])
 
 
 def residual_writers(model: GraphModule) -> set[Node]:
-    """The linears whose results are added to a fragile stretch.
+    """The linears whose results are added to a fragile stretch, or have rows picked from them.
 
     In a transformer, a few of those values are a hundred times the rest, and one range for all would erase the rest.
     """
@@ -64,7 +71,7 @@ def residual_writers(model: GraphModule) -> set[Node]:
         node = linear
         while len(node.users) == 1 and (node := next(iter(node.users))) in fragile:
             if sum(source.op != "get_attr" and bool(_values(source)) for source in node.all_input_nodes) > 1:
-                if str(node.target).startswith(("aten.add.", "aten.add_.")):
+                if str(node.target).startswith(("aten.add.", "aten.add_.")) or _picks_rows(node):
                     found.add(linear)
                 break
     return found
