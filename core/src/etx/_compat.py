@@ -15,6 +15,7 @@ import re
 import struct
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -266,14 +267,23 @@ def place_that_fixed(program: ExportedProgram) -> tuple[str, int] | None:
 
 
 @contextlib.contextmanager
-def without_printing_graphs() -> Iterator[None]:
-    """When tracing fails for want of a value, torch prints all of the graph so far."""
-    names = vars(importlib.import_module("torch.export._trace"))
-    names["print"] = lambda *args, **kwargs: None
+def with_global(module: ModuleType, name: str, value: object) -> Iterator[None]:
+    """For the code of that module, a built-in function is another."""
+    setattr(module, name, value)
     try:
         yield
     finally:
-        names.pop("print", None)
+        vars(module).pop(name, None)
+
+
+def without_printing_graphs() -> contextlib.AbstractContextManager[None]:
+    """When tracing fails for want of a value, torch prints all of the graph so far."""
+    return with_global(importlib.import_module("torch.export._trace"), "print", lambda *args, **kwargs: None)
+
+
+def box_coder() -> type | None:
+    """That of torchvision's detectors, if they are in use."""
+    return getattr(sys.modules.get("torchvision.models.detection._utils"), "BoxCoder", None)
 
 
 def recording_innermost_lines() -> contextlib.AbstractContextManager[None]:

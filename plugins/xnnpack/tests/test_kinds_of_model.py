@@ -289,6 +289,41 @@ def test_chosen_boxes_are_not_rounded_to_256_places(module_of):
     assert len(program(*samples[0]).unique()) > 2000
 
 
+def test_joined_indices_are_not_quantized(module_of):
+    model = module_of(
+        lambda net, x: net.layer(x)[torch.cat([x[:, 0].topk(2)[1], x[:, 1].topk(3)[1]])], layer=nn.Linear(8, 8)
+    )
+    manifest, _ = export(model, (torch.randn(9, 8),), "int8-static")
+    assert manifest["verification"]["sqnr_db"] > 30
+
+
+@pytest.mark.slow
+def test_faster_rcnn_with_any_number_of_proposals(module_of):
+    detection = torchvision.models.detection
+    levels = {"first": nn.Conv2d(3, 8, 8, 8, bias=False), "second": nn.Conv2d(8, 8, 2, 2, bias=False)}
+    model = detection.FasterRCNN(
+        module_of(lambda net, x: {"0": (y := net.first(x)), "1": net.second(y)}, out_channels=8, **levels),
+        min_size=64,
+        rpn_anchor_generator=detection.anchor_utils.AnchorGenerator(((16,), (32,)), ((1.0,), (1.0,))),
+        rpn_score_thresh=0.52,
+        rpn_post_nms_top_n_test=20,
+        box_roi_pool=torchvision.ops.MultiScaleRoIAlign(["0", "1"], 3, 2, canonical_scale=48),
+        box_head=detection.faster_rcnn.TwoMLPHead(72, 16),
+        box_predictor=detection.faster_rcnn.FastRCNNPredictor(16, 3),
+    )
+    for layer in (model.rpn.head.conv[0][0], model.rpn.head.cls_logits):
+        nn.init.kaiming_normal_(layer.weight)
+    _, program = export(model, ([torch.rand(3, 64, 64)],))
+    grey = torch.tensor(model.transform.image_mean)[:, None, None].expand(3, 64, 64)
+    counts = set()
+    for strength in (0.01, 0.03, 1):
+        images = [grey + (torch.rand(3, 64, 64) - 0.5) * strength]
+        assert_same(program, model, images, atol=1e-3, rtol=1e-4)
+        counts.add(len(program(images)[0]["boxes"]))
+    assert len(counts) == 3
+    assert 0 in counts
+
+
 def test_rows_that_a_mask_selects_are_not_fitted(module_of):
     model = module_of(lambda net, x: net.b(x[net.a(x)[:, 0] > 0]).sum(0), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
     samples = [(torch.randn(300, 8),) for _ in range(6)]

@@ -45,7 +45,7 @@ class Quantizer(XNNPACKQuantizer):
             pattern for pattern in XNNPACKQuantizer.SUPPORTED_PATTERNS if has_norm or "_bn" not in pattern.name
         ]
         # ExecuTorch does not ask the filter about a cat.
-        with _hidden(node for node in model.graph.nodes if node.target is aten.cat.default and prefers_float(node)):
+        with _hidden(node for node in model.graph.nodes if node.target is aten.cat.default and not _may_quantize(node)):
             return super().annotate(model)
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
@@ -106,7 +106,7 @@ def _has_even_width(node: Node) -> bool:
 def _may_quantize(node: Node) -> bool:
     if node.op != "call_function":
         return True
-    if node.target in _ARITHMETIC:
+    if node.target in (*_ARITHMETIC, aten.cat.default):
         values = [other.meta.get("val") for other in (node, *node.all_input_nodes)]
         if not all(isinstance(value, torch.Tensor) and value.dtype == torch.float32 for value in values):
             return False

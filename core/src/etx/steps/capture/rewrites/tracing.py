@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 
 import torch
 
 from etx import _compat
-from etx.steps.capture.rewrites import recurrent, signals, suppression
+from etx.steps.capture.rewrites import detectors, recurrent, signals
 
 
 @contextlib.contextmanager
@@ -21,9 +20,7 @@ def for_tracing(will_train: bool) -> Iterator[None]:
         stack.enter_context(_compat.without_printing_graphs())
         stack.enter_context(without_fast_paths())
         stack.enter_context(_compat.replaced(torch, "istft", signals.istft))
-        if boxes := sys.modules.get("torchvision.ops.boxes"):
-            stack.enter_context(_compat.with_code_of(boxes.nms, suppression.nms))
-            stack.enter_context(_compat.with_code_of(boxes.batched_nms, suppression.batched_nms))
+        stack.enter_context(detectors.for_any_count())
         yield
 
 
