@@ -439,6 +439,18 @@ def tracing_any_size() -> Iterator[None]:
         table.update(usual)
 
 
+def ordering_any_strides() -> contextlib.AbstractContextManager[None]:
+    """ExecuTorch finds a tensor's layout by sorting its strides, and cannot compare those that depend on values."""
+    from executorch.exir import tensor
+
+    usual = tensor.dim_order_from_stride
+
+    def order(strides: Sequence[Any]) -> Any:
+        return usual(tuple(map(typical_size, strides)) if any(map(depends_on_values, strides)) else strides)
+
+    return replaced(tensor, "dim_order_from_stride", order)
+
+
 def sorting_the_output_last() -> contextlib.AbstractContextManager[None]:
     """ExecuTorch 1.5 sorts a graph after each partition, and may put a model's assertion after its output."""
     from executorch.exir import lowered_backend_module

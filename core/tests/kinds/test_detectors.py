@@ -49,6 +49,17 @@ def test_scores_that_are_far_off_do_not_excuse_a_lost_box():
     assert boxes.pair(GROUP, wanted, [corners, scores - 0.2, labels], False).missed.tolist() == [8]
 
 
+def test_a_selection_is_joined_along_any_axis_also_when_it_is_empty(portable, module_of):
+    def forward(_, x):
+        kept = x[x[:, 0] > 0]
+        return torch.stack(kept.unbind(1), 1), torch.stack([kept, kept + 1]), torch.cat([kept @ kept.t(), kept], 1)
+
+    model, x = module_of(forward), torch.randn(9, 4)
+    _, program = portable(model, (x,))
+    for other in x, x.abs(), -x.abs():
+        torch.testing.assert_close(program(other), model(other))
+
+
 def detector(module_of):
     def forward(_, x):
         scores, best = x[:, 4].topk(3)

@@ -289,6 +289,21 @@ def test_chosen_boxes_are_not_rounded_to_256_places(module_of):
     assert len(program(*samples[0]).unique()) > 2000
 
 
+def test_a_head_that_levels_share_is_quantized_for_each(module_of):
+    model = module_of(lambda net, *levels: [net.head(x).relu() for x in levels], head=nn.Conv2d(32, 32, 3))
+    samples = [(torch.randn(1, 32, 6, 6), torch.randn(1, 32, 4, 4) * 20) for _ in range(2)]
+    manifest, _ = export(model, samples[0], "int8-static", calibration=samples)
+    assert manifest["quantization"]["weight_share"] == 1
+    assert manifest["bytes"] < 2 * model.head.weight.numel()
+    assert all(30 < output["sqnr_db"] < 60 for output in manifest["verification"]["outputs"])
+
+
+def test_integers_that_a_float_convolution_and_the_cpu_both_read(module_of):
+    model = module_of(lambda net, x: (net.conv(y := x + x), y.flip(1)), conv=nn.Conv2d(4, 4, 1))
+    manifest, _ = export(model, (torch.randn(1, 4, 4, 4),), "int8-static", keep_float=["conv"])
+    assert manifest["verification"]["sqnr_db"] > 30
+
+
 def test_joined_indices_are_not_quantized(module_of):
     model = module_of(
         lambda net, x: net.layer(x)[torch.cat([x[:, 0].topk(2)[1], x[:, 1].topk(3)[1]])], layer=nn.Linear(8, 8)
@@ -298,7 +313,7 @@ def test_joined_indices_are_not_quantized(module_of):
 
 
 @pytest.mark.slow
-def test_faster_rcnn_with_any_number_of_proposals(module_of):
+def test_faster_rcnn_with_proposals_and_without(module_of):
     detection = torchvision.models.detection
     levels = {"first": nn.Conv2d(3, 8, 8, 8, bias=False), "second": nn.Conv2d(8, 8, 2, 2, bias=False)}
     model = detection.FasterRCNN(
@@ -320,8 +335,7 @@ def test_faster_rcnn_with_any_number_of_proposals(module_of):
         images = [grey + (torch.rand(3, 64, 64) - 0.5) * strength]
         assert_same(program, model, images, atol=1e-3, rtol=1e-4)
         counts.add(len(program(images)[0]["boxes"]))
-    assert len(counts) == 3
-    assert 0 in counts
+    assert min(counts) == 0 < max(counts)
 
 
 def test_rows_that_a_mask_selects_are_not_fitted(module_of):

@@ -10,13 +10,10 @@ from typing import Any
 
 import torch
 from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import XNNPACKQuantizer, get_symmetric_quantization_config
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from etx.graph import (
-    prefer_float,
-    prefers_float,
-    shape,
-)
+from etx.graph import op_name, prefer_float, prefers_float, shape
 from etx_plugin_xnnpack.fragile import fragile_nodes, residual_writers
 
 aten = torch.ops.aten
@@ -45,7 +42,8 @@ class Quantizer(XNNPACKQuantizer):
             pattern for pattern in XNNPACKQuantizer.SUPPORTED_PATTERNS if has_norm or "_bn" not in pattern.name
         ]
         # ExecuTorch does not ask the filter about a cat.
-        with _hidden(node for node in model.graph.nodes if node.target is aten.cat.default and not _may_quantize(node)):
+        joins = [node for node in model.graph.nodes if node.target is aten.cat.default and not _may_quantize(node)]
+        with _hidden(joins), _untied(model.graph):
             return super().annotate(model)
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
@@ -84,6 +82,23 @@ def _hidden(nodes: Iterable[Node]) -> Iterator[None]:
     yield
     for node, target in targets.items():
         node.target = target
+
+
+@contextlib.contextmanager
+def _untied(graph: Graph) -> Iterator[None]:
+    """ExecuTorch takes only the first call of a convolution, and a detector calls its head on each level."""
+    copies = []
+    for layer in (node for node in graph.nodes if op_name(node).startswith("aten.conv")):
+        for weight in (node for node in layer.all_input_nodes[1:] if node.op == "get_attr" and len(node.users) > 1):
+            with graph.inserting_before(layer):
+                layer.replace_input_with(weight, copy := graph.node_copy(weight))
+            copies.append((layer, weight, copy))
+    yield
+    for layer, weight, copy in copies:
+        layer.replace_input_with(copy, weight)
+        graph.erase_node(copy)
+        if (annotation := layer.meta.get(Q_ANNOTATION_KEY)) and copy in annotation.input_qspec_map:
+            annotation.input_qspec_map[weight] = annotation.input_qspec_map.pop(copy)
 
 
 def _config(per_channel: bool, qat: bool, dynamic: bool, **limits: int) -> Any:

@@ -24,6 +24,11 @@ _MAY_SHARE = (
 )
 
 
+def mend(program: ExportedProgram) -> None:
+    for step in (cut_by_slices, shape_empty_joins, copy_old_state, centre_norms):
+        step(program)
+
+
 def owner_of(node: Any) -> Any:
     """The node in whose memory the result of this one may lie."""
     while isinstance(node, Node) and node.op == "call_function" and op_name(node).startswith(_MAY_SHARE):
@@ -65,6 +70,27 @@ def cut_by_slices(program: ExportedProgram) -> None:
             node.replace_all_uses_with(result)
             node.graph.erase_node(node)
             programs.repair(program)
+
+
+def shape_empty_joins(program: ExportedProgram) -> None:
+    """The kernel of ``cat`` counts no empty tensor, so it makes of two with no rows one with no columns either."""
+    for node in [node for node in calls(program.graph_module) if op_name(node) == "aten.cat.default"]:
+        sizes, given = shape(node), arguments(node)
+        axis = given["dim"] % len(sizes)
+        others = [size for index, size in enumerate(sizes) if index != axis]
+        if any(_compat.depends_on_values(size) and not _compat.size_range(size)[0] for size in others):
+            add, parts = Builder(node), given["tensors"]
+            wanted = [add.size(parts[0], index) for index in range(len(sizes))]
+            lengths = [add.size(part, axis) for part in parts]
+            wanted[axis] = sizes[axis] if isinstance(sizes[axis], int) else _total(add, lengths)
+            joined = add(node.target, parts, axis)
+            node.replace_all_uses_with(add(_compat.edge_operator("aten", "view_copy"), joined, wanted))
+            node.graph.erase_node(node)
+            programs.repair(program)
+
+
+def _total(add: Builder, sizes: list[Any]) -> Any:
+    return functools.reduce(functools.partial(add, operator.add), sizes)
 
 
 def centre_norms(program: ExportedProgram) -> None:

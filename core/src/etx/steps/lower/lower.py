@@ -161,8 +161,7 @@ def _finished(
     ):
         _compat.set_program(manager, name, run(manager.exported_program(name), plan.context))
     for method in methods:
-        for mend in (cpu_kernels.cut_by_slices, cpu_kernels.copy_old_state, cpu_kernels.centre_norms):
-            mend(manager.exported_program(method.name))
+        cpu_kernels.mend(manager.exported_program(method.name))
     return manager, [_with_bodies(manager, method, plan, recorder) for method in methods]
 
 

@@ -42,7 +42,12 @@ def serialize(lowered: Lowered, backend_config: Any, recorder: Recorder) -> Seri
             importlib.import_module("executorch.kernels.quantized")
         try:
             # With gradients, writing a layer's result to a buffer is an in-place change of a leaf.
-            with torch.no_grad(), _compat.without_tracing_partitions(), _compat.without_comparing_symbols():
+            with (
+                torch.no_grad(),
+                _compat.without_tracing_partitions(),
+                _compat.without_comparing_symbols(),
+                _compat.ordering_any_strides(),
+            ):
                 manager = lowered.manager.to_executorch(memory.planned(backend_config, lowered.methods, programs))
         except RuntimeError as error:
             if not (missing := ", ".join(_compat.missing_kernels(error))):

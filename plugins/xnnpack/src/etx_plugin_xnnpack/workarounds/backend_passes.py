@@ -36,7 +36,8 @@ class Layouts(_compat.ChannelsLastTaggedReshapePass):
 
     def insert_copy_q_dq(self, graph_module: GraphModule, before: Node, after: Node, copy: Node, q_params: Any) -> None:
         """ExecuTorch gives the new layout to every reader of ``before``, even those that have settled on the old."""
-        if settled := [reader for reader in before.users if reader is not copy and reader < after]:
+        others = [reader for reader in before.users if reader not in (copy, after)]
+        if settled := [reader for reader in others if reader < after or reader.op == "output"]:
             with graph_module.graph.inserting_before(before):
                 kept = graph_module.graph.node_copy(before)
             for reader in settled:
