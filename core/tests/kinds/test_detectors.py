@@ -85,6 +85,10 @@ def test_a_program_whose_boxes_have_moved_fails(acme, module_of):
     with pytest.raises(etx.VerificationError, match="boxes differs in 3 of 3 boxes") as raised:
         etx.export(detector(module_of), (CANDIDATES,), "acme/fp32")
     assert raised.value.pass_name == "acme/tidy"
+    # Where all scores are equal, other boxes may be as right, and nothing shows it.
+    with pytest.warns(etx.EtxWarning, match="none of its boxes could be compared"):
+        tied = etx.export(detector(module_of), (CANDIDATES.index_fill(1, torch.tensor(4), 0.5),), "acme/fp32")
+    assert tied.manifest["verification"]["status"] == "unverified"
 
 
 def test_map_with_labels_and_without(portable, module_of):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from etx.data.samples import Sample
-from etx.errors import VerificationError
+from etx.errors import UnavailableError, VerificationError
 from etx.job.method import Method
 from etx.job.request import Floors
 from etx.program.signature import TensorSpec
@@ -55,6 +55,12 @@ def floor_for_probes(method: Method, floors: Floors) -> float:
 def judge(measured: Measurement, floors: Floors, context: Context) -> None:
     method = measured.method
     if all(not (stats.elements or stats.decisions or stats.noise) for stats in measured.totals):
+        if any(stats.tied for stats in measured.totals):
+            raise UnavailableError(
+                "The model's scores are all but equal, as with random weights, so none of its boxes could be compared.",
+                "Verify with trained weights, on real images.",
+                code="cannot-verify",
+            )
         raise VerificationError(
             f"The float model gives only NaN or empty outputs on the {measured.data} data, so nothing can be compared.",
             "Verify on real inputs, with --eval or evaluation=.",
