@@ -10,10 +10,10 @@ from etx_plugin_hub.generating.windows import windows
 from etx_plugin_hub.models.huggingface.generation import tasks
 
 PROMPT = "When the storm had passed, the sisters walked"
-IN_CI = ["gemma3_text", "t5"]
+IN_CI = ["gemma3_text"]
 OTHERS = [
     *("llama", "qwen3", "phi3", "mistral", "qwen2", "gemma2", "gpt2", "opt", "gpt_neox", "olmo2", "granite"),
-    *("cohere2", "glm4", "starcoder2", "mixtral", "gpt_oss", "deepseek_v3", "bart", "m2m_100"),
+    *("cohere2", "glm4", "starcoder2", "mixtral", "gpt_oss", "deepseek_v3", "t5", "bart", "m2m_100"),
 ]
 
 

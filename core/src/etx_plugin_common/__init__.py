@@ -26,6 +26,7 @@ _PASSES = [
     etx.PassSpec("simplify", "Constants folded, repeated work done once, idle casts and copies dropped"),
     etx.PassSpec("batch-norm", "Batch norm folded into the layer before it"),
     etx.PassSpec("conv2d", "One-dimensional and transposed convolutions as plain two-dimensional ones"),
+    etx.PassSpec("transposed", "Also transposed convolutions of stride 1 or 2 as plain ones", after=["common/conv2d"]),
     etx.PassSpec("conv3d", "Three-dimensional convolutions as two-dimensional ones", after=["common/batch-norm"]),
     etx.PassSpec("gelu", "A GELU that is written as a formula, as one operator"),
     etx.PassSpec("fold-scales", "Attention's scale and layer scales folded into weights"),

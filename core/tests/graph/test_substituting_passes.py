@@ -117,6 +117,12 @@ def test_convolutions_become_plain_ones(layer, shape):
         assert max(node.args[3] if len(node.args) > 3 else [1]) == 1
 
 
+@pytest.mark.parametrize("arguments", [(4, 2, 1), (3, 1, 1), (3, 2, 1, 1), (1, 1), (2, (2, 1))], ids=str)
+def test_every_transposed_convolution_becomes_a_plain_one(arguments):
+    result = check_pass("common/transposed", nn.ConvTranspose2d(4, 3, *arguments), (torch.randn(2, 4, 3, 5),))
+    assert {name for name in names(result) if "conv" in name} == {"conv2d"}
+
+
 @pytest.mark.parametrize("shape", [(2, 4, 9, 5, 6), (4, 7, 5, 6)])
 def test_a_convolution_over_frames(shape):
     layer = nn.Conv3d(4, 6, (3, 2, 3), (2, 1, 2), (1, 0, 1), (2, 1, 1), groups=2)

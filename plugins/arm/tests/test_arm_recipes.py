@@ -216,6 +216,12 @@ def test_a_vocoders_convolutions_reach_the_npu():
     assert all("quantize" in entry["op"] for entry in result.manifest["delegation"]["fallback"])
 
 
+def test_a_transposed_convolution_of_16_bits_reaches_the_u55():
+    samples = [(torch.randn(1, 4, 4, 4),)]
+    result = etx.export(nn.ConvTranspose2d(4, 4, 2, 2), samples[0], "arm/ethos-u55-a16w8", calibration=samples)
+    assert all("quantize" in entry["op"] for entry in result.manifest["delegation"]["fallback"])
+
+
 def test_a_selection_that_the_quantizer_cannot_take_is_left_to_the_app(module_of):
     def selecting(net, x):
         scores, classes = net.head(x).max(1)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import etx
+from etx.steps.capture.rewrites import detectors
 
 
 def export(model, inputs, recipe="fp32", **arguments):
@@ -310,6 +311,15 @@ def test_joined_indices_are_not_quantized(module_of):
     )
     manifest, _ = export(model, (torch.randn(9, 8),), "int8-static")
     assert manifest["verification"]["sqnr_db"] > 30
+
+
+def test_boxes_are_decoded_for_tracing_as_torchvision_decodes_them():
+    coder = torchvision.models.detection.rpn.det_utils.BoxCoder((10.0, 10.0, 5.0, 5.0))
+    codes, anchors = torch.randn(5, 12), [boxes(2), boxes(3)]
+    wanted = coder.decode(codes, anchors)
+    with detectors.for_any_count():
+        assert torch.equal(coder.decode(codes, anchors), wanted)
+        assert coder.decode(codes[:0], [boxes(0)]).shape == (0, 3, 4)
 
 
 @pytest.mark.slow

@@ -25,7 +25,8 @@ _PREVIEW = "preview-a8w8"
 _SHARED = tuple(f"common/{name}" for name in ("complex", "missing-kernels", "linears", "simplify", "conv2d", "gelu"))
 _ENN_PASSES = (*_SHARED, "samsung/expand-alpha", "samsung/plain-arguments")
 _FITTING = ("common/equalize", "common/gptq")
-_INT8_PASSES = (*_ENN_PASSES, *_FITTING)
+# The quantizer takes no transposed convolution.
+_INT8_PASSES = (*_ENN_PASSES, "common/transposed", *_FITTING)
 _RECIPES = [
     etx.RecipeSpec(
         _PREVIEW, "CPU preview of enn-a8w8; needs no SDK", PreviewOptions, (*_INT8_PASSES, "samsung/forecast")
