@@ -41,7 +41,7 @@ def get_supported_recipes() -> list[etx.RecipeSpec]:
 
 def _passes_of(target: Target) -> tuple[str, ...]:
     own = {"cortex-m": [_FORMS], "ethos-u": [_FORMS, *_PASSES]}.get(target.kind, _PASSES)
-    shared = _SHARED if target.kind == "cortex-m" else (*_SHARED, "common/conv2d")
+    shared: tuple[str, ...] = _SHARED if target.kind == "cortex-m" else (*_SHARED, "common/conv2d")
     if target is TARGETS["ethos-u55-a16w8"]:  # Vela has no transposed convolution of 16 bits for that NPU.
         shared = (*shared, "common/transposed")
     return (*_NEEDED, *((*shared, *_FITTING, *(f"arm/{spec.name}" for spec in own)) if target.bits else _FLOAT))
