@@ -445,8 +445,9 @@ def ordering_any_strides() -> contextlib.AbstractContextManager[None]:
 
     usual = tensor.dim_order_from_stride
 
-    def order(strides: Sequence[Any]) -> Any:
-        return usual(tuple(map(typical_size, strides)) if any(map(depends_on_values, strides)) else strides)
+    def order(*strides_and_sizes: Sequence[Any]) -> Any:  # ExecuTorch 1.5 gives no sizes.
+        is_unknown = any(map(depends_on_values, strides_and_sizes[0]))
+        return usual(*(tuple(map(typical_size, item)) if is_unknown and item else item for item in strides_and_sizes))
 
     return replaced(tensor, "dim_order_from_stride", order)
 

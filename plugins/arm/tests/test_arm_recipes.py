@@ -225,7 +225,7 @@ def test_a_transposed_convolution_of_16_bits_reaches_the_u55():
 def test_a_selection_that_the_quantizer_cannot_take_is_left_to_the_app(module_of):
     def selecting(net, x):
         scores, classes = net.head(x).max(1)
-        return classes[scores > 0], x[scores > 0][:, :2].t().flatten() - 1
+        return classes[scores > 0], x[scores > 0].mean(0)
 
     head, inputs = torch.nn.Linear(4, 3), (torch.randn(8, 4),)
     with pytest.raises(
@@ -233,5 +233,7 @@ def test_a_selection_that_the_quantizer_cannot_take_is_left_to_the_app(module_of
     ) as raised:
         etx.export(module_of(selecting, head=head), inputs, "arm/tosa-int8", calibration=[inputs])
     assert "before that selection" in raised.value.remedy
+    dynamic = etx.export(module_of(selecting, head=head), inputs, etx.ExportRecipe())
+    assert dynamic.manifest["verification"]["status"] == "passed"
     whole = module_of(lambda net, x: tuple(net.head(x).max(1)), head=head)
     assert etx.export(whole, inputs, "arm/tosa-int8", calibration=[inputs]).manifest["verification"]["sqnr_db"] > 30

@@ -65,6 +65,9 @@ def explaining_sizes(programs: Iterable[ExportedProgram]) -> Iterator[None]:
         if varying and error.__cause__ and any(map(_compat.needed_value, chain(error))):
             cause = f"The recipe needs to know a size that depends on values. The first such is at {varying}."
             raise ExportError(cause, _BEFORE, code=error.code) from error.__cause__
+        if varying and error.__cause__ and error.code in ("quantization-failed", "lowering-failed"):
+            cause = f"{error.cause} The cause may be a size that depends on values. The first such is at {varying}."
+            raise ExportError(cause, _BEFORE, code=error.code) from error.__cause__
         raise
 
 
