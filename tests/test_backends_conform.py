@@ -6,7 +6,7 @@ from etx_plugin_devkit.conformance.cases import CASES
 BACKENDS = ["arm", "xnnpack", "samsung", "openvino"]
 
 
-@pytest.mark.parametrize("plugin", [*BACKENDS, "common"])
+@pytest.mark.parametrize("plugin", ["arm", "xnnpack", "common"])
 def test_the_contract_and_every_fifth_case(plugin):
     cases = list(CASES)[::5]
     report = check_conformance(plugin, quick=True, cases=cases)

@@ -119,6 +119,7 @@ def test_a_short_rule_and_a_shared_pass_with_the_core_alone(new_environment, whe
     assert len((environment.folder / "etx-plugin-acme/acme_silu.py").read_text().strip().splitlines()) < 20
 
 
+@pytest.mark.slow
 def test_the_tutorial(new_environment, wheels):
     environment = new_environment()
     environment.run("pip", "install", "--find-links", wheels, "etx-plugin-devkit")

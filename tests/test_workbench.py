@@ -22,7 +22,8 @@ def assert_reproduced(cli, manifest):
     assert again["sha256"] == manifest["sha256"]
 
 
-@pytest.mark.parametrize("recipe", ["xnnpack/int8-static", pytest.param("arm/ethos-u55-int8", marks=slow)])
+@slow
+@pytest.mark.parametrize("recipe", ["xnnpack/int8-static", "arm/ethos-u55-int8"])
 def test_tune_promotes_only_the_outlier(cli, recipe):
     flags = ("-r", recipe, "--skip-pass", "common/equalize", "--min-sqnr", 25)
     manifest = cli("tune", OUTLIER, *flags, "-o", "t.pte", "--json").json

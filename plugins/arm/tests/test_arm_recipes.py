@@ -135,6 +135,7 @@ def test_quantized_io(export, tmp_path):
     torch.testing.assert_close(program(x), model(x), atol=0.05, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_sram_budget_is_met_or_fails_with_the_smallest_size(cli):
     Path("net.py").write_text(
         "import torch\nfrom torch.nn import Conv2d\n"

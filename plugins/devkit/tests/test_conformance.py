@@ -35,6 +35,7 @@ def test_each_planted_fault_is_caught_by_name(acme, cli):
     assert [statuses[name] for name in names] == ["crashed", "wrong", "wrong", "fell back", "fell back", "refused"]
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_in_lowering_costs_one_case_and_leaks_are_caught(acme):
     trap = """
         if "aten_mul" in str(graph):

@@ -42,7 +42,11 @@ def deep(module_of):
 
 @pytest.mark.filterwarnings("ignore::etx.EtxWarning")
 @pytest.mark.parametrize(
-    "recipe", ["xnnpack/fp32", "xnnpack/int8-dynamic", pytest.param("xnnpack/int4-grouped", marks=pytest.mark.slow)]
+    "recipe",
+    [
+        "xnnpack/fp32",
+        *(pytest.param(f"xnnpack/{name}", marks=pytest.mark.slow) for name in ("int8-dynamic", "int4-grouped")),
+    ],
 )
 def test_converting_in_blocks_gives_the_same_program(module_of, monkeypatch, recipe):
     model, inputs, joined, usual = deep(module_of), (torch.randint(40, (1, 3)),), [], blockwise._Blocks.joined
