@@ -100,6 +100,6 @@ def export(
 
     with saving_inputs(), Progress() as progress:
         result = run(plan, progress)
-    for message, code in zip(result.manifest["warnings"], result.manifest["warning_codes"], strict=True):
-        warnings.warn(EtxWarning(message, code=code), stacklevel=2)
+    for message in plan.context.warnings:
+        warnings.warn(EtxWarning(message, code=plan.context._warning_codes.get(message)), stacklevel=2)
     return result

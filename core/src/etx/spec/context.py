@@ -74,6 +74,7 @@ class Context:
     _supplies: Supplies = field(default_factory=Supplies, repr=False)
     _lines: dict[str, str] = field(default_factory=dict, repr=False)
     _warning_codes: dict[str, str] = field(default_factory=dict, repr=False)
+    _without_private: dict[str, str] = field(default_factory=dict, repr=False)
 
     def samples(self) -> Iterator[tuple[torch.Tensor, ...]]:
         """For an ``aten`` or ``quantized`` pass: calibration inputs, each as the graph takes them, read one at a time.
@@ -106,11 +107,14 @@ class Context:
 
         return module_globs.in_modules(node, self.keep_on_cpu)
 
-    def warn(self, message: str, *, code: str = EtxWarning.code) -> None:
-        """Warn the user once, and record it in the manifest. Start a code of your own with your prefix and a slash."""
-        if message not in self.warnings:
-            self.warnings.append(message)
-            self._warning_codes[message] = code
+    def warn(self, message: str, *, code: str = EtxWarning.code, private: str = "") -> None:
+        """Warn the user once, and record it in the manifest. Start a code of your own with your prefix and a slash.
+
+        The manifest is shipped. So put the names of the user's files in ``private``, which only the user is shown.
+        """
+        if (shown := f"{message} {private}" if private else message) not in self.warnings:
+            self.warnings.append(shown)
+            self._warning_codes[shown], self._without_private[shown] = code, message
 
     def note(self, message: str) -> None:
         """Add a fact about the program to the summary and the manifest."""

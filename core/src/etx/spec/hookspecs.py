@@ -124,6 +124,14 @@ def load_model(scheme: str, reference: str, options: Mapping[str, Any], context:
 
 
 @hookspec
+def get_reusable_model_options(scheme: str) -> Iterable[str]:
+    """List the model options that a manifest may keep, and ``etx verify`` may take from it: ``return ["task"]``.
+
+    Anyone can write a manifest. Leave out each option that runs code, names a file or a host, or holds a secret.
+    """
+
+
+@hookspec
 def load_samples(
     path: Path, model: Model, inputs: Sequence[Mapping[str, Any]], context: Context, scored_as: Kind | None
 ) -> Iterable[Any] | None:
