@@ -134,7 +134,7 @@ def test_what_ethos_u_leaves_runs_on_cmsis_nn(export):
 
 
 def test_a_streaming_model_keeps_its_state(export, module_of):
-    """With what has no kernel there: a padded pooling of a line, and a hardswish that follows no layer."""
+    """With a padded pooling of a line, and a hardswish that follows no layer and so has no kernel."""
 
     def step(self, x):
         x = self.pool(self.layer(x))

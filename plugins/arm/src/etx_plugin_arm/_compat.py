@@ -148,6 +148,31 @@ def load_cortex_m_operators() -> None:
     operators.F = types.SimpleNamespace(**vars(torch.nn.functional) | {"conv2d": conv2d})
 
 
+def has_helium(target: Any) -> bool:
+    from executorch.backends.cortex_m.library import cmsis_nn
+
+    return bool(target.backend == cmsis_nn.Backend.MVE)
+
+
+def scratch_sizes(kernel: Node, target: Any) -> list[int]:
+    """The bytes that CMSIS-NN asks for, for each of the kernel's last arguments."""
+    from executorch.backends.cortex_m.passes.scratch_buffer_sizes import required_cmsis_nn_buffer_sizes
+
+    return list(required_cmsis_nn_buffer_sizes(kernel, target.backend))
+
+
+def resize_allocation(buffer: Any, size: int) -> None:
+    buffer.args = (((size,), torch.uint8),)
+    buffer.meta["val"] = torch.empty(size, dtype=torch.uint8, device="meta")
+
+
+def axes_of_padding(x: Node) -> list[int]:
+    """The axis that each of the four numbers of ``cortex_m::pad`` is for, counted from the end."""
+    from executorch.backends.cortex_m.passes.aten_to_cortex_m_pass import to_physical_order
+
+    return list(to_physical_order([-4, -3, -2, -1], x.meta["val"]))
+
+
 def configure_nodes(quantizer: Any, find: Callable[[GraphModule], Iterator[Node]], config: Any) -> None:
     finder = type("Finder", (NodeFinder,), {"find_nodes": lambda _, model: find(model)})()
     with warnings.catch_warnings(action="ignore"):  # That the call is experimental.

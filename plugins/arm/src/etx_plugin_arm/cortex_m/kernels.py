@@ -13,9 +13,9 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 import etx
-from etx.graph import Constants, arguments, is_tensor, op_name, shape
+from etx.graph import arguments, is_tensor, make_pass, op_name, shape
 from etx_plugin_arm import _compat
-from etx_plugin_arm.cortex_m import floats, traced_types
+from etx_plugin_arm.cortex_m import convolutions, floats, simple_kernels, traced_types
 from etx_plugin_arm.passes import clamps
 
 edge = ops.edge.aten
@@ -28,7 +28,7 @@ def alone(core: str, program: ExportedProgram, context: etx.Context) -> Exported
     for node in program.graph.find_nodes(op="call_function", target=edge.hardswish.default):
         if not _follows_a_layer(node):
             _compat.mark_as_float(node)
-    return _lowered(core, floats.decompose(program, context).program)
+    return _lowered(core, floats.decompose(program, context).program, context)
 
 
 def _follows_a_layer(hardswish: Node) -> bool:
@@ -49,7 +49,7 @@ def beside_the_npu(core: str, program: ExportedProgram, context: etx.Context) ->
         if all(_converts(user, "quantize") for user in pair[-1].users):
             for item in pair:
                 _compat.mark_as_quantized(item)
-    return _lowered(core, clamps.keep_needed_clamps_for_cortex_m(program))
+    return _lowered(core, clamps.keep_needed_clamps_for_cortex_m(program), context)
 
 
 def _has_a_kernel(node: Node) -> bool:
@@ -71,7 +71,7 @@ def _converts(node: object, kind: str) -> bool:
     return is_conversion and arguments(node)["dtype"] == torch.int8  # type: ignore[arg-type]
 
 
-def _lowered(core: str, program: ExportedProgram) -> ExportedProgram:
+def _lowered(core: str, program: ExportedProgram, context: etx.Context) -> ExportedProgram:
     # That pass refuses any convolution in float, which --keep-float may have asked for. The report warns of each.
     steps = [
         item for item in CortexMPassManager.explicit_layout_pass_list if item is not ValidateCortexMExplicitLayoutPass
@@ -79,7 +79,10 @@ def _lowered(core: str, program: ExportedProgram) -> ExportedProgram:
     steps.insert(steps.index(_compat.FOLD_CONVERSIONS) + 1, traced_types.CastOperands)
     steps.insert(steps.index(QuantizedClampActivationPass), traced_types.RetypeResults)
     steps.insert(steps.index(AtenToCortexMPass), traced_types.DropCasts)
-    program = CortexMPassManager(program, steps, CortexMTargetConfig.from_target_string(core)).transform()
-    Constants(program).sweep()
+    target = CortexMTargetConfig.from_target_string(core)
+    program = CortexMPassManager(program, steps, target).transform()
+    # This is no named pass, so it cannot be skipped: verification would not notice.
+    avoid_faults = make_pass(*convolutions.rules(target), *simple_kernels.RULES, functional=False)
+    program = avoid_faults(program, context).program
     program.graph_module.recompile()
     return program

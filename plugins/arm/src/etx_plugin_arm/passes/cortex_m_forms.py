@@ -59,9 +59,34 @@ def _as_image(match: Match) -> Node | None:
 
 def _is_a_batch_of_lines(match: Match) -> bool:
     weight = match.arguments.get("weight")
-    # ExecuTorch pads an image of one row as if that axis were its channels.
-    is_padded = match.node.target is aten.avg_pool1d.default and any(match["padding"])
+    # With ceil_mode, its padding could not be made a step of its own.
+    is_padded = match.node.target is aten.avg_pool1d.default and any(match["padding"]) and match["ceil_mode"]
     return len(shape(match.node)) == 3 and not is_padded and (weight is None or weight in match.constants)
+
+
+def _in_pairs(match: Match) -> dict[str, Any]:
+    """The arguments with one number for each axis. A pool without a stride steps by its kernel."""
+    given = match.arguments.items()
+    return {
+        name: _each(value or match["kernel_size"], 2) if isinstance(value, list) else value for name, value in given
+    }
+
+
+def _has_a_short_list(match: Match) -> bool:
+    return any(isinstance(value, list) and len(value) < 2 for value in match.node.args)
+
+
+def _padded_before(match: Match) -> Node:
+    rows, columns = _each(match["padding"], 2)
+    x = match.add(aten.constant_pad_nd.default, match["self"], [columns, columns, rows, rows])
+    return match.add(match.node.target, *{**_in_pairs(match), "self": x, "padding": [0, 0]}.values())
+
+
+def _would_be_padded_wrongly(match: Match) -> bool:
+    """ExecuTorch pads an image of one row, or of one column and one channel, along the wrong axes."""
+    _, channels, height, width = shape(match["self"])
+    is_padded = any(match["padding"]) and match["count_include_pad"] and not match["ceil_mode"]
+    return is_padded and (height == 1 or width == channels == 1)
 
 
 def _without_output_padding(match: Match) -> Node | None:
@@ -114,6 +139,12 @@ _ALONE = make_pass(
         where=lambda match: len(shape(match.node)) == 3,
     ),
     Rule(list(_OF_IMAGES), _as_image, where=_is_a_batch_of_lines),
+    Rule(
+        [aten.conv2d.default, aten.conv_transpose2d.input, aten.max_pool2d.default, aten.avg_pool2d.default],
+        lambda match: match.add(match.node.target, *_in_pairs(match).values()),
+        where=_has_a_short_list,
+    ),
+    Rule(aten.avg_pool2d.default, _padded_before, where=_would_be_padded_wrongly),
     Rule(aten.conv_transpose2d.input, _without_output_padding, where=_has_output_padding),
 )
 _BESIDE_THE_NPU = make_pass(Rule(aten.linear.default, _linear_as_convolution, where=_is_kept_on_the_cpu))

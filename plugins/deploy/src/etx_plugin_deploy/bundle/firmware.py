@@ -19,6 +19,7 @@ MOST_BYTES = 32_000_000
 _TYPES = [name for name, entry in dtypes.BY_NAME.items() if entry.c and "float16" not in name]
 # The runtime has these itself, whatever is selected.
 _BUILT_IN = ("executorch_prim::", "aten::sym_size.", "aten::sym_numel", "aten::_local_scalar_dense")
+_TRANSPOSED_CONVOLUTION = "cortex_m::quantized_transpose_conv2d"
 _DSP, _HELIUM = "defined(__ARM_FEATURE_DSP) && !defined(__ARM_FEATURE_MVE)", "defined(__ARM_FEATURE_MVE)"
 # What a compiler defines for each core. CMSIS-NN chooses its kernels by the same macros.
 _CORES = {
@@ -59,6 +60,7 @@ def files(model: Description, progress: cache.Progress) -> folder.Files:
         "operators": operators,
         "core": (core := description.core_of(model.manifest)),
         "is_that_core": _CORES.get(core),
+        "has_transposed_convolution": any(name.startswith(_TRANSPOSED_CONVOLUTION) for name in operators),
         "types": {name: dtypes.BY_NAME[name] for name in _TYPES},
         "program_lines": _lines(map(str, model.result.buffer), 24),
         "lines_of": lambda stored: _lines(_literals(stored), 8),
