@@ -80,6 +80,39 @@ def test_a_text_over_two_lines_and_one_that_starts_with_a_quotation(tmp_path):
     assert read(tmp_path, "a.tsv", 'text\tn\n"Go" he said\t1\n') == ['"Go" he said']
 
 
+@pytest.mark.parametrize("name", ["a.tsv", "a.csv"])
+@pytest.mark.parametrize("separator", "\t|")
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"It was fine', "and cheap", 'a screen of 15"', "the end"],
+        ['"It was fine', "and cheap"],
+        ['"One, two', '"Three, four', 'He said "go"; she went', '"', "the end"],
+        ['"Open', *["plain words, here"] * 300, 'closed"'],
+    ],
+)
+def test_an_unpaired_quotation_mark_is_text(tmp_path, name, separator, place, texts):
+    def line(text, number, label):
+        cells = [number, label]
+        return separator.join([*cells[:place], text, *cells[place:]]) + "\n"
+
+    content = line("text", "id", "label") + "".join(line(text, str(n), "good") for n, text in enumerate(texts))
+    assert read(tmp_path, name, content) == texts
+
+
+def test_unpaired_marks_in_two_cells_of_a_row(tmp_path):
+    content = 'premise\thypothesis\tlabel\n"It rains\tIt is wet"\t1\n'
+    assert read(tmp_path, "a.tsv", content, takes=Takes.TEXT_OR_PAIR) == ['"It rains / It is wet"']
+
+
+@pytest.mark.parametrize("header", [("id", "text"), ("text", "id")])
+@pytest.mark.parametrize("cell", ["one\ntwo", 'one\n"Go" he said', "a\tb", "def f():\n\treturn 1", '"Open'])
+def test_a_tsv_that_was_written_with_quotes(tmp_path, header, cell):
+    rows = [[{"id": 1, "text": text}[name] for name in header] for text in (cell, "the end")]
+    assert read(tmp_path, "a.tsv", written("a.tsv", header, rows)) == [cell, "the end"]
+
+
 def test_commas_in_a_title_or_in_the_only_column_are_text(tmp_path):
     assert read(tmp_path, "a.csv", "text\nWell, then\nYes, sir\nNo, never\n") == ["Well, then", "Yes, sir", "No, never"]
     assert read(tmp_path, "a.csv", "Reviews, 2024\n\ntext;label\nHard, but good;1\n") == ["Hard, but good"]
@@ -108,6 +141,8 @@ def test_columns_can_be_chosen_and_paired(tmp_path):
         ("a.csv", table().partition("\n")[2], "no header row"),
         ("a.csv", "id,text\n1,Well, then\n", "Line 2 .* 3 fields"),
         ("a.csv", 'id,text\n1,"Well\n2,then\n', "not valid"),
+        ("a.tsv", 'text\n"Well\nthen"\n', "(?s)mark on line 2 .* ends on line 3.*Name it .txt"),
+        ("a.tsv", 'id\ttext\tn\n1\t"Well\t1\n2\tso\n3\tthen"\t1\n', "mark on line 2 .* ends on line 4"),
         ("a.csv", table().encode("cp1252"), "not UTF-8 or UTF-16 text, at line 2"),
         ("a.csv", b"PK\x03\x04....", "spreadsheet"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "Line 2 .* not JSON"),
@@ -178,10 +213,11 @@ def test_a_first_line_with_half_a_pair(tmp_path):
         read(tmp_path, "a.jsonl", '{"query": "a"}\n{"query": "b", "passage": "c"}\n', takes=Takes.USUALLY_PAIR)
 
 
-def test_a_reranker_warns_of_prose_that_is_left_out(tmp_path):
-    context = etx.Context()
-    read(tmp_path, "a.csv", "query,hit\nwho is it,the postman\n", context, takes=Takes.USUALLY_PAIR)
-    assert "-M text_column=query,hit" in context.warnings[0]
+def test_a_reranker_leaves_out_no_prose_unasked(tmp_path):
+    content = "query,hit\nwho is it,the postman\n"
+    with pytest.raises(etx.UsageError, match="-M text_column=query,hit"):
+        read(tmp_path, "a.csv", content, takes=Takes.USUALLY_PAIR)
+    assert read(tmp_path, "a.csv", content, takes=Takes.USUALLY_PAIR, names=["query"]) == ["who is it"]
 
 
 @pytest.mark.parametrize("separator", ",;\t")

@@ -14,6 +14,7 @@ from typing import TypeVar
 import etx
 from etx_plugin_hub import limits
 from etx_plugin_hub.readers.columns import Choice, Row, Wanted, key
+from etx_plugin_hub.readers.rows import Rows
 
 _SEPARATORS = [",", ";", "\t", "|"]
 _SNIFFED_LINES, _SNIFFED_CHARACTERS = 200, 100_000
@@ -25,8 +26,11 @@ def read(path: Path, lines: Iterator[str], wanted: Wanted, chose: Callable[[Choi
     head = _leading(lines, len)
     declared = re.fullmatch(r'"?sep=(.)"?\n?', head[0], re.IGNORECASE) if head else None  # As Excel reads it.
     head = head[1:] if declared else head
-    separator = _separator(head, [declared[1]] if declared else _SEPARATORS, wanted)
-    rows = _rows(path, itertools.chain(head, lines), separator)
+    if not declared and path.suffix.lower() == ".tsv" and 2 * sum("\t" in line for line in head) > len(head):
+        separator = "\t"  # Quotation marks that are just text would mislead the search.
+    else:
+        separator = _separator(head, [declared[1]] if declared else _SEPARATORS, wanted)
+    rows = iter(Rows(path, itertools.chain(head, lines), separator))
     first = _leading(rows, lambda numbered: sum(map(len, numbered[1])))
     if not first:
         return
@@ -92,51 +96,6 @@ def _sample(head: Sequence[str]) -> list[str]:
     closed = max((number for number, count in enumerate(quotes, 1) if count % 2 == 0), default=0)
     opens_cell = re.search(r'(^|[,;|\t]) *"', lines[closed])  # Otherwise the odd mark is text, as in 5" disk.
     return lines[: closed if opens_cell else -1] or lines
-
-
-def _rows(path: Path, lines: Iterator[str], separator: str) -> Iterator[tuple[int, Row]]:
-    """Rows that are not blank, with their line numbers and without empty cells at the end."""
-    row_start, row_characters = 1, 0
-
-    def within_limit() -> Iterator[str]:
-        nonlocal row_characters
-        for line in lines:
-            if row_characters + len(line.rstrip("\n")) > limits.MAX_LINE_CHARACTERS:
-                raise limits.too_long(f"The row from line {row_start} of {path}", "Close its quotes, or shorten it.")
-            row_characters += len(line)
-            yield line
-
-    # Tab-separated files are often written with no quoting, so that a quotation mark is just text.
-    source = map(_quoted_if_stray, within_limit()) if separator == "\t" else within_limit()
-    reader = csv.reader(source, delimiter=separator, skipinitialspace=separator != "\t", strict=True)
-    try:
-        while (row := _next_row(reader)) is not None:
-            row_start, row_characters = reader.line_num + 1, 0
-            while row and not row[-1].strip():
-                row.pop()
-            if row:
-                yield reader.line_num, row
-    except csv.Error as error:
-        raise etx.UsageError(
-            f"Line {reader.line_num} of {path} is not valid: {error}.", "Check its quotes.", code="bad-samples"
-        ) from None
-
-
-def _next_row(reader: Iterator[Row]) -> Row | None:
-    """csv's own limit on a cell holds for the whole process, so it is raised only while a row is read."""
-    before = csv.field_size_limit(limits.MAX_LINE_CHARACTERS)
-    try:
-        return next(reader, None)
-    finally:
-        csv.field_size_limit(before)
-
-
-def _quoted_if_stray(line: str) -> str:
-    def cell(text: str) -> str:
-        closes_early = re.match(r'"(?:[^"]++|"")*+"[^"]', text)
-        return '"' + text.replace('"', '""') + '"' if closes_early else text
-
-    return "\t".join(map(cell, line.rstrip("\n").split("\t"))) + "\n"
 
 
 def _has_one_column(rows: Sequence[Row], wanted: Wanted) -> bool:

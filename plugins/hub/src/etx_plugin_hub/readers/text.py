@@ -60,10 +60,10 @@ def _report(label: str, context: etx.Context, wanted: Wanted, choice: Choice) ->
     context.note(f"Texts were read from the {f'column {first}' if first else 'only column'} of {label}.")
     if wanted.takes is Takes.USUALLY_PAIR and choice.other_prose and not wanted.names:
         other = choice.other_prose[0]
-        context.warn(
-            f"The model seems to take pairs of texts, and the column {other} of {label} was left out. "
-            f"To read both, add -M text_column={first},{other}.",
-            code="samples-ignored",
+        raise etx.UsageError(
+            f"The model seems to take pairs of texts, and {label} has prose in the column {other} too.",
+            f"To read both, add -M text_column={first},{other}; for one text, -M text_column={first}.",
+            code="bad-samples",
         )
 
 
