@@ -195,6 +195,11 @@ def test_a_cached_model_loads_offline(tmp_path, monkeypatch, make, files, task, 
     source = load("someone/model", context).source
     assert (source["task"], source["revision"]) == (task, commit)
     assert [note.split()[0] for note in context.notes if "not in the cache" in note] == unknown
+    if files:
+        (cached / "snapshots" / commit / "config_sentence_transformers.json").unlink()
+        with pytest.raises(etx.UsageError, match="so the prompts of hf:someone/model cannot be told") as caught:
+            load("someone/model")
+        assert load(caught.value.remedy.partition("hf:")[2]).source["task"] == task
 
 
 def image_model(folder, processor):

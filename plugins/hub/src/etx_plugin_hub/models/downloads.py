@@ -1,19 +1,41 @@
-"""Say in a line why a model could not be had."""
+"""Ask the Hub for nothing but a model's files, and say in a line why they could not be had."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
+
+from huggingface_hub import constants
 
 import etx
 from etx_plugin_hub import _compat, limits
+
+_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
+
+
+@contextlib.contextmanager
+def _only_downloading() -> Iterator[None]:
+    """For ``.bin`` weights, transformers asks a service to open a pull request on the model, and sends it the token.
+
+    huggingface_hub fetches a list for its telemetry. No argument stops either, so the switches are set and put back.
+    """
+    conversion, telemetry = os.environ.get(_NO_CONVERSION), constants.HF_HUB_DISABLE_TELEMETRY
+    os.environ[_NO_CONVERSION], constants.HF_HUB_DISABLE_TELEMETRY = "true", True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_DISABLE_TELEMETRY = telemetry
+        os.environ.pop(_NO_CONVERSION, None)
+        os.environ.update({} if conversion is None else {_NO_CONVERSION: conversion})
 
 
 @contextlib.contextmanager
 def explained(name: str) -> Iterator[None]:
     """The libraries wrap the cause in pages of advice, so it is looked for along the whole chain."""
     try:
-        yield
+        with _only_downloading():
+            yield
     except RecursionError as error:  # In a file that only the libraries read.
         raise limits.too_deep(f"A JSON file of {name}") from error
     except (OSError, ValueError, RuntimeError, ImportError) as error:

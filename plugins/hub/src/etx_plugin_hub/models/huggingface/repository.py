@@ -65,15 +65,23 @@ class Repository:
                 f"The {name} of {self.label} is not JSON: {error}.", "Correct it, or fetch it again.", code="bad-model"
             ) from None
 
-    def optional_json(self, name: str, gives: str) -> Any:
-        """Offline, a file that was never fetched cannot be told from one that does not exist, so a note says so."""
+    def optional_json(self, name: str, gives: str, is_needed: bool) -> Any:
+        """Offline, a file that was never fetched cannot be told from one that does not exist.
+
+        It ``is_needed`` if the program would be wrong without it.
+        """
         try:
             return self.json(name)
         except LocalEntryNotFoundError:
-            self.context.note(
-                f"{name} is not in the cache and the Hub was not reached. If the model has one, export it once "
-                f"online to get its {gives}."
-            )
+            cause = f"{name} is not in the cache and the Hub was not reached"
+            if is_needed:
+                folder = Path(self.file("config.json") or "").parent
+                raise etx.UsageError(
+                    f"{cause}, so the {gives} of {self.label} cannot be told.",
+                    f"Export it once online. If the model has no such file, name its folder: hf:{folder}",
+                    code="bad-model",
+                ) from None
+            self.context.note(f"{cause}. If the model has one, export it once online to get its {gives}.")
             return None
 
     def check_limits(self) -> None:

@@ -51,7 +51,7 @@ class _ModelFile:
 
 def read(repository: Repository, prompt_name: str | None) -> SentenceConfig:
     """``prompt_name`` replaces the model's default."""
-    modules = _parsed(list[_Module], repository, "modules.json", "pooling", absent=[])
+    modules = _parsed(list[_Module], repository, "modules.json", "pooling", absent=[], is_needed=False)
     paths = {module.type.rpartition(".")[2]: module.path for module in modules}
     if "Pooling" not in paths:
         return SentenceConfig()
@@ -95,9 +95,9 @@ def _modes(settings: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(map(str, named if isinstance(named, list) else [named]))
 
 
-def _parsed(kind: Any, repository: Repository, name: str, gives: str, absent: Any) -> Any:
+def _parsed(kind: Any, repository: Repository, name: str, gives: str, absent: Any, is_needed: bool = True) -> Any:
     try:
-        return pydantic.TypeAdapter(kind).validate_python(repository.optional_json(name, gives) or absent)
+        return pydantic.TypeAdapter(kind).validate_python(repository.optional_json(name, gives, is_needed) or absent)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise etx.UsageError(
