@@ -22,6 +22,12 @@ TextLLMRunner("chat.pte", "chat.pte.files/tokenizer.json").generate(sys.argv[1],
 assert "etx" not in sys.modules
 json.dump(pieces, open("pieces.json", "w"))
 """
+EMULATOR = """
+@hook
+def get_supported_runners(): return [etx.RunnerSpec("emulator", "")]
+@hook
+def create_named_runner(name): return etx.Runner(name, etx.get_runner("executorch").load, is_emulated=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +70,13 @@ def test_the_command_applies_the_template_and_says_why_it_stopped(model, cli):
     outcome = cli("generate", "chat.pte", "Why?", "--raw")
     assert outcome.out == model.tokenizer.decode(model.greedy("Why?", count)).replace("\x1b", "\ufffd") + "\n"
     assert f"the end of the context: {count} tokens" in outcome.err
+
+
+def test_an_emulator_gives_the_text_and_no_speed(model, cli, install):
+    install("acme", EMULATOR)
+    outcome = cli("generate", "chat.pte", "Why?", "--raw", "--max-tokens", "5", "--runner", "acme/emulator")
+    assert (outcome.code, outcome.out) == (0, model.tokenizer.decode(model.greedy("Why?", 5)) + "\n")
+    assert outcome.err.endswith(": 5 tokens.\n")
 
 
 def test_an_end_token_stops_it_and_text_is_streamed(model):

@@ -16,4 +16,5 @@ def test_each_core_generates_the_hosts_tokens(cli, tiny, kind):
         result = cli("generate", "m.pte", "Why is", "--raw", "--max-tokens", 32, "--runner", core, "--json").json
         assert result["tokens"] == model.greedy("Why is")
         assert result["decode_tokens_per_second"] is None
+        assert cli("generate", "m.pte", "Why", "--max-tokens", 2, "--runner", core).err.endswith(": 2 tokens.\n")
         assert cli("verify", "m.pte", model.name, "--runner", core, "--json").json["kl_divergence"] < 1e-9

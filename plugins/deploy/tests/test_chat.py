@@ -63,7 +63,7 @@ def trained(kind):
 
 
 def converted(real, around=None):
-    return tokenizer.converted(chat.Chat(None, 64, [], around, real.to_str().encode(), 1, [], []))
+    return tokenizer.converted(chat.Chat(None, 64, [], around, real.to_str().encode(), {}, [], []))
 
 
 def test_the_tokens_are_the_real_tokenizers(needs, tmp_path):
@@ -114,13 +114,11 @@ class Decoder(nn.Module):
         return self.head((weights[None] @ self.cache[0, :, 0]).sin())
 
 
-@pytest.mark.filterwarnings("ignore::etx.EtxWarning")
-def test_the_app_prints_the_models_answer(needs, cli, export):
+def chat_model(real, **settings):
     from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
 
-    needs("cmake", "g++", "make")
-    real, inputs = trained("smollm"), (torch.ones(1, 2, dtype=torch.long), torch.tensor([0]))
-    model = etx.Model(
+    inputs = (torch.ones(1, 2, dtype=torch.long), torch.tensor([0]))
+    return etx.Model(
         Decoder(real.get_vocab_size()).eval(),
         inputs,
         dynamic_shapes={"tokens": {1: torch.export.Dim("tokens", max=5)}, "position": None},
@@ -128,10 +126,25 @@ def test_the_app_prints_the_models_answer(needs, cli, export):
         constant_methods={"get_max_context_len": 64, "get_vocab_size": real.get_vocab_size(), "get_eos_ids": [1]},
         files={
             "tokenizer.json": real.to_str().encode(),
-            "generation.json": json.dumps({"chat_template": TEMPLATE}).encode(),
+            "generation.json": json.dumps({"chat_template": TEMPLATE, **settings}).encode(),
         },
     )
-    export(model, portable=True).save("chat.pte")
+
+
+def test_a_setting_that_the_android_chat_lacks_is_named(cli, export):
+    settings = {"repetition_penalty": 1.2, "stop_strings": ["x"], "no_repeat_ngram_size": 0, "max_length": 4096}
+    export(chat_model(trained("smollm"), **settings), portable=True).save("chat.pte")
+    outcome = cli("bundle", "chat.pte", "--for", "android", "-o", "app")
+    assert "does not apply the model's repetition_penalty, stop_strings, so" in outcome.err
+    assert "`repetition_penalty`, `stop_strings`, so" in Path("app/README.md").read_text()
+
+
+@pytest.mark.filterwarnings("ignore::etx.EtxWarning")
+def test_the_app_prints_the_models_answer(needs, cli, export):
+    needs("cmake", "g++", "make")
+    real, favoured = trained("smollm"), 40
+    settings = {"sequence_bias": [[[favoured], 99.0]], "no_repeat_ngram_size": 1, "stop_strings": "never said"}
+    export(chat_model(real, **settings), portable=True).save("chat.pte")
     assert cli("bundle", "chat.pte", "--for", "cpp", "-o", "app").code == 0
     for command in ("cmake -S app -B b -DCMAKE_BUILD_TYPE=Debug", "cmake --build b", "ctest --test-dir b"):
         subprocess.run(command.split(), check=True)
@@ -143,7 +156,10 @@ def test_the_app_prints_the_models_answer(needs, cli, export):
     length = len(tokens)
     for position in range(length + 11):
         logits = program(torch.tensor([tokens[position : position + 1]]), torch.tensor([position]))
+        logits[0, favoured] += 99
+        logits[0, tokens] = -torch.inf
         tokens += [int(logits.argmax())] * (position + 1 >= length)
+    assert tokens[length] == favoured
     printed = subprocess.run(["b/app", "Is the sky blue?", "12"], capture_output=True, check=True)
     assert printed.stdout.decode(errors="replace") == real.decode(tokens[length:]).replace("\x1b", "?") + "\n"
     assert printed.stderr == b""

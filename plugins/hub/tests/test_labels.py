@@ -1,6 +1,8 @@
 """Labels as people have them, and raw data for a model that brings its preprocessing."""
 
+import cProfile
 import json
+import pstats
 from pathlib import Path
 
 import numpy as np
@@ -133,6 +135,34 @@ def test_photographs_in_class_folders_for_a_model_of_ones_own(tmp_path):
     (tmp_path / "set" / "blue").rename(tmp_path / "set" / "teal")
     with pytest.raises(etx.UsageError, match="The label teal is not one of the model's"):
         etx.export(f"{tmp_path}/m.py:model", **given)
+
+
+@pytest.mark.parametrize("folder", ["{0}/{0}/", ""], ids=["nested", "flat"])
+def test_the_work_for_librispeech_grows_as_its_size(read, tmp_path, folder):
+    def calls(chapters):
+        names = {n: [f"{n}-1-{k}" for k in range(10)] for n in range(chapters)}
+        files = {f"{chapters}/{folder.format(n)}{name}.wav": "" for n in names for name in names[n]}
+        for n, own in names.items():
+            files[f"{chapters}/{folder.format(n)}{n}-1.trans.txt"] = "".join(f"{name} SAY {name}\n" for name in own)
+        found = read(NAMED, "text", files, path=str(chapters))
+        assert dict(found) == {name: f"SAY {name}" for own in names.values() for name in own}
+        with cProfile.Profile() as profile:
+            list(NAMED.items(tmp_path / str(chapters), etx.Context(), "text", None))
+        return pstats.Stats(profile).total_calls
+
+    assert calls(40) < 5 * calls(10)
+
+
+def test_no_recording_is_scored_against_words_that_were_cut_off(tmp_path):
+    for name, seconds in (("short", 1), ("long", 70)):
+        soundfile.write(tmp_path / f"{name}.wav", np.zeros(100 * seconds), 100)
+        (tmp_path / f"{name}.txt").write_text(name)
+    found = list(sources.of_audio(100).items(tmp_path, context := etx.Context(), "text", None))
+    assert {label: len(waveform) for waveform, label in found} == {"short": 100, "long": 7000}
+    assert [label for _, label in sources.within(found, 6500, "", context)] == ["short"]
+    assert "more than the model's 6,500 values were left out" in context.warnings[0]
+    with pytest.raises(etx.UsageError, match="Every recording"):
+        list(sources.within(found, 50, "", context))
 
 
 def test_text_and_recordings_for_a_model_of_ones_own(tmp_path, monkeypatch):

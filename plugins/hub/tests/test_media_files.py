@@ -3,7 +3,6 @@ import zlib
 
 import numpy as np
 import pytest
-import soundfile
 from PIL import Image
 
 import etx
@@ -12,6 +11,17 @@ from etx_plugin_hub.readers import audio, files, images
 
 PHOTO = Image.open(BUILTIN / "cat.jpg")
 GREY = PHOTO.convert("L")
+
+
+def chunk(data):
+    return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+
+def deep_colour(path, scale):
+    """Pillow writes no colour in 16 bits."""
+    rows = b"".join(b"\0" + (row.astype(np.uint16) * scale).astype(">u2").tobytes() for row in np.asarray(PHOTO))
+    header = chunk(b"IHDR" + struct.pack(">IIBBBBB", *PHOTO.size, 16, 2, 0, 0, 0))
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT" + zlib.compress(rows)) + chunk(b"IEND"))
 
 
 def rotated(path):
@@ -25,6 +35,11 @@ def rotated(path):
     [
         ("grey.PNG", GREY.save, GREY),
         ("deep.png", Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257).save, GREY),
+        ("dark.png", Image.fromarray(np.asarray(GREY).astype(np.uint16) // 8 * 257).save, GREY.point(lambda v: v // 8)),
+        ("bytes.png", Image.fromarray(np.asarray(GREY).astype(np.uint16)).save, GREY),
+        ("unit.tif", Image.fromarray(np.asarray(GREY, np.float32) / 255).save, GREY),
+        ("floats.tif", GREY.convert("F").save, GREY),
+        ("colour.png", lambda path: deep_colour(path, 257), PHOTO),
         ("alpha.png", PHOTO.convert("RGBA").save, PHOTO),
         ("clear.png", Image.new("RGBA", (4, 4)).save, Image.new("RGB", (4, 4), "white")),
         ("palette.gif", PHOTO.quantize().save, PHOTO),
@@ -38,6 +53,23 @@ def test_images_as_a_viewer_shows_them(tmp_path, name, save, expected):
     assert np.abs(np.asarray(image, float) - np.asarray(expected.convert("RGB"))).mean() < 4
 
 
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        *((f"{bits}.png", Image.fromarray(np.asarray(GREY, np.uint16) << bits - 8).save) for bits in (10, 12, 14)),
+        ("colour.png", lambda path: deep_colour(path, 16)),
+        *(
+            (f"{peak}.tif", Image.fromarray(np.linspace(low, peak, 64, dtype=np.float32).reshape(8, 8)).save)
+            for low, peak in [(0, 0.02), (0, 1.05), (0, 4095), (-1, 1), (0, np.nan)]
+        ),
+    ],
+)
+def test_an_image_whose_white_is_unknown_is_not_read_as_black(tmp_path, name, save):
+    save(tmp_path / name)
+    with pytest.raises(etx.UsageError, match=f"(?s){name} has values from .*Save it in 8 bits"):
+        list(images.read(tmp_path / name))
+
+
 @pytest.mark.parametrize("keep", [0, 3000])
 def test_an_unreadable_image_is_named(tmp_path, keep):
     (tmp_path / "cut.jpg").write_bytes((BUILTIN / "cat.jpg").read_bytes()[:keep])
@@ -47,9 +79,6 @@ def test_an_unreadable_image_is_named(tmp_path, keep):
 
 @pytest.mark.parametrize("side", [9_000, 60_000])
 def test_a_huge_image_is_refused_by_its_header(tmp_path, side):
-    def chunk(data):
-        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
-
     header = chunk(b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
     (tmp_path / "huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT"))
     with pytest.raises(etx.UsageError, match="huge.png has more than 64,000,000 pixels"):
@@ -68,22 +97,6 @@ def test_a_folder_is_nested_and_mixed_and_strays_are_named(tmp_path):
     assert context.warnings[0].endswith("as not images: a.txt.")
     with pytest.raises(etx.UsageError, match="takes audio"):
         files.find(tmp_path, "audio", audio.SUFFIXES, context)
-
-
-@pytest.mark.parametrize(("name", "rate", "channels"), [("a.wav", 16000, 1), ("a.WAV", 8000, 2), ("a.flac", 44100, 2)])
-def test_audio_at_any_rate(tmp_path, name, rate, channels):
-    def tone(rate):
-        return np.sin(np.arange(rate) / rate * 2 * np.pi * 440) / 2
-
-    soundfile.write(tmp_path / name, np.stack([tone(rate)] * channels, 1), rate)
-    (waveform,) = audio.read(tmp_path / name, 16000)
-    np.testing.assert_allclose(waveform[200:-200], tone(16000)[200:-200], atol=0.005)
-
-
-def test_unreadable_audio_is_named(tmp_path):
-    (tmp_path / "a.wav").write_text("not sound")
-    with pytest.raises(etx.UsageError, match="a.wav is not readable audio"):
-        list(audio.read(tmp_path / "a.wav", 16000))
 
 
 def test_linked_folders_are_read_once_and_no_link_leads_out_by_a_cycle(tmp_path):

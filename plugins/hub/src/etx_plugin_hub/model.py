@@ -48,6 +48,10 @@ class HubModel(etx.Model):
         if (items := self.modality.source.items(path, context, scored_as, self.label_column)) is None:
             return None
         count, sizes = _batch_and_sizes(inputs)
+        if scored_as == "text" and self.decode and len(sizes) == 1:
+            from etx_plugin_hub.readers.sources import within
+
+            items = within(items, largest(sizes[0]), "Make its input longer with --input or --dynamic.", context)
 
         def encode(item: Any, label: Any) -> tuple[Mapping[str, Any], Any]:
             if isinstance(label, dict):  # Boxes, which follow the image as it is stretched.
@@ -55,12 +59,6 @@ class HubModel(etx.Model):
                 scales = [width / item.width, height / item.height] * 2
                 scaled = [[value * scale for value, scale in zip(box, scales, strict=True)] for box in label["boxes"]]
                 return self.modality.encode(item, sizes), label | {"boxes": scaled}
-            if scored_as == "text" and self.decode and len(item) > largest(sizes[0]):
-                context.warn(
-                    f"Recordings were cut to the input's {largest(sizes[0]):,} values, and their transcripts were not. "
-                    "Make it longer with --input or --dynamic.",
-                    code="samples-ignored",
-                )
             return self.modality.encode(item, sizes), imagenet.class_of(label, self.class_names)
 
         return joined(itertools.starmap(encode, items), count, scored_as is not None)
@@ -81,6 +79,8 @@ class GeneratingModel(etx.Model):
     each_token: Callable[[Any, Any], etx.Labelled]
     generate: Callable[[Any, Any], str] | None = None
     label_column: str | None = None
+    # The most values of a recording that the encoder takes at once.
+    window: int | None = None
     sequence: Callable[[Any], Sequence[etx.Call]]
     condense: Callable[[Sequence[etx.Call]], Sequence[etx.Call]] = list
 
@@ -101,6 +101,10 @@ class GeneratingModel(etx.Model):
         if (items := self.items.items(path, context, needs, self.label_column)) is None:
             return None
         if scored_as == "tokens":
+            if self.window is not None:
+                from etx_plugin_hub.readers.sources import within
+
+                items = within(items, self.window, "--metric wer takes any length.", context)
             return itertools.starmap(self.each_token, items)
         if scored_as == "text" and (generate := self.generate):
             return (etx.Labelled([], label, generate=functools.partial(generate, item)) for item, label in items)

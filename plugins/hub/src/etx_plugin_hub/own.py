@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -47,8 +46,7 @@ def _with_label(calls: Any, label: str | None) -> etx.Labelled:
 def _source(path: Path, chosen: Settings) -> sources.Source:
     """A model with a sampling rate takes audio. Otherwise most of the files decide, and a tie is not for text."""
     if chosen.sampling_rate:
-        read = functools.partial(audio.read, rate=chosen.sampling_rate)
-        return sources.Source("audio", audio.SUFFIXES, lambda file, *_: read(file))
+        return sources.of_audio(chosen.sampling_rate)
     suffixes = [file.suffix.lower() for file in (files.visible(path) if path.is_dir() else [path])]
     pictures, sounds, texts = (sum(map(kind.SUFFIXES.count, suffixes)) for kind in (images, audio, text))
     if sounds > pictures and 2 * sounds >= texts:

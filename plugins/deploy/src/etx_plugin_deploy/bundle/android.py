@@ -47,7 +47,7 @@ def files(model: Description, progress: cache.Progress) -> folder.Files:
     if absent := description.absent_from_phones(model.manifest):
         message = f"The usual Android library lacks {', '.join(absent)}. Put a build that has it in build.gradle.kts."
         description.warn(message, code="deploy/cannot-bundle")
-    package, talk = f"models.{model.identifier}", chat.of(model)
+    package, talk = f"models.{model.identifier}", chat.of(model, applied=())
     # An app's assets are those of all its modules together.
     assets, code = f"{model.identifier}/", f"kotlin/{package.replace('.', '/')}"
     values = {"model": model, "package": package, "assets": assets, "types": _TYPES, "chat": talk}

@@ -35,11 +35,12 @@ def check(result: etx.ExportResult) -> None:
 
 def files(model: Description, progress: cache.Progress) -> folder.Files:
     found: dict[str, bytes | str | Path] = {**model.program_files(), **model.test_files("test/")}
-    talk, tokens = chat.of(model), None
+    talk, tokens = chat.of(model, chat.IN_CPP), None
     if talk and (tokens := tokenizer.converted(talk)):
         found["tokenizer.bin"] = tokens.content
     has_llm_kernels = any(name.startswith("llama::") for name in model.manifest["operators"])
-    shared = ["program.h", "program.cpp", "self_test.h", *(["tokenizer.h", "tokenizer.cpp"] if tokens else [])]
+    shared = ["program.h", "program.cpp", "self_test.h"]
+    shared += ["tokenizer.h", "tokenizer.cpp", "choice.h"] if tokens else []
     found |= {f"etx/{name}": TEMPLATES / "cpp" / name for name in shared}
     found |= {
         f"etx/{name}": libraries.SOURCES / name for name in ["phone_settings.h", *["llm_kernels.cpp"] * has_llm_kernels]

@@ -20,7 +20,12 @@ if TYPE_CHECKING:
     from etx_plugin_hub.generating.generator import Generator
     from etx_plugin_hub.generating.run import Generation
 
-_STOPS = {"end-token": "the model's end token", "max-tokens": "--max-tokens", "context": "the end of the context"}
+_STOPS = {
+    "end-token": "the model's end token",
+    "stop-string": "one of the model's stop strings",
+    "max-tokens": "the length limit, which --max-tokens sets",
+    "context": "the end of the context",
+}
 # An emulator's would mean nothing.
 _NO_TIMES: dict[str, Any] = dict.fromkeys(
     ("time_to_first_token_ms", "prefill_tokens_per_second", "decode_tokens_per_second")
@@ -122,7 +127,7 @@ def _report(result: Generation, as_json: bool) -> None:
         return
     click.echo()
     count, speed = len(result.tokens), result.decode_tokens_per_second
-    figures = f"{count} token{'s' * (count > 1)}{f', {speed:.0f} a second' * bool(speed)}"
+    figures = f"{count} token{'s' * (count > 1)}" + (f", {speed:.0f} a second" if speed else "")
     click.echo(f"Stopped at {_STOPS[result.stop_reason]}: {figures}.", err=True)
 
 

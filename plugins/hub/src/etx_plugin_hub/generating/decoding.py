@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 
 import etx
+from etx_plugin_hub.generating import settings
 
 Chooser = Callable[[list[int], torch.Tensor], int]
 
@@ -48,40 +50,35 @@ class Decoder:
         return result.reshape(-1, result.shape[-1])[-1:]
 
 
-def chooser(settings: Mapping[str, Any], ends: Sequence[int], first: int, last: int, temperature: float) -> Chooser:
-    """For a text that has ``first`` tokens now, and at most ``last``. The model's settings apply as in transformers."""
-    steps = _processors(settings, list(ends), first, last)
+def chooser(saved: Mapping[str, Any], text: settings.Text, temperature: float) -> Chooser:
+    """The model's ``saved`` settings apply as in transformers."""
+    steps = settings.processors(settings.PROCESSORS, saved, text)
+    samplers = settings.processors(settings.SAMPLERS, saved, text) if temperature else []
 
     def choose(tokens: list[int], logits: torch.Tensor) -> int:
-        so_far = torch.tensor([tokens]) if steps else None
+        given, so_far = logits, torch.tensor([tokens]) if steps or samplers else None
         for step in steps:
             logits = step(so_far, logits)
         best = int(logits.numpy().argmax())
         if not logits[0, best].isfinite():
+            if logits[0, best] > 0 and given[0, best].isfinite():  # A setting has made it certain.
+                return best
             raise etx.RunError("The program's logits are not finite.", "Export again, with a more precise recipe.")
         if not temperature:
             return best
-        return int(torch.multinomial(((logits.double() - logits[0, best]) / temperature).softmax(-1), 1))
+        logits = (logits.double() - logits[0, best]) / temperature
+        for step in samplers:
+            logits = step(so_far, logits)
+        return int(torch.multinomial(logits.softmax(-1), 1))
 
     return choose
 
 
-def _processors(settings: Mapping[str, Any], ends: list[int], first: int, last: int) -> list[Any]:
-    # Each setting's value that changes nothing, the class of transformers that applies it, and its further arguments.
-    known: dict[str, tuple[Any, str, Callable[[Any], tuple[Any, ...]]]] = {
-        "repetition_penalty": (1, "RepetitionPenaltyLogitsProcessor", lambda value: (float(value),)),
-        "no_repeat_ngram_size": (0, "NoRepeatNGramLogitsProcessor", lambda value: (value,)),
-        "bad_words_ids": ([], "NoBadWordsLogitsProcessor", lambda value: (value, ends)),
-        "min_length": (0, "MinLengthLogitsProcessor", lambda value: (value, ends)),
-        "min_new_tokens": (0, "MinNewTokensLengthLogitsProcessor", lambda value: (first, value, ends)),
-        "forced_bos_token_id": (None, "ForcedBOSTokenLogitsProcessor", lambda value: (value,)),
-        "forced_eos_token_id": (None, "ForcedEOSTokenLogitsProcessor", lambda value: (last, value)),
-        "suppress_tokens": ([], "SuppressTokensLogitsProcessor", lambda value: (value,)),
-        "begin_suppress_tokens": ([], "SuppressTokensAtBeginLogitsProcessor", lambda value: (value, first)),
-    }
-    used = {name: entry for name, entry in known.items() if settings.get(name, entry[0]) != entry[0]}
-    if not used:
-        return []
-    from transformers.generation import logits_process
+def stopper(saved: Mapping[str, Any], tokenizer: Tokenizer) -> Callable[[list[int]], bool]:
+    """Whether the last of the tokens completes one of the model's ``stop_strings``."""
+    if not saved.get("stop_strings"):
+        return lambda tokens: False
+    from transformers import PreTrainedTokenizerFast, StopStringCriteria
 
-    return [getattr(logits_process, kind)(*arguments(settings[name])) for name, (_, kind, arguments) in used.items()]
+    criteria = StopStringCriteria(PreTrainedTokenizerFast(tokenizer_object=tokenizer), saved["stop_strings"])
+    return lambda tokens: bool(criteria(torch.tensor([tokens]), None))

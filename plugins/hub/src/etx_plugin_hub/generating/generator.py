@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ import torch
 from tokenizers import Tokenizer
 
 import etx
-from etx_plugin_hub.generating import decoding, prompts
+from etx_plugin_hub.generating import decoding, prompts, settings
 from etx_plugin_hub.generating.run import Generation, Listener, Run
-from etx_plugin_hub.generating.windows import windows
+from etx_plugin_hub.generating.windows import windows_of_blocks
 
 
 class Generator:
@@ -48,6 +48,12 @@ class Generator:
         contents = {name: program.file(name) for name in dict.fromkeys(["tokenizer.json", *files])}
         self._tokenizer = Tokenizer.from_buffer(contents["tokenizer.json"])
         self._settings: dict[str, Any] = json.loads(contents.get("generation.json", b"{}"))
+        if refused := list(filter(settings.is_of_transformers, settings.not_applied(self._settings))):
+            raise etx.UsageError(
+                f"The program's generation.json has {', '.join(refused)}, which etx cannot apply.",
+                "Export it again without that.",
+                code="unsupported-model",
+            )
         self._front_end: etx.Program | None = None
         if "preprocessor.pte" in contents:
             self._front_end = etx.Program(contents["preprocessor.pte"], json.loads(contents["preprocessor.pte.json"]))
@@ -56,6 +62,7 @@ class Generator:
         length = manifest["methods"][method]["inputs"][0]["shape"][-1]
         chunk = length["max"] if isinstance(length, dict) else length
         self._decoder = decoding.Decoder(program, method, chunk, self._settings.get("max_rewind", 0))
+        self._is_stop = decoding.stopper(self._settings, self._tokenizer)
         self._messages: list[prompts.Message] = []
 
     @property
@@ -110,9 +117,9 @@ class Generator:
         if self._front_end is None:
             raise etx.UsageError("The program takes text, and not audio.", "Give it a prompt.", code="bad-input")
         run, rate = Run(self._tokenizer, max_tokens, temperature, on_text), self._settings["sampling_rate"]
-        waveform, front_end = _waveform(audio, rate), self._front_end
+        blocks, front_end = _blocks(audio, rate), self._front_end
         encoder, start = self._program.method("encoder"), list(self._settings["start_tokens"])
-        for window in windows(waveform, self._settings["window_samples"], rate):
+        for window in windows_of_blocks(blocks, self._settings["window_samples"], rate):
             if run.is_full:
                 run.result.stop_reason = "max-tokens"
                 break
@@ -122,14 +129,14 @@ class Generator:
             if None in start:  # The language is that of the first window.
                 place, languages = start.index(None), list(self._settings["lang_to_id"].values())
                 start[place] = languages[int(self._decoder.prefill(start[:place])[0][0, languages].argmax())]
-            self._decode(start, run, encoded.shape[1])
+            self._decode(start, run, (), encoded.shape[1])
         return run.finished()
 
     def _timed(self, length: int, steps: int) -> tuple[Generation, list[torch.Tensor]]:
         """For ``etx bench``, with the inputs of the last step. No token ends it."""
         self.reset()
         self._ends, steps = [], min(steps, self._context // 2)
-        self._settings = {key: value for key, value in self._settings.items() if not key.startswith("min_")}
+        self._is_stop = lambda tokens: False
         if self.takes_audio:
             result = self.transcribe(np.zeros(self._settings["window_samples"], np.float32), max_tokens=steps + 1)
         else:
@@ -138,11 +145,11 @@ class Generator:
             )
         return result, self._decoder.last_inputs
 
-    def _text_run(self, text: str, *settings: Any) -> Run:
+    def _text_run(self, text: str, *arguments: Any) -> Run:
         if self.takes_audio:
             raise etx.UsageError("The program takes audio, and not text.", "Give it --audio FILE.", code="bad-input")
         prompts.check_text(text, self._context)
-        return Run(self._tokenizer, *settings)
+        return Run(self._tokenizer, *arguments)
 
     def _conversation(self, messages: Sequence[prompts.Message]) -> list[int]:
         return prompts.of_conversation(messages, self._tokenizer, self._settings)
@@ -159,15 +166,17 @@ class Generator:
         run.begin()
         if self._has_encoder:
             self._decoder.start(self._program.method("encoder")(torch.tensor([tokens]))["encoder_output"])
-            self._decode(self._settings["start_tokens"], run, len(tokens))
+            self._decode(self._settings["start_tokens"], run, tokens, len(tokens))
         else:
-            self._decode(tokens, run)
+            self._decode(tokens, run, tokens)
         return run.finished()
 
-    def _decode(self, start: Sequence[int], run: Run, encoded: int | None = None) -> None:
+    def _decode(self, start: Sequence[int], run: Run, source: Sequence[int], encoded: int | None = None) -> None:
         tokens, left = list(start), run.max_tokens - len(run.result.tokens)
+        if left == math.inf:
+            left = settings.most_new_tokens(self._settings, len(tokens)) or left
         last = int(min(len(tokens) + left, self._context))
-        choose = decoding.chooser(self._settings, self._ends, len(tokens), last, run.temperature)
+        choose = decoding.chooser(self._settings, settings.Text(self._ends, len(tokens), last, source), run.temperature)
         logits, count = self._decoder.prefill(tokens)
         run.prefilled(encoded or count)
         while True:
@@ -176,19 +185,23 @@ class Generator:
             is_forced = len(tokens) == last and "forced_eos_token_id" in self._settings
             if is_end and not is_forced:
                 return
+            if self._is_stop(tokens):
+                run.result.stop_reason = "stop-string"
+                return
             if len(tokens) == last:
-                run.result.stop_reason = "max-tokens" if run.is_full else "context"
+                run.result.stop_reason = "max-tokens" if run.is_full or last < self._context else "context"
                 return
             logits = run.step(self._decoder.feed, tokens[-1:])
 
 
-def _waveform(audio: Any, rate: int) -> np.ndarray:
+def _blocks(audio: Any, rate: int) -> Iterable[np.ndarray]:
+    """A file is read as it is transcribed, so that its length takes no memory."""
     from etx_plugin_hub.readers import audio as files
 
     if isinstance(audio, str | os.PathLike):
-        if not Path(audio).is_file():
+        if not Path(audio).exists():
             raise etx.UsageError(f"The file {audio} does not exist.", "Check the path.", code="missing-file")
-        (audio,) = files.read(Path(audio), rate, whole=True)
+        return files.blocks(Path(audio), rate)
     waveform = np.asarray(audio)
     if waveform.ndim != 1 or not waveform.size or waveform.dtype.kind != "f" or not np.isfinite(waveform).all():
         raise etx.UsageError(
@@ -196,4 +209,4 @@ def _waveform(audio: Any, rate: int) -> np.ndarray:
             f"Give a file, or such an array at {rate} Hz.",
             code="bad-input",
         )
-    return np.array(waveform, dtype=np.float32)
+    return (waveform[start : start + rate] for start in range(0, len(waveform), rate))

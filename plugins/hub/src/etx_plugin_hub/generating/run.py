@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,8 +19,9 @@ Listener = Callable[[str], object]
 
 @dataclass
 class Generation:
-    """``tokens`` are the new ids, with the end token. ``stop_reason`` is ``end-token``, ``max-tokens`` or ``context``.
+    """``tokens`` are the new ids, with the end token.
 
+    ``stop_reason`` is ``end-token``, ``stop-string``, ``max-tokens`` or ``context``.
     ``prompt_tokens`` are those that were computed before the first new one: in a chat, not those that the cache held.
     """
 
@@ -43,6 +45,7 @@ class Run:
         self.result, self.max_tokens, self.temperature = Generation(), max_tokens or math.inf, temperature
         self._tokenizer, self._on_text = tokenizer, on_text or (lambda text: None)
         self._stream, self._spoken = DecodeStream(skip_special_tokens=True), list[int]()
+        self._streamed = 0
         self._began = self._prefill_seconds = self._step_seconds = 0.0
         self._steps = 0
 
@@ -71,7 +74,17 @@ class Run:
         self.result.tokens.append(token)
         if not is_end:
             self._spoken.append(token)
-            self._say(self._stream.step(self._tokenizer, token))
+            if not self._may_join_bytes(token):
+                self._say(self._stream.step(self._tokenizer, self._spoken[self._streamed :]))
+                self._streamed = len(self._spoken)
+
+    def _may_join_bytes(self, token: int) -> bool:
+        """Tokens such as ``<0xE2>`` are decoded a run at a time, and a later one can change the text of the whole run.
+
+        A token that has no text does not end the run.
+        """
+        name = self._tokenizer.id_to_token(token) or ""
+        return bool(re.fullmatch("<0x[0-9A-Fa-f]{2}>", name)) or not self._tokenizer.decode([token])
 
     def finished(self) -> Generation:
         """The stream holds back the bytes of a character that is not whole."""

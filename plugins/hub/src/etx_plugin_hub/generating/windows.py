@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -17,3 +17,12 @@ def windows(waveform: np.ndarray, length: int, rate: int) -> Iterator[np.ndarray
         yield waveform[:end]
         waveform = waveform[end:]
     yield waveform
+
+
+def windows_of_blocks(blocks: Iterable[np.ndarray], length: int, rate: int) -> Iterator[np.ndarray]:
+    """The same windows, in float32, of a recording that arrives in parts."""
+    rest = np.empty(0, np.float32)
+    for block in blocks:
+        *whole, rest = windows(np.concatenate([rest, block], dtype=np.float32), length, rate)
+        yield from whole
+    yield rest

@@ -2,47 +2,74 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import soundfile
-from scipy.signal import resample_poly
 
 import etx
+
+if TYPE_CHECKING:
+    import av
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
 # No more of a file is read: a sample is one input of the model.
 MAX_SECONDS = 60
 MAX_RECORDING_SECONDS = 4 * 3600
-
-
-def _next_part(file: soundfile.SoundFile) -> np.ndarray:
-    return file.read(MAX_SECONDS * file.samplerate, "float32", always_2d=True).mean(1)
+# FFmpeg tells a format by a file's content, and some others, such as playlists, would make it open further files.
+_FORMATS = "wav,w64,flac,ogg,mp3,aiff,au,caf,nistsphere"
 
 
 def read(path: Path, rate: int, whole: bool = False) -> Iterator[np.ndarray]:
     """One waveform: the start of the file, or the ``whole`` of it."""
+    most, content = (MAX_RECORDING_SECONDS if whole else MAX_SECONDS) * rate, bytearray()
+    for block in blocks(path, rate):
+        content += block.data
+        if len(content) > most * block.itemsize:
+            if not whole:
+                break
+            raise etx.UsageError(
+                f"{path} is over the limit of {MAX_RECORDING_SECONDS // 3600} hours.", "Split it.", code="over-limit"
+            )
+    yield np.frombuffer(content, np.float32)[:most]
+
+
+def blocks(path: Path, rate: int) -> Iterator[np.ndarray]:
+    """The whole file, a second at a time. Its header's length is not believed: a pipe or a join leaves it wrong."""
+    import av  # It loads FFmpeg, which only audio should cost.
+
+    is_empty = True
     try:
-        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
-            if whole and file.frames > MAX_RECORDING_SECONDS * file.samplerate:
-                raise etx.UsageError(
-                    f"{path} is over the limit of {MAX_RECORDING_SECONDS // 3600} hours.",
-                    "Split it.",
-                    code="over-limit",
-                )
-            parts = [_next_part(file)]
-            while whole and parts[-1].size:
-                parts.append(_next_part(file))
-            waveform = np.concatenate(parts)
-            common = math.gcd(rate, file.samplerate)
-            up, down = rate // common, file.samplerate // common
-    except (OSError, soundfile.SoundFileError) as error:
-        cause = str(getattr(error, "error_string", error)).rstrip(".")
+        # The files that were joined may differ in their rates and channels.
+        for _, frames in itertools.groupby(_frames(path), lambda f: (f.format.name, f.layout.name, f.sample_rate)):
+            resampler = av.AudioResampler("flt", rate=rate, frame_size=rate)
+            for part in itertools.chain.from_iterable(map(resampler.resample, itertools.chain(frames, [None]))):
+                block, is_empty = part.to_ndarray().reshape(part.samples, -1).mean(1), False
+                if not np.isfinite(block).all():
+                    raise etx.UsageError(f"{path} has values that are not finite.", "Remove it.", code="bad-samples")
+                yield block
+    except (OSError, av.FFmpegError) as error:
         raise etx.UsageError(
-            f"{path} is not readable audio: {cause}.", "Remove it, or save it as WAV.", code="bad-samples"
+            f"{path} is not readable audio: {error.strerror}.", "Remove it, or save it as WAV.", code="bad-samples"
         ) from error
-    if not waveform.size:
+    if is_empty:
         raise etx.UsageError(f"{path} holds no sound.", "Remove it.", code="bad-samples")
-    yield waveform if up == down else resample_poly(waveform, up, down).astype(np.float32)
+
+
+def _frames(path: Path) -> Iterator[av.AudioFrame]:
+    import av
+
+    options = {"format_whitelist": _FORMATS}
+    with av.open(f"file:{path}", container_options=options, metadata_errors="ignore") as file:
+        for packet in file.demux(file.streams.audio[0]) if file.streams.audio else ():
+            try:
+                frames = packet.decode()
+            except av.InvalidDataError:
+                if file.format.name != "mp3":  # In joined MP3s, each part's tags lie between the frames.
+                    raise
+                continue
+            for frame in frames:
+                frame.pts = None  # Each joined part may count its time anew.
+                yield frame

@@ -28,15 +28,16 @@ def of_files(root: Path, found: Sequence[Path], kind: str, column: str | None, c
     texts = sorted(file for file in every if file.suffix.lower() in _TRANSCRIPTS) if kind != "classes" else []
     tables = sorted(file for file in every if file.suffix.lower() in set(SUFFIXES).difference(_TRANSCRIPTS))
     named = [table for table in tables if column or re.search("metadata|label|trans", table.stem, re.IGNORECASE)]
-    if not named and (labels := _of_transcripts(found, texts)):
+    listed = _Listed(found)
+    if not named and (labels := _of_transcripts(found, texts, listed)):
         return _complete(found, labels, "transcript", "Put it beside it, under the same name with .txt")
     folders = {file: folder for file in found if (folder := class_folder(file, root))} if kind != "text" else {}
     if tables and (named or len(set(folders.values())) < 2):
         usual = (*_TRANSCRIPT_NAMES, *LABEL_NAMES) if kind == "text" else (*LABEL_NAMES, *_TRANSCRIPT_NAMES)
-        wanted, labels = Wanted(takes=Takes.FILE, labels=[column] if column else usual), {}
+        wanted = Wanted(takes=Takes.FILE, labels=[column] if column else usual)
         for table in named or tables:
-            labels |= _listed(table, text.read(table, table.name, context, wanted), found)
-        return _complete(found, labels, f"row in {(named or tables)[0].name}", "Add one")
+            listed.add(table, text.read(table, table.name, context, wanted))
+        return _complete(found, listed.labels, f"row in {(named or tables)[0].name}", "Add one")
     if folders:
         return _complete(found, folders, "class folder", "Move it into one")
     how = "Put the files in a folder for each class" if kind != "text" else "Put a.txt beside a.wav, with what is said"
@@ -75,7 +76,7 @@ def _complete(found: Sequence[Path], labels: Mapping[Path, str], what: str, reme
     return {file: labels[file] for file in found}
 
 
-def _of_transcripts(found: Sequence[Path], texts: Sequence[Path]) -> dict[Path, str]:
+def _of_transcripts(found: Sequence[Path], texts: Sequence[Path], listed: _Listed) -> dict[Path, str]:
     """Each in a file of its recording's name, or as in LibriSpeech, on a line that starts with that name."""
     owners, labels, others = collections.defaultdict(list), dict[Path, str](), []
     for file in found:
@@ -87,9 +88,10 @@ def _of_transcripts(found: Sequence[Path], texts: Sequence[Path]) -> dict[Path, 
                 raise etx.UsageError(f"The transcript {path} is empty.", "Write what is said.", code="bad-labels")
             labels |= dict.fromkeys(own, said)
         elif "trans" in path.name.lower():
-            labels |= _listed(path, _named_lines(path), found)
+            listed.add(path, _named_lines(path))
         elif not re.match("readme|licen[cs]e|notes", path.name, re.IGNORECASE):
             others.append(path)
+    labels = listed.labels | labels
     folders = {file.parent for file in labels}
     if (lone := [path for path in others if path.parent in folders]) and len(labels) == len(found):
         raise etx.UsageError(
@@ -113,27 +115,44 @@ def _named_lines(path: Path) -> Iterator[Sequence[str]]:
         yield from [parts] if line else []
 
 
-def _listed(source: Path, rows: Iterable[Sequence[str]], found: Sequence[Path]) -> dict[Path, str]:
-    """A row names a file by the end of its path, with or without the suffix."""
-    known, labels = collections.defaultdict(set), dict[Path, str]()
-    for file in (file for file in found if file.is_relative_to(source.parent)):
-        parts = file.relative_to(source.parent).parts
-        for ending in (Path(*parts[start:]) for start in range(len(parts))):
-            known[_key(ending)].add(file)
-            known[_key(ending.with_suffix(""))].add(file)
-    for name, label in rows:
-        path = Path(name.replace("\\", "/"))
-        matches = known.get(_key(path), set())
-        if len(matches := matches & {source.parent / path} or matches) != 1:
-            problem = "are several such files" if matches else "is no such file"
-            raise etx.UsageError(
-                f"{source} has a label for {name}, and there {problem}.",
-                "Give its path from that folder, or remove the row.",
-                code="bad-labels",
-            )
-        if labels.setdefault(next(iter(matches)), label) != label:
-            raise etx.UsageError(f"{source} has two labels for {name}.", "Remove one.", code="bad-labels")
-    return labels
+class _Listed:
+    """The ``labels`` that tables give. A row names a file by the end of its path, with or without the suffix."""
+
+    def __init__(self, found: Sequence[Path]) -> None:
+        self.labels: dict[Path, str] = {}
+        self._known: dict[Path, dict[str, set[Path]]] = {}
+        self._below = collections.defaultdict(list)
+        for file in found:
+            for folder in file.parents:
+                self._below[folder].append(file)
+
+    def add(self, source: Path, rows: Iterable[Sequence[str]]) -> None:
+        known = self._names_below(source.parent)
+        for name, label in rows:
+            path = Path(name.replace("\\", "/"))
+            matches = known.get(_key(path), set())
+            if len(matches := matches & {source.parent / path} or matches) != 1:
+                problem = "are several such files" if matches else "is no such file"
+                raise etx.UsageError(
+                    f"{source} has a label for {name}, and there {problem}.",
+                    "Give its path from that folder, or remove the row.",
+                    code="bad-labels",
+                )
+            if self.labels.setdefault(next(iter(matches)), label) != label:
+                raise etx.UsageError(
+                    f"With {source} there are two labels for {name}.", "Remove one.", code="bad-labels"
+                )
+
+    def _names_below(self, folder: Path) -> dict[str, set[Path]]:
+        """LibriSpeech has a table for each chapter, so a folder's names are gathered once, and from its files alone."""
+        if folder not in self._known:
+            known = self._known[folder] = collections.defaultdict(set)
+            for file in self._below[folder]:
+                parts = file.parts[len(folder.parts) :]
+                for ending in (Path(*parts[start:]) for start in range(len(parts))):
+                    known[_key(ending)].add(file)
+                    known[_key(ending.with_suffix(""))].add(file)
+        return self._known[folder]
 
 
 def _key(path: Path) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import etx
-from etx_plugin_hub.readers import boxes, files, labels, text
+from etx_plugin_hub.readers import audio, boxes, files, labels, text
 from etx_plugin_hub.readers.columns import LABEL_NAMES, Wanted
 
 # What a metric may take that needs labels.
@@ -27,6 +27,8 @@ class Source:
     suffixes: tuple[str, ...]
     read: Callable[[Path, str, etx.Context], Iterable[Any]]
     wanted: Wanted | None = None
+    # In place of ``read`` where a label is of all that the file holds, as a transcript is.
+    read_whole: Callable[[Path, str, etx.Context], Iterable[Any]] | None = None
 
     def items(
         self, path: Path, context: etx.Context, scored_as: str | None, column: str | None
@@ -53,7 +55,33 @@ class Source:
             wanted = replace(self.wanted, labels=[column] if column else LABEL_NAMES)
             return iter(ordered(pair for file in found for pair in _labelled_texts(file, path, context, wanted)))
         by_file = ordered(labels.of_files(path, found, scored_as, column, context).items())
-        return ((item, label) for file, label in by_file for item in self.read(file, name, context))
+        read = self.read_whole if self.read_whole and scored_as == "text" else self.read
+        return ((item, label) for file, label in by_file for item in read(file, name, context))
+
+
+def of_audio(rate: int) -> Source:
+    return Source(
+        "audio",
+        audio.SUFFIXES,
+        lambda file, *_: audio.read(file, rate),
+        read_whole=lambda file, *_: audio.read(file, rate, whole=True),
+    )
+
+
+def within(
+    recordings: Iterable[tuple[Any, Any]], most: int, remedy: str, context: etx.Context
+) -> Iterator[tuple[Any, Any]]:
+    """Those of at most ``most`` values. A recording that was cut would be scored against words that it lacks."""
+    is_empty = True
+    for waveform, transcript in recordings:
+        if len(waveform) <= most:
+            is_empty = False
+            yield waveform, transcript
+        else:
+            message = f"Recordings of more than the model's {most:,} values were left out of the metric. {remedy}"
+            context.warn(message, code="samples-ignored")
+    if is_empty:
+        raise etx.UsageError(f"Every recording has more than the model's {most:,} values.", remedy, code="bad-samples")
 
 
 def of_texts(wanted: Wanted) -> Source:

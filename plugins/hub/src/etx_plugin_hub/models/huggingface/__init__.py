@@ -27,6 +27,7 @@ class Settings(etx.Options):
     trust_remote_code: bool = False
     camera: bool = False
     context: int | None = pydantic.Field(None, ge=8)
+    ignore_settings: str | None = None
 
 
 def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> etx.Model:
@@ -64,11 +65,13 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
             from etx_plugin_hub.models.huggingface import generation
 
             length = generation.context_length(config, task_name, chosen.context, label)
-            model = generation.assemble(repository, _pretrained(repository, task_name)[0], length, columns, described)
+            ignored = (chosen.ignore_settings or "").replace(",", " ").split()
+            pretrained = _pretrained(repository, task_name)[0]
+            model = generation.assemble(repository, pretrained, length, columns, described, ignored)
             return dataclasses.replace(model, label_column=chosen.label_column)
-        if chosen.context is not None:
+        if given := [name for name in ("context", "ignore_settings") if getattr(chosen, name) is not None]:
             raise etx.UsageError(
-                f"context applies to a task that generates, and the task is {task_name}.",
+                f"{given[0]} applies to a task that generates, and the task is {task_name}.",
                 "Add -M task=text-generation, or drop it.",
                 code="bad-option",
             )

@@ -49,15 +49,11 @@ def for_audio(repository: Repository) -> tuple[Modality, Sizes]:
             waveform = np.pad(waveform[:length], (0, max(0, length - len(waveform))))
         return {key: extractor(waveform, sampling_rate=rate, return_tensors="pt")[key]}
 
-    read = functools.partial(audio.read, rate=rate)
-
     def builtin() -> Iterator[np.ndarray]:
-        return (waveform for path in sorted(BUILTIN.glob("*.flac")) for waveform in read(path))
+        return (waveform for path in sorted(BUILTIN.glob("*.flac")) for waveform in audio.read(path, rate))
 
     described = _described(extractor)
-    modality = Modality(
-        sources.Source("audio", audio.SUFFIXES, lambda file, *_: read(file)), encode, builtin, lambda _: described
-    )
+    modality = Modality(sources.of_audio(rate), encode, builtin, lambda _: described)
     return modality, [_SECONDS * rate]
 
 

@@ -10,7 +10,7 @@ import etx
 from etx_plugin_hub import limits
 from etx_plugin_hub.model import GeneratingModel
 from etx_plugin_hub.models.huggingface import tokens, wrapper
-from etx_plugin_hub.models.huggingface.generation import tasks
+from etx_plugin_hub.models.huggingface.generation import generation_config, tasks
 from etx_plugin_hub.models.huggingface.repository import Repository
 
 _DEFAULT_CONTEXT = 2048
@@ -47,8 +47,14 @@ def context_length(config: Any, task: str, asked: int | None, label: str) -> int
 
 
 def assemble(
-    repository: Repository, model: Any, length: int, columns: Sequence[str], source: Mapping[str, Any]
+    repository: Repository,
+    model: Any,
+    length: int,
+    columns: Sequence[str],
+    source: Mapping[str, Any],
+    ignored_settings: Sequence[str],
 ) -> GeneratingModel:
+    generation_config.check(repository, model, ignored_settings)
     tokenizer = tokens.load_tokenizer(repository)
     wrapper.as_linears(model.eval())
     for part in model.modules():  # These change their frequencies only past the longest context, in Python.

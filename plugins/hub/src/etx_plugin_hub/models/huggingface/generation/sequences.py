@@ -103,6 +103,10 @@ def answer(model: Any, inputs: torch.Tensor, start: Sequence[int | None], contex
     settings = {
         "do_sample": False,
         "num_beams": 1,
+        "num_return_sequences": 1,
+        "return_dict_in_generate": False,
+        "stop_strings": None,
+        "max_time": None,
         "min_length": 0,
         "max_new_tokens": min(_STEPS, context - len(known)),
     }

@@ -7,12 +7,7 @@ import json
 from typing import Any
 
 import etx
-
-# Those that change which token is greedily chosen.
-_SETTINGS = (
-    *("repetition_penalty", "no_repeat_ngram_size", "min_length", "min_new_tokens", "bad_words_ids"),
-    *("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens", "lang_to_id"),
-)
+from etx_plugin_hub.generating.settings import APPLIED
 
 
 def of_model(model: Any, tokenizer: Any, **more: Any) -> dict[str, bytes]:
@@ -24,7 +19,7 @@ def of_model(model: Any, tokenizer: Any, **more: Any) -> dict[str, bytes]:
         )
     backend.no_truncation()
     backend.no_padding()
-    settings = {name: getattr(model.generation_config, name, None) for name in _SETTINGS}
+    settings = {name: getattr(model.generation_config, name, None) for name in APPLIED}
     settings["chat_template"] = tokenizer.get_chat_template() if tokenizer.chat_template else None
     settings["special_tokens"] = {k: str(v) for k, v in tokenizer.special_tokens_map.items() if k.endswith("_token")}
     settings = {name: value for name, value in (settings | more).items() if value is not None}

@@ -133,6 +133,8 @@ def speech(loaded: Loaded) -> GeneratingModel:
         return extractor(waveform[: extractor.n_samples], sampling_rate=rate, return_tensors="pt")["input_features"]
 
     settings = {"start_tokens": start, "sampling_rate": rate, "window_samples": extractor.n_samples}
+    if most := loaded.model.generation_config.max_length:  # Whisper's does not count the start tokens.
+        settings["max_length"] = most + len(start)
     files = side_files.of_model(loaded.model, loaded.tokenizer, **settings)
     files |= front_end.export(extractor, builtin(), loaded.repository.context.recipe)
     example = features(builtin()[0])
@@ -146,7 +148,8 @@ def speech(loaded: Loaded) -> GeneratingModel:
         builtin,
         None,
         files=files,
-        items=sources.Source("audio", audio.SUFFIXES, lambda file, *_: audio.read(file, rate, whole=True)),
+        items=sources.of_audio(rate),
+        window=extractor.n_samples,
     )
 
 
