@@ -77,7 +77,7 @@ def test_a_reranker(export, tmp_path):
     (tmp_path / "pairs.csv").write_text("query,passage\nWhat do bees collect?,Bees collect nectar and pollen.\n")
     manifest = export("hf:cross-encoder/ms-marco-MiniLM-L6-v2", "xnnpack/fp32", "--eval", "pairs.csv")
     assert manifest["verification"]["status"] == "passed"
-    assert "Pairs of texts were read from the columns query and passage of pairs.csv." in manifest["notes"]
+    assert "Pairs of texts were read from the columns query and passage." in manifest["notes"]
 
 
 @pytest.mark.slow

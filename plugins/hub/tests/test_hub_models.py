@@ -130,6 +130,17 @@ def test_another_image_size(saved, export, tmp_path):
     assert "CREDITS.md" in outcome.err
 
 
+def test_the_manifest_names_none_of_the_users_samples(saved, export, tmp_path):
+    (folder := tmp_path / "secret-set").mkdir()
+    (folder / "secret-table.csv").write_text("text,label\na b,0\nb c,1\n")
+    (folder / "secret-plan.pdf").touch()
+    outcome = export(saved("text-classification"), "--eval", "secret-set")
+    assert "In secret-set: secret-plan.pdf." in outcome.err
+    written = (tmp_path / "a.pte.json").read_text()
+    assert "1 file among the samples was left out" in written
+    assert "secret" not in written
+
+
 def test_calibration_samples_are_held_back(saved, tmp_path):
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 

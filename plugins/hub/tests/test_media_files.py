@@ -94,7 +94,7 @@ def test_a_folder_is_nested_and_mixed_and_strays_are_named(tmp_path):
     found = files.find(tmp_path, "images", images.SUFFIXES, context)
     assert len(found) == 40
     assert {path.parent.name for path in found[:10]} == {"cats", "dogs"}
-    assert context.warnings[0].endswith("as not images: a.txt.")
+    assert context.warnings == [f"1 file among the samples was left out, as not images. In {tmp_path.name}: a.txt."]
     with pytest.raises(etx.UsageError, match="takes audio"):
         files.find(tmp_path, "audio", audio.SUFFIXES, context)
 

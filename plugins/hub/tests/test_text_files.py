@@ -182,7 +182,7 @@ def test_a_pair_is_read_in_its_own_order_and_noted(tmp_path, name, takes, first,
     context, rows = etx.Context(), [(1, line, "Who is it?") for line in TEXTS]
     found = read(tmp_path, name, written(name, ("id", second, first), rows), context, takes=takes)
     assert found == [f"Who is it? / {line}" for line in TEXTS]
-    assert context.notes == [f"Pairs of texts were read from the columns {first} and {second} of {name}."]
+    assert context.notes == [f"Pairs of texts were read from the columns {first} and {second}."]
 
 
 def test_a_pair_under_a_title(tmp_path):
@@ -205,7 +205,7 @@ def test_a_pair_under_a_title(tmp_path):
 def test_one_text_is_not_taken_for_a_pair(tmp_path, name, takes, row, column):
     context = etx.Context()
     assert read(tmp_path, name, written(name, list(row), [list(row.values())]), context, takes=takes) == ["the one"]
-    assert (context.notes, context.warnings) == ([f"Texts were read from the column {column} of {name}."], [])
+    assert (context.notes, context.warnings) == ([f"Texts were read from the column {column}."], [])
 
 
 def test_a_first_line_with_half_a_pair(tmp_path):

@@ -34,6 +34,12 @@ def load_model(scheme: str, reference: str, options: Mapping[str, Any], context:
 
 
 @etx.hookimpl
+def get_reusable_model_options() -> list[str]:
+    """Never ``trust_remote_code``."""
+    return ["task", "text_column", "label_column", "prompt_name", "camera", "context", "ignore_settings", "pretrained"]
+
+
+@etx.hookimpl
 def load_samples(
     path: Path, model: etx.Model, inputs: Sequence[Mapping[str, Any]], context: etx.Context, scored_as: str | None
 ) -> Iterable[Any] | None:

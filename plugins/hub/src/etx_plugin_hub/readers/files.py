@@ -31,7 +31,9 @@ def find(
         )
     if others := sorted(file.name for file in every if file.suffix.lower() not in (*suffixes, *expected)):
         named = f"{', '.join(others[:5])}{f' and {len(others) - 5} more' if len(others) > 5 else ''}"
-        context.warn(f"Left out of {path.name or 'the folder'}, as not {kind}: {named}.", code="samples-ignored")
+        count = f"{len(others):,} files among the samples were" if others[1:] else "1 file among the samples was"
+        private = f"In {path.name or 'the folder'}: {named}."
+        context.warn(f"{count} left out, as not {kind}.", code="samples-ignored", private=private)
     return sorted(found, key=lambda file: hashlib.sha256(os.fsencode(file.relative_to(path).as_posix())).digest())
 
 

@@ -18,7 +18,7 @@ _LABELLED = ("classes", "text", "outputs")
 
 @dataclass(frozen=True)
 class Source:
-    """``read(file, label, context)`` yields a file's items; its notes call the file or its folder ``label``.
+    """``read(file, label, context)`` yields a file's items; its errors call the file or its folder ``label``.
 
     Texts have ``wanted``, their columns, and their labels in the same files.
     """

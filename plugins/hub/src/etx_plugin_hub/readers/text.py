@@ -23,7 +23,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 
 
 def read(path: Path, label: str, context: etx.Context, wanted: Wanted) -> Iterator[tuple[str, ...]]:
-    """The columns that are read are noted in ``context``, as those of ``label``: the file, or the folder it is in."""
+    """The columns that are read are noted in ``context``. ``label`` names the file or its folder in an error."""
     suffix, lines = path.suffix.lower(), lines_of(path)
     items: Iterator[Sequence[str]]
     if suffix == ".txt" and not wanted.names:
@@ -49,15 +49,16 @@ def read(path: Path, label: str, context: etx.Context, wanted: Wanted) -> Iterat
 
 
 def _report(label: str, context: etx.Context, wanted: Wanted, choice: Choice) -> None:
+    """Notes go into the manifest, so they name no file."""
     first, *second = choice.names[:-1] if wanted.labels else choice.names
     if wanted.labels:
-        context.note(f"Labels were read from the column {choice.names[-1]} of {label}.")
+        context.note(f"Labels were read from the column {choice.names[-1]}.")
     if wanted.takes is Takes.FILE:
         return
     if second:
-        context.note(f"Pairs of texts were read from the columns {first} and {second[0]} of {label}.")
+        context.note(f"Pairs of texts were read from the columns {first} and {second[0]}.")
         return
-    context.note(f"Texts were read from the {f'column {first}' if first else 'only column'} of {label}.")
+    context.note(f"Texts were read from the {f'column {first}' if first else 'only column'}.")
     if wanted.takes is Takes.USUALLY_PAIR and choice.other_prose and not wanted.names:
         other = choice.other_prose[0]
         raise etx.UsageError(
