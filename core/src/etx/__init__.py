@@ -35,6 +35,9 @@ if TYPE_CHECKING:
     from etx.api import export
     from etx.data.camera import CameraInput
     from etx.program.artifact import ExportResult
+    from etx.program.saving.guard import check_folder
+    from etx.program.saving.kinds import FileKind
+    from etx.program.saving.sets import save_folder
     from etx.runtime.processes.pool import Task, WorkerPool
     from etx.runtime.program import Program, load
     from etx.runtime.saved.answers import known_answers
@@ -52,6 +55,7 @@ __all__ = [
     "ExportError",
     "ExportRecipe",
     "ExportResult",
+    "FileKind",
     "Labelled",
     "LoweringRecipe",
     "MetricSpec",
@@ -71,6 +75,7 @@ __all__ = [
     "UsageError",
     "VerificationError",
     "WorkerPool",
+    "check_folder",
     "export",
     "from_provider",
     "get_recipe",
@@ -82,17 +87,21 @@ __all__ = [
     "parse_size",
     "run_delegate_passes",
     "runner_flags",
+    "save_folder",
     "simulator",
 ]
 
 _ON_FIRST_USE = {
     "CameraInput": "etx.data.camera",
+    "check_folder": "etx.program.saving.guard",
     "Draft": "etx.study.draft",
     "export": "etx.api",
     "ExportResult": "etx.program.artifact",
+    "FileKind": "etx.program.saving.kinds",
     "known_answers": "etx.runtime.saved.answers",
     "load": "etx.runtime.program",
     "Program": "etx.runtime.program",
+    "save_folder": "etx.program.saving.sets",
     "Task": "etx.runtime.processes.pool",
     "WorkerPool": "etx.runtime.processes.pool",
 }

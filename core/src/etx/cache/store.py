@@ -15,8 +15,8 @@ from pathlib import Path
 import platformdirs
 
 from etx.errors import UsageError
-from etx.program import artifact, scratch
 from etx.program.artifact import ExportResult
+from etx.program.saving import sets, turns
 from etx.spec.sizes import parse_size
 
 _DEFAULT_LIMIT = "5GB"
@@ -75,7 +75,8 @@ def put(key: str, entry: Entry) -> None:
     header = json.dumps({"manifest": entry.result.manifest, "read": entry.read, "files": files}).encode() + b"\n"
     content = b"".join((_checksum(key, header, entry.result.buffer), header, entry.result.buffer))
     if len(content) <= limit():
-        artifact.write_files({folder() / f"{key}.entry": content})
+        path = folder() / f"{key}.entry"
+        sets.save(path, lambda: {path.name: content})
     shrink(limit())
 
 
@@ -92,7 +93,7 @@ def shrink(size: int) -> None:
         if total > size or not size:
             path.unlink(missing_ok=True)
             total -= status.st_size
-    scratch.remove_stale(folder())
+    turns.tidy(folder())
     for path in folder().glob("[!.]*.lock"):  # Left by a process that was killed.
         with contextlib.suppress(FileNotFoundError):
             if time.time() - path.stat().st_mtime > 2 * _PATIENCE_SECONDS:

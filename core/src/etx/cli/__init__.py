@@ -89,6 +89,8 @@ class _WatchedOutput:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if argv is None else argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Under nohup it is ignored.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     gc.set_threshold(200_000)  # Importing torch and ExecuTorch makes millions of objects, and no garbage.
     watched: Any = _WatchedOutput(sys.stdout) if "--json" in arguments else None
     with contextlib.redirect_stdout(watched or sys.stdout):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from etx.cache import store
+from etx.cache import failures, store
 from etx.cli import output
 from etx.errors import boundary
 from etx.program.summary import size
@@ -35,11 +35,12 @@ def info(as_json: bool) -> None:
 @cache.command()
 @output.json_flag
 def clear(as_json: bool) -> None:
-    """Remove every cached export."""
+    """Remove every cached export, and the saved inputs of those that failed."""
     held = _contents()
     with boundary("The cache could not be emptied", f"Check the permissions of {store.folder()}.", code="cannot-write"):
         store.shrink(0)
+        failed = failures.clear()
     if as_json:
-        output.print_json(held)
+        output.print_json(held | {"failed_inputs": failed})
     else:
-        click.echo(f"Removed {size(held['bytes'])}; exports: {held['entries']}.")
+        click.echo(f"Removed {size(held['bytes'])}; exports: {held['entries']}; inputs of failed exports: {failed}.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
 import click
@@ -11,16 +10,16 @@ import click
 from etx.cache.failures import saving_inputs
 from etx.cache.session import CacheSession
 from etx.cli import output, progress
-from etx.errors import EtxError, UsageError
+from etx.errors import EtxError
 from etx.job import export_arguments
 from etx.job.plan import make_plan
-from etx.job.request import Request
-from etx.program import artifact, manifest
+from etx.program import debug_files
+from etx.program.artifact import ExportResult
 
 
 @click.command()
 @export_arguments.options
-def export(path: Path, no_cache: bool, as_json: bool, **fields: Any) -> None:
+def export(path: str, no_cache: bool, as_json: bool, **fields: Any) -> None:
     """Export MODEL to a verified program, with its manifest beside it.
 
     MODEL is demo:digits, file.py:factory, package.module:factory, model.pt2, or a plugin's scheme. A factory
@@ -30,9 +29,9 @@ def export(path: Path, no_cache: bool, as_json: bool, **fields: Any) -> None:
     # Before torch is loaded. Threads that spin as they wait make fitting ten times as slow on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     request = export_arguments.to_request(**fields)
-    _check_paths(request, path)
+    target = ExportResult.destination(path, request.model, (request.calibration, request.evaluation))
     warnings: list[str] = []
-    debug_files: dict[str, bytes] = {}
+    graphs: dict[str, bytes] = {}
     try:
         with progress.working(request.debug) as report, CacheSession(request, not no_cache, report) as cache:
             if (result := cache.before_loading()) is None:
@@ -41,13 +40,13 @@ def export(path: Path, no_cache: bool, as_json: bool, **fields: Any) -> None:
                 warnings = plan.context.warnings
                 from etx.pipeline.run import run
 
-                with saving_inputs(path.with_name(f"{path.name}.failed.npz")):
-                    result = run(plan, report, debug_files, cache.after_capture)
+                with saving_inputs(target.with_name(f"{target.name}.failed.npz")):
+                    result = run(plan, report, graphs, cache.after_capture)
             warnings = [*result.manifest["warnings"], *filter(None, [cache.keep(result)])]
-            result.save(path)
+            result.save(target)
     except EtxError:
-        if debug_files:
-            click.echo(f"The graphs so far are in {artifact.write_debug_folder(path, debug_files)}", err=True)
+        if graphs:
+            click.echo(f"The graphs so far are in {debug_files.save(target, graphs)}", err=True)
         raise
     finally:
         for message in warnings:
@@ -55,14 +54,4 @@ def export(path: Path, no_cache: bool, as_json: bool, **fields: Any) -> None:
     if as_json:
         output.print_json(result.manifest | {"cached": cache.is_hit})
     else:
-        output.print_summary(path, result.manifest, cached=cache.is_hit)
-
-
-def _check_paths(request: Request, path: Path) -> None:
-    artifact.check_writable(path)
-    artifact.check_writable(manifest.path_for(path))
-    sources = (request.model, request.model.rpartition(":")[0], request.calibration, request.evaluation)
-    if any(source and Path(source).resolve() == path.resolve() for source in sources):
-        raise UsageError(
-            f"{path} is an input of this export.", "Write the program to another file.", code="cannot-write"
-        )
+        output.print_summary(target, result.manifest, cached=cache.is_hit)

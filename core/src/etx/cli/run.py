@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,19 +14,21 @@ import click
 from etx.cli import output, progress
 from etx.errors import UsageError
 from etx.job.flags import runner_flags
-from etx.program import artifact
 from etx.program import manifest as manifests
+from etx.program.saving.kinds import FileKind
 from etx.registry import catalog, versions
 from etx.runtime import runners
 
 _PATH = click.Path(path_type=Path)
+# The archive's comment, which tells outputs from samples.
+_MARK = b"Outputs of etx run"
 
 
 @click.command()
 @click.argument("path", metavar="OUT.pte", type=_PATH)
 @click.option("--inputs", required=True, type=_PATH, metavar="IN.npz", help="Arrays by input name: one call or many.")
 @click.option(
-    "-o", "--output", "destination", required=True, type=_PATH, metavar="OUT.npz", help="Where to write the outputs."
+    "-o", "--output", "place", required=True, type=click.Path(), metavar="OUT.npz", help="Where to write the outputs."
 )
 @click.option("--method", metavar="NAME", help="The method to run, if the program has several.")
 @runner_flags
@@ -32,7 +37,7 @@ _PATH = click.Path(path_type=Path)
 def run(
     path: Path,
     inputs: Path,
-    destination: Path,
+    place: str,
     method: str | None,
     runner: str | None,
     runner_options: Mapping[str, Any],
@@ -43,11 +48,12 @@ def run(
     program, manifest = manifests.read_artifact(path)
     if not inputs.is_file():
         raise UsageError(f"The file {inputs} does not exist.", "Check the path.", code="missing-file")
-    if destination.resolve() in (path.resolve(), inputs.resolve(), manifests.path_for(path).resolve()):
-        raise UsageError(
-            f"{destination} is an input of this run.", "Write the outputs to another file.", code="cannot-write"
-        )
-    artifact.check_writable(destination)
+    kind = FileKind(
+        description="the outputs of a run",
+        recognizes=lambda found: _has_outputs(found, manifest),
+        default_name=f"{path.stem}.outputs.npz",
+    )
+    destination = kind.destination(place, (path, inputs, manifests.path_for(path)))
     catalog.require("ExecuTorch", versions.checks())
     warnings = [] if manifest else [manifests.missing(path)]
     try:
@@ -57,7 +63,7 @@ def run(
             from etx.runtime.saved.files import run_on_file, to_npz
 
             arrays = run_on_file(program, manifest, method, inputs, warnings.append, chosen)
-            artifact.write_files({destination: to_npz(arrays)})
+            kind.save(destination, _marked(to_npz(arrays)))
     finally:
         for message in dict.fromkeys(warnings):
             output.warn(message)
@@ -70,3 +76,19 @@ def run(
             f"{destination}: "
             + ", ".join(f"{name} {array.dtype} {list(array.shape)}" for name, array in arrays.items())
         )
+
+
+def _marked(npz: bytes) -> bytes:
+    with zipfile.ZipFile(content := io.BytesIO(npz), "a") as archive:
+        archive.comment = _MARK
+    return content.getvalue()
+
+
+def _has_outputs(path: Path, manifest: Mapping[str, Any] | None) -> bool:
+    """Whether a run wrote it, or its arrays are named as a method's outputs and so are no samples."""
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        names = set(archive.namelist())
+        methods = (manifest or {}).get("methods", {}).values()
+        taken, given = ([{f"{item['name']}.npy" for item in m[key]} for m in methods] for key in ("inputs", "outputs"))
+        return archive.comment == _MARK or (names in given and not any(inputs & names for inputs in taken))
+    return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,12 @@ import pydantic
 
 from etx import limits
 from etx.errors import UsageError
+from etx.program import side_files
+from etx.program.saving import turns
 from etx.program.schema import Manifest
+
+# A program, its manifest and its side files.
+Whole = tuple[bytes, dict[str, Any] | None, dict[str, bytes]]
 
 FORMAT = 1
 _REMEDY = "Restore it or export again. Without a manifest the program runs unchecked."
@@ -37,6 +43,29 @@ def missing(program: Path) -> str:
 
 def read_artifact(path: Path) -> tuple[bytes, dict[str, Any] | None]:
     """A program's bytes, and its manifest if it has one. The two have been checked against each other."""
+    return _read_whole(path, None)[:2]
+
+
+def read_with_files(path: Path, *, may_be_damaged: bool = False) -> Whole:
+    """As ``read_artifact``, with the side files. If they ``may_be_damaged``, one that is damaged is left out."""
+    return _read_whole(path, side_files.read_intact if may_be_damaged else side_files.read_all)
+
+
+def _read_whole(path: Path, read_files: Callable[[Path, dict[str, Any]], dict[str, bytes]] | None) -> Whole:
+    def read() -> Whole:
+        program, manifest = _read_pair(path)
+        return program, manifest, read_files(path, manifest) if manifest and read_files else {}
+
+    def is_whole(found: Whole) -> bool:
+        _, manifest, files = found
+        if manifest is None:
+            return not (turns.is_taken(path) or path_for(path).exists())
+        return not read_files or len(files) == len(manifest.get("files") or ())
+
+    return turns.read_whole(path, read, is_whole)
+
+
+def _read_pair(path: Path) -> tuple[bytes, dict[str, Any] | None]:
     program = _read(path)
     manifest = _parse(path_for(path)) if path_for(path).exists() else None
     if manifest and hashlib.sha256(program).hexdigest() != manifest["sha256"]:

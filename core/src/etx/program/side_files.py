@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from etx import limits
 from etx.errors import UsageError
 
 # One name on every file system: no folder, and nothing hidden.
@@ -61,8 +63,35 @@ def read_all(program: Path, manifest: Mapping[str, Any]) -> dict[str, bytes]:
     return {name: read(program, manifest, name) for name in manifest.get("files") or ()}
 
 
-def listed_in(manifest: Path) -> list[str]:
-    """Of an export that is about to be replaced, whose manifest may be anything."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        return [name for name in json.loads(manifest.read_bytes())["files"] if re.fullmatch(NAME, name)]
-    return []
+def read_intact(program: Path, manifest: Mapping[str, Any]) -> dict[str, bytes]:
+    """Those that are there and unaltered."""
+    found = {}
+    for name in manifest.get("files") or ():
+        with contextlib.suppress(UsageError):
+            found[name] = read(program, manifest, name)
+    return found
+
+
+def unchecked_manifest(program: Path) -> dict[str, Any] | None:
+    """The manifest of an export that may be replaced, of any release. None if that file is absent or something else."""
+    path = program.with_name(f"{program.name}.json")
+    with contextlib.suppress(OSError, ValueError, RecursionError, UsageError):
+        limits.MANIFEST_BYTES.check(str(path), path.stat().st_size)
+        fields = json.loads(path.read_bytes()) if path.is_file() else None
+        if isinstance(fields, dict) and {"format", "recipe", "sha256"} <= fields.keys():
+            return fields
+    return None
+
+
+def listed_for(program: Path) -> dict[str, Any]:
+    """The checksums of the side files that the manifest beside ``program`` lists."""
+    listed = (unchecked_manifest(program) or {}).get("files")
+    return {name: listed[name] for name in listed if re.fullmatch(NAME, name)} if isinstance(listed, dict) else {}
+
+
+def program_of(path: Path) -> Path | None:
+    """The program of which ``path`` is a side file, if there is one."""
+    for folder in (path.parent, Path(os.path.realpath(path.parent))):
+        if folder.suffix == ".files" and path.name in listed_for(program := folder.with_suffix("")):
+            return program
+    return None

@@ -61,7 +61,7 @@ class Program:
         if self.manifest is None or name not in (names := self.manifest.get("files") or {}):
             remedy = suggest(name, names) if self.manifest else "Keep the manifest beside the program."
             raise UsageError(f"The program has no side file {name}.", remedy, code="bad-side-file")
-        if self._path:
+        if self._path and name not in self._files:  # It was damaged, and this says how.
             return side_files.read(self._path, self.manifest, name)
         return side_files.checked(name, self._files.get(name), self.manifest, name)
 
@@ -144,14 +144,14 @@ class _Method:
 
 
 def load(path: str | os.PathLike[str], *, runner: str | Runner | None = None) -> Program:
-    """Read a program into memory, and check it against the manifest beside it.
+    """Read a program and its side files into memory, and check them against the manifest beside it.
 
     ``runner`` is where it runs: a runner's name, or what ``get_runner`` gives.
     """
-    buffer, manifest = manifests.read_artifact(Path(path))
+    buffer, manifest, files = manifests.read_with_files(Path(path), may_be_damaged=True)
     if manifest is None:
         warnings.warn(EtxWarning(manifests.missing(Path(path)), code="no-manifest"), stacklevel=2)
-    program = Program(buffer, manifest, runner=runner)
+    program = Program(buffer, manifest, files, runner=runner)
     program._path = Path(path).absolute()
     return program
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import importlib.metadata
+import os
 import re
-import shutil
 from pathlib import Path
 
 import etx
@@ -39,27 +39,17 @@ def write(name: str, parent: Path) -> Path:
     def filled(text: str) -> str:
         return re.sub("|".join(spellings), lambda found: spellings[found[0]], text)
 
-    if folder.exists() or folder.is_symlink():
-        raise etx.UsageError(
-            f"{folder} exists already.", "Move it, or choose another name or --dir.", code="cannot-write"
-        )
-    try:
-        folder.mkdir(parents=True)
-    except OSError as error:
-        raise etx.UsageError(
-            f"Cannot make {folder}: {error.strerror}.", "Choose another --dir.", code="cannot-write"
-        ) from error
-    try:
-        for source in _TEMPLATE.rglob("*.in"):
-            target = folder / filled(str(source.relative_to(_TEMPLATE).with_suffix("")))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_text(filled(source.read_text(encoding="utf-8")), encoding="utf-8")
-    except OSError as error:
-        shutil.rmtree(folder)
-        raise etx.ExportError(
-            f"Could not write {folder}: {error.strerror}.", "Free some space.", code="cannot-write"
-        ) from error
-    return folder
+    def files() -> dict[str, str]:
+        if os.path.lexists(folder):
+            raise etx.UsageError(
+                f"{folder} exists already.", "Move it, or choose another name or --dir.", code="cannot-write"
+            )
+        return {
+            filled(source.relative_to(_TEMPLATE).with_suffix("").as_posix()): filled(source.read_text(encoding="utf-8"))
+            for source in _TEMPLATE.rglob("*.in")
+        }
+
+    return etx.save_folder(folder, files)
 
 
 def _check_name(name: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import tempfile
 import time
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ import click
 
 import etx
 from etx_plugin_workbench import display, flags, rows, workers
+from etx_plugin_workbench.reduction import reproducer
 from etx_plugin_workbench.report import page
 
 _MOST_SHOWN = 15
@@ -23,17 +23,18 @@ _MOST_SHOWN = 15
 @flags.of_export
 @flags.max_kl
 @click.option(
-    "-o", "--reproducer", type=click.Path(path_type=Path), metavar="FILE.pt2", help="Where to save a failing subgraph."
+    "-o", "--reproducer", "place", type=click.Path(), metavar="FILE.pt2", help="Where to save a failing subgraph."
 )
 @flags.timeout
 @flags.of_output
 def explain(
-    model: str, recipe: str, reproducer: Path | None, timeout: float, report: Path | None, as_json: bool, **given: Any
+    model: str, recipe: str, place: str | None, timeout: float, report: Path | None, as_json: bool, **given: Any
 ) -> None:
     """Show which modules of MODEL lose accuracy, which operators fall back, and what makes an export fail."""
     arguments = flags.arguments(model, recipe, given)
     etx.Draft(arguments)
-    reproducer = _place(reproducer, model)
+    destination = reproducer.destination(place, model)
+    flags.check_apart(report, destination)
     with tempfile.TemporaryDirectory(prefix="etx-") as folder:
         path = Path(folder, "program.pte")
         tasks = [
@@ -59,7 +60,7 @@ def explain(
         display.say("The export fails. Looking for the smallest part that does")
         # No part should take much longer than the whole did.
         patience = min(timeout, 60 + 3 * (time.monotonic() - started))
-        details = {"arguments": arguments, "fault": exported, "path": str(reproducer), "timeout": patience}
+        details = {"arguments": arguments, "fault": exported, "path": str(destination), "timeout": patience}
         reduced = workers.run_one(workers.Task("reduce", details))
         row |= {key: reduced.get(key) for key in ("reproducer", "workaround")}
         if "exit_code" in reduced and reduced["code"] != exported["code"]:
@@ -71,18 +72,6 @@ def explain(
         _print(row)
     if report:
         page.write(report, "explain", model, [row], _findings(row))
-
-
-def _place(given: Path | None, model: str) -> Path:
-    """Unless the user names the file, none is overwritten."""
-    if given is None:
-        names = (Path(f"reproducer{f'-{number}' if number > 1 else ''}.pt2") for number in itertools.count(1))
-        return next(path for path in names if not path.exists())
-    if given.suffix != ".pt2" or given.resolve() == Path(model).resolve():
-        raise etx.UsageError(
-            f"The reproducer cannot be saved as {given}.", "Name a new file that ends in .pt2.", code="cannot-write"
-        )
-    return flags.writable(given)
 
 
 def _findings(row: Mapping[str, Any]) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import click
 
 import etx
+from etx_plugin_workbench.report import page
 
 # By the name of the parameter: the flag, how its value is shown, whether it repeats, and its help.
 FORWARDED = {
@@ -42,14 +42,14 @@ def of_export(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def of_output(command: Callable[..., None]) -> Callable[..., None]:
-    page = click.option(
+    report = click.option(
         "--report",
-        type=click.Path(path_type=Path),
+        type=click.Path(),
         metavar="FILE.html",
-        callback=lambda _context, _flag, path: path and writable(path),
+        callback=lambda _context, _flag, path: None if path is None else page.KIND.destination(path),
         help="Also write a page with charts.",
     )
-    return page(click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON value.")(command))
+    return report(click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON value.")(command))
 
 
 patterns: Decorator = click.option(
@@ -64,13 +64,12 @@ timeout: Decorator = click.option(
 )
 
 
-def writable(path: Path) -> Path:
-    nearest = next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
-    if nearest.is_dir() == path.exists() or not os.access(nearest, os.W_OK):
+def check_apart(report: Path | None, *others: Path) -> None:
+    """Refuse a report in the place of another file that the command will write."""
+    if report and report.resolve() in (other.resolve() for other in others):
         raise etx.UsageError(
-            f"Cannot write {path}.", "Give the name of a file in a writable folder.", code="cannot-write"
+            f"This command writes another file to {report}.", "Give the report a name of its own.", code="cannot-write"
         )
-    return path
 
 
 def seconds(text: Any) -> float:

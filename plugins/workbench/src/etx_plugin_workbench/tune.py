@@ -22,7 +22,7 @@ _VARIED_RECIPES = 2
 
 @click.command()
 @flags.patterns
-@click.option("-o", "--output", "path", required=True, type=click.Path(path_type=Path), metavar="OUT.pte")
+@click.option("-o", "--output", "place", required=True, type=click.Path(), metavar="OUT.pte")
 @click.option("--min-sqnr", type=float, metavar="DB", help="The lowest signal-to-noise ratio.")
 @click.option("--min-agreement", type=click.FloatRange(0, 1), metavar="SHARE", help="The lowest top-1 agreement.")
 @flags.max_kl
@@ -35,7 +35,7 @@ _VARIED_RECIPES = 2
 def tune(
     model: str,
     patterns: list[str],
-    path: Path,
+    place: str,
     min_sqnr: float | None,
     min_agreement: float | None,
     max_kl: float | None,
@@ -56,7 +56,8 @@ def tune(
     max_drop, given = _metric_budgets(given)
     budget = Budget(min_sqnr, min_agreement, most_bytes, goal, max_kl, max_drop)
     exports = flags.for_each(model, patterns, given)
-    _check(path, model, given, budget)
+    path = etx.ExportResult.destination(place, model, (given["calibrate"], given["eval"]))
+    _check(path, report, budget)
     # So that the printed line gives these bytes, a worker has the threads of a plain export, whose sums then round
     # alike, and has imported no other backend.
     pool = workers.Pool(jobs, one_thread=False, reuse=len(set(map(backend, exports.values()))) == 1)
@@ -98,17 +99,12 @@ def tune(
         display.print_json(result.manifest | {"command": line, "candidates": table})
 
 
-def _check(path: Path, model: str, given: dict[str, Any], budget: Budget) -> None:
-    flags.writable(path)
+def _check(path: Path, report: Path | None, budget: Budget) -> None:
+    flags.check_apart(report, path, Path(f"{path}.json"))
     if budget.min_sqnr is not None and not abs(budget.min_sqnr) < float("inf"):
         raise etx.UsageError(f"The lowest SQNR is {budget.min_sqnr}.", "Give a number of decibels, such as 25.")
     if budget.max_kl is not None and not 0 < budget.max_kl < float("inf"):
         raise etx.UsageError(f"The largest KL divergence is {budget.max_kl}.", "Give nats a token, such as 0.1.")
-    sources = filter(None, (model, model.rpartition(":")[0], given["calibrate"], given["eval"]))
-    if path.resolve() in {Path(source).resolve() for source in sources}:
-        raise etx.UsageError(
-            f"{path} is an input of this search.", "Write the program to another file.", code="cannot-write"
-        )
 
 
 def _metric_budgets(given: dict[str, Any]) -> tuple[dict[str, float], dict[str, Any]]:

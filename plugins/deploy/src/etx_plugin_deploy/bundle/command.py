@@ -27,7 +27,9 @@ _PATH = click.Path(path_type=Path)
 @click.option("-o", "--output", "destination", required=True, type=_PATH, metavar="DIR", help="The folder to write.")
 @click.option("--inputs", type=_PATH, metavar="IN.npz", help="Take the self-test's inputs from here, not made up.")
 @etx.runner_flags
-@click.option("--force", is_flag=True, help="Write into a folder that has files, over those of the same names.")
+@click.option(
+    "--force", is_flag=True, help="Write into a folder that has files. Your edits and your own files are kept."
+)
 @click.option("--debug", is_flag=True, help="Show tracebacks and logs.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON value.")
 def bundle(
@@ -57,7 +59,7 @@ def bundle(
         progress("Running the program for its self-test")
         described = description.describe(path, result, inputs, chosen, needs_answers=target != "firmware")
         files = writer.files(described, progress)
-        folder.write(destination, files, force)
+        folder.write(destination, files, force, f"{described.identifier} for {target}")
     said = list(dict.fromkeys(str(item.message) for item in caught if item.category is etx.EtxWarning))
     for message in said:
         click.echo(f"warning: {message}", err=True)

@@ -2,63 +2,134 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import itertools
+import json
 import os
-import shutil
-import tempfile
+import warnings
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import etx
 
 # By the path in the bundle: the content, or a file to copy.
 Files = Mapping[str, bytes | str | Path]
 
+# For each bundle in the folder, the checksum of each file as etx made it.
+_RECORD = "etx-bundle.json"
+# Starting points for the user's own project. Every other file must match the program.
+_MEANT_TO_BE_EDITED = {
+    "app.cpp",
+    "CMakeLists.txt",
+    "aarch64.cmake",
+    "build.gradle.kts",
+    "settings.gradle.kts",
+    "gradle.properties",
+    "src/main/AndroidManifest.xml",
+}
+_MOST_NAMED = 5
+
 
 def check(destination: Path, force: bool) -> None:
-    nearest = next(path for path in (destination.absolute(), *destination.absolute().parents) if os.path.lexists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise etx.UsageError(
-            f"Cannot write {destination}: {nearest} is not a writable folder.",
-            "Choose another place.",
-            code="cannot-write",
-        )
-    if not force and destination.is_dir() and any(destination.iterdir()):
+    """Refuse a folder that cannot be written, before any slow step."""
+    etx.check_folder(destination)
+    # A save that is running, or was killed, has hidden files and links that lead nowhere yet.
+    if not force and any(path.exists() and not path.name.startswith(".etx-") for path in destination.glob("*")):
         raise etx.UsageError(
             f"{destination} exists, and is not empty.",
-            "Choose another folder, or add --force to replace the bundle's files there and keep all others.",
+            "Choose another folder, or add --force to update the bundle there and keep your own work.",
             code="cannot-write",
         )
 
 
-def write(destination: Path, files: Files, force: bool) -> None:
-    """Every file is written aside first, so that a full disk leaves the folder as it was."""
-    check(destination, force)
-    for name in files:
-        path = destination / name
-        if path.is_dir() or any(parent.is_file() for parent in path.parents):
-            raise etx.UsageError(
-                f"Cannot write {path}: a file or a folder is in the way.", "Move that away.", code="cannot-write"
-            )
-    try:
-        beside = destination if destination.exists() else destination.parent
-        beside.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".etx-bundle-", dir=beside) as scratch:
-            staged = Path(scratch, "bundle")
-            for name, content in files.items():
-                (staged / name).parent.mkdir(parents=True, exist_ok=True)
-                if isinstance(content, Path):
-                    shutil.copyfile(content, staged / name)
-                else:
-                    (staged / name).write_bytes(content.encode() if isinstance(content, str) else content)
-            if not destination.exists():
-                staged.rename(destination)
-                return
-            for name in files:
-                (destination / name).parent.mkdir(parents=True, exist_ok=True)
-                (staged / name).replace(destination / name)
-    except OSError as error:
-        raise etx.ExportError(
-            f"Could not write {destination}: {error.strerror or error}.",
-            "Free some space, or choose another place.",
-            code="cannot-write",
-        ) from error
+def write(destination: Path, files: Files, force: bool, bundle: str) -> None:
+    """Write all the files or none. ``bundle`` tells this bundle from others that share the folder."""
+    update = _Update(destination, files, bundle)
+
+    def changes() -> dict[str, bytes | str | Path | None]:
+        check(destination, force)
+        return update.plan()
+
+    etx.save_folder(destination, changes)
+    if update.offered:
+        _warn(f"Yours are kept, with the new version beside each as NAME.new: {_some(update.offered)}.")
+    if update.displaced:
+        _warn(
+            f"These had to change with the program, and what they held is in {destination / update.backup}: "
+            f"{_some(update.displaced)}."
+        )
+
+
+class _Update:
+    """Decides what becomes of each file. One that no record has may have been edited, and is treated as if it were."""
+
+    def __init__(self, folder: Path, files: Files, bundle: str) -> None:
+        self._folder, self._files, self._bundle = folder, files, bundle
+        self.offered: list[str] = []
+        self.displaced: list[str] = []
+        self.backup = ""
+
+    def plan(self) -> dict[str, bytes | str | Path | None]:
+        records = self._records()
+        names = (f"replaced-{number}" for number in itertools.count(1))
+        self.backup = next(name for name in names if not os.path.lexists(self._folder / name))
+        earlier, made = records.get(self._bundle, {}), dict[str, str]()
+        changes: dict[str, bytes | str | Path | None] = {}
+        waiting = list(self._files.items())
+        for name, content in waiting:
+            made[name], found = _checksum(content), self._found(name)
+            if found == made[name]:
+                continue
+            if found is None or any(record.get(name) == found for record in records.values()):
+                changes[name] = content
+            elif earlier.get(name) == made[name] and not _is_of_program(name):
+                # The user's edits are to the very text that would be written.
+                waiting += [(f"{name}.new", content)] if self._found(f"{name}.new") == made[name] else []
+            elif name in _MEANT_TO_BE_EDITED or (name == "README.md" and name in earlier):
+                waiting.append((f"{name}.new", content))
+                self.offered.append(name)
+            else:
+                changes |= {name: content, f"{self.backup}/{name}": self._folder / name}
+                self.displaced.append(name)
+        records[self._bundle] = made
+        for name, checksum in earlier.items():
+            if not any(name in record for record in records.values()) and self._found(name) == checksum:
+                changes[name] = None
+        return changes | {_RECORD: json.dumps({"bundles": records}, indent=1, sort_keys=True) + "\n"}
+
+    def _found(self, name: str) -> str | None:
+        return _checksum(path) if (path := self._folder / name).is_file() else None
+
+    def _records(self) -> dict[str, dict[str, str]]:
+        if not (path := self._folder / _RECORD).exists():
+            return {}
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return {
+                bundle: {name: checksum for name, checksum in record.items() if _is_inside(name)}
+                for bundle, record in json.loads(path.read_bytes())["bundles"].items()
+            }
+        raise etx.UsageError(f"{path} is not a record of bundles.", "Restore it, or remove it.", code="cannot-write")
+
+
+def _is_inside(name: str) -> bool:
+    return not PurePosixPath(name).anchor and ".." not in PurePosixPath(name).parts
+
+
+def _is_of_program(name: str) -> bool:
+    """Whether it is the program, its manifest or a side file, which are of no use unless they match."""
+    return name.endswith((".pte", ".pte.json")) or ".pte.files/" in name
+
+
+def _checksum(content: bytes | str | Path) -> str:
+    if isinstance(content, Path):
+        content = content.read_bytes()
+    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(etx.EtxWarning(message, code="deploy/edited-files"), stacklevel=2)

@@ -54,7 +54,8 @@ def batch(
         plan = config.read(path)
         plan = dataclasses.replace(plan, output=output or plan.output)
         for job in plan.jobs:
-            flags.writable(plan.output / f"{job.name}.pte")
+            program = etx.ExportResult.destination(plan.output / f"{job.name}.pte")
+            flags.check_apart(report, program, Path(f"{program}.json"))
         if check:
             table = [_row(job, {"status": "planned"}) for job in plan.jobs]
         else:

@@ -50,5 +50,8 @@ class State:
 
     def keep(self, job: Job, key: str, row: rows.Row, read: dict[str, str]) -> None:
         read = {paths.relative(name, self._batch.folder): value for name, value in read.items()}
-        self._record(job).parent.mkdir(parents=True, exist_ok=True)
-        self._record(job).write_text(json.dumps({"key": key, "outputs": self._outputs(job), "read": read, "row": row}))
+        record, text = (
+            self._record(job),
+            json.dumps({"key": key, "outputs": self._outputs(job), "read": read, "row": row}),
+        )
+        etx.save_folder(record.parent, lambda: {record.name: text})

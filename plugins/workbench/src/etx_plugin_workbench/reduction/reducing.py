@@ -17,6 +17,7 @@ from torch.fx import Node
 import etx
 from etx.graph import module_name
 from etx_plugin_workbench import flags
+from etx_plugin_workbench.reduction import reproducer
 from etx_plugin_workbench.reduction.subgraphs import Cutter
 from etx_plugin_workbench.workers import Outcome, session
 
@@ -66,7 +67,7 @@ def reduce(arguments: list[str], fault: Outcome, path: Path, timeout: float) -> 
             if (key := tuple(steps)) not in saved:
                 saved[key], content = None, io.BytesIO()
                 with contextlib.suppress(RuntimeError, ValueError, TypeError):  # A part that cannot stand alone.
-                    torch.export.save(cutter.cut(steps), content)
+                    torch.export.save(cutter.cut(steps), content, extra_files={reproducer.MARK: ""})
                     trial.write_bytes(content.getvalue())
                     if _kind(export([str(trial), *recipe])) == _kind(fault):
                         saved[key] = content.getvalue()
@@ -80,8 +81,7 @@ def reduce(arguments: list[str], fault: Outcome, path: Path, timeout: float) -> 
                 break
         found: dict[str, Any] = {"reproducer": None}
         if steps:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(saved[tuple(steps)] or b"")
+            reproducer.KIND.save(path, saved[tuple(steps)] or b"")
             found["reproducer"] = {
                 "path": str(path),
                 "operators": [str(node.target) for node in steps],

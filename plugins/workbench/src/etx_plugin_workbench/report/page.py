@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -19,7 +18,16 @@ _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
 )
+_START = f'<!doctype html>\n<html lang="en"><head>{_HEAD}<title>etx '.encode()
 _MARKED = {"compare": "Orange: no other is better in size, accuracy and speed at once.", "tune": "Orange: the winner."}
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_START)) == _START
+
+
+KIND = etx.FileKind(description="a report of etx", recognizes=_is_report, default_name="report.html")
 
 
 def write(path: Path, command: str, subject: str, rows: Rows, findings: Sequence[str] = ()) -> None:
@@ -32,15 +40,7 @@ def write(path: Path, command: str, subject: str, rows: Rows, findings: Sequence
         ]
     style = tag("style", Markup(resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")))
     text = tag("html", tag("head", _HEAD, tag("title", title), style), tag("body", body), lang="en")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        draft.write_text(f"<!doctype html>\n{text}\n", encoding="utf-8", errors="replace")
-        draft.replace(path)
-    except OSError as error:
-        raise etx.ExportError(
-            f"Could not write {path}: {error.strerror}.", "Choose another place.", code="cannot-write"
-        ) from error
+    KIND.save(path, f"<!doctype html>\n{text}\n".encode(errors="replace"))
 
 
 def _section(rows: Rows, command: str) -> list[Markup | None]:
