@@ -1,7 +1,9 @@
 """A recording is read whole, however it was written, and in little memory."""
 
 import io
+import os
 import struct
+import threading
 import tracemalloc
 
 import av
@@ -11,6 +13,7 @@ import soundfile
 
 import etx
 from etx_plugin_hub.generating.windows import windows, windows_of_blocks
+from etx_plugin_hub.model import BUILTIN
 from etx_plugin_hub.readers import audio
 
 CODECS = {"mp3": "libmp3lame", "flac": "flac", "wav": "pcm_s16le", "ogg": "libopus"}
@@ -83,6 +86,44 @@ def test_files_that_were_joined(tmp_path, kind, rates):
     waveform = whole(tmp_path / f"a.{kind}", b"".join(parts))
     assert len(waveform) / 16_000 == pytest.approx(9, abs=0.3)
     assert tuple(pitch_of(waveform[second * 16_000 :][:16_000]) for second in (1, 4, 7)) == pitches
+
+
+def test_joined_mp3s_with_a_picture_in_their_tags(tmp_path):
+    picture = (BUILTIN / "cat.jpg").read_bytes()
+    tag = b"ID3\3\0\0" + bytes(len(picture) >> shift & 127 for shift in (21, 14, 7, 0)) + picture
+    waveform = whole(tmp_path / "a.mp3", b"".join(tag + encoded("mp3", tone(16_000, 3, p), 16_000) for p in (300, 700)))
+    assert len(waveform) / 16_000 == pytest.approx(6, abs=0.5)
+    assert [pitch_of(waveform[16_000:32_000]), pitch_of(waveform[-32_000:-16_000])] == [300, 700]
+
+
+def test_a_wav_whose_header_has_no_length_and_one_that_was_joined(tmp_path):
+    content = encoded("wav", tone(16_000), 16_000)
+    place = content.index(b"data") + 4
+    assert len(whole(tmp_path / "a.wav", content[:place] + bytes(4) + content[place + 4 :])) == 16_000
+    with pytest.raises(etx.UsageError, match="several WAV files"):
+        whole(tmp_path / "a.wav", content * 2)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="It needs a named pipe.")
+@pytest.mark.parametrize("kind", CODECS)
+def test_a_pipe_is_read_as_it_comes(tmp_path, kind):
+    os.mkfifo(path := tmp_path / "pipe")
+    content = encoded(kind, tone(16_000, 3), 16_000, is_piped=True)
+    threading.Thread(target=path.write_bytes, args=[content], daemon=True).start()
+    assert sum(map(len, audio.blocks(path, 16_000))) == pytest.approx(48_000, abs=2000)
+
+
+def test_a_tag_in_a_legacy_code_page(tmp_path):
+    content = encoded("wav", tone(16_000), 16_000)
+    assert b"A part" in content
+    assert len(whole(tmp_path / "a.wav", content.replace(b"A part", "À part".encode("cp1252")))) == 16_000
+
+
+def test_a_damaged_flac_is_not_cut_short(tmp_path):
+    content = bytearray(encoded("flac", np.random.default_rng(0).uniform(-0.5, 0.5, 160_000), 16_000))
+    content[100_000:120_000] = bytes(20_000)
+    with pytest.raises(etx.UsageError, match="not readable audio"):
+        whole(tmp_path / "a.flac", content)
 
 
 @pytest.mark.parametrize("content", ["not sound", "ffconcat version 1.0\nfile b.wav\n"])

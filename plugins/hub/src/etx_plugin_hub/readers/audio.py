@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -61,9 +62,16 @@ def blocks(path: Path, rate: int) -> Iterator[np.ndarray]:
 def _frames(path: Path) -> Iterator[av.AudioFrame]:
     import av
 
-    options = {"format_whitelist": _FORMATS}
-    with av.open(f"file:{path}", container_options=options, metadata_errors="ignore") as file:
-        for packet in file.demux(file.streams.audio[0]) if file.streams.audio else ():
+    # Before PyAV 19, which needs Python 3.12, a tag that is not UTF-8 is an error by default.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    with av.open(f"file:{path}", "r", container_options={"format_whitelist": _FORMATS}, **lenient) as file:
+        if file.format.name == "wav" and path.is_file():
+            _check_not_joined(path)
+        if not file.streams.audio:
+            return
+        # FFmpeg passes over a damaged part of a FLAC. Its header gives the length exactly, if at all.
+        missing = (file.streams.audio[0].duration or 0) if file.format.name == "flac" else 0
+        for packet in file.demux(file.streams.audio[0]):
             try:
                 frames = packet.decode()
             except av.InvalidDataError:
@@ -72,4 +80,17 @@ def _frames(path: Path) -> Iterator[av.AudioFrame]:
                 continue
             for frame in frames:
                 frame.pts = None  # Each joined part may count its time anew.
+                missing -= frame.samples
                 yield frame
+    if missing > 0:
+        raise OSError(errno.EIO, "a part of it is damaged or missing")
+
+
+def _check_not_joined(path: Path) -> None:
+    """No decoder reads past the first of several WAV files."""
+    with path.open("rb") as file:
+        file.seek(8 + int.from_bytes(file.read(8)[4:], "little"))
+        if file.read(4) == b"RIFF":
+            raise etx.UsageError(
+                f"{path} is several WAV files, one after another.", "Join them with an audio tool.", code="bad-samples"
+            )
