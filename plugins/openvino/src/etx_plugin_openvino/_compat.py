@@ -36,6 +36,8 @@ OPERATORS = frozenset(name.removeprefix("torch.ops.") for name in OperatorSuppor
 
 # A layer with this attribute is not given a 16-bit type as the program is loaded.
 KEEP_PRECISION = {"name": "DisablePrecisionConversion", "version": "0", "value": "dynamic:dynamic"}
+# OpenVINO's generated kernels ignore that attribute. This setting keeps it from making any.
+NO_GENERATED_KERNELS = {"SNIPPETS_MODE": "DISABLE"}
 _KEY = np.frombuffer(bytes.fromhex("306070020408 3f6f7274787f"), np.uint8)
 
 

@@ -63,7 +63,13 @@ def _compile(record: _Compiled, partition: ExportedProgram) -> bytes:
         record.widened += max(given - description.integer_weights(network), 0)
         return _compat.scrambled(description.finished(network))
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "CACHE_ENCRYPTION_CALLBACKS": [finish, _compat.scrambled]}
+    settings: dict[str, Any] = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "CACHE_ENCRYPTION_CALLBACKS": [finish, _compat.scrambled],
+    }
+    # The runtime loads a program with OpenVINO's defaults, and only on a processor of this one's class.
+    if openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT") != openvino.Type.f32:
+        settings |= _compat.NO_GENERATED_KERNELS
     compiled = openvino.Core().compile_model(model, "CPU", settings)
     if any(idle := list(map(_is_an_input, compiled.get_runtime_model().get_results()))):
         for source in (result.input(0) for result in itertools.compress(model.get_results(), idle)):
