@@ -7,21 +7,23 @@ import argparse
 import concurrent.futures
 import contextlib
 import dataclasses
+import fnmatch
+import itertools
 import json
 import multiprocessing
 import os
 import sys
 import threading
-import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import architectures
-import psutil
 import table
 import trials
 
-_MOST_SECONDS = 900
+_CHOSEN = Path(__file__).with_name("chosen.txt")
+# The server imports the libraries once, and each architecture gets a fork of it.
+_FORKS = multiprocessing.get_context("forkserver")
 
 
 class Journal:
@@ -34,64 +36,72 @@ class Journal:
                 result = table.Result(**json.loads(line))
                 self.results[result.architecture, result.column] = result
 
-    def result(self, architecture: str, column: str, again: bool = False) -> table.Result:
-        if again or (architecture, column) not in self.results:
-            start = time.monotonic()
-            outcome, message = _isolated(*architecture.split(":"), column)
-            result = table.Result(architecture, column, outcome, message, round(time.monotonic() - start, 1))
-            with self._lock, self._path.open("a") as file:
-                file.write("\n" + json.dumps(dataclasses.asdict(result)))
-                self.results[architecture, column] = result
-            print(f"{architecture}, {column}: {outcome} in {result.seconds} s", file=sys.stderr, flush=True)
-        return self.results[architecture, column]
+    def add(self, result: table.Result) -> None:
+        with self._lock, self._path.open("a") as file:
+            file.write("\n" + json.dumps(dataclasses.asdict(result)))
+            self.results[result.architecture, result.column] = result
+        print(f"{result.architecture}, {result.column}: {result.outcome} in {result.seconds} s", file=sys.stderr)
 
 
-def _isolated(*arguments: str) -> tuple[str, str]:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["trials"])
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=trials.report, args=(sender, *arguments))
+def run(journal: Journal, architecture: str, columns: Sequence[str]) -> None:
+    """The model is built once, for all the columns."""
+    receiver, sender = _FORKS.Pipe(duplex=False)
+    process = _FORKS.Process(target=trials.report, args=(sender, architecture, columns))
     process.start()
     sender.close()
-    try:
-        return receiver.recv() if receiver.poll(_MOST_SECONDS) else ("hang", f"No result in {_MOST_SECONDS} s.")
-    except EOFError:
-        process.join(5)
-        return "crash", f"The process ended with {process.exitcode}."
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for member in (*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)):
-                member.kill()
-        process.join()
+    left = list(columns)
+    with contextlib.suppress(EOFError):
+        while left:
+            journal.add(receiver.recv())
+            del left[0]
+    process.join()
+    for column in left:
+        journal.add(table.Result(architecture, column, "not-built", f"The process ended with {process.exitcode}.", 0))
 
 
-def chosen(journal: Journal) -> list[str]:
-    found = []
+def choose(journal: Journal) -> list[str]:
+    def runs(name: str) -> bool:
+        if (name, "eager") not in journal.results:
+            run(journal, name, ["eager"])
+        return journal.results[name, "eager"].outcome == "passed"
+
+    found = list[str]()
     for library, count in architectures.COUNTS.items():
-        names = (f"{library}:{name}" for name in architectures.candidates(library))
-        running = (name for name in names if journal.result(name, "eager").outcome == "passed")
-        found += [name for _, name in zip(range(count), running, strict=False)]
-    return found
+        found += itertools.islice(filter(runs, (f"{library}:{n}" for n in architectures.candidates(library))), count)
+    return sorted(found)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="only these, and afresh, such as timm:resnet")
-    parser.add_argument("--results", type=Path, default=Path("build/sweep.jsonl"), help="delete it to start again")
-    parser.add_argument("--columns", nargs="+", choices=table.COLUMNS, default=table.COLUMNS)
+    parser.add_argument("names", nargs="*", help="only these, such as timm:resnet or 'torchvision:*'")
+    parser.add_argument("--results", type=Path, default=Path("build/sweep.jsonl"), help="the file to resume from")
+    parser.add_argument("--columns", nargs="+", choices=["eager", *table.COLUMNS], default=table.COLUMNS)
     parser.add_argument("--retry", action="store_true", help="run again what etx failed on")
+    parser.add_argument("--afresh", action="store_true", help="run again what has a result")
+    parser.add_argument("--choose", action="store_true", help=f"first write {_CHOSEN.name} anew")
     parser.add_argument("-j", "--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
+    # The server may not be given this script's folder, and skips what it cannot import without a word.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_CHOSEN.parent), os.environ.get("PYTHONPATH")]))
+    _FORKS.set_forkserver_preload(["preload"])
     journal = Journal(options.results)
-    names = options.names or chosen(journal)
+    if options.choose:
+        _CHOSEN.write_text("".join(f"{name}\n" for name in choose(journal)))
+    chosen = _CHOSEN.read_text().split()
+    found = (name for glob in options.names or ["*"] for name in fnmatch.filter(chosen, glob) or [glob])
+    names = list(dict.fromkeys(found))
 
-    def run(job: Any) -> table.Result:
-        failed = job in journal.results and journal.results[job].outcome != "passed" and job[1] != "plain"
-        return journal.result(*job, again=bool(options.names) or (options.retry and failed))
+    def is_due(name: str, column: str) -> bool:
+        old = journal.results.get((name, column))
+        return not old or options.afresh or (options.retry and old.outcome != "passed" and column != "plain")
+
+    def complete(name: str) -> None:
+        if columns := [column for column in options.columns if is_due(name, column)]:
+            run(journal, name, columns)
 
     with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
-        results = list(pool.map(run, [(name, column) for column in options.columns for name in names]))
-    print(table.markdown(results))
+        list(pool.map(complete, names))
+    print(table.markdown([journal.results[name, column] for name in names for column in options.columns]))
 
 
 if __name__ == "__main__":

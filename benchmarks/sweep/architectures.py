@@ -6,19 +6,22 @@ import inspect
 import itertools
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import inputs
 import timm
 import torch
 import torchvision
 import transformers
+import weights
 from torch.utils.flop_counter import FlopCounterMode
 
 COUNTS = {"transformers": 60, "timm": 30, "torchvision": 20}
 MOST_PARAMETERS, MOST_OPERATIONS = 40_000_000, 10e9
-SAMPLES = 4
-_SIDE, _TOKENS, _VOCABULARY = 64, 12, 256
+CALIBRATION_SAMPLES, EVALUATION_SAMPLES = 16, 8
+_SIDE, _VOCABULARY = 64, 256
 # The most that a setting of transformers may be, by the names that it goes under.
 _SIZES = {
     64: "hidden_size d_model n_embd dim embed_dim emb_dim embedding_size projection_dim word_embed_proj_dim "
@@ -37,7 +40,15 @@ _SIZES = {
 }
 _LIMITS = {name: most for most, names in _SIZES.items() for name in names.split()}
 
-Built = tuple[torch.nn.Module, list[dict[str, Any]]]
+
+@dataclass(frozen=True)
+class Built:
+    """``outputs`` are the model's own on the evaluation samples."""
+
+    model: torch.nn.Module
+    calibration: list[dict[str, Any]]
+    evaluation: list[dict[str, Any]]
+    outputs: list[tuple[torch.Tensor, ...]]
 
 
 def candidates(library: str) -> list[str]:
@@ -55,37 +66,41 @@ def build(library: str, name: str) -> Built:
     model, makers = {"transformers": _transformers, "timm": _timm, "torchvision": _torchvision}[library](name)
     if sum(map(torch.numel, model.parameters())) > MOST_PARAMETERS:
         raise ValueError("too many parameters")
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if not parameter.any():  # A branch that starts as nothing would hide its faults.
-                parameter.normal_(0, 0.02)
-        errors = []
-        for make in makers:
-            try:
-                samples = [make() for _ in range(SAMPLES)]
-                _settle_norms(model.eval(), samples)
-                with FlopCounterMode(display=False) as counter:
-                    outputs = model.requires_grad_(False)(**samples[0])  # The counter would hook gradients.
-                model.requires_grad_(True)
-                if not outputs or not all(x.numel() and x.isfinite().all() for x in outputs):
-                    raise ValueError("its outputs are empty or not finite")
-                if counter.get_total_flops() > MOST_OPERATIONS:
-                    raise ValueError("too many operations")
-                return model, samples
-            except Exception as error:
-                errors.append(error)
+    weights.wake(model.eval())
+    errors = []
+    for make in makers:
+        try:
+            return _with_samples(model, make)
+        except Exception as error:
+            errors.append(error)
     raise errors[0] if errors else ValueError("its inputs are of no kind that the sweep makes")
 
 
+@torch.no_grad()
+def _with_samples(model: torch.nn.Module, make: Any) -> Built:
+    with FlopCounterMode(display=False) as counter:
+        model.requires_grad_(False)(**make())  # The counter would hook gradients.
+    model.requires_grad_(True)
+    if counter.get_total_flops() > MOST_OPERATIONS:
+        raise ValueError("too many operations")
+    calibration, evaluation = ([make() for _ in range(count)] for count in (CALIBRATION_SAMPLES, EVALUATION_SAMPLES))
+    weights.settle(model, calibration)
+    outputs = [tuple(_tensors(model(**sample))) for sample in evaluation]
+    if not outputs[0] or not all(x.numel() and x.isfinite().all() for x in _tensors(outputs)):
+        raise ValueError("its outputs are empty or not finite")
+    return Built(model, calibration, evaluation, outputs)
+
+
 class Tensors(torch.nn.Module):
-    """Returns the tensors among the model's outputs, without a cache."""
+    """Returns the tensors among the model's outputs, without a cache. A lone one, such as logits, stays as it is."""
 
     def __init__(self, model: torch.nn.Module, **settings: Any) -> None:
         super().__init__()
         self.model, self.settings = model, settings
 
-    def forward(self, **inputs: Any) -> tuple[torch.Tensor, ...]:
-        return tuple(_tensors(self.model(**inputs, **self.settings)))
+    def forward(self, **given: Any) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        found = self.model(**given, **self.settings)
+        return found if isinstance(found, torch.Tensor) else tuple(_tensors(found))
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
@@ -94,19 +109,6 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, dict | tuple | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors(item)
-
-
-def _settle_norms(model: torch.nn.Module, samples: list[dict[str, Any]]) -> None:
-    """With their initial statistics, values would die out or explode with depth."""
-
-    def measure(norm: Any, inputs: tuple[torch.Tensor, ...]) -> None:
-        norm.running_var.fill_(float(inputs[0].square().mean()) + 1e-12)
-
-    norms = [layer for layer in model.modules() if getattr(layer, "running_var", None) is not None]
-    with contextlib.ExitStack() as hooks:
-        for norm in norms:
-            hooks.enter_context(norm.register_forward_pre_hook(measure))
-        model(**samples[-1])
 
 
 def _shrink(config: Any) -> None:
@@ -135,21 +137,19 @@ def _transformers(name: str) -> tuple[torch.nn.Module, list[Any]]:
     side = getattr(vision, "image_size", None) or 2 * _SIDE
     sides = side if isinstance(side, list | tuple) else (side, side)
     bins, frames = getattr(audio, "num_mel_bins", 80), 2 * getattr(audio, "max_source_positions", 32)
-    inputs = {
-        "input_ids": lambda: torch.randint(5, 30, (1, _TOKENS)),
-        "decoder_input_ids": lambda: torch.randint(5, 30, (1, _TOKENS // 2)),
-        "pixel_values": lambda: torch.randn(1, getattr(vision, "num_channels", 3), *sides),
-        "input_values": lambda: torch.randn(1, 4000),
-        "input_features": lambda: torch.randn(1, bins, frames),
+    kinds = {
+        "input_ids": inputs.text,
+        "decoder_input_ids": lambda: inputs.text(inputs.TOKENS // 2),
+        "pixel_values": lambda: inputs.picture(getattr(vision, "num_channels", 3), *sides),
+        "input_values": lambda: inputs.sound(4000),
+        "input_features": lambda: inputs.picture(1, bins, frames)[0],
     }
     taken = inspect.signature(model.forward).parameters
-    names = [key for key in inputs if key in taken]
-    mask = {"attention_mask": lambda: (torch.arange(_TOKENS) < _TOKENS - 2).long()[None]}
+    names = [key for key in kinds if key in taken]
 
     def maker(keys: tuple[str, ...]) -> Any:
-        chosen = {key: inputs[key] for key in keys} | (
-            mask if "input_ids" in keys and mask.keys() <= set(taken) else {}
-        )
+        chosen = {key: kinds[key] for key in keys}
+        chosen |= {"attention_mask": inputs.mask} if "input_ids" in keys and "attention_mask" in taken else {}
         return lambda: {key: make() for key, make in chosen.items()}
 
     # As many kinds of input as it takes together.
@@ -189,7 +189,7 @@ def _shallower(model: torch.nn.Module, make: Any) -> None:
 
 def _runs(model: torch.nn.Module, make: Any) -> bool:
     with contextlib.suppress(Exception), torch.no_grad():
-        return bool(model.eval()(**make()))
+        return any(True for _ in _tensors(model.eval()(**make())))
     return False
 
 
@@ -203,7 +203,7 @@ def _at_a_small_size(model: torch.nn.Module, makers: list[Any]) -> tuple[torch.n
 def _timm(family: str) -> tuple[torch.nn.Module, list[Any]]:
     model = timm.create_model(_smallest(timm.list_models(module=family), timm.create_model), num_classes=10)
     shapes = [(3, _SIDE, _SIDE), model.pretrained_cfg["input_size"]]
-    return _at_a_small_size(model, [lambda shape=shape: {"x": torch.randn(1, *shape)} for shape in shapes])
+    return _at_a_small_size(model, [lambda shape=shape: {"x": inputs.picture(*shape)} for shape in shapes])
 
 
 def _torchvision_families() -> dict[str, list[str]]:
@@ -230,7 +230,7 @@ def _torchvision(family: str) -> tuple[torch.nn.Module, list[Any]]:
     names = [key for key, item in inspect.signature(model.forward).parameters.items() if item.default is item.empty]
 
     def images(side: int) -> dict[str, Any]:
-        shape = (1, 3, 16, side, side) if kind == "video" else (1, 3, side, side)
-        return {key: list(torch.rand(shape)) if kind == "detection" else torch.rand(shape) for key in names}
+        shape = (3, 16, side, side) if kind == "video" else (3, side, side)
+        return {key: list(inputs.pixels(*shape)) if kind == "detection" else inputs.picture(*shape) for key in names}
 
     return _at_a_small_size(model, [lambda side=side: images(side) for side in (_SIDE, 128, 224, 299)])

@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 COLUMNS = ["fp32", "int8", "plain"]
-_TITLES = {"fp32": "etx, fp32", "int8": "etx, int8", "plain": "Plain ExecuTorch, fp32"}
+_TITLES = {"eager": "Eager PyTorch", "fp32": "etx, fp32", "int8": "etx, int8", "plain": "Plain ExecuTorch, fp32"}
 
 
 @dataclass(frozen=True)
 class Result:
+    """``variation`` and ``classes`` say how much the model's own outputs differ between the evaluation samples."""
+
     architecture: str
     column: str
     outcome: str
     message: str
     seconds: float
+    variation: float | None = None
+    classes: int | None = None
 
 
 def markdown(results: Sequence[Result]) -> str:
@@ -28,11 +32,17 @@ def markdown(results: Sequence[Result]) -> str:
         own = [row for name, row in rows.items() if library in ("All", name.partition(":")[0])]
         passed = [sum(result.outcome == "passed" for result in column) for column in zip(*own, strict=True)]
         lines.append(_row(library, str(len(own)), *(f"{count} ({count / len(own):.0%})" for count in passed)))
-    lines += ["", _row("Architecture", *titles, "Cause, in etx"), "|---" * (len(columns) + 2) + "|"]
+    lines += ["", _row("Architecture", "Variation", *titles, "Cause, in etx"), "|---" * (len(columns) + 3) + "|"]
     for name, row in sorted(rows.items()):
         causes = [_cause(result) for result in row if result.outcome != "passed" and result.column != "plain"]
-        lines.append(_row(name, *(result.outcome for result in row), causes[0] if causes else ""))
+        lines.append(_row(name, _variation(row[0]), *(result.outcome for result in row), causes[0] if causes else ""))
     return "\n".join(lines)
+
+
+def _variation(result: Result) -> str:
+    if result.variation is None:
+        return ""
+    return f"{result.variation:.0%}" + (f", {result.classes} classes" if result.classes else "")
 
 
 def _cause(result: Result) -> str:

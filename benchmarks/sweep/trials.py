@@ -1,34 +1,66 @@
-"""One architecture through one tool, in a process of its own."""
+"""One architecture through each tool, each in a process of its own."""
 
-import logging
-import warnings
+import contextlib
+import multiprocessing
+import time
+from collections.abc import Sequence
 from typing import Any
 
 import architectures
+import psutil
+import table
 import torch
+import weights
+from architectures import Built
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 from torch.utils._pytree import tree_leaves
 
 import etx
+from etx.runtime.child import Child
 
 RECIPES = {"fp32": "xnnpack/fp32", "int8": "xnnpack/int8-dynamic"}
-_FLOOR_DB = 60
+_FLOOR_DB, _MOST_SECONDS = 60, 900
 
 
-def trial(library: str, name: str, column: str) -> tuple[str, str]:
-    """``passed`` or what went wrong, and the message."""
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
-    torch.set_num_threads(1)
+def report(sender: Any, architecture: str, columns: Sequence[str]) -> None:
+    """Send a result for each column."""
+    start = time.monotonic()
     try:
-        model, samples = architectures.build(library, name)
+        built = architectures.build(*architecture.split(":"))
     except Exception as error:
-        return "not-built", _first_line(error)
-    if column == "eager":
-        return "passed", ""
+        for column in columns:
+            sender.send(table.Result(architecture, column, "not-built", _first_line(error), 0))
+        return
+    figures = round(weights.variation(built.outputs), 3), weights.classes(built.outputs)
+    for column in columns:
+        outcome = ("passed", "") if column == "eager" else _isolated(built, column)
+        sender.send(table.Result(architecture, column, *outcome, round(time.monotonic() - start, 1), *figures))
+        start = time.monotonic()
+
+
+def _isolated(built: Built, column: str) -> tuple[str, str]:
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=lambda: sender.send(_trial(built, column)))
+    process.start()
+    sender.close()
     try:
-        return _plain(model, samples) if column == "plain" else _etx(model, samples, column)
+        return receiver.recv() if receiver.poll(_MOST_SECONDS) else ("hang", f"No result in {_MOST_SECONDS} s.")
+    except EOFError:
+        process.join(5)
+        return "crash", f"The process ended with {process.exitcode}."
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for member in (*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)):
+                member.kill()
+        process.join()
+
+
+def _trial(built: Built, column: str) -> tuple[str, str]:
+    """``passed`` or what went wrong, and the message."""
+    try:
+        return _plain(built) if column == "plain" else _etx(built, column)
     except etx.EtxError as error:
         return error.code, str(error)
     except Exception as error:
@@ -39,33 +71,30 @@ def _first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
 
 
-def _etx(model: torch.nn.Module, samples: list[dict[str, Any]], column: str) -> tuple[str, str]:
+def _etx(built: Built, column: str) -> tuple[str, str]:
     # The dynamic recipe is for linears, and the static one for convolutions.
+    model, samples = built.model, {"calibration": built.calibration, "evaluation": built.evaluation}
     convolutions = sum(parameter.numel() for parameter in model.parameters() if parameter.dim() > 2)
     linears = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, torch.nn.Linear))
     recipe = "xnnpack/int8-static" if column == "int8" and convolutions > linears else RECIPES[column]
-    result = etx.export(model, samples[0], recipe=recipe, calibration=samples, evaluation=samples[:2])
-    status = result.manifest["verification"]["status"]
-    return status, recipe
+    with Child(fork=True, keep=True):  # The export finds this server for verification, and need not import a new one.
+        pass
+    manifest = etx.export(model, built.calibration[0], recipe, **samples).manifest
+    verification = manifest["verification"]
+    return verification["status"], " ".join([f"{recipe}, {verification.get('sqnr_db')} dB.", *manifest["notes"]])
 
 
-def _plain(model: torch.nn.Module, samples: list[dict[str, Any]]) -> tuple[str, str]:
+def _plain(built: Built) -> tuple[str, str]:
     """As ExecuTorch's tutorial has it, and held to the floor that etx has for float32."""
     from executorch.runtime import Runtime
 
-    program = torch.export.export(model, (), samples[0])
+    program = torch.export.export(built.model, (), built.calibration[0])
     buffer = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
     loaded = Runtime.get().load_program(buffer)
     method = loaded.load_method("forward")
-    for sample in samples[:2]:
-        with torch.no_grad():
-            expected = model(**sample)
+    for sample, expected in zip(built.evaluation, built.outputs, strict=True):
         for wanted, got in zip(expected, method.execute(tree_leaves(sample)), strict=True):
             wanted, got = wanted.double(), got.double()
             if got.shape != wanted.shape or not (got - wanted).norm() <= wanted.norm() * 10 ** (-_FLOOR_DB / 20):
                 return "wrong", "It runs, and its result is not the model's."
     return "passed", ""
-
-
-def report(sender: Any, library: str, name: str, column: str) -> None:
-    sender.send(trial(library, name, column))
