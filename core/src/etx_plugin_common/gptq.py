@@ -6,7 +6,8 @@ as they have been rounded, really give it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -14,6 +15,7 @@ from etx.graph import arguments
 from etx_plugin_common.fitting import biases, compensation, promotion
 from etx_plugin_common.fitting.compensation import Moments
 from etx_plugin_common.fitting.start import fitting_pass
+from etx_plugin_common.fitting.tolerance import Tolerance, energy
 from etx_plugin_common.simulation.grids import Rounded
 from etx_plugin_common.simulation.layers import Layer
 from etx_plugin_common.simulation.network import Network
@@ -26,6 +28,7 @@ _ROWS_PER_INPUT, _FEWEST_SAMPLES = 16, 12
 _MOST_ROWS, _MOST_ROWS_FOR_INT8 = 32768, 8192
 _ROWS_PER_IMAGE = 1024
 _MOST_REFEREED = 16
+_PROBES_SHARE = 0.05
 # The moments of a wider layer would take gigabytes.
 _WIDEST = 16384
 
@@ -57,7 +60,8 @@ def _fit_in_turn(network: Network, fitted: Sequence[Layer], samples: Samples) ->
         if products := [layer for layer in layers if layer in fitted]:
             seen, judged = _moments(layers[0], samples, exact, rounded)
             for together in _alike(products) if seen.count else ():
-                changed = _fit(network, together, seen, judged)
+                tolerances = {layer: Tolerance(layer, samples, exact, rounded) for layer in together}
+                changed = _fit(network, tolerances, seen, judged)
                 left = [layer for layer in left if layer not in changed]
         # An earlier correction was for errors that the layers before no longer make.
         for layer in left:
@@ -109,15 +113,41 @@ def _alike(layers: Sequence[Layer]) -> list[list[Layer]]:
     return list(found.values())
 
 
-def _fit(network: Network, layers: Sequence[Layer], seen: Moments, judged: Moments) -> list[Layer]:
-    """Those that it changed."""
+def _fit(network: Network, tolerances: Mapping[Layer, Tolerance], seen: Moments, judged: Moments) -> list[Layer]:
+    """The layers that it changed. One whose fit is poor on the probes is fitted again to those too, and to no mean."""
+    changed, refused = _try(network, tolerances, seen, judged, shifts_bias=True)
+    if refused:
+        both = _with_probes(seen, refused[0], tolerances[refused[0]])
+        more, refused = _try(network, {layer: tolerances[layer] for layer in refused}, both, judged, shifts_bias=False)
+        changed += more
+    for layer in refused:
+        network.editor.decline(layer.node, "plain rounding did far better on inputs unlike the samples")
+    return changed
+
+
+def _with_probes(seen: Moments, layer: Layer, tolerance: Tolerance) -> Moments:
+    """However small a probe's values are, it gets the same share of the weight."""
+    both = copy.deepcopy(seen)
+    for pair in tolerance.inputs:
+        given, exact = (_rows(layer, x) for x in pair)
+        if size := max(energy(given), energy(exact)):
+            factor = (_PROBES_SHARE * float(seen.xx.trace()) / size) ** 0.5
+            both.add(given * factor, exact * factor)
+    return both
+
+
+def _try(
+    network: Network, tolerances: Mapping[Layer, Tolerance], seen: Moments, judged: Moments, shifts_bias: bool
+) -> tuple[list[Layer], list[Layer]]:
+    """The layers that it changed, and those that only the probes kept it from changing."""
+    layers = list(tolerances)
     weights, first = [layer.exact().flatten(1) for layer in layers], layers[0]
     assert first.rounded is not None
-    found = compensation.fit(torch.cat(weights), first.rounded.grid, seen, has_bias=first.bias is not None)
+    found = compensation.fit(torch.cat(weights), first.rounded.grid, seen, shifts_bias and first.bias is not None)
     if found is None:
         network.editor.decline(first.node, "its inputs are constant or not finite")
-        return []
-    (rounded, shifts), changed = found, []
+        return [], []
+    (rounded, shifts), changed, refused = found, [], []
     parts = (tensor.split(list(map(len, weights))) for tensor in (rounded.codes, shifts))
     scales = rounded.scales.split(list(map(len, weights))) if rounded.grid.group else [rounded.scales]
     for layer, weight, codes, shift, steps in zip(layers, weights, *parts, scales, strict=True):
@@ -126,9 +156,12 @@ def _fit(network: Network, layers: Sequence[Layer], seen: Moments, judged: Momen
         exact_bias = torch.zeros(len(weight)) if layer.origin.bias is None else layer.origin.bias
         old_shift = torch.zeros(len(weight)) if layer.bias is None else layer.bias - exact_bias
         before = judged.error(weight, layer.weight().flatten(1) - weight, old_shift).sum()
-        if judged.error(weight, new.values().flatten(1) - weight, shift).sum() < before:
-            layer.rounded, layer.bias = new, None if layer.bias is None else exact_bias + shift
+        values, bias = new.values(), None if layer.bias is None else exact_bias + shift
+        if not judged.error(weight, values.flatten(1) - weight, shift).sum() < before:
+            network.editor.decline(layer.node, "plain rounding did better on the samples that were set aside")
+        elif tolerances[layer].admits(values, bias):
+            layer.rounded, layer.bias = new, bias
             changed.append(layer)
         else:
-            network.editor.decline(layer.node, "plain rounding did better on the samples that were set aside")
-    return changed
+            refused.append(layer)
+    return changed, refused

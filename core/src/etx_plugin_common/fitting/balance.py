@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from etx_plugin_common.fitting.channels import Channels
 from etx_plugin_common.fitting.evidence import Change, Evidence, Statistics
-from etx_plugin_common.fitting.layer_errors import Judge, is_per_tensor, writers_noise
+from etx_plugin_common.fitting.layer_errors import Judge, Trial, is_per_tensor, writers_noise
 from etx_plugin_common.simulation.layers import Layer
 from etx_plugin_common.simulation.network import Network
 from etx_plugin_common.simulation.ranges import Range, unrounded
@@ -26,7 +26,7 @@ Candidates = Callable[[Channels, Evidence], Iterator[Change]]
 def balance(
     network: Network, groups: Sequence[Channels], samples: Samples, candidates: Candidates, least_gain: float, step: str
 ) -> None:
-    """A change must take the share ``least_gain`` off the error.
+    """A change must take the share ``least_gain`` off the error, and not be much worse than none on a probe.
 
     The float model goes over the samples once. Changes are made at its end, since they would upset it.
     """
@@ -35,8 +35,8 @@ def balance(
     watched = {node: group for node, group in rounded if node in group.members}
     energies = {layer.source: Statistics() for group in groups for layer in group.writers if is_per_tensor(layer)}
 
-    def watch(node: Node, _: int, value: Any) -> None:
-        if (group := watched.get(node)) in evidence:
+    def watch(node: Node, number: int, value: Any) -> None:
+        if number < samples.count and (group := watched.get(node)) in evidence:
             evidence[group].rounded.setdefault(node, Statistics()).add(value, group.members[node])
 
     stream, readers = samples.stream(True, 1, watch), {layer: group for group in groups for layer in group.readers}
@@ -55,6 +55,11 @@ def balance(
                 evidence[group].inputs.add(x, axis)
             elif group:
                 _keep(evidence[group].judged.setdefault(source, []), x, layers[0], len(samples.judged))
+        if group:
+            probed = (x for x in samples.probed(stream, source, axis) if x.isfinite().all())
+            evidence[group].probed[source] = [
+                _rows(x, len(samples.probes)) if layers[0].is_linear else x for x in probed
+            ]
         if group and all(layer.source in evidence[group].judged for layer in group.readers):
             if all(layer.node <= layers[0].node or layer in layers for layer in group.readers):
                 found = evidence.pop(group)
@@ -71,27 +76,38 @@ def balance(
 
 def _keep(kept: list[torch.Tensor], x: torch.Tensor, layer: Layer, samples: int) -> None:
     if layer.is_linear:
-        rows = x.reshape(-1, x.shape[-1])
-        kept.append(rows[:: max(1, math.ceil(len(rows) * samples / _JUDGED_ROWS))].clone())
+        kept.append(_rows(x, samples))
     elif sum(item.numel() for item in kept) < _JUDGED_VALUES:
         kept.append(x)
+
+
+def _rows(x: torch.Tensor, samples: int) -> torch.Tensor:
+    """One sample's share of those that a linear is judged on."""
+    rows = x.reshape(-1, x.shape[-1])
+    return rows[:: max(1, math.ceil(len(rows) * samples / _JUDGED_ROWS))].clone()
 
 
 def _best(
     group: Channels, evidence: Evidence, energies: dict[Node, Statistics], candidates: Candidates, least_gain: float
 ) -> tuple[Change, dict[Range, float]] | None:
-    judges = [Judge(layer, evidence.judged[layer.source]) for layer in group.readers]
+    judges = [Judge(layer, evidence.judged[layer.source], evidence.probed[layer.source]) for layer in group.readers]
 
-    def error(change: Change, growths: dict[Range, float]) -> float:
-        noise = writers_noise(group, evidence, energies, change, growths)
-        return sum(judge.error(change, growths, noise) for judge in judges)
+    def trial(change: Change, growths: dict[Range, float]) -> Trial:
+        return Trial(change, growths, writers_noise(group, evidence, energies, change, growths))
 
-    best, least = None, error(Change(), {}) * (1 - least_gain)
+    def error(tried: Trial) -> float:
+        return sum(judge.error(tried) for judge in judges)
+
+    unchanged, better = trial(Change(), {}), list[tuple[float, Trial]]()
+    most = error(unchanged) * (1 - least_gain)
     for change in candidates(group, evidence):
         growths = _growths(group, evidence, change)
-        if growths is not None and (found := error(change, growths)) < least:
-            best, least = (change, growths), found
-    return best
+        if growths is not None and (found := error(tried := trial(change, growths))) < most:
+            better.append((found, tried))
+    for _, tried in sorted(better, key=lambda pair: pair[0]):
+        if all(judge.admits(tried, unchanged) for judge in judges):
+            return tried.change, tried.growths
+    return None
 
 
 def _growths(group: Channels, evidence: Evidence, change: Change) -> dict[Range, float] | None:

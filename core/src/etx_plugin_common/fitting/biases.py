@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from etx_plugin_common.fitting.evidence import Statistics
+from etx_plugin_common.fitting.tolerance import Tolerance
 from etx_plugin_common.simulation.layers import Layer
 from etx_plugin_common.simulation.samples import Samples
 from etx_plugin_common.simulation.stream import Stream
+
+# Of a correction that is too much for the probes. Half of one still takes off three quarters of the error.
+_SHARES = (0.5, 0.25)
 
 
 def correct(layer: Layer, samples: Samples, exact: Stream, rounded: Stream) -> None:
@@ -17,5 +21,10 @@ def correct(layer: Layer, samples: Samples, exact: Stream, rounded: Stream) -> N
     for (is_judged, x), (_, given) in pairs:
         error = layer.apply(x, weights[0], layer.origin.bias) - layer.apply(layer.given(given), weights[1], layer.bias)
         (judged if is_judged else seen).add(error, layer.axis)
-    if seen.count and judged.count and (judged.mean - seen.mean).norm() < judged.mean.norm():
-        layer.bias = layer.bias + seen.mean
+    helps = seen.count and judged.count and (judged.mean - seen.mean).norm() < judged.mean.norm()
+    wanted, uncorrected = layer.bias + seen.mean if helps else layer.bias, layer.origin.bias
+    if wanted is not uncorrected:
+        assert uncorrected is not None
+        tolerance = Tolerance(layer, samples, exact, rounded)
+        biases = (wanted, *(uncorrected.lerp(wanted, share) for share in _SHARES))
+        layer.bias = next((bias for bias in biases if tolerance.admits(weights[1], bias)), uncorrected)

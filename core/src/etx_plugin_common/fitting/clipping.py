@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from etx.graph import arguments
+from etx_plugin_common.fitting import tolerance
 from etx_plugin_common.simulation.network import Network, short_name
 from etx_plugin_common.simulation.ranges import Range
 from etx_plugin_common.simulation.samples import Samples
@@ -21,18 +22,23 @@ _LEAST_GAIN = 0.1
 
 
 def histograms(network: Network, samples: Samples) -> dict[Range, torch.Tensor]:
-    """Of how far each value goes towards the end of its range, up to the widest that may be chosen."""
-    found = {item: torch.zeros(_BINS, dtype=torch.float64) for item in network.ranges.values() if item.is_adjustable}
+    """Of how far each value goes towards the end of its range, up to the widest that may be chosen.
+
+    The first row is for the samples, and each probe has its own.
+    """
+    shape = (1 + len(samples.probes), _BINS)
+    found = {item: torch.zeros(shape, dtype=torch.float64) for item in network.ranges.values() if item.is_adjustable}
 
     def watch(node: Node, number: int, value: Any) -> None:
         item = network.ranges.get(node)
         if item is not None and item in found:
             (low, high), x = item.ends, samples.unpadded(number, value).clamp(*_clamp_after(network, node))
             reach = torch.maximum(x / (high or math.inf), x / (low or -math.inf)).clamp_max_(_WIDEST)
-            found[item] += torch.histc(reach, _BINS, 1e-30, _WIDEST)  # Zero is always exact.
+            row = max(number - samples.count + 1, 0)
+            found[item][row] += torch.histc(reach, _BINS, 1e-30, _WIDEST)  # Zero is always exact.
 
     if found:
-        samples.stream(True, watch=watch, numbers=samples.fitted).run()
+        samples.stream(True, watch=watch, numbers=[*samples.fitted, *samples.probes]).run()
     return found
 
 
@@ -40,8 +46,12 @@ def best_factor(item: Range, counts: torch.Tensor, cost_of_clipping: float) -> f
     """Errors of rounding cancel when later layers sum them, and those of clipping do not, so they may cost more."""
     reach = (torch.arange(_BINS) + 0.5) * (_WIDEST / _BINS)
     step = _FACTORS / max(item.high - item.zero, item.zero - item.low)
-    errors = counts.sum() * step**2 / 12 + cost_of_clipping * (reach - _FACTORS[:, None]).clamp_min(0) ** 2 @ counts
-    best, unchanged = errors.argmin(), len(_FACTORS) // 2
+    rounding = counts.sum(1, keepdim=True) * step**2 / 12
+    clipped = counts @ (reach[:, None] - _FACTORS).clamp_min(0) ** 2
+    errors, unchanged = rounding[0] + cost_of_clipping * clipped[0], len(_FACTORS) // 2
+    for probed in rounding[1:] + clipped[1:]:
+        errors[probed > tolerance.allowed(float(probed[unchanged]))] = math.inf
+    best = errors.argmin()
     return float(_FACTORS[best]) if errors[best] < errors[unchanged] * (1 - _LEAST_GAIN) else 1.0
 
 

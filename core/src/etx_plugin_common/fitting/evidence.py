@@ -39,11 +39,13 @@ class Statistics:
 class Evidence:
     """``inputs`` are the statistics of all that the readers read, on the samples that are not set aside.
 
-    ``judged`` has some of the others by reader, and ``rounded`` the statistics of each member with a static range.
+    ``judged`` has some of the others by reader, ``probed`` the probes likewise, and ``rounded`` the statistics of each
+    member with a static range.
     """
 
     inputs: Statistics = field(default_factory=Statistics)
     judged: dict[Node, list[torch.Tensor]] = field(default_factory=dict)
+    probed: dict[Node, list[torch.Tensor]] = field(default_factory=dict)
     rounded: dict[Node, Statistics] = field(default_factory=dict)
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
+from etx_plugin_common.fitting import tolerance
 from etx_plugin_common.fitting.channels import Channels
 from etx_plugin_common.fitting.evidence import Change, Evidence, Statistics
 from etx_plugin_common.simulation.grids import Grid
@@ -15,6 +17,15 @@ from etx_plugin_common.simulation.layers import Layer, rescaled
 from etx_plugin_common.simulation.ranges import Range
 
 _JUDGED_OUTPUTS = 2048
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A change, with how much it makes each static range grow, and with what ``writers_noise`` gives for it."""
+
+    change: Change
+    growths: dict[Range, float]
+    noise: torch.Tensor
 
 
 def is_per_tensor(layer: Layer) -> bool:
@@ -45,10 +56,11 @@ def writers_noise(
 class Judge:
     """One reader's error, as a share of its result's variance. Of a very wide layer, some outputs stand for all."""
 
-    def __init__(self, layer: Layer, inputs: list[torch.Tensor]) -> None:
+    def __init__(self, layer: Layer, inputs: list[torch.Tensor], probes: list[torch.Tensor]) -> None:
         self._layer, self._inputs = layer, [torch.cat(inputs)] if layer.is_linear else inputs
-        weight = layer.exact()
-        self._weight = weight[:: math.ceil(len(weight) / _JUDGED_OUTPUTS)] if layer.is_linear else weight
+        weight, self._probes = layer.exact(), probes
+        self._outputs = slice(None, None, math.ceil(len(weight) / _JUDGED_OUTPUTS) if layer.is_linear else 1)
+        self._weight = weight[self._outputs]
         # A grouped layer makes small outputs of small channels, and they may matter as much as any.
         self._worth = 1 / _sizes(layer, inputs, weight) if layer.groups > 1 else None
         weighed = rescaled(self._weight, self._worth, None)
@@ -62,24 +74,40 @@ class Judge:
         is_varied = found.count > 1
         self._size = float(found.rms(is_varied).square().sum()) * self._places if found.count else 0.0
 
-    def error(self, change: Change, growths: dict[Range, float], noise: torch.Tensor) -> float:
-        layer, factors, shift = self._layer, change.factors, change.shift
+    def error(self, trial: Trial) -> float:
+        return sum(self._errors(trial, self._inputs, self._results)) / self._size if self._size else 0.0
+
+    def admits(self, trial: Trial, unchanged: Trial) -> bool:
+        """Whether it is not much worse on any probe."""
+        layer = self._layer
+        if not self._probes:
+            return True
+        weight, bias = rescaled(self._weight, self._worth, None), layer.origin.bias
+        bias = None if bias is None else rescaled(bias[self._outputs], self._worth, None)
+        results = [layer.apply(x, weight) for x in self._probes]
+        sizes = (tolerance.energy(layer.apply(x, weight, bias)) for x in self._probes)
+        new, old = (self._errors(item, self._probes, results) for item in (trial, unchanged))
+        return all(error <= limit for error, limit in zip(new, map(tolerance.allowed, old, sizes), strict=True))
+
+    def _errors(self, trial: Trial, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> Iterator[float]:
+        layer, factors, shift = self._layer, trial.change.factors, trial.change.shift
         weight = rescaled(self._weight, None, None if factors is None else 1 / factors)
-        total = float(self._gains @ noise) * self._places
+        at_each_place = float(self._gains @ trial.noise)
         if layer.lookups:  # A table has 8 bits, and its lookups suffer from the factors too.
             weight = Grid(-127, 127, weight.shape[1]).nearest(weight).values()
             wrong = rescaled(weight, None, factors) - self._weight
-            total += self._size * float(wrong.square().sum() / self._weight.square().sum())
+            at_each_place += (
+                self._size / max(self._places, 1) * float(wrong.square().sum() / self._weight.square().sum())
+            )
         elif layer.rounded:
             weight = layer.rounded.grid.nearest(weight).values()
         weight = rescaled(weight, self._worth, None)
-        for x, y in zip(self._inputs, self._results, strict=True):
+        for x, y in zip(inputs, results, strict=True):
             x = x if shift is None else x + shift
             x = x if factors is None else x * factors.reshape(-1, *[1] * (-1 - layer.axis))
-            x = layer.rounding.round(x, growths.get(layer.rounding, 1)) if layer.rounding else x
+            x = layer.rounding.round(x, trial.growths.get(layer.rounding, 1)) if layer.rounding else x
             bias = None if shift is None else -(self._weight @ shift)
-            total += float((layer.apply(x, weight, bias) - y).square().sum())
-        return total / self._size if self._size else 0.0
+            yield at_each_place * (y.numel() // len(weight)) + float((layer.apply(x, weight, bias) - y).square().sum())
 
 
 def _sizes(layer: Layer, inputs: Sequence[torch.Tensor], weight: torch.Tensor) -> torch.Tensor:

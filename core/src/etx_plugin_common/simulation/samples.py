@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from etx_plugin_common.simulation import probes
 from etx_plugin_common.simulation.network import CannotFitError, Network
 from etx_plugin_common.simulation.spool import Spool
 from etx_plugin_common.simulation.stream import Stream, Watcher
@@ -20,7 +22,10 @@ _MOST_SAMPLES, _MOST_BYTES = 400, 2**30
 
 
 class Samples:
-    """At least ``fewest`` if there are that many, and then more until a typical layer has been given ``rows`` rows."""
+    """At least ``fewest`` if there are that many, and then more until a typical layer has been given ``rows`` rows.
+
+    Their numbers go up to ``count``. Those of the ``probes`` follow.
+    """
 
     def __init__(self, network: Network, rows: int, fewest: int) -> None:
         self._network, self._inputs = network, [Spool() for _ in network.inputs]
@@ -29,8 +34,7 @@ class Samples:
         for sample in itertools.islice(network.context.samples(), _MOST_SAMPLES):
             if not all(tensor.numel() for tensor in sample):
                 continue
-            for spool, tensor in zip(self._inputs, sample, strict=True):
-                spool.append(tensor)
+            _append(self._inputs, sample)
             if not self._continues(sample):
                 starts.append(self.count)
             self.count += 1
@@ -50,11 +54,20 @@ class Samples:
         aside = [run for place, run in enumerate(runs, 1) if place * _GOLDEN_RATIO % 1 < _JUDGED_SHARE]
         self.judged = [number for run in aside or runs[-1:] for number in run]
         self.fitted = [number for number in range(self.count) if number not in self.judged]
+        self.probes = list[int]()
+        for probe in probes.make(network, self._inputs, self.count):
+            with contextlib.suppress(CannotFitError):  # The model may refuse such values.
+                _append(alone := [Spool() for _ in probe], probe)
+                Stream(network, alone, [0], exact=True).run()
+                _append(self._inputs, probe)
+                self.probes.append(self.count + len(self.probes))
 
     def stream(
         self, exact: bool, stride: int = 0, watch: Watcher | None = None, numbers: Sequence[int] | None = None
     ) -> Stream:
-        return Stream(self._network, self._inputs, numbers or range(self.count), exact, stride, watch)
+        """Of all the samples and the probes, unless it is given ``numbers``."""
+        numbers = numbers or range(self.count + len(self.probes))
+        return Stream(self._network, self._inputs, numbers, exact, stride, watch)
 
     def first(self, rows: int) -> list[int]:
         """The numbers of as many samples as have that many rows, or nearly."""
@@ -70,8 +83,13 @@ class Samples:
 
     def of(self, stream: Stream, node: Node, axis: int) -> Iterator[tuple[bool, torch.Tensor]]:
         """For each sample, whether it is set aside, and the node's value."""
-        for number, value in enumerate(stream.values(node)):
+        for number, value in zip(range(self.count), stream.values(node), strict=False):
             yield number in self.judged, self.unpadded(number, value, axis)
+
+    def probed(self, stream: Stream, node: Node, axis: int) -> list[torch.Tensor]:
+        """The node's value for each probe."""
+        pairs = zip(self.probes, stream.values(node, self.count), strict=True)
+        return [self.unpadded(number, value, axis) for number, value in pairs]
 
     def _continues(self, sample: Sequence[torch.Tensor]) -> bool:
         """Whether it is at a later position than the first, and so reads what the one before it left in a cache."""
@@ -88,6 +106,11 @@ class Samples:
 
         self.stream(True, 0, watch, [0]).run()
         return max(statistics.median_high(counts), 1)
+
+
+def _append(spools: Sequence[Spool], sample: Sequence[torch.Tensor]) -> None:
+    for spool, tensor in zip(spools, sample, strict=True):
+        spool.append(tensor)
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:

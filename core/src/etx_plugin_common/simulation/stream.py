@@ -51,10 +51,10 @@ class Stream:
         other._live, other.weights = dict(self._live), {}
         return other
 
-    def values(self, node: Node) -> Iterator[torch.Tensor]:
+    def values(self, node: Node, start: int = 0) -> Iterator[torch.Tensor]:
         """Those of a node that has been run, and that a later one reads."""
         is_constant = node not in self._live
-        for index in range(len(self._numbers)):
+        for index in range(start, len(self._numbers)):
             yield self._network.constant(node) if is_constant else self._live[node][index]
 
     def run(self, until: Node | None = None) -> None:

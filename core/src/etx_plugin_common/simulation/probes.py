@@ -1,0 +1,79 @@
+"""Inputs unlike the samples that the model may well get: far smaller ones, zeros, and those without the offset.
+
+A mean that has moved into a bias, or a bias that corrects a mean error, is right only while that mean is there. The
+probes go through the model as samples do, so a layer is judged only on what it can really be given.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.fx import Node
+
+from etx.graph import is_tensor
+from etx_plugin_common.simulation.network import Network, short_name
+from etx_plugin_common.simulation.spool import Spool
+
+_QUIETER = 16
+# An offset with less of an input's energy than this is not worth a probe.
+_LEAST_OFFSET = 0.25
+_SAMPLES_FOR_OFFSET = 16
+_LOOKUPS = {"embedding", "embedding_bag", "index", "index_select", "gather"}
+_PARTS_OF_NORMS = {"layer_norm", "rms_norm", "group_norm", "rsqrt", "sqrt", "pow", "linalg_vector_norm"}
+# What an additive mask holds at the least.
+_MASKED = -1e4
+
+
+def make(network: Network, inputs: Sequence[Spool], count: int) -> Iterator[list[torch.Tensor]]:
+    """From the first of the ``count`` samples. A model that reads tokens through a norm gets none."""
+    first = [spool[0] for spool in inputs]
+    values = {
+        index: [inputs[index][number] for number in range(min(count, _SAMPLES_FOR_OFFSET))]
+        for index, node in enumerate(network.inputs)
+        if _holds_amounts(network, node)
+    }
+    values = {index: found for index, found in values.items() if not all(map(_is_mask, found))}
+    offsets = {index: _offset(found) for index, found in values.items()}
+    quietest = {index: _quietest_row(network, node) for index, node in enumerate(network.inputs)}
+    for changed in (
+        {index: first[index] / _QUIETER for index in values},
+        {index: torch.zeros_like(first[index]) for index in values},
+        {index: _centred(first[index], offset) for index, offset in offsets.items() if offset is not None},
+        {index: torch.full_like(first[index], row) for index, row in quietest.items() if row is not None},
+    ):
+        if changed:
+            yield [changed.get(index, x).to(x.dtype) for index, x in enumerate(first)]
+
+
+def _holds_amounts(network: Network, node: Node) -> bool:
+    """Integers do as pixels or sound, and do not as tokens or positions."""
+    value = node.meta["val"]
+    if value.is_floating_point() or value.dtype in (torch.uint8, torch.int8, torch.int16):
+        return True
+    floats = (user for user in network.users[node] if is_tensor(user) and user.meta["val"].is_floating_point())
+    return value.dim() > 1 and any(short_name(user) not in _LOOKUPS for user in floats)
+
+
+def _is_mask(x: torch.Tensor) -> bool:
+    return bool(((x == 0) | (x == 1)).all() or ((x == 0) | (x.double() <= _MASKED)).all())
+
+
+def _offset(values: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    alike = torch.stack([x for x in values if x.shape == values[0].shape]).double()
+    mean = alike.mean(0) if len(alike) > 1 else alike.mean()
+    return mean if mean.square().mean() > _LEAST_OFFSET * alike.square().mean() else None
+
+
+def _centred(x: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
+    return x - offset if x.dtype.is_signed else (x - offset).abs()
+
+
+def _quietest_row(network: Network, node: Node) -> int | None:
+    """Of the table that ``node`` looks up, such as the row for padding, unless a norm comes before the first layer."""
+    for user in network.users[node]:
+        if short_name(user) == "embedding" and (table := network.constants.get(user.all_input_nodes[0])) is not None:
+            later = (step for step in network.steps if step > user)
+            met = next((step for step in later if step in network.layers or short_name(step) in _PARTS_OF_NORMS), None)
+            return int(table.float().norm(dim=1).argmin()) if met in network.layers else None
+    return None
