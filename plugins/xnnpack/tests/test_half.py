@@ -6,7 +6,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import etx
-from etx_plugin_xnnpack.precision import survey
 
 
 def export(model, make, recipe="fp16", **arguments):
@@ -53,14 +52,6 @@ def test_values_outside_its_range_stay_in_float32(gain, reason):
     assert manifest["verification"]["sqnr_db"] > 50
 
 
-@pytest.mark.parametrize(("enough", "is_seen"), [(2**31, True), (100, False)])
-def test_a_late_sample_counts_unless_the_graph_is_large(monkeypatch, enough, is_seen):
-    monkeypatch.setattr(survey, "_ENOUGH_VALUES", enough)
-    samples = [(torch.randn(4, 16) * (1e4 if number == 16 else 1),) for number in range(17)]
-    manifest = etx.export(nn.Linear(16, 16), samples[0], "xnnpack/fp16", calibration=samples, verify=False).manifest
-    assert ("largest" in declined(manifest)) == is_seen
-
-
 def test_a_long_sum_of_like_terms_stays_in_float32():
     """In float16 it would stop growing at a quarter of its value, though not on this machine."""
     model = nn.Sequential(nn.Linear(16384, 8), nn.Linear(8, 8))
@@ -78,7 +69,8 @@ def test_a_mask_that_the_samples_do_not_use_stays_in_float32(module_of, tmp_path
         return (self.layer(x) @ x.mT + (1 - keep) * -1e9).softmax(-1) @ x
 
     model, x = module_of(attend, layer=nn.Linear(16, 16)), torch.randn(1, 8, 16)
-    program = etx.load(etx.export(model, (x, torch.ones(1, 1, 8)), "xnnpack/fp16").save(tmp_path / "a.pte"))
+    sample = x, torch.ones(1, 1, 8)
+    program = etx.load(etx.export(model, sample, "xnnpack/fp16", calibration=[sample]).save(tmp_path / "a.pte"))
     torch.testing.assert_close(program(x, torch.zeros(1, 1, 8)), model(x, torch.zeros(1, 1, 8)), atol=0.02, rtol=0)
 
 
@@ -95,7 +87,7 @@ def test_the_survey_leaves_the_state_as_it_was(module_of, tmp_path):
 
     model, x = module_of(step, layer=nn.Linear(8, 8)), torch.randn(2, 8)
     model.register_buffer("total", torch.zeros(2, 8))
-    program = etx.load(etx.export(model, (x,), "xnnpack/fp16").save(tmp_path / "a.pte"))
+    program = etx.load(etx.export(model, (x,), "xnnpack/fp16", calibration=[(x,)]).save(tmp_path / "a.pte"))
     for _ in range(2):
         torch.testing.assert_close(program(x), model(x), atol=0.01, rtol=0)
 

@@ -8,9 +8,8 @@ they and GELU are taken only for a processor on which that is cheaper.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,10 +17,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 import etx
-from etx.graph import Builder, Editor, PassResult, arguments, is_tensor, make_pass, op_name, shape, written
+from etx.graph import Builder, Editor, PassResult, arguments, is_tensor, make_pass, shape, written
 from etx_plugin_xnnpack import costs
 from etx_plugin_xnnpack.options import QuantizedOptions
-from etx_plugin_xnnpack.precision import arithmetic
+from etx_plugin_xnnpack.precision import arithmetic, reach, trials
+from etx_plugin_xnnpack.precision.reach import short_name
 from etx_plugin_xnnpack.precision.survey import LARGER_INPUTS, OVERFLOWS, Survey
 
 aten = torch.ops.aten
@@ -34,6 +34,8 @@ _FOLLOWERS = {
     *("reshape", "flatten", "squeeze", "unsqueeze"),
 }
 _MASK = "it reads a mask, whose values float16 does not have"
+_UNKNOWN = "no sample shows how large its values get"
+_GROWS = "it reads a buffer that may grow from call to call"
 
 
 def run(program: ExportedProgram, context: etx.Context) -> PassResult:
@@ -45,14 +47,26 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
         program = make_pass()(program, context).program  # Without in-place operators and dropout.
 
     def rewrite(editor: Editor) -> None:
-        nodes = [node for node in editor.graph.nodes if _name(node) in leaders | _FOLLOWERS]
+        nodes = [node for node in editor.graph.nodes if short_name(node) in leaders | _FOLLOWERS]
         nodes = [node for node in nodes if _has_a_kernel(node, editor) and not _is_kept(node, context)]
+        state = reach.state(program)
         if is_quantized:  # Its user did not ask for float16, so no input may make it overflow.
-            unbounded = _unbounded(editor)
+            unbounded = reach.unbounded(program, [*filter(reach.is_float, reach.inputs(program)), *state])
             nodes = [node for node in nodes if not unbounded.intersection(node.all_input_nodes)]
-        if any(_name(node) in leaders for node in nodes):
-            survey = Survey(program, set(nodes)).of(_samples(context))
-            _convert(_chosen(nodes, leaders, survey, editor), editor)
+        if not any(short_name(node) in leaders for node in nodes):
+            return
+        survey = Survey(program, set(nodes))
+        unknown = trials.run(survey, program, context)
+        unbounded = reach.unbounded(program, [*unknown, *state] if unknown else [])
+        if any(short_name(node) in leaders and node in unbounded for node in nodes):
+            names = ", ".join(node.name for node in unknown)
+            context.note(
+                f"No sample shows the range of {names}, so the layers that it reaches before a norm stay in float32. "
+                "Give real inputs with --calibrate."
+            )
+        growing = reach.unbounded(program, filter(reach.accumulates, state))
+        unfit = survey.values | dict.fromkeys(growing, _GROWS) | dict.fromkeys(unbounded, _UNKNOWN)
+        _convert(_chosen(nodes, leaders, unfit | dict.fromkeys(_masks(editor), _MASK), survey, editor), editor)
 
     result = make_pass(rewrite, functional=False)(program, context)
     if result.changed and not is_quantized:
@@ -68,36 +82,24 @@ def _is_kept(node: Node, context: etx.Context) -> bool:
     return is_written or context.keeps_float(node) or context.keeps_on_cpu(node)
 
 
-def _samples(context: etx.Context) -> Iterable[Sequence[torch.Tensor]]:
-    samples = context.samples()
-    if (first := next(samples, None)) is not None:
-        return itertools.chain([first], samples)
-    context.note("What stays in float32 was found from the example alone. Give real inputs with --calibrate.")
-    return [context.example()]
-
-
-def _name(node: Node) -> str:
-    return op_name(node).removeprefix("aten.").partition(".")[0] if node.op == "call_function" else ""
-
-
 def _floats(node: Node) -> list[Node]:
-    return [item for item in node.all_input_nodes if is_tensor(item) and item.meta["val"].is_floating_point()]
+    return [item for item in node.all_input_nodes if reach.is_float(item)]
 
 
 def _has_a_kernel(node: Node, editor: Editor) -> bool:
     given, constants = arguments(node), editor.constants
     if not is_tensor(node) or {item.meta["val"].dtype for item in (node, *_floats(node))} != {torch.float32}:
         return False
-    if _name(node) in _LAYERS:
+    if short_name(node) in _LAYERS:
         return given["weight"] in constants and given.get("bias") in (None, *constants)
-    if _name(node) in _PRODUCTS:
+    if short_name(node) in _PRODUCTS:
         return all(len(shape(item)) > 1 for item in node.all_input_nodes)
     # An epsilon would become 0, and a divisor may be as small.
     numbers = [value for value in given.values() if isinstance(value, float)]
     numbers += [float(constants[item]) for item in _floats(node) if item in constants and constants[item].numel() == 1]
     if any(value and not arithmetic.SMALLEST <= abs(value) <= arithmetic.LARGEST for value in numbers):
         return False
-    is_ratio = _name(node) == "div" and isinstance(given["other"], Node) and given["other"] not in constants
+    is_ratio = short_name(node) == "div" and isinstance(given["other"], Node) and given["other"] not in constants
     has_integers = len(_floats(node)) < sum(map(is_tensor, node.all_input_nodes))
     return not (is_ratio or has_integers or given.get("dtype") or given.get("rounding_mode"))
 
@@ -110,26 +112,19 @@ def _masks(editor: Editor) -> set[Node]:
         if node in editor.constants and editor.constants[node].numel() == 1 and not editor.constants[node].is_complex():
             numbers.append(float(editor.constants[node]))
         is_huge = any(arithmetic.LARGEST / 32 < abs(value) < math.inf for value in numbers)
-        if _name(node) != "softmax" and (is_huge or found.intersection(_floats(node))):
+        if short_name(node) != "softmax" and (is_huge or found.intersection(_floats(node))):
             found.add(node)
     return found
 
 
-def _unbounded(editor: Editor) -> set[Node]:
-    """What grows with a float input or a state, because no norm lies between."""
-    found = {node for node in editor.graph.find_nodes(op="placeholder") if node not in editor.constants}
-    found = {node for node in found if is_tensor(node) and node.meta["val"].is_floating_point()}
-    for node in editor.graph.nodes:
-        if _name(node) not in ("layer_norm", "rms_norm", "group_norm") and found.intersection(node.all_input_nodes):
-            found.add(node)
-    return found
-
-
-def _chosen(nodes: Sequence[Node], leaders: set[str], survey: Survey, editor: Editor) -> list[Node]:
-    chosen, masks = dict[Node, None](), _masks(editor)
+def _chosen(
+    nodes: Sequence[Node], leaders: set[str], unfit: dict[Node, str], survey: Survey, editor: Editor
+) -> list[Node]:
+    """``unfit`` says why float16 cannot hold a node's result."""
+    chosen = dict[Node, None]()
     for node in nodes:
         data = [item for item in _floats(node) if item not in editor.constants]
-        if _name(node) not in leaders:
+        if short_name(node) not in leaders:
             # A smaller operand, such as a mask or a gate, is cheap to cast.
             sizes = {item: math.prod(size if isinstance(size, int) else 2**20 for size in shape(item)) for item in data}
             if not data or not all(item in chosen for item in data if sizes[item] == max(sizes.values())):
@@ -137,8 +132,7 @@ def _chosen(nodes: Sequence[Node], leaders: set[str], survey: Survey, editor: Ed
         # What a tiny bias loses shows in the result, if it matters.
         bias = arguments(node).get("bias")
         stored = [item for item in (*_floats(node), node) if item is not bias or survey.values.get(item) == OVERFLOWS]
-        reasons = (_MASK if item in masks else survey.values.get(item) for item in stored)
-        if reason := next(filter(None, reasons), survey.sums.get(node)):
+        if reason := next(filter(None, map(unfit.get, stored)), survey.sums.get(node)):
             editor.decline(node, reason)
         elif editor.may_change(node):
             chosen[node] = None

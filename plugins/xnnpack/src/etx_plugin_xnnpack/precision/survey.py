@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -22,8 +22,6 @@ _HEADROOM, LARGER_INPUTS = 32, 16
 _LEAST_ROUNDING_DB, _LEAST_SUM_DB = 45.0, 38.0
 # A sum of up to this many terms keeps its digits. Longer ones are tried on the first few samples, and on a crop.
 _SHORT_SUM, _SAMPLES_FOR_SUMS, _CROP = 64, 3, 32
-# A language model brings hundreds of samples, and would take a quarter of an hour over them.
-_ENOUGH_SAMPLES, _ENOUGH_VALUES = 16, 2**31
 
 OVERFLOWS = "its values come too near to float16's largest"
 UNDERFLOWS = "its values are too small for float16"
@@ -40,45 +38,45 @@ class Survey(Interpreter):
         self._program, self._nodes, self._constants = program, nodes, Constants(program)
         self._stored = {*nodes, *(source for node in nodes for source in node.all_input_nodes)}
         self._seen: collections.Counter[Node] = collections.Counter()
-        self._is_enlarged, self._values_seen = False, 0
-
-    def of(self, samples: Iterable[Sequence[torch.Tensor]]) -> Survey:
-        program = self._program
-        stored = {**program.state_dict, **program.constants}
+        self._is_made_up, self._room, self.values_seen = False, _HEADROOM, 0
+        self._tensors = {**program.state_dict, **program.constants}
         specs, constants = program.graph_signature.input_specs, {node.name for node in self._constants}
         # The graph may write to its buffers, and the program must start where the model did.
-        own = {
-            spec.target: stored[spec.target].clone() for spec in specs if spec.target and spec.arg.name not in constants
-        }
+        targets = (spec.target for spec in specs if spec.target and spec.arg.name not in constants)
+        self._state = {target: self._tensors[target].clone() for target in targets}
 
-        def run(sample: Sequence[torch.Tensor], factor: int) -> None:
-            inputs, self._is_enlarged = (x * factor if x.is_floating_point() else x.clone() for x in sample), factor > 1
-            with torch.no_grad():
-                values = [own.get(spec.target, stored[spec.target]) if spec.target else next(inputs) for spec in specs]
-                self.run(*values, enable_io_processing=False)
+    def add(self, sample: Sequence[torch.Tensor], also_enlarged: bool) -> None:
+        self._run(sample, False, _HEADROOM)
+        if also_enlarged and not self._state and any(x.is_floating_point() for x in sample):
+            with contextlib.suppress(RuntimeError, IndexError):  # The model may refuse such values.
+                self._run([x * LARGER_INPUTS if x.is_floating_point() else x for x in sample], True, 2)
 
-        for number, sample in enumerate(samples):
-            run(sample, 1)
-            if not number and not own and any(x.is_floating_point() for x in sample):
-                with contextlib.suppress(RuntimeError, IndexError):  # The model may refuse such values.
-                    run(sample, LARGER_INPUTS)
-            if number + 1 >= _ENOUGH_SAMPLES and self._values_seen >= _ENOUGH_VALUES:
-                break
-        return self
+    def add_made_up(self, sample: Sequence[torch.Tensor]) -> None:
+        """It counts only for what overflows."""
+        self._run(sample, True, _HEADROOM)
+
+    def _run(self, sample: Sequence[torch.Tensor], is_made_up: bool, room: int) -> None:
+        self._is_made_up, self._room = is_made_up, room
+        inputs, stored = (x.clone() for x in sample), self._tensors | self._state
+        values = [
+            stored[spec.target] if spec.target else next(inputs) for spec in self._program.graph_signature.input_specs
+        ]
+        with torch.no_grad():
+            self.run(*values, enable_io_processing=False)
 
     def run_node(self, n: Node) -> Any:
         result = super().run_node(n)
         is_float = isinstance(result, torch.Tensor) and result.dtype == torch.float32 and result.numel()
         is_constant = n in self._constants
         if n in self._stored and is_float and not (is_constant and self._seen[n]):
-            self._seen[n] += not self._is_enlarged
-            self._values_seen += result.numel()
-            room = 1 if is_constant else 2 if self._is_enlarged else _HEADROOM
+            self._seen[n] += not self._is_made_up
+            self.values_seen += result.numel()
+            room = 1 if is_constant else self._room
             if arithmetic.largest(result) * room > arithmetic.LARGEST:
                 self.values[n] = OVERFLOWS
-            elif not self._is_enlarged and arithmetic.underflows(result, _LEAST_ROUNDING_DB):
+            elif not self._is_made_up and arithmetic.underflows(result, _LEAST_ROUNDING_DB):
                 self.values.setdefault(n, UNDERFLOWS)
-            if n in self._nodes and not self._is_enlarged and self._seen[n] <= _SAMPLES_FOR_SUMS:
+            if n in self._nodes and not self._is_made_up and self._seen[n] <= _SAMPLES_FOR_SUMS:
                 operands = _as_matrices(n, torch.fx.map_arg(arguments(n), self.env.__getitem__))
                 if operands and operands[0].shape[1] > _SHORT_SUM and arithmetic.sum_db(*operands) < _LEAST_SUM_DB:
                     self.sums[n] = LOSES_ITS_SUM
