@@ -9,7 +9,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import platformdirs
@@ -26,10 +26,14 @@ _PATIENCE_SECONDS = 1800
 
 @dataclass(frozen=True)
 class Entry:
-    """``read`` has the checksum of each file that the export read besides those in its key."""
+    """``read`` has the checksum of each file that the export read besides those in its key.
+
+    ``warnings`` are as the user was shown them.
+    """
 
     result: ExportResult
     read: dict[str, str]
+    warnings: list[str] = field(default_factory=list)
 
 
 def folder() -> Path:
@@ -67,12 +71,13 @@ def get(key: str) -> Entry | None:
         path.touch()
     fields = json.loads(header)
     files = {name: base64.b64decode(text) for name, text in fields.get("files", {}).items()}
-    return Entry(ExportResult(buffer, fields["manifest"], files=files), fields["read"])
+    return Entry(ExportResult(buffer, fields["manifest"], files=files), fields["read"], fields.get("warnings", []))
 
 
 def put(key: str, entry: Entry) -> None:
     files = {name: base64.b64encode(content).decode() for name, content in entry.result.files.items()}
-    header = json.dumps({"manifest": entry.result.manifest, "read": entry.read, "files": files}).encode() + b"\n"
+    fields = {"manifest": entry.result.manifest, "read": entry.read, "files": files, "warnings": entry.warnings}
+    header = json.dumps(fields).encode() + b"\n"
     content = b"".join((_checksum(key, header, entry.result.buffer), header, entry.result.buffer))
     if len(content) <= limit():
         path = folder() / f"{key}.entry"
