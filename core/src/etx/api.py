@@ -50,7 +50,7 @@ def export(
         recipe: A name that ``list_recipes`` gives, an alias, or an ``ExportRecipe``, ours or ExecuTorch's.
         options: The options of a recipe that is given by name.
         calibration: Samples for static quantization, as an iterable or a path. They are read once.
-            A sample may also be a list of ``etx.Call``, across methods.
+            A sample may also be a list of ``etx.Call``, across methods. ``"example"`` asks for the example alone.
         evaluation: Samples for verification. The default is the first calibration samples, else the example.
         max_samples: The most samples to read from each of the two.
         model_options: For the plugin that loads a MODEL string, such as ``{"task": "embedding"}``.

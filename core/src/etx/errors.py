@@ -64,6 +64,8 @@ class VerificationError(EtxError):
     #: An ``.npz`` file with the input that shows the failure, if one does.
     inputs_path: Path | None = None
     _calls: Sequence[Mapping[str, Any]] = ()
+    # If quantization has cost a default floor: the method's name, and samples that show it.
+    _missed: tuple[str, Sequence[Any]] | None = None
 
 
 class UnavailableError(EtxError):

@@ -15,6 +15,7 @@ from etx.graph.nodes import same_shape, shape
 
 aten = torch.ops.aten
 PREFERS_FLOAT = "etx_prefers_float"
+PREFERS_DYNAMIC = "etx_prefers_dynamic"
 # The mark of a node that no quantizer may take.
 EXACT = "etx_exact"
 
@@ -41,6 +42,14 @@ def prefer_float(node: Node) -> None:
 def prefers_float(node: Node) -> bool:
     """Whether ``prefer_float`` has marked the node, or the one that it replaced."""
     return is_marked(node, PREFERS_FLOAT)
+
+
+def prefers_dynamic(node: Node) -> bool:
+    """For a quantizer: whether no calibrated range suits this node.
+
+    One that can choose the range as the program runs should annotate the node so. Otherwise etx leaves it in float.
+    """
+    return is_marked(node, PREFERS_DYNAMIC)
 
 
 class Builder:

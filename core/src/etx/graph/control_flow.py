@@ -94,6 +94,14 @@ def sites_in(program: ExportedProgram) -> list[Site]:
     return [flow.site for part in with_bodies(program) for _, flow in found_in(part)]
 
 
+def sites_at(node: Node) -> list[Site]:
+    """The node's own, if it is such a call, and those inside it."""
+    if node.op != "call_function" or op_name(node) != _NAME:
+        return []
+    flow = _known[str(node.args[0])]
+    return [flow.site, *(site for body in flow.bodies for site in sites_in(body))]
+
+
 def without_keys(text: str) -> str:
     """A graph's text, the same in every export."""
     return re.sub(r"etx-body-[0-9]+", "", text)

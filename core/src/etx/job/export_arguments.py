@@ -10,7 +10,7 @@ import click
 
 from etx.errors import UsageError
 from etx.job import flags
-from etx.job.request import Request
+from etx.job.request import EXAMPLE, Request
 
 _PATH = click.Path(path_type=Path)
 _OF_THE_MODEL = [
@@ -20,7 +20,12 @@ _OF_THE_MODEL = [
     click.option(
         "--input", "inputs", multiple=True, metavar="[NAME=]1x3x224x224[:int64]", help="The shape of an input."
     ),
-    click.option("--calibrate", "calibration", type=_PATH, help="Samples for static quantization."),
+    click.option(
+        "--calibrate",
+        "calibration",
+        type=click.Path(),
+        help=f"Samples for static quantization, or the word {EXAMPLE} for the example input alone.",
+    ),
     click.option("--eval", "evaluation", type=_PATH, help="Samples for verification."),
     click.option("--max-samples", type=int, metavar="N", help="The most samples to read; for a hub model, 200."),
     click.option("--dynamic", multiple=True, metavar="NAME:AXIS=MIN..MAX", help="An axis whose size varies."),
@@ -43,7 +48,13 @@ _OF_EXPORT = [
     click.argument("model"),
     click.option("-r", "--recipe", required=True, metavar="RECIPE", help="A name from `etx recipes`."),
     click.option(
-        "-o", "--output", "path", required=True, type=_PATH, metavar="OUT.pte", help="Where to write the program."
+        "-o",
+        "--output",
+        "path",
+        required=True,
+        type=click.Path(),
+        metavar="OUT.pte",
+        help="Where to write the program: a file, or a folder with a final slash.",
     ),
     click.option("-O", "--option", "options", multiple=True, metavar="KEY=VALUE", help="An option of the recipe."),
     *_OF_THE_MODEL,
@@ -98,8 +109,16 @@ def to_request(
     no_verify: bool = False,
     **fields: Any,
 ) -> Request:
+    if fields["calibration"] not in (None, EXAMPLE):
+        fields["calibration"] = Path(fields["calibration"])
+    elif fields["calibration"] and Path(EXAMPLE).exists():
+        raise UsageError(
+            f"--calibrate {EXAMPLE} asks for the example input alone, and there is also a path of that name here.",
+            f"Write ./{EXAMPLE} for those samples, or run the command in another folder.",
+            code="bad-samples",
+        )
     for samples in (fields["calibration"], fields["evaluation"]):
-        if samples is not None and not samples.exists():
+        if isinstance(samples, Path) and not samples.exists():
             raise UsageError(f"The samples {samples} do not exist.", "Check the path.", code="missing-file")
     shapes, axes = flags.input_shapes(inputs), flags.dynamic_axes(dynamic)
     flags.check_upper_bounds(shapes, axes)

@@ -62,6 +62,12 @@ class Group:
         return sequence.play(run)
 
 
+def set_state(module: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> None:
+    with torch.no_grad():
+        for name, value in state.items():
+            module.get_buffer(name).copy_(value)
+
+
 class Ensemble:
     """The methods as functions in PyTorch, from their initial state. Each has its ``module``, which holds that."""
 
@@ -79,9 +85,7 @@ class Ensemble:
         if call.method not in self._functions:
             self._functions[call.method] = self._starts[call.method]()
         function = self._functions[call.method]
-        with torch.no_grad():
-            for own, value in self.state_for(call.method).items():
-                function.module.get_buffer(own).copy_(value)
+        set_state(function.module, self.state_for(call.method))
         outputs = function(inputs)
         for own, name in self._group.shared.get(call.method, {}).items():
             self._state[name] = function.module.get_buffer(own).clone()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +19,9 @@ from etx.job.recorder import Recorder
 from etx.job.request import DynamicAxis, InputShape
 from etx.program.signature import Signature
 from etx.spec.records import Model
+
+# The two ways in which a layer can be more precise than with a calibrated range.
+DYNAMIC, FLOAT = "dynamic", "float"
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Calibration:
     count: int = 0
     first_samples: Sequence[Sample] = ()
     held_out: Sequence[Sample] = ()
+    # Made-up inputs that real use may bring, and of which the samples have none.
+    probes: Sequence[Sample] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +108,12 @@ class Method:
     captured: ExportedProgram | None = None
     # Whether it is such a body. Its inputs are the model's own values, and none of them is a mistake of the user's.
     is_body: bool = False
+    # By a node's name, how the quantizer is to treat those that a floor was missed for: ``DYNAMIC`` or ``FLOAT``.
+    precise: Mapping[str, str] = field(default_factory=dict)
+    # Why layers were left in float for want of a range.
+    unknown_ranges: tuple[str, ...] = ()
+    # If it is to be verified: the method as the quantizer was given it. Its graphs are its ``stages``.
+    unquantized: Method | None = None
 
     @property
     def is_quantized(self) -> bool:

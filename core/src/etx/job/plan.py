@@ -45,6 +45,10 @@ class Plan:
     def will_train(self) -> bool:
         return bool(self.recipe.quantization_recipe and self.recipe.quantization_recipe.is_qat)
 
+    @property
+    def has_source_transform(self) -> bool:
+        return bool(self.recipe.quantization_recipe and self.recipe.quantization_recipe.ao_quantization_configs)
+
     def passes_of(self, stage: Stage) -> list[Any]:
         """First the recipe's own pass objects, and then the named passes."""
         own = {

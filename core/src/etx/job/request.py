@@ -8,6 +8,9 @@ from typing import Any
 
 from etx.registry.metrics import Metric
 
+# In place of calibration samples, this word asks for the example alone.
+EXAMPLE = "example"
+
 
 @dataclass(frozen=True)
 class InputShape:
@@ -61,6 +64,18 @@ class Request:
     debug: bool = False
     # Verify only on the samples that a search is not shown.
     hold_out: bool = False
+    # The methods whose ``calibration`` was ``EXAMPLE``. None stands for all.
+    calibrated_on_example: tuple[str | None, ...] = ()
+
+    def __post_init__(self) -> None:
+        given = self.calibration if isinstance(self.calibration, Mapping) else {None: self.calibration}
+        if names := tuple(name for name, source in given.items() if isinstance(source, str) and source == EXAMPLE):
+            others = {name: source for name, source in given.items() if name not in names}
+            object.__setattr__(self, "calibration", others or None)
+            object.__setattr__(self, "calibrated_on_example", names)
+
+    def calibrates_on_example(self, method: str) -> bool:
+        return None in self.calibrated_on_example or method in self.calibrated_on_example
 
 
 @dataclass(frozen=True)

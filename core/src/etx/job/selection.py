@@ -12,6 +12,8 @@ from etx.data import samples
 from etx.data.samples import Sample
 from etx.data.sequences import CallSequence
 from etx.errors import UsageError
+from etx.job import gaps
+from etx.job.gaps import Gap
 from etx.job.method import Calibration, Method
 from etx.job.request import Request
 from etx.job.sequences import (
@@ -63,27 +65,41 @@ class Selection:
     def for_calibration(self, method: Method, held_out: list[Sample]) -> tuple[str, Iterable[Sample]]:
         """Their name in the manifest, and the samples. Those that are held out go to ``held_out`` as they are read."""
         model = method.group.model if method.group.has_sequences else method.model
-        if model.calibration is not None and method.group.has_sequences:
-            return self._calls(method, *self.sequences(method).for_calibration())
+        if self._request.calibrates_on_example(method.name):
+            return "example", [Sample("the example", method.example)]
+        if model.calibration is None and model.builtin_samples is None:
+            raise self._no_calibration_data(method, "there are none")
+        if model.calibration is None:
+            self._context.note("Ranges were measured on a few built-in samples. Give your own with --calibrate.")
+        if method.group.has_sequences:
+            name, calls = self._calls(method, *self.sequences(method).for_calibration())
+            if name == "example":
+                raise self._no_calibration_data(method, "no sample calls it")
+            return name, calls
         if model.calibration is not None:
             data = self.stream("calibration", method)
             holds_out = _reads_raw_data(model) and model.evaluation is None and self._verifies
             return "samples", _holding_out(data, held_out) if holds_out else data
-        self._context.warn(
-            "There is no calibration data, so activation ranges come from "
-            f"{'a few built-in samples' if model.builtin_samples else 'the example alone'} and real inputs may be "
-            "clipped. Give real samples with --calibrate or calibration=.",
+        return "built-in", self.builtin(method)
+
+    def _no_calibration_data(self, method: Method, reason: str) -> UsageError:
+        what = "the model" if method.name == "forward" else method.name
+        return UsageError(
+            f"{self._context.recipe} measures the ranges of values in {what} on samples, and {reason}.",
+            "Give real inputs with --calibrate or calibration=. If the example's values are as large as real ones get, "
+            'use --calibrate example, or calibration="example".',
             code="no-calibration-data",
         )
-        if model.builtin_samples and method.group.has_sequences:
-            return self._calls(method, *self.sequences(method).for_calibration())
-        if model.builtin_samples:
-            return "built-in", self.builtin(method)
-        return "example", [Sample("the example", method.example)]
+
+    def gaps(self, method: Method) -> list[Gap]:
+        """What the calibration samples leave out."""
+        return gaps.find(method, self.for_calibration(method, [])[1])
 
     def for_passes(self, method: Method) -> Iterator[Sample]:
         """The user's calibration samples that are not held out, and then the model's own. The example is none."""
         model = method.model
+        if self._request.calibrates_on_example(method.name):
+            return
         if method.group.has_sequences:
             yield from calls_of(method.name, method.group, self.sequences(method).for_passes())
             return

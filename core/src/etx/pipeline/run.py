@@ -5,22 +5,24 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import GraphModule
 
 from etx import _compat
 from etx.errors import UnavailableError
-from etx.job.method import Method
+from etx.job.method import Method, Source
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.selection import Selection
 from etx.metrics.check import check_metrics
-from etx.pipeline import fingerprint, report
+from etx.pipeline import fingerprint, mending, report
 from etx.program.artifact import ExportResult
 from etx.runtime import runners
 from etx.runtime.child import Child
 from etx.runtime.saved import answers
+from etx.spec.context import Context
 from etx.spec.records import Runner
 from etx.steps import batch_norms
 from etx.steps.capture.capture import capture
@@ -36,6 +38,7 @@ from etx.steps.passes import run_passes
 from etx.steps.quantize import quantize
 from etx.steps.quantize.weights import count
 from etx.steps.supplies import float_weights, supplied
+from etx.verification.float_graph import with_float_stages
 from etx.verification.verify import Subject, choose_runner, unverified, verify
 
 
@@ -50,44 +53,60 @@ def run(
 
     ``prepared`` are methods that ``quantized`` has given already.
     """
-    request, recipe, context = plan.request, plan.recipe, plan.context
+    request = plan.request
     recorder = Recorder(plan.debug, request.verify, progress, {} if debug_files is None else debug_files)
-    uses_torchao = bool(recipe.quantization_recipe and recipe.quantization_recipe.ao_quantization_configs)
     with (
         exporting(plan.debug),
         Child(fork=plan.is_first) if request.verify else contextlib.nullcontext() as child,
-        _compat.remembering_affine_shapes() if uses_torchao else contextlib.nullcontext(),
+        _compat.remembering_affine_shapes() if plan.has_source_transform else contextlib.nullcontext(),
     ):
         named = runners.named(request.runner, request.runner_options, progress)
         methods = captured(plan, recorder) if prepared is None else prepared
         if cached and (earlier := cached(plan, methods)):
             return earlier
         weights = fingerprint.of_weights(methods)
-        borrowed = methods[0].group.is_borrowed
-        check_parameters = watch_parameters([method.model.module for method in methods if borrowed])
-        with explaining_sizes(method.program for method in methods):
-            for index in range(0 if prepared else len(methods)):  # In place, so that nothing holds on to the floats.
-                methods[index] = rewritten(methods[index], plan, recorder)
-                methods[index] = quantized(*converted(methods[index], plan, recorder), plan, recorder)
-                release_memory(methods[index].program)
-            quantization = report.quantization(methods, recipe.quantization_recipe, context)
-            weight_count = sum(count(method.program).total for method in methods)
-            offloaded = offload(methods) if borrowed else contextlib.nullcontext()
-            delegated = lowered(methods, plan, recorder)
-            del methods
-            release_memory(delegated.methods[0].program)
-            program = describe(serialize(delegated, recipe.executorch_backend_config, recorder), plan.owner, context)
-        quantization = report.as_stored(quantization, weight_count, program, context)
-        verification = {"status": "unverified", "note": "Verification was turned off."}
-        recorded = None
-        if child:
-            with offloaded:
-                check_parameters()
-                verification, recorded = _verified(program, named, child, plan, recorder)
-        manifest = report.manifest(
-            plan, program, quantization, verification, {"model_weights": weights, "known_answers": recorded}
-        )
-    return ExportResult(program.buffer, manifest, recorder.files, files=dict(delegated.methods[0].group.model.files))
+        check_parameters = watch_parameters([method.model.module for method in methods if method.group.is_borrowed])
+
+        def quantize_all(methods: list[Method], is_rewritten: bool = True) -> None:
+            with explaining_sizes(method.program for method in methods):
+                for index in range(len(methods)):  # In place, so that nothing holds on to the floats.
+                    methods[index] = methods[index] if is_rewritten else rewritten(methods[index], plan, recorder)
+                    methods[index] = quantized(*converted(methods[index], plan, recorder), plan, recorder)
+                    release_memory(methods[index].program)
+
+        def finish(methods: list[Method]) -> ExportResult:
+            program, quantization, offloaded = _serialized(methods, plan, recorder)
+            verification, recorded = {"status": "unverified", "note": "Verification was turned off."}, None
+            if child:
+                with offloaded:
+                    check_parameters()
+                    verification, recorded = _verified(program, named, child, plan, recorder)
+            more = {"model_weights": weights, "known_answers": recorded}
+            manifest, files = (
+                report.manifest(plan, program, quantization, verification, more),
+                program.lowered.methods[0].group.model.files,
+            )
+            return ExportResult(program.buffer, manifest, recorder.files, files=dict(files))
+
+        if not prepared:
+            quantize_all(methods, is_rewritten=False)
+        return mending.finished(methods, quantize_all, finish, plan, recorder)
+
+
+def _serialized(
+    methods: list[Method], plan: Plan, recorder: Recorder
+) -> tuple[Serialized, dict[str, Any], contextlib.AbstractContextManager[Any]]:
+    """With the manifest's ``quantization``, and the context to verify in. ``methods`` is emptied, to free memory."""
+    recipe, context = plan.recipe, plan.context
+    with explaining_sizes(method.program for method in methods):
+        quantization = report.quantization(methods, recipe.quantization_recipe, context)
+        weight_count = sum(count(method.program).total for method in methods)
+        offloaded = offload(methods) if methods[0].group.is_borrowed else contextlib.nullcontext()
+        delegated = lowered(methods[:], plan, recorder)
+        methods.clear()
+        release_memory(delegated.methods[0].program)
+        program = describe(serialize(delegated, recipe.executorch_backend_config, recorder), plan.owner, context)
+    return program, report.as_stored(quantization, weight_count, program, context), offloaded
 
 
 def _verified(
@@ -96,6 +115,8 @@ def _verified(
     """The manifest's ``verification``, and its ``known_answers`` if only this export can give those."""
     context, methods = plan.context, program.lowered.methods
     runner = runners.chosen(named, lambda: choose_runner(plan.owner, program, context), program.buffer)
+    if plan.has_source_transform:
+        methods = with_float_stages(methods, functools.partial(_captured_in_float, methods, plan, recorder))
     subject = Subject(program.buffer, methods, program.lowered.figures.get("checks", ()))
     try:
         section = verify(subject, runner, child, Selection(plan.request, context), plan.floors, context, recorder)
@@ -106,6 +127,12 @@ def _verified(
     if named or not runner.note or methods[0].group.generates:
         return section, None
     return section, answers.record(child, runner, program.buffer, {m.name: m.signature for m in methods})
+
+
+def _captured_in_float(methods: Sequence[Method], plan: Plan, recorder: Recorder) -> list[Method]:
+    shapes = plan.request.input_shapes, plan.request.dynamic_axes
+    sources = [Source(item.name, item.model, item.model.dynamic_shapes, *shapes, item.group) for item in methods]
+    return capture(sources, replace(plan.recipe, quantization_recipe=None), Context(), replace(recorder, debug=False))
 
 
 # The tester and drafts take these one at a time.
@@ -130,6 +157,7 @@ def converted(
 ) -> tuple[Method, GraphModule | None]:
     request, context = plan.request, plan.context
     selection = selection or Selection(request, context)
+    method = replace(method, unquantized=method) if recorder.keeps_stages else method
     return quantize.convert(method, plan.recipe.quantization_recipe, selection, request.train, context, recorder)
 
 

@@ -81,6 +81,7 @@ def _coverage(section: Mapping[str, Any]) -> str:
         coverage["calls"] and f"{count(coverage['calls'], 'call')} after a reset",
         coverage.get("sequences") and f"{count(coverage['sequences'], 'sequence')} of calls",
         branches and f"{sum(map(bool, branches))} of {len(branches)} branches taken",
+        section.get("float_graph_sqnr_db") is not None and "the graph before quantization",
         *coverage["backend"],
     ]
     return ", ".join(filter(None, found))

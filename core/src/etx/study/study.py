@@ -43,8 +43,10 @@ class _Quantized(NamedTuple):
 
 @contextlib.contextmanager
 def _tracing(plan: Plan) -> Iterator[None]:
-    uses_torchao = bool(plan.recipe.quantization_recipe and plan.recipe.quantization_recipe.ao_quantization_configs)
-    with exporting(plan.debug), _compat.remembering_affine_shapes() if uses_torchao else contextlib.nullcontext():
+    with (
+        exporting(plan.debug),
+        _compat.remembering_affine_shapes() if plan.has_source_transform else contextlib.nullcontext(),
+    ):
         yield
 
 

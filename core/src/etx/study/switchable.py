@@ -16,6 +16,7 @@ from etx.graph import module_globs, programs
 from etx.graph.nodes import arguments, is_tensor, op_name, short_name
 from etx.job.method import Function
 from etx.steps.quantize.keep_float import fused_head, reads_integers, writes_integers
+from etx.steps.quantize.rounding import rounded_by_row
 from etx.study.floats import Floats
 from etx.study.sizes import bits_of
 
@@ -65,13 +66,6 @@ class _Conversion(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs) if self.is_needed else None
-
-
-def _rounded_by_row(values: torch.Tensor, lowest: int, highest: int) -> torch.Tensor:
-    low, high = values.amin(-1, keepdim=True).clamp_max(0), values.amax(-1, keepdim=True).clamp_min(0)
-    scale = ((high - low) / (highest - lowest)).clamp_min(torch.finfo(values.dtype).tiny)
-    zero = (lowest - low / scale).round()
-    return (values / scale).round_().clamp_(lowest - zero, highest - zero).mul_(scale)
 
 
 class Switchable:
@@ -152,7 +146,7 @@ class Switchable:
                 given = arguments(node)
                 with self._module.graph.inserting_before(node):
                     rounded = by_row = by_row or self._module.graph.call_function(
-                        _rounded_by_row, (node.args[0].args[0], given["quant_min"], given["quant_max"])
+                        rounded_by_row, (node.args[0].args[0], given["quant_min"], given["quant_max"])
                     )
             self._choose(reader, node, rounded, exact, self._owners.between(exact, reader))
 
@@ -216,4 +210,4 @@ def _converts(node: Node) -> bool:
     if node.target is operator.getitem:
         return _converts(node.all_input_nodes[0])
     is_step = any(part in op_name(node) for part in (".quantize_", ".dequantize_", ".choose_qparams"))
-    return node.op == "call_function" and (is_step or node.target is _rounded_by_row)
+    return node.op == "call_function" and (is_step or node.target is rounded_by_row)

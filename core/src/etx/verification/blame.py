@@ -12,6 +12,8 @@ from etx.job.method import Method, StageGraph
 from etx.steps.quantize import weights
 from etx.verification.expectation import Start
 
+MORE_PRECISION = "Calibrate on more typical samples, or use --keep-float or a more precise recipe."
+
 
 def failure(
     method: Method,
@@ -54,7 +56,7 @@ def _blame(stages: Sequence[StageGraph], is_wrong: Callable[[Start], bool], any_
 def of_quantization() -> VerificationError:
     error = VerificationError(
         "The cause is quantization loss: the quantized graph is no better in PyTorch, before lowering.",
-        "Calibrate on more typical samples, use --keep-float or a more precise recipe, or lower the floor.",
+        f"{MORE_PRECISION} Or lower the floor.",
         code="quantization-loss",
     )
     error.is_quantization_loss = True

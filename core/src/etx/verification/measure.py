@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +15,11 @@ from etx.graph import programs
 from etx.job.method import Function, Method
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
-from etx.job.selection import Selection
 from etx.metrics.detections import detections_of
 from etx.metrics.outputs import OutputScorer
 from etx.verification import blame, boxes, probes
 from etx.verification.branches import Branches
+from etx.verification.each_sample import EachSample
 from etx.verification.metrics import ErrorStats, compare, without_padding
 from etx.verification.parts import Part, Parts
 from etx.verification.places import Places, places_of
@@ -29,12 +29,16 @@ from etx.verification.probes import Probe
 _SIMULATED_SAMPLES, _SIMULATED_IF_SLOW = 8, 2
 # To find the step to blame, samples are kept until their outputs have this many values.
 _KEPT_VALUES = 4096
+_KEPT_BYTES = 100_000_000
 
 
 class Totals:
-    """The differences over any number of samples: of each output as a whole, and of its parts."""
+    """The differences over any number of samples: of each output as a whole, and of its parts.
 
-    def __init__(self, method: Method, floors: Floors) -> None:
+    With ``is_of_samples`` ``each`` is filled too.
+    """
+
+    def __init__(self, method: Method, floors: Floors, is_of_samples: bool = False) -> None:
         self._method, self._class_axes = method, class_axes(method, floors)
         self._detections = [group for group in detections_of(method) if group.is_chosen]
         self._is_exact = is_exact(method, floors)
@@ -46,6 +50,7 @@ class Totals:
             Parts([axis for axis in _channel_axes(spec.shape) if axis > self._rows.get(index, -1)])
             for index, spec in enumerate(outputs)
         ]
+        self.each, self._is_of_samples = EachSample(outputs, self._class_axes, self._rows), is_of_samples
 
     def add(self, sample: Sample, expected: Sequence[Any], actual: Sequence[Any]) -> tuple[list[ErrorStats], float]:
         """The statistics of this sample alone, and the decibels of its worst output or part, by which to rank it."""
@@ -61,8 +66,11 @@ class Totals:
         places = places_of(self._method, sample.tensors, expected)
         places = [Places() if index in self._rows else where for index, where in enumerate(places)]
         axes = [None if index in self._rows else axis for index, axis in enumerate(self._class_axes)]
-        found = added(_stats(expected, actual, axes, places), counts)
+        columns = zip(expected, actual, axes, (where.real for where in places), strict=True)
+        found = added([compare(*without_padding(*column)) for column in columns], counts)
         self.whole = added(self.whole, found)
+        if self._is_of_samples:
+            self.each.add(expected, actual, places, found)
         scores = list(map(score, found))
         for parts, wanted, got, where in zip(self._parts, expected, actual, places, strict=True):
             if wanted.is_floating_point() and wanted.numel():
@@ -90,6 +98,9 @@ class Measurement:
     # The worst sample comes last, after the first few or, for a model with state, after all that came before it.
     up_to_worst: list[Sample]
     branches: Branches
+    each: EachSample
+    # The first samples, as far as memory allows.
+    kept: list[Sample]
     # Each with the calls that led to it.
     probes: list[tuple[list[Sample], Totals]] = field(default_factory=list)
 
@@ -104,13 +115,15 @@ class Measurement:
 def measure(
     method: Method,
     run: Function,
-    selection: Selection,
+    data: str,
+    samples: Iterable[Sample],
     floors: Floors,
     recorder: Recorder,
     scorer: OutputScorer | None = None,
 ) -> Measurement:
-    data, samples = selection.for_verification(method)
-    totals, of_simulation, branches = Totals(method, floors), Totals(method, floors), Branches(method)
+    """``data`` is the name of ``samples`` in the manifest."""
+    totals, of_simulation = Totals(method, floors, is_of_samples=method.is_quantized), Totals(method, floors)
+    branches, every, held_bytes = Branches(method), list[Sample](), 0
     reference = method.reference()
     simulation = programs.eager(method.simulation) if method.simulation else None
     most_simulated = _SIMULATED_IF_SLOW if probes.is_slow(method) else _SIMULATED_SAMPLES
@@ -146,6 +159,9 @@ def measure(
             up_to_worst, worst_db = [*kept, sample], lowest
         if method.state or len(kept) * max(sum(output.numel() for output in expected), 1) < _KEPT_VALUES:
             kept.append(sample)
+        if method.state or held_bytes < _KEPT_BYTES:
+            every.append(sample)
+            held_bytes += sum(tensor.nbytes for tensor in sample.tensors)
 
     first = kept[0]
     result = Measurement(
@@ -159,12 +175,17 @@ def measure(
         count,
         up_to_worst,
         branches,
+        totals.each,
+        every,
     )
     # Beside other inputs, a flat one may be a mask. And noise would be outside a range that was calibrated on it.
     base = probes.varied(first) if all(map(probes.is_flat, first.tensors)) and not method.is_quantized else first
     # Without state, the probes of other values are later calls enough.
     later = probes.calls_through_state(method) if method.state or not any(probes.with_other_values(first, 1)) else 0
-    for probe in (*probes.at_other_sizes(method, base), *probes.later_calls(first, later)):
+    of_gaps = (
+        [Probe(item.label, item.tensors, False) for item in method.calibration.probes] if method.calibration else []
+    )
+    for probe in (*probes.at_other_sizes(method, base), *probes.later_calls(first, later), *of_gaps):
         try:
             expected = expect(probe)
         except UsageError:
@@ -173,6 +194,11 @@ def measure(
             if method.state:
                 break  # The model's state may have moved on, and the program's has not.
             continue
+        if any(probe is other for other in of_gaps) and not all(output.isfinite().all() for output in expected):
+            if method.state:
+                break
+            continue  # The model has no answer to it either.
+        branches.add(probe)
         result.probes.append(([*(kept if method.state else [first]), probe], Totals(method, floors)))
         compared(probe, expected, result.probes[-1][1])
         kept += [probe] if method.state else []
@@ -220,13 +246,6 @@ def check_shapes(method: Method, sample: Sample, expected: Sequence[Any], actual
                 remedy,
                 code="wrong-shape",
             )
-
-
-def _stats(
-    expected: Sequence[Any], actual: Sequence[Any], axes: Sequence[int | None], places: Sequence[Places]
-) -> list[ErrorStats]:
-    columns = zip(expected, actual, axes, (where.real for where in places), strict=True)
-    return [compare(*without_padding(*column)) for column in columns]
 
 
 def added(totals: list[ErrorStats], more: list[ErrorStats]) -> list[ErrorStats]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +10,12 @@ from typing import Any
 
 from etx.data.sequences import CallSequence
 from etx.errors import RunError, UnavailableError, VerificationError
+from etx.graph import programs
 from etx.job.method import Method
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
 from etx.job.selection import Selection
-from etx.job.sequences import EMULATED_SEQUENCES, Sequences
+from etx.job.sequences import EMULATED_SEQUENCES, VERIFIED_SAMPLES, Sequences
 from etx.metrics.budgets import judge_metrics
 from etx.metrics.check import scored_method
 from etx.metrics.generated import score_generated
@@ -26,13 +28,15 @@ from etx.spec.records import Runner
 from etx.steps import explain
 from etx.steps.lower import delegation
 from etx.steps.lower.serialize import Serialized
-from etx.verification import probes
+from etx.verification import float_graph, probes
 from etx.verification.judge import default_floor, judge
-from etx.verification.measure import Measurement, measure
+from etx.verification.measure import Measurement, is_exact, measure
 from etx.verification.sequences.verify import DEFAULT_MAX_KL, Checked, check_budgets, check_sequences, floor_of, made_up
 from etx.verification.unseen import Covered, check_unseen
 
 _BEST_DATA_FIRST = ("evaluation", "held-out", "calibration", "built-in", "example")
+# The graph before quantization is run on as many samples as these multiplications allow, and on one at least.
+_FLOAT_GRAPH_PRODUCTS = 1e9
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def verify(
     """Raises ``UnavailableError`` if the runner cannot run the program."""
     recorder.progress("Verifying")
     methods = [replace(method, is_emulated=runner.is_emulated) for method in program.methods]
-    measurements, covered = [], []
+    measurements, covered, in_float = [], [], list[float]()
     runner = replace(runner, note=runners.note_of(runner, program.buffer))
     group, figures = methods[0].group, dict[str, Any]()
     load_all = functools.partial(child.load_all, runner, program.buffer, group.signatures, bool(group.shared))
@@ -70,7 +74,8 @@ def verify(
         load: Any = functools.partial(child.load, runner, program.buffer, method.name, others)
         run = _loaded(load, context)
         scorer = OutputScorer(method, floors.metrics, context) if method is scored else None
-        measurements.append(measure(method, run, selection, floors, recorder, scorer))
+        measurements.append(measure(method, run, *selection.for_verification(method), floors, recorder, scorer))
+        in_float += [] if is_exact(method, floors) else _check_float_graph(measurements[-1], floors, recorder)
         judge(measurements[-1], floors, context)
         figures |= child.figures()
         covered.append(check_unseen(measurements[-1], run, load, floors, context, recorder))
@@ -88,6 +93,7 @@ def verify(
         checked = check_sequences(methods, load, samples, _further(methods, sequences, context), floors, recorder)
         check_budgets(checked, methods, data, floors, context)
         section = section or _generation_section(runner, checked, data, floor_of(methods, floors), floors)
+        in_float += [] if checked.float_sqnr_db is None else [checked.float_sqnr_db]
         coverage["sequences"] = checked.probes + (0 if group.generates else checked.samples)
         coverage["calls"] = max(coverage["calls"], checked.repeated)
         if floors.metrics and group.generates:
@@ -101,8 +107,29 @@ def verify(
                 recorder.progress,
             )
             metrics = judge_metrics(scores, data, methods, context)
-    optional = {"min_agreement": floors.min_agreement, "figures": figures, "metrics": metrics}
-    return section | {"coverage": coverage} | {key: value for key, value in optional.items() if value}
+    optional = {
+        "min_agreement": floors.min_agreement,
+        "float_graph_sqnr_db": round(min(in_float), 2) if in_float else None,
+        "figures": figures or None,
+        "metrics": metrics or None,
+    }
+    return section | {"coverage": coverage} | {key: value for key, value in optional.items() if value is not None}
+
+
+def _check_float_graph(measured: Measurement, floors: Floors, recorder: Recorder) -> list[float]:
+    """Hold the graph before quantization to the model, as a float32 program is. Gives each output's SQNR."""
+    if (method := float_graph.in_float(measured.method)) is None:
+        return []
+    recorder.progress("Verifying the graph before quantization")
+    products = programs.products(method.program)
+    samples = measured.kept[: int(min(max(_FLOAT_GRAPH_PRODUCTS / (products + 1), 1), VERIFIED_SAMPLES))]
+    floors = float_graph.floors_in_float(default_floor(measured.method, floors), floors)
+    method, run = float_graph.runnable(method, samples[0])
+    found = measure(method, run, measured.data, samples, floors, replace(recorder, progress=lambda step: None))
+    with contextlib.suppress(UnavailableError):  # Tied boxes.
+        if any(stats.elements or stats.decisions or stats.noise for stats in found.totals):
+            judge(found, floors, Context())
+    return [stats.sqnr_db for stats in found.totals if stats.elements]
 
 
 def _further(methods: Sequence[Method], sequences: Sequences, context: Context) -> Iterable[CallSequence]:
@@ -146,6 +173,8 @@ def _section(runner: Runner, measurements: Sequence[Measurement], floors: Floors
     simulated = [stats.sqnr_db for measured in measurements for stats in measured.simulated if stats.elements]
     agreements = [stats.agreement for stats in totals if stats.agreement is not None]
     floor = min(default_floor(measured.method, floors) for measured in measurements)
+    weakest = [item.sqnr_db for measured in measurements for item in measured.each.by_weakness[:1]]
+    clear = [stats.agreement or 0 for measured in measurements for stats in measured.each.clear_decisions.values()]
     return {
         "status": "passed",
         "runner": runner.name,
@@ -155,6 +184,8 @@ def _section(runner: Runner, measurements: Sequence[Measurement], floors: Floors
         "sqnr_db": round(min(stats.sqnr_db for stats in floats), 2) if floats else None,
         "max_abs_error": min(max(stats.max_error for stats in floats), 1e38) if floats else None,
         "top1_agreement": round(min(agreements), 4) if agreements else None,
+        "weakest_sample_db": round(min(weakest), 2) if weakest else None,
+        "clear_agreement": round(min(clear), 4) if clear else None,
         "min_sqnr_db": floor if floors.min_sqnr is None else floors.min_sqnr,
         "simulated_sqnr_db": round(min(simulated), 2) if simulated else None,
         "probes": [label for measured in measurements for label in measured.sizes],

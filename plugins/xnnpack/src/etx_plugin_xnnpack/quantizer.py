@@ -13,7 +13,7 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import XNNPACKQuant
 from torch.fx import Graph, GraphModule, Node
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from etx.graph import op_name, prefer_float, prefers_float, shape
+from etx.graph import op_name, prefer_float, prefers_dynamic, prefers_float, shape
 from etx_plugin_xnnpack.fragile import fragile_nodes, residual_writers
 
 aten = torch.ops.aten
@@ -64,13 +64,14 @@ class Quantizer(XNNPACKQuantizer):
 
 
 class ResidualQuantizer(Quantizer):
-    """For the static recipes: the linears that write to a residual stream are quantized as they run."""
+    """For the static recipes: a linear that writes to a residual stream, or has no known range, is dynamic."""
 
     def __init__(self, *, qat: bool) -> None:
         super().__init__(dynamic=True, per_channel=True, qat=qat, linear_bits=8)
 
     def annotate(self, model: GraphModule) -> GraphModule:
-        self.set_filter_function(residual_writers(model).__contains__)
+        writers = residual_writers(model)
+        self.set_filter_function(lambda node: node in writers or (prefers_dynamic(node) and not prefers_float(node)))
         return super().annotate(model)
 
 

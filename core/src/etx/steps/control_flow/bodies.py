@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -16,6 +15,8 @@ from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
 from etx.graph import control_flow, programs
 from etx.graph.control_flow import ControlFlow, Site
+from etx.job.gaps import Gap
+from etx.job.group import set_state
 from etx.job.method import Calibration, Method, StageGraph
 from etx.job.selection import Selection
 from etx.program.signature import Axis, Signature, TensorSpec, dtype_name, packed
@@ -71,6 +72,7 @@ def through(step: Step, method: Method, selection: Selection) -> Method:
                 pass_reports=(*method.pass_reports, *body.pass_reports),
                 has_layers=method.has_layers or body.has_layers,
                 calibration=method.calibration or (body.calibration and own.calibration(body.calibration)),
+                unknown_ranges=(*method.unknown_ranges, *body.unknown_ranges),
             )
     return method
 
@@ -86,9 +88,24 @@ class BodySelection(Selection):
 
     def for_calibration(self, method: Method, held_out: list[Sample]) -> tuple[str, Iterable[Sample]]:
         selection, whole = self._whole
+        self._held_out = []
         name, samples = selection.for_calibration(whole, self._held_out)
-        own = self.of(samples)
-        return name, itertools.chain([first], own) if (first := next(own, None)) else self._guessed(method)
+        return name, self.of(samples)
+
+    def gaps(self, method: Method) -> list[Gap]:
+        """Those of the whole method, as far as they reach this body."""
+        selection, whole = self._whole
+        found = selection.gaps(whole)
+        for gap in (gap for gap in found if (self._site, self._number) in gap.sides):
+            return [Gap(gap.reason, is_total=True)]
+        if next(iter(self.for_calibration(method, [])[1]), None) is None:
+            return [Gap("no sample reaches the body of a branch or a loop", is_total=True)]
+        return [Gap(gap.reason, list(self._of_made_up(gap.samples)), sides=gap.sides) for gap in found]
+
+    def _of_made_up(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        for sample in samples:
+            with contextlib.suppress(UsageError):
+                yield from self.of([sample])
 
     def for_passes(self, method: Method) -> Iterator[Sample]:
         selection, whole = self._whole
@@ -100,7 +117,9 @@ class BodySelection(Selection):
 
     def calibration(self, own: Calibration) -> Calibration:
         """As the whole method has it."""
-        return Calibration(own.source, self._count, (), self._held_out)
+        selection, whole = self._whole
+        count, held_out = self._count, self._held_out
+        return Calibration(own.source, count, (), held_out, [p for gap in selection.gaps(whole) for p in gap.probes])
 
     def example(self) -> list[torch.Tensor] | None:
         first = next(self.of([Sample("the example", self._whole[1].example)], either_side=True), None)
@@ -119,29 +138,11 @@ class BodySelection(Selection):
             remedy = "Remove or correct that sample."
             with boundary(f"The float model itself fails on {sample.label}", remedy, UsageError, code="bad-samples"):
                 with control_flow.listening(listen), torch.no_grad():
-                    for name, value in sample.state.items():
-                        run.module.get_buffer(name).copy_(value)  # type: ignore[attr-defined]
+                    set_state(run.module, sample.state)  # type: ignore[attr-defined]
                     run(sample.tensors)
             chosen = [Sample(sample.label, list(map(packed, inputs))) for inputs in _some(calls)]
             calls.clear()
             yield from chosen
-
-    def _guessed(self, method: Method) -> Iterator[Sample]:
-        """For a branch that no sample takes: what the other side is given, with either sign."""
-        selection, whole = self._whole
-        self._context.warn(
-            f"No calibration sample reaches {f'a branch at {self._site.place}' if self._site.place else 'a body'}, "
-            "so its ranges are guesses. Add samples that do.",
-            code="untaken-branch",
-        )
-        run = method.reference()
-        found = self.of(selection.for_calibration(whole, [])[1], either_side=True)
-        for sample in itertools.chain(found, [Sample("zeros", method.example)]):
-            for sign in (1, -1):
-                tensors = [x * sign if x.is_floating_point() else x for x in sample.tensors]
-                with contextlib.suppress(RuntimeError, IndexError):  # It may be guarded against these.
-                    if all(result.isfinite().all() for result in run(tensors)):
-                        yield Sample(sample.label, tensors)
 
 
 def _some(calls: Sequence[Sequence[torch.Tensor]]) -> list[Sequence[torch.Tensor]]:

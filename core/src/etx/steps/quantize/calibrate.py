@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
+from etx.job.group import set_state
 from etx.job.method import Calibration, Method
 from etx.job.recorder import Recorder
 from etx.job.selection import Selection
@@ -44,8 +45,7 @@ def calibrate(
     module: GraphModule, method: Method, samples: CalibrationSamples, recorder: Recorder
 ) -> Calibration | None:
     """None if no range depends on the inputs."""
-    observed = {node.args[0] for node in range_observers(module)}
-    if not observed:
+    if not range_observers(module):
         _run(module, Sample("the example", method.example))  # Only the weights are observed, and any input shows them.
         return None
     count, first = 0, list[Sample]()
@@ -58,16 +58,14 @@ def calibrate(
         if source == "samples" and method.model.evaluation is None and len(first) < VERIFIED_SAMPLES:
             first.append(sample)
 
-    # A mask or a token type may well be zero throughout; an input whose range is measured may not.
-    placeholders = module.graph.find_nodes(op="placeholder")
-    for index in sorted(always_zero):
-        if placeholders[index] in observed or len(always_zero) == len(placeholders):
-            where = sample.label if count == 1 else f"every calibration sample, from sample 0 to sample {count - 1}"
-            raise UsageError(
-                f"Input {method.signature.inputs[index].name} is all zeros in {where}, so it has no range to measure.",
-                "Calibrate on real inputs.",
-                code="bad-samples",
-            )
+    # Beside other inputs, a mask or a state may well be zero throughout.
+    if always_zero and len(always_zero) == len(method.example):
+        where = sample.label if count == 1 else f"every calibration sample, from sample 0 to sample {count - 1}"
+        raise UsageError(
+            f"Input {method.signature.inputs[0].name} is all zeros in {where}, so it has no range to measure.",
+            "Calibrate on real inputs.",
+            code="bad-samples",
+        )
     return Calibration(source, count, first, samples.held_out)
 
 
@@ -105,6 +103,5 @@ def _refuse_non_finite(method: Method, sample: Sample) -> Sample:
 def _run(module: GraphModule, sample: Sample) -> None:
     remedy = "Check that the float model runs on it and gives finite values."
     with boundary(f"Calibration failed on {sample.label}", remedy, UsageError, code="bad-samples"), torch.no_grad():
-        for name, value in sample.state.items():
-            module.get_buffer(name).copy_(value)
+        set_state(module, sample.state)
         module(*(tensor.clone() for tensor in sample.tensors))

@@ -44,7 +44,7 @@ def observed_after_clamps(module: GraphModule) -> Iterator[None]:
     for observer, ends in [(node, needed(node)) for node in reversed(graph.nodes) if node in observers]:
         if ends != _ANYTHING:
             with graph.inserting_before(observer):
-                added.append(graph.call_function(_clamped, (observer.args[0], *ends)))
+                added.append(graph.call_function(clamped, (observer.args[0], *ends)))
             observer.update_arg(0, added[-1])
     module.recompile()
     yield
@@ -54,7 +54,7 @@ def observed_after_clamps(module: GraphModule) -> Iterator[None]:
     module.recompile()
 
 
-def _clamped(x: torch.Tensor, low: float, high: float) -> torch.Tensor:
+def clamped(x: torch.Tensor, low: float, high: float) -> torch.Tensor:
     least = float(x.detach().abs().max()) / _MOST_NARROWING if x.numel() else 0.0
     return x.clamp(low, high) if max(-low, high) >= least else x.clamp(min(low, -least * (low < 0)), max(high, least))
 

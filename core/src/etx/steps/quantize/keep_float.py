@@ -2,43 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import quantizer as pt2e
 
 from etx import _compat
-from etx.graph import module_globs
-from etx.graph.builder import EXACT, is_marked
+from etx.graph import module_globs, writes
+from etx.graph.builder import EXACT, PREFERS_DYNAMIC, is_marked, mark
 from etx.graph.nodes import is_tensor, short_name
+from etx.job.method import DYNAMIC
 
 ANNOTATION = "quantization_annotation"
 
 
 class KeepFloatQuantizer(pt2e.Quantizer):
-    """``globs`` name modules, and ``choose`` gives further nodes of the annotated graph."""
+    """``globs`` name modules, and ``choose`` gives further nodes of the annotated graph.
 
-    def __init__(self, quantizer: Any, globs: Sequence[str], choose: Callable[[GraphModule], set[Node]]) -> None:
+    ``precise`` has nodes by name. One that is to be ``DYNAMIC`` is left in float unless the quantizer makes it so.
+    """
+
+    def __init__(
+        self,
+        quantizer: Any,
+        globs: Sequence[str],
+        choose: Callable[[GraphModule], set[Node]],
+        precise: Mapping[str, str],
+    ) -> None:
         super().__init__()
-        self._quantizer, self._globs, self._choose = quantizer, globs, choose
+        self._quantizer, self._globs, self._choose, self._precise = quantizer, globs, choose, precise
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         return self._quantizer.transform_for_annotation(model)
 
     def annotate(self, model: GraphModule) -> GraphModule:
+        for node in model.graph.nodes:
+            if self._precise.get(node.name) == DYNAMIC and node.op == "call_function":
+                mark(node, PREFERS_DYNAMIC)
         model = self._quantizer.annotate(model) or model
         self._quantizer.validate(model)
         for part in model.modules() if self._globs else ():
             if isinstance(part, GraphModule):
                 _remove_annotations(part, lambda node: module_globs.in_modules(node, self._globs))
-        if spared := set(filter(_gains_nothing, model.graph.nodes)):
+        if spared := {node for node in model.graph.nodes if _gains_nothing(node) or self._is_spared(node)}:
             for node in spared:  # Its neighbour, such as the output, may have the annotation.
                 node.meta.setdefault(ANNOTATION, pt2e.QuantizationAnnotation())
             _remove_annotations(model, spared.__contains__)
         if chosen := self._choose(model):
             _remove_annotations(model, chosen.__contains__)
         return model
+
+    def _is_spared(self, node: Node) -> bool:
+        wanted = self._precise.get(node.name)
+        if wanted == DYNAMIC and (is_stored(node) or not needs_a_range(fused_head(node))):
+            return False
+        return wanted is not None and node.op != "output"
 
     def validate(self, model: GraphModule) -> None:
         """Done before the annotations were changed."""
@@ -53,6 +72,19 @@ def _gains_nothing(node: Node) -> bool:
     return is_marked(node, EXACT) or (
         _compat.depends_on_values(node.meta.get("val")) and is_tensor(node) and not is_layer
     )
+
+
+def is_stored(node: Node) -> bool:
+    """A weight or a constant, as opposed to a buffer that the model writes to."""
+    return node.op == "get_attr" and not any(node in writes.written(user) for user in node.users)
+
+
+def needs_a_range(node: Node) -> bool:
+    """False for a layer of which only the weights, and perhaps the input as the program runs, are quantized."""
+    specs = getattr(node.meta.get(ANNOTATION), "input_qspec_map", {}).items()
+    of_inputs = [spec for source, spec in specs if spec and not is_stored(source)]
+    is_dynamic = all(getattr(spec, "is_dynamic", False) for spec in of_inputs)
+    return writes_integers(node) or not reads_integers(node) or not is_dynamic
 
 
 def reads_integers(node: Node) -> bool:
@@ -75,13 +107,19 @@ def fused_head(node: Node) -> Node:
     return node
 
 
+def _is_cast_to_float(node: Node) -> bool:
+    is_cast = short_name(node) in ("to", "_to_copy") and is_tensor(node) and is_tensor(node.args[0])
+    return is_cast and not node.all_input_nodes[0].meta["val"].is_floating_point()
+
+
 def _remove_annotations(model: GraphModule, is_named: Callable[[Node], bool]) -> None:
     nodes = [node for node in model.graph.nodes if ANNOTATION in node.meta]
     # A fused pair is quantized as a whole or not at all.
     heads = {fused_head(node) for node in nodes if is_named(node)}
     in_float = {node for node in nodes if fused_head(node) in heads}
-    # Some quantizers annotate the model's inputs, weights and outputs on their own.
-    in_float |= {node for node in nodes if node.op != "call_function" and node.users and set(node.users) <= in_float}
+    # Some quantizers annotate the model's inputs, weights and outputs on their own, and casts of integers to float.
+    sources = (node for node in nodes if node.op != "call_function" or _is_cast_to_float(node))
+    in_float |= {node for node in sources if node.users and set(node.users) <= in_float}
     removed: dict[Any, Any] = {}
     for node in nodes:
         annotation = node.meta[ANNOTATION]

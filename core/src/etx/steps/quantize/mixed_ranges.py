@@ -41,7 +41,7 @@ def in_float(
     is_final = {node: any(reader.op == "output" for reader in readers) for node, (_, readers) in reach.items()}
     # An output that must be an integer has one scale, and verification then says what that costs.
     candidates = [node for node in reach if (not integer_outputs if is_final[node] else short_name(node) in JOINS)]
-    if not candidates:
+    if not candidates or not (first := samples()):
         return set()
     seen: dict[Node, torch.Tensor] = {}
     watched = {*candidates, *(source for node in candidates for source in _floats(node, varying))}
@@ -54,7 +54,6 @@ def in_float(
             seen[node] = torch.cat([seen.get(node, some[:0]), some, torch.stack(flat.aminmax())])
         return value
 
-    first = samples()
     expected = [_run(model, sample, keep) for sample in first][-1]
     found: set[Node] = set()
     for node in (node for node in candidates if node in seen and node not in found):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,9 @@ from etx import _compat
 from etx.data.samples import Sample
 from etx.errors import boundary
 from etx.graph import programs
-from etx.job.method import Method
+from etx.job.gaps import Gap
+from etx.job.group import set_state
+from etx.job.method import DYNAMIC, Calibration, Method
 from etx.job.recorder import Recorder
 from etx.job.selection import Selection
 from etx.program.signature import Axis, packed, resized
@@ -25,7 +28,7 @@ from etx.steps.capture import dynamic
 from etx.steps.capture.load import find_function
 from etx.steps.environment import release_memory
 from etx.steps.quantize import weights
-from etx.steps.quantize.calibrate import CalibrationSamples, calibrate
+from etx.steps.quantize.calibrate import CalibrationSamples, calibrate, range_observers
 from etx.steps.quantize.clamps import observed_after_clamps
 from etx.steps.quantize.slices import InSlices
 from etx.steps.quantize.train import train
@@ -55,25 +58,66 @@ def convert(
         from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
         function: Any = find_function(training) if isinstance(training, str) else training
-        samples = CalibrationSamples(method, selection)
-        has_data = method.model.calibration is not None or method.group.model.calibration is not None
-        calibrates = not recipe.is_qat or has_data  # Training starts from those ranges.
-        first = samples.first if calibrates else lambda: [Sample("the example", method.example)]
-        module = _prepared(method.program, recipe, first, context)
-        reset_state = _state_keeper(module, method)
-        with observed_after_clamps(module):
-            if calibrates:
-                restore_assertions = programs.mute_assertions(module) if method.group.generates else lambda: None
-                method = replace(method, calibration=calibrate(module, method, samples, recorder))
-                restore_assertions()
-            if recipe.is_qat:
-                method = train(module, method, function, reset_state, context, recorder)
-        reset_state()
+        if recipe.is_qat:
+            method, module = _trained(method, recipe, selection, function, context, recorder)
+        else:
+            method, module = calibrated(method, recipe, selection, context, recorder)
         release_memory(method.program)
         if recipe.is_qat:
             return method, convert_pt2e(module, fold_quantize=recipe.fold_quantize)
         with _compat.without_folding_trained_norms(), InSlices():
             return method, convert_pt2e(module, fold_quantize=recipe.fold_quantize)
+
+
+def calibrated(
+    method: Method, recipe: QuantizationRecipe, selection: Selection, context: Context, recorder: Recorder
+) -> tuple[Method, GraphModule]:
+    """The graph with observers that have seen the samples. A value that would leave its range gets none."""
+    from etx.steps.quantize import unknown_ranges  # It imports torchao.
+
+    precise, unknown = dict(method.precise), dict[str, str]()
+    gaps: list[Gap] | None = None
+    while True:
+        module = prepared(method, recipe, CalibrationSamples(method, selection).first, precise, context)
+        if gaps is None:
+            gaps = selection.gaps(method) if range_observers(module) else []
+        found = unknown_ranges.by_structure(module, gaps)
+        if not found.keys() - precise.keys():
+            with _keeping_state(module, method), observed_after_clamps(module):
+                calibration = _calibration(module, method, selection, recorder)
+                found = unknown_ranges.by_trial(module, method, gaps)
+        if not (new := found.keys() - precise.keys()):
+            break
+        unknown |= {name: found[name] for name in new}
+        precise |= dict.fromkeys(new, DYNAMIC)
+    reasons = unknown_ranges.report(module, unknown, context)
+    calibration = calibration and replace(calibration, probes=[probe for gap in gaps for probe in gap.probes])
+    return replace(method, calibration=calibration, unknown_ranges=reasons), module
+
+
+def _calibration(module: GraphModule, method: Method, selection: Selection, recorder: Recorder) -> Calibration | None:
+    restore_assertions = programs.mute_assertions(module) if method.group.generates else lambda: None
+    calibration = calibrate(module, method, CalibrationSamples(method, selection), recorder)
+    restore_assertions()
+    return calibration
+
+
+def _trained(
+    method: Method,
+    recipe: QuantizationRecipe,
+    selection: Selection,
+    function: Callable[[Any], object],
+    context: Context,
+    recorder: Recorder,
+) -> tuple[Method, GraphModule]:
+    """If there are samples, training starts from their ranges."""
+    has_data = method.model.calibration is not None or method.group.model.calibration is not None
+    first = CalibrationSamples(method, selection).first if has_data else lambda: [Sample("the example", method.example)]
+    module = prepared(method, recipe, first, {}, context)
+    with _keeping_state(module, method) as reset_state, observed_after_clamps(module):
+        if has_data:
+            method = replace(method, calibration=_calibration(module, method, selection, recorder))
+        return train(module, method, function, reset_state, context, recorder), module
 
 
 def adopt(method: Method, module: GraphModule | None, recorder: Recorder) -> Method:
@@ -92,9 +136,14 @@ def with_simulation(method: Method, recipe: QuantizationRecipe | None) -> Method
     return method
 
 
-def _prepared(
-    program: ExportedProgram, recipe: QuantizationRecipe, samples: Callable[[], Sequence[Sample]], context: Context
+def prepared(
+    method: Method,
+    recipe: QuantizationRecipe,
+    samples: Callable[[], Sequence[Sample]],
+    precise: Mapping[str, str],
+    context: Context,
 ) -> GraphModule:
+    """The graph with its observers, which have seen nothing yet."""
     from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e
     from torchao.quantization.pt2e.quantizer import ComposableQuantizer
 
@@ -104,21 +153,18 @@ def _prepared(
     quantizers = list(recipe.quantizers or ())
     quantizer = quantizers[0] if len(quantizers) == 1 else ComposableQuantizer(quantizers)
     mixed = functools.partial(in_float, samples=samples, integer_outputs=recipe.quantized_io, context=context)
-    quantizer = KeepFloatQuantizer(quantizer, context.keep_float, mixed)
+    quantizer = KeepFloatQuantizer(quantizer, context.keep_float, mixed, precise)
     # Training changes the weights, which the earlier stages share.
-    module = _compat.unlift(programs.copied(program, weights=True) if recipe.is_qat else program)
+    module = _compat.unlift(programs.copied(method.program, weights=True) if recipe.is_qat else method.program)
     return (prepare_qat_pt2e if recipe.is_qat else prepare_pt2e)(module, quantizer)
 
 
-def _state_keeper(module: GraphModule, method: Method) -> Callable[[], None]:
+@contextlib.contextmanager
+def _keeping_state(module: GraphModule, method: Method) -> Iterator[Callable[[], None]]:
     """Running samples advances the model's state, and the program must start where the model did."""
     initial = {name: buffer.clone() for name, buffer in module.named_buffers() if name in method.state}
-
-    def reset() -> None:
-        for name, value in initial.items():
-            module.get_buffer(name).copy_(value)
-
-    return reset
+    yield functools.partial(set_state, module, initial)
+    set_state(module, initial)
 
 
 def _recaptured(module: GraphModule, method: Method) -> ExportedProgram:

@@ -47,12 +47,8 @@ class Trial:
             return None
 
     def looks_right(self, program: Differences) -> bool:
-        """For a quantized program, from two graphs: the last in float, if there is one, and the first that is not."""
-        floats = {m.name: [stage for stage in m.stages if not _amount(stage)[0]] for m in self.methods}
-        if all(floats.values()) and (found := self.simulated({name: stages[-1] for name, stages in floats.items()})):
-            if found.worst[0] < self.float_floor:
-                return False
-        first = {m.name: m.stages[min(len(floats[m.name]), len(m.stages) - 1)] for m in self.methods}
+        """For a quantized program, from the first graph that is quantized."""
+        first = {m.name: next((s for s in m.stages if _amount(s)[0]), m.stages[-1]) for m in self.methods}
         return (baseline := self.simulated(first)) is not None and is_within(program, baseline)
 
     def fault(self, program: Differences) -> VerificationError | None:

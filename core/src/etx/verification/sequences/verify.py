@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -15,12 +16,13 @@ from etx.job.request import Floors
 from etx.runtime.child import Player
 from etx.spec.context import Context
 from etx.steps.environment import release_memory
-from etx.verification import blame, judge, probes
+from etx.verification import blame, float_graph, judge, probes
+from etx.verification.measure import is_exact
 from etx.verification.sequences.divergence import Differences
 from etx.verification.sequences.faults import Trial, is_within
 
 # In nats a token.
-DEFAULT_MAX_KL, _WARNING_KL = 1.0, 0.1
+DEFAULT_MAX_KL, _WARNING_KL = 0.25, 0.1
 # Logits that are all but even have a low divergence however wrong they are.
 LOGITS_FLOOR_DB = 3.0
 # A quantized graph is slow in PyTorch, so this many calls are tried first.
@@ -38,6 +40,8 @@ class Checked:
     samples: int
     probes: int
     repeated: int
+    # Of the graph before quantization, in its worst call.
+    float_sqnr_db: float | None
 
 
 def floor_of(methods: Sequence[Method], floors: Floors) -> float:
@@ -75,7 +79,8 @@ def check_sequences(
         player = load() if first and not group.generates else player
         actual = _played(player, sequence)
         first = first or (sequence, actual)
-        found = checker.check(sequence, actual)
+        # A large model is given one sample, and the probes, which reach the positions that no sample does.
+        found = checker.check(sequence, actual, not (is_sample and count and any(map(probes.is_slow, methods))))
         if is_sample:
             total.add(found)
         count, extra = count + is_sample, extra + (not is_sample)
@@ -84,7 +89,7 @@ def check_sequences(
     release_memory(methods[0].program)
     if checker.trial(first[0], first[1]).differences(_played(load(), first[0])).worst[0] < judge.FLOAT_FLOOR_DB:
         raise _failure(f"{first[0].label} gives other results after a reset", blame.of_lowering())
-    return Checked(total, count, extra, len(first[0].calls))
+    return Checked(total, count, extra, len(first[0].calls), checker.float_sqnr_db)
 
 
 def _played(player: Player, sequence: CallSequence) -> list[Outputs]:
@@ -102,14 +107,44 @@ class _Checker:
         usual = judge.HALF_FLOOR_DB if any(method.is_half for method in methods) else judge.FLOAT_FLOOR_DB
         if not _is_quantized(methods):
             usual = min(judge.floor_for_probes(method, floors) for method in methods)
-        self._float_floor = usual
         self._explained: Differences | None = None
+        floats = [float_graph.in_float(method) for method in methods]
+        is_needed = not all(is_exact(method, floors) for method in methods) and all(floats)
+        self._floats = [method for method in floats if method and is_needed]
+        self._floor_in_float = min(
+            (
+                judge.floor_for_probes(twin, float_graph.floors_in_float(floor_of(methods, Floors()), floors))
+                for twin in self._floats
+            ),
+            default=judge.FLOAT_FLOOR_DB,
+        )
+        self._float_floor = min(usual, self._floor_in_float)
+        self.float_sqnr_db: float | None = None
 
     def trial(self, sequence: CallSequence, expected: Sequence[Outputs]) -> Trial:
         return Trial(self._methods, sequence, expected, self._float_floor)
 
-    def check(self, sequence: CallSequence, actual: Sequence[Outputs]) -> Differences:
+    def check(self, sequence: CallSequence, actual: Sequence[Outputs], in_float_too: bool) -> Differences:
         expected = list(self._methods[0].group.expected(sequence))
+        if in_float_too and self._floats:
+            self._check_float_graph(Trial(self._floats, sequence, expected, self._floor_in_float))
+        return self._check_program(sequence, expected, actual)
+
+    def _check_float_graph(self, trial: Trial) -> None:
+        """The last that PyTorch can run. A pass may bring in operators that it cannot."""
+        first = self._floats[0].stages[0]
+        choices = ({method.name: method.stages[place] for method in self._floats} for place in (-1, 0))
+        if (found := next(filter(None, map(trial.simulated, choices)), None)) is None:
+            raise _failure(f"the captured graph fails on {trial.sequence.label}", blame.of_stage(first))
+        sqnr, where = found.worst
+        self.float_sqnr_db = min(sqnr, self.float_sqnr_db or sqnr)
+        if sqnr < trial.float_floor:
+            problem = f"before quantization, {where} has an SQNR of {sqnr:.1f} dB (floor {trial.float_floor:g} dB)"
+            raise _failure(problem, trial.fault(found) or blame.of_stage(first))
+
+    def _check_program(
+        self, sequence: CallSequence, expected: Sequence[Outputs], actual: Sequence[Outputs]
+    ) -> Differences:
         whole = self.trial(sequence, expected)
         found, is_saved = whole.differences(actual), self._methods[0].is_saved
         if not _is_quantized(self._methods):
@@ -124,7 +159,7 @@ class _Checker:
             is_new = self._explained is None
             self._explained = quick.differences(actual)
             if is_new and not is_within(found, self._explained):
-                return self.check(sequence, actual)
+                return self._check_program(sequence, expected, actual)
         return found
 
 
@@ -147,7 +182,11 @@ def check_budgets(checked: Checked, methods: Sequence[Method], data: str, floors
     if problem:
         cause = blame.of_quantization() if _is_quantized(methods) else VerificationError("", "Loosen the budget.")
         if kl is not None and kl > most:
-            cause.remedy = "Use a more precise recipe, its options or --keep-float, or raise --max-kl."
+            enough = math.ceil(kl * 110) / 100
+            cause.remedy = "Use a more precise recipe, its options or --keep-float. "
+            cause.remedy += f"To accept this loss, give --max-kl {enough:g}."
+            is_default = floors.max_kl is None and _is_quantized(methods)
+            cause._missed = (str(methods[0].group.model.logits_method), ()) if is_default else None
         raise _failure(f"{problem} {where}", blame.of_saved() if methods[0].is_saved else cause)
     if kl is not None and kl > _WARNING_KL and floors.max_kl is None:
         context.warn(

@@ -71,6 +71,8 @@ class Quantizer(pt2e.Quantizer):
         for node in model.graph.nodes:
             if _ANNOTATION not in node.meta:  # The core may have taken it off since.
                 _compat.mark_as_float(node)
+                if node.target is pointwise.OPERATOR:  # In float there is no table, and tracing gives the chain back.
+                    node.target = pointwise.evaluate
         # A symmetric scale does not tell that an input is, say, never under 0.1, and a table can use that.
         for edge, observer in observers.items():
             if isinstance(edge, tuple) and len(edge[1].all_input_nodes) == 1 and observer.dtype == torch.int16:

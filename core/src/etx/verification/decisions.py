@@ -1,0 +1,44 @@
+"""Top-1 agreement where the model has made up its mind. At a near tie, any rounding may choose the other class."""
+
+from __future__ import annotations
+
+import torch
+
+from etx.verification.metrics import ErrorStats
+
+# The best two are a near tie if they are closer than this share of the logits' usual spread, and than this many nats.
+_SHARE_OF_SPREAD, _NATS = 0.2, 0.5
+# A class that is this far below the best has been masked.
+_MASKED_NATS = 1000
+_MOST_ROWS, _MOST_CLASSES = 4096, 1024
+
+
+class Decisions:
+    """Gathers one output of logits or probabilities over any number of samples."""
+
+    def __init__(self) -> None:
+        # Each has a row for the gap between the best two, the spread, and whether the program agrees.
+        self._seen: list[torch.Tensor] = []
+
+    def add(self, expected: torch.Tensor, actual: torch.Tensor, class_axis: int) -> None:
+        if not expected.numel() or expected.size(class_axis) < 2:
+            return
+        wanted, got = (x.movedim(class_axis, -1).reshape(-1, x.size(class_axis)) for x in (expected, actual))
+        wanted, got = (x[:: len(x) // _MOST_ROWS + 1].float() for x in (wanted, got))
+        if wanted.min() >= 0 and (wanted.sum(-1) - 1).abs().max() < 0.02:
+            wanted = wanted.log()
+        best, second = wanted.topk(2).values.unbind(-1)
+        some = wanted[:, :: wanted.size(1) // _MOST_CLASSES + 1] - best[:, None]
+        some = some.where(some > -_MASKED_NATS, torch.nan)
+        spread = (some - some.nanmean(-1, keepdim=True)).square().nanmean(-1).sqrt()
+        agrees = wanted.gather(1, got.argmax(-1, keepdim=True))[:, 0] >= best
+        self._seen.append(torch.stack([best - second, spread, agrees]))
+
+    def clear(self) -> ErrorStats:
+        """The count of the decisions that are no near tie, and of those in which the program agrees."""
+        if not self._seen:
+            return ErrorStats()
+        gaps, spreads, agrees = torch.cat(self._seen, 1)
+        usual = float(spreads.nanmedian())
+        is_clear = gaps > (min(_SHARE_OF_SPREAD * usual, _NATS) if usual > 0 else _NATS)
+        return ErrorStats(agreed=int(agrees[is_clear].sum()), decisions=int(is_clear.sum()))
