@@ -20,19 +20,22 @@ PYTHONS = ["3.11", "3.12", "3.13"]
 LANES = {"1.5.1": ("2.14.1", "0.29.1"), "1.6.0": ("2.15.0", "0.29.2")}
 BASE = "1.5.1"
 TEST_TOOLS = ["pytest", "pytest-xdist", "pytest-timeout", "hypothesis", "psutil"]
-PHOTOS = ["scikit-image", "scikit-learn"]
+# Tests and benchmarks take their photographs from the first two, and write their recordings with the third.
+MEDIA = ["scikit-image", "scikit-learn", "soundfile"]
 # What each suite installs of the repository and besides it, and its tests. hub and together share large libraries.
 SUITES = {
     "core": (["core"], ["pycocotools"], "core/tests"),
     **{
         name: (
             ["core", f"plugins/{name}"],
-            {"workbench": ["distributed", "playwright"], "xnnpack": ["torchvision"]}.get(name, []),
+            {"workbench": ["distributed", "playwright"], "xnnpack": ["torchvision"], "hub": ["soundfile"]}.get(
+                name, []
+            ),
             f"plugins/{name}/tests",
         )
         for name in sorted(PLUGINS, key=lambda name: name == "hub")
     },
-    "together": (FOLDERS, PHOTOS, "tests"),
+    "together": (FOLDERS, MEDIA, "tests"),
 }
 # The tests that depend most on ExecuTorch's release. CI runs the others once, and `matrix` on each release.
 IN_NEWEST = {
@@ -131,7 +134,7 @@ def matrix(session: nox.Session, lane: str) -> None:
 @nox.session(requires=["build"], default=False)
 def slow(session: nox.Session) -> None:
     """Full installs by each route, and the larger models."""
-    install(session, FOLDERS, *TEST_TOOLS, *PHOTOS, "distributed", "playwright", "pycocotools")
+    install(session, FOLDERS, *TEST_TOOLS, *MEDIA, "distributed", "playwright", "pycocotools")
     pytest(session, "-m", "slow", "--timeout", "3600", *(tests for _, _, tests in SUITES.values()), *session.posargs)
 
 
@@ -223,7 +226,7 @@ def newer_qemu(session: nox.Session) -> str:
 @nox.session(default=False)
 def benchmark(session: nox.Session) -> None:
     """Each benchmark, or after -- one of them with its arguments. Run nothing else meanwhile. Some need micromamba."""
-    install(session, FOLDERS, *PHOTOS, *PEERS)
+    install(session, FOLDERS, *MEDIA, *PEERS)
     for name, *arguments in [session.posargs] if session.posargs else [[name] for name in BENCHMARKS]:
         if name == "speed":
             # LiteRT's converter needs another torch.

@@ -120,8 +120,8 @@ def test_a_save_keeps_a_files_mode(export):
 
 
 def test_a_final_slash_names_a_folder(export, cli):
-    assert etx.ExportResult.destination("new/", "m.py:labelled") == Path("new/m-labelled.pte")
-    assert export("new/digits.pte", model="demo:digits").code == 0
+    assert export("new/").out.startswith("new/m-labelled.pte: ")
+    assert export("new/", model="demo:digits").out.startswith("new/digits.pte: ")
     assert etx.ExportResult.read("new/digits.pte").save("other/") == Path("other/model.pte")
     np.savez("in.npz", x=np.ones((1, 1, 8, 8), np.float32))
     assert cli("run", "new/digits.pte", "--inputs", "in.npz", "-o", "out/").code == 0

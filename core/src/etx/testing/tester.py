@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +20,7 @@ from etx.graph.nodes import op_name
 from etx.job.method import Function, Method
 from etx.job.plan import make_plan
 from etx.job.request import Request
+from etx.program.saving.kinds import FileKind
 from etx.runtime.child import Child
 from etx.spec.recipe import ExportRecipe
 from etx.steps.capture.isolate import copy_for_inference
@@ -40,6 +42,14 @@ _AFTER: dict[StageType, tuple[StageType | None, ...]] = {
     _T.TO_EXECUTORCH: (_T.TO_EDGE_TRANSFORM_AND_LOWER, _T.PARTITION, _T.TO_EDGE),
     _T.SERIALIZE: (_T.TO_EXECUTORCH,),
 }
+
+
+def _is_dump(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(re.match(rb"(?s).{4}ET[0-9]{2}|\s*(def forward\(|torch\.fx\.)", file.read(64)))
+
+
+_DUMP = FileKind(description="a program or a graph's code", recognizes=_is_dump, default_name="artifact")
 
 
 class _OrderError(UsageError, AssertionError):
@@ -150,8 +160,8 @@ class Tester:
         if path is None:
             print(self._graph(stage).code)
         else:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            Path(path).write_bytes(artifact if isinstance(artifact, bytes) else self._graph(stage).code.encode())
+            content = artifact if isinstance(artifact, bytes) else self._graph(stage).code.encode()
+            _DUMP.save(path, content)
         return self
 
     def check(self, texts: Iterable[str] | str) -> Self:
