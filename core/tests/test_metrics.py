@@ -159,7 +159,9 @@ def test_a_limit_takes_arrays_from_every_class_folder(export, data):
 def test_labelled_batches_of_tokens_in_python(portable):
     """The last batch is short, and each row has places that do not count."""
     module, tokens = torch.nn.Embedding(6, 6).eval(), torch.randint(6, (5, 4))
-    labels, logits = torch.randint(6, (5, 4)).index_fill(1, torch.tensor([0]), -100), module(tokens).detach()
+    logits = module(tokens).detach()
+    labels = logits.argmax(2).index_fill(1, torch.tensor([0]), -100)
+    labels[0, 1] = (labels[0, 1] + 1) % 6
     batches = (etx.Labelled(*batch) for batch in zip(tokens.split(2), labels.split(2), strict=True))
     with pytest.warns(etx.EtxWarning, match=r"too few samples \(5\)"):
         result, _ = portable(module, (tokens[:2],), evaluation=batches, metrics="perplexity", max_drop={"accuracy": 0})

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+import etx
+
 pytestmark = pytest.mark.filterwarnings("ignore::etx.EtxWarning")
 
 SAMPLES = [(torch.rand(2, 16, generator=torch.Generator().manual_seed(seed)),) for seed in range(30)]
@@ -15,7 +17,8 @@ SAMPLES = [(torch.rand(2, 16, generator=torch.Generator().manual_seed(seed)),) f
 def test_the_same_verdict_and_then_on_new_data_with_a_metric(cli, models):
     manifest = models("net.pte").manifest
     assert cli("verify", "net.pte", "models.py:net", "--json").json == manifest["verification"]
-    np.savez("new.npz", input=np.random.rand(40, 16), labels=np.arange(40) % 5)
+    rows, program = torch.randn(40, 16) * 3, etx.load("net.pte")
+    np.savez("new.npz", input=rows, labels=torch.cat([program(batch).argmax(1) for batch in rows.split(2)]))
     command = ["verify", "net.pte", "models.py:net", "--eval", "new.npz"]
     section = cli(*command, "--metric", "accuracy", "--max-drop", "accuracy=0", "--json").json
     assert (section["samples"], section["data"], section["metrics"]["accuracy"]["drop"]) == (20, "evaluation", 0)

@@ -13,8 +13,9 @@ from etx.data import labels
 from etx.data.sequences import BoundCall, CallSequence, Outputs
 from etx.errors import UsageError, boundary
 from etx.job.group import Ensemble, Group
+from etx.metrics.entries import Entry
 from etx.metrics.outputs import log_probabilities, text_entry
-from etx.metrics.scores import Entry, Scores
+from etx.metrics.scores import Scores
 from etx.registry.metrics import Metric
 from etx.spec.metrics import Kind
 

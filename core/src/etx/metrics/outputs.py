@@ -17,7 +17,8 @@ from etx.errors import UsageError, boundary
 from etx.job.method import Method
 from etx.metrics.classes import Classes
 from etx.metrics.detections import detections_of
-from etx.metrics.scores import Entry, Scores
+from etx.metrics.entries import Entry
+from etx.metrics.scores import Scores
 from etx.registry.metrics import Metric
 from etx.spec.context import Context
 from etx.spec.metrics import Boxes

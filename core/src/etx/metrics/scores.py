@@ -6,13 +6,13 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from etx.errors import EtxError, UsageError
+from etx.metrics.chance import Chance
+from etx.metrics.entries import Entry, computed
 from etx.registry.metrics import Metric
 
 _RESAMPLES = 500
@@ -23,25 +23,17 @@ _FEWEST_SAMPLES = 30
 _Measure = Callable[[Sequence[int]], tuple[float, float]]
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One sample's part of the predictions and the labels. ``size`` counts its decisions, tokens or words."""
-
-    of_float: Any
-    of_program: Any
-    labels: Any
-    size: int = 1
-
-
 class Scores:
     def __init__(self, metrics: Sequence[Metric]) -> None:
         self.metrics = metrics
         self.classes_seen: set[int] = set()
         self._entries: dict[str, list[Entry]] = {metric.name: [] for metric in metrics}
+        self.chance = {metric.name: Chance(metric) for metric in metrics}
 
     def record(self, metric: Metric, entry: Entry) -> None:
         """Of a metric that is a mean, only the sample's figures are kept, so that memory does not grow."""
         if entry.size:
+            self.chance[metric.name].add(entry)
             kept = Entry(*_computed(metric, [entry]), None, entry.size) if metric.spec.is_mean else entry
             self._entries[metric.name].append(kept)
 
@@ -102,19 +94,4 @@ def _resampled(metric: Metric, measure: _Measure, count: int) -> np.ndarray | No
 
 
 def _computed(metric: Metric, entries: Sequence[Entry]) -> tuple[float, float]:
-    def of(side: str) -> float:  # Each side has labels of its own, since a function may write to them.
-        parts = ([getattr(entry, name) for entry in entries] for name in (side, "labels"))
-        return metric.compute(*(_joined(items, metric.spec.takes in ("classes", "tokens")) for items in parts))
-
-    return of("of_float"), of("of_program")
-
-
-def _joined(items: Sequence[Any], has_decisions: bool) -> Any:
-    """One tensor where the samples' shapes allow, and else a list."""
-    if isinstance(items[0], dict):
-        return {name: _joined([item[name] for item in items], has_decisions) for name in items[0]}
-    if has_decisions:
-        return torch.cat(list(items))
-    if all(isinstance(item, torch.Tensor) and item.shape == items[0].shape for item in items):
-        return torch.stack(list(items))
-    return torch.tensor(items) if all(isinstance(item, int | float) for item in items) else list(items)
+    return computed(metric, entries, "of_float"), computed(metric, entries, "of_program")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import re
+import unicodedata
 from typing import Any
 
 from etx.errors import UsageError
@@ -65,9 +67,10 @@ def _wer(texts: Any, labels: Any) -> Any:
 
 @functools.lru_cache(1 << 16)
 def _words(text: str) -> str:
-    import jiwer
-
-    return " ".join(jiwer.RemovePunctuation()(text.lower()).split())
+    """As Whisper's ``BasicTextNormalizer``: what is in brackets goes, and a mark or a symbol parts words."""
+    text = re.sub(r"\([^)]+?\)", "", re.sub(r"[<\[][^>\]]*[>\]]", "", text.lower()))
+    kept = (" " if unicodedata.category(item)[0] in "MSP" else item for item in unicodedata.normalize("NFKC", text))
+    return " ".join("".join(kept).lower().split())
 
 
 def _perplexity(log_probabilities: Any, _: Any) -> Any:

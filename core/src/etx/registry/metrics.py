@@ -66,6 +66,11 @@ class Metric:
             return self.spec.higher_is_better
         return getattr(self._function, "higher_is_better", None)
 
+    @property
+    def is_from_0_to_1(self) -> bool:
+        """An error rate may pass 1, where nothing is right."""
+        return self.spec.is_share or (self.name == "map" and self.spec.takes == "boxes")
+
     def drop(self, of_float: float, of_program: float) -> float:
         """How much worse the program is. Where it is not known which way is worse, either is."""
         if self.higher_is_better is None:
@@ -114,6 +119,12 @@ def resolve(given: Any, max_drop: Mapping[str, float]) -> tuple[Metric, ...]:
                 f"The largest drop of {metric.name} is {amount}.",
                 "Give a number from 0 in the metric's own unit, also for a metric that rises as it gets worse.",
                 code="bad-metric",
+            )
+        if metric.is_from_0_to_1 and float(amount) >= 1:
+            raise UsageError(
+                f"The budget of {metric.name} is {amount:g}, which is {amount:.0%}, and so allows anything.",
+                f"For {amount:g} in a hundred, give {float(amount) / 100:g}.",
+                code="loose-budget",
             )
         if metric.max_drop is not None:
             raise UsageError(f"{metric.name} has two budgets.", "Give one.", code="bad-metric")
