@@ -1,6 +1,7 @@
 """The key of a model that code has built: what was captured, and the samples as the model gets them.
 
-Whatever a factory imports, reads or downloads can reach the program only through these.
+Whatever a factory imports, reads or downloads can reach the program only through these. What else its code does can
+change only the verdict, which ``verdict.py`` checks on each hit.
 """
 
 from __future__ import annotations
@@ -8,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
-import types
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,7 @@ from etx.job.sequences import Sequences
 from etx.program import side_files
 from etx.spec.context import Context
 from etx.spec.records import Model
-from etx.verification import probes
 from etx.verification.expectation import results_of
-
-_PLAIN = (bool, int, float, str)
 
 
 def key_of(request: Request, context: Context, methods: Sequence[Method]) -> str | None:
@@ -84,7 +81,7 @@ def _parts(method: Method, selection: Selection, verifies: bool) -> Iterator[Any
     if model.builtin_calibration is not None and not method.group.has_sequences:
         yield from (tensor for sample in selection.builtin_calibration(method) for tensor in sample.tensors)
     if verifies:
-        yield from _beyond_the_graph(method)
+        yield from _eager_outputs(method, selection)
 
 
 def _of_the_whole(group: Group, sequences: Sequences) -> Iterator[Any]:
@@ -102,44 +99,16 @@ def _of_the_whole(group: Group, sequences: Sequences) -> Iterator[Any]:
             yield sequence.targets
             for call in sequence.calls:
                 yield from (call.label, call.method, *call.inputs)
-                if call.expected is not None:  # A function may take as long as verification does.
-                    yield from _code([call.expected], set()) if callable(call.expected) else call.expected_outputs()
+                if call.expected is not None and not callable(call.expected):  # A function is called on a hit.
+                    yield from call.expected_outputs()
 
 
-def _beyond_the_graph(method: Method) -> Iterator[Any]:
-    """The verdict also rests on what the capture has missed: other branches, and code that runs only in eager mode."""
-    reference, example = method.reference(), probes.varied(Sample("the example", method.example))
-    for probe in (example, *probes.at_other_sizes(method, example), *probes.later_calls(example, 1)):
-        results = results_of(lambda: reference, [probe])
+def _eager_outputs(method: Method, selection: Selection) -> Iterator[Any]:
+    """A model that is a little off its graph passes too, with figures of its own."""
+    first = [] if method.group.has_sequences else itertools.islice(selection.for_verification(method)[1], 1)
+    for sample in (Sample("the example", method.example), *first):
+        results = results_of(method.reference, [sample])
         yield from results[0] if results else ["refused"]
-    layers = method.model.module.modules() if isinstance(method.model.module, torch.nn.Module) else ()
-    seen: set[Any] = set()
-    for layer in layers:
-        yield sorted((name, value) for name, value in vars(layer).items() if isinstance(value, _PLAIN))
-        for kind in (kind for kind in type(layer).__mro__ if kind not in seen and not _is_torchs(kind)):
-            seen.add(kind)
-            yield from _code(list(vars(kind).values()), seen)
-        yield from _code([vars(layer).get("forward")], seen)
-
-
-def _is_torchs(item: Any) -> bool:
-    return (item.__module__ or "").partition(".")[0] in ("torch", "builtins")
-
-
-def _code(values: Sequence[Any], seen: set[Any]) -> Iterator[Any]:
-    """Of the functions among ``values`` and those of their own files that they call, with the settings read."""
-    for value in values:
-        if isinstance(value, _PLAIN):
-            yield value
-        elif isinstance(value, types.CodeType):
-            yield value.co_code, value.co_names
-            yield from _code(value.co_consts, seen)
-        elif isinstance(function := getattr(value, "__func__", value), types.FunctionType) and function not in seen:
-            seen.add(function)
-            named = (function.__globals__.get(name) for name in function.__code__.co_names)
-            own = [item for item in named if getattr(item, "__module__", function.__module__) == function.__module__]
-            cells = [cell.cell_contents for cell in function.__closure__ or ()]
-            yield from _code([function.__code__, *cells, *own], seen)
 
 
 def _chunks(part: Any) -> Iterator[Any]:

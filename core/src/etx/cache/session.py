@@ -12,6 +12,7 @@ from etx.errors import EtxError, boundary
 from etx.job.plan import Plan
 from etx.job.request import Request
 from etx.program.artifact import ExportResult
+from etx.spec.context import Context
 
 if TYPE_CHECKING:
     from etx.job.method import Method
@@ -31,6 +32,8 @@ class CacheSession(contextlib.ExitStack):
         self._request, self._progress, self._always_watch = request, progress, always_watch
         self._watch = watch.Watch()
         self._read_earlier: dict[str, str] = {}
+        self._warned_earlier: list[str] = []
+        self._context: Context | None = None
         self._settings = self._inputs = ""
         if is_wanted and not (request.debug or request.train or request.runner) and store.limit():
             with contextlib.suppress(EtxError), boundary("No key"):
@@ -46,8 +49,9 @@ class CacheSession(contextlib.ExitStack):
         return None
 
     def after_capture(self, plan: Plan, methods: Sequence[Method]) -> ExportResult | None:
-        from etx.cache import captured
+        from etx.cache import captured, verdict
 
+        self._context = plan.context
         if plan.debug:
             self._settings = ""
         if not self._settings or self._inputs:
@@ -55,7 +59,15 @@ class CacheSession(contextlib.ExitStack):
         self._progress("Looking in the cache")
         with contextlib.suppress(EtxError), boundary("No key"):
             self._inputs = captured.key_of(plan.request, plan.context, methods) or ""
-        return self._find() if self._inputs else None
+        found = self._find() if self._inputs else None
+        self.is_hit = found is not None and verdict.holds(found.manifest, plan, methods, self._progress)
+        if not self.is_hit:
+            self._read_earlier = {}
+        return found if self.is_hit else None
+
+    def warnings(self) -> list[str]:
+        """Of the export, as its user is shown them. Its manifest has them without the names of files."""
+        return self._context.warnings if self._context and not self.is_hit else self._warned_earlier
 
     def keep(self, result: ExportResult) -> str | None:
         """Store the result if it would be the same next time. Gives a warning if the cache cannot be written."""
@@ -64,7 +76,7 @@ class CacheSession(contextlib.ExitStack):
         is_lasting = "figures" not in verification and (verification["status"] == "passed") == self._request.verify
         if self.is_hit or not (self._settings and self._inputs and is_lasting):
             return None
-        entry = store.Entry(result, self.files_read())
+        entry = store.Entry(result, self.files_read(), self.warnings())
         if keys.is_plain(self._request.model) and keys.of_plain_inputs(self._request) != self._inputs:
             return None
         try:
@@ -93,5 +105,5 @@ class CacheSession(contextlib.ExitStack):
         entry = store.get(key)
         if entry is None or any(keys.of_file(path) != checksum for path, checksum in entry.read.items()):
             return None
-        self._read_earlier = entry.read
+        self._read_earlier, self._warned_earlier = entry.read, entry.warnings
         return entry.result

@@ -42,7 +42,7 @@ def export(path: str, no_cache: bool, as_json: bool, **fields: Any) -> None:
 
                 with saving_inputs(target.with_name(f"{target.name}.failed.npz")):
                     result = run(plan, report, graphs, cache.after_capture)
-            warnings = [*result.manifest["warnings"], *filter(None, [cache.keep(result)])]
+            warnings = [*cache.warnings(), *filter(None, [cache.keep(result)])]
             result.save(target)
     except EtxError:
         if graphs:
