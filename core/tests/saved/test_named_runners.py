@@ -120,5 +120,4 @@ def test_answers_are_recorded_where_only_the_export_can_run_the_program(cli, mod
     models("b.pte", "other", "chip/npu")
     assert cli("diff", "a.pte", "b.pte").code == 3
     np.savez("in.npz", input=np.ones((2, 16)))
-    assert "were not compared" in cli("diff", "a.pte", "b.pte", "--inputs", "in.npz").err
-    cli("diff", "a.pte", "b.pte", "--inputs", "in.npz", "--min-sqnr", 20).assert_error(3, "cannot be compared")
+    cli("diff", "a.pte", "b.pte", "--inputs", "in.npz").assert_error(3, "cannot be compared")

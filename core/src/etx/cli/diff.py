@@ -27,6 +27,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--inputs", type=_PATH, help="Arrays, or a folder of them, in place of made-up inputs.")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Fail if B's outputs are farther from A's than this.")
 @click.option("--max-growth", type=float, metavar="SHARE", help="Fail if B is larger by more, such as 0.05 for 5%.")
+@click.option("--no-outputs", is_flag=True, help="Do not run the programs: compare all but their outputs.")
 @runner_flags
 @click.option("--debug", is_flag=True, help="Show tracebacks and logs.")
 @output.json_flag
@@ -36,6 +37,7 @@ def diff(
     inputs: Path | None,
     min_sqnr: float | None,
     max_growth: float | None,
+    no_outputs: bool,
     runner: str | None,
     runner_options: Mapping[str, Any],
     debug: bool,
@@ -46,9 +48,11 @@ def diff(
         raise UsageError(f"The lowest SQNR is {min_sqnr}.", "Give a number of decibels, such as 25.")
     if max_growth is not None and not -1 < max_growth < math.inf:
         raise UsageError(f"The most growth is {max_growth}.", "Give a share, such as 0.05 for 5%.")
+    if no_outputs and (inputs or runner or min_sqnr is not None):
+        raise UsageError("--no-outputs runs nothing, so --inputs, --runner and --min-sqnr are of no use.", "Drop one.")
     if inputs and not inputs.exists():
         raise UsageError(f"The inputs {inputs} do not exist.", "Check the path.", code="missing-file")
-    artifacts = [manifests.read_artifact(path) for path in (first, second)]
+    artifacts = [manifests.read_with_files(path)[:2] for path in (first, second)]
     catalog.require("ExecuTorch", versions.checks())
     warnings = [
         manifests.missing(path) for path, (_, found) in zip((first, second), artifacts, strict=True) if not found
@@ -62,9 +66,8 @@ def diff(
             from etx.verification.diff.outputs import Settings
             from etx.verification.diff.report import diff as compared
 
-            result = compared(
-                artifacts[0], artifacts[1], Settings(inputs, min_sqnr, max_growth, chosen, warnings.append)
-            )
+            settings = Settings(inputs, min_sqnr, max_growth, chosen, warnings.append, no_outputs)
+            result = compared(artifacts[0], artifacts[1], settings)
     finally:
         for message in dict.fromkeys(warnings):
             output.warn(message)

@@ -2,14 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
-from collections.abc import Sequence
+import textwrap
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Node
 
+from etx.graph import control_flow
 from etx.job.method import Method
 
 _VALUES = 4096
+_DIGITS = 8
+
+
+class _Tensor(NamedTuple):
+    method: str
+    name: str
+    value: torch.Tensor
+    is_stored: bool
+
+
+class Changes(NamedTuple):
+    """Names of tensors. ``computed`` ones are in no checkpoint, so another machine may round them otherwise."""
+
+    stored: list[str]
+    computed: list[str]
 
 
 def of_weights(methods: Sequence[Method]) -> str:
@@ -21,3 +42,69 @@ def of_weights(methods: Sequence[Method]) -> str:
             values = parameter.detach().reshape(-1)[:: parameter.numel() // _VALUES + 1]
             found.add(hashlib.sha256(values.double().cpu().contiguous().numpy().tobytes()).digest())
     return hashlib.sha256(b"".join(sorted(found))).hexdigest()[:16]
+
+
+def of_tensors(methods: Sequence[Method]) -> dict[str, str]:
+    """The manifest's ``model_tensors``: of all parameters, buffers and tensor attributes, in order of their names."""
+    tensors = _of_all(methods)
+    checksum = functools.cache(_checksum)  # Methods may share their weights.
+    return {"names": _of_names(tensors), "values": "".join(checksum(item.value) for item in tensors)}
+
+
+def changes(methods: Sequence[Method], recorded: Mapping[str, str]) -> Changes:
+    """The tensors that the methods read, and that differ from what ``of_tensors`` gave at the export."""
+    tensors, known = _of_all(methods), textwrap.wrap(recorded["values"], _DIGITS)
+    # In a model whose layers were renamed, a tensor may be any of the export's.
+    has_same_names = _of_names(tensors) == recorded["names"] and len(known) == len(tensors)
+    unread, found = {method.name: _unread(method) for method in methods}, Changes([], [])
+    for index, item in enumerate(tensors):
+        if item.name not in unread[item.method]:
+            if _checksum(item.value) not in (known[index : index + 1] if has_same_names else known):
+                (found.stored if item.is_stored else found.computed).append(item.name)
+    return found
+
+
+def _unread(method: Method) -> set[str]:
+    """Such as a head whose result is dropped, which transformers fills with new random numbers each time."""
+    if control_flow.sites_in(method.program):  # The bodies have taken their weights with them.
+        return set()
+    used: set[Node] = set()
+    for node in reversed(method.program.graph.nodes):
+        if node in used or (node.op != "placeholder" and node.is_impure() and "assert" not in str(node.target)):
+            used.update(node.all_input_nodes)
+    names, specs = {node.name for node in used}, method.program.graph_signature.input_specs
+    return {spec.target for spec in specs if spec.target and spec.arg.name not in names}
+
+
+def _of_names(tensors: Sequence[_Tensor]) -> str:
+    return hashlib.sha256(repr([(item.method, item.name) for item in tensors]).encode()).hexdigest()[:16]
+
+
+def _of_all(methods: Sequence[Method]) -> list[_Tensor]:
+    found = (_Tensor(method.name, *item) for method in methods for item in _tensors(method.model.module))
+    return sorted(found, key=lambda item: (item.method, item.name))
+
+
+def _tensors(module: Any) -> Iterator[tuple[str, torch.Tensor, bool]]:
+    """Each with its name, and whether a checkpoint holds it."""
+    if isinstance(module, torch.nn.Module):
+        stored = dict(module.named_parameters()) | module.state_dict(keep_vars=True)
+        attributes = (
+            (f"{path}.{name}".removeprefix("."), value)
+            for path, owner in module.named_modules()
+            for name, value in vars(owner).items()
+        )
+        others = {**dict(module.named_buffers()), **dict(attributes)}
+    else:
+        stored, others = module.state_dict, module.constants
+    for name, value in (others | stored).items():
+        if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_meta:
+            yield name, value, name in stored
+
+
+def _checksum(tensor: torch.Tensor) -> str:
+    """A checkpoint of 16 bits has the same one when it is loaded in 32."""
+    tensor = tensor.detach().cpu().resolve_conj()
+    tensor = tensor.int_repr() if tensor.is_quantized else tensor.float() if tensor.is_floating_point() else tensor
+    content = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).reshape(-1).view(torch.uint8)
+    return f"{zlib.crc32(content.numpy().data):0{_DIGITS}x}"

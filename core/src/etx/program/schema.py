@@ -147,6 +147,25 @@ class _Answer(_Section):
     base64: str
 
 
+class _Tensors(_Section):
+    names: str
+    values: str
+
+
+class _Range(_Section):
+    min: float = Field(ge=-1e38)
+    max: float = Field(le=1e38)
+    mean: float | None = None
+    deviation: Annotated[float, Field(ge=0)] | None = None
+    is_index: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.min >= self.max:
+            raise ValueError("min is not less than max")
+        return self
+
+
 class Manifest(_Section):
     format: int
     recipe: str
@@ -171,6 +190,10 @@ class Manifest(_Section):
     logits_method: str | None = None
     largest_outlier: Annotated[float, Field(ge=1)] | None = None
     model_weights: str | None = None
+    model_tensors: _Tensors | None = None
+    withheld_model_options: list[str] | None = None
+    input_ranges: dict[str, dict[str, _Range]] | None = None
+    answers_by_inputs: dict[str, dict[str, list[list[_Answer]]]] | None = None
     model_scheme: str | None = None
     model_options: dict[str, bool | int | str] | None = None
     known_answers: dict[str, list[list[_Answer]]] | None = None

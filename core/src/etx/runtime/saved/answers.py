@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import hashlib
+import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from etx.data.sequences import BoundCall, CallSequence, Outputs
-from etx.errors import EtxError, EtxWarning, UnavailableError, UsageError, boundary
+from etx.errors import EtxError, EtxWarning, RunError, UnavailableError, UsageError, boundary
 from etx.program import manifest as manifests
 from etx.program.signature import Signature, TensorSpec, packed
 from etx.registry import catalog, versions
 from etx.runtime import runners
 from etx.runtime.child import Child
 from etx.runtime.saved import calls as sources
-from etx.runtime.saved import contents
+from etx.runtime.saved import contents, made_up
 from etx.spec.records import Call, Runner
 
 # By method: for each made-up call, each output's shape and bytes.
 Recorded = dict[str, list[list[dict[str, Any]]]]
+
+_T = TypeVar("_T")
 
 _MOST_SAMPLES = 4
 _MOST_RECORDED_BYTES = 250_000
@@ -43,42 +47,69 @@ def known_answers(
     buffer, manifest = manifests.read_artifact(Path(path))
     catalog.require("ExecuTorch", versions.checks())
     chosen = runners.get_runner(runner) if isinstance(runner, str) else runner
-    with Child() as child:
+    with Child(keep=True) as child:
         saved = contents.read(buffer, manifest, child)
-        given = (
-            sources.from_file(Path(inputs), saved.signatures, bool(manifest), _warn, _MOST_SAMPLES) if inputs else []
-        )
-        others = [
-            call for call in sources.made_up(saved.signatures, manifest) if not given or call.method != given[0].method
-        ]
-        calls = [*given, *others]
-        answers = list(of(saved, calls, child, chosen, are_made_up=not given))
-    return [
-        Call(call.method, tuple(saved.signatures[call.method].encode(call.inputs)), tuple(outputs))
-        for call, outputs in zip(calls, answers, strict=True)
-    ]
+    given = sources.from_file(Path(inputs), saved.signatures, bool(manifest), _warn, _MOST_SAMPLES) if inputs else []
+
+    def answered(ranges: made_up.Ranges | None, child: Child) -> list[Call]:
+        others = made_up.calls(saved.signatures, manifest, ranges=ranges)
+        calls = encoded(saved.signatures, [*given, *(c for c in others if not given or c.method != given[0].method)])
+        pairs = zip(calls, of(saved, calls, child, chosen), strict=True)
+        return [Call(call.method, tuple(call.inputs), tuple(outputs)) for call, outputs in pairs]
+
+    return first_taken(answered, choices_for([saved], chosen))
 
 
-def of(
-    saved: contents.Saved, calls: Sequence[BoundCall], child: Child, runner: Runner | None, are_made_up: bool
-) -> Iterator[Outputs]:
-    """The outputs in the program's own types. Made-up calls are those of ``made_up`` at its usual places."""
+def choices_for(programs: Sequence[contents.Saved], runner: Runner | None) -> list[made_up.Ranges | None]:
+    """The ranges on which to call these programs, which have one signature, in the order in which to try them."""
+    stated = [ranges for saved in programs if (ranges := (saved.manifest or {}).get("input_ranges")) is not None]
+    # An index that is out of range may do anything on a device.
+    may_guess = runner is None or runner.is_host
+    each = [made_up.choices(programs[0].signatures, ranges, may_guess) for ranges in stated or [None]]
+    return [*(own[0] for own in each), *each[0][1:]]
+
+
+def first_taken(attempt: Callable[[made_up.Ranges | None, Child], _T], choices: Sequence[made_up.Ranges | None]) -> _T:
+    """The result for the first ranges on which the program runs, or for which its answers were recorded."""
+    for ranges in choices[:-1]:
+        with contextlib.suppress(RunError, UnavailableError), Child(keep=True) as child:
+            return attempt(ranges, child)
+    with Child() as child:
+        return attempt(choices[-1], child)
+
+
+def encoded(signatures: Mapping[str, Signature], calls: Sequence[BoundCall]) -> list[BoundCall]:
+    """In the program's own types."""
+    return [replace(call, inputs=signatures[call.method].encode(call.inputs)) for call in calls]
+
+
+def of(saved: contents.Saved, calls: Sequence[BoundCall], child: Child, runner: Runner | None) -> Iterator[Outputs]:
+    """The outputs of ``encoded`` calls, in the program's own types: as it gives them, or else as they were recorded."""
     try:
         chosen = runner or runners.runner_for(saved.manifest)
         return _played(child, chosen, saved.buffer, saved.signatures, saved.shares_state, calls)
     except UnavailableError:
-        if runner or not are_made_up or not (recorded := (saved.manifest or {}).get("known_answers")):
+        if runner or not (recorded := _recorded_for(saved, calls)):
             raise
-    with boundary("The manifest's known_answers are damaged", "Export again.", UsageError, code="bad-manifest"):
+    with boundary("The manifest's known answers are damaged", "Export again.", UsageError, code="bad-manifest"):
         rows = [(signature, row) for name, signature in saved.signatures.items() for row in recorded[name]]
         pairs = zip(rows, calls, strict=True)
         return iter([[_stored(*pair) for pair in zip(s.outputs, row, strict=True)] for (s, row), _ in pairs])
 
 
-def record(child: Child, runner: Runner, buffer: bytes, signatures: Mapping[str, Signature]) -> Recorded | None:
-    """For the manifest of a program that only its export can run. None if it fails on them, or they are too large."""
+def record(
+    child: Child,
+    runner: Runner,
+    buffer: bytes,
+    signatures: Mapping[str, Signature],
+    ranges: made_up.Ranges | None = None,
+) -> Recorded | None:
+    """For the manifest of a program that only its export can run. None if it fails on them, or they are too large.
+
+    Without ``ranges``, they are the ``known_answers``, by which it is compared with a program of any release.
+    """
     with contextlib.suppress(EtxError):
-        calls = sources.made_up(signatures)
+        calls = _usual_calls(signatures, ranges)
         answers = list(_played(child, runner, buffer, signatures, False, calls))
         if sum(output.nbytes for outputs in answers for output in outputs) <= _MOST_RECORDED_BYTES:
             recorded: Recorded = {name: [] for name in signatures}
@@ -86,6 +117,32 @@ def record(child: Child, runner: Runner, buffer: bytes, signatures: Mapping[str,
                 recorded[call.method].append([_to_json(output) for output in outputs])
             return recorded
     return None
+
+
+def record_in_ranges(
+    child: Child, runner: Runner, buffer: bytes, signatures: Mapping[str, Signature], ranges: made_up.Ranges
+) -> dict[str, Recorded]:
+    """The ``answers_by_inputs``: in its own ranges, and in its types', to compare it with one that has other ranges."""
+    wanted = (made_up.choices(signatures, stated)[0] for stated in (ranges, {}))
+    by_inputs = {_checksum(_usual_calls(signatures, chosen)): chosen for chosen in wanted}
+    found = {key: record(child, runner, buffer, signatures, chosen) for key, chosen in by_inputs.items()}
+    return {key: recorded for key, recorded in found.items() if recorded}
+
+
+def _usual_calls(signatures: Mapping[str, Signature], ranges: made_up.Ranges | None) -> list[BoundCall]:
+    return encoded(signatures, made_up.calls(signatures, ranges=ranges))
+
+
+def _recorded_for(saved: contents.Saved, calls: Sequence[BoundCall]) -> Recorded | None:
+    manifest, key = saved.manifest or {}, _checksum(calls)
+    if key == _checksum(_usual_calls(saved.signatures, None)):
+        return manifest.get("known_answers")
+    return (manifest.get("answers_by_inputs") or {}).get(key)
+
+
+def _checksum(calls: Sequence[BoundCall]) -> str:
+    inputs = [(call.method, [_to_json(torch.as_tensor(tensor)) for tensor in call.inputs]) for call in calls]
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
 
 
 def _played(

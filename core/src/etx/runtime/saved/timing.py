@@ -13,6 +13,7 @@ from etx.runtime import host, runners
 from etx.runtime.child import Child
 from etx.runtime.saved import calls, profile
 from etx.runtime.saved.files import method_of
+from etx.runtime.saved.made_up import calls as made_up_calls
 from etx.spec.records import Runner
 
 
@@ -45,7 +46,7 @@ def time_program(
         if "inputs" in generation:
             sample = generation.pop("inputs")
         elif generates and runner:
-            sample = calls.made_up({name: signature}, manifest)[-1].inputs
+            sample = made_up_calls({name: signature}, manifest)[-1].inputs
         elif path:
             sample = next(iter(calls.plan(path, signature, manifest is not None, warn).samples()), None)
             if sample is None:

@@ -12,7 +12,7 @@ from etx.errors import RunError, UnavailableError, VerificationError
 from etx.job.sequences import DEFAULT_MAX_SAMPLES, EMULATED_SAMPLES
 from etx.program.signature import Signature
 from etx.runtime.child import Child
-from etx.runtime.saved import answers, calls
+from etx.runtime.saved import answers, calls, made_up
 from etx.runtime.saved.contents import Saved
 from etx.spec.records import Runner
 from etx.verification import judge
@@ -22,6 +22,9 @@ from etx.verification.metrics import ErrorStats, compare
 _MARGIN_DB, _HIGHEST_QUANTIZED_FLOOR_DB = 6.0, 30.0
 _QUANTIZED_AGREEMENT = 0.9
 
+# By method and output.
+_Totals = dict[tuple[str, str], ErrorStats]
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -30,16 +33,29 @@ class Settings:
     max_growth: float | None
     runner: Runner | None
     warn: Callable[[str], None]
+    skips_outputs: bool = False
 
 
-def compare_outputs(old: Saved, new: Saved, child: Child, settings: Settings) -> dict[str, Any] | None:
-    """Of programs with one signature. None if they cannot run here."""
+def compare_outputs(old: Saved, new: Saved, settings: Settings) -> dict[str, Any] | None:
+    """Of programs with one signature. None if they are one program, which cannot run here."""
     known, runner = old if old.manifest or not new.manifest else new, settings.runner
-    made = _calls(old, new, known, settings)
-    are_recorded = bool(not settings.inputs and old.manifest and new.manifest)
+
+    def attempt(ranges: made_up.Ranges | None, child: Child) -> tuple[int, _Totals | RunError]:
+        """Where the second program fails on what the first takes, no other ranges are tried."""
+        made = _from_file(known, settings) if settings.inputs else _made_up(old, new, known, ranges, runner)
+        made = answers.encoded(known.signatures, made)
+        before = list(answers.of(old, made, child, runner))
+        try:
+            return len(made), _compared(known.signatures, made, before, answers.of(new, made, child, runner))
+        except RunError as error:
+            return len(made), error
+
     try:
-        before = list(answers.of(old, made, child, runner, are_recorded))
-        totals = _compared(known.signatures, made, before, answers.of(new, made, child, runner, are_recorded))
+        count, totals = answers.first_taken(
+            attempt, [None] if settings.inputs else answers.choices_for([known, new], runner)
+        )
+        if isinstance(totals, RunError):
+            raise totals
     except RunError as error:
         if not settings.inputs:
             error.remedy = f"If the programs take only certain values, give some with --inputs. {error.remedy}"
@@ -47,13 +63,13 @@ def compare_outputs(old: Saved, new: Saved, child: Child, settings: Settings) ->
     except UnavailableError as error:
         if runner:
             raise
-        if old.buffer != new.buffer and settings.min_sqnr is not None:
-            raise VerificationError(
-                f"The outputs cannot be compared. {error.cause}", error.remedy, code="cannot-verify"
-            ) from error
-        if old.buffer != new.buffer:
-            settings.warn(f"The outputs were not compared. {error.cause}")
-        return None
+        if old.buffer == new.buffer:
+            return None
+        raise VerificationError(
+            f"The outputs cannot be compared here, so they were not compared. {error.cause}",
+            f"{error.remedy} With --no-outputs, the rest is compared.",
+            code="cannot-verify",
+        ) from error
     if old.buffer != new.buffer and not any(
         stats.elements or stats.decisions or stats.noise for stats in totals.values()
     ):
@@ -65,7 +81,7 @@ def compare_outputs(old: Saved, new: Saved, child: Child, settings: Settings) ->
     floats = [stats.sqnr_db for stats in totals.values() if not stats.decisions]
     return {
         "data": "inputs" if settings.inputs else "made-up",
-        "calls": len(made),
+        "calls": count,
         "sqnr_db": round(min(floats), 2) if floats else None,
         "min_sqnr_db": _floor(old) if settings.min_sqnr is None else settings.min_sqnr,
         "each": [
@@ -80,30 +96,35 @@ def compare_outputs(old: Saved, new: Saved, child: Child, settings: Settings) ->
     }
 
 
-def _calls(old: Saved, new: Saved, known: Saved, settings: Settings) -> list[BoundCall]:
-    """In the program's own types, by the signatures of ``known``."""
-    is_emulated = bool(settings.runner and settings.runner.is_emulated)
-    if settings.inputs:
-        most = EMULATED_SAMPLES if is_emulated else DEFAULT_MAX_SAMPLES
-        made = calls.from_file(settings.inputs, known.signatures, bool(known.manifest), settings.warn, most + 1)
-        if len(made) > most:
-            settings.warn(f"Only the first {most} samples of {settings.inputs} were used.")
-        made = made[:most]
-    elif not (old.manifest and new.manifest):
-        made = calls.made_up(known.signatures, known.manifest, (calls.LARGEST,) * 3)
-    elif is_emulated or any("known_answers" in (saved.manifest or {}) for saved in (old, new)):
-        made = calls.made_up(known.signatures, known.manifest)
-    else:
-        made = calls.made_up(known.signatures, known.manifest, (calls.SMALL, calls.SMALLEST, calls.LARGEST))
-        if not any(map(_is_quantized, (old, new))):
-            made += calls.made_up(known.signatures, known.manifest, (calls.SMALL,), is_wide=True)
-    return [BoundCall(call.label, call.method, known.signatures[call.method].encode(call.inputs)) for call in made]
+def _from_file(known: Saved, settings: Settings) -> list[BoundCall]:
+    assert settings.inputs
+    most = EMULATED_SAMPLES if settings.runner and settings.runner.is_emulated else DEFAULT_MAX_SAMPLES
+    made = calls.from_file(settings.inputs, known.signatures, bool(known.manifest), settings.warn, most + 1)
+    if len(made) > most:
+        settings.warn(f"Only the first {most} samples of {settings.inputs} were used.")
+    return made[:most]
+
+
+def _made_up(
+    old: Saved, new: Saved, known: Saved, ranges: made_up.Ranges | None, runner: Runner | None
+) -> list[BoundCall]:
+    has_manifests = bool(old.manifest and new.manifest)
+    is_recorded = any("known_answers" in (saved.manifest or {}) for saved in (old, new))
+    if has_manifests and (is_recorded or (runner and runner.is_emulated)):
+        return made_up.calls(known.signatures, known.manifest, ranges=ranges)
+    is_slow = (runner and runner.is_emulated) or (known.manifest or {}).get("logits_method")
+    more = 0 if is_slow else min(made_up.calls_for_vocabularies(known.signatures, ranges), DEFAULT_MAX_SAMPLES)
+    places = (made_up.SMALL, made_up.SMALLEST) if has_manifests else (made_up.LARGEST,) * 2
+    made = made_up.calls(known.signatures, known.manifest, (*places, *[made_up.LARGEST] * max(more, 1)), ranges)
+    if has_manifests and not any(map(_is_quantized, (old, new))):
+        made += made_up.calls(known.signatures, known.manifest, (made_up.SMALL,), is_normal=True)
+    return made
 
 
 def _compared(
     signatures: Mapping[str, Signature], made: Sequence[BoundCall], before: Sequence[Outputs], after: Iterator[Outputs]
-) -> dict[tuple[str, str], ErrorStats]:
-    totals: dict[tuple[str, str], ErrorStats] = {}
+) -> _Totals:
+    totals: _Totals = {}
     for call, *results in zip(made, before, after, strict=True):
         for spec, *pair in zip(signatures[call.method].outputs, *results, strict=True):
             wanted, got = (spec.encoding.decode(item) if spec.encoding else item for item in pair)

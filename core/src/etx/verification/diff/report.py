@@ -18,8 +18,8 @@ def diff(first: Artifact, second: Artifact, settings: Settings) -> dict[str, Any
     """What ``etx diff --json`` prints. ``failures`` says which checks the second program fails."""
     with Child(keep=True) as child:
         old, new = (contents.read(*artifact, child) for artifact in (first, second))
-        changes = list(signature_changes(old, new))
-        outputs = None if changes else compare_outputs(old, new, child, settings)
+    changes = list(signature_changes(old, new))
+    outputs = None if changes or settings.skips_outputs else compare_outputs(old, new, settings)
     growth = len(new.buffer) / len(old.buffer) - 1
     failures = [{"check": "signature", "cause": change} for change in changes]
     if settings.max_growth is not None and len(new.buffer) > len(old.buffer) * (1 + settings.max_growth):

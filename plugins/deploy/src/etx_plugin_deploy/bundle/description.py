@@ -205,16 +205,16 @@ def describe(
         if not inputs:
             error.remedy = f"If it takes only certain values, give the self-test's with --inputs. {error.remedy}"
         raise
-    if answers and not any(
-        bool((item.double().isfinite() & (item != 0)).any()) for call in answers for item in map(_real, call.expected)
-    ):
-        warn(
-            "The self-test's outputs are all 0 or not finite, and show little. Give real inputs with --inputs.",
+    described = Description(names.identifiers([path.stem], "model")[0], result, answers)
+    if answers and not any(_shows_something(output) for call in described.calls for output in call.outputs):
+        raise etx.UsageError(
+            "The self-test would pass for a program that computes nothing: its outputs are all empty, 0 or not finite.",
+            "Give inputs on which the program answers, with --inputs.",
             code="deploy/no-self-test",
         )
     if result.manifest["verification"]["status"] != "passed":
         warn("The program is unverified, so its self-test does not show that it is right.", code="unverified")
-    return Description(names.identifiers([path.stem], "model")[0], result, answers)
+    return described
 
 
 def section(parent: Mapping[str, Any], key: str) -> Mapping[str, Any]:
@@ -243,8 +243,9 @@ def warn(message: str, code: str) -> None:
     warnings.warn(etx.EtxWarning(message, code=code), stacklevel=2)
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.abs() if tensor.is_complex() else tensor.double()
+def _shows_something(output: Stored) -> bool:
+    values = output.value.abs() if output.value.is_complex() else output.value.double()
+    return bool((values.isfinite() & (values != (output.spec.encoding or {}).get("zero_point", 0))).any())
 
 
 def core_of(manifest: Mapping[str, Any]) -> str:
