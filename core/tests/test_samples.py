@@ -114,6 +114,6 @@ def test_linked_subfolders_are_read_once_and_circles_are_not_followed(tmp_path):
     (tmp_path / "data/.hidden").touch()
     warnings = []
     assert torch.equal(torch.cat([x for (x,) in read(tmp_path / "data", (1, 4), warnings=warnings)]), DATA)
-    assert warnings == ["1 files in data are not arrays and were left out, such as z."]
+    assert warnings == [f"1 file among the samples is not an array and was left out. It is {tmp_path}/data/z."]
     visible = folders.files_in(tmp_path / "data")
     assert folders.files_in(tmp_path / "data", hidden=True) == [tmp_path / "data/.hidden", *visible]

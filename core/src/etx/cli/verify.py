@@ -33,7 +33,7 @@ def verify(path: Path, as_json: bool, **fields: Any) -> None:
     The program need not be etx's, and its files are left as they are.
     """
     request = export_arguments.to_request(**fields)
-    program, manifest = manifests.read_artifact(path)
+    program, manifest, _ = manifests.read_with_files(path)
     check_request(request)
     request = replace(request, metrics=metrics.resolve(request.metrics, request.max_drop), max_drop={})
     catalog.require("ExecuTorch", versions.checks())

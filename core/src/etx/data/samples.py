@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -136,12 +135,18 @@ def _from_path(
             "etx-plugin-hub, and a model of your own must then be an etx.Model(..., preprocess=function).",
             code="bad-samples",
         )
-    if others := [file.name for file in files if file.suffix.lower() not in arrays.SUFFIXES]:
+    if others := [file for file in files if file.suffix.lower() not in arrays.SUFFIXES]:
         context.warn(
-            f"{len(others)} files in {path.name} are not arrays and were left out, such as {others[0]}.",
+            f"{len(others)} files among the samples are not arrays and were left out."
+            if others[1:]
+            else "1 file among the samples is not an array and was left out.",
             code="samples-ignored",
+            private=f"{'One' if others[1:] else 'It'} is {others[0]}.",
         )
-    warn = functools.partial(context.warn, code="samples-ignored")
+
+    def warn(names: str) -> None:
+        context.warn("Not every array of the samples was used.", code="samples-ignored", private=names)
+
     has_classes = scored_as in ("classes", "outputs") and any(labels.class_of(file, path) for file in readable)
     for file in labels.spread(readable, path) if has_classes else readable:
         folder, numbers = labels.class_of(file, path) if has_classes else None, itertools.count()

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from etx.errors import EtxError, VerificationError
+from etx.job.group import Group
 from etx.job.method import Method, Source
 from etx.job.recorder import Recorder
 from etx.job.request import InputShape
+from etx.program import side_files
 from etx.program.signature import Axis, Signature, TensorSpec
 from etx.runtime.saved.contents import Saved
 from etx.spec.context import Context
@@ -34,11 +38,23 @@ def matched(sources: Sequence[Source], saved: Saved, context: Context, recorder:
         if error.code != "bad-example" or all(new is old for new, old in zip(resized_sources, sources, strict=True)):
             raise
         raise _mismatch(f"The model does not take the program's inputs. {error.cause}") from error
+    _check_constants(methods[0].group, saved.manifest or {}, context)
     signatures = {method.name: _signature(method, saved) for method in methods}
     group = replace(methods[0].group, signatures=signatures)
     if bool(group.shared) != saved.shares_state:
         raise _mismatch(f"The methods share state only in the {'model' if group.shared else 'program'}.")
     return [replace(method, signature=signatures[method.name], group=group, is_saved=True) for method in methods]
+
+
+def _check_constants(group: Group, manifest: Mapping[str, Any], context: Context) -> None:
+    """Those that both have, since a later release of a plugin may give more."""
+    stored = manifest.get("constant_methods") or {}
+    for name, value in json.loads(json.dumps(group.constant_methods)).items():
+        if stored.get(name, value) != value:
+            raise _mismatch(f"{name} gives {stored[name]} in the program, and {value} in the model.")
+    files = manifest.get("files") or {}
+    if others := [name for name, now in side_files.checksums(group.model.files).items() if files.get(name, now) != now]:
+        context.note(f"The program's side files are whole, and the model now gives another {', '.join(others)}.")
 
 
 def _at_the_programs_sizes(source: Source, saved: Saved) -> Source:

@@ -14,6 +14,7 @@ from etx.job.selection import Selection
 from etx.metrics.check import check_metrics
 from etx.pipeline import fingerprint
 from etx.pipeline.matching import matched
+from etx.program import stored_options
 from etx.registry import versions
 from etx.runtime import runners
 from etx.runtime.child import Child
@@ -55,20 +56,30 @@ def recheck(
             methods = [replace(method, was_quantized=True) for method in methods]
         check_metrics(methods, request, context, recorder)
         earlier = manifest["verification"] if manifest else {}
-        has_other_weights = (manifest or {}).get("model_weights") not in (None, fingerprint.of_weights(methods))
-        if has_other_weights:
-            context.warn("The model's weights are not those that the program was made from.", code="other-weights")
+        if changed := _changed_tensors(methods, manifest or {}):
+            names = f": {_listed([*changed.stored, *changed.computed])}" if any(changed) else ""
+            message = f"The model's weights are not those that the program was made from{names}."
+            context.warn(message, code="other-weights")
         _check_versions(manifest or {}, context)
         context.largest_outlier = (manifest or {}).get("largest_outlier") or _SAFE_OUTLIER
         floors, selection = _floors(request, earlier, methods), Selection(request, context)
+        _note_lowered(floors, request, methods, context)
         try:
             section = verify(Subject(buffer, methods), runner, child, selection, floors, context, recorder)
         except VerificationError as error:
             if not manifest and request.min_sqnr is None and error.code == "wrong-program":
                 error.remedy = f"If it is quantized, give its floor with --min-sqnr. {error.remedy}"
             raise
-    if methods[0].was_quantized and request.min_sqnr is None and section["sqnr_db"] is not None:
-        _hold_to_the_export(section, manifest, has_other_weights)
+    if request.min_sqnr is None and section["sqnr_db"] is not None:
+        if methods[0].was_quantized or (changed and earlier.get("sqnr_db") is not None):
+            _hold_to_the_export(section, manifest, bool(changed))
+    if changed and changed.stored and request.min_sqnr is None:
+        raise VerificationError(
+            f"Verification failed: the model has other values in {_listed(changed.stored)} than at the export. "
+            "The samples do not show that, but other inputs may.",
+            "Export the model again. To judge the program by its outputs alone, give a floor with --min-sqnr.",
+            code="wrong-program",
+        )
     before, now = earlier.get("sqnr_db"), section["sqnr_db"]
     if before is not None and now is not None and now < min(before - _WORSE_DB, judge.FLOAT_FLOOR_DB):
         context.warn(f"The SQNR is {now:.1f} dB, and at the export it was {before:.1f} dB.", code="low-accuracy")
@@ -83,7 +94,8 @@ def _hold_to_the_export(section: dict[str, Any], manifest: Mapping[str, Any] | N
         if section.get("kl_divergence") is not None:
             return
     elif has_other_weights:
-        floor, why = before - _NO_WORSE_DB, f"as it had {before:.1f} dB against the weights that it was made from"
+        floor = min(before - _NO_WORSE_DB, judge.FLOAT_FLOOR_DB)
+        why = f"as it had {before:.1f} dB against the weights that it was made from"
     else:
         floor, why = min(before - _WORSE_DB, judge.WARNING_DB), f"as it had {before:.1f} dB at the export"
     if section["sqnr_db"] < floor:
@@ -97,13 +109,33 @@ def _hold_to_the_export(section: dict[str, Any], manifest: Mapping[str, Any] | N
 
 
 def _with_model_options(request: Request, manifest: Mapping[str, Any], context: Context) -> Request:
-    """The export's, if MODEL is loaded by the same scheme."""
-    stored = manifest.get("model_options") or {}
-    is_same = scheme_owner(request.model) and request.model.partition(":")[0] == manifest.get("model_scheme")
-    if not is_same or not (taken := {key: value for key, value in stored.items() if key not in request.model_options}):
+    """Those of the export that grant nothing, if MODEL is loaded by the same scheme."""
+    scheme, stored = request.model.partition(":")[0], manifest.get("model_options") or {}
+    if scheme != manifest.get("model_scheme") or not (owner := scheme_owner(request.model)):
         return request
-    context.note(f"As at the export: {' '.join(f'-M {key}={value}' for key, value in taken.items())}.")
-    return replace(request, model_options={**taken, **request.model_options})
+    missing = {key: value for key, value in stored.items() if key not in request.model_options}
+    if taken := stored_options.of_model(missing, owner, scheme):
+        context.note(f"As at the export: {' '.join(f'-M {key}={value}' for key, value in taken.items())}.")
+    options = {**taken, **request.model_options}
+    if left := [key for key in (*stored, *(manifest.get("withheld_model_options") or ())) if key not in options]:
+        context.warn(
+            f"The export also had -M {', -M '.join(left)}, which a manifest cannot set. Give it if MODEL needs it.",
+            code="option-not-reused",
+        )
+    return replace(request, model_options=options)
+
+
+def _changed_tensors(methods: Sequence[Method], manifest: Mapping[str, Any]) -> fingerprint.Changes | None:
+    """None if there are none. An older manifest has one checksum for all, which names no tensor."""
+    if recorded := manifest.get("model_tensors"):
+        return found if any(found := fingerprint.changes(methods, recorded)) else None
+    is_same = manifest.get("model_weights") in (None, fingerprint.of_weights(methods))
+    return None if is_same else fingerprint.Changes([], [])
+
+
+def _listed(names: Sequence[str]) -> str:
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
 def _is_quantized(saved: Saved, methods: Sequence[Method], request: Request, context: Context) -> bool:
@@ -132,6 +164,16 @@ def _floors(request: Request, earlier: Mapping[str, Any], methods: Sequence[Meth
         max_kl=chosen(request.max_kl, "max_kl", DEFAULT_MAX_KL),
         metrics=request.metrics,
     )
+
+
+def _note_lowered(floors: Floors, request: Request, methods: Sequence[Method], context: Context) -> None:
+    """A floor that comes from a file must not be relaxed unseen."""
+    if request.min_sqnr is None and floors.min_sqnr is not None and floors.min_sqnr < floor_of(methods, Floors()):
+        context.note(f"As at the export, the floor is lowered: --min-sqnr {floors.min_sqnr:g}.")
+    if request.max_kl is None and floors.max_kl is not None and floors.max_kl > DEFAULT_MAX_KL:
+        context.note(f"As at the export, the limit is raised: --max-kl {floors.max_kl:g}.")
+    if request.min_agreement is None and floors.min_agreement is not None:
+        context.note(f"As at the export: --min-agreement {floors.min_agreement:g}.")
 
 
 def _check_versions(manifest: Mapping[str, Any], context: Context) -> None:

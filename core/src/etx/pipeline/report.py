@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +11,9 @@ from etx.errors import EtxWarning, ExportError, boundary
 from etx.job.method import Method, PassReport
 from etx.job.plan import Plan
 from etx.job.request import Request
+from etx.pipeline import private_paths
 from etx.program import manifest as manifests
-from etx.program import side_files
+from etx.program import side_files, stored_options
 from etx.registry import versions
 from etx.spec.context import Context
 from etx.spec.options import options_to_json
@@ -24,6 +24,8 @@ from etx.steps.quantize import weights
 
 # With fewer weights than these, a program's size says little about them.
 _FEWEST_TO_WEIGH, _NOTABLE_SHARE = 100_000, 0.05
+# The sections that hold what the user typed, or what a plugin or a library said.
+_FREE_TEXT = ("options", "pass_notes", "delegation", "verification", "warnings", "notes", "backend")
 
 
 def quantization(methods: Sequence[Method], recipe: QuantizationRecipe | None, context: Context) -> dict[str, Any]:
@@ -111,6 +113,10 @@ def manifest(
         **_model_options(plan.request),
         **(more or {}),
     }
+    warnings = {
+        context._without_private.get(message, message): context._warning_codes.get(message, EtxWarning.code)
+        for message in context.warnings
+    }
     fields = {
         "format": manifests.FORMAT,
         "recipe": context.recipe,
@@ -126,11 +132,12 @@ def manifest(
         "delegation": program.lowered.delegation,
         "quantization": quantization,
         "verification": verification,
-        "warnings": context.warnings,
-        "warning_codes": [context._warning_codes.get(message, EtxWarning.code) for message in context.warnings],
+        "warnings": list(warnings),
+        "warning_codes": list(warnings.values()),
         "notes": context.notes,
         **{key: value for key, value in optional.items() if value},
     }
+    fields |= {key: private_paths.removed(fields[key], plan.request) for key in _FREE_TEXT if key in fields}
     with boundary(
         "The manifest is not strict JSON",
         "A plugin's figures must be finite numbers, text, lists and dicts.",
@@ -140,15 +147,13 @@ def manifest(
 
 
 def _model_options(request: Request) -> dict[str, Any]:
-    """For ``etx verify`` to load the model in the same way. A manifest holds no absolute path."""
-    options = {
-        key: value
-        for key, value in request.model_options.items()
-        if isinstance(value, int) or (isinstance(value, str) and not os.path.isabs(value))
-    }
-    if not (options and isinstance(request.model, str) and scheme_owner(request.model)):
+    """For ``etx verify`` to load the model in the same way. Of the other options, only the names are kept."""
+    if not (request.model_options and isinstance(request.model, str) and (owner := scheme_owner(request.model))):
         return {}
-    return {"model_scheme": request.model.partition(":")[0], "model_options": options}
+    scheme = request.model.partition(":")[0]
+    options = stored_options.of_model(request.model_options, owner, scheme)
+    withheld = [name for name in request.model_options if name not in options]
+    return {"model_scheme": scheme, "model_options": options, "withheld_model_options": withheld}
 
 
 def _passes(names: Sequence[str], reports: Sequence[PassReport]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from etx.errors import RunError, UnavailableError, UsageError, boundary
+from etx.program import stored_options
 from etx.progress.display import Progress
 from etx.registry import catalog, discovery, runners, versions
 from etx.spec.records import Runner
@@ -45,8 +46,9 @@ def runner_for(manifest: Mapping[str, Any] | None) -> Runner:
     prefix, _, name = manifest["recipe"].partition("/")
     if prefix in discovery.entry_points() and name in (plugin := discovery.load_plugin(prefix)).recipes:
         model = plugin.recipes[name].options
-        stored = {key: value for key, value in manifest["options"].items() if key in model.model_fields}
-        # Not validated again: an option may name a file that was only on the exporting machine.
+        given = stored_options.of_recipe(manifest["options"])
+        stored = {key: value for key, value in given.items() if key in model.model_fields}
+        # Not validated again: that may need a tool that was only on the exporting machine.
         options = model.model_construct(**stored)
         if runner := plugin.call("create_runner", RunError, name=name, options=options, context=None):
             return runner
