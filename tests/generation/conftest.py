@@ -43,6 +43,7 @@ SETTINGS = {
     "opt": DECODER | {"ffn_dim": 64, "word_embed_proj_dim": 64, "init_std": 0.3},
     "mamba": TOKENS | {"hidden_size": 16, "num_hidden_layers": 1},
     "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},
+    "llama4_text": DECODER | {"moe_layers": [], "intermediate_size_mlp": 64, "no_rope_layers": [1, 0]},
     "bloom": TOKENS | {"hidden_size": 16, "n_layer": 1, "n_head": 2},
     "t5": TOKENS
     | {"d_model": 64, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},

@@ -16,6 +16,7 @@ from etx_plugin_hub.models.huggingface.repository import Repository
 _DEFAULT_CONTEXT = 2048
 # For a model with relative positions, which has no limit and was trained on about this many.
 _UNSTATED_CONTEXT = 512
+_LAYERS_WITH_STATE = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba"}
 _BUILDERS = {"text-generation": tasks.text, "text2text-generation": tasks.text_to_text, "speech-to-text": tasks.speech}
 
 
@@ -67,10 +68,13 @@ def assemble(
 
 @contextlib.contextmanager
 def _refusing(label: str, model: Any) -> Iterator[None]:
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     try:
+        # A trial would pass a model in which that state happens to count for little.
+        if kinds & _LAYERS_WITH_STATE:
+            raise tasks.CannotCacheError("those layers keep a state of their own")
         yield
     except tasks.CannotCacheError as error:
-        kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
         others = sorted(kinds - {"full_attention", "sliding_attention", "chunked_attention"})
         raise etx.UsageError(
             f"{label} is a {type(model).__name__}{f' with {others[0]} layers' if others else ''}, which cannot "
