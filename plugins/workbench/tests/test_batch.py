@@ -57,6 +57,18 @@ def test_side_files_are_saved_and_a_lost_one_is_made_again(toy, cli):
     assert (cli("batch", "--json").json["exported"], labels.read_text()) == (1, "cat")
 
 
+def test_calibrate_example_is_the_word_unless_a_path_has_that_name(toy, cli):
+    def read(text):
+        write("etx.toml", f'recipes = "toy/cpu"\nmodels.a = {{ model = "demo:digits", calibrate = "{text}" }}')
+        (job,) = config.read(Path("etx.toml")).jobs
+        etx.Draft(job.arguments)
+        return job.arguments[3:], files.needed(job, Path.cwd())
+
+    assert read("example") == (["--calibrate", "example"], [])
+    write("example/1.npz", "")
+    assert read("example") == read("./example") == (["--calibrate", "./example"], ["example/1.npz"])
+
+
 def test_metrics_and_their_budgets_are_checked_and_their_files_are_needed(toy, cli):
     write("my metrics/m.py", "def margin(outputs): return 0")
     settings = """recipes = "toy/cpu"

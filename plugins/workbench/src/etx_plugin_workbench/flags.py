@@ -18,7 +18,7 @@ FORWARDED = {
     "options": ("-O", "KEY=VALUE", True, "An option, for each recipe that has it."),
     "model_options": ("-M", "KEY=VALUE", True, "An option of the scheme."),
     "input": ("--input", "[NAME=]1x3x224x224[:int64]", True, "The shape of an input."),
-    "calibrate": ("--calibrate", "PATH", False, "Samples for static quantization."),
+    "calibrate": ("--calibrate", "PATH", False, "Samples for static quantization, or the word example."),
     "eval": ("--eval", "PATH", False, "Samples to measure accuracy on."),
     "max_samples": ("--max-samples", "N", False, "The most samples to read."),
     "dynamic": ("--dynamic", "NAME:AXIS=MIN..MAX", True, "An axis whose size varies."),

@@ -217,17 +217,23 @@ def _file_name(text: str) -> str:
     return text
 
 
+def _samples(folder: Path, model: _Model, key: str, problems: _Problems) -> tuple[dict[str, Any], list[Any]]:
+    """The flags' values, and the paths among them. The word example is a path only if there is one of that name."""
+    texts = {role: text for role in ("calibrate", "eval") if (text := getattr(model, role)) is not None}
+    if model.calibrate == "example" and not (folder / "example").exists():
+        del texts["calibrate"]
+    found = {role: problems.check(f"{key}.{role}", _existing, folder, text) for role, text in texts.items()}
+    spelled = {role: "./example" if path == "example" else path for role, path in found.items()}
+    return {"calibrate": model.calibrate} | spelled, list(found.values())
+
+
 def _jobs(content: _File, folder: Path, problems: _Problems) -> Iterator[tuple[str, Job]]:
     for name, model in content.models.items():
         key, before = f"models.{name}", len(problems)
         problems.check(key, _file_name, name)
         source, named = problems.check(f"{key}.model", _model, folder, model.model) or ("", [])
-        data = {
-            role: problems.check(f"{key}.{role}", _existing, folder, getattr(model, role))
-            for role in ("calibrate", "eval")
-            if getattr(model, role) is not None
-        }
-        named += [*data.values(), *(problems.check(f"{key}.files", _existing, folder, text) for text in model.files)]
+        data, samples = _samples(folder, model, key, problems)
+        named += [*samples, *(problems.check(f"{key}.files", _existing, folder, text) for text in model.files)]
         given = {"model_options": _pairs(folder, model.model_options), "input": model.input, "dynamic": model.dynamic}
         if not (model.recipes or content.recipes):
             problems.append(f"{key}.recipes: there is none, here or at the top of the file.")
