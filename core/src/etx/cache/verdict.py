@@ -19,23 +19,22 @@ from etx.data.samples import Sample
 from etx.errors import EtxError, RunError, boundary
 from etx.graph import programs
 from etx.job.group import Ensemble, Function, Group
-from etx.job.method import Calibration, Method, Source
+from etx.job.method import Calibration, Method
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
 from etx.job.selection import Selection
+from etx.pipeline.run import captured_in_float
 from etx.runtime.child import Child, Player
 from etx.spec.context import Context
-from etx.spec.recipe import ExportRecipe
 from etx.spec.records import Runner
-from etx.steps.capture.capture import capture
 from etx.verification import judge
 from etx.verification.verify import Subject, verify
 
 
 def holds(manifest: Mapping[str, Any], plan: Plan, methods: Sequence[Method], progress: Callable[[str], None]) -> bool:
     """If it does not, the export runs in full, and gives its own verdict."""
-    request, quantization = plan.request, plan.recipe.quantization_recipe
+    request = plan.request
     are_graphs = all(isinstance(method.model.module, ExportedProgram) for method in methods)
     if not request.verify or (are_graphs and not methods[0].group.has_sequences):
         return True
@@ -45,8 +44,8 @@ def holds(manifest: Mapping[str, Any], plan: Plan, methods: Sequence[Method], pr
     is_raised = request.min_sqnr is not None and request.min_sqnr > judge.FLOAT_FLOOR_DB
     try:
         with boundary("The cached verdict could not be checked"):
-            if quantization and quantization.ao_quantization_configs:  # The graphs were rounded before their capture.
-                methods = capture([_source_of(method, plan) for method in methods], ExportRecipe(), context, recorder)
+            if plan.has_source_transform:
+                methods = captured_in_float(methods, plan, recorder)
             if manifest["verification"]["data"] == "held-out" and not methods[0].group.has_sequences:
                 methods = [_with_held_out(method, selection) for method in methods]
             graphs, floors = _Graphs(methods), Floors(min_sqnr=request.min_sqnr if is_raised else None)
@@ -55,11 +54,6 @@ def holds(manifest: Mapping[str, Any], plan: Plan, methods: Sequence[Method], pr
     except EtxError:
         return False
     return True
-
-
-def _source_of(method: Method, plan: Plan) -> Source:
-    shapes = method.model.dynamic_shapes, plan.request.input_shapes, plan.request.dynamic_axes
-    return Source(method.name, method.model, *shapes, group=method.group)
 
 
 def _with_held_out(method: Method, selection: Selection) -> Method:

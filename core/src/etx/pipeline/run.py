@@ -17,11 +17,11 @@ from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.selection import Selection
 from etx.metrics.check import check_metrics
-from etx.pipeline import fingerprint, mending, report
+from etx.pipeline import mending, report
+from etx.pipeline.check_data import CheckData
 from etx.program.artifact import ExportResult
 from etx.runtime import runners
 from etx.runtime.child import Child
-from etx.runtime.saved import answers
 from etx.spec.context import Context
 from etx.spec.records import Runner
 from etx.steps import batch_norms
@@ -64,7 +64,7 @@ def run(
         methods = captured(plan, recorder) if prepared is None else prepared
         if cached and (earlier := cached(plan, methods)):
             return earlier
-        weights = fingerprint.of_weights(methods)
+        checks = CheckData(methods, request)
         check_parameters = watch_parameters([method.model.module for method in methods if method.group.is_borrowed])
 
         def quantize_all(methods: list[Method], is_rewritten: bool = True) -> None:
@@ -76,16 +76,13 @@ def run(
 
         def finish(methods: list[Method]) -> ExportResult:
             program, quantization, offloaded = _serialized(methods, plan, recorder)
-            verification, recorded = {"status": "unverified", "note": "Verification was turned off."}, None
+            verification = {"status": "unverified", "note": "Verification was turned off."}
             if child:
                 with offloaded:
                     check_parameters()
-                    verification, recorded = _verified(program, named, child, plan, recorder)
-            more = {"model_weights": weights, "known_answers": recorded}
-            manifest, files = (
-                report.manifest(plan, program, quantization, verification, more),
-                program.lowered.methods[0].group.model.files,
-            )
+                    verification = _verified(program, named, child, checks, plan, recorder)
+            manifest = report.manifest(plan, program, quantization, verification, checks.fields(program))
+            files = program.lowered.methods[0].group.model.files
             return ExportResult(program.buffer, manifest, recorder.files, files=dict(files))
 
         if not prepared:
@@ -110,26 +107,27 @@ def _serialized(
 
 
 def _verified(
-    program: Serialized, named: Runner | None, child: Child, plan: Plan, recorder: Recorder
-) -> tuple[dict[str, Any], answers.Recorded | None]:
-    """The manifest's ``verification``, and its ``known_answers`` if only this export can give those."""
+    program: Serialized, named: Runner | None, child: Child, checks: CheckData, plan: Plan, recorder: Recorder
+) -> dict[str, Any]:
+    """The manifest's ``verification``. If only this export can run the program, ``checks`` gets some answers."""
     context, methods = plan.context, program.lowered.methods
     runner = runners.chosen(named, lambda: choose_runner(plan.owner, program, context), program.buffer)
     if plan.has_source_transform:
-        methods = with_float_stages(methods, functools.partial(_captured_in_float, methods, plan, recorder))
+        methods = with_float_stages(methods, functools.partial(captured_in_float, methods, plan, recorder))
     subject = Subject(program.buffer, methods, program.lowered.figures.get("checks", ()))
     try:
         section = verify(subject, runner, child, Selection(plan.request, context), plan.floors, context, recorder)
     except UnavailableError as error:
         if named:
             raise
-        return unverified(error, plan.floors, context), None
-    if named or not runner.note or methods[0].group.generates:
-        return section, None
-    return section, answers.record(child, runner, program.buffer, {m.name: m.signature for m in methods})
+        return unverified(error, plan.floors, context)
+    if runner.note and not (named or methods[0].group.generates):
+        checks.record_answers(child, runner, program)
+    return section
 
 
-def _captured_in_float(methods: Sequence[Method], plan: Plan, recorder: Recorder) -> list[Method]:
+def captured_in_float(methods: Sequence[Method], plan: Plan, recorder: Recorder) -> list[Method]:
+    """The same methods again, without the recipe's source transform."""
     shapes = plan.request.input_shapes, plan.request.dynamic_axes
     sources = [Source(item.name, item.model, item.model.dynamic_shapes, *shapes, item.group) for item in methods]
     return capture(sources, replace(plan.recipe, quantization_recipe=None), Context(), replace(recorder, debug=False))
