@@ -96,9 +96,10 @@ class Selection:
         return gaps.find(method, self.for_calibration(method, [])[1])
 
     def for_passes(self, method: Method) -> Iterator[Sample]:
-        """The user's calibration samples that are not held out, and then the model's own. The example is none."""
+        """The user's calibration samples that are not held out, and then the model's own. The example, if asked for."""
         model = method.model
         if self._request.calibrates_on_example(method.name):
+            yield Sample("the example", method.example)
             return
         if method.group.has_sequences:
             yield from calls_of(method.name, method.group, self.sequences(method).for_passes())

@@ -51,7 +51,8 @@ class Context:
     ``fallback`` lists the operators that stayed on the CPU, as the manifest does.
 
     A pass is also told the names of all ``methods``, and whether another has some of this one's layers or state:
-    with ``shares_tensors``, weights that were fitted to each method's samples would be stored twice.
+    with ``shares_tensors``, weights that were fitted to each method's samples would be stored twice. With
+    ``came_quantized``, the user has quantized the graph with PT2E, and a pass must keep its numbers.
 
     Verification tries an input with one value ``largest_outlier`` times the rest. A pass or a backend that is known
     to spread the rounding of such a value to results that do not read it lowers that, and the manifest then says so.
@@ -71,6 +72,7 @@ class Context:
     largest_outlier: float = 1e9
     methods: tuple[str, ...] = ()
     shares_tensors: bool = False
+    came_quantized: bool = False
     _supplies: Supplies = field(default_factory=Supplies, repr=False)
     _lines: dict[str, str] = field(default_factory=dict, repr=False)
     _warning_codes: dict[str, str] = field(default_factory=dict, repr=False)
@@ -79,7 +81,8 @@ class Context:
     def samples(self) -> Iterator[tuple[torch.Tensor, ...]]:
         """For an ``aten`` or ``quantized`` pass: calibration inputs, each as the graph takes them, read one at a time.
 
-        Each call starts again, and gives none if there is only the example. Those held out to verify on are left out.
+        Each call starts again, and leaves out those that are held out to verify on. It gives the example only if
+        the user has asked to calibrate on that.
         """
         return self._supplies.samples()
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from etx.graph.control_flow import all_calls
+from etx.graph.nodes import op_name
 from etx.job.method import Method
 from etx.job.recorder import Recorder
 from etx.job.selection import Selection
@@ -17,6 +19,7 @@ from etx.spec.context import Context, Supplies
 def supplied(
     method: Method, selection: Selection, context: Context, recorder: Recorder, weights: Sequence[torch.Tensor] = ()
 ) -> Iterator[None]:
+    """``method`` is as it was before etx's own PT2E quantization."""
     group = method.group
 
     def samples() -> Iterator[tuple[torch.Tensor, ...]]:
@@ -30,6 +33,9 @@ def supplied(
 
     context._supplies = Supplies(samples, weights, recorder.advance, tuple(method.example))
     context.shares_tensors = method.name in group.sharing_layers or bool(group.shared.get(method.name))
+    context.came_quantized = any(
+        op_name(node).startswith("quantized_decomposed.") for node in all_calls(method.program)
+    )
     context.methods = tuple(group.signatures)
     try:
         yield

@@ -22,6 +22,8 @@ def fitting_pass(fit: Callable[[Network], None]) -> Callable[[ExportedProgram, e
                 return
             unchanged = network.snapshot()
             try:
+                if context.came_quantized:
+                    raise CannotFitError("the model was quantized already, and keeps its numbers")
                 if context.shares_tensors:
                     raise CannotFitError("another method has some of the same layers or state")
                 if not any(layer.rounded and layer.base is not None for layer in network.layers.values()):

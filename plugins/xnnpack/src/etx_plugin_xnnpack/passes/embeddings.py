@@ -38,7 +38,7 @@ class _Table:
 
 def _quantize_tables(editor: Editor) -> None:
     constants = editor.constants
-    if not getattr(editor.context.options, "quantize_embeddings", True):
+    if editor.context.came_quantized or not getattr(editor.context.options, "quantize_embeddings", True):
         return
     # Another method may have the same table, as a translator's encoder does.
     known = editor.context.state.setdefault("xnnpack/tables", {})

@@ -40,7 +40,7 @@ _GROWS = "it reads a buffer that may grow from call to call"
 
 def run(program: ExportedProgram, context: etx.Context) -> PassResult:
     is_quantized = isinstance(context.options, QuantizedOptions)
-    if is_quantized and not costs.pays(context.options, lambda cost: cost.half):
+    if is_quantized and (context.came_quantized or not costs.pays(context.options, lambda cost: cost.half)):
         return PassResult(program, False)
     leaders = _PRODUCTS | ({"gelu"} if is_quantized else _LAYERS)
     if not is_quantized:
