@@ -36,9 +36,32 @@ def test_a_branch_behind_a_harmless_one(portable, module_of):
         portable(module_of(forward), (torch.randn(8),), dynamic_shapes=({0: Dim.DYNAMIC(min=3, max=301)},))
 
 
-def test_a_guard_that_cannot_be_settled_is_a_warning(portable, module_of, monkeypatch):
+def test_a_guard_that_cannot_be_settled_is_refused(portable, module_of, monkeypatch):
     monkeypatch.setattr(guards, "_BOX_POINTS", 16)
     monkeypatch.setattr(guards, "_MOST_BOXES", 2)
     model = module_of(lambda _, x: x * 2 if x.shape[0] ** 2 % 4 == 3 else x + 5)
-    with pytest.warns(etx.EtxWarning, match="too many sizes to prove"):
+    with pytest.raises(etx.ExportError, match="too many sizes to prove") as raised:
         portable(model, (torch.randn(8),), dynamic_shapes=({0: Dim.DYNAMIC(min=2, max=200)},))
+    assert raised.value.code == "unproved-guard"
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [lambda x: x.flip(1), lambda x: x[:, :40].sum(1, keepdim=True) - x.sum(1, keepdim=True) + x],
+    ids=["nothing at the lowest size", "nothing near the example's"],
+)
+def test_a_false_guard_is_tried_at_several_sizes(portable, module_of, odd):
+    model = module_of(lambda _, x: odd(x) if x.shape[1] % 2 else x * 1)
+    with pytest.raises(etx.VerificationError, match=r"x of shape \[1, \d*[13579], 4\]") as raised:
+        portable(model, (torch.randn(1, 12, 4),), dynamic_shapes=({1: Dim.DYNAMIC(min=1, max=64)},))
+    assert raised.value.code == "wrong-capture"
+
+
+def test_a_branch_inside_one_that_was_not_traced(portable, module_of):
+    def forward(_, x):
+        if x.shape[0] % 2:
+            return x + 1 if x.shape[0] != 21 else x
+        return x + 1
+
+    with pytest.raises(etx.VerificationError, match=r"x of shape \[21\]"):
+        portable(module_of(forward), (torch.randn(8),), dynamic_shapes=({0: Dim.DYNAMIC(min=2, max=40)},))

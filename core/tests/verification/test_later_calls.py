@@ -1,5 +1,9 @@
 """Models with state."""
 
+import collections
+import itertools
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -115,6 +119,7 @@ class Stateful(nn.Module):
         self.step, self.ema, self.count, self.history, self.total = step, None, 0, [], torch.zeros(4)
         self.box = type("Box", (), {})()
         self.register_buffer("slot", None)
+        self.window, self.ticks, self.seen = collections.deque(maxlen=30), itertools.count(), collections.Counter()
 
     def forward(self, x):
         return self.step(self, x)
@@ -150,9 +155,28 @@ def filling_a_slot(self, x):
     return self.slot * 2
 
 
+def thirty_calls_ago(self, x):
+    self.window.append(x)
+    return x - (self.window[0] if len(self.window) == 30 else 0)
+
+
+def at_one_call(self, x):
+    self.count += 1
+    return x * (2 if self.count == 77 else 1)
+
+
+def tallying(self, x):
+    self.seen["calls"] += 1
+    return x * (2 if self.seen["calls"] > 50 else 1)
+
+
 @pytest.mark.parametrize(
     ("step", "name"),
     [
+        (thirty_calls_ago, "window"),
+        (at_one_call, "count"),
+        (tallying, "seen"),
+        (lambda self, x: x * (2 if next(self.ticks) > 50 else 1), "ticks"),
         (average, "ema"),
         (warming_up, "count"),
         (remembering, "history"),
@@ -167,13 +191,31 @@ def test_state_in_a_python_attribute_is_refused_by_name(portable, step, name):
     assert raised.value.code == "python-state"
 
 
-def test_attributes_that_change_no_later_result_are_fine(portable):
+def test_what_is_cached_once_or_overwritten_unread_is_fine(portable):
     def keeping(self, x):
         self.ema = torch.arange(4.0) if self.ema is None else self.ema
         self.history = [x.relu()]
-        self.count += 1
+        self.box.time = time.perf_counter()
         return self.history[0] + self.ema
 
-    with pytest.warns(etx.EtxWarning, match=r"changes self\.count on each call"):
-        result, _ = portable(Stateful(keeping).eval(), (torch.randn(4),))
+    result, _ = portable(Stateful(keeping).eval(), (torch.randn(4),))
     assert result.manifest["verification"]["status"] == "passed"
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda x, h: h.add_(x), lambda x, h: h[:2].copy_(x[:2]), lambda x, h: h.copy_(h.tanh())],
+    ids=["a sum", "a cache", "a recurrence"],
+)
+def test_state_in_an_input_must_be_returned(portable, module_of, write):
+    def forward(self, x, h):
+        write(x, h)
+        return (x * h, h) if self.returns else (x * h,)
+
+    x, h = torch.randn(2, 4)
+    with pytest.raises(etx.ExportError, match="state in its input h") as raised:
+        portable(module_of(forward, returns=False), (x, h))
+    assert raised.value.code == "writes-to-input"
+    with pytest.warns(etx.EtxWarning, match="writes to its input h"):
+        _, program = portable(model := module_of(forward, returns=True), (x, h))
+    torch.testing.assert_close(program(x, h), model(x, h.clone()))

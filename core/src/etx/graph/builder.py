@@ -18,6 +18,8 @@ PREFERS_FLOAT = "etx_prefers_float"
 PREFERS_DYNAMIC = "etx_prefers_dynamic"
 # The mark of a node that no quantizer may take.
 EXACT = "etx_exact"
+# The mark of a node that no partitioner may take either.
+ON_CPU = "etx_on_cpu"
 
 
 def mark(node: Node, name: str) -> None:
@@ -52,6 +54,12 @@ def prefers_dynamic(node: Node) -> bool:
     return is_marked(node, PREFERS_DYNAMIC)
 
 
+def keep_on_cpu(node: Node) -> None:
+    """Only the runtime's own kernels may compute the node, or what a pass makes of it, and in its own type."""
+    for name in (PREFERS_FLOAT, EXACT, ON_CPU):
+        mark(node, name)
+
+
 class Builder:
     """``add = Builder(origin)``, and ``add(aten.relu.default, x)`` inserts a call before ``origin``.
 
@@ -80,6 +88,8 @@ class Builder:
         node.meta.update({key: origin.meta[key] for key in ("nn_module_stack", "stack_trace") if key in origin.meta})
         if self._prefers_float or prefers_float(origin):
             prefer_float(node)
+        if is_marked(origin, ON_CPU):
+            keep_on_cpu(node)
         return node
 
     def _attribute(self, module: GraphModule) -> Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,17 @@ def calls(module: GraphModule) -> Iterator[Node]:
     for submodule in module.modules():
         if isinstance(submodule, GraphModule):
             yield from (node for node in submodule.graph.nodes if node.op == "call_function")
+
+
+def reached(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The nodes of ``start``, and all to which ``neighbours`` leads from them in any number of steps."""
+    found = set(start)
+    waiting = list(found)
+    while waiting:
+        new = set(neighbours(waiting.pop())) - found
+        found |= new
+        waiting += new
+    return found
 
 
 def op_name(node: Node) -> str:
@@ -61,6 +72,16 @@ def set_argument(node: Node, name: str, value: Any) -> None:
 def is_tensor(node: Any) -> bool:
     """Whether ``node`` is a node that gives one tensor."""
     return isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def is_float(node: Any) -> bool:
+    """Whether ``node`` gives one tensor of real or complex floats."""
+    return is_tensor(node) and (node.meta["val"].is_floating_point() or node.meta["val"].is_complex())
+
+
+def is_integer(node: Any) -> bool:
+    """Whether ``node`` gives one tensor of integers. Booleans do not count."""
+    return is_tensor(node) and not is_float(node) and node.meta["val"].dtype != torch.bool
 
 
 def shape(node: Node) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,10 +13,12 @@ import torch
 from etx import _compat
 from etx.data.samples import Sample
 from etx.graph import programs
-from etx.graph.nodes import calls, op_name
+from etx.graph.nodes import arguments, calls, is_integer, op_name, short_name
 from etx.job.method import Method
 from etx.program.signature import Axis, noise, packed, resized
 from etx.spec.context import Context
+from etx.steps.capture import integers, missing_values
+from etx.steps.capture.integers import is_mask
 from etx.verification.metrics import HUGE
 
 # Larger values would overflow 16-bit floats.
@@ -31,6 +34,7 @@ class Probe(Sample):
 
     required: bool = True
     is_resized: bool = False
+    is_missing: bool = False
 
 
 def at_other_sizes(method: Method, sample: Sample) -> Iterator[Probe]:
@@ -78,10 +82,10 @@ def calls_through_state(method: Method) -> int:
 
 def later_calls(sample: Sample, count: int) -> list[Probe]:
     """Inputs that all differ, and stay within the sample's range: its values, moved along and made smaller."""
-    has_data = not all(map(_is_mask, sample.tensors))
+    has_data = not all(map(is_mask, sample.tensors))
 
     def changed(x: torch.Tensor, number: int) -> torch.Tensor:
-        if _is_mask(x) and (has_data or not x.is_floating_point()):
+        if is_mask(x) and (has_data or not x.is_floating_point()):
             return x
         if x.is_floating_point():
             x = _where_finite(x, x * (1 - (number * 0.618 % 1) / 2))
@@ -131,7 +135,7 @@ def with_other_values(sample: Sample, largest: float, merged: bool = False, nega
                 _where_finite(x, change(_without_masks(x))) if x.is_floating_point() else x for x in sample.tensors
             ]
             yield Probe(label, tensors, required=False)
-    numbers = [not (x.is_floating_point() or x.is_complex() or _is_mask(x)) for x in sample.tensors]
+    numbers = [not (x.is_floating_point() or x.is_complex() or is_mask(x)) for x in sample.tensors]
     ends = {"highest": torch.max} if merged else {"lowest": torch.min, "highest": torch.max}
     for label, pick in ends.items() if any(numbers) else ():
         pairs = zip(sample.tensors, numbers, strict=True)
@@ -139,8 +143,38 @@ def with_other_values(sample: Sample, largest: float, merged: bool = False, nega
         yield Probe(f"the {label} integer throughout", tensors, required=False)
 
 
-def _is_mask(x: torch.Tensor) -> bool:
-    return bool(((x == 0) | (x == 1)).all())
+def with_new_integers(method: Method, sample: Sample, largest: float) -> Iterator[Probe]:
+    """Negative and large values for the integers that the model computes with. Indices and masks keep theirs."""
+    inputs = programs.user_inputs(method.first_graph)
+    uses = {index: integers.use_of(node) for index, node in enumerate(inputs) if is_integer(node) and largest > 1}
+    signed, large = list(sample.tensors), list(sample.tensors)
+    for index, use in uses.items():
+        x = sample.tensors[index]
+        if use.is_computed_with and not use.is_index and not (use.becomes_float and is_mask(x)):
+            steps = torch.arange(index, index + x.numel()).reshape(x.shape)
+            # No value is 0, which may be a divisor.
+            small = (steps * 7 % 23 + 1) * (steps % 3 // 2 * 2 - 1 if x.dtype.is_signed else 1)
+            signed[index] = small.to(x.dtype)
+            if not use.becomes_float:  # The probes of floats decide how large those may be.
+                large[index] = (small + torch.iinfo(x.dtype).max // 61 * (steps % 5 - 1 | 1)).to(x.dtype)
+    for label, tensors in {"small integers of either sign": signed, "large integers": large}.items():
+        if any(map(operator.is_not, tensors, sample.tensors)):
+            yield Probe(label, tensors, required=False)
+
+
+def with_missing_values(method: Method, sample: Sample, infinite: bool) -> Iterator[Probe]:
+    """NaN, and on request Inf, at one place of each input from which the model's own checks can see them."""
+    carriers = missing_values.carriers(method.first_graph)
+    inputs = programs.user_inputs(method.first_graph)
+    chosen = [node in carriers and x.is_floating_point() for node, x in zip(inputs, sample.tensors, strict=True)]
+    # By default, nan_to_num makes of Inf the largest float, with which no two kernels compute alike.
+    fills = [arguments(node) for node in carriers if short_name(node) == "nan_to_num"]
+    infinite &= not any(None in (fill["posinf"], fill["neginf"]) for fill in fills)
+    values = {"NaN": math.nan} | ({"Inf": math.inf, "-Inf": -math.inf} if infinite else {})
+    for label, value in values.items() if any(chosen) else ():
+        pairs = zip(sample.tensors, chosen, strict=True)
+        tensors = [_with_outlier(x, value) if is_chosen else x for x, is_chosen in pairs]
+        yield Probe(f"one {label}", tensors, required=False, is_missing=True)
 
 
 def _where_finite(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from etx.data.samples import Sample
 from etx.errors import RunError, VerificationError
@@ -14,10 +15,12 @@ from etx.job.method import Function, Method, StageGraph
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
 from etx.spec.context import Context
+from etx.steps.capture import integers
 from etx.steps.quantize import weights
 from etx.verification import blame, judge, probes
 from etx.verification.expectation import Expectation, Results, Standard, Start, results_of
 from etx.verification.measure import Measurement, run_program
+from etx.verification.metrics import HUGE, as_real
 
 # A float program may be this much less accurate on a probe than on its samples.
 _PROBE_MARGIN_DB = 10.0
@@ -40,11 +43,14 @@ class Covered:
 
 @dataclass(frozen=True)
 class _Check:
-    """``subject`` is a graph, or None for the program. ``suspects`` lie between it and what it is compared with."""
+    """``subject`` is a graph, or None for the program. ``suspects`` lie between it and what it is compared with.
+
+    With no ``suspects``, any step may be the cause, quantization too.
+    """
 
     standard: Standard
     subject: Start | None
-    suspects: Sequence[StageGraph]
+    suspects: Sequence[StageGraph] | None
 
 
 def check_unseen(
@@ -56,12 +62,12 @@ def check_unseen(
         return Covered([], 0)
     checks, program = _checks(measured, floors), load if method.state else lambda: run
 
-    def is_taken(calls: Sequence[Sample], where: Callable[[int], str]) -> bool:
-        for check in checks:
+    def is_taken(calls: Sequence[Sample], where: Callable[[int], str], more: Sequence[_Check] = ()) -> bool:
+        for check in (*checks, *more):
             if (expected := results_of(check.standard.reference, calls)) is None:
                 return False
             try:
-                _hold(method, check, Expectation(method, check.standard, calls, expected), calls, where, program)
+                _hold(method, check, expected, calls, where, program)
             except VerificationError as error:
                 # Outside the model's domain, a backend may refuse where PyTorch gives NaN.
                 is_finite = all(output.isfinite().all() for outputs in expected for output in outputs)
@@ -83,25 +89,48 @@ def check_unseen(
     is_coarse = floors.recipe_sqnr is not None or min(stats.sqnr_db for stats in measured.totals) < _FLOAT32_DB
     is_half = method.simulation is None and is_coarse
     branches = any(site.place for site in control_flow.sites_in(method.first_graph))
-    for probe in probes.with_other_values(sample, probes.largest_factor(method, context, is_half), is_slow, branches):
+    largest = probes.largest_factor(method, context, is_half)
+    missing = [probe for probe in probes.with_missing_values(method, sample, not is_coarse) if _copes(method, probe)]
+    for probe in (
+        *probes.with_other_values(sample, largest, is_slow, branches),
+        *probes.with_new_integers(method, sample, largest),
+        *missing,
+    ):
         recorder.progress(f"Verifying on {probe.label}")
         # What a call leaves in the state shows only in the next.
         calls = [probe, sample] if length > 1 else [probe]
         labels = [f"a probe with {probe.label}", f"the call after a probe with {probe.label}"]
-        if is_taken(calls, labels.__getitem__):
+        if is_taken(calls, labels.__getitem__, _against_the_model(method, checks[-1]) if probe.is_missing else ()):
             values.append(probe.label)
             checks = checks[-1:] if is_slow else checks
     return Covered(values, length)
 
 
+def _copes(method: Method, probe: Sample) -> bool:
+    """Whether the model's checks catch the probe's NaN or Inf on every way to its outputs."""
+    results = results_of(method.reference, [probe])
+    return results is not None and all((as_real(output).abs() < HUGE).all() for output in results[0])
+
+
+def _against_the_model(method: Method, check: _Check) -> list[_Check]:
+    """What a model puts in the place of a NaN is real use, so a quantized program may not saturate on it."""
+    standard = replace(check.standard, name="the model", reference=method.reference, alternative=None)
+    return [_Check(standard, None, None)] if method.simulation else []
+
+
 def _hold(
     method: Method,
     check: _Check,
-    expectation: Expectation,
+    expected: Results,
     calls: Sequence[Sample],
     where: Callable[[int], str],
     program: Start,
 ) -> None:
+    expectation = Expectation(method, check.standard, calls, expected)
+
+    def fault_in(found: Results) -> tuple[int, str] | None:
+        return expectation.fault(found) or _inexact(method, expected, found)
+
     def results(start: Start) -> Results:
         function = start()
         return [function(call.tensors) for call in calls]
@@ -112,15 +141,26 @@ def _hold(
     else:
         function = program()
         found = [run_program(method, function, calls[: n + 1], where(n)) for n in range(len(calls))]
-    if found is not None and (fault := expectation.fault(found)):
+    if found is not None and (fault := fault_in(found)):
         number, problem = fault
         raise blame.failure(
             method,
             f"{problem}, on {where(number)}",
             calls[: number + 1],
-            lambda start: expectation.fault(results(start)) is not None,
+            lambda start: fault_in(results(start)) is not None,
             check.suspects,
         )
+
+
+def _inexact(method: Method, expected: Results, found: Results) -> tuple[int, str] | None:
+    """An output that no float leads to is exact, whatever the recipe's precision."""
+    outputs = method.signature.outputs
+    exact = integers.exact_outputs(method.first_graph) if any("float" not in spec.dtype for spec in outputs) else []
+    for number, index in itertools.product(range(len(expected)), exact):
+        wanted, got = expected[number][index], found[number][index]
+        if wanted.shape == got.shape and (wrong := wanted != got).any():
+            return number, f"{outputs[index].name} has {got[wrong][0].item()} for {wanted[wrong][0].item()}"
+    return None
 
 
 def _starter(method: Method, start: Start) -> Start:

@@ -14,14 +14,26 @@ from torch.export import Dim, ExportedProgram
 from etx import _compat
 from etx.data.samples import split_call
 from etx.errors import ExportError, UsageError, boundary, chain
-from etx.graph import control_flow, module_globs, programs, writes
+from etx.graph import control_flow, module_globs, programs
 from etx.job.method import Function, Method, Source
 from etx.job.recorder import Recorder
 from etx.program import structure
 from etx.program.signature import Axis, Signature, TensorSpec, dtype_name, made_up
 from etx.spec.context import Context
 from etx.spec.recipe import ExportRecipe
-from etx.steps.capture import dynamic, flatten, guards, inputs, modes, python_state, shared_layers, shared_state
+from etx.steps.capture import (
+    dynamic,
+    flatten,
+    guards,
+    input_writes,
+    inputs,
+    integers,
+    missing_values,
+    modes,
+    python_state,
+    shared_layers,
+    shared_state,
+)
 from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
 from etx.steps.capture.rewrites import half
@@ -31,6 +43,8 @@ from etx.steps.capture.source_transform import refuse_graph, source_transform
 from etx.steps.control_flow.target import Target
 from etx.steps.explain import explaining_capture, fixed_size
 
+# So many are not worth a warning when they stay on the CPU.
+_FEW_OPERATORS = 32
 # How the outputs are nested, and their names.
 Returns = tuple[structure.Structure, list[str]]
 
@@ -95,9 +109,7 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
 
     module.register_forward_hook(flatten_output)
     watch = python_state.Watch(module)
-    refuse_state = functools.partial(
-        python_state.refuse, original, example, functools.partial(context.warn, code="python-state")
-    )
+    refuse_state = functools.partial(python_state.refuse, original, example)
     reference = functools.partial(_reference, original, example)
     trace = functools.partial(_trace, module, example, returned=returned, will_train=Target.of(recipe).will_train)
     try:
@@ -244,17 +256,18 @@ def _prepared(source: Source, traced: _Traced, target: Target, context: Context)
         if reference is None:
             _warn_of_training(context, [module_globs.module_name(node) for node in modes.to_eval(program.graph_module)])
             reference = functools.partial(programs.eager, programs.copied(program, weights=True))
-        placeholders = programs.user_inputs(program)
-        for node in writes.protect_inputs(program):
-            name = signature.inputs[placeholders.index(node)].name
-            context.warn(
-                f"The model writes to its input {name}. The program leaves its inputs unchanged.",
-                code="writes-to-input",
-            )
+        input_writes.protect(program, signature.inputs, context)
         was_half, traced_program = half.widen(program), program
         program, flows = rewrite(target, program)
-        warn = functools.partial(context.warn, code="unproved-guard")
-        suspects = guards.suspect_sizes(traced_program, signature.inputs, warn)
+        suspects = guards.suspect_sizes(traced_program, signature.inputs)
+        integers.keep_exact(program, example)
+        program, kept = missing_values.protect(program, flows, source.model.module, target.will_train)
+    if kept > _FEW_OPERATORS:
+        context.warn(
+            f"The model looks for NaN or Inf after {kept} operators that can pass one on. A backend would lose it, so "
+            "they run in float, and all but the layers on the CPU. Look right where it arises, or drop the check.",
+            code="late-nan-check",
+        )
     if was_half:
         context.note(
             "The model has 16-bit floats. The recipe starts from a float32 copy, and its edges keep their types."

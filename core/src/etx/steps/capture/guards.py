@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,11 +13,14 @@ import numpy as np
 from torch.export import ExportedProgram
 
 from etx import _compat
+from etx.errors import ExportError
 from etx.graph import programs
 from etx.program.signature import Axis, TensorSpec
 
 # A guard is worked out at every point of a box of sizes that has no more than these, in up to this many boxes.
 _BOX_POINTS, _MOST_BOXES = 1 << 18, 1 << 11
+# A branch may do nothing at one size, so each guard is tried at several, and at more where a call is cheap.
+_FEW_SIZES, _MANY_SIZES, _CHEAP_PRODUCTS, _CHEAP_ELEMENTS = 3, 24, 1e6, 1e5
 # torch's own functions in a guard, on arrays.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), np.floor_divide),
@@ -39,10 +43,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 Box = dict[Any, tuple[int, int]]
 
 
-def suspect_sizes(
-    program: ExportedProgram, inputs: Sequence[TensorSpec], warn: Callable[[str], None]
-) -> list[dict[str, int]]:
-    """For each guard that is false somewhere in the declared ranges, such sizes, as steps along the axes.
+def suspect_sizes(program: ExportedProgram, inputs: Sequence[TensorSpec]) -> list[dict[str, int]]:
+    """For each guard that is false somewhere in the declared ranges, several such sizes, as steps along the axes.
 
     Most guards concern only strides, so they are tested by verification and not refused.
     """
@@ -60,36 +62,51 @@ def suspect_sizes(
     # These are tried anyway.
     bounds = [{symbol: ends[end] for symbol, ends in ranges.items()} for end in (0, 1)]
     points = list(bounds)
+    elements = sum(math.prod(spec.largest) for spec in inputs)
+    is_cheap = guards and elements < _CHEAP_ELEMENTS and programs.products(program) < _CHEAP_PRODUCTS
+    wanted = _MANY_SIZES if is_cheap else _FEW_SIZES
     for index, guard in enumerate(guards):
         # The model comes to this branch only if it has taken the earlier ones as it did when it was traced.
         detours = functools.partial(_count_false, guards[:index])
-        known = [detours(point) for point in points if not _holds(guard, point)]
-        if min(known, default=1) == 0:
-            continue
-        point, is_settled = _counterexample(guard, ranges, traced, detours)
-        if point and detours(point) < min(known, default=math.inf):
-            points.append(point)
-        elif not is_settled and not known:
-            shown = guard.xreplace({symbol: type(symbol)(name) for symbol, name in names.items()})
-            warn(f"Tracing assumed {shown}, and there are too many sizes to prove that. Narrow the dynamic ranges.")
+        known = [point for point in points if not _holds(guard, point)]
+        found, is_settled = _counterexamples(guard, ranges, traced, detours, wanted, 1 if known else _MOST_BOXES)
+        if not (found or known or is_settled):
+            raise _unproved(guard.xreplace({symbol: type(symbol)(name) for symbol, name in names.items()}))
+        if found:
+            own = operator.itemgetter(*guard.free_symbols)
+            tried = {own(point) for point in known if detours(point) <= detours(found[0])}
+            points += [point for point in found if own(point) not in tried][: max(wanted - len(tried), 0)]
     return [{names[s]: point[s] - ranges[s][0] for s in names} for point in points[len(bounds) :]]
 
 
-def _counterexample(
-    guard: Any, ranges: Box, traced: dict[Any, int], detours: Callable[[dict[Any, Any]], Any]
-) -> tuple[dict[Any, int] | None, bool]:
-    """Sizes near the example's at which the guard is false, if any; and whether the whole range has been searched."""
+def _unproved(guard: Any) -> ExportError:
+    return ExportError(
+        f"Tracing assumed {guard}, and there are too many sizes to prove that. The program may be wrong at others.",
+        "Narrow the dynamic ranges, or make one of those axes static.",
+        code="unproved-guard",
+    )
+
+
+def _counterexamples(
+    guard: Any, ranges: Box, traced: dict[Any, int], detours: Callable[[dict[Any, Any]], Any], count: int, boxes: int
+) -> tuple[list[dict[Any, int]], bool]:
+    """Up to ``count`` sizes at which the guard is false; and whether so many ``boxes`` covered the whole range.
+
+    The nearest to the example's comes first, and the others are spread evenly from the farthest back to it.
+    """
     symbols = sorted(guard.free_symbols, key=str)
-    boxes = _undecided_boxes(guard, {symbol: ranges[symbol] for symbol in symbols}, traced)
-    for box in itertools.islice(boxes, _MOST_BOXES):
+    undecided = _undecided_boxes(guard, {symbol: ranges[symbol] for symbol in symbols}, traced)
+    for box in itertools.islice(undecided, boxes):
         grids = np.meshgrid(*(np.arange(low, high + 1) for low, high in box.values()), indexing="ij")
         is_false = ~np.broadcast_to(_holds(guard, dict(zip(symbols, grids, strict=True))), grids[0].shape)
         if is_false.any():
             found = {symbol: grid[is_false] for symbol, grid in zip(symbols, grids, strict=True)}
             distances = np.sum([abs(values - traced[symbol]) for symbol, values in found.items()], axis=0)
-            best = np.lexsort([distances, np.broadcast_to(detours(traced | found), np.shape(distances))])[0]
-            return traced | {symbol: int(values[best]) for symbol, values in found.items()}, True
-    return None, next(boxes, None) is None
+            misses = np.broadcast_to(detours(traced | found), np.shape(distances))
+            order = np.lexsort([distances, misses])[: (misses == misses.min()).sum()]
+            chosen = dict.fromkeys(order[[0, *np.linspace(len(order) - 1, 0, count).round().astype(int)]])
+            return [traced | {symbol: int(values[n]) for symbol, values in found.items()} for n in chosen], True
+    return [], next(undecided, None) is None
 
 
 def _undecided_boxes(guard: Any, box: Box, traced: dict[Any, int]) -> Iterator[Box]:

@@ -1,13 +1,18 @@
 """Refuse state that a model keeps in plain Python attributes: tracing freezes it at its first value.
 
-An attribute that changes and does not touch later results, such as a kept attention map or a cached table, is fine.
+A table that is cached once is fine, and so is what each call overwrites without reading it, such as an attention map.
 """
 
 from __future__ import annotations
 
+import array
 import collections
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import enum
+import functools
+import itertools
+import numbers
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,8 +27,7 @@ from etx.steps.capture.isolate import copy_for_inference
 
 _TORCHS_OWN = set(vars(torch.nn.Module()))
 _CALLS, _MOST_DEPTH = 4, 4
-# A counter is also tried as it would be this many calls later.
-_LEAPS = (10, 100, 1000, 10**6)
+_PLAIN = (numbers.Number, str, bytes, enum.Enum)
 
 # The path of a module, and the name of one of its attributes.
 Attribute = tuple[str, str]
@@ -54,7 +58,8 @@ def _contents(module: torch.nn.Module) -> dict[Attribute, list[Any]]:
         for name, value in vars(owner).items():
             if name not in _TORCHS_OWN:
                 if id(value) not in known:
-                    known[id(value)] = list(_leaves(value, _MOST_DEPTH))
+                    leaves = list(_leaves(value, _MOST_DEPTH))
+                    known[id(value)] = [*leaves, *map(_compat.write_count, leaves)]
                 found[path, name] = known[id(value)]
         # A buffer that starts as None is no input of the graph.
         found |= {(path, name): [is_set] for name, is_set in _compat.buffer_slots(owner).items()}
@@ -62,63 +67,90 @@ def _contents(module: torch.nn.Module) -> dict[Attribute, list[Any]]:
 
 
 def _leaves(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, enum.Enum):
+        yield value
+        return
     if isinstance(value, dict | list | tuple | set | collections.deque):
         inner = [*value, *value.values()] if isinstance(value, dict) else value
     elif hasattr(value, "__dict__") and not (callable(value) or isinstance(value, torch.Tensor | type(torch))):
         inner = list(vars(value).values())
+    elif hasattr(value, "__slots__") and not callable(value) and not isinstance(value, torch.Tensor):
+        inner = [getattr(value, name, None) for name in value.__slots__]
     else:
-        yield from (value.tobytes(),) if isinstance(value, np.ndarray) else (value, _compat.write_count(value))
+        yield _as_value(value)
         return
     for item in inner if depth else ():
         yield from _leaves(item, depth - 1)
 
 
+def _as_value(leaf: Any) -> Any:
+    """What changes in place is read now."""
+    if isinstance(leaf, np.ndarray | array.array | bytearray):
+        return np.asarray(leaf).tobytes()
+    return repr(leaf) if isinstance(leaf, itertools.count) else leaf
+
+
 def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    plain = (int, float, str, bytes, bool)
     return len(first) == len(second) and all(
-        a is b or (type(a) is type(b) and type(a) in plain and a == b) for a, b in zip(first, second, strict=True)
+        a is b or (type(a) is type(b) and isinstance(a, _PLAIN) and a == b) for a, b in zip(first, second, strict=True)
     )
 
 
-def refuse(original: torch.nn.Module, example: Example, warn: Callable[[str], None]) -> None:
-    """Call the model on several inputs, and see whether what each leaves in its attributes alters the next result."""
+def refuse(original: torch.nn.Module, example: Example) -> None:
+    """Call the model on several inputs, and see whether its attributes alter the next result, or gather a history."""
     used = copy_for_inference(original, share_parameters=True)
-    watch, changed = Watch(used), list[Attribute]()
+    watch, changed, gathering = Watch(used), list[Attribute](), list[Attribute]()
     for number in range(_CALLS):
         tensors = [
             x + noise(x.shape, x.dtype, number).abs() if number and x.is_floating_point() else x
             for x in example.tensors.values()
         ]
-        result_with = _trial(original, used, example, tensors)
-        if changed and (first := result_with({})) is not None:
-            present = {key: _get(used, key) for key in changed}
-            counters = {key: value for key, value in present.items() if type(value) in (int, float)}
-            states = [present, *({key: n + leap for key, n in counters.items()} for leap in _LEAPS if counters)]
-            for state in states if number == 1 else states[:1]:
-                if _differ(first, result_with(state)):
-                    alone = [key for key, value in state.items() if _differ(first, result_with({key: value}))]
-                    raise _refusal(alone or list(state))
+        trial = functools.partial(_trial, original, copy.deepcopy(_buffers(used)), example, tensors)
+        first, fresh = trial({}) if changed else (None, None)
+        if first is not None:
+            state = {key: _get(used, key) for key in changed}
+            if _differ(first, trial(state)[0]):
+                alone = [key for key, value in state.items() if _differ(first, trial({key: value})[0])]
+                raise _refusal(alone or changed, "changes the result of a later call")
         if _result(used, example, tensors) is None or not watch.changed:
             return
+        if first is not None and (unlike := [key for key in watch.changed if not _hold_the_same(used, fresh, key)]):
+            again = trial({})[1]  # A time stamp differs between two first calls too.
+            gathering += [key for key in unlike if _hold_the_same(fresh, again, key)]
         changed = list(dict.fromkeys([*changed, *watch.changed]))
-    if counting := [key for key in watch.changed or () if type(_get(used, key)) is int]:
-        warn(f"The model changes {_name(counting[0])} on each call. The program keeps the first value.")
+    if gathering := [key for key in watch.changed or () if key in gathering]:
+        raise _refusal(gathering, "keeps changing from call to call, and may change any later result")
+
+
+def _buffers(module: torch.nn.Module) -> dict[Any, torch.Tensor]:
+    return {tuple(name.rpartition(".")[::2]): buffer for name, buffer in module.named_buffers()}
 
 
 def _trial(
-    original: torch.nn.Module, used: torch.nn.Module, example: Example, tensors: Sequence[torch.Tensor]
-) -> Callable[[dict[Attribute, Any]], list[torch.Tensor] | None]:
-    """Gives the result of a new copy that has these attributes, and the buffers of ``used``."""
+    original: torch.nn.Module,
+    buffers: dict[Attribute, torch.Tensor],
+    example: Example,
+    tensors: Sequence[torch.Tensor],
+    state: dict[Attribute, Any],
+) -> tuple[list[torch.Tensor] | None, Any]:
+    """The result of a new copy that has these buffers and attributes, and that copy."""
+    module = copy_for_inference(original, share_parameters=True)
+    shared: dict[int, Any] = {id(parameter): parameter for parameter in original.parameters()}
+    for (path, name), value in ({key: buffers[key] for key in _buffers(module)} | state).items():
+        setattr(module.get_submodule(path), name, copy.deepcopy(value, shared))
+    return _result(module, example, tensors), module
 
-    def result_with(state: dict[Attribute, Any]) -> list[torch.Tensor] | None:
-        module = copy_for_inference(original, share_parameters=True)
-        shared: dict[int, Any] = {id(parameter): parameter for parameter in original.parameters()}
-        buffers = {tuple(name.rpartition(".")[::2]): used.get_buffer(name) for name, _ in module.named_buffers()}
-        for (path, name), value in (*buffers.items(), *state.items()):
-            setattr(module.get_submodule(path), name, copy.deepcopy(value, shared))
-        return _result(module, example, tensors)
 
-    return result_with
+def _hold_the_same(first: torch.nn.Module, second: torch.nn.Module, key: Attribute) -> bool:
+    """By value, as far as the attribute's contents have one."""
+
+    def are_equal(a: Any, b: Any) -> bool:
+        if type(a) is not type(b):
+            return False
+        return not _differ([a], [b]) if isinstance(a, torch.Tensor) else not isinstance(a, _PLAIN) or a == b
+
+    ours, theirs = (list(_leaves(_get(module, key), _MOST_DEPTH)) for module in (first, second))
+    return len(ours) == len(theirs) and all(map(are_equal, ours, theirs))
 
 
 def _result(module: torch.nn.Module, example: Example, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
@@ -147,10 +179,11 @@ def _name(key: Attribute) -> str:
     return ".".join(filter(None, ("self", *key)))
 
 
-def _refusal(keys: Sequence[Attribute]) -> VerificationError:
+def _refusal(keys: Sequence[Attribute], effect: str) -> VerificationError:
     return VerificationError(
         f"The model keeps state in the Python attribute {' and '.join(map(_name, keys[:3]))}: what one call leaves "
-        "there changes the result of a later call. A program has no Python state, and would keep the first value.",
-        "Make it a tensor with register_buffer in __init__, and update it in place; or pass it in and return it.",
+        f"there {effect}. A program has no Python state, and would keep the first value.",
+        "Make it a tensor with register_buffer in __init__, and update it in place; or pass it in and return it. "
+        "If it only counts or logs, remove it for the export.",
         code="python-state",
     )

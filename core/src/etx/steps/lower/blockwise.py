@@ -29,6 +29,7 @@ from etx import _compat
 from etx.graph import module_globs, programs, writes
 from etx.graph.constants import Constants
 from etx.graph.nodes import op_name
+from etx.steps.lower.keep_on_cpu import is_kept
 from etx.steps.lower.repeats import Block, blocks_of
 
 # Each block costs as much as tracing some dozens of nodes.
@@ -75,7 +76,7 @@ class _Blocks:
     def _describe(self, kept_on_cpu: Sequence[str], node: Node) -> Hashable:
         if node.op == "placeholder":
             return node in self._stored and self._stored[node].kind
-        return node.op == "call_function" and module_globs.in_modules(node, kept_on_cpu)
+        return node.op == "call_function" and is_kept(node, kept_on_cpu)
 
     def _has_plain_edges(self, block: Block) -> bool:
         """The Edge dialect has no views, so a block that was shown another layout would be given a copy.

@@ -16,6 +16,7 @@ from etx.graph import programs
 from etx.graph.builder import Builder
 from etx.graph.nodes import arguments, calls, op_name, shape
 from etx.registry import versions
+from etx.steps.lower import arithmetic
 
 # The runtime may give these the memory of their argument, or drop them.
 _MAY_SHARE = (
@@ -25,7 +26,7 @@ _MAY_SHARE = (
 
 
 def mend(program: ExportedProgram) -> None:
-    for step in (cut_by_slices, shape_empty_joins, copy_old_state, centre_norms):
+    for step in (arithmetic.make_exact, cut_by_slices, shape_empty_joins, copy_old_state, centre_norms):
         step(program)
 
 

@@ -1,4 +1,4 @@
-"""Keep chosen modules from any backend's partitioner, by showing it an operator that no backend knows."""
+"""Keep chosen nodes from any backend's partitioner, by showing it an operator that no backend knows."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from etx import _compat
 from etx.graph import module_globs
+from etx.graph.builder import ON_CPU, is_marked
 from etx.graph.nodes import calls, op_name
 
 _TAG = "delegation_tag"
@@ -24,6 +25,10 @@ def _unknown_operator() -> Any:
     return _compat.edge_operator("etx", "kept")
 
 
+def is_kept(node: Node, globs: Sequence[str]) -> bool:
+    return is_marked(node, ON_CPU) or module_globs.in_modules(node, globs)
+
+
 class KeepOnCpuPartitioner(Partitioner):
     def __init__(self, partitioner: Any, globs: Sequence[str]) -> None:
         super().__init__()
@@ -32,7 +37,7 @@ class KeepOnCpuPartitioner(Partitioner):
     def _is_kept(self, node: Node) -> bool:
         # A conversion belongs to whichever side needs it.
         is_operator = _compat.schema(node) is not None and "quantize" not in op_name(node)
-        return is_operator and "choose_qparams" not in op_name(node) and module_globs.in_modules(node, self._globs)
+        return is_operator and "choose_qparams" not in op_name(node) and is_kept(node, self._globs)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         transform = getattr(self._partitioner, "transform_for_pre_decomposition", None)

@@ -1,0 +1,209 @@
+"""Bring NaN and Inf to the places where a model looks for them, as with ``nan_to_num`` or ``isnan``.
+
+Integers cannot hold them, and a delegate's kernels clamp a NaN to a number. So each operator through which one can
+reach such a place stays on the CPU, in float. A layer with weights would be far too slow there: it is given only the
+finite values, and the others are put back into its result.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etx.graph import control_flow, module_globs, programs, writes
+from etx.graph.builder import EXACT, Builder, keep_on_cpu, mark
+from etx.graph.constants import Constants
+from etx.graph.control_flow import ControlFlow
+from etx.graph.nodes import arguments, is_float, is_tensor, op_name, reached, short_name
+from etx.graph.tracing import trace
+
+_CHECKS = {
+    *("isnan", "isinf", "isfinite", "isposinf", "isneginf", "nan_to_num", "fmax", "fmin"),
+    *("nansum", "nanmean", "nanmedian", "nanquantile"),
+}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+# They are finite on positive values, and not on all others.
+_NEED_POSITIVE = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "pow", "float_power"}
+_DIVISIONS = {"div", "true_divide", "floor_divide", "remainder", "fmod"}
+_UNBOUNDED = {
+    *("exp", "exp2", "expm1", "sinh", "cosh", "tan", "acos", "asin", "acosh", "atanh", "logit", "erfinv", "xlogy"),
+    *("prod", "cumprod", "addcdiv", "nanmean", "nanmedian", "nanquantile", "lgamma", "digamma"),
+}
+_NEVER_NEGATIVE = {"abs", "square", "relu", "exp", "sigmoid", "softplus", "var", "std", "norm", "linalg_vector_norm"}
+# They make a NaN of an Inf.
+_NORMS = {"layer_norm", "rms_norm", "group_norm", "instance_norm", "softmax"}
+_LAYERS = {"linear", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
+
+
+def checks_in(program: ExportedProgram) -> list[Node]:
+    """The nodes that look for NaN or Inf, and the branches and loops that have one."""
+    flows = control_flow.found_in(program)
+    inside = [node for node, flow in flows if any(map(checks_in, flow.bodies))]
+    return [node for node in program.graph.nodes if _is_check(node)] + inside
+
+
+def _is_check(node: Node) -> bool:
+    name = short_name(node)
+    if name not in _CHECKS and (name not in _COMPARISONS or len(node.args) < 2):
+        return False
+    x: Any = node.args[0]
+    if name in _CHECKS or not is_float(x):
+        return is_float(x)
+    # Attention that has been decomposed looks for rows that are masked throughout, and -Inf does reach it.
+    is_attention = any(short_name(user) == "_softmax" for user in x.users)
+    return node.args[1] is x or (_has_no_finite_argument(node) and not is_attention)
+
+
+def carriers(program: ExportedProgram) -> set[Node]:
+    """The nodes through which a value can come to a check, in this call or through state. The checks are among them."""
+    signature, results = program.graph_signature, program.graph.output_node().all_input_nodes
+    written = {signature.buffers_to_mutate.get(node.name): node for node in results}
+
+    def sources(node: Node) -> Iterable[Node]:
+        buffer = signature.inputs_to_buffers.get(node.name, "")
+        return [written[buffer]] if buffer in written else filter(_can_carry, node.all_input_nodes)
+
+    return reached(checks_in(program), sources)
+
+
+def protect(
+    program: ExportedProgram, flows: list[ControlFlow], model: Any, will_train: bool
+) -> tuple[ExportedProgram, int]:
+    """The program, and how many operators stay on the CPU. ``flows`` gains the branches and loops that are remade."""
+    if not checks_in(program):
+        return program, 0
+    program = writes.without_writes(program)
+    constants, upstream = Constants(program), carriers(program)
+    makers = [node for node in upstream if _makes_them(node, constants)]
+    with_nan = _spread(makers, upstream, {"nan_to_num"})
+    with_inf = _spread(makers, upstream, {"nan_to_num", *_NORMS})
+    kept = [node for node in program.graph.nodes if node.op == "call_function" and node in upstream]
+    kept = [node for node in kept if with_nan.intersection((node, *node.all_input_nodes)) and not _quantizes(node)]
+    bodies = dict(control_flow.found_in(program))
+    for node in kept:
+        if short_name(node) in _LAYERS and not will_train and (weight := _weight(node, constants, model)) is not None:
+            _bypass(node, weight, constants, node.args[0] in with_inf)
+            continue
+        keep_on_cpu(node)
+        if flow := bodies.get(node):
+            flows.append(dataclasses.replace(flow, site=dataclasses.replace(flow.site, is_exact=True)))
+            node.update_arg(0, flows[-1].key)
+    programs.repair(program)
+    return program, len(kept)
+
+
+def _spread(makers: Iterable[Node], upstream: Collection[Node], stops: Collection[str]) -> set[Node]:
+    def readers(node: Node) -> Iterable[Node]:
+        return (user for user in node.users if user in upstream and short_name(user) not in stops)
+
+    return reached(makers, readers)
+
+
+def _can_carry(node: Node) -> bool:
+    return is_float(node) or isinstance(node.meta.get("val"), list | tuple) or _quantizes(node)
+
+
+def _quantizes(node: Node) -> bool:
+    """torchao's source transform has put it before a layer, so it is no part of the model."""
+    return op_name(node).startswith("torchao.")
+
+
+def _has_no_finite_argument(node: Node) -> bool:
+    return any(isinstance(value, float) and not math.isfinite(value) for value in (*node.args, *node.kwargs.values()))
+
+
+def _makes_them(node: Node, constants: Constants) -> bool:
+    """Whether its result can hold NaN or Inf though no tensor that it reads does."""
+    name, args = short_name(node), list[Any](node.args)
+    if node.op == "placeholder":
+        return node not in constants or not constants[node].isfinite().all()
+    if name in _DIVISIONS:
+        return not (args[1] if isinstance(args[1], int | float) else _is_positive(args[1], constants))
+    if name in _NEED_POSITIVE:
+        is_product = name == "pow" and isinstance(args[1], int | float) and args[1] in range(9)
+        return not (is_product or _is_positive(args[0], constants))
+    return name in _UNBOUNDED or _has_no_finite_argument(node) or node.target is control_flow.CALL
+
+
+def _is_positive(x: Any, constants: Constants, or_zero: bool = False) -> bool:
+    """Whether the graph shows that it is, as for a variance plus an epsilon."""
+    if not is_tensor(x) or x in constants:
+        lowest = constants[x].min() if is_tensor(x) else x if isinstance(x, int | float) else -1
+        return bool(lowest > 0 or (or_zero and lowest == 0))
+    name, args = short_name(x), list[Any](x.args)
+    if name == "add" and not x.kwargs:
+        return _is_positive(args[0], constants, True) and _is_positive(args[1], constants, or_zero)
+    if name in ("clamp", "clamp_min"):
+        return _is_positive(arguments(x)["min"], constants, or_zero)
+    if name in ("mean", "sum", "sqrt", "to", "expand", "expand_as"):
+        return _is_positive(args[0], constants, or_zero)
+    return or_zero and (name in _NEVER_NEGATIVE or (name == "pow" and args[1] == 2))
+
+
+def _weight(layer: Node, constants: Constants, model: Any) -> torch.Tensor | None:
+    """Its values, if they and the bias are constant and finite."""
+    weight, bias = (arguments(layer)[name] for name in ("weight", "bias"))
+    stored = weight.all_input_nodes if _quantizes(weight) else [weight]
+    if not all(node in constants and constants[node].isfinite().all() for node in filter(None, [*stored, bias])):
+        return None
+    if weight in constants:
+        return constants[weight]
+    # Rounding has made zeros of the small ones, whose signs count too.
+    return model.get_submodule(next(reversed(module_globs.module_paths(layer)), "")).weight.detach().float()
+
+
+def _bypass(layer: Node, weight: torch.Tensor, constants: Constants, may_be_infinite: bool) -> None:
+    x, readers, users = layer.all_input_nodes[0], {layer}, list(layer.users)
+    while _quantizes(x):
+        x = x.all_input_nodes[0]
+        readers = set(filter(_quantizes, x.users))
+    on_cpu = functools.partial(_traced_for_cpu, min(readers), constants)
+    finite, is_missing = on_cpu(_split, x)
+    for reader in readers:
+        reader.replace_input_with(x, finite)
+
+    def through(name: str, values: Node, weights: torch.Tensor) -> Node:
+        """The layer with other weights and no bias, in float."""
+        stored = constants.add(name, weights, is_weight=False)
+        mark(node := Builder(layer, prefer_float=True)(layer.target, values, stored, None, *layer.args[3:]), EXACT)
+        return node
+
+    is_grouped, axis = arguments(layer).get("groups", 1) > 1, int("transpose" in op_name(layer))
+    counts = through("ones", is_missing, torch.ones_like(weight if is_grouped else weight.narrow(axis, 0, 1)))
+    signs = through("signs", on_cpu(_signs_of_infinities, x), weight.sign()) if may_be_infinite else None
+    result = _traced_for_cpu(layer.next, constants, _joined, layer, counts, signs, origin=layer)
+    for user in users:
+        user.replace_input_with(layer, result)
+
+
+def _traced_for_cpu(before: Node, constants: Constants, function: Any, *args: Any, origin: Node | None = None) -> Any:
+    last = before.prev
+    results = trace(Builder(before), constants, function, *args)
+    while (last := last.next) is not before:
+        keep_on_cpu(last)
+        last.meta["nn_module_stack"] = (origin or before).meta.get("nn_module_stack", {})
+    return results
+
+
+def _split(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    is_finite = x.abs() < math.inf
+    return torch.where(is_finite, x, x.new_zeros(())), is_finite.logical_not().to(x.dtype)
+
+
+def _signs_of_infinities(x: torch.Tensor) -> torch.Tensor:
+    return (x == math.inf).to(x.dtype) - (x == -math.inf).to(x.dtype)
+
+
+def _joined(result: torch.Tensor, counts: torch.Tensor, signs: torch.Tensor | None) -> torch.Tensor:
+    """A sum is infinite if all its terms that are not finite are infinities of one sign, and otherwise NaN."""
+    missing = result.new_full((), math.nan)
+    if signs is not None:
+        missing = torch.where(signs.abs() > counts - 0.5, signs * math.inf, missing)
+    return torch.where(counts > 0.5, missing, result)

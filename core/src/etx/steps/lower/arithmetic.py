@@ -1,0 +1,159 @@
+"""Python's arithmetic on sizes and PyTorch's on integers, where the runtime's kernels compute something else.
+
+Their remainders have C's sign, and some take an integer through a float. Each is rewritten into kernels that are exact.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from etx import _compat
+from etx.graph import programs
+from etx.graph.builder import ON_CPU, Builder, is_marked
+from etx.graph.nodes import arguments, calls, is_integer, is_tensor, op_name, shape, short_name
+
+
+def make_exact(program: ExportedProgram) -> None:
+    modules = set[Any]()
+    for node in list(calls(program.graph_module)):
+        if (new := _replacement(node)) is not None:
+            node.replace_all_uses_with(new)
+            modules.add(node.graph.owning_module)
+            node.graph.erase_node(node)
+    for module in modules:
+        module.recompile()
+    if modules:
+        programs.repair(program)
+
+
+def _replacement(node: Node) -> Node | None:
+    if not is_tensor(node):
+        return _of_sizes(node)
+    name = short_name(node)
+    if name == "sum" and (is_integer(node) or _type(node) == torch.float64):
+        return _sum(_Kernels(node), **arguments(node))
+    if name == "sign" and _type(node).is_floating_point and is_marked(node, ON_CPU):
+        return _sign(_Kernels(node), node.args[0])
+    if name == "scalar_tensor" and _type(node) == torch.int32:
+        return _size_as_tensor(node)
+    rewrite = _ON_INTEGERS.get(name) if is_integer(node) else None
+    return rewrite(_Kernels(node), *node.args, **node.kwargs) if rewrite else None
+
+
+def _type(node: Any) -> torch.dtype:
+    return node.meta["val"].dtype
+
+
+def _of_sizes(node: Node) -> Node | None:
+    add, args = Builder(node), list[Any](node.args)
+    if node.target is operator.mod:
+        # Not a - a // b * b: memory is planned from the bounds of a size, and that form has far wider ones.
+        return add(operator.mod, add(operator.add, add(operator.mod, *args), args[1]), args[1])
+    if node.target is math.floor:  # It has no kernel.
+        return add(operator.neg, add(math.ceil, add(operator.neg, *args)))
+    return None
+
+
+def _size_as_tensor(node: Node) -> Node | None:
+    """ExecuTorch hands a size to an operator as an int32, whatever has been computed from it."""
+    size: Any = node.args[0]
+    if not isinstance(size, Node) or not all(op_name(user).startswith(("aten.", "dim_order")) for user in node.users):
+        return None
+    value, limits = size.meta["val"], torch.iinfo(torch.int32)
+    if statically_known_true(value >= limits.min) and statically_known_true(value <= limits.max):
+        return None
+    return _Kernels(node)("full", [], size, dtype=torch.int64)
+
+
+class _Kernels:
+    """``add("mul.Tensor", a, b)`` inserts that operator of the Edge dialect before ``node``."""
+
+    def __init__(self, node: Node) -> None:
+        self._add, self.dtype = Builder(node), _type(node)
+
+    def __call__(self, name: str, *args: Any, **kwargs: Any) -> Node:
+        return self._add(_compat.edge_operator("aten", *name.split(".")), *args, **kwargs)
+
+    def typed(self, value: Any) -> Node:
+        """A number or a tensor, as a tensor of the result's type."""
+        if not is_tensor(value):
+            return self("full", [], value, dtype=self.dtype)
+        return value if _type(value) == self.dtype else self("_to_copy", value, dtype=self.dtype)
+
+
+def _sum(add: _Kernels, self: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node | None:
+    """Over one axis, the optimized kernel adds in float32. It leaves a sum over two axes to the exact one."""
+    if len(dim or ()) != 1 or not shape(self) or _type(self) != add.dtype:
+        return None
+    axis = dim[0] % len(shape(self))
+    total = add("sum.dim_IntList", add("unsqueeze_copy", self, axis), [axis, axis + 1], dtype=dtype)
+    return add("unsqueeze_copy", total, axis) if keepdim else total
+
+
+def _sign(add: _Kernels, x: Any) -> Node:
+    """The kernel gives NaN for NaN, and PyTorch 0."""
+    return add("sub.Tensor", *(add.typed(add(test, x, 0)) for test in ("gt.Scalar", "lt.Scalar")))
+
+
+def _floored(add: _Kernels, a: Node, b: Node) -> Node:
+    return add("div.Tensor_mode", a, b, rounding_mode="floor")
+
+
+def _truncated(add: _Kernels, a: Node, b: Node) -> Node:
+    quotient = _floored(add, a, b)
+    is_inexact = add("ne.Tensor", add("mul.Tensor", quotient, b), a)
+    return add("add.Tensor", quotient, add.typed(add("logical_and", is_inexact, add("lt.Scalar", quotient, 0))))
+
+
+def _remainder(divide: Callable[..., Node], add: _Kernels, a: Any, b: Any) -> Node:
+    a, b = add.typed(a), add.typed(b)
+    return add("sub.Tensor", a, add("mul.Tensor", divide(add, a, b), b))
+
+
+def _quotient(add: _Kernels, a: Any, b: Any, rounding_mode: str) -> Node | None:
+    is_exact = rounding_mode == "floor" or add.dtype != torch.int64
+    return None if is_exact else _truncated(add, add.typed(a), add.typed(b))
+
+
+def _power(add: _Kernels, base: Any, exponent: Any) -> Node:
+    """By repeated squaring."""
+    base = add.typed(base)
+    result = add("full_like", base, 1)
+    if isinstance(exponent, int):
+        for bit in f"{exponent:b}":
+            result = add("mul.Tensor", result, result)
+            result = add("mul.Tensor", result, base) if bit == "1" else result
+        return result
+    exponent = add.typed(exponent)
+    # A negative power is 0, but for those of 1 and -1.
+    is_whole = add("logical_or", add("ge.Scalar", exponent, 0), add("eq.Scalar", add("abs", base), 1))
+    for place in reversed(range(torch.iinfo(add.dtype).max.bit_length())):
+        result = add("mul.Tensor", result, result)
+        is_set = add("ne.Scalar", add("bitwise_and.Scalar", exponent, 1 << place), 0)
+        result = add("where.self", is_set, add("mul.Tensor", result, base), result)
+    return add("mul.Tensor", result, add.typed(is_whole))
+
+
+def _shift(direction: str, add: _Kernels, a: Any, b: Any) -> Node:
+    """The runtime has these only under their other names."""
+    return add(f"bitwise_{direction}_shift.Tensor", add.typed(a), add.typed(b))
+
+
+_ON_INTEGERS: dict[str, Callable[..., Node | None]] = {
+    "remainder": functools.partial(_remainder, _floored),
+    "fmod": functools.partial(_remainder, _truncated),
+    "div": _quotient,
+    "pow": _power,
+    "__lshift_": functools.partial(_shift, "left"),
+    "__rshift_": functools.partial(_shift, "right"),
+    **dict.fromkeys(("floor", "ceil", "trunc"), lambda add, x: add("mul.Scalar", x, 1)),
+}
