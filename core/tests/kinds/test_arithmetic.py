@@ -21,7 +21,15 @@ def on_integers(_, x, y):
         "sums": [x.sum(), x.sum(1), x.sum(-2, keepdim=True), x.sum(1, dtype=x.dtype), x.cumsum(1), x.prod(1), x @ y],
         "means": [(x % 2**6).double().add(2.0**30).sum(1).long(), (x % 2**6).double().add(2.0**30).mean(0).long()],
         "powers": [x**0, x**1, x**2, x**5, 3 ** y.abs(), y**y],
-        "comparisons": [x == large, x > large, x <= large, x.clamp(max=large), x.amax(1), x.argmin(0)],
+        "comparisons": [
+            x == large,
+            y == y[0, 0].long() + 256,
+            x > large,
+            x <= large,
+            x.clamp(max=large),
+            x.amax(1),
+            x.argmin(0),
+        ],
         "others": [x.floor(), x.ceil(), x.trunc(), x << 2, x >> y.abs() % 7, x * 3 + large, large - x],
     }
 

@@ -31,6 +31,7 @@ def with_gaps(shape):
 def test_every_kind_of_check(module_of):
     def forward(_, x):
         ways = [x.log(), F.max_pool2d(x, 2), F.avg_pool2d(x, 2), x.relu() * 2, (x + x).sigmoid(), x / x, x.sign()]
+        ways += [F.max_pool2d(x.flip(-1, -2), 2), x**0.5]
         y = x.sqrt() + 1
         checks = [y.isnan(), y.isinf(), y.isfinite(), y != y, y == math.inf, y.nansum(-1), y.fmax(x)]
         return [*map(filled, ways), *checks]
@@ -86,9 +87,9 @@ def test_through_state(module_of):
 @pytest.mark.parametrize("recipe", ["fp32", "int8-static"])
 def test_a_probe_finds_a_nan_that_is_lost(module_of, monkeypatch, recipe):
     monkeypatch.setattr(missing_values, "protect", lambda program, *_: (program, 0))
-    model = module_of(lambda self, x: self.linear(x.log()).isnan().float() + 1, linear=nn.Linear(8, 4))
+    model = module_of(lambda self, x: self.linear(F.max_pool2d(x, 2).nan_to_num()), linear=nn.Linear(4, 4))
     with pytest.raises(etx.VerificationError, match="one NaN"):
-        export(model, (2, 8), recipe)
+        export(model, (1, 1, 4, 8), recipe)
 
 
 def test_only_what_can_pass_a_nan_on_leaves_the_delegate(module_of):

@@ -15,6 +15,7 @@ from etx import _compat
 aten = torch.ops.aten
 # Pointwise, though torch does not tag them so.
 _UNTAGGED = (aten.gelu.default, aten.hardswish.default, aten.leaky_relu.default, aten.relu6.default)
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 JOINS = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack"})
 
 

@@ -34,7 +34,6 @@ class Probe(Sample):
 
     required: bool = True
     is_resized: bool = False
-    is_missing: bool = False
 
 
 def at_other_sizes(method: Method, sample: Sample) -> Iterator[Probe]:
@@ -111,7 +110,7 @@ def is_slow(method: Method) -> bool:
     return programs.products(method.first_graph) * factor > _SLOW_PRODUCTS
 
 
-def with_other_values(sample: Sample, largest: float, merged: bool = False, negated: bool = False) -> Iterator[Probe]:
+def with_other_values(sample: Sample, largest: float, merged: bool = False) -> Iterator[Probe]:
     """No value is more than ``largest`` times the sample's. Integers take only values that the sample has."""
     large, offset = min(largest, 100), min(largest, 1024)
     floats: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -122,8 +121,6 @@ def with_other_values(sample: Sample, largest: float, merged: bool = False, nega
     }
     if merged:
         floats = {"stretches of tiny values, zeros and constants": functools.partial(_in_stretches, [*floats.values()])}
-    if negated:  # It tends to take the other side of a branch.
-        floats["negated values"] = torch.neg
     if largest > 1:
         floats[f"values {large:g} times as large"] = lambda x: x * large
         if not merged:
@@ -174,7 +171,7 @@ def with_missing_values(method: Method, sample: Sample, infinite: bool) -> Itera
     for label, value in values.items() if any(chosen) else ():
         pairs = zip(sample.tensors, chosen, strict=True)
         tensors = [_with_outlier(x, value) if is_chosen else x for x, is_chosen in pairs]
-        yield Probe(f"one {label}", tensors, required=False, is_missing=True)
+        yield Probe(f"one {label}", tensors, required=False)
 
 
 def _where_finite(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

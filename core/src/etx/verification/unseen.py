@@ -54,16 +54,25 @@ class _Check:
 
 
 def check_unseen(
-    measured: Measurement, run: Function, load: Start, floors: Floors, context: Context, recorder: Recorder
+    measured: Measurement,
+    run: Function,
+    load: Start,
+    floors: Floors,
+    context: Context,
+    recorder: Recorder,
+    more: Sequence[Sample] = (),
 ) -> Covered:
-    """``load`` puts the program that ``run`` calls back in its initial state, as ``Program.reset`` does."""
+    """``load`` puts the program that ``run`` calls back in its initial state, as ``Program.reset`` does.
+
+    ``more`` are further probes.
+    """
     method, sample = measured.method, probes.varied(measured.first)
     if method.was_quantized:  # Without its quantized graph, saturation could not be told from a fault.
         return Covered([], 0)
     checks, program = _checks(measured, floors), load if method.state else lambda: run
 
-    def is_taken(calls: Sequence[Sample], where: Callable[[int], str], more: Sequence[_Check] = ()) -> bool:
-        for check in (*checks, *more):
+    def is_taken(calls: Sequence[Sample], where: Callable[[int], str], further: Sequence[_Check] = ()) -> bool:
+        for check in (*checks, *further):
             if (expected := results_of(check.standard.reference, calls)) is None:
                 return False
             try:
@@ -88,11 +97,11 @@ def check_unseen(
     is_slow = probes.is_slow(method)
     is_coarse = floors.recipe_sqnr is not None or min(stats.sqnr_db for stats in measured.totals) < _FLOAT32_DB
     is_half = method.simulation is None and is_coarse
-    branches = any(site.place for site in control_flow.sites_in(method.first_graph))
     largest = probes.largest_factor(method, context, is_half)
     missing = [probe for probe in probes.with_missing_values(method, sample, not is_coarse) if _copes(method, probe)]
     for probe in (
-        *probes.with_other_values(sample, largest, is_slow, branches),
+        *probes.with_other_values(sample, largest, is_slow),
+        *more,
         *probes.with_new_integers(method, sample, largest),
         *missing,
     ):
@@ -100,7 +109,9 @@ def check_unseen(
         # What a call leaves in the state shows only in the next.
         calls = [probe, sample] if length > 1 else [probe]
         labels = [f"a probe with {probe.label}", f"the call after a probe with {probe.label}"]
-        if is_taken(calls, labels.__getitem__, _against_the_model(method, checks[-1]) if probe.is_missing else ()):
+        if is_taken(
+            calls, labels.__getitem__, _against_the_model(method, checks[-1]) if id(probe) in map(id, missing) else ()
+        ):
             values.append(probe.label)
             checks = checks[-1:] if is_slow else checks
     return Covered(values, length)
@@ -201,8 +212,9 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
     is_dynamic = any("choose_qparams" in op_name(node) for node in control_flow.all_calls(method.simulation))
     quantized = coarse("the quantized graph", graph(stages[last]), model if is_dynamic else None)
     checks = [_Check(quantized, None, stages[last + 1 :])]
-    if first and not method.is_half and (floors.min_sqnr is None or floors.min_sqnr >= floor):
-        checks.insert(0, _Check(fine(judge.FLOAT_FLOOR_DB), graph(stages[first - 1]), stages[:first]))
+    if first and (floors.min_sqnr is None or floors.min_sqnr >= floor):
+        standard = coarse("the model", model) if method.is_half else fine(judge.FLOAT_FLOOR_DB)
+        checks.insert(0, _Check(standard, graph(stages[first - 1]), stages[:first]))
     return checks
 
 

@@ -83,11 +83,10 @@ def keep_exact(program: ExportedProgram, example: Sequence[torch.Tensor]) -> Non
             is_needed = use.has(_DIVISIONS) or (use.is_computed_with and not (use.is_index or use.becomes_float))
         else:
             is_needed = True
-        for node in use.nodes if is_needed else ():
-            is_wide = node.meta["val"].dtype == torch.int64
-            for item in (node, *node.users) if is_wide else [node] if short_name(node) in _ARITHMETIC else ():
-                if op_name(item).startswith("aten.") and (item in use.nodes or not _takes_as_index(item, node)):
-                    keep_on_cpu(item)
+        if is_needed and (use.has(_ARITHMETIC) or source.meta["val"].dtype == torch.int64):
+            readers = {user for node in use.nodes for user in node.users if not _takes_as_index(user, node)}
+            for node in filter(_compat.schema, use.nodes | readers):
+                keep_on_cpu(node)
 
 
 def exact_outputs(program: ExportedProgram) -> list[int]:

@@ -21,14 +21,13 @@ from etx.graph import control_flow, module_globs, programs, writes
 from etx.graph.builder import EXACT, Builder, keep_on_cpu, mark
 from etx.graph.constants import Constants
 from etx.graph.control_flow import ControlFlow
-from etx.graph.nodes import arguments, is_float, is_tensor, op_name, reached, short_name
+from etx.graph.nodes import COMPARISONS, arguments, is_float, is_tensor, op_name, reached, short_name
 from etx.graph.tracing import trace
 
 _CHECKS = {
     *("isnan", "isinf", "isfinite", "isposinf", "isneginf", "nan_to_num", "fmax", "fmin"),
     *("nansum", "nanmean", "nanmedian", "nanquantile"),
 }
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # They are finite on positive values, and not on all others.
 _NEED_POSITIVE = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "pow", "float_power"}
 _DIVISIONS = {"div", "true_divide", "floor_divide", "remainder", "fmod"}
@@ -51,7 +50,7 @@ def checks_in(program: ExportedProgram) -> list[Node]:
 
 def _is_check(node: Node) -> bool:
     name = short_name(node)
-    if name not in _CHECKS and (name not in _COMPARISONS or len(node.args) < 2):
+    if name not in _CHECKS and (name not in COMPARISONS or len(node.args) < 2):
         return False
     x: Any = node.args[0]
     if name in _CHECKS or not is_float(x):

@@ -1,4 +1,4 @@
-"""Python's arithmetic on sizes and PyTorch's on integers, where the runtime's kernels compute something else.
+"""Python's arithmetic on sizes, and PyTorch's on integers and NaN, where the runtime's kernels compute otherwise.
 
 Their remainders have C's sign, and some take an integer through a float. Each is rewritten into kernels that are exact.
 """
@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from etx import _compat
 from etx.graph import programs
 from etx.graph.builder import ON_CPU, Builder, is_marked
-from etx.graph.nodes import arguments, calls, is_integer, is_tensor, op_name, shape, short_name
+from etx.graph.nodes import COMPARISONS, arguments, calls, is_float, is_integer, is_tensor, op_name, shape, short_name
 
 
 def make_exact(program: ExportedProgram) -> None:
@@ -41,8 +41,10 @@ def _replacement(node: Node) -> Node | None:
     name = short_name(node)
     if name == "sum" and (is_integer(node) or _type(node) == torch.float64):
         return _sum(_Kernels(node), **arguments(node))
-    if name == "sign" and _type(node).is_floating_point and is_marked(node, ON_CPU):
-        return _sign(_Kernels(node), node.args[0])
+    if is_float(node) and is_marked(node, ON_CPU):
+        return _with_missing_values(_Kernels(node), node)
+    if name in COMPARISONS and all(map(is_integer, node.args)):
+        return _comparison(node)
     if name == "scalar_tensor" and _type(node) == torch.int32:
         return _size_as_tensor(node)
     rewrite = _ON_INTEGERS.get(name) if is_integer(node) else None
@@ -77,8 +79,8 @@ def _size_as_tensor(node: Node) -> Node | None:
 class _Kernels:
     """``add("mul.Tensor", a, b)`` inserts that operator of the Edge dialect before ``node``."""
 
-    def __init__(self, node: Node) -> None:
-        self._add, self.dtype = Builder(node), _type(node)
+    def __init__(self, node: Node, dtype: torch.dtype | None = None) -> None:
+        self._add, self.dtype = Builder(node), dtype or _type(node)
 
     def __call__(self, name: str, *args: Any, **kwargs: Any) -> Node:
         return self._add(_compat.edge_operator("aten", *name.split(".")), *args, **kwargs)
@@ -99,9 +101,27 @@ def _sum(add: _Kernels, self: Node, dim: Any = None, keepdim: bool = False, dtyp
     return add("unsqueeze_copy", total, axis) if keepdim else total
 
 
-def _sign(add: _Kernels, x: Any) -> Node:
-    """The kernel gives NaN for NaN, and PyTorch 0."""
-    return add("sub.Tensor", *(add.typed(add(test, x, 0)) for test in ("gt.Scalar", "lt.Scalar")))
+def _with_missing_values(add: _Kernels, node: Node) -> Node | None:
+    """The kernels that treat NaN or Inf otherwise than PyTorch's."""
+    name, (x, *others) = short_name(node), list[Any](node.args) or [None]
+    if name == "sign":  # That of NaN is 0.
+        return add("sub.Tensor", *(add.typed(add(test, x, 0)) for test in ("gt.Scalar", "lt.Scalar")))
+    if name == "pow" and isinstance(others[0], float) and abs(others[0]) == 0.5:  # That of -Inf is NaN.
+        return add("sqrt" if others[0] > 0 else "rsqrt", x)
+    if node.target is operator.getitem and short_name(x) == "max_pool2d_with_indices":
+        nan, build = add("full", [], math.nan, dtype=add.dtype), Builder(node)
+        has_nan = build(operator.getitem, build(x.target, add.typed(add("isnan", x.args[0])), *x.args[1:]), 0)
+        return add("where.self", add("gt.Scalar", has_nan, 0), nan, build(operator.getitem, x, 0))
+    return None
+
+
+def _comparison(node: Node) -> Node | None:
+    """PyTorch casts a tensor that has no axis to the other's type, even a narrower one."""
+    a, b = node.all_input_nodes[0], node.all_input_nodes[-1]
+    if _type(a) == _type(b) or bool(shape(a)) == bool(shape(b)):
+        return None
+    add = _Kernels(node, _type(a if shape(a) else b))
+    return Builder(node)(node.target, add.typed(a), add.typed(b))
 
 
 def _floored(add: _Kernels, a: Node, b: Node) -> Node:
