@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import etx
+from etx.graph import nan_checks
 from etx.steps.capture import missing_values
 
 
@@ -88,7 +89,7 @@ def test_through_state(module_of):
 def test_a_probe_finds_a_nan_that_is_lost(module_of, monkeypatch, recipe):
     monkeypatch.setattr(missing_values, "protect", lambda program, *_: (program, 0))
     model = module_of(lambda self, x: self.linear(F.max_pool2d(x, 2).nan_to_num()), linear=nn.Linear(4, 4))
-    with pytest.raises(etx.VerificationError, match="one NaN"):
+    with pytest.raises(etx.VerificationError, match="probe with (one )?nan"):
         export(model, (1, 1, 4, 8), recipe)
 
 
@@ -108,4 +109,4 @@ def test_decomposed_attention_is_no_check():
     model, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(1, 4, 8)
     program = torch.export.export(model, (x,)).run_decompositions()
     assert any("-inf" in str(node.args) for node in program.graph.nodes)
-    assert not missing_values.checks_in(program)
+    assert not nan_checks.checks_in(program)

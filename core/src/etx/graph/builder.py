@@ -19,7 +19,7 @@ PREFERS_DYNAMIC = "etx_prefers_dynamic"
 # The mark of a node that no quantizer may take.
 EXACT = "etx_exact"
 # The mark of a node that no partitioner may take either.
-ON_CPU = "etx_on_cpu"
+_ON_CPU = "etx_on_cpu"
 
 
 def mark(node: Node, name: str) -> None:
@@ -56,8 +56,13 @@ def prefers_dynamic(node: Node) -> bool:
 
 def keep_on_cpu(node: Node) -> None:
     """Only the runtime's own kernels may compute the node, or what a pass makes of it, and in its own type."""
-    for name in (PREFERS_FLOAT, EXACT, ON_CPU):
+    for name in (PREFERS_FLOAT, EXACT, _ON_CPU):
         mark(node, name)
+
+
+def stays_on_cpu(node: Node) -> bool:
+    """Whether etx keeps the node from every backend, lest it lose a NaN, an Inf or the low bits of an integer."""
+    return is_marked(node, _ON_CPU)
 
 
 class Builder:
@@ -88,7 +93,7 @@ class Builder:
         node.meta.update({key: origin.meta[key] for key in ("nn_module_stack", "stack_trace") if key in origin.meta})
         if self._prefers_float or prefers_float(origin):
             prefer_float(node)
-        if is_marked(origin, ON_CPU):
+        if stays_on_cpu(origin):
             keep_on_cpu(node)
         return node
 

@@ -12,12 +12,12 @@ import torch
 
 from etx import _compat
 from etx.data.samples import Sample
-from etx.graph import programs
+from etx.graph import nan_checks, programs
 from etx.graph.nodes import arguments, calls, is_integer, op_name, short_name
 from etx.job.method import Method
 from etx.program.signature import Axis, noise, packed, resized
 from etx.spec.context import Context
-from etx.steps.capture import integers, missing_values
+from etx.steps.capture import integers
 from etx.steps.capture.integers import is_mask
 from etx.verification.metrics import HUGE
 
@@ -160,18 +160,18 @@ def with_new_integers(method: Method, sample: Sample, largest: float) -> Iterato
 
 
 def with_missing_values(method: Method, sample: Sample, infinite: bool) -> Iterator[Probe]:
-    """NaN, and on request Inf, at one place of each input from which the model's own checks can see them."""
-    carriers = missing_values.carriers(method.first_graph)
-    inputs = programs.user_inputs(method.first_graph)
-    chosen = [node in carriers and x.is_floating_point() for node, x in zip(inputs, sample.tensors, strict=True)]
+    """NaN, and on request Inf, in each input from which the model's own checks can see them."""
+    chosen = nan_checks.checked_inputs(method.first_graph)
     # By default, nan_to_num makes of Inf the largest float, with which no two kernels compute alike.
-    fills = [arguments(node) for node in carriers if short_name(node) == "nan_to_num"]
+    fills = [arguments(node) for node in method.first_graph.graph.nodes if short_name(node) == "nan_to_num"]
     infinite &= not any(None in (fill["posinf"], fill["neginf"]) for fill in fills)
-    values = {"NaN": math.nan} | ({"Inf": math.inf, "-Inf": -math.inf} if infinite else {})
-    for label, value in values.items() if any(chosen) else ():
+    values = [math.nan, math.inf, -math.inf] if infinite else [math.nan]
+    changes: dict[str, Any] = {f"one {value}": functools.partial(_with_outlier, value=value) for value in values}
+    # Under coarse rounding, one place would go unnoticed.
+    changes["nan at every third place"] = nan_checks.with_gaps
+    for label, change in changes.items() if any(chosen) else ():
         pairs = zip(sample.tensors, chosen, strict=True)
-        tensors = [_with_outlier(x, value) if is_chosen else x for x, is_chosen in pairs]
-        yield Probe(f"one {label}", tensors, required=False)
+        yield Probe(label, [change(x) if is_chosen else x for x, is_chosen in pairs], required=False)
 
 
 def _where_finite(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

@@ -21,13 +21,10 @@ from etx.graph import control_flow, module_globs, programs, writes
 from etx.graph.builder import EXACT, Builder, keep_on_cpu, mark
 from etx.graph.constants import Constants
 from etx.graph.control_flow import ControlFlow
-from etx.graph.nodes import COMPARISONS, arguments, is_float, is_tensor, op_name, reached, short_name
+from etx.graph.nan_checks import carriers, checks_in, has_infinite_argument, is_torchaos
+from etx.graph.nodes import arguments, is_tensor, op_name, reached, short_name
 from etx.graph.tracing import trace
 
-_CHECKS = {
-    *("isnan", "isinf", "isfinite", "isposinf", "isneginf", "nan_to_num", "fmax", "fmin"),
-    *("nansum", "nanmean", "nanmedian", "nanquantile"),
-}
 # They are finite on positive values, and not on all others.
 _NEED_POSITIVE = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "pow", "float_power"}
 _DIVISIONS = {"div", "true_divide", "floor_divide", "remainder", "fmod"}
@@ -39,37 +36,6 @@ _NEVER_NEGATIVE = {"abs", "square", "relu", "exp", "sigmoid", "softplus", "var",
 # They make a NaN of an Inf.
 _NORMS = {"layer_norm", "rms_norm", "group_norm", "instance_norm", "softmax"}
 _LAYERS = {"linear", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
-
-
-def checks_in(program: ExportedProgram) -> list[Node]:
-    """The nodes that look for NaN or Inf, and the branches and loops that have one."""
-    flows = control_flow.found_in(program)
-    inside = [node for node, flow in flows if any(map(checks_in, flow.bodies))]
-    return [node for node in program.graph.nodes if _is_check(node)] + inside
-
-
-def _is_check(node: Node) -> bool:
-    name = short_name(node)
-    if name not in _CHECKS and (name not in COMPARISONS or len(node.args) < 2):
-        return False
-    x: Any = node.args[0]
-    if name in _CHECKS or not is_float(x):
-        return is_float(x)
-    # Attention that has been decomposed looks for rows that are masked throughout, and -Inf does reach it.
-    is_attention = any(short_name(user) == "_softmax" for user in x.users)
-    return node.args[1] is x or (_has_no_finite_argument(node) and not is_attention)
-
-
-def carriers(program: ExportedProgram) -> set[Node]:
-    """The nodes through which a value can come to a check, in this call or through state. The checks are among them."""
-    signature, results = program.graph_signature, program.graph.output_node().all_input_nodes
-    written = {signature.buffers_to_mutate.get(node.name): node for node in results}
-
-    def sources(node: Node) -> Iterable[Node]:
-        buffer = signature.inputs_to_buffers.get(node.name, "")
-        return [written[buffer]] if buffer in written else filter(_can_carry, node.all_input_nodes)
-
-    return reached(checks_in(program), sources)
 
 
 def protect(
@@ -84,7 +50,7 @@ def protect(
     with_nan = _spread(makers, upstream, {"nan_to_num"})
     with_inf = _spread(makers, upstream, {"nan_to_num", *_NORMS})
     kept = [node for node in program.graph.nodes if node.op == "call_function" and node in upstream]
-    kept = [node for node in kept if with_nan.intersection((node, *node.all_input_nodes)) and not _quantizes(node)]
+    kept = [node for node in kept if with_nan.intersection((node, *node.all_input_nodes)) and not is_torchaos(node)]
     bodies = dict(control_flow.found_in(program))
     for node in kept:
         if short_name(node) in _LAYERS and not will_train and (weight := _weight(node, constants, model)) is not None:
@@ -105,19 +71,6 @@ def _spread(makers: Iterable[Node], upstream: Collection[Node], stops: Collectio
     return reached(makers, readers)
 
 
-def _can_carry(node: Node) -> bool:
-    return is_float(node) or isinstance(node.meta.get("val"), list | tuple) or _quantizes(node)
-
-
-def _quantizes(node: Node) -> bool:
-    """torchao's source transform has put it before a layer, so it is no part of the model."""
-    return op_name(node).startswith("torchao.")
-
-
-def _has_no_finite_argument(node: Node) -> bool:
-    return any(isinstance(value, float) and not math.isfinite(value) for value in (*node.args, *node.kwargs.values()))
-
-
 def _makes_them(node: Node, constants: Constants) -> bool:
     """Whether its result can hold NaN or Inf though no tensor that it reads does."""
     name, args = short_name(node), list[Any](node.args)
@@ -128,7 +81,7 @@ def _makes_them(node: Node, constants: Constants) -> bool:
     if name in _NEED_POSITIVE:
         is_product = name == "pow" and isinstance(args[1], int | float) and args[1] in range(9)
         return not (is_product or _is_positive(args[0], constants))
-    return name in _UNBOUNDED or _has_no_finite_argument(node) or node.target is control_flow.CALL
+    return name in _UNBOUNDED or has_infinite_argument(node) or node.target is control_flow.CALL
 
 
 def _is_positive(x: Any, constants: Constants, or_zero: bool = False) -> bool:
@@ -149,7 +102,7 @@ def _is_positive(x: Any, constants: Constants, or_zero: bool = False) -> bool:
 def _weight(layer: Node, constants: Constants, model: Any) -> torch.Tensor | None:
     """Its values, if they and the bias are constant and finite."""
     weight, bias = (arguments(layer)[name] for name in ("weight", "bias"))
-    stored = weight.all_input_nodes if _quantizes(weight) else [weight]
+    stored = weight.all_input_nodes if is_torchaos(weight) else [weight]
     if not all(node in constants and constants[node].isfinite().all() for node in filter(None, [*stored, bias])):
         return None
     if weight in constants:
@@ -160,9 +113,9 @@ def _weight(layer: Node, constants: Constants, model: Any) -> torch.Tensor | Non
 
 def _bypass(layer: Node, weight: torch.Tensor, constants: Constants, may_be_infinite: bool) -> None:
     x, readers, users = layer.all_input_nodes[0], {layer}, list(layer.users)
-    while _quantizes(x):
+    while is_torchaos(x):
         x = x.all_input_nodes[0]
-        readers = set(filter(_quantizes, x.users))
+        readers = set(filter(is_torchaos, x.users))
     on_cpu = functools.partial(_traced_for_cpu, min(readers), constants)
     finite, is_missing = on_cpu(_split, x)
     for reader in readers:

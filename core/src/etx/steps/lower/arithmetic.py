@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etx import _compat
 from etx.graph import programs
-from etx.graph.builder import ON_CPU, Builder, is_marked
+from etx.graph.builder import Builder, stays_on_cpu
 from etx.graph.nodes import COMPARISONS, arguments, calls, is_float, is_integer, is_tensor, op_name, shape, short_name
 
 
@@ -41,7 +41,7 @@ def _replacement(node: Node) -> Node | None:
     name = short_name(node)
     if name == "sum" and (is_integer(node) or _type(node) == torch.float64):
         return _sum(_Kernels(node), **arguments(node))
-    if is_float(node) and is_marked(node, ON_CPU):
+    if is_float(node) and stays_on_cpu(node):
         return _with_missing_values(_Kernels(node), node)
     if name in COMPARISONS and all(map(is_integer, node.args)):
         return _comparison(node)

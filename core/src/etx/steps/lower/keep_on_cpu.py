@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from etx import _compat
 from etx.graph import module_globs
-from etx.graph.builder import ON_CPU, is_marked
+from etx.graph.builder import stays_on_cpu
 from etx.graph.nodes import calls, op_name
 
 _TAG = "delegation_tag"
@@ -26,7 +26,7 @@ def _unknown_operator() -> Any:
 
 
 def is_kept(node: Node, globs: Sequence[str]) -> bool:
-    return is_marked(node, ON_CPU) or module_globs.in_modules(node, globs)
+    return stays_on_cpu(node) or module_globs.in_modules(node, globs)
 
 
 class KeepOnCpuPartitioner(Partitioner):

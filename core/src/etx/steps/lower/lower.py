@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from etx import _compat
 from etx.errors import ExportError, boundary
 from etx.graph import control_flow
-from etx.graph.builder import ON_CPU, is_marked
+from etx.graph.builder import stays_on_cpu
 from etx.job.method import Method, PassReport
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
@@ -68,7 +68,7 @@ def to_backends(
     """The usual ``Partitioning``, which lets partitioners keep operators from being decomposed."""
     recipe = recipe or LoweringRecipe()
     partitioners = list(recipe.partitioners or ())
-    if context.keep_on_cpu or any(is_marked(node, ON_CPU) for item in methods for node in item.program.graph.nodes):
+    if context.keep_on_cpu or any(stays_on_cpu(node) for item in methods for node in item.program.graph.nodes):
         partitioners = [KeepOnCpuPartitioner(partitioner, context.keep_on_cpu) for partitioner in partitioners]
     stages = {method.name: EdgeStage(method, edge_passes, context, recorder) for method in methods}
     programs = {method.name: method.program for method in methods}
@@ -172,7 +172,7 @@ def _with_bodies(manager: EdgeProgramManager, method: Method, plan: Plan, record
     for node, flow in control_flow.found_in(program):
         recipe = plan.recipe
         # An NPU may compute in less precision than the graph has.
-        is_kept = is_marked(node, ON_CPU) or (flow.site.is_exact and Target.of(recipe).unrolls)
+        is_kept = stays_on_cpu(node) or (flow.site.is_exact and Target.of(recipe).unrolls)
         own = _on_the_cpu(plan) if is_kept else plan
         lowered = []
         for body in flow.bodies:

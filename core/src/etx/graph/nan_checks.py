@@ -1,0 +1,74 @@
+"""Where a graph looks for NaN or Inf, and what leads there. This is for the core, and not in the toolkit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etx.graph import control_flow, programs
+from etx.graph.nodes import COMPARISONS, is_float, op_name, reached, short_name
+
+_CHECKS = {
+    *("isnan", "isinf", "isfinite", "isposinf", "isneginf", "nan_to_num", "fmax", "fmin"),
+    *("nansum", "nanmean", "nanmedian", "nanquantile"),
+}
+
+
+def checks_in(program: ExportedProgram) -> list[Node]:
+    """The nodes that look for NaN or Inf, and the branches and loops that have one."""
+    flows = control_flow.found_in(program)
+    inside = [node for node, flow in flows if any(map(checks_in, flow.bodies))]
+    return [node for node in program.graph.nodes if _is_check(node)] + inside
+
+
+def _is_check(node: Node) -> bool:
+    name = short_name(node)
+    if name not in _CHECKS and (name not in COMPARISONS or len(node.args) < 2):
+        return False
+    x: Any = node.args[0]
+    if name in _CHECKS or not is_float(x):
+        return is_float(x)
+    # Attention that has been decomposed looks for rows that are masked throughout, and -Inf does reach it.
+    is_attention = any(short_name(user) == "_softmax" for user in x.users)
+    return node.args[1] is x or (has_infinite_argument(node) and not is_attention)
+
+
+def carriers(program: ExportedProgram) -> set[Node]:
+    """The nodes through which a value can come to a check, in this call or through state. The checks are among them."""
+    signature, results = program.graph_signature, program.graph.output_node().all_input_nodes
+    written = {signature.buffers_to_mutate.get(node.name): node for node in results}
+
+    def sources(node: Node) -> Iterable[Node]:
+        buffer = signature.inputs_to_buffers.get(node.name, "")
+        return [written[buffer]] if buffer in written else filter(_can_carry, node.all_input_nodes)
+
+    return reached(checks_in(program), sources)
+
+
+def checked_inputs(program: ExportedProgram) -> list[bool]:
+    """For each input, whether a NaN in it can come to a check."""
+    found = carriers(program)
+    return [node in found for node in programs.user_inputs(program)]
+
+
+def with_gaps(x: torch.Tensor) -> torch.Tensor:
+    """With NaN at every third place."""
+    return x.masked_fill(torch.arange(x.numel()).reshape(x.shape) % 3 == 0, math.nan)
+
+
+def _can_carry(node: Node) -> bool:
+    return is_float(node) or isinstance(node.meta.get("val"), list | tuple) or is_torchaos(node)
+
+
+def is_torchaos(node: Node) -> bool:
+    """torchao's source transform has put it before a layer, so it is no part of the model."""
+    return op_name(node).startswith("torchao.")
+
+
+def has_infinite_argument(node: Node) -> bool:
+    return any(isinstance(value, float) and not math.isfinite(value) for value in (*node.args, *node.kwargs.values()))
