@@ -72,7 +72,7 @@ class _Graphs:
         self._group: Group = methods[0].group
 
     def start(self, name: str) -> Function:
-        return programs.eager(self._methods[name].program)
+        return programs.eager(self._methods[name].program, self._methods[name].state)
 
     def load(self, runner: Runner, program: bytes, method: str, after: Sequence[str] = ()) -> Function:
         function = self.start(method)

@@ -163,6 +163,8 @@ class _Range(_Section):
     def _is_a_range(self) -> Self:
         if self.min >= self.max:
             raise ValueError("min is not less than max")
+        if self.is_index and (self.min or self.max < 1):
+            raise ValueError("indices must run from 0 to 1 or more")
         return self
 
 

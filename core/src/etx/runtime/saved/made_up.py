@@ -50,7 +50,7 @@ def calls(
             random, inputs = np.random.RandomState(number), []
             for spec in signature.inputs:
                 shape, known = _shape(spec, place), own.get(spec.name)
-                if known and known.get("is_index"):
+                if known and known.get("is_index") and "int" in spec.dtype:
                     inputs.append(_indices(spec, shape, known, taken[spec.name]))
                     taken[spec.name] += math.prod(shape)
                 else:
