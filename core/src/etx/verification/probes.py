@@ -166,7 +166,9 @@ def with_missing_values(method: Method, sample: Sample, infinite: bool) -> Itera
     fills = [arguments(node) for node in method.first_graph.graph.nodes if short_name(node) == "nan_to_num"]
     infinite &= not any(None in (fill["posinf"], fill["neginf"]) for fill in fills)
     values = [math.nan, math.inf, -math.inf] if infinite else [math.nan]
-    changes: dict[str, Any] = {f"one {value}": functools.partial(_with_outlier, value=value) for value in values}
+    changes: dict[str, Callable[..., torch.Tensor]] = {
+        f"one {value}": functools.partial(_with_outlier, value=value) for value in values
+    }
     # Under coarse rounding, one place would go unnoticed.
     changes["nan at every third place"] = nan_checks.with_gaps
     for label, change in changes.items() if any(chosen) else ():
