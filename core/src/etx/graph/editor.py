@@ -34,6 +34,7 @@ class PassContext(Protocol):
     options: Any
     will_train: bool
     largest_outlier: float
+    came_quantized: bool
     state: dict[str, Any]
 
     def keeps_float(self, node: Node) -> bool: ...

@@ -24,22 +24,24 @@ def run(survey: Survey, program: ExportedProgram, context: etx.Context) -> list[
     """Gives the inputs whose range is not known: there are no samples, or each has one value throughout."""
     inputs = reach.inputs(program)
     unknown = {index for index, node in enumerate(inputs) if reach.is_measurement(node)}
-    first, has_only_tokens, tokens = None, not unknown, set[tuple[int, int]]()
+    first, has_only_tokens, tokens = None, not unknown, set[object]()
+    has_state = bool(reach.state(program))
     for number, sample in enumerate(context.samples()):
         first = first or sample
         unknown = {index for index in unknown if not _varies(sample[index], first[index])}
         if has_only_tokens:
-            own = {(index, value) for index, x in enumerate(sample) for value in x.unique().tolist()}
+            own = {(index, value) for index, x in enumerate(sample) for value in (*x.unique().tolist(), x.shape)}
+            is_step = has_state and all(x.numel() <= 1 for x in sample)
             is_enough = number >= _ENOUGH_SAMPLES and survey.values_seen >= _ENOUGH_VALUES
-            if is_enough and (own <= tokens or all(x.numel() <= 1 for x in sample)):
+            if is_enough and (is_step or own <= tokens):
                 continue
             tokens |= own
         survey.add(sample, also_enlarged=not number)
     if first is None:
         survey.add(first := context.example(), also_enlarged=True)
-    for sample in _made_up(program, first, unknown):
+    for made_up in _made_up(program, first, unknown):
         with contextlib.suppress(RuntimeError, IndexError):  # The model may refuse such values.
-            survey.add_made_up(sample)
+            survey.add_made_up(made_up)
     return [inputs[index] for index in sorted(unknown)]
 
 
