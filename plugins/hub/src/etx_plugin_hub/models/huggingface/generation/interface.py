@@ -62,9 +62,9 @@ def taken_over(model: Any) -> Any:
     return result
 
 
-def cache_arguments(model: Any, handler: Handler) -> dict[str, Any]:
-    """For a model that takes its positions from its cache."""
-    cache: Any = _Cache(handler, is_cross=False)
+def cache_arguments(model: Any, handler: Handler, stores: bool = True) -> dict[str, Any]:
+    """For a model that takes its positions from its cache. Unless the cache ``stores``, it only tells the position."""
+    cache: Any = _Cache(handler, is_cross=False, stores=stores)
     if model.config.is_encoder_decoder:
         cache = EncoderDecoderCache(cache, _Cache(handler, is_cross=True))
     return {"cache" if takes(model, "cache") else "past_key_values": cache, "use_cache": True}
@@ -75,12 +75,12 @@ def takes(model: Any, name: str) -> bool:
 
 
 class _Cache(Cache):
-    def __init__(self, handler: Handler, is_cross: bool) -> None:
+    def __init__(self, handler: Handler, is_cross: bool, stores: bool = True) -> None:
         super().__init__(layers=[])
-        self._handler, self._is_cross = handler, is_cross
+        self._handler, self._is_cross, self._stores = handler, is_cross, stores
 
     def update(self, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> Pair:
-        return self._handler.store(key, value, self._is_cross)
+        return self._handler.store(key, value, self._is_cross) if self._stores else (key, value)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return 0 if self._is_cross else self._handler.start

@@ -18,20 +18,42 @@ class Decoder(torch.nn.Module):
     def __init__(self, model: Any, context: int, chunk: int) -> None:
         super().__init__()
         self.model, survey = model, Survey(context, chunk)
+        self.takes_positions = interface.takes(model, "position_ids")
+        self.needs_cache = not self.takes_positions
         with torch.no_grad():
             self._logits(survey, torch.zeros(1, 2, dtype=torch.long), torch.arange(2))
         self.caches, self.layout = torch.nn.ModuleList(survey.caches), survey.layout
+        self.needs_cache = self.needs_cache or self._reads_position_from_cache()
+
+    @torch.no_grad()
+    def _reads_position_from_cache(self) -> bool:
+        """Some layers ask the cache for the position although the model is given it, as for a temperature that rises.
+
+        Then a cache changes the logits at the last position, and not at the first.
+        """
+
+        def is_changed(position: int) -> bool:
+            found = []
+            for with_cache in (True, False):
+                self.needs_cache = with_cache
+                found.append(self(torch.ones(1, 1, dtype=torch.long), torch.tensor([position]))["logits"])
+            return not torch.equal(*found)
+
+        try:
+            return is_changed(self.layout.context - 1) and not is_changed(0)
+        except (AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError):
+            return False  # It takes only a cache of its own kind.
 
     def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> dict[str, torch.Tensor]:
         step = Step(self.layout, list(self.caches), position, tokens.shape[1])
         return {"logits": self._logits(step, tokens, step.positions)}
 
     def _logits(self, handler: Handler, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        if interface.takes(self.model, "position_ids"):
-            # With no mask, transformers would take the positions for those of several packed sequences.
-            given = {"position_ids": positions[None], "attention_mask": torch.ones_like(tokens), "use_cache": False}
-        else:
-            given = interface.cache_arguments(self.model, handler)
+        given: dict[str, Any] = {"position_ids": positions[None]} if self.takes_positions else {}
+        if self.needs_cache:
+            given |= interface.cache_arguments(self.model, handler, stores=not self.takes_positions)
+        else:  # With no mask, transformers would take the positions for those of several packed sequences.
+            given |= {"attention_mask": torch.ones_like(tokens), "use_cache": False}
         if interface.takes(self.model, "logits_to_keep"):
             given["logits_to_keep"] = 1
         with interface.handled_by(handler):
