@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 pytestmark = pytest.mark.slow
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_decoder.py"
@@ -49,7 +50,7 @@ def test_wer_is_of_the_text_that_the_saved_program_generates(tiny, metrics, cli)
         Path(f"{name}.txt").write_text(said)
     found = metrics(model, "xnnpack/int8-dynamic", "--eval", "set", "--metric", "wer", "--max-kl", "9")["wer"]
     heard = [cli("generate", "a.pte", "--audio", f"{name}.wav", "--json").json["text"] for name in names]
-    plain = [" ".join(jiwer.RemovePunctuation()(text.lower()).split()) for text in (said, said, *heard)]
+    plain = [" ".join(BasicTextNormalizer()(text).split()) for text in (said, said, *heard)]
     assert found["program"] == jiwer.wer(plain[:2], plain[2:]) != found["float"]
 
 

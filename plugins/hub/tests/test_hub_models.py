@@ -190,12 +190,14 @@ def test_an_unsupported_task_and_a_head_with_no_weights(saved, export, tmp_path)
     export(saved("embedding"), "-M", "task=question-answering").assert_error(2, "random results")
 
 
-def test_remote_code_runs_only_when_asked_for(export, tmp_path, monkeypatch):
+def test_remote_code_runs_only_when_asked_for(saved, export, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(hf.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     (tmp_path / "own").mkdir()
     (tmp_path / "own" / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (tmp_path / "own" / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}')
     export("hf:own").assert_error(2, "-M trust_remote_code=true")
+    assert export(saved("image-classification"), "-M", "trust_remote_code=true").code == 0
+    cli("verify", "a.pte", "hf:own").assert_error(2, "-M trust_remote_code=true")
     assert not (tmp_path / "ran").exists()
     export("hf:own", "-M", "trust_remote_code=true")
     assert (tmp_path / "ran").exists()
