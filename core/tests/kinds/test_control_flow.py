@@ -62,10 +62,9 @@ def test_one_branch_does_not_overwrite_the_result_of_another(portable, module_of
         assert_same(program, model, torch.rand(4) * signs.repeat(2))
     first, second = result.manifest["verification"]["coverage"]["branches"]
     assert [(branch["true"], branch["false"]) for branch in (first, second)] == [(2, 1), (3, 0)]
-    (warning,) = result.manifest["warnings"]
-    assert f"false branch of the cond at {second['place']}" in warning
+    assert (first["probed"], second["probed"], result.manifest["warnings"]) == ([], ["false"], [])
     assert second["place"].startswith("test_control_flow.py, line ")
-    assert "3 of 4 branches taken" in str(summary.rows(result.manifest))
+    assert "4 of 4 branches taken" in str(summary.rows(result.manifest))
 
 
 def test_state_that_is_swapped_or_complex_and_a_map(portable, module_of):

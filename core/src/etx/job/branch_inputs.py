@@ -17,6 +17,7 @@ from etx.program.signature import packed
 
 # A ``cond``, and 0 for its true side or 1 for its false one.
 Side = tuple[control_flow.Site, int]
+SIDES = ("true", "false")
 _Change = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -42,7 +43,7 @@ def taken_by(run: Function, sample: Sample) -> set[Side]:
 def reaching(method: Method, sample: Sample, side: Side) -> Iterator[Sample]:
     """Changed copies of ``sample`` that take ``side`` in a first call. Those that are most like it come first."""
     assert method.captured is not None
-    label = f"a probe that takes the {('true', 'false')[side[1]]} branch at {side[0].place}"
+    label = f"values that take the {SIDES[side[1]]} branch at {side[0].place}"
     run = programs.eager(method.captured)
     for tensors in _changed(sample.tensors):
         if side in taken_by(run, candidate := replace(sample, label=label, tensors=tensors)):

@@ -82,7 +82,7 @@ def _of_constant(method: Method, sample: Sample, index: int) -> Gap:
 
     def with_input(new: torch.Tensor) -> Sample:
         tensors = [*sample.tensors[:index], packed(new.to(x.dtype)), *sample.tensors[index + 1 :]]
-        return replace(sample, label=f"a probe with other values for {name}", tensors=tensors)
+        return replace(sample, label=f"other values for {name}", tensors=tensors)
 
     far: list[torch.Tensor] = []
     if x.is_floating_point() and value == 0:  # A state, or a mask that is added.

@@ -73,7 +73,8 @@ def _coverage(section: Mapping[str, Any]) -> str:
     if not (coverage := section.get("coverage")):
         return ""
     parts = [part["sqnr_db"] for output in section["outputs"] for part in output["parts"]]
-    branches = [branch[side] for branch in coverage.get("branches", ()) for side in ("true", "false")]
+    sides = [(branch, side) for branch in coverage.get("branches", ()) for side in ("true", "false")]
+    branches = [branch[side] or side in branch.get("probed", ()) for branch, side in sides]
     found: list[Any] = [
         parts and f"{count(len(parts), 'part')} of the outputs (worst {min(parts):.1f} dB)",
         coverage["values"] and f"{count(len(coverage['values']), 'probe')} of other values",

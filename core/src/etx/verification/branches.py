@@ -1,52 +1,76 @@
-"""Which sides of the model's branches the samples take."""
+"""Which sides of the model's branches the samples take, and probes for the others."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+import itertools
 from typing import Any
 
-import torch
-
 from etx.data.samples import Sample
-from etx.graph import control_flow, programs
+from etx.errors import UnavailableError
+from etx.graph import programs
+from etx.job import branch_inputs
+from etx.job.branch_inputs import SIDES, Side
 from etx.job.method import Method
-from etx.spec.context import Context
-from etx.verification.expectation import results_of
 
-_SIDES = ("true", "false")
+# A model with state is called up to this many more times, for a branch that waits for a count or a sum.
+_MOST_CALLS = 1024
 
 
 class Branches:
     """Counts the samples that take each side, by running the captured graph."""
 
     def __init__(self, method: Method) -> None:
-        sites = control_flow.sites_in(method.captured) if method.captured else []
-        self._method, self._sites = method, [site for site in sites if site.place]
-        self._run = programs.eager(method.captured) if method.captured and self._sites else None
-        self._counts: collections.Counter[tuple[control_flow.Site, int]] = collections.Counter()
+        self._method, self._sides = method, branch_inputs.sides_of(method)
+        self._run = programs.eager(method.captured) if method.captured and self._sides else None
+        self._counts, self._probed = collections.Counter[Side](), set[Side]()
 
-    def add(self, sample: Sample) -> None:
-        taken = set()
+    @property
+    def _untaken(self) -> list[Side]:
+        return [side for side in self._sides if not self._counts[side] and side not in self._probed]
 
-        def listen(site: control_flow.Site, number: int, _: Sequence[torch.Tensor]) -> None:
-            taken.add((site, number))
+    def add(self, sample: Sample, is_probe: bool = False) -> None:
+        taken = branch_inputs.taken_by(self._run, sample) if self._run else set()
+        (self._probed if is_probe else self._counts).update(taken)
 
-        if run := self._run:
-            with control_flow.listening(listen):
-                results_of(lambda: run, [sample])
-        self._counts.update(taken)
+    def calls_needed(self, sample: Sample) -> int:
+        """How often ``sample`` must be given to a model with state, from here on, to reach all that this can reach."""
+        if not (self._method.state and self._method.captured and self._run and (untaken := set(self._untaken))):
+            return 0
+        run, needed = programs.eager(self._method.captured), 0
+        state = {name: self._run.module.get_buffer(name) for name in self._method.state}  # type: ignore[attr-defined]
+        for number in range(1, _MOST_CALLS + 1):
+            taken = branch_inputs.taken_by(
+                run, Sample(sample.label, sample.tensors, state=state if number == 1 else {})
+            )
+            needed, untaken = number if taken & untaken else needed, untaken - taken
+            if not untaken:
+                break
+        return needed
 
-    def report(self, context: Context) -> list[dict[str, Any]]:
-        """For the manifest."""
-        found = []
-        for site in self._sites:
-            counts = {side: self._counts[site, number] for number, side in enumerate(_SIDES)}
-            found.append({"method": self._method.name, "place": site.place, **counts})
-            if untaken := " or ".join(side for side, count in counts.items() if not count):
-                context.warn(
-                    f"No sample takes the {untaken} branch of the cond at {site.place}, so it may be wrong unseen. "
-                    "Give samples that do, with --eval or evaluation=.",
-                    code="untaken-branch",
-                )
+    def probes(self, sample: Sample) -> list[Sample]:
+        """For the sides that nothing has taken yet. They count as taken from here on."""
+        found: list[Sample] = []
+        for side in self._untaken:
+            own = list(itertools.islice(branch_inputs.reaching(self._method, sample, side), 2))
+            self._probed |= {side} if own else set()
+            found += own
         return found
+
+    def report(self) -> list[dict[str, Any]]:
+        """For the manifest. A program of which a side has never run is not verified."""
+        for site, number in self._untaken:
+            raise UnavailableError(
+                f"No sample and no probe takes the {SIDES[number]} branch of the cond at {site.place}.",
+                "Give a sample that does, with --eval or evaluation=.",
+                code="cannot-verify",
+            )
+        return [
+            {
+                "method": self._method.name,
+                "place": site.place,
+                **{name: self._counts[site, number] for number, name in enumerate(SIDES)},
+                "probed": [name for number, name in enumerate(SIDES) if not self._counts[site, number]],
+            }
+            for site in dict.fromkeys(site for site, _ in self._sides)
+        ]

@@ -178,31 +178,38 @@ def measure(
         totals.each,
         every,
     )
-    # Beside other inputs, a flat one may be a mask. And noise would be outside a range that was calibrated on it.
-    base = probes.varied(first) if all(map(probes.is_flat, first.tensors)) and not method.is_quantized else first
-    # Without state, the probes of other values are later calls enough.
-    later = probes.calls_through_state(method) if method.state or not any(probes.with_other_values(first, 1)) else 0
-    of_gaps = (
-        [Probe(item.label, item.tensors, False) for item in method.calibration.probes] if method.calibration else []
-    )
-    for probe in (*probes.at_other_sizes(method, base), *probes.later_calls(first, later), *of_gaps):
+    for probe in _probes(method, first, branches):
         try:
             expected = expect(probe)
         except UsageError:
             if probe.required:
                 raise
+            expected = None
+        is_guess = not (probe.required or probe.is_resized)
+        # NaN is an answer that integers cannot give.
+        if expected is None or (is_guess and method.is_quantized and not all(x.isfinite().all() for x in expected)):
             if method.state:
                 break  # The model's state may have moved on, and the program's has not.
             continue
-        if any(probe is other for other in of_gaps) and not all(output.isfinite().all() for output in expected):
-            if method.state:
-                break
-            continue  # The model has no answer to it either.
-        branches.add(probe)
+        branches.add(probe, is_probe=True)
         result.probes.append(([*(kept if method.state else [first]), probe], Totals(method, floors)))
         compared(probe, expected, result.probes[-1][1])
         kept += [probe] if method.state else []
     return result
+
+
+def _probes(method: Method, first: Sample, branches: Branches) -> Iterator[Probe]:
+    """Those that are like real inputs, so that the program is held to the model on them."""
+    # Beside other inputs, a flat one may be a mask. And noise would be outside a range that was calibrated on it.
+    base = probes.varied(first) if all(map(probes.is_flat, first.tensors)) and not method.is_quantized else first
+    yield from probes.at_other_sizes(method, base)
+    # Without state, the probes of other values are later calls enough.
+    later = probes.calls_through_state(method) if method.state or not any(probes.with_other_values(first, 1)) else 0
+    yield from probes.later_calls(first, later)
+    for sample in method.calibration.probes if method.calibration else ():
+        yield Probe(sample.label, sample.tensors, required=False)
+    for number in range(branches.calls_needed(first)):
+        yield Probe(f"call {number + 1} of those that lead to a branch", first.tensors, required=False)
 
 
 def is_exact(method: Method, floors: Floors) -> bool:

@@ -78,13 +78,12 @@ def verify(
         in_float += [] if is_exact(method, floors) else _check_float_graph(measurements[-1], floors, recorder)
         judge(measurements[-1], floors, context)
         figures |= child.figures()
-        covered.append(check_unseen(measurements[-1], run, load, floors, context, recorder))
+        to_branches = measurements[-1].branches.probes(measurements[-1].first)
+        covered.append(check_unseen(measurements[-1], run, load, floors, context, recorder, to_branches))
         if scorer:
             metrics = judge_metrics(scorer, measurements[-1].data, methods, context)
     section = _section(runner, measurements, floors) if measurements else {}
     coverage = _coverage(program, measurements, covered)
-    if branches := [branch for measured in measurements for branch in measured.branches.report(context)]:
-        coverage["branches"] = branches
     if group.has_sequences or group.shared or group.model.probes:
         sequences = selection.sequences(methods[0])
         data, samples = sequences.for_verification() if group.has_sequences else ("example", made_up(methods))
@@ -107,6 +106,8 @@ def verify(
                 recorder.progress,
             )
             metrics = judge_metrics(scores, data, methods, context)
+    if branches := [branch for measured in measurements for branch in measured.branches.report()]:
+        coverage["branches"] = branches
     optional = {
         "min_agreement": floors.min_agreement,
         "float_graph_sqnr_db": round(min(in_float), 2) if in_float else None,
