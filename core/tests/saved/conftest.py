@@ -62,3 +62,25 @@ def int8():
         quantization_recipe=etx.QuantizationRecipe(quantizers=[quantizer]),
         lowering_recipe=etx.LoweringRecipe(partitioners=[XnnpackPartitioner()]),
     )
+
+
+@pytest.fixture
+def npu(install):
+    """The recipe ``chip/npu``, whose programs only their export can run."""
+    source = """
+        @hook
+        def get_supported_recipes():
+            return [etx.RecipeSpec("npu", "An NPU")]
+
+        @hook
+        def create_recipe():
+            return etx.ExportRecipe()
+
+        def refuse(program, method):
+            raise etx.UnavailableError("It is compiled for a device.", code="no-runner")
+
+        @hook
+        def create_runner(context):
+            return etx.Runner("source", etx.get_runner("executorch").load if context else refuse, "Its source was run.")
+    """
+    install("chip", source)

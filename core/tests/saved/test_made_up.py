@@ -94,24 +94,7 @@ def test_integers_that_fit_only_some_sizes_are_narrowed(cli, module_of):
     assert etx.known_answers("a.pte")[0].inputs[0].max() > 40
 
 
-def test_recorded_answers_cover_the_range_too(cli, install):
-    source = """
-        @hook
-        def get_supported_recipes():
-            return [etx.RecipeSpec("npu", "An NPU")]
-
-        @hook
-        def create_recipe():
-            return etx.ExportRecipe()
-
-        def refuse(program, method):
-            raise etx.UnavailableError("It is compiled for a device.", code="no-runner")
-
-        @hook
-        def create_runner(context):
-            return etx.Runner("source", etx.get_runner("executorch").load if context else refuse, "Its source was run.")
-    """
-    install("chip", source)
+def test_recorded_answers_cover_the_range_too(cli, npu):
     for file, order, top in (("rgb", (0, 1, 2), 256), ("dark", (0, 1, 2), 200), ("bgr", (2, 1, 0), 220)):
         samples = [(torch.randint(top, (1, 3, 8, 8), dtype=torch.uint8),)]
         save(f"{file}.pte", Camera(order).eval(), samples[0], "chip/npu", evaluation=samples, verify=True)

@@ -93,24 +93,7 @@ def test_each_command_takes_one(cli, models):
     assert cli(*emulated, "--max-samples", 12, "--json").json["samples"] == 12
 
 
-def test_answers_are_recorded_where_only_the_export_can_run_the_program(cli, models, install):
-    source = """
-        @hook
-        def get_supported_recipes():
-            return [etx.RecipeSpec("npu", "An NPU")]
-
-        @hook
-        def create_recipe():
-            return etx.ExportRecipe()
-
-        def refuse(program, method):
-            raise etx.UnavailableError("It is compiled for a device.", code="no-runner")
-
-        @hook
-        def create_runner(context):
-            return etx.Runner("source", etx.get_runner("executorch").load if context else refuse, "Its source was run.")
-    """
-    install("chip", source)
+def test_answers_are_recorded_where_only_the_export_can_run_the_program(cli, models, npu):
     assert "known_answers" not in models("host.pte").manifest
     models("a.pte", recipe="chip/npu")
     for recorded, run in zip(etx.known_answers("a.pte"), etx.known_answers("host.pte"), strict=True):

@@ -49,7 +49,8 @@ def test_sizes_and_floors_are_the_exports(cli, models):
 def test_a_quantized_program_is_held_to_what_it_had(cli, models, int8):
     before = models("net.pte", recipe=int8, calibration=SAMPLES).manifest["verification"]["sqnr_db"]
     np.savez("usual.npz", input=np.random.RandomState(0).rand(40, 16))
-    np.savez("clipped.npz", input=np.random.RandomState(0).rand(40, 16) * 1.45)
+    # Too few for each to be judged alone.
+    np.savez("clipped.npz", input=np.random.RandomState(0).rand(14, 16) * 1.45)
     assert cli("verify", "net.pte", "models.py:net", "--eval", "usual.npz", "--json").json["sqnr_db"] > before - 3
     # Each of these is above the usual floor of 10 dB.
     cli("verify", "net.pte", "models.py:tuned", "--eval", "usual.npz").assert_error(3, "weights are not those")
