@@ -38,6 +38,14 @@ _DIFFERS: dict[str, Callable[[Node, dict[str, Any]], object]] = {
     "scaled_dot_product_attention": lambda node, given: len(shape(node)) < 3 or not attention.is_prepared(node),
 }
 _TYPES = (torch.float32, torch.bool, torch.uint8, torch.int8, torch.int32)
+_INTEGERS = (torch.uint8, torch.int8, torch.int32)
+# What OpenVINO may do with integers. It would sum, divide and compare them in float32, and saturate where they wrap.
+_MOVES = {
+    *("view_copy", "permute_copy", "expand_copy", "squeeze_copy", "unsqueeze_copy", "alias_copy", "clone", "cat"),
+    *("slice_copy", "select_copy", "split_with_sizes_copy", "repeat", "flip", "full_like"),
+    *("embedding", "index", "index_select", "gather", "_to_copy", "_to_dim_order_copy", "_clone_dim_order"),
+    *("dequantize_per_tensor", "dequantize_per_channel"),
+}
 
 
 def refusal(node: Node, constants: Collection[str]) -> str | None:
@@ -56,7 +64,10 @@ def refusal(node: Node, constants: Collection[str]) -> str | None:
         return "OpenVINO would compute its type in 32 bits"
     if not all(isinstance(size, int) and size for value in (*inputs, *results) for size in value.shape):
         return "a tensor is empty, or its size is known only as the program runs"
-    if (differs := _DIFFERS.get(op_name(node).split(".")[1])) and differs(node, arguments(node)):
+    name = op_name(node).split(".")[1]
+    if name not in _MOVES and any(value.dtype in _INTEGERS for value in inputs):
+        return "OpenVINO does not compute exactly with integers"
+    if (differs := _DIFFERS.get(name)) and differs(node, arguments(node)):
         return "with these arguments, OpenVINO would not give PyTorch's result"
     if "quantize_per" in op_name(node) and not _is_in_a_pair(node):
         return "OpenVINO takes a conversion to integers only together with the one back"
