@@ -72,7 +72,7 @@ def test_another_chipset_is_refused_with_the_list(cli):
 def test_alpha_never_reaches_enn(sdk, module_of, graphs_in):
     model = module_of(lambda _, x: torch.add(x, x.relu(), alpha=3))
     (graph,) = graphs_in(export(model, "enn-fp16").buffer)
-    assert [operator["type"] for operator in graph["operators"]] == ["RELU", "ELTMUL", "ELTSUM"]
+    assert [operator["type"] for operator in graph["operators"]] == ["RELU", "ELTMUL", "ELTSUM", "ELTSUM"]
     with pytest.warns(etx.EtxWarning, match="has alpha: it stays on the CPU"):
         assert "aten::add.out" in export(model, "enn-fp16", skip_passes=["samsung/expand-alpha"]).manifest["operators"]
 

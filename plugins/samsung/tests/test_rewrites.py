@@ -105,3 +105,15 @@ def test_plain_arguments_change_no_value(values, factors, window, flag):
     assert result.changed
     actual = result.program.module()(x, torch.ones(1))
     torch.testing.assert_close(list(actual), forward(x, None), atol=0, rtol=0, equal_nan=True)
+
+
+def test_in_float16_a_product_with_alpha_does_not_overflow_before_the_sum_does(sdk):
+    def forms(x, y):
+        sums = [torch.add(x, y, alpha=3), x.clone().add_(y, alpha=3), torch.add(x, 30_000, alpha=3)]
+        return [*sums, torch.sub(x, y, alpha=-3), torch.rsub(y, x, alpha=-3), torch.rsub(y, -60_000, alpha=-3)]
+
+    x, y = torch.full((2,), -60_000.0), torch.full((2,), 30_000.0)
+    small = (torch.randn(2), torch.randn(2))
+    program = check_pass("samsung/expand-alpha", Calls(forms), small, recipe="samsung/enn-fp16").program
+    for result in program.graph_module(x.half(), y.half()):
+        torch.testing.assert_close(result, torch.full((2,), 30_000.0).half())
