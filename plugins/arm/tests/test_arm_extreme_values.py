@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import etx
+from etx.pipeline import mending
 from etx.steps.quantize import mixed_ranges
 from etx_plugin_arm.passes import stable_forms
 
@@ -33,6 +34,7 @@ def test_small_values_keep_a_scale_of_their_own(export, module_of, monkeypatch, 
     assert decibels(model(x)[:, :8], etx.Program(result.buffer, result.manifest)(x)[:, :8]) > 25
     assert result.manifest["quantization"]["weight_share"] == 1
     monkeypatch.setattr(mixed_ranges, "in_float", lambda model, **_: set())
+    monkeypatch.setattr(mending, "_mended", lambda *_: None)  # So that verification's verdict is seen.
     with pytest.raises(etx.VerificationError, match="quantization loss"):
         export(model, (20, 16))
 
