@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,7 @@ def tune(
         trials = Trials(Path(folder), budget, pool, seconds)
         trials.run(exports)
         rows.raise_if_nothing_ran(trials.table)
+        _refuse_chance(trials.table, max_drop)
         leaders = [
             row["recipe"] for row in (*budget.ranked(trials.table)[:_VARIED_RECIPES], *trials.dropped_for_size())
         ]
@@ -120,6 +121,17 @@ def _metric_budgets(given: dict[str, Any]) -> tuple[dict[str, float], dict[str, 
         is_built_in = name not in functions and not set(name) & set(":/")
         budgets[name.lower() if is_built_in else name.rpartition(":")[2]] = float(amount)
     return budgets, given | {"metrics": metrics, "max_drop": ()}
+
+
+def _refuse_chance(table: Sequence[rows.Row], max_drop: Mapping[str, float]) -> None:
+    for name in max_drop:
+        if any((row.get("metrics") or {}).get(name, {}).get("at_chance") for row in table):
+            raise etx.UsageError(
+                f"The budget of {name} would hold for a wrong program too: the float model is at chance, "
+                "or all the samples are of one class.",
+                f"Check the labels. `etx export` with --max-drop {name}={max_drop[name]:g} says more.",
+                code="at-chance",
+            )
 
 
 def _warn_if_unsure(name: str, figures: dict[str, Any], most: float) -> None:
