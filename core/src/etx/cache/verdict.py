@@ -28,7 +28,7 @@ from etx.pipeline.run import captured_in_float
 from etx.runtime.child import Child, Player
 from etx.spec.context import Context
 from etx.spec.records import Runner
-from etx.verification import judge
+from etx.verification.floors import FLOAT_FLOOR_DB
 from etx.verification.verify import Subject, verify
 
 
@@ -41,7 +41,7 @@ def holds(manifest: Mapping[str, Any], plan: Plan, methods: Sequence[Method], pr
     context = Context(recipe=plan.context.recipe, options=plan.context.options)
     context.largest_outlier = manifest.get("largest_outlier") or context.largest_outlier
     recorder, selection = Recorder(False, True, progress), Selection(request, context)
-    is_raised = request.min_sqnr is not None and request.min_sqnr > judge.FLOAT_FLOOR_DB
+    is_raised = request.min_sqnr is not None and request.min_sqnr > FLOAT_FLOOR_DB
     try:
         with boundary("The cached verdict could not be checked"):
             if plan.has_source_transform:

@@ -24,7 +24,8 @@ from etx.spec.context import Context
 from etx.steps.capture.load import load, scheme_owner
 from etx.steps.environment import exporting
 from etx.steps.quantize import weights
-from etx.verification import blame, judge
+from etx.verification import blame
+from etx.verification.floors import FLOAT_FLOOR_DB, WARNING_DB
 from etx.verification.sequences.verify import DEFAULT_MAX_KL, floor_of
 from etx.verification.verify import Subject, verify
 
@@ -81,7 +82,7 @@ def recheck(
             code="wrong-program",
         )
     before, now = earlier.get("sqnr_db"), section["sqnr_db"]
-    if before is not None and now is not None and now < min(before - _WORSE_DB, judge.FLOAT_FLOOR_DB):
+    if before is not None and now is not None and now < min(before - _WORSE_DB, FLOAT_FLOOR_DB):
         context.warn(f"The SQNR is {now:.1f} dB, and at the export it was {before:.1f} dB.", code="low-accuracy")
     return section
 
@@ -90,14 +91,14 @@ def _hold_to_the_export(section: dict[str, Any], manifest: Mapping[str, Any] | N
     """The usual floor of a quantized program is so low that another classifier of the same classes can pass it."""
     before = manifest["verification"].get("sqnr_db") if manifest else None
     if before is None:
-        floor, why = judge.WARNING_DB, "for a quantized program with no earlier verdict"
+        floor, why = WARNING_DB, "for a quantized program with no earlier verdict"
         if section.get("kl_divergence") is not None:
             return
     elif has_other_weights:
-        floor = min(before - _NO_WORSE_DB, judge.FLOAT_FLOOR_DB)
+        floor = min(before - _NO_WORSE_DB, FLOAT_FLOOR_DB)
         why = f"as it had {before:.1f} dB against the weights that it was made from"
     else:
-        floor, why = min(before - _WORSE_DB, judge.WARNING_DB), f"as it had {before:.1f} dB at the export"
+        floor, why = min(before - _WORSE_DB, WARNING_DB), f"as it had {before:.1f} dB at the export"
     if section["sqnr_db"] < floor:
         raise VerificationError(
             f"Verification failed: the SQNR is {section['sqnr_db']:.1f} dB (floor {floor:.3g} dB, {why}).\n"
@@ -142,7 +143,7 @@ def _is_quantized(saved: Saved, methods: Sequence[Method], request: Request, con
     if saved.manifest:
         simulated = saved.manifest["verification"].get("simulated_sqnr_db")
         return bool(saved.manifest["quantization"]["weight_share"]) or simulated is not None
-    if request.min_sqnr is not None and request.min_sqnr < judge.FLOAT_FLOOR_DB:
+    if request.min_sqnr is not None and request.min_sqnr < FLOAT_FLOOR_DB:
         return True
     count = max(weights.count(method.program).total for method in methods)
     is_small = len(saved.buffer) < _QUANTIZED_BYTES * count and not any(method.is_half for method in methods)

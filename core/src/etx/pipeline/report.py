@@ -39,6 +39,12 @@ def quantization(methods: Sequence[Method], recipe: QuantizationRecipe | None, c
                 f"No weight was quantized: --keep-float leaves {context.recipe} no layer to take.",
                 code="nothing-quantized",
             )
+        elif reasons := [reason for method in methods for reason in method.unknown_ranges]:
+            raise ExportError(
+                f"Nothing was quantized: no layer has a range that real use would keep to, because {reasons[0]}.",
+                "Calibrate on samples that show real use, or use a float recipe or one that needs no calibration.",
+                code="nothing-quantized",
+            )
         elif any(method.has_layers for method in methods):
             raise ExportError(
                 f"Nothing was quantized: {context.recipe} takes none of this model's layers.",

@@ -9,8 +9,8 @@ import torch
 from etx.data.samples import Sample
 from etx.job.method import Method
 from etx.job.request import Floors
-from etx.verification import judge
 from etx.verification.each_sample import FEWEST_SAMPLES
+from etx.verification.floors import QUANTIZED_FLOOR_DB
 from etx.verification.measure import Totals, class_axes
 from etx.verification.metrics import compare, decibels
 from etx.verification.sequences.divergence import kl_divergence
@@ -46,7 +46,7 @@ class Margins:
         around_mean = [decibels(signal, stats[index].rms_error ** 2) for index, signal in signals.items()]
         # One sample's own SQNR says little of an output that may be near 0 by chance.
         is_small = bool(signals) and all(stats[index].elements < FEWEST_SAMPLES for index in signals)
-        found = [value - judge.QUANTIZED_FLOOR_DB for value in (*around_mean, *([] if is_small else [lowest]))]
+        found = [value - QUANTIZED_FLOOR_DB for value in (*around_mean, *([] if is_small else [lowest]))]
         for axis, wanted, got in zip(class_axes(self._method, self._floors), expected, actual, strict=True):
             if axis is not None and wanted.shape == got.shape and wanted.size(axis) > 2 and wanted.isfinite().all():
                 centred = (values - values.mean(axis, keepdim=True) for values in (wanted, got))

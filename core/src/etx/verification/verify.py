@@ -29,7 +29,8 @@ from etx.steps import explain
 from etx.steps.lower import delegation
 from etx.steps.lower.serialize import Serialized
 from etx.verification import float_graph, probes
-from etx.verification.judge import default_floor, judge
+from etx.verification.floors import default_floor
+from etx.verification.judge import judge
 from etx.verification.measure import Measurement, is_exact, measure
 from etx.verification.sequences.verify import DEFAULT_MAX_KL, Checked, check_budgets, check_sequences, floor_of, made_up
 from etx.verification.unseen import Covered, check_unseen

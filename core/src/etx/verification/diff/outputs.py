@@ -15,7 +15,7 @@ from etx.runtime.child import Child
 from etx.runtime.saved import answers, calls, made_up
 from etx.runtime.saved.contents import Saved
 from etx.spec.records import Runner
-from etx.verification import judge
+from etx.verification.floors import FLOAT_FLOOR_DB, HALF_FLOOR_DB, QUANTIZED_FLOOR_DB
 from etx.verification.metrics import ErrorStats, compare
 
 # Two quantizations of one model are each this far from it at best, and so a little farther from each other.
@@ -141,16 +141,16 @@ def _is_quantized(saved: Saved) -> bool:
 def _floor(old: Saved) -> float:
     if old.manifest and _is_quantized(old):
         own = (old.manifest["verification"].get("sqnr_db") or 0) - _MARGIN_DB
-        return round(min(max(own, judge.QUANTIZED_FLOOR_DB), _HIGHEST_QUANTIZED_FLOOR_DB), 1)
+        return round(min(max(own, QUANTIZED_FLOOR_DB), _HIGHEST_QUANTIZED_FLOOR_DB), 1)
     is_half = any(signature.is_half for signature in old.signatures.values())
-    return judge.HALF_FLOOR_DB if is_half else judge.FLOAT_FLOOR_DB
+    return HALF_FLOOR_DB if is_half else FLOAT_FLOOR_DB
 
 
 def lost_accuracy(outputs: Mapping[str, Any] | None) -> Iterator[str]:
     if outputs is None:
         return
     floor = outputs["min_sqnr_db"]
-    least = 1 if floor >= judge.FLOAT_FLOOR_DB else _QUANTIZED_AGREEMENT
+    least = 1 if floor >= FLOAT_FLOOR_DB else _QUANTIZED_AGREEMENT
     for item in outputs["each"]:
         name = f"{item['name']} of {item['method']}"
         if item["sqnr_db"] is not None and item["sqnr_db"] < floor:

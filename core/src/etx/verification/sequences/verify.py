@@ -16,7 +16,8 @@ from etx.job.request import Floors
 from etx.runtime.child import Player
 from etx.spec.context import Context
 from etx.steps.environment import release_memory
-from etx.verification import blame, float_graph, judge, probes
+from etx.verification import blame, float_graph, probes
+from etx.verification.floors import FLOAT_FLOOR_DB, HALF_FLOOR_DB, default_floor, floor_for_probes
 from etx.verification.measure import is_exact
 from etx.verification.sequences.divergence import Differences
 from etx.verification.sequences.faults import Trial, is_within
@@ -47,7 +48,7 @@ class Checked:
 def floor_of(methods: Sequence[Method], floors: Floors) -> float:
     if floors.min_sqnr is not None:
         return floors.min_sqnr
-    usual = min(judge.default_floor(method, floors) for method in methods)
+    usual = min(default_floor(method, floors) for method in methods)
     return min(usual, LOGITS_FLOOR_DB) if methods[0].group.generates and _is_quantized(methods) else usual
 
 
@@ -87,7 +88,7 @@ def check_sequences(
     assert first is not None
     recorder.progress("Verifying after a reset")
     release_memory(methods[0].program)
-    if checker.trial(first[0], first[1]).differences(_played(load(), first[0])).worst[0] < judge.FLOAT_FLOOR_DB:
+    if checker.trial(first[0], first[1]).differences(_played(load(), first[0])).worst[0] < FLOAT_FLOOR_DB:
         raise _failure(f"{first[0].label} gives other results after a reset", blame.of_lowering())
     return Checked(total, count, extra, len(first[0].calls), checker.float_sqnr_db)
 
@@ -104,19 +105,19 @@ class _Checker:
 
     def __init__(self, methods: Sequence[Method], floors: Floors) -> None:
         self._methods = methods
-        usual = judge.HALF_FLOOR_DB if any(method.is_half for method in methods) else judge.FLOAT_FLOOR_DB
+        usual = HALF_FLOOR_DB if any(method.is_half for method in methods) else FLOAT_FLOOR_DB
         if not _is_quantized(methods):
-            usual = min(judge.floor_for_probes(method, floors) for method in methods)
+            usual = min(floor_for_probes(method, floors) for method in methods)
         self._explained: Differences | None = None
         floats = [float_graph.in_float(method) for method in methods]
         is_needed = not all(is_exact(method, floors) for method in methods) and all(floats)
         self._floats = [method for method in floats if method and is_needed]
         self._floor_in_float = min(
             (
-                judge.floor_for_probes(twin, float_graph.floors_in_float(floor_of(methods, Floors()), floors))
+                floor_for_probes(twin, float_graph.floors_in_float(floor_of(methods, Floors()), floors))
                 for twin in self._floats
             ),
-            default=judge.FLOAT_FLOOR_DB,
+            default=FLOAT_FLOOR_DB,
         )
         self._float_floor = min(usual, self._floor_in_float)
         self.float_sqnr_db: float | None = None

@@ -1,0 +1,160 @@
+"""Find what in a measurement is under its floor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from etx.data.samples import Sample
+from etx.job.method import Method
+from etx.job.request import Floors
+from etx.program.signature import TensorSpec
+from etx.verification.floors import (
+    AGREEMENT_FLOOR,
+    FLOAT_FLOOR_DB,
+    QUANTIZED_FLOOR_DB,
+    floor_for_probes,
+)
+from etx.verification.measure import Measurement, is_exact, score
+from etx.verification.metrics import ErrorStats
+from etx.verification.parts import MASKED, Part
+
+# A part may be the small difference of large values, so no more than this is asked of it unless the user does.
+_PART_FLOOR_DB = 40.0
+# A few values cannot follow a spread of many to this, unless the model's own lie in as many clusters.
+_COLLAPSE_FLOOR_DB = 15.0
+# An output that is 0 but for rounding has no SQNR to speak of, and is held to this error.
+ZERO_TOLERANCE = 1e-5
+# With too few samples for the usual floor, integers and boxes have this one, since they have no SQNR to fail on.
+_LEAST_AGREEMENT = 0.5
+# A graph that is no more than this better than the program has the program's loss.
+_SAME_LOSS_DB = 10.0
+
+# What is wrong with the outputs and their parts, if anything.
+Test = Callable[[Sequence[ErrorStats], Sequence[Sequence[Part]]], str | None]
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A graph has the problem too if it fails ``test`` on the last of ``calls``, or unless ``only_last``, on all."""
+
+    problem: str
+    calls: Sequence[Sample]
+    test: Test
+    only_last: bool = False
+    is_of_one: bool = False
+
+
+def low_sqnr(measured: Measurement, floors: Floors, zeros: Collection[int]) -> Miss | None:
+    """Of all samples together, of a probe, or of one sample."""
+    method = measured.method
+    test = _test(method, floors, zeros)
+    if problem := test(measured.totals, measured.parts):
+        return Miss(f"{problem} {_on_samples(measured)}", measured.up_to_worst, test)
+    test = _test(method, floors, zeros, measured)
+    for calls, found in measured.probes:
+        if problem := test(found.whole, found.parts):
+            return Miss(f"{problem} on {calls[-1].label}", calls, test, only_last=True)
+    floor = min(floor_for_probes(method, floors), QUANTIZED_FLOOR_DB)
+    weak = [item for item in measured.each.by_weakness if item.sqnr_db < floor and item.output not in zeros]
+    if not weak:
+        return None
+    shown = next((item for item in weak if item.sample < len(measured.kept)), None)
+    calls = measured.kept[0 if method.state else shown.sample : shown.sample + 1] if shown else measured.up_to_worst
+    stats = measured.each.stats[(shown or weak[0]).sample][(shown or weak[0]).output]
+    problem = (
+        f"{method.signature.outputs[weak[0].output].name}, without the mean that all samples share, is under the floor "
+        f"of {floor:g} dB in {len({item.sample for item in weak})} of {measured.samples} {measured.data} samples"
+        + (f", and has {shown.sqnr_db:.1f} dB in {calls[-1].label}" if shown else "")
+    )
+    return Miss(problem, calls, under(max(stats.sqnr_db + _SAME_LOSS_DB, FLOAT_FLOOR_DB)), True, True)
+
+
+def low_agreement(measured: Measurement, floors: Floors) -> Miss | None:
+    """The user's floor is for all decisions. The default one leaves out near ties, and forgives one decision."""
+    clear = measured.each.clear_decisions
+    for index, (spec, stats) in enumerate(zip(measured.method.signature.outputs, measured.totals, strict=True)):
+        what, given = "boxes" if stats.boxes else "predictions", floors.min_agreement
+        usual = 0.0 if stats.elements and not stats.boxes else _LEAST_AGREEMENT
+        checks = [(stats, usual if given is None else given, what)]
+        if index in clear and clear[index].decisions - clear[index].agreed > 1:
+            which = what if clear[index] == stats else "the predictions that are no near tie"
+            checks.append((clear[index], min(AGREEMENT_FLOOR, 1 if given is None else given), which))
+        for found, floor, which in checks:
+            if found.agreement is not None and found.agreement < floor:
+                problem = f"{spec.name} agrees with the float model on {found.agreement:.1%} of {which}"
+                problem += f" (floor {floor:.1%}) {_on_samples(measured)}"
+                return Miss(problem, measured.up_to_worst, under(max(FLOAT_FLOOR_DB, score(stats) + _SAME_LOSS_DB)))
+    return None
+
+
+def _on_samples(measured: Measurement) -> str:
+    where = "the example" if measured.data == "example" else f"{measured.samples} {measured.data} samples"
+    return f"on {where}, worst on {measured.up_to_worst[-1].label}" if measured.samples > 1 else f"on {where}"
+
+
+def _test(method: Method, floors: Floors, zeros: Collection[int], samples: Measurement | None = None) -> Test:
+    """With ``samples`` it is for a probe, whose signal counts as at least theirs."""
+    lowest = floor_for_probes(method, floors)
+    floor = lowest if samples or floors.min_sqnr is None else floors.min_sqnr
+    least = min(lowest, _PART_FLOOR_DB)
+
+    def of_float(index: int, spec: TensorSpec, whole: ErrorStats, parts: Sequence[Part]) -> Iterator[str | None]:
+        """What the whole would hide comes first, to be named."""
+        usual = {part.name: part.stats for part in samples.parts[index]} if samples else {}
+        # A probe is one sample, in which a part can be weak by chance.
+        judged = [part for part in parts if not samples or (part.name in usual and not part.values)]
+        for part in (part for part in judged if part.is_hidden):
+            yield _collapse(spec, part, lowest)
+            yield _shortfall(named(spec, part), part.stats, usual.get(part.name), floor if floor > lowest else least)
+        name = f"{spec.name}, without {MASKED}," if any(part.name == MASKED for part in parts) else spec.name
+        yield _shortfall(name, whole, samples and samples.totals[index], floor)
+        for part in judged:
+            yield _shortfall(named(spec, part), part.stats, usual.get(part.name), least)
+
+    def test(wholes: Sequence[ErrorStats], parts: Sequence[Sequence[Part]]) -> str | None:
+        for index, (spec, stats) in enumerate(zip(method.signature.outputs, wholes, strict=True)):
+            if index in zeros and stats.max_error <= ZERO_TOLERANCE:
+                continue
+            if (
+                stats.boxes
+                and stats.agreed < stats.decisions
+                and is_exact(method, floors)
+                and floors.min_agreement is None
+            ):
+                return f"{spec.name} differs in {stats.decisions - stats.agreed} of {stats.decisions} boxes"
+            if "float" in spec.dtype or "complex" in spec.dtype:
+                if problem := next(filter(None, of_float(index, spec, stats, parts[index])), None):
+                    return problem
+            # Integer outputs of a quantized program flip near ties, and are judged together, by their agreement.
+            elif not method.is_quantized and floors.min_agreement is None and stats.agreed < stats.decisions:
+                return f"{spec.name} differs in {stats.decisions - stats.agreed} of {stats.decisions} values"
+        return None
+
+    return test
+
+
+def named(spec: TensorSpec, part: Part) -> str:
+    return f"{spec.name}, in {part.name}," if part.name else f"{spec.name}, without its offset,"
+
+
+def _shortfall(name: str, stats: ErrorStats, usual: Any, floor: float) -> str | None:
+    sqnr = stats.sqnr_db_among(usual) if usual else stats.sqnr_db
+    if sqnr >= floor:
+        return None
+    if stats.max_error == float("inf"):
+        return f"{name} has NaN or Inf where the model has not, or the reverse"
+    return f"{name} has an SQNR of {sqnr:.1f} dB (floor {floor:g} dB, largest error {stats.max_error:.3g})"
+
+
+def _collapse(spec: TensorSpec, part: Part, floor: float) -> str | None:
+    """A floor that the user has lowered takes this one down with it."""
+    if part.values is None or part.stats.sqnr_db >= _COLLAPSE_FLOOR_DB + min(floor - QUANTIZED_FLOOR_DB, 0):
+        return None
+    name = named(spec, part) if part.name else spec.name
+    return f"{name} has collapsed to {part.values} value{'s' * (part.values > 1)} where the model has many"
+
+
+def under(floor: float) -> Test:
+    return lambda wholes, _: "under the floor" if min(map(score, wholes)) < floor else None
