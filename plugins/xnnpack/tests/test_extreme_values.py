@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import etx
+from etx.pipeline import mending
 from etx.steps.quantize import mixed_ranges
 from etx_plugin_xnnpack import _compat
 from etx_plugin_xnnpack.passes import winograd
@@ -45,6 +46,9 @@ def test_boxes_and_scores_share_no_scale(detector, monkeypatch):
     assert decibels(detector(other)[..., 4:], program(other)[..., 4:]) > 35
     assert any("cat in (model) is left in float" in note for note in program.manifest["notes"])
     monkeypatch.setattr(mixed_ranges, "in_float", lambda model, **_: set())
+    mended = export(detector, x, "int8-static")
+    assert decibels(detector(other)[..., 4:], mended(other)[..., 4:]) > 35
+    monkeypatch.setattr(mending, "_mended", lambda *_: None)
     with pytest.raises(etx.VerificationError, match="(?s)in piece 1, has collapsed to 1 value.*quantization loss"):
         export(detector, x, "int8-static")
 

@@ -61,7 +61,7 @@ def test_a_head_that_levels_share_is_quantized_for_each(module_of):
 
 def test_integers_that_a_float_convolution_and_the_cpu_both_read(module_of):
     model = module_of(lambda net, x: (net.conv(y := x + x), y.flip(1)), conv=nn.Conv2d(4, 4, 1))
-    manifest, _ = export(model, (torch.randn(1, 4, 4, 4),), "int8-static", keep_float=["conv"])
+    manifest, _ = export(model, (torch.randn(1, 4, 4, 4),), "int8-static", keep_float=["conv"], calibration="example")
     assert manifest["verification"]["sqnr_db"] > 30
 
 

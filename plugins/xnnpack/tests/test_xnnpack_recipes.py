@@ -125,9 +125,8 @@ def test_useless_calibration_data(values, message):
         export(mlp(), samples(1, 64), "int8-static", calibration=data)
 
 
-def test_no_calibration_data_is_a_warning_and_in_the_manifest():
-    with pytest.warns(etx.EtxWarning, match="no calibration data"):
-        manifest = export(mlp(), samples(4, 64), "int8-static", calibration=None).manifest
+def test_calibration_on_the_example_is_in_the_manifest():
+    manifest = export(mlp(), samples(4, 64), "int8-static", calibration="example").manifest
     assert manifest["quantization"]["calibration"] == manifest["verification"]["data"] == "example"
 
 

@@ -90,8 +90,10 @@ def _mended(method: Method, samples: Sequence[Sample], plan: Plan, recorder: Rec
         dynamic = {node.name for node in offered.graph.nodes if reads_integers(node)}
         search = _Search(graph, method, samples or selection.for_search(method)[:_CALLS], plan)
         chosen = search.choose({layer for layer in graph.layers if layer.name in dynamic and needs_a_range(layer)})
-    if not chosen:
-        return None
+        takes_all = all(layer in chosen for layer in graph.layers if graph.weights_of(layer))
+        # The whole model would be another recipe's, where better samples to calibrate on are what it needs.
+        if not chosen or (takes_all and graph.clips(samples)):
+            return None
     for how, words in ((FLOAT, "left in float"), (DYNAMIC, "quantized as the program runs")):
         if names := observers.named(layer for layer in graph.layers if chosen.get(layer) == how):
             plan.context.note(f"To keep the accuracy, these are {words}: {names}.")

@@ -17,8 +17,9 @@ from etx.job.request import Floors
 from etx.spec.context import Context
 from etx.steps.capture import integers
 from etx.steps.quantize import weights
-from etx.verification import blame, judge, probes
+from etx.verification import blame, probes
 from etx.verification.expectation import Expectation, Results, Standard, Start, results_of
+from etx.verification.floors import FLOAT_FLOOR_DB, QUANTIZED_FLOOR_DB, floor_for_probes
 from etx.verification.measure import Measurement, run_program
 from etx.verification.metrics import HUGE, as_real
 
@@ -186,14 +187,12 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
     graph, and the graph that went into quantization with the model.
     """
     method, model = measured.method, _starter(measured.method, measured.method.reference)
-    floor, stages = judge.floor_for_probes(method, floors), method.stages
+    floor, stages = floor_for_probes(method, floors), method.stages
     sizes = [min([total.rms, *(part.stats.rms for part in parts)]) for total, parts in measured.outputs()]
     errors = [total.rms_error * _USUAL_ERRORS for total in measured.totals]
 
     def coarse(name: str, reference: Start, alternative: Start | None = None) -> Standard:
-        return Standard(
-            name, reference, min(floor, judge.QUANTIZED_FLOOR_DB), sizes, errors, _COARSE_ROUNDING, alternative
-        )
+        return Standard(name, reference, min(floor, QUANTIZED_FLOOR_DB), sizes, errors, _COARSE_ROUNDING, alternative)
 
     def fine(floor: float) -> Standard:
         return Standard(
@@ -204,7 +203,7 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
         return _starter(method, functools.partial(programs.eager, stage.program))
 
     if method.simulation is None:
-        return [_Check(fine(floor) if floor >= judge.FLOAT_FLOOR_DB else coarse("the model", model), None, stages)]
+        return [_Check(fine(floor) if floor >= FLOAT_FLOOR_DB else coarse("the model", model), None, stages)]
     simulated = next(number for number, stage in enumerate(stages) if stage.program is method.simulation)
     amounts = [_how_quantized(stage) for stage in stages[: simulated + 1]]
     first, last = amounts.count((0, 0)), amounts.index(amounts[-1])
@@ -213,7 +212,7 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
     quantized = coarse("the quantized graph", graph(stages[last]), model if is_dynamic else None)
     checks = [_Check(quantized, None, stages[last + 1 :])]
     if first and (floors.min_sqnr is None or floors.min_sqnr >= floor):
-        standard = coarse("the model", model) if method.is_half else fine(judge.FLOAT_FLOOR_DB)
+        standard = coarse("the model", model) if method.is_half else fine(FLOAT_FLOOR_DB)
         checks.insert(0, _Check(standard, graph(stages[first - 1]), stages[:first]))
     return checks
 

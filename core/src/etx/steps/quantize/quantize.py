@@ -85,7 +85,7 @@ def calibrated(
         if not found.keys() - precise.keys():
             with _keeping_state(module, method), observed_after_clamps(module):
                 calibration = _calibration(module, method, selection, recorder)
-                found = unknown_ranges.by_trial(module, method, gaps)
+                found = unknown_ranges.by_trial(module, method.state, gaps)
         if not (new := found.keys() - precise.keys()):
             break
         unknown |= {name: found[name] for name in new}

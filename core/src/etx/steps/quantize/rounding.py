@@ -13,9 +13,10 @@ from torch.fx import GraphModule, Node
 from etx.data.samples import Sample
 from etx.graph import programs, writes
 from etx.graph.nodes import shape
+from etx.job.gaps import Gap
 from etx.job.group import set_state
 from etx.job.method import DYNAMIC, FLOAT, Method
-from etx.steps.quantize import observers
+from etx.steps.quantize import observers, unknown_ranges
 from etx.steps.quantize.keep_float import ANNOTATION, fused_head, is_stored, reads_integers, writes_integers
 
 # Tells of the observers on a node's arguments, and of the one on its result.
@@ -45,6 +46,7 @@ class Rounding(observers.Unobserved):
             setattr(module.get_submodule(owner), leaf, value.clone())
         self._precise: Mapping[Node, str] = {}
         self._grid = functools.cache(lambda observer: observer.calculate_qparams())
+        self.module: GraphModule = module
         self._weights: dict[Node, torch.Tensor] = {}
 
     def weights_of(self, layer: Node) -> int:
@@ -66,6 +68,11 @@ class Rounding(observers.Unobserved):
                 set_state(self.module, sample.state)
                 results.append([output.clone() for output in self.run(*sample.tensors)])
         return results
+
+    def clips(self, samples: Sequence[Sample]) -> bool:
+        """Whether the samples leave the ranges that were calibrated."""
+        set_state(self.module, self._initial)
+        return bool(unknown_ranges.by_trial(self.module, self._initial, [Gap("", samples)]))
 
     def run_node(self, n: Node) -> Any:
         if n not in self._observers or (how := self._precise.get(self._heads[n])) == FLOAT:

@@ -6,7 +6,7 @@ Each function gives them by name, with the gap's reason.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from etx.errors import EtxError, boundary
 from etx.graph import control_flow
 from etx.job.gaps import Gap
 from etx.job.group import set_state
-from etx.job.method import Method
 from etx.spec.context import Context
 from etx.steps.quantize import observers
 from etx.steps.quantize.keep_float import fused_head, reads_integers, writes_integers
@@ -38,10 +37,10 @@ def by_structure(module: GraphModule, gaps: Sequence[Gap]) -> dict[str, str]:
     return found
 
 
-def by_trial(module: GraphModule, method: Method, gaps: Sequence[Gap]) -> dict[str, str]:
-    """``module`` has been calibrated. Its state is changed."""
+def by_trial(module: GraphModule, buffers: Collection[str], gaps: Sequence[Gap]) -> dict[str, str]:
+    """``module`` has been calibrated. Its state, which is in ``buffers``, is changed."""
     found: dict[str, str] = {}
-    state = {name: value.clone() for name, value in module.named_buffers() if name in method.state}
+    state = {name: value.clone() for name, value in module.named_buffers() if name in buffers}
     for gap in gaps:
         trial = _Clipping(module)
         for sample in gap.samples:
