@@ -25,6 +25,7 @@ _FLOOR_DB, _MOST_SECONDS = 60, 900
 
 def report(sender: Any, architecture: str, columns: Sequence[str]) -> None:
     """Send a result for each column."""
+    torch.set_num_threads(1)  # A fork has no thread pool, and autograd's threads would race to make one.
     start = time.monotonic()
     try:
         built = architectures.build(*architecture.split(":"))
