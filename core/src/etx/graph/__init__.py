@@ -4,7 +4,7 @@ A ``Rule`` is a pattern, a check and a rewrite, and ``make_pass`` turns rules in
 ``etx.testing.check_pass`` compares a pass's results before and after.
 """
 
-from etx.graph.builder import Builder, prefer_float, prefers_dynamic, prefers_float
+from etx.graph.builder import Builder, prefer_float, prefers_dynamic, prefers_float, stays_on_cpu
 from etx.graph.constants import Constants
 from etx.graph.editor import Editor, PassResult, make_pass
 from etx.graph.folding import drop_neutral, fold_constants
@@ -55,6 +55,7 @@ __all__ = [
     "same_shape",
     "same_size",
     "shape",
+    "stays_on_cpu",
     "trace",
     "written",
 ]

@@ -17,7 +17,7 @@ import torch
 
 from etx.data.samples import Sample
 from etx.errors import EtxError, boundary
-from etx.graph import programs
+from etx.graph import nan_checks, programs
 from etx.job import branch_inputs
 from etx.job.branch_inputs import Side
 from etx.job.group import set_state
@@ -69,6 +69,7 @@ def find(method: Method, samples: Iterable[Sample]) -> list[Gap]:
         *(_of_constant(method, seen[0], index) for index in constant),
         *(_of_state(method, seen) if has_state else ()),
         *(_of_branch(method, seen[0], side) for side in rare),
+        *(_of_missing_values(method, seen[0]) if seen else ()),
     ]
 
 
@@ -100,6 +101,14 @@ def _of_constant(method: Method, sample: Sample, index: int) -> Gap:
         likely, far = [x // 2] if value > 1 else [1 - x], [x + 1, x * 8 + 7]
     probes = list(map(with_input, likely))
     return Gap(f"{name} is {value:g} in every sample", [*probes, *map(with_input, far)], probes)
+
+
+def _of_missing_values(method: Method, sample: Sample) -> Iterator[Gap]:
+    """What the model puts in the place of a NaN."""
+    if any(checked := nan_checks.checked_inputs(method.program)):
+        pairs = zip(sample.tensors, checked, strict=True)
+        tensors = [nan_checks.with_gaps(x) if is_checked else x for x, is_checked in pairs]
+        yield Gap("the model looks for NaN, and no sample has one", [replace(sample, tensors=tensors)])
 
 
 def _of_state(method: Method, seen: Sequence[Sample]) -> Iterator[Gap]:

@@ -106,9 +106,9 @@ class Context:
 
     def keeps_on_cpu(self, node: Node) -> bool:
         """The same for ``keep_on_cpu``. A pass must then not give it an operator that only the backend can run."""
-        from etx.graph import module_globs
+        from etx.graph import module_globs, stays_on_cpu
 
-        return module_globs.in_modules(node, self.keep_on_cpu)
+        return stays_on_cpu(node) or module_globs.in_modules(node, self.keep_on_cpu)
 
     def warn(self, message: str, *, code: str = EtxWarning.code, private: str = "") -> None:
         """Warn the user once, and record it in the manifest. Start a code of your own with your prefix and a slash.

@@ -27,6 +27,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
+from etx.graph import is_tensor, stays_on_cpu
 from etx_plugin_arm.arithmetic.integer import Quantization
 
 real_tensors = unset_fake_temporarily
@@ -36,6 +37,12 @@ FOLD_CONVERSIONS = _passes.FoldAndAnnotateQParamsPass
 # Where each of our passes goes in Arm's pipeline. The rescale pass cannot wait for Arm's own: before that one, a
 # dequantize that has other users is decomposed into float arithmetic.
 _BEFORE = {"arm/insert-rescale": _passes.DecomposeQuantNodesPass, "arm/insert-table": _passes.InsertTableOpsPass}
+# These do not ask whether they may change a node.
+_NARROWING = (
+    _passes.ConvertInt64ConstOpsToInt32Pass,
+    _passes.ConvertInt64OutputOpsToInt32Pass,
+    _passes.InsertInt32CastsAfterInt64PlaceholdersPass,
+)
 
 
 class _Inserted(_passes.ArmPass):
@@ -82,6 +89,23 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def sparing_exact_nodes(model: GraphModule) -> Iterator[None]:
+    """Before it annotates, Arm's quantizer narrows each int64 to 32 bits, and takes remainders apart into floats."""
+    kept = list(filter(stays_on_cpu, model.graph.nodes))
+    usual = _passes.ArmPass.allowed_to_transform
+
+    def is_allowed(self: Any, meta: Any) -> bool:
+        return usual(self, meta) and not stays_on_cpu(types.SimpleNamespace(meta=getattr(meta, "data", meta)))  # type: ignore[arg-type]
+
+    values = [item.meta["val"] for node in kept for item in (node, *node.all_input_nodes) if is_tensor(item)]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_replaced(_passes.ArmPass, "allowed_to_transform", is_allowed))
+        for narrowing in _NARROWING if any(value.dtype == torch.int64 for value in values) else ():
+            stack.enter_context(_replaced(narrowing, "call", lambda _, module: PassResult(module, False)))
+        yield
 
 
 def vela_replaced(compile_tosa: Callable[[bytes], Any]) -> contextlib.AbstractContextManager[None]:

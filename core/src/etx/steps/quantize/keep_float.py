@@ -10,7 +10,7 @@ from torchao.quantization.pt2e import quantizer as pt2e
 
 from etx import _compat
 from etx.graph import module_globs, writes
-from etx.graph.builder import EXACT, PREFERS_DYNAMIC, is_marked, mark
+from etx.graph.builder import EXACT, PREFERS_DYNAMIC, is_marked, mark, stays_on_cpu
 from etx.graph.nodes import is_tensor, short_name
 from etx.job.method import DYNAMIC
 
@@ -120,6 +120,12 @@ def _remove_annotations(model: GraphModule, is_named: Callable[[Node], bool]) ->
     # Some quantizers annotate the model's inputs, weights and outputs on their own, and casts of integers to float.
     sources = (node for node in nodes if node.op != "call_function" or _is_cast_to_float(node))
     in_float |= {node for node in sources if node.users and set(node.users) <= in_float}
+    # An input's own integers would have lost the NaN that the model looks for.
+    in_float |= {
+        node
+        for node in nodes
+        if node.op != "call_function" and any(map(stays_on_cpu, node.users)) and not is_stored(node)
+    }
     removed: dict[Any, Any] = {}
     for node in nodes:
         annotation = node.meta[ANNOTATION]

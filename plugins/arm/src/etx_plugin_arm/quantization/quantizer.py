@@ -56,7 +56,8 @@ class Quantizer(pt2e.Quantizer):
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         check_globs("int16_modules:", [glob for glob in self._globs if glob not in self._matched], model.graph.nodes)
         spelling.normalize(model)
-        return self._arm.transform_for_annotation(model)
+        with _compat.sparing_exact_nodes(model):
+            return self._arm.transform_for_annotation(model)
 
     def annotate(self, model: GraphModule) -> GraphModule:
         model = self._arm.annotate(model)
