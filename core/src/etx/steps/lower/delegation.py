@@ -101,9 +101,10 @@ def _stretches(module: GraphModule) -> list[dict[str, Any]]:
             found[-1][1].append(node)
     stretches = []
     for backend, nodes in found:
-        names = [module_globs.module_name(node) for node in nodes if module_globs.module_paths(node)] or [
-            module_globs.ROOT
-        ]
+        placed = [node for node in nodes if module_globs.module_paths(node)]
+        # A weight may be converted long before its layer runs.
+        placed = [node for node in placed if "dequantize_per_channel" not in op_name(node)] or placed
+        names = list(map(module_globs.module_name, placed)) or [module_globs.ROOT]
         stretches.append({"backend": backend, "ops": len(nodes), "from": names[0], "to": names[-1]})
     return stretches
 
