@@ -180,20 +180,20 @@ def measure(
     )
     for probe in _probes(method, first, branches):
         try:
-            expected = expect(probe)
+            wanted = expect(probe)
         except UsageError:
             if probe.required:
                 raise
-            expected = None
+            wanted = None
         is_guess = not (probe.required or probe.is_resized)
         # NaN is an answer that integers cannot give.
-        if expected is None or (is_guess and method.is_quantized and not all(x.isfinite().all() for x in expected)):
+        if wanted is None or (is_guess and method.is_quantized and not all(x.isfinite().all() for x in wanted)):
             if method.state:
                 break  # The model's state may have moved on, and the program's has not.
             continue
         branches.add(probe, is_probe=True)
         result.probes.append(([*(kept if method.state else [first]), probe], Totals(method, floors)))
-        compared(probe, expected, result.probes[-1][1])
+        compared(probe, wanted, result.probes[-1][1])
         kept += [probe] if method.state else []
     return result
 

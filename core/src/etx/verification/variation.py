@@ -83,7 +83,8 @@ class Variation:
         # The fewer values an output has, the more of its samples lie near the mean by chance.
         elements = min(sample.elements for sample in known)
         least = found[len(found) // (2 if elements < 3 else 4 if elements < 8 else 8)]
-        return [sample and max(signal(sample), least, size * self._rounding**2) for sample in self._samples]
+        least = max(least, size * self._rounding**2)
+        return [max(signal(sample), least) if sample else None for sample in self._samples]
 
     def _centre(self, profiles: torch.Tensor) -> torch.Tensor:
         """Probabilities have a scale of their own, on which the one sample of a rare class is no outlier."""

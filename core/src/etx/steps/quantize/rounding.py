@@ -61,7 +61,7 @@ class Rounding(observers.Unobserved):
 
     def outputs(self, samples: Sequence[Sample], precise: Mapping[Node, str]) -> list[Sequence[torch.Tensor]]:
         """From the initial state. A layer that is not in ``precise`` is rounded as the quantizer has asked."""
-        self._precise, results = precise, []
+        self._precise, results = precise, list[Sequence[torch.Tensor]]()
         set_state(self.module, self._initial)
         with torch.no_grad():
             for sample in samples:

@@ -26,7 +26,7 @@ _MOST_CLIPPED = 0.01
 
 def by_structure(module: GraphModule, gaps: Sequence[Gap]) -> dict[str, str]:
     """All that follows a branch whose results the samples do not show."""
-    found = {}
+    found: dict[str, str] = {}
     for gap in (gap for gap in gaps if gap.is_total or gap.sides):
         sites = {site for site, _ in gap.sides}
         reached = {node for node in module.graph.nodes if gap.is_total or sites & set(control_flow.sites_at(node))}
