@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from hypothesis import strategies as st
@@ -15,7 +15,10 @@ LARGEST_BATCH, LARGEST_LENGTH = 3, 12
 
 @dataclass(frozen=True)
 class Graph:
-    """Each step is its name, how many results back its two operands lie, and a number that picks its settings."""
+    """Each step is its name, how many results back its two operands lie, and a number that picks its settings.
+
+    ``data`` names the distribution of the samples. With ``integers``, a second input goes through those steps.
+    """
 
     steps: tuple[tuple[str, int, int, int], ...]
     ending: str
@@ -24,6 +27,16 @@ class Graph:
     dynamic: str | None
     recipe: str
     seed: int
+    data: str = "normal"
+    integers: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def has_state(self):
+        return any(name in STATEFUL for name, *_ in self.steps)
+
+    @property
+    def integer_type(self):
+        return pick(self.seed, torch.int64, torch.int64, torch.int32)
 
     def shape(self, batch=2, length=8):
         return (batch, self.channels, length, 6) if self.is_image else (batch, length, self.channels)
@@ -31,7 +44,10 @@ class Graph:
     def dynamic_shapes(self):
         axes = {"batch": (0, LARGEST_BATCH), "length": (2 if self.is_image else 1, LARGEST_LENGTH)}
         axis, largest = axes.get(self.dynamic, (None, None))
-        return largest and {"x": {axis: torch.export.Dim.DYNAMIC(min=1 if axis == 0 else 2, max=largest)}}
+        return largest and {
+            **({"n": None} if self.integers else {}),
+            "x": {axis: torch.export.Dim.DYNAMIC(min=1 if axis == 0 else 2, max=largest)},
+        }
 
 
 def pick(number, *choices):
@@ -54,17 +70,24 @@ class Model(nn.Module):
         self.graph, self.width, self.layers = graph, graph.channels, nn.ModuleDict()
         self.functions = [self.function(name, f"s{index}", n) for index, (name, *_, n) in enumerate(graph.steps)]
         self.register_buffer("mask", torch.arange(self.width) % 3 == 1)
+        self.register_buffer("tally", torch.zeros(4, 4, dtype=graph.integer_type))
         self.eval()
 
-    def forward(self, x):
+    def forward(self, x, n=None):
+        for name, number in self.graph.integers:
+            n = INTEGERS[name](n, self.tally, number)
+        if self.graph.integers and self.graph.seed % 2:
+            x = x * (1 + n[1, 2] % 3 / 4)
         values = [x]
         for function, (_, first, second, _) in zip(self.functions, self.graph.steps, strict=True):
             values.append(function(self, *(values[-1 - back % len(values)] for back in (first, second))))
-        return ENDINGS[self.graph.ending](self, values[-1], values[-2])
+        return ENDINGS[self.graph.ending](self, values[-1], values[-2]) + ([n.clone()] if self.graph.integers else [])
 
     def function(self, name, key, number):
         if name in PLAIN:
             return lambda _, x, y: PLAIN[name](x, y, number)
+        if name in OF_SIZES:
+            return lambda _, x, y: OF_SIZES[name](x, sum(x.shape[:3]), number)
         if name in STATEFUL:
             for part in "ab":
                 self.register_buffer(key + part, torch.randn(self.width))
@@ -155,6 +178,16 @@ def swapped(x, a, b):
     return x * a + old.view(1, -1)
 
 
+def in_a_ring(x, a, b):
+    a.copy_(torch.cat([a[1:], x.flatten(0, -2)[0, :1]]))
+    return x + a
+
+
+def padded(x, size, number):
+    longer = F.pad(x.transpose(1, -1), (0, -size % pick(number, 4, 3)), value=1.0)
+    return x + longer.mean(-1, keepdim=True).transpose(1, -1)
+
+
 PLAIN = {
     "relu": lambda x, y, n: x.relu(),
     "relu6": lambda x, y, n: F.relu6(x),
@@ -185,11 +218,47 @@ PLAIN = {
     "joined halves": lambda x, y, n: torch.cat([x[..., :2] * pick(n, 1, 100), y[..., 2:]], -1),
     "pooling": lambda x, y, n: getattr(F, f"{pick(n, 'max', 'avg')}_pool{x.dim() - 2}d")(x, 3, 1, 1),
     "written": written,
+    "offset": lambda x, y, n: x + pick(n, 68, -20, 1000),
+    "gaps": lambda x, y, n: pick(n, x, x - y / 2).sqrt().add(pick(n // 2, 0, 1)).nan_to_num(pick(n // 2, 0.0, 1.0)),
+}
+# Each takes a number that follows the dynamic axis.
+OF_SIZES = {
+    "size remainder": lambda x, size, n: x * (1 + pick(n, -size % 4, (3 - size) % 5, -(size % -3), size % 2) / 4),
+    "size quotient": lambda x, size, n: x + pick(n, -(-size // 4), (19 - size) // 3, size // -5) / 4,
+    "size rounded": lambda x, size, n: x / pick(n, math.ceil, math.floor, round)(size / 4),
+    "padded to a multiple": padded,
+    "branch on a size": lambda x, size, n: (x.flip(1), x + 0)[n % 2] if size % pick(n // 2, 2, 5) == 1 else x * 1,
+}
+# Each takes a 4x4 tensor and a buffer like it.
+INTEGERS = {
+    "shift": lambda x, _, n: pick(n, x - 9, 5 - x, x + 2**26 + 1, -x),
+    "product": lambda x, _, n: pick(n, x * 3, x * x.T, x @ x, x.prod(1, keepdim=True) + x),
+    "remainder": lambda x, _, n: pick(n, x % 7, x % -5, x.fmod(7), x % (x.T | 1), 1000 % (x | 1)),
+    "quotient": lambda x, _, n: x.div(pick(n, 7, -3, x.T | 1), rounding_mode=pick(n // 3, "floor", "trunc")),
+    "sum": lambda x, _, n: pick(n, x.sum(1), x.sum(0, keepdim=True), x.sum(), x.cumsum(1)) - 4 * x,
+    "power": lambda x, _, n: x ** pick(n, 2, 3, 1),
+    "comparison": lambda x, _, n: torch.where(pick(n, x > 2**26 + 1, x == x.T + 1, x <= -3), x, x.flip(0)),
+    "extremum": lambda x, _, n: pick(n, x.clamp(-(2**26) - 1, 2**26 + 1), x.amax(1) - x, x.maximum(x.T), x.abs()),
+    "bits": lambda x, _, n: pick(n, x ^ x.T, x & 0x5555555, x >> 2, x << 3),
+    "tally": lambda x, tally, n: tally.add_(x.to(tally.dtype)) + 0,
+}
+# Each takes normal noise. With "one loud", one sample of the calibration is 300 times the others.
+DATA = {
+    "normal": lambda x: x,
+    "one loud": lambda x: x,
+    "skewed": lambda x: x.exp(),
+    "sparse": lambda x: x * (x > 1),
+    "offset": lambda x: x + 12,
+    "one offset column": lambda x: x + 300 * (torch.arange(x.shape[-1]) == 1),
 }
 STATEFUL = {
     "delayed": delayed,
     "swapped": swapped,
     "average": lambda x, a, b: x - a.mul_(0.9).add_(x.flatten(0, -2).mean(0), alpha=0.1),
+    "total": lambda x, a, b: x + a.add_(x.flatten(0, -2).mean(0).abs()) / 4,
+    "peak": lambda x, a, b: x - a.copy_(a.maximum(x.flatten(0, -2).amax(0))),
+    "clock": lambda x, a, b: x * (1 + a.add_(1) / 16),
+    "ring": in_a_ring,
 }
 ON_THE_LAST_AXIS = {
     "linear": lambda m, n: nn.Linear(m.width, m.width, bias=pick(n, True, False)),
@@ -221,19 +290,28 @@ ENDINGS = {
     "two": lambda m, x, y: [x, y + 1],
     "boxes and scores": lambda m, x, y: [torch.cat([x * 640, y.sigmoid()], -1)],
     "first": lambda m, x, y: [x[:, 0]],
+    "offset": lambda m, x, y: [x + 68],
     "pooled": lambda m, x, y: [x.mean(-2)],
     "masked": lambda m, x, y: [m.last(lambda x: x + m.mask * -1e4, x).movedim(1 if m.graph.is_image else -1, -1)],
 }
 
 
 def pieces(model, outputs):
+    """Of the float outputs."""
+    outputs = outputs[:-1] if model.graph.integers else outputs
     if model.graph.ending == "masked":
         return [outputs[0][..., ~model.mask]]
     return outputs[0].chunk(2, -1) if model.graph.ending == "boxes and scores" else outputs
 
 
+def with_a_dynamic_axis(graph):
+    """Without one, arithmetic on sizes is done before the graph begins."""
+    is_needed = not graph.dynamic and any(name in OF_SIZES for name, *_ in graph.steps)
+    return replace(graph, dynamic="length") if is_needed else graph
+
+
 BACK = st.sampled_from([0, 0, 0, 0, 0, 0, 1, 2])
-NAMES = st.sampled_from([*PLAIN, *STATEFUL, *LAYERS, *LAYERS])
+NAMES = st.sampled_from([*PLAIN, *OF_SIZES, *STATEFUL, *LAYERS, *LAYERS])
 GRAPHS = st.builds(
     Graph,
     steps=st.lists(st.tuples(NAMES, BACK, st.integers(0, 3), st.integers(0, 11)), min_size=2, max_size=5).map(tuple),
@@ -243,4 +321,7 @@ GRAPHS = st.builds(
     dynamic=st.sampled_from([None, None, None, None, "batch", "length"]),
     recipe=st.sampled_from(RECIPES),
     seed=st.integers(0, 99),
-)
+    data=st.sampled_from(["normal", "normal", *DATA]),
+    integers=st.just(())
+    | st.lists(st.tuples(st.sampled_from(list(INTEGERS)), st.integers(0, 11)), max_size=3).map(tuple),
+).map(with_a_dynamic_axis)

@@ -1,6 +1,7 @@
 """Random graphs in eager PyTorch, in etx with its passes and without, and where etx refuses, in plain ExecuTorch.
 
-``ETX_GRAPHS`` sets how many. A failure is shrunk, and Hypothesis prints the smallest graph that shows it.
+``ETX_GRAPHS`` sets how many. A failure is shrunk, and Hypothesis prints the smallest graph that shows it. That
+takes minutes, so with ``ETX_SHRINK=0`` each failure is only listed, and the run goes on.
 """
 
 import collections
@@ -17,7 +18,7 @@ import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import XNNPACKQuantizer, get_symmetric_quantization_config
 from executorch.exir import to_edge_transform_and_lower
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, assume, given, seed, settings
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import etx
@@ -28,6 +29,7 @@ from . import oracle
 from .graphs import GRAPHS, Graph, Model
 
 GRAPH_COUNT = int(os.environ.get("ETX_GRAPHS", "6"))
+SHRINKS = os.environ.get("ETX_SHRINK") != "0"
 SHARDS = max(2, GRAPH_COUNT // 50)
 # etx refuses under 10 dB on its samples. Between the first two, a quantized program is neither plainly wrong nor right.
 WRONG_DB, RIGHT_DB, RIGHT_CHANNEL_DB = 5, 20, 10
@@ -38,7 +40,8 @@ WORKAROUNDS = {"xnnpack/rsqrt", "xnnpack/tanh-gelu", "xnnpack/prelu", "xnnpack/s
 def check(graph):
     """What became of the graph, with the passes and without. Raises if etx passed a wrong one or refused a good one."""
     model, recipe = Model(graph), f"xnnpack/{graph.recipe}"
-    samples = [(x,) for x in oracle.calls(graph, 8 if graph.recipe != "fp32" else 1, 0)]
+    inputs = oracle.samples(graph, 8 if graph.recipe != "fp32" else 1)
+    samples = [oracle.arguments(graph, x, number) for number, x in enumerate(inputs)]
     arguments = {"dynamic_shapes": graph.dynamic_shapes(), "calibration": samples}
     passes = next(spec.passes for spec in etx.list_recipes() if spec.name == recipe)
     outcomes = []
@@ -46,7 +49,7 @@ def check(graph):
         how = "without its passes" if skipped else "with its passes"
         try:
             with warnings.catch_warnings(action="ignore"):
-                result = etx.export(model, (torch.randn(graph.shape()),), recipe, skip_passes=skipped, **arguments)
+                result = etx.export(model, example_of(graph), recipe, skip_passes=skipped, **arguments)
         except etx.EtxError as error:
             # A quantized recipe that finds nothing to quantize says so, where ExecuTorch gives a float program.
             if error.code != "nothing-quantized" and is_right_in_plain_executorch(model, samples, error):
@@ -64,14 +67,20 @@ def check(graph):
     return outcomes
 
 
+def example_of(graph):
+    return oracle.arguments(graph, torch.randn(graph.shape()), 0)
+
+
 def fault_of(model, start, floor_db, more=()):
+    if fault := oracle.integer_fault(model, start):
+        return fault
     if model.graph.recipe == "fp32":
         return oracle.float_fault(model, start, more)
     return oracle.quantized_fault(model, start, floor_db, RIGHT_CHANNEL_DB if floor_db == RIGHT_DB else None)
 
 
 def is_right_in_plain_executorch(model, samples, error):
-    graph, example, more = model.graph, (torch.randn(model.graph.shape()),), {}
+    graph, example, more = model.graph, example_of(model.graph), {}
     if path := getattr(error, "inputs_path", None):
         failed = torch.from_numpy(np.load(path)["x"])
         more["etx's"] = list(failed) if failed.dim() > example[0].dim() else [failed]
@@ -88,7 +97,7 @@ def is_right_in_plain_executorch(model, samples, error):
 
         def start():
             run = child.load(host.runner(), buffer, "forward")
-            return lambda x: run([x])
+            return lambda *inputs: run(list(inputs))
 
         return fault_of(model, start, RIGHT_DB, more) is None
     return False
@@ -96,16 +105,25 @@ def is_right_in_plain_executorch(model, samples, error):
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_random_graphs(shard):
-    outcomes = collections.Counter()
+    outcomes, failures, seen = collections.Counter(), [], set()
 
     @seed(shard)
     @settings(max_examples=GRAPH_COUNT // SHARDS, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(GRAPHS)
     def run(graph):
-        outcomes.update(check(graph))
+        # Hypothesis draws many graphs that differ in one setting, which only shrinking needs.
+        assume(SHRINKS or graph.steps not in seen)
+        seen.add(graph.steps)
+        try:
+            outcomes.update(check(graph))
+        except AssertionError as error:
+            if SHRINKS:
+                raise
+            failures.append(f"{graph}: {error}")
 
     run()
     print(dict(outcomes))
+    assert not failures, "\n".join(failures)
     del outcomes["nothing-quantized"]
     assert outcomes["passed"] >= outcomes.total() / 2
 
@@ -116,3 +134,11 @@ def test_a_right_program_passes_and_another_models_is_judged_wrong():
         graph = Graph(steps, "one", is_image=False, channels=8, dynamic=None, recipe=recipe, seed=0)
         assert set(check(graph)) == {"passed"}
         assert fault_of(Model(graph), lambda graph=graph: Model(replace(graph, seed=1)), WRONG_DB)
+
+
+def test_wrong_integers_and_sizes_are_judged_wrong():
+    steps = (("size remainder", 0, 0, 0), ("relu", 0, 0, 0))
+    graph = Graph(steps, "one", False, 8, "length", "fp32", 0, integers=(("remainder", 0),))
+    assert set(check(graph)) == {"passed"}
+    for changes in ({"integers": (("remainder", 2),)}, {"steps": (("size remainder", 0, 0, 3), steps[1])}):
+        assert fault_of(Model(graph), functools.partial(Model, replace(graph, **changes)), WRONG_DB)
