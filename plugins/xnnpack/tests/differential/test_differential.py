@@ -142,3 +142,8 @@ def test_wrong_integers_and_sizes_are_judged_wrong():
     assert set(check(graph)) == {"passed"}
     for changes in ({"integers": (("remainder", 2),)}, {"steps": (("size remainder", 0, 0, 3), steps[1])}):
         assert fault_of(Model(graph), functools.partial(Model, replace(graph, **changes)), WRONG_DB)
+
+
+def test_a_quantized_input_that_is_one_number():
+    steps = (("convolution", 0, 0, 0), ("relu6", 0, 0, 0))
+    assert set(check(Graph(steps, "one", False, 8, None, "int8-static", 1, integers=(("sum", 2),)))) == {"passed"}

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from typing import Any
+from unittest import mock
 
 from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import OutputMinMax
 from executorch.backends.xnnpack.utils.quant_utils import is_dequant, is_dynamic_qdq, is_tagged_as_implicit_q_dq
 from torch.fx import Graph, GraphModule, Node
 
-from etx.graph import arguments
+from etx.graph import arguments, is_tensor, shape
 from etx_plugin_xnnpack import _compat
 
 edge = _compat.edge
@@ -24,7 +25,15 @@ class Layouts(_compat.ChannelsLastTaggedReshapePass):
 
     def call(self, graph_module: GraphModule) -> Any:
         _quantize_for_each_convolution(graph_module.graph)
-        return super().call(graph_module)
+        base = _compat.ChannelsLastTaggedReshapePass
+        is_last, is_first = base.is_nhwc_node, base.is_nchw_node
+        # ExecuTorch reads the layout of a quantized input from its first row, and a single number has none.
+        with mock.patch.multiple(
+            base,
+            is_nhwc_node=staticmethod(lambda node: not _is_one_number(node) and is_last(node)),
+            is_nchw_node=staticmethod(lambda node: _is_one_number(node) or is_first(node)),
+        ):
+            return super().call(graph_module)
 
     def requires_nhwc_input(self, node: Node) -> bool:
         return super().requires_nhwc_input(node) or _quantizes_for(edge.convolution.default, node)
@@ -120,6 +129,10 @@ def replacements(merge_transposes: bool) -> dict[type, type]:
         _compat.Conv1dUnsqueezePass: LineConvolutions,
         _compat.RemoveCloneOps: _compat.DistinctOutputs,
     }
+
+
+def _is_one_number(node: Node) -> bool:
+    return is_dequant(node) and is_tensor(node) and not shape(node)
 
 
 def _quantizes_for(layer: Any, node: Node, depth: int = 4) -> bool:
