@@ -191,6 +191,25 @@ def test_state_in_a_python_attribute_is_refused_by_name(portable, step, name):
     assert raised.value.code == "python-state"
 
 
+def test_state_outside_the_model_is_refused_by_name(portable, module_of):
+    seen, table = [], {}
+
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            Counting.calls += 1
+            return x * (2 if Counting.calls > 200 else 1)
+
+    def in_a_closure(_, x):
+        seen.append(x.shape)
+        return x * table.setdefault("filled once", 2) * (2 if len(seen) > 200 else 1)
+
+    for model, name in ((Counting().eval(), r"Counting\.calls"), (module_of(in_a_closure), "seen")):
+        with pytest.raises(etx.VerificationError, match=f"Python attribute {name}: "):
+            portable(model, (torch.ones(4),))
+
+
 def test_what_is_cached_once_or_overwritten_unread_is_fine(portable):
     def keeping(self, x):
         self.ema = torch.arange(4.0) if self.ema is None else self.ema

@@ -73,6 +73,15 @@ def test_through_layers(module_of, layer):
     torch.testing.assert_close(program(x), model(x))
 
 
+def test_inside_a_branch(module_of):
+    def forward(_, x):
+        return torch.cond(x[0, 1, 1] > 0, lambda v: filled(F.max_pool2d(v, 2)), lambda v: v[:, :2, :2] * 2, (x * 2,))
+
+    model, x = module_of(forward), with_gaps((1, 4, 4))
+    x[0, 1, 1], x[0, 3, 3] = 1, math.nan
+    torch.testing.assert_close(export(model, x.shape)[1](x), model(x))
+
+
 def test_through_state(module_of):
     def forward(self, x):
         y = filled(self.last) + 1

@@ -30,6 +30,7 @@ from etx.steps.capture import (
     integers,
     missing_values,
     modes,
+    outside_state,
     python_state,
     shared_layers,
     shared_state,
@@ -108,7 +109,7 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
         return tuple(tensors.values())
 
     module.register_forward_hook(flatten_output)
-    watch = python_state.Watch(module)
+    watch, outside = python_state.Watch(module), outside_state.summary(module)
     refuse_state = functools.partial(python_state.refuse, original, example)
     reference = functools.partial(_reference, original, example)
     trace = functools.partial(_trace, module, example, returned=returned, will_train=Target.of(recipe).will_train)
@@ -132,6 +133,8 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
         dims = wider
     if watch.changed:
         refuse_state()
+    if names := outside_state.still_changing(module, outside, lambda: reference()(list(example.tensors.values()))):
+        raise python_state.refusal(names, python_state.KEEPS_CHANGING)
     if not all(spec.fits(tensor.shape) for spec, tensor in zip(specs, example.tensors.values(), strict=True)):
         example = dynamic.for_tracing(example, dims)
     signature = _signature(program, specs, example, *returned[-1])

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etx import _compat
-from etx.graph import programs
+from etx.graph import control_flow, programs
 from etx.graph.builder import keep_on_cpu
 from etx.graph.nodes import is_float, is_integer, op_name, reached, short_name
 
@@ -69,17 +69,24 @@ def is_mask(x: torch.Tensor) -> bool:
     return bool(((x == 0) | (x == 1)).all())
 
 
-def keep_exact(program: ExportedProgram, example: Sequence[torch.Tensor]) -> None:
-    """Mark for the CPU what is computed from the integers that may be large: inputs, state, and casts of floats."""
+def keep_exact(program: ExportedProgram, example: Sequence[torch.Tensor] | None) -> None:
+    """Mark for the CPU what is computed from the integers that may be large: inputs, state, and casts of floats.
+
+    The body of a branch or a loop has no ``example``, so any of its inputs may be a mask.
+    """
+    for _, flow in control_flow.found_in(program):
+        for body in flow.bodies:
+            keep_exact(body, None)
     graph, signature = program.graph, program.graph_signature
-    given = dict(zip(programs.user_inputs(program), example, strict=True))
+    given = programs.user_inputs(program)
+    masks = given if example is None else [node for node, x in zip(given, example, strict=True) if is_mask(x)]
     state = set(signature.buffers_to_mutate.values())
     for source in filter(is_integer, graph.nodes):
         is_cast = short_name(source) in _CASTS and is_float(source.args[0])
         if not (is_cast or source in given or signature.inputs_to_buffers.get(source.name) in state):
             continue
         use = use_of(source)
-        if use.is_index or is_cast or (source in given and is_mask(given[source])):
+        if use.is_index or is_cast or source in masks:
             is_needed = use.has(_DIVISIONS) or (use.is_computed_with and not (use.is_index or use.becomes_float))
         else:
             is_needed = True

@@ -58,6 +58,8 @@ def protect(
             continue
         keep_on_cpu(node)
         if flow := bodies.get(node):
+            for inner in (inner for body in flow.bodies for inner in control_flow.all_calls(body)):
+                keep_on_cpu(inner)
             flows.append(dataclasses.replace(flow, site=dataclasses.replace(flow.site, is_exact=True)))
             node.update_arg(0, flows[-1].key)
     programs.repair(program)

@@ -26,6 +26,7 @@ from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
 
 _TORCHS_OWN = set(vars(torch.nn.Module()))
+KEEPS_CHANGING = "keeps changing from call to call, and may change any later result"
 _CALLS, _MOST_DEPTH = 4, 4
 _PLAIN = (numbers.Number, str, bytes, enum.Enum)
 
@@ -111,7 +112,7 @@ def refuse(original: torch.nn.Module, example: Example) -> None:
             state = {key: _get(used, key) for key in changed}
             if _differ(first, trial(state)[0]):
                 alone = [key for key, value in state.items() if _differ(first, trial({key: value})[0])]
-                raise _refusal(alone or changed, "changes the result of a later call")
+                raise refusal(list(map(_name, alone or changed)), "changes the result of a later call")
         if _result(used, example, tensors) is None or not watch.changed:
             return
         if first is not None and (unlike := [key for key in watch.changed if not _hold_the_same(used, fresh, key)]):
@@ -119,7 +120,7 @@ def refuse(original: torch.nn.Module, example: Example) -> None:
             gathering += [key for key in unlike if _hold_the_same(fresh, again, key)]
         changed = list(dict.fromkeys([*changed, *watch.changed]))
     if gathering := [key for key in watch.changed or () if key in gathering]:
-        raise _refusal(gathering, "keeps changing from call to call, and may change any later result")
+        raise refusal(list(map(_name, gathering)), KEEPS_CHANGING)
 
 
 def _buffers(module: torch.nn.Module) -> dict[Any, torch.Tensor]:
@@ -179,9 +180,9 @@ def _name(key: Attribute) -> str:
     return ".".join(filter(None, ("self", *key)))
 
 
-def _refusal(keys: Sequence[Attribute], effect: str) -> VerificationError:
+def refusal(names: Sequence[str], effect: str) -> VerificationError:
     return VerificationError(
-        f"The model keeps state in the Python attribute {' and '.join(map(_name, keys[:3]))}: what one call leaves "
+        f"The model keeps state in the Python attribute {' and '.join(names[:3])}: what one call leaves "
         f"there {effect}. A program has no Python state, and would keep the first value.",
         "Make it a tensor with register_buffer in __init__, and update it in place; or pass it in and return it. "
         "If it only counts or logs, remove it for the export.",
