@@ -181,6 +181,8 @@ def eager(
             node.op, node.target, node.args, node.kwargs = "get_attr", f"{node.name}_values", (), {}
         elif node.users:  # At the top of the graph, where PT2E leaves them, all would be in memory at once.
             min(node.users).prepend(node)
+    for node in filter(_converts_groups, module.graph.nodes):
+        node.target, node.args, node.kwargs = _from_groups, node.args[:4], {}
     module.recompile()
 
     def run(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -189,6 +191,24 @@ def eager(
 
     run.module = module  # type: ignore[attr-defined]
     return run
+
+
+def _converts_groups(node: Node) -> bool:
+    if node.op != "call_function" or op_name(node) != "torchao.dequantize_affine.default" or len(node.args) < 4:
+        return False
+    block: Any = node.args[1]
+    is_stored = all(source.op == "get_attr" for source in node.all_input_nodes)
+    return is_stored and len(block) == 2 and block[0] == 1 and node.meta["val"].dtype == torch.float32
+
+
+def _from_groups(
+    integers: torch.Tensor, block: Sequence[int], scales: torch.Tensor, zeros: torch.Tensor | None
+) -> torch.Tensor:
+    """torchao's operator makes three copies of the weight, which takes most of the time of a language model's call."""
+    values = integers.to(torch.float32, copy=True).view(-1, block[1])
+    if zeros is not None and zeros.any():
+        values.sub_(zeros.view(-1, 1))
+    return values.mul_(scales.view(-1, 1)).view(integers.shape)
 
 
 def _converts_a_weight(node: Node) -> bool:

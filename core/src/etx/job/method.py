@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,6 +44,14 @@ class StageGraph:
     step: str
     program: ExportedProgram
     pass_name: str | None = None
+
+    def start(self, has_state: bool) -> Function:
+        """The graph as a function in PyTorch, in its initial state. One with no state need not be made again."""
+        return programs.eager(self.program) if has_state else self._function
+
+    @functools.cached_property
+    def _function(self) -> Function:
+        return programs.eager(self.program)
 
 
 @dataclass(frozen=True)

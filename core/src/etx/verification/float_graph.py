@@ -43,11 +43,9 @@ def in_float(method: Method) -> Method | None:
 def runnable(method: Method, sample: Sample) -> tuple[Method, Function]:
     """Up to the last graph that PyTorch can run, with that graph. A pass may bring in operators that it cannot."""
     for count in range(len(method.stages), 0, -1):
-        start = functools.partial(programs.eager, method.stages[count - 1].program)
-        function = functools.cache(start)
-        if results_of(function, [sample]) is not None:
-            run = _as_program(start() if method.state else function())
-            return replace(method, stages=method.stages[:count]), run
+        start = functools.partial(method.stages[count - 1].start, bool(method.state))
+        if results_of(start, [sample]) is not None:
+            return replace(method, stages=method.stages[:count]), _as_program(start())
     raise blame.failure(method, f"the captured graph fails on {sample.label}", [sample], lambda start: True)
 
 

@@ -11,7 +11,6 @@ import torch
 
 from etx.data.samples import Sample
 from etx.errors import RunError, UsageError, VerificationError, boundary
-from etx.graph import programs
 from etx.job.method import Function, Method
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
@@ -125,7 +124,8 @@ def measure(
     totals, of_simulation = Totals(method, floors, is_of_samples=method.is_quantized), Totals(method, floors)
     branches, every, held_bytes = Branches(method), list[Sample](), 0
     reference = method.reference()
-    simulation = programs.eager(method.simulation) if method.simulation else None
+    simulated = (stage for stage in method.stages if stage.program is method.simulation)
+    simulation = next((stage.start(bool(method.state)) for stage in simulated), None)
     most_simulated = _SIMULATED_IF_SLOW if probes.is_slow(method) else _SIMULATED_SAMPLES
     beside_simulated = totals.whole
     kept, up_to_worst, worst_db, count = list[Sample](), list[Sample](), float("inf"), 0

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from etx.data.samples import Sample
 from etx.errors import RunError, VerificationError
-from etx.graph import control_flow, programs
+from etx.graph import control_flow
 from etx.graph.nodes import op_name
 from etx.job.method import Function, Method, StageGraph
 from etx.job.recorder import Recorder
@@ -175,18 +175,13 @@ def _inexact(method: Method, expected: Results, found: Results) -> tuple[int, st
     return None
 
 
-def _starter(method: Method, start: Start) -> Start:
-    """A function with no state need not be made again."""
-    return start if method.state else functools.cache(start)
-
-
 def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
     """A float program is compared with the model.
 
     A quantized one saturates outside its calibrated range, which is no fault. So it is compared with the quantized
     graph, and the graph that went into quantization with the model.
     """
-    method, model = measured.method, _starter(measured.method, measured.method.reference)
+    method, model = measured.method, measured.method.reference
     floor, stages = floor_for_probes(method, floors), method.stages
     sizes = [min([total.rms, *(part.stats.rms for part in parts)]) for total, parts in measured.outputs()]
     errors = [total.rms_error * _USUAL_ERRORS for total in measured.totals]
@@ -200,7 +195,7 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
         )
 
     def graph(stage: StageGraph) -> Start:
-        return _starter(method, functools.partial(programs.eager, stage.program))
+        return functools.partial(stage.start, bool(method.state))
 
     if method.simulation is None:
         return [_Check(fine(floor) if floor >= FLOAT_FLOOR_DB else coarse("the model", model), None, stages)]

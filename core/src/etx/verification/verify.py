@@ -37,7 +37,7 @@ from etx.verification.unseen import Covered, check_unseen
 
 _BEST_DATA_FIRST = ("evaluation", "held-out", "calibration", "built-in", "example")
 # The graph before quantization is run on as many samples as these multiplications allow, and on one at least.
-_FLOAT_GRAPH_PRODUCTS = 1e9
+_FLOAT_GRAPH_PRODUCTS = 5e8
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,14 @@ def verify(
     scored = scored_method(methods) if floors.metrics and not group.generates else None
     metrics = dict[str, Any]()
     for method in () if group.generates else methods:
+        method = _with_one_reference(method)
         # As in an app, where a method may be given the packed weights of one that was loaded before it.
         others = [
             name for name in group.signatures if name != method.name and runner.load_all and runner.name != host.NAME
         ]
         load: Any = functools.partial(child.load, runner, program.buffer, method.name, others)
         run = _loaded(load, context)
-        scorer = OutputScorer(method, floors.metrics, context) if method is scored else None
+        scorer = OutputScorer(method, floors.metrics, context) if scored and method.name == scored.name else None
         measurements.append(measure(method, run, *selection.for_verification(method), floors, recorder, scorer))
         in_float += [] if is_exact(method, floors) else _check_float_graph(measurements[-1], floors, recorder)
         judge(measurements[-1], floors, context)
@@ -116,6 +117,17 @@ def verify(
         "metrics": metrics or None,
     }
     return section | {"coverage": coverage} | {key: value for key, value in optional.items() if value is not None}
+
+
+def _with_one_reference(method: Method) -> Method:
+    """A float model with no state need not be made again."""
+    if method.state:
+        return method
+    before, reference = method.unquantized, functools.cache(method.reference)
+    is_same = before is not None and before.reference is method.reference
+    return replace(
+        method, reference=reference, unquantized=replace(before, reference=reference) if before and is_same else before
+    )
 
 
 def _check_float_graph(measured: Measurement, floors: Floors, recorder: Recorder) -> list[float]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from etx.data.samples import Sample
 from etx.data.sequences import BoundCall, CallSequence, Outputs
 from etx.errors import RunError, VerificationError
+from etx.graph import programs
 from etx.job.method import Method
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
@@ -28,6 +29,8 @@ DEFAULT_MAX_KL, _WARNING_KL = 0.25, 0.1
 LOGITS_FLOOR_DB = 3.0
 # A quantized graph is slow in PyTorch, so this many calls are tried first.
 _FIRST_CALLS = 5
+# In one call, at the sizes that were traced.
+_LARGE_PRODUCTS = 1e7
 
 # Loads the program anew, as ``Program.reset`` does.
 Load = Callable[[], Player]
@@ -73,6 +76,7 @@ def check_sequences(
     """A generating program starts anew at position 0, so like its runners, this does not load it for each sequence."""
     group, checker = methods[0].group, _Checker(methods, floors)
     total, count, extra, player = Differences(), 0, 0, load()
+    is_large = sum(programs.products(method.first_graph) for method in methods) > _LARGE_PRODUCTS
     first: tuple[CallSequence, list[Outputs]] | None = None
     labelled = itertools.chain(((item, True) for item in samples), ((item, False) for item in further))
     for sequence, is_sample in labelled:
@@ -80,8 +84,11 @@ def check_sequences(
         player = load() if first and not group.generates else player
         actual = _played(player, sequence)
         first = first or (sequence, actual)
-        # A large model is given one sample, and the probes, which reach the positions that no sample does.
-        found = checker.check(sequence, actual, not (is_sample and count and any(map(probes.is_slow, methods))))
+        # In float, a large model gets the probes, which reach the positions that no sample does, and one sample.
+        float_calls = (
+            None if not (is_sample and is_large) else 0 if count else _FIRST_CALLS if group.model.probes else None
+        )
+        found = checker.check(sequence, actual, float_calls)
         if is_sample:
             total.add(found)
         count, extra = count + is_sample, extra + (not is_sample)
@@ -125,10 +132,11 @@ class _Checker:
     def trial(self, sequence: CallSequence, expected: Sequence[Outputs]) -> Trial:
         return Trial(self._methods, sequence, expected, self._float_floor)
 
-    def check(self, sequence: CallSequence, actual: Sequence[Outputs], in_float_too: bool) -> Differences:
+    def check(self, sequence: CallSequence, actual: Sequence[Outputs], float_calls: int | None) -> Differences:
+        """The graph before quantization makes the first ``float_calls``, or with None all."""
         expected = list(self._methods[0].group.expected(sequence))
-        if in_float_too and self._floats:
-            self._check_float_graph(Trial(self._floats, sequence, expected, self._floor_in_float))
+        if self._floats and (head := CallSequence(sequence.label, sequence.calls[:float_calls])).calls:
+            self._check_float_graph(Trial(self._floats, head, expected, self._floor_in_float))
         return self._check_program(sequence, expected, actual)
 
     def _check_float_graph(self, trial: Trial) -> None:
