@@ -142,7 +142,7 @@ def _trial(
     return _result(module, example, tensors), module
 
 
-def _hold_the_same(first: torch.nn.Module, second: torch.nn.Module, key: Attribute) -> bool:
+def _hold_the_same(first: Any, second: Any, key: Attribute) -> bool:
     """By value, as far as the attribute's contents have one."""
 
     def are_equal(a: Any, b: Any) -> bool:
