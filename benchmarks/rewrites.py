@@ -54,7 +54,7 @@ def _blocks() -> dict[str, tuple[Any, ...]]:
     bert = _Text(transformers.BertForSequenceClassification(transformers.BertConfig(intermediate_size=1536, **sizes)))
     gpt = _Text(transformers.GPT2Model(transformers.GPT2Config(use_cache=False, **sizes)))
     convnext = nn.Sequential(*(timm.models.convnext.ConvNeXtBlock(96) for _ in range(2)))
-    resnet = nn.Sequential(*(timm.models.resnet.BasicBlock(64, 64) for _ in range(2)))
+    resnet = nn.Sequential(*(timm.models.resnet.BasicBlock(64, 64) for _ in range(2)), nn.AdaptiveAvgPool2d(1))
     attention = timm.models.vision_transformer.Block(64, 4, 2, init_values=0.5)
     deep = timm.models.resnet.BasicBlock(512, 512)
     whisper = nn.Sequential(nn.Conv1d(80, 384, 3, 1, 1), nn.GELU(), nn.Conv1d(384, 384, 3, 2, 1))

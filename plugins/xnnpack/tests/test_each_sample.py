@@ -46,6 +46,16 @@ def test_a_regressor_with_an_offset_is_judged_around_its_mean_and_mended():
     assert result.manifest["verification"]["weakest_sample_db"] > 20
 
 
+def test_a_column_with_an_offset_is_not_hidden_by_one_that_varies_more():
+    model = mlp(8, 2)
+    model[2].weight.data[1] *= 100
+    model[2].bias.data[0] += 68
+    samples = [(randn(1, 8),) for _ in range(64)]
+    result = etx.export(model, samples[0], STATIC, calibration=samples[:32])
+    wanted, got = (values[:, 0] for values in outputs(result, model, samples[32:]))
+    assert decibels(wanted - wanted.mean(), got - wanted) > 20
+
+
 @pytest.mark.parametrize("loud", [1, 6, 20])
 def test_loud_samples_do_not_ruin_the_others(loud):
     model = mlp(16, 8, bias=False)
@@ -118,6 +128,14 @@ def test_a_classifier_that_mostly_disagrees_fails_in_int4_until_the_floor_is_low
     checked = etx.export(model, samples[0], **arguments, **flags).manifest["verification"]
     assert checked["min_agreement"] == flags["min_agreement"] <= checked["clear_agreement"] < 0.8
     assert etx.export(model, samples[0], **arguments, min_agreement=0).manifest["verification"]["min_agreement"] == 0
+
+
+def test_the_later_places_of_a_ranking_do_not_count_against_a_classifier(module_of):
+    model = module_of(lambda self, x: self.head(x).topk(10).indices, head=nn.Linear(64, 500))
+    samples = [(randn(4, 64),) for _ in range(16)]
+    with pytest.warns(etx.EtxWarning, match="agrees"):
+        checked = etx.export(model, samples[0], STATIC, calibration=samples).manifest["verification"]
+    assert (checked["status"], checked["top1_agreement"] < 0.8) == ("passed", True)
 
 
 def test_near_ties_do_not_count_against_a_classifier():

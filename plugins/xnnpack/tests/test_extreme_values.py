@@ -9,14 +9,12 @@ import math
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 from torch.testing import assert_close
 
 import etx
 from etx.pipeline import mending
 from etx.steps.quantize import mixed_ranges
-from etx_plugin_xnnpack import _compat
-from etx_plugin_xnnpack.passes import winograd
+from etx_plugin_xnnpack import _compat, outliers
 from etx_plugin_xnnpack.workarounds import backend_passes
 
 aten = torch.ops.aten
@@ -182,24 +180,32 @@ def test_the_erf_form_for_the_tanh_form_fails():
             export(nn.GELU("tanh"), torch.randn(8, 8), skip_passes=["xnnpack/tanh-gelu"])
 
 
-def test_winograd_leaves_a_layer_that_reads_an_input(module_of, monkeypatch):
-    model = module_of(lambda self, x: self.layer(F.pad(x / 2, (1, 1, 1, 1))), layer=nn.Conv2d(32, 32, 3))
-    x = torch.randn(1, 32, 16, 16)
+def test_winograd_leaves_a_layer_that_one_huge_value_would_spoil(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(3, 32, 1), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1))
+    x = torch.randn(1, 3, 16, 16)
     program = export(model, x)
-    assert "it reads an input" in program.manifest["pass_notes"]["xnnpack/winograd"][0]
-    for mark in (1e9, -3.4e38):
+    assert "clamp the input" in program.manifest["pass_notes"]["xnnpack/winograd"][0]
+    for mark in (1e9, -9999):
         x[0, 0, 5, 5] = mark
         assert_close(program(x)[:, :, [3, 7]], model(x)[:, :, [3, 7]])
-    monkeypatch.setattr(winograd, "_raw_values", lambda editor: set())
-    monkeypatch.setattr(winograd, "_LARGEST_OUTLIER", math.inf)
+    monkeypatch.setattr(outliers, "unbounded", lambda *_: set())
     with pytest.raises(etx.VerificationError, match="(?s)one value 1e.09 times the rest.*the pass xnnpack/winograd"):
-        export(model, torch.randn(1, 32, 16, 16))
+        export(model, torch.randn(1, 3, 16, 16))
 
 
-def test_the_manifest_has_winograds_limit():
-    manifest = export(nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3)), torch.randn(1, 3, 20, 8)).manifest
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ([nn.Hardtanh(-9, 9)], []),
+        ([], [nn.ReLU(), nn.AdaptiveAvgPool2d(1)]),
+        ([], [nn.Flatten(), nn.Dropout(), nn.Linear(32 * 16 * 4, 8)]),
+    ],
+)
+def test_winograd_takes_a_layer_behind_a_clamp_or_before_all_positions_are_mixed(before, after):
+    model = nn.Sequential(*before, nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3), *after)
+    manifest = export(model, torch.randn(1, 3, 20, 8)).manifest
     assert manifest["pass_results"]["xnnpack/winograd"] == "changed"
-    assert "one value 1000 times the rest" in manifest["verification"]["coverage"]["values"]
+    assert "one value 1e+09 times the rest" in manifest["verification"]["coverage"]["values"]
 
 
 def test_a_pass_of_the_backend_that_has_work_only_after_another():

@@ -19,7 +19,7 @@ from etx_plugin_xnnpack.workarounds import weight_cache
     ],
 )
 def test_rewrites_are_chosen_by_processor(name, channels, size, cpus):
-    model = nn.Sequential(nn.Conv2d(1, channels, 1), nn.Conv2d(channels, channels, 3, padding=1))
+    model = nn.Sequential(nn.Conv2d(1, channels, 1), nn.ReLU6(), nn.Conv2d(channels, channels, 3, padding=1))
 
     def is_changed(cpu):
         program = torch.export.export(model, (torch.randn(1, 1, size, size),))

@@ -45,7 +45,8 @@ def test_depthwise(holds):
 
 def test_winograd(holds):
     def build(draw):
-        layers = nn.Conv2d(2, 32, 1), nn.Conv2d(32, 32, 3, padding=draw(st.integers(0, 2)), bias=draw(FLAGS))
+        layer = nn.Conv2d(32, 32, 3, padding=draw(st.integers(0, 2)), bias=draw(FLAGS))
+        layers = nn.Conv2d(2, 32, 1), nn.Hardtanh(-50, 50), layer
         return nn.Sequential(*layers), (draw(SMALL), 2, draw(st.integers(10, 21)), 8 + draw(SIZES))
 
     holds("xnnpack/winograd", build, recipe="xnnpack/fp32", options={"cpu": "avx2"})

@@ -43,8 +43,8 @@ def is_whole(manifest):
 
 
 def after_a_layer(layer):
-    """``winograd`` leaves the first layer alone."""
-    return nn.Sequential(nn.Conv2d(layer.in_channels, layer.in_channels, 1), layer)
+    """``winograd`` leaves a layer alone that a huge input value can reach."""
+    return nn.Sequential(nn.Conv2d(layer.in_channels, layer.in_channels, 1), nn.ReLU6(), layer)
 
 
 def unremarkable(model):

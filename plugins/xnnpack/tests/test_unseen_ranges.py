@@ -89,6 +89,12 @@ def test_state_that_can_grow_has_no_fixed_range(module_of, forward):
     assert result.manifest["quantization"]["weight_share"] == 1
 
 
+def test_state_that_can_grow_has_no_fixed_range_in_training_either(module_of):
+    model = module_of(running_total, linear=nn.Linear(4, 8), head=nn.Linear(8, 4), total=torch.zeros(1, 8))
+    result = exported(model, lambda: (randn(1, 4),), options={"qat": True}, train=lambda net: net(randn(1, 4)))
+    assert later(result, model, [(randn(1, 4),) for _ in range(300)]) > 20
+
+
 def test_state_that_stays_in_its_range_is_quantized_as_before(module_of):
     def forward(self, x):
         window = torch.cat([self.last, x], 1)

@@ -29,7 +29,7 @@ class Margins:
         totals = Totals(method, floors, is_of_samples=True)
         for sample, outputs in zip(samples, expected, strict=True):
             totals.add(sample, outputs, outputs)
-        self._signals = totals.each.signals
+        self._each = totals.each
 
     def of(self, numbers: Sequence[int], actual: Sequence[Outputs]) -> list[float]:
         """In decibels, for the samples of these numbers."""
@@ -42,10 +42,9 @@ class Margins:
     def _of_one(self, number: int, actual: Outputs) -> float:
         expected = self._expected[number]
         stats, lowest = Totals(self._method, self._floors).add(self._samples[number], expected, actual)
-        signals = {index: signal for index, column in self._signals.items() if (signal := column[number])}
-        around_mean = [decibels(signal, stats[index].rms_error ** 2) for index, signal in signals.items()]
+        around_mean = list(self._each.of_other(number, expected, actual, stats))
         # One sample's own SQNR says little of an output that may be near 0 by chance.
-        is_small = bool(signals) and all(stats[index].elements < FEWEST_SAMPLES for index in signals)
+        is_small = bool(around_mean) and all(0 < item.elements < FEWEST_SAMPLES for item in stats)
         found = [value - QUANTIZED_FLOOR_DB for value in (*around_mean, *([] if is_small else [lowest]))]
         for axis, wanted, got in zip(class_axes(self._method, self._floors), expected, actual, strict=True):
             if axis is not None and wanted.shape == got.shape and wanted.size(axis) > 2 and wanted.isfinite().all():

@@ -49,7 +49,7 @@ class Totals:
             Parts([axis for axis in _channel_axes(spec.shape) if axis > self._rows.get(index, -1)])
             for index, spec in enumerate(outputs)
         ]
-        self.each, self._is_of_samples = EachSample(outputs, self._class_axes, self._rows), is_of_samples
+        self.each, self._is_of_samples = EachSample(method, self._class_axes, self._rows), is_of_samples
 
     def add(self, sample: Sample, expected: Sequence[Any], actual: Sequence[Any]) -> tuple[list[ErrorStats], float]:
         """The statistics of this sample alone, and the decibels of its worst output or part, by which to rank it."""

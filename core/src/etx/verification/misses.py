@@ -56,19 +56,23 @@ def low_sqnr(measured: Measurement, floors: Floors, zeros: Collection[int]) -> M
     for calls, found in measured.probes:
         if problem := test(found.whole, found.parts):
             return Miss(f"{problem} on {calls[-1].label}", calls, test, only_last=True)
-    floor = min(floor_for_probes(method, floors), QUANTIZED_FLOOR_DB)
-    weak = [item for item in measured.each.by_weakness if item.sqnr_db < floor and item.output not in zeros]
+    return _weak_sample(measured, min(floor_for_probes(method, floors), QUANTIZED_FLOOR_DB), zeros)
+
+
+def _weak_sample(measured: Measurement, floor: float, zeros: Collection[int]) -> Miss | None:
+    method = measured.method
+    weak = [item for item in measured.each.by_weakness if item.sqnr_db < floor and item.series.output not in zeros]
     if not weak:
         return None
     shown = next((item for item in weak if item.sample < len(measured.kept)), None)
     calls = measured.kept[0 if method.state else shown.sample : shown.sample + 1] if shown else measured.up_to_worst
-    stats = measured.each.stats[(shown or weak[0]).sample][(shown or weak[0]).output]
-    problem = (
-        f"{method.signature.outputs[weak[0].output].name}, without the mean that all samples share, is under the floor "
-        f"of {floor:g} dB in {len({item.sample for item in weak})} of {measured.samples} {measured.data} samples"
-        + (f", and has {shown.sqnr_db:.1f} dB in {calls[-1].label}" if shown else "")
-    )
-    return Miss(problem, calls, under(max(stats.sqnr_db + _SAME_LOSS_DB, FLOAT_FLOOR_DB)), True, True)
+    _, sample, (output, column) = shown or weak[0]
+    name = method.signature.outputs[output].name + ("" if column is None else f", in column {column}")
+    problem = f"{name}, without the mean that all samples share, is under the floor of {floor:g} dB"
+    problem += f" in {len({item.sample for item in weak})} of {measured.samples} {measured.data} samples"
+    problem += f", and has {shown.sqnr_db:.1f} dB in {calls[-1].label}" if shown else ""
+    test = under(max(measured.each.stats[sample][output].sqnr_db + _SAME_LOSS_DB, FLOAT_FLOOR_DB))
+    return Miss(problem, calls, test, only_last=True, is_of_one=True)
 
 
 def low_agreement(measured: Measurement, floors: Floors) -> Miss | None:

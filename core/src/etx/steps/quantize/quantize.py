@@ -85,7 +85,7 @@ def calibrated(
         if not found.keys() - precise.keys():
             with _keeping_state(module, method), observed_after_clamps(module):
                 calibration = _calibration(module, method, selection, recorder)
-                found = unknown_ranges.by_trial(module, method.state, gaps)
+                found = unknown_ranges.by_trial(module, gaps)
         if not (new := found.keys() - precise.keys()):
             break
         unknown |= {name: found[name] for name in new}
@@ -111,12 +111,11 @@ def _trained(
     recorder: Recorder,
 ) -> tuple[Method, GraphModule]:
     """If there are samples, training starts from their ranges."""
-    has_data = method.model.calibration is not None or method.group.model.calibration is not None
-    first = CalibrationSamples(method, selection).first if has_data else lambda: [Sample("the example", method.example)]
-    module = prepared(method, recipe, first, {}, context)
+    if method.model.calibration is not None or method.group.model.calibration is not None:
+        method, module = calibrated(method, recipe, selection, context, recorder)
+    else:
+        module = prepared(method, recipe, lambda: [Sample("the example", method.example)], {}, context)
     with _keeping_state(module, method) as reset_state, observed_after_clamps(module):
-        if has_data:
-            method = replace(method, calibration=_calibration(module, method, selection, recorder))
         return train(module, method, function, reset_state, context, recorder), module
 
 

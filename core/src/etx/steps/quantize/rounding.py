@@ -72,7 +72,7 @@ class Rounding(observers.Unobserved):
     def clips(self, samples: Sequence[Sample]) -> bool:
         """Whether the samples leave the ranges that were calibrated."""
         set_state(self.module, self._initial)
-        return bool(unknown_ranges.by_trial(self.module, self._initial, [Gap("", samples)]))
+        return bool(unknown_ranges.by_trial(self.module, [Gap("", samples)]))
 
     def run_node(self, n: Node) -> Any:
         if n not in self._observers or (how := self._precise.get(self._heads[n])) == FLOAT:

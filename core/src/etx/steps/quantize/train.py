@@ -67,6 +67,8 @@ def train(
             "Training left NaN or Inf in the weights.", "Lower the learning rate.", code="training-failed"
         )
     trainable.eval().zero_grad()
+    for buffer in module.buffers():  # State that the model has computed with gradients.
+        buffer.detach_()
     reset_state()
 
     # The user's own model no longer has these weights, so it is not what the program should match.

@@ -6,7 +6,7 @@ Each function gives them by name, with the gap's reason.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,10 +37,11 @@ def by_structure(module: GraphModule, gaps: Sequence[Gap]) -> dict[str, str]:
     return found
 
 
-def by_trial(module: GraphModule, buffers: Collection[str], gaps: Sequence[Gap]) -> dict[str, str]:
-    """``module`` has been calibrated. Its state, which is in ``buffers``, is changed."""
+def by_trial(module: GraphModule, gaps: Sequence[Gap]) -> dict[str, str]:
+    """``module`` has been calibrated."""
     found: dict[str, str] = {}
-    state = {name: value.clone() for name, value in module.named_buffers() if name in buffers}
+    # Its state, and before training the statistics of its batch norms.
+    state = {name: value.clone() for name, value in module.named_buffers()} if gaps else {}
     for gap in gaps:
         trial = _Clipping(module)
         for sample in gap.samples:
@@ -49,6 +50,7 @@ def by_trial(module: GraphModule, buffers: Collection[str], gaps: Sequence[Gap])
                 trial.run(*sample.tensors)
         nodes = (node for seen in trial.clipped for node in (observers.source_of(seen), *observers.readers_of(seen)))
         found = {item.name: gap.reason for node in nodes for item in (node, fused_head(node))} | found
+    set_state(module, state)
     return found
 
 
@@ -58,6 +60,7 @@ class _Clipping(observers.Unobserved):
         self.clipped: set[Node] = set()
 
     def look_at(self, node: Node, observer: Any, value: torch.Tensor) -> None:
+        observer = getattr(observer, "activation_post_process", observer)  # For training, it is inside another.
         low, high = getattr(observer, "min_val", None), getattr(observer, "max_val", None)
         if low is None or high is None or low.numel() != 1 or low > high or not value.is_floating_point():
             return

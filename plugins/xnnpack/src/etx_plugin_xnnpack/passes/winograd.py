@@ -7,7 +7,7 @@ input's rows, each product is a 1x3 convolution, and sums of the products are th
 The weights grow, to twice or to four thirds, so the layers with the most pixels go first, within a budget.
 
 Mixing rows spreads the rounding of a huge value to the others in its tile, which do not read it. An input may hold
-one, as a mark for "no data", so a layer that reads an input is left alone.
+one, as a mark for "no data", so a layer is left alone if such a value can reach it and those others can be seen.
 """
 
 from __future__ import annotations
@@ -27,10 +27,9 @@ from etx.graph import (
     arguments,
     layer_weights,
     make_pass,
-    op_name,
     shape,
 )
-from etx_plugin_xnnpack import costs, taps, unfolding
+from etx_plugin_xnnpack import costs, outliers, taps, unfolding
 from etx_plugin_xnnpack.options import HalfOptions
 
 aten = torch.ops.aten
@@ -40,8 +39,6 @@ _FEWEST_CHANNELS, _FEWEST_ROWS = 32, 8
 _FEWEST_FOR_FOUR = 16
 # The program may grow by this share of its constants, or by this many bytes.
 _GROWTH, _GROWTH_BYTES = 0.125, 1 << 20
-# Beside a value this many times the rest, the others in its tile keep three digits.
-_LARGEST_OUTLIER = 1e3
 
 
 def _two_rows(add: Builder, products: list[Node], times: Callable[[Node, int], Node]) -> list[Node]:
@@ -98,10 +95,10 @@ _FOUR = _Method(
 @make_pass
 def run(editor: Editor) -> None:
     graph, constants = editor.graph, editor.constants
-    found, raw = [], _raw_values(editor)
+    found, exposed = [], outliers.unbounded(graph, constants) & outliers.seen_in_place(graph)
     for node in graph.find_nodes(op="call_function", target=aten.conv2d.default):
-        if _fits(node, constants) and node.args[0] in raw:
-            editor.decline(node, "it reads an input, in which one huge value would spoil the rows beside it")
+        if _fits(node, constants) and node in exposed:
+            editor.decline(node, "one huge input value would spoil the rows beside it; clamp the input to allow it")
         elif _fits(node, constants) and editor.may_change(node):
             found.append(node)
     budget = max(_GROWTH * sum(value.nbytes for node, value in constants.items() if node.users), _GROWTH_BYTES)
@@ -116,7 +113,6 @@ def run(editor: Editor) -> None:
             if (growth := weight.nbytes * (len(method.inputs) / 3 - 1)) <= budget:
                 budget -= growth
                 editor.replace(node, _convolution(node, method, constants))
-                editor.context.largest_outlier = min(editor.context.largest_outlier, _LARGEST_OUTLIER)
                 break
         else:
             too_large = "its larger weights would make the program grow too much"
@@ -138,19 +134,6 @@ def _cost_share(node: Node, method: _Method, cost: costs.Costs) -> float:
         for each in (*[cost.copy] * (2 + bool(extra)), cost.pointwise)
     )
     return (len(method.inputs) * product + sums + sum(rest)) / cost.layer(height * width, channels, filters, 9)
-
-
-def _raw_values(editor: Editor) -> set[Node]:
-    """The inputs, and what is made of them before any layer has added to them."""
-    raw = {node for node in editor.graph.find_nodes(op="placeholder") if node not in editor.constants}
-    for node in editor.graph.nodes:
-        is_layer = op_name(node).startswith(("aten.conv", "aten.linear", "aten.embedding"))
-        is_size = isinstance(node.meta.get("val"), torch.SymInt)
-        sources = [source in raw for source in node.all_input_nodes if source not in editor.constants]
-        is_residual = node.target is aten.add.Tensor and not all(sources)
-        if any(sources) and not (is_layer or is_size or is_residual):
-            raw.add(node)
-    return raw
 
 
 def _fits(node: Node, constants: Constants) -> bool:
