@@ -152,7 +152,11 @@ def describe_program(context: etx.Context) -> dict[str, Any]:
     from etx_plugin_xnnpack.workarounds import weight_cache
 
     if context.state.get("xnnpack/halved") is False:
-        context.warn("Nothing is in float16: the model has no layer that it suits.", code="nothing-quantized")
+        context.warn(
+            "Nothing is in float16: no layer is known to be safe in it. "
+            "If you gave no samples, give some with --calibrate.",
+            code="nothing-quantized",
+        )
     return {"checks": ["XNNPACK's weight cache"]} if weight_cache.check(weight_cache.partitions(context)) else {}
 
 
