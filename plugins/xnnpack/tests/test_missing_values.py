@@ -119,3 +119,13 @@ def test_decomposed_attention_is_no_check():
     program = torch.export.export(model, (x,)).run_decompositions()
     assert any("-inf" in str(node.args) for node in program.graph.nodes)
     assert not nan_checks.checks_in(program)
+
+
+def test_samples_may_have_the_gaps_that_the_model_looks_for(module_of):
+    layers = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8))
+    model = module_of(lambda self, x: self.layers(x.nan_to_num(-9.0)), layers=layers)
+    *samples, (x,) = [(nan_checks.with_gaps(torch.randn(4, 16)).roll(number),) for number in range(17)]
+    result = etx.export(model, samples[0], "xnnpack/int8-static", calibration=samples)
+    wanted = model(x).detach()
+    assert (etx.Program(result.buffer, result.manifest)(x) - wanted).norm() < wanted.norm() / 20
+    assert not any("No fixed range" in note for note in result.manifest["notes"])

@@ -108,7 +108,7 @@ def _of_missing_values(method: Method, sample: Sample) -> Iterator[Gap]:
     if any(checked := nan_checks.checked_inputs(method.program)):
         pairs = zip(sample.tensors, checked, strict=True)
         tensors = [nan_checks.with_gaps(x) if is_checked else x for x, is_checked in pairs]
-        yield Gap("the model looks for NaN, and no sample has one", [replace(sample, tensors=tensors)])
+        yield Gap("the model looks for NaN, and the samples have few or none", [replace(sample, tensors=tensors)])
 
 
 def _of_state(method: Method, seen: Sequence[Sample]) -> Iterator[Gap]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch.fx import GraphModule, Node
 
 from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
+from etx.graph import nan_checks
 from etx.job.group import set_state
 from etx.job.method import Calibration, Method
 from etx.job.recorder import Recorder
@@ -30,7 +31,9 @@ class CalibrationSamples:
     @functools.cached_property
     def _opened(self) -> tuple[str, list[Sample], Iterator[Sample]]:
         source, data = self._selection.for_calibration(self._method, self.held_out)
-        checked = (sample if self._method.is_body else _refuse_non_finite(self._method, sample) for sample in data)
+        # A body's inputs are the model's own values, and a model may look for NaN in an input.
+        exempt = [self._method.is_body or is_checked for is_checked in nan_checks.checked_inputs(self._method.program)]
+        checked = (_refuse_non_finite(self._method, sample, exempt) for sample in data)
         return source, list(itertools.islice(checked, _FIRST_SAMPLES)), checked
 
     def first(self) -> list[Sample]:
@@ -85,8 +88,9 @@ def range_observers(module: GraphModule) -> list[Node]:
     return observers
 
 
-def _refuse_non_finite(method: Method, sample: Sample) -> Sample:
-    for spec, tensor, example in zip(method.signature.inputs, sample.tensors, method.example, strict=True):
+def _refuse_non_finite(method: Method, sample: Sample, exempt: Sequence[bool]) -> Sample:
+    inputs = zip(method.signature.inputs, sample.tensors, method.example, exempt, strict=True)
+    for spec, tensor, example, _ in (item for item in inputs if not item[-1]):
         bad = ~tensor.isfinite()
         if tensor.is_floating_point() and example.isneginf().any() and example[example.isfinite()].eq(0).all():
             bad &= ~tensor.isneginf()  # An additive mask.
