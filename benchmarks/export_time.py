@@ -75,7 +75,7 @@ def main() -> None:
         {
             "executorch.export": [os.path.abspath(__file__), "executorch"],
             "--no-verify": [*cold, "--no-verify"],
-            "verified": [*cold, "--min-sqnr", "0"],
+            "verified": [*cold, "--min-sqnr", "-100", "--min-agreement", "0"],
         }
     )
     for name, seconds in found.items():

@@ -54,6 +54,7 @@ def write_crops(folder: str) -> None:
 def figures(folder: str, recipe: str, arguments: list[str]) -> list[str]:
     with tempfile.TemporaryDirectory() as out:
         command = ["export", *arguments, "-r", f"xnnpack/{recipe}", "-o", str(Path(out, "a.pte")), "--json"]
+        command += ["--min-sqnr", "-100", "--min-agreement", "0"]  # So that no layer is kept more precise.
         done = subprocess.run([sys.executable, "-m", "etx", *command], cwd=folder, stdout=subprocess.PIPE, check=True)
     manifest = json.loads(done.stdout)
     checked = manifest["verification"]

@@ -39,7 +39,8 @@ def cost_of(*arguments: object, watch_memory: bool = False) -> Cost:
 
 
 def with_etx(model_id: str, path: Path, recipe: str, *flags: str, watch_memory: bool = False) -> Cost:
-    model = f"hf:{model_id}", "-M", "task=text-generation"
+    # Weights that are only rounded are measured too, and lose more than the default allows.
+    model = f"hf:{model_id}", "-M", "task=text-generation", "--max-kl", "1"
     return cost_of(
         "-m", "etx", "export", *model, "-r", recipe, "-o", path, "--no-cache", *flags, watch_memory=watch_memory
     )

@@ -64,7 +64,7 @@ def judge(measured: Measurement, floors: Floors, context: Context) -> None:
                 f"{name} has an SQNR of only {worst.sqnr_db:.1f} dB. Check the model on its real task.",
                 code="low-accuracy",
             )
-    if floors.min_agreement is not None and not any(stats.decisions for stats in measured.totals):
+    if floors.min_agreement and not any(stats.decisions for stats in measured.totals):
         raise VerificationError(
             "A floor on agreement was set, but no output has classes.", "Set a floor on SQNR.", code="cannot-verify"
         )
