@@ -19,3 +19,10 @@ def test_a_mask_that_is_all_ones_in_every_sample(module_of, kind):
     assert (got - wanted).norm() < 0.05 * wanted.norm()
     assert any("mask is 1 in every sample" in note for note in result.manifest["notes"])
     assert result.manifest["quantization"]["weight_share"] == 1
+
+
+def test_a_model_whose_only_layer_reads_a_state_of_zeros(module_of):
+    model = module_of(lambda self, x, h: self.cell(torch.cat([x, h], 1)), cell=nn.Linear(16, 8))
+    samples = [(randn(1, 8), torch.zeros(1, 8)) for _ in range(8)]
+    with pytest.raises(etx.ExportError, match="Nothing reached the backend.*h is 0 in every sample"):
+        etx.export(model, samples[0], "arm/tosa-int8", calibration=samples)

@@ -39,10 +39,10 @@ def quantization(methods: Sequence[Method], recipe: QuantizationRecipe | None, c
                 f"No weight was quantized: --keep-float leaves {context.recipe} no layer to take.",
                 code="nothing-quantized",
             )
-        elif reasons := [reason for method in methods for reason in method.unknown_ranges]:
-            raise ExportError(
-                f"Nothing was quantized: no layer has a range that real use would keep to, because {reasons[0]}.",
-                "Calibrate on samples that show real use, or use a float recipe or one that needs no calibration.",
+        elif reasons := [reason for method in methods for reason in method.unknown_ranges if total]:
+            context.warn(
+                f"No weight was quantized: no layer has a range that real use would keep to, because {reasons[0]}. "
+                "Calibrate on samples that show real use, or choose a recipe that needs no calibration.",
                 code="nothing-quantized",
             )
         elif any(method.has_layers for method in methods):

@@ -30,7 +30,7 @@ from etx.steps.capture.isolate import watch_parameters
 from etx.steps.capture.load import load
 from etx.steps.control_flow import bodies
 from etx.steps.environment import exporting, release_memory
-from etx.steps.explain import explaining_sizes
+from etx.steps.explain import explaining_ranges, explaining_sizes
 from etx.steps.lower.lower import Lowered, lower, to_backends
 from etx.steps.lower.serialize import Serialized, describe, serialize
 from etx.steps.offload import offload
@@ -95,7 +95,8 @@ def _serialized(
 ) -> tuple[Serialized, dict[str, Any], contextlib.AbstractContextManager[Any]]:
     """With the manifest's ``quantization``, and the context to verify in. ``methods`` is emptied, to free memory."""
     recipe, context = plan.recipe, plan.context
-    with explaining_sizes(method.program for method in methods):
+    unknown_ranges = [reason for method in methods for reason in method.unknown_ranges]
+    with explaining_sizes(method.program for method in methods), explaining_ranges(unknown_ranges):
         quantization = report.quantization(methods, recipe.quantization_recipe, context)
         weight_count = sum(count(method.program).total for method in methods)
         offloaded = offload(methods) if methods[0].group.is_borrowed else contextlib.nullcontext()

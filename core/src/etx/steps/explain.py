@@ -130,3 +130,18 @@ def no_kernel(cause: str, lines: Mapping[str, str]) -> ExportError:
     where = next((f" The model calls it at {lines[name]}." for name in names if name in lines), "")
     remedy = next((text for word, text in _INSTEAD.items() if any(word in name for name in names)), _OUTSIDE)
     return ExportError(cause + where, remedy, code="no-kernel")
+
+
+@contextlib.contextmanager
+def explaining_ranges(reasons: Sequence[str]) -> Iterator[None]:
+    """A backend that has only integers takes nothing of a model that was left in float, and does not know why."""
+    try:
+        yield
+    except ExportError as error:
+        if error.code != "nothing-delegated" or not reasons:
+            raise
+        raise ExportError(
+            f"Nothing reached the backend: no layer has a range that real use would keep to, because {reasons[0]}.",
+            "Calibrate on samples that show real use, or use a float recipe.",
+            code=error.code,
+        ) from error

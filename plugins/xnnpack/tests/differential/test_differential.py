@@ -59,7 +59,9 @@ def check(graph):
         start = functools.partial(etx.Program, result.buffer, result.manifest)
         fault = fault_of(model, start, WRONG_DB)
         assert fault is None, f"{how}, etx passes a wrong program: {fault}"
-        if set(outcomes) - {"passed", "nothing-quantized"}:
+        # Without the passes, a product may be no layer. It then stays in float, and has no loss to compare with.
+        is_float = graph.recipe != "fp32" and not result.manifest["quantization"]["weight_share"]
+        if set(outcomes) - {"passed", "nothing-quantized", *(["quantization-loss"] if is_float else [])}:
             assert fault_of(model, start, RIGHT_DB), f"it is right {how}, and with them it ends in {outcomes[0]}"
         outcomes.append("passed")
         if not any(result.manifest["pass_results"].get(name) == "changed" for name in set(passes) - WORKAROUNDS):
