@@ -87,7 +87,7 @@ def test_a_reranker_reads_pairs_and_the_summary_says_so(export, tmp_path):
     assert spelled(sample) == "[CLS] a b [SEP] c d [SEP]"
     assert sample["token_type_ids"].tolist() == [[0, 0, 0, 0, 1, 1, 1, 0]]
     assert model.example_inputs["token_type_ids"].any()
-    assert "the columns query and passage of a.csv" in " ".join(export(folder, "--eval", "a.csv").out.split())
+    assert "from the columns query and passage." in " ".join(export(folder, "--eval", "a.csv").out.split())
 
 
 @pytest.mark.parametrize(
