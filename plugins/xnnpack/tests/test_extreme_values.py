@@ -255,3 +255,8 @@ def test_a_quantized_program_is_probed_against_the_quantized_graph():
     planted.lowering_recipe.edge_transform_passes = [without_the_clamp]
     with pytest.raises(etx.VerificationError, match="(?s)where the quantized graph has.*the pass without_the_clamp"):
         etx.export(model, (x,), planted)
+
+
+def test_tanh_gelu_of_values_whose_cube_overflows():
+    x = torch.tensor([1e8, 1e11, 1e13, 1e15, -1e11, -1e15, 1.0, -1.0])
+    assert_close(export(nn.GELU("tanh"), torch.randn(8))(x), nn.GELU("tanh")(x))
