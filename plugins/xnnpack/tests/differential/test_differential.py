@@ -44,7 +44,7 @@ def check(graph):
     samples = [oracle.arguments(graph, x, number) for number, x in enumerate(inputs)]
     arguments = {"dynamic_shapes": graph.dynamic_shapes(), "calibration": samples}
     passes = next(spec.passes for spec in etx.list_recipes() if spec.name == recipe)
-    outcomes = []
+    outcomes, is_justified = [], False
     for skipped in ((), [name for name in passes if name not in WORKAROUNDS]):
         how = "without its passes" if skipped else "with its passes"
         try:
@@ -52,21 +52,30 @@ def check(graph):
                 result = etx.export(model, example_of(graph), recipe, skip_passes=skipped, **arguments)
         except etx.EtxError as error:
             # A quantized recipe that finds nothing to quantize says so, where ExecuTorch gives a float program.
-            if error.code != "nothing-quantized" and is_right_in_plain_executorch(model, samples, error):
+            # That also leaves some layers in float, so a refusal for loss is held to the program that was refused.
+            is_justified = error.code == "nothing-quantized" or (
+                error.code == "quantization-loss" and is_poor(model, recipe, skip_passes=skipped, **arguments)
+            )
+            if not is_justified and is_right_in_plain_executorch(model, samples, error):
                 raise AssertionError(f"{how}, etx refuses what plain ExecuTorch gets right: {error}") from error
             outcomes.append(error.code)
             continue
         start = functools.partial(etx.Program, result.buffer, result.manifest)
         fault = fault_of(model, start, WRONG_DB)
         assert fault is None, f"{how}, etx passes a wrong program: {fault}"
-        # Without the passes, a product may be no layer. It then stays in float, and has no loss to compare with.
-        is_float = graph.recipe != "fp32" and not result.manifest["quantization"]["weight_share"]
-        if set(outcomes) - {"passed", "nothing-quantized", *(["quantization-loss"] if is_float else [])}:
+        if set(outcomes) - {"passed", "nothing-quantized"} and not is_justified:
             assert fault_of(model, start, RIGHT_DB), f"it is right {how}, and with them it ends in {outcomes[0]}"
         outcomes.append("passed")
         if not any(result.manifest["pass_results"].get(name) == "changed" for name in set(passes) - WORKAROUNDS):
             break  # Without them, it would be the same program.
     return outcomes
+
+
+def is_poor(model, recipe, **arguments):
+    with contextlib.suppress(etx.EtxError), warnings.catch_warnings(action="ignore"):
+        result = etx.export(model, example_of(model.graph), recipe, verify=False, **arguments)
+        return fault_of(model, functools.partial(etx.Program, result.buffer, result.manifest), RIGHT_DB) is not None
+    return False
 
 
 def example_of(graph):
