@@ -132,8 +132,8 @@ def _poor(pairs, floor_db, channel_floor_db):
     if any(wanted.shape != got.shape for wanted, got in pairs):
         return "has another shape"
     wanted = [wanted for wanted, _ in pairs]
-    is_alike = len({x.shape for x in wanted}) == 1
-    mean = torch.stack(wanted if is_alike else [x.mean() for x in wanted]).median(0).values
+    dynamic = [axis for axis in range(wanted[0].dim()) if len({x.shape[axis] for x in wanted}) > 1]
+    mean = torch.stack([x.mean(dynamic, keepdim=True) if dynamic else x for x in wanted]).median(0).values
     sizes, signals = (torch.stack([(x - centre).square().mean() for x in wanted]) for centre in (0, mean))
     # What does not vary but for rounding is judged by its size.
     signals = signals if signals.median() > 1e-9 * sizes.median() else sizes
