@@ -212,7 +212,7 @@ def test_a_mel_front_end_stays_in_float_up_to_its_logarithm(module_of):
 )
 def test_a_half_precision_model_keeps_its_types(dtype, recipe):
     model = nn.Sequential(nn.Linear(64, 512), nn.LayerNorm(512), nn.GELU(), nn.Linear(512, 8)).to(dtype)
-    manifest, program = export(model, (torch.randn(4, 64).to(dtype),), recipe)
+    manifest, program = export(model, (torch.randn(4, 64).to(dtype),), recipe, calibration="example")
     assert manifest["verification"]["sqnr_db"] > (15 if "int4" in recipe else 30)
     assert_same(
         program, model, torch.randn(4, 64).clamp(-2, 2).to(dtype), atol=0.2 if "int4" in recipe else 0.06, rtol=0
