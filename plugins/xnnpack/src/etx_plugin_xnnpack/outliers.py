@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from etx.graph import Constants, arguments, is_tensor, op_name, same_size, shape
+from etx.graph import Constants, arguments, is_tensor, same_size, shape
+from etx_plugin_xnnpack.precision.reach import short_name
 
 _BOUNDED = {"relu6", "hardtanh", "hardsigmoid", "sigmoid", "tanh", "softmax"}
 _NORMS = {"layer_norm", "rms_norm", "group_norm", "instance_norm"}
@@ -13,7 +14,8 @@ _POOLS = {"adaptive_avg_pool2d", "avg_pool2d", "adaptive_max_pool2d", "max_pool2
 
 
 def _name(node: Node) -> str:
-    return op_name(node).split(".")[1].removesuffix("_") if op_name(node).startswith("aten.") else ""
+    """The same for an operator's in-place form."""
+    return short_name(node).removesuffix("_")
 
 
 def unbounded(graph: Graph, constants: Constants) -> set[Node]:

@@ -118,8 +118,8 @@ class BodySelection(Selection):
     def calibration(self, own: Calibration) -> Calibration:
         """As the whole method has it."""
         selection, whole = self._whole
-        count, held_out = self._count, self._held_out
-        return Calibration(own.source, count, (), held_out, [p for gap in selection.gaps(whole) for p in gap.probes])
+        probes = [probe for gap in selection.gaps(whole) for probe in gap.probes]
+        return Calibration(own.source, self._count, (), self._held_out, probes)
 
     def example(self) -> list[torch.Tensor] | None:
         first = next(self.of([Sample("the example", self._whole[1].example)], either_side=True), None)

@@ -85,9 +85,11 @@ def check_sequences(
         actual = _played(player, sequence)
         first = first or (sequence, actual)
         # In float, a large model gets the probes, which reach the positions that no sample does, and one sample.
-        float_calls = (
-            None if not (is_sample and is_large) else 0 if count else _FIRST_CALLS if group.model.probes else None
-        )
+        float_calls = len(sequence.calls)
+        if is_large and is_sample and count:
+            float_calls = 0
+        elif is_large and is_sample and group.model.probes:
+            float_calls = _FIRST_CALLS
         found = checker.check(sequence, actual, float_calls)
         if is_sample:
             total.add(found)
@@ -132,10 +134,10 @@ class _Checker:
     def trial(self, sequence: CallSequence, expected: Sequence[Outputs]) -> Trial:
         return Trial(self._methods, sequence, expected, self._float_floor)
 
-    def check(self, sequence: CallSequence, actual: Sequence[Outputs], float_calls: int | None) -> Differences:
-        """The graph before quantization makes the first ``float_calls``, or with None all."""
+    def check(self, sequence: CallSequence, actual: Sequence[Outputs], float_calls: int) -> Differences:
+        """The graph before quantization makes only the first ``float_calls``."""
         expected = list(self._methods[0].group.expected(sequence))
-        if self._floats and (head := CallSequence(sequence.label, sequence.calls[:float_calls])).calls:
+        if self._floats and (head := sequence.head(float_calls)).calls:
             self._check_float_graph(Trial(self._floats, head, expected, self._floor_in_float))
         return self._check_program(sequence, expected, actual)
 
