@@ -73,25 +73,14 @@ def test_verification_blames_the_pass_that_changed_the_result(export):
     assert (raised.value.code, raised.value.pass_name) == ("wrong-pass", "p/wrong")
 
 
-def test_an_old_name_works_wherever_a_pass_is_named(export):
-    specs = {"a": {"after": ["p/old"]}, "new": {}, "old": {"alias_of": "p/new"}}
-    assert export(specs, passes=["p/a", "p/old", "p/new"], verify=False) == ["new", "a"]
-    arguments = (torch.nn.ReLU(), (torch.ones(1),), etx.ExportRecipe())
-    with pytest.raises(etx.UsageError, match="p/new is both asked for and skipped"):
-        etx.export(*arguments, passes=["p/new"], skip_passes=["p/old"])
-    assert etx.export(*arguments, passes=["p/old"], verify=False).manifest["pass_results"] == {"p/new": "unchanged"}
-
-
-def test_a_plugin_finds_a_pass_under_its_old_name(acme, install):
-    install("old", "@hook\ndef get_supported_passes(): return [etx.PassSpec('tidy', '', alias_of='acme/tidy')]")
-    acme("""
-        @hook
-        def transform_graph(program, context):
-            context.note(str([name in context.passes for name in ("old/tidy", "acme/tidy", "old/other", "no/tidy")]))
-            return program
-    """)
-    manifest = etx.export(torch.nn.ReLU(), (torch.ones(1),), "acme/fp32", verify=False).manifest
-    assert manifest["notes"] == ["[True, True, False, False]"]
+@pytest.mark.parametrize("argument", ["passes", "skip_passes"])
+def test_an_unknown_pass_is_answered_with_its_namesake_under_another_prefix(acme, argument):
+    acme()
+    with pytest.raises(etx.UsageError, match=r"no pass named acme/gelu.\nDid you mean common/gelu\?") as raised:
+        etx.export(torch.nn.ReLU(), (torch.ones(1),), "acme/fp32", **{argument: ["acme/gelu"]})
+    assert raised.value.code == "unknown-pass"
+    with pytest.raises(etx.UnavailableError, match="There is also common/gelu"):
+        etx.export(torch.nn.ReLU(), (torch.ones(1),), "acme/fp32", **{argument: ["absent/gelu"]})
 
 
 @pytest.mark.parametrize(

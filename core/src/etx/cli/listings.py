@@ -104,7 +104,6 @@ def passes(as_json: bool) -> None:
             "summary": entry.spec.summary,
             "before": list(entry.spec.before),
             "after": list(entry.spec.after),
-            "alias_of": entry.spec.alias_of,
         }
         for entry in catalog.all_passes()
     ]

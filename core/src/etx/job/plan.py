@@ -14,7 +14,7 @@ from etx.job.request import Floors, Request
 from etx.registry import bridge, catalog, metrics, runners, versions
 from etx.registry.catalog import PassEntry, RecipeEntry
 from etx.registry.ordering import select_passes
-from etx.spec.context import Context, PassNames
+from etx.spec.context import Context
 from etx.spec.options import parse_options
 from etx.spec.recipe import ExportRecipe, LoweringRecipe, Mode
 from etx.spec.records import Stage
@@ -94,7 +94,7 @@ def make_plan(request: Request, has_training: bool = True) -> Plan:
         owner = catalog.find_recipe(context.recipe)
     passes = select_passes(owner.spec.passes if owner else (), added, skipped)
     context.keep_float, context.keep_on_cpu = tuple(request.keep_float), tuple(request.keep_on_cpu)
-    context.passes = PassNames((entry.name for entry in passes), catalog.current_pass_name)
+    context.passes = tuple(entry.name for entry in passes)
     return Plan(request=request, recipe=recipe, owner=owner, passes=passes, context=context, is_first=is_first)
 
 

@@ -106,22 +106,19 @@ def find_recipe(name: str) -> RecipeEntry:
 
 
 def find_pass(name: str) -> PassEntry:
-    """The pass that has, or used to have, this full name."""
-    name = current_pass_name(name)
+    """Return the pass that has this full name."""
     plugin, short = _owner(name)
-    if plugin and short in plugin.passes and not plugin.passes[short].alias_of:
+    if plugin and short in plugin.passes:
         return PassEntry(plugin, plugin.passes[short])
-    raise unknown("pass", name, [entry.name for entry in all_passes() if not entry.spec.alias_of])
-
-
-def current_pass_name(name: str) -> str:
-    """``name`` itself, unless it is an alias."""
-    seen = set()
-    while name not in seen:
-        seen.add(name)
-        plugin, short = _owner(name)
-        name = (plugin and short in plugin.passes and plugin.passes[short].alias_of) or name
-    return name
+    known = [entry.name for entry in all_passes()]
+    namesakes = [full for full in known if short and full.endswith(f"/{short}")]
+    if namesakes and plugin and not plugin.problem:
+        remedy = f"Did you mean {' or '.join(namesakes)}?"
+        raise UsageError(f"There is no pass named {name}.", remedy, code="unknown-pass")
+    error = unknown("pass", name, known)
+    if namesakes:
+        raise type(error)(error.cause, f"{error.remedy} There is also {' and '.join(namesakes)}.", code=error.code)
+    raise error
 
 
 def _owner(name: str) -> tuple[Plugin | None, str]:

@@ -85,7 +85,7 @@ def load_plugin(name: str) -> Plugin:
             return Plugin(name, distribution, version, **_offers(_register(name, entries[0].load())))
     except KeyboardInterrupt:
         raise
-    except BaseException as error:  # noqa: BLE001 (the plugin boundary)
+    except BaseException as error:
         problem = str(error) if isinstance(error, _ContractError) else describe(error)
         return Plugin(name, distribution, version, problem)
 
@@ -144,8 +144,7 @@ def _listed(manager: pluggy.PluginManager, hook: str, kind: type, partner: str |
         if name in items:
             raise _ContractError(f"{hook} lists {name} twice")
         items[name] = item
-    is_needed = any(not getattr(item, "alias_of", None) for item in items.values())
-    if is_needed and partner and not _implements(manager, partner):
+    if items and partner and not _implements(manager, partner):
         raise _ContractError(f"it has {hook} but no {partner}")
     return items
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from etx.errors import UsageError
-from etx.registry.catalog import PassEntry, current_pass_name, find_pass
+from etx.registry.catalog import PassEntry, find_pass
 from etx.spec.records import STAGES
 
 
 def select_passes(defaults: Sequence[str], added: Sequence[str], skipped: Sequence[str]) -> list[PassEntry]:
-    defaults, added, skipped = ([*map(current_pass_name, names)] for names in (defaults, added, skipped))
     for name in skipped:
         if name in added:
             raise UsageError(
@@ -27,8 +26,8 @@ def order(requested: Sequence[PassEntry]) -> list[PassEntry]:
     def precedes(first: PassEntry, second: PassEntry) -> bool:
         return (
             STAGES.index(first.spec.stage) < STAGES.index(second.spec.stage)
-            or second.name in map(current_pass_name, first.spec.before)
-            or first.name in map(current_pass_name, second.spec.after)
+            or second.name in first.spec.before
+            or first.name in second.spec.after
         )
 
     waiting, ordered = list(requested), []

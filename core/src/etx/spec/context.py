@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -14,20 +14,6 @@ if TYPE_CHECKING:
     import torch
     from torch.export import ExportedProgram
     from torch.fx import Node
-
-
-class PassNames(tuple[str, ...]):
-    """The names of passes, in which ``in`` also finds a pass under a name that it used to have."""
-
-    _current_name: Callable[[str], str]
-
-    def __new__(cls, names: Iterable[str] = (), current_name: Callable[[str], str] = str) -> PassNames:
-        self = super().__new__(cls, names)
-        self._current_name = current_name
-        return self
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or (isinstance(name, str) and super().__contains__(self._current_name(name)))
 
 
 @dataclass(frozen=True)

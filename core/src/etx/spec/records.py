@@ -46,8 +46,6 @@ class PassSpec:
     """A pass as it is listed.
 
     ``before`` and ``after`` hold full names. They order passes that were both asked for, and never add one.
-
-    ``alias_of`` keeps an old name working: it is the full name under which the pass is now found.
     """
 
     name: str
@@ -55,7 +53,6 @@ class PassSpec:
     stage: Stage = "aten"
     before: Sequence[str] = ()
     after: Sequence[str] = ()
-    alias_of: str | None = None
 
     def __post_init__(self) -> None:
         _check_name(self.name)

@@ -17,7 +17,7 @@ from etx.errors import EtxError, ExportError, boundary
 from etx.graph import PassResult, programs
 from etx.job.method import Method, PassReport
 from etx.job.recorder import Recorder
-from etx.registry.catalog import PassEntry, current_pass_name, find_pass
+from etx.registry.catalog import PassEntry, find_pass
 from etx.spec.context import Context
 
 
@@ -128,7 +128,7 @@ class DelegateStage:
 
     def __call__(self, program: ExportedProgram, only: Sequence[str] | None) -> ExportedProgram:
         for entry in self._entries:
-            if only is None or entry.name in only or entry.name in map(current_pass_name, only):
+            if only is None or entry.name in only:
                 with _blaming(entry.name):
                     program, report = _run_named(entry, program, programs.Snapshot(program), self._context)
                     # A backend's own dialect is not one that the program's verifier knows.

@@ -47,11 +47,6 @@ _PASSES = [
     etx.PassSpec("rsqrt", "The reciprocal square root as a division, because XNNPACK's is NaN at 0", "edge"),
 ]
 _WORKAROUNDS = ("tanh-gelu", "prelu", "shared-bias", "rsqrt")
-# Shared passes that users know under this plugin's prefix too.
-_ALIASES = [
-    etx.PassSpec(name, f"Another name for common/{name}", alias_of=f"common/{name}")
-    for name in ("linears", "simplify", "batch-norm", "gelu", "fold-scales", "first-token")
-]
 # The recipes' passes, in the order in which they run.
 _ORDER = [
     *("common/complex", "common/missing-kernels"),
@@ -138,7 +133,7 @@ def create_recipe(name: str, options: etx.Options) -> etx.ExportRecipe:
 
 @etx.hookimpl
 def get_supported_passes() -> list[etx.PassSpec]:
-    return [*_PASSES, *_ALIASES]
+    return list(_PASSES)
 
 
 @etx.hookimpl
