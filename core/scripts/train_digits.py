@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from sklearn.datasets import load_digits
 
-from etx import demo
+from etx_builtins.demo import digits
 
 HELD_OUT, CALIBRATION, EPOCHS = 200, 128, 40
 
@@ -20,7 +20,7 @@ def main() -> None:
     data = load_digits()
     order = torch.randperm(len(data.images))
     images, labels = torch.tensor(data.images, dtype=torch.uint8)[order, None], torch.tensor(data.target)[order]
-    model = demo.Digits()
+    model = digits.Digits()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
     for _ in range(EPOCHS):
@@ -36,7 +36,7 @@ def main() -> None:
         "held_out_labels": labels[:HELD_OUT].to(torch.uint8),
         "calibration": images[HELD_OUT : HELD_OUT + CALIBRATION].clone(),
     }
-    safetensors.torch.save_file(tensors, Path(demo.__file__).with_name("digits.safetensors"))
+    safetensors.torch.save_file(tensors, Path(digits.__file__).with_name("digits.safetensors"))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from etx.registry.catalog import get_recipe, list_recipes
 from etx.runtime.runners import get_runner
 from etx.runtime.simulator import simulator
 from etx.spec.context import Context, run_delegate_passes
-from etx.spec.hookspecs import hookimpl
+from etx.spec.hooks.markers import hookimpl
 from etx.spec.metrics import Labelled, MetricSpec
 from etx.spec.recipe import AOQuantizationConfig, ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
 from etx.spec.records import Call, Check, Model, Options, PassSpec, RecipeSpec, Runner, RunnerSpec

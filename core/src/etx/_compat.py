@@ -291,7 +291,7 @@ def recording_innermost_lines() -> contextlib.AbstractContextManager[None]:
     from torch.fx.proxy import TracerBase
 
     usual = TracerBase._filter_traceback_frames
-    modules = filter(None, map(sys.modules.get, ("torch", "torchvision.ops", "etx")))
+    modules = filter(None, map(sys.modules.get, ("torch", "torchvision.ops", "etx", "etx_builtins")))
     skipped = ("<", *(module.__path__[0] + os.sep for module in modules))
 
     def frames(self: Any, stack: Any) -> Any:

@@ -29,6 +29,7 @@ def export(
     dynamic_shapes: Any = None,
     passes: Sequence[str] = (),
     skip_passes: Sequence[str] = (),
+    plugins: Sequence[str] = (),
     keep_float: Sequence[str] = (),
     keep_on_cpu: Sequence[str] = (),
     train: Callable[[Any], object] | None = None,
@@ -57,6 +58,7 @@ def export(
         dynamic_shapes: As for ``torch.export.export``. Every dynamic axis needs an upper bound.
         passes: Passes to run besides the recipe's own.
         skip_passes: Passes of the recipe to leave out.
+        plugins: The prefixes of further plugins that take part in the export, such as one for a kind of model.
         keep_float: Globs of modules to leave unquantized, such as ``"encoder.layer.5.*"``.
         keep_on_cpu: Globs of modules to leave undelegated. A glob that matches nothing is an error.
         train: For quantization-aware training. It is called with the model to train in place.
@@ -84,6 +86,7 @@ def export(
         dynamic_shapes=dynamic_shapes,
         passes=passes,
         skip_passes=skip_passes,
+        plugins=plugins,
         keep_float=keep_float,
         keep_on_cpu=keep_on_cpu,
         train=train,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import os
 import re
 import subprocess
 import sysconfig
@@ -11,6 +12,9 @@ import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+# The folders of the core and of its built-in plugins, each with a final separator.
+OWN_FOLDERS = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in ("etx", "etx_builtins"))
 
 
 class EtxError(Exception):
@@ -151,7 +155,7 @@ def _abridged(lines: list[str], room: int = 600) -> str:
 
 def is_user_code(filename: str) -> bool:
     path = Path(filename)
-    if filename.startswith("<") or not path.is_file() or path.is_relative_to(Path(__file__).parent):
+    if filename.startswith(("<", *OWN_FOLDERS)) or not path.is_file():
         return False
     if "site-packages" in path.parts or "dist-packages" in path.parts:
         # The frameworks only pass errors on. Any other installed package may hold the user's model.

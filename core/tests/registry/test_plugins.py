@@ -155,10 +155,9 @@ def test_the_reference_has_every_hook_with_its_arguments():
     import inspect
     from pathlib import Path
 
-    from etx.spec import hookspecs
+    from etx.spec.hooks import HOOKS
 
     page = (Path(__file__).parents[3] / "docs" / "plugins.md").read_text()
-    hooks = {name: hook for name, hook in vars(hookspecs).items() if hasattr(hook, "etx_spec")}
-    assert len(hooks) >= 11
-    for name, hook in hooks.items():
+    assert len(HOOKS) >= 19
+    for name, hook in HOOKS.items():
         assert f"`{name}({', '.join(inspect.signature(hook).parameters)})`" in page

@@ -9,7 +9,7 @@ import click
 
 from etx.cli import output
 from etx.registry import catalog
-from etx.registry.discovery import all_plugins
+from etx.registry.discovery import all_plugins, built_in_plugins
 from etx.registry.metrics import all_metrics
 from etx.registry.runners import RunnerEntry, all_runners, find_runner
 from etx.spec.options import describe_options
@@ -137,14 +137,15 @@ def plugins(as_json: bool) -> None:
             "version": plugin.version,
             "status": "set aside" if plugin.problem else "ok",
             "reason": plugin.problem,
+            "built_in": plugin.is_built_in,
             "recipes": [f"{plugin.name}/{name}" for name in plugin.recipes],
             "passes": [f"{plugin.name}/{name}" for name in plugin.passes],
-            "metrics": [f"{plugin.name}/{name}" for name in plugin.metrics],
+            "metrics": [name if plugin.is_built_in else f"{plugin.name}/{name}" for name in plugin.metrics],
             "runners": [f"{plugin.name}/{name}" for name in plugin.runners],
             "schemes": list(plugin.schemes),
             "commands": list(plugin.commands),
         }
-        for plugin in all_plugins()
+        for plugin in (*all_plugins(), *built_in_plugins())
     ]
     if as_json:
         output.print_json(listed)
@@ -156,9 +157,8 @@ def plugins(as_json: bool) -> None:
             for key in ("recipes", "passes", "metrics", "runners", "schemes", "commands")
             if item[key]
         )
-        rows.append(
-            (item["name"], f"{item['distribution']} {item['version']}", item["status"], item["reason"] or offers)
-        )
+        status = "built in" if item["built_in"] else item["status"]
+        rows.append((item["name"], f"{item['distribution']} {item['version']}", status, item["reason"] or offers))
     output.print_rows(rows)
 
 

@@ -29,6 +29,7 @@ _OF_THE_MODEL = [
     click.option("--eval", "evaluation", type=_PATH, help="Samples for verification."),
     click.option("--max-samples", type=int, metavar="N", help="The most samples to read; for a hub model, 200."),
     click.option("--dynamic", multiple=True, metavar="NAME:AXIS=MIN..MAX", help="An axis whose size varies."),
+    click.option("--plugin", "plugins", multiple=True, metavar="NAME", help="Have this plugin take part too."),
 ]
 _OF_VERIFICATION = [
     click.option("--min-sqnr", type=float, metavar="DB", help="Fail under this signal-to-noise ratio."),

@@ -46,6 +46,7 @@ class Request:
     dynamic_shapes: Any = None
     passes: Sequence[str] = ()
     skip_passes: Sequence[str] = ()
+    plugins: Sequence[str] = ()
     keep_float: Sequence[str] = ()
     keep_on_cpu: Sequence[str] = ()
     train: Callable[[Any], object] | str | None = None

@@ -16,12 +16,13 @@ from etx.pipeline import fingerprint
 from etx.pipeline.matching import matched
 from etx.program import stored_options
 from etx.registry import versions
+from etx.registry.active import scheme_owner
 from etx.runtime import runners
 from etx.runtime.child import Child
 from etx.runtime.saved import contents
 from etx.runtime.saved.contents import Saved
 from etx.spec.context import Context
-from etx.steps.capture.load import load, scheme_owner
+from etx.steps.capture.load import load
 from etx.steps.environment import exporting
 from etx.steps.quantize import weights
 from etx.verification import blame

@@ -15,10 +15,10 @@ from etx.pipeline import private_paths
 from etx.program import manifest as manifests
 from etx.program import side_files, stored_options
 from etx.registry import versions
+from etx.registry.active import scheme_owner
 from etx.spec.context import Context
 from etx.spec.options import options_to_json
 from etx.spec.recipe import QuantizationRecipe
-from etx.steps.capture.load import scheme_owner
 from etx.steps.lower.serialize import Serialized
 from etx.steps.quantize import weights
 
@@ -154,7 +154,7 @@ def manifest(
 
 def _model_options(request: Request) -> dict[str, Any]:
     """For ``etx verify`` to load the model in the same way. Of the other options, only the names are kept."""
-    if not (request.model_options and isinstance(request.model, str) and (owner := scheme_owner(request.model))):
+    if not (request.model_options and (owner := scheme_owner(request.model))):
         return {}
     scheme = request.model.partition(":")[0]
     options = stored_options.of_model(request.model_options, owner, scheme)

@@ -8,7 +8,7 @@ import unicodedata
 from typing import Any
 
 from etx.errors import UsageError
-from etx.spec.hookspecs import hookimpl
+from etx.spec.hooks.markers import hookimpl
 from etx.spec.metrics import MetricSpec
 
 ETX_API = 1

@@ -15,12 +15,14 @@ import click
 import importlib_metadata
 import pluggy
 
-from etx.errors import EtxError, ExportError, boundary, describe, suggest
-from etx.spec import hookspecs
+from etx.errors import EtxError, ExportError, UnavailableError, boundary, describe, suggest
+from etx.spec import hooks
 from etx.spec.metrics import MetricSpec
 from etx.spec.records import PassSpec, RecipeSpec, RunnerSpec
 
-_HOOKS = [name for name, value in vars(hookspecs).items() if hasattr(value, "etx_spec")]
+CORE = "etx-core"
+# The core's own features are plugins in this package. They offer nothing under a prefix, and so take none.
+_BUILT_IN_MODULES = "etx_builtins."
 # Each is called before a hook, with the plugin's prefix, the hook's name and its arguments.
 listeners: list[Callable[[str, str, Mapping[str, Any]], None]] = []
 
@@ -41,17 +43,25 @@ class Plugin:
     runners: Mapping[str, RunnerSpec] = field(default_factory=dict)
     # One manager each: a call reaches only its owner, and a failed registration leaves nothing behind.
     manager: pluggy.PluginManager | None = None
+    is_built_in: bool = False
 
     def call(self, hook: str, kind: type[EtxError] = ExportError, /, **arguments: Any) -> Any:
-        """The result of this plugin's ``hook``, or None if it has none. What it raises becomes ``kind``."""
-        subject = f" for {self.name}/{arguments['name']}" if "name" in arguments else ""
-        remedy = f"If the input is sound, report this to the makers of {self.distribution}."
-        with boundary(f"The {self.name} plugin failed in {hook}{subject}", remedy, kind, code="plugin-failed"):
+        """Return the result of this plugin's ``hook``, or None if it has none. What it raises becomes ``kind``."""
+        with self.blamed(f"{hook} for {self.name}/{arguments['name']}" if "name" in arguments else hook, kind):
             return _call(self.manager, hook, **arguments)
 
+    def blamed(self, where: str, kind: type[EtxError] = ExportError) -> contextlib.AbstractContextManager[None]:
+        """Report an exception as this plugin's fault. A built-in's is reported as a failure of the step around it."""
+        if self.is_built_in:
+            return contextlib.nullcontext()
+        remedy = f"If the input is sound, report this to the makers of {self.distribution}."
+        return boundary(f"The {self.name} plugin failed in {where}", remedy, kind, code="plugin-failed")
+
+    def implementations(self, hook: str) -> list[pluggy.HookImpl]:
+        return getattr(self.manager.hook, hook).get_hookimpls() if self.manager else []
+
     def takes(self, hook: str, argument: str) -> bool:
-        implementations = getattr(self.manager.hook, hook).get_hookimpls() if self.manager else ()
-        return any(argument in implementation.argnames for implementation in implementations)
+        return any(argument in implementation.argnames for implementation in self.implementations(hook))
 
 
 class _ContractError(Exception):
@@ -60,13 +70,30 @@ class _ContractError(Exception):
 
 @functools.cache
 def entry_points() -> dict[str, list[importlib_metadata.EntryPoint]]:
+    """Return the entry points that claim each prefix. The built-ins are not among them."""
     found = defaultdict(list)
     for entry in importlib_metadata.entry_points(group="etx"):
-        found[entry.name].append(entry)
+        if not entry.module.startswith(_BUILT_IN_MODULES):
+            found[entry.name].append(entry)
     return dict(sorted(found.items()))
 
 
+@functools.cache
+def built_in_plugins() -> list[Plugin]:
+    """Load the plugins that ship in the core's wheel. None is ever set aside, since an export relies on each."""
+    core = importlib_metadata.distribution(CORE)
+    entries = sorted(entry for entry in core.entry_points if entry.module.startswith(_BUILT_IN_MODULES))
+    if not entries:
+        raise UnavailableError(f"The installed {CORE} lists no built-in plugin.", f"Install {CORE} again.")
+    version = core.version
+    return [
+        Plugin(entry.name, CORE, version, is_built_in=True, **_offers(_register(entry.name, entry.load())))
+        for entry in entries
+    ]
+
+
 def all_plugins() -> list[Plugin]:
+    """Load every plugin that has a prefix."""
     return [load_plugin(name) for name in entry_points()]
 
 
@@ -85,7 +112,7 @@ def load_plugin(name: str) -> Plugin:
             return Plugin(name, distribution, version, **_offers(_register(name, entries[0].load())))
     except KeyboardInterrupt:
         raise
-    except BaseException as error:
+    except BaseException as error:  # noqa: BLE001 (the plugin boundary)
         problem = str(error) if isinstance(error, _ContractError) else describe(error)
         return Plugin(name, distribution, version, problem)
 
@@ -98,20 +125,21 @@ def built_in(module: object) -> Plugin:
 
 def _register(prefix: str, module: object) -> pluggy.PluginManager:
     declared = getattr(module, "ETX_API", None)
-    if declared != hookspecs.API_VERSION:
+    if declared != hooks.API_VERSION:
         found = "does not set ETX_API" if declared is None else f"sets ETX_API = {declared!r}"
-        raise _ContractError(f"it {found}, and this etx needs ETX_API = {hookspecs.API_VERSION}")
+        raise _ContractError(f"it {found}, and this etx needs ETX_API = {hooks.API_VERSION}")
     manager = pluggy.PluginManager("etx")
-    manager.add_hookspecs(hookspecs)
+    for specifications in hooks.MODULES:
+        manager.add_hookspecs(specifications)
     manager.register(module, prefix)
     manager.add_hookcall_monitoring(_announce, lambda *_: None)
     for caller in manager.get_hookcallers(module) or ():
-        if caller.name not in _HOOKS and not all(impl.optionalhook for impl in caller.get_hookimpls()):
-            raise _ContractError(f"{caller.name} is not a hook. {suggest(caller.name, _HOOKS)}")
+        if caller.name not in hooks.HOOKS and not all(impl.optionalhook for impl in caller.get_hookimpls()):
+            raise _ContractError(f"{caller.name} is not a hook. {suggest(caller.name, hooks.HOOKS)}")
         # pluggy 1.6 never passes an argument that has a default, and 1.7 does.
         if defaults := [argument for impl in caller.get_hookimpls() for argument in impl.kwargnames]:
             raise _ContractError(f"the argument {defaults[0]} of {caller.name} has a default; remove it")
-    for hook in _HOOKS:
+    for hook in hooks.HOOKS:
         if inspect.isroutine(getattr(module, hook, None)) and not _implements(manager, hook):
             raise _ContractError(f"{hook} is not marked with @etx.hookimpl")
     return manager

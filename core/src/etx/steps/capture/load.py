@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from etx import demo
 from etx.data import samples
 from etx.data.replay import Replay
 from etx.errors import UsageError, boundary
@@ -20,7 +18,7 @@ from etx.job.group import Group
 from etx.job.method import Source
 from etx.job.recorder import Recorder
 from etx.job.request import Request
-from etx.registry import discovery
+from etx.registry.active import scheme_owner
 from etx.registry.functions import find_function, must_exist
 from etx.spec.context import Context
 from etx.spec.records import Model
@@ -39,7 +37,7 @@ def load(request: Request, context: Context, recorder: Recorder) -> list[Source]
         "dynamic_shapes": request.dynamic_shapes,
     }
     model = _resolve(request.model, request.model_options, context)
-    if request.model_options and not (isinstance(request.model, str) and scheme_owner(request.model)):
+    if request.model_options and not scheme_owner(request.model):
         if model.preprocess is None:
             raise UsageError(
                 "Model options apply only to a model that a plugin loads, or that brings its preprocessing.",
@@ -102,17 +100,6 @@ def _resolve(model: Any, options: Mapping[str, Any], context: Context) -> Model:
     return model if isinstance(model, Model) else Model(model)
 
 
-def scheme_owner(text: str) -> discovery.Plugin | None:
-    scheme, colon, _ = text.partition(":")
-    if not colon or scheme == "demo" or not re.fullmatch(r"[\w-]+", scheme):
-        return None
-    owners = [plugin for plugin in discovery.all_plugins() if scheme in plugin.schemes]
-    if len(owners) > 1:
-        both = " and ".join(plugin.distribution for plugin in owners)
-        raise UsageError(f"{both} each load {scheme}: models.", "Uninstall one.", code="plugin-conflict")
-    return next(iter(owners), None)
-
-
 def _named(text: str, options: Mapping[str, Any], context: Context) -> Any:
     if text.lower().endswith(".pt2"):
         must_exist(Path(text))
@@ -127,8 +114,6 @@ def _named(text: str, options: Mapping[str, Any], context: Context) -> Any:
     if not colon:
         hint = f"Name the function that builds the model, as in {text}:model." if text.endswith(".py") else _FORMS
         raise UsageError(f"{text} does not name a model.", hint, code="bad-model")
-    if scheme == "demo":
-        return demo.load(reference)
     if owner := scheme_owner(text):
         if options and not owner.takes("load_model", "options"):
             raise UsageError(f"{scheme}: models take no options.", "Drop them.", code="bad-option")

@@ -37,7 +37,7 @@ class Digits(nn.Module):
 
 
 def stored() -> dict[str, torch.Tensor]:
-    return safetensors.torch.load(resources.files(__name__).joinpath("digits.safetensors").read_bytes())
+    return safetensors.torch.load(resources.files(__package__).joinpath("digits.safetensors").read_bytes())
 
 
 def load(name: str) -> Model:

@@ -1,0 +1,11 @@
+"""The hooks, in one module for each topic. docs/plugins.md is their reference.
+
+An implementation may leave out the arguments that it does not need, and must give none of them a default. A plugin's
+entry module must not import torch, so heavy imports go inside the hooks that need them.
+"""
+
+from etx.spec.hooks import backends, models, pipeline, tools
+
+API_VERSION = 1
+MODULES = (backends, models, pipeline, tools)
+HOOKS = {name: value for module in MODULES for name, value in vars(module).items() if hasattr(value, "etx_spec")}
