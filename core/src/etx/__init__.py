@@ -25,6 +25,7 @@ from etx.registry.catalog import get_recipe, list_recipes
 from etx.runtime.runners import get_runner
 from etx.runtime.simulator import simulator
 from etx.spec.context import Context, run_delegate_passes
+from etx.spec.decibels import decibels
 from etx.spec.hooks.markers import hookimpl
 from etx.spec.metrics import Labelled, MetricSpec
 from etx.spec.recipe import AOQuantizationConfig, ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
@@ -34,6 +35,8 @@ from etx.spec.sizes import parse_size
 if TYPE_CHECKING:
     from etx.api import export
     from etx.data.camera import CameraInput
+    from etx.data.folders import files_in
+    from etx.data.labels import spread_classes
     from etx.program.artifact import ExportResult
     from etx.program.saving.guard import check_folder
     from etx.program.saving.kinds import FileKind
@@ -76,7 +79,9 @@ __all__ = [
     "VerificationError",
     "WorkerPool",
     "check_folder",
+    "decibels",
     "export",
+    "files_in",
     "from_provider",
     "get_recipe",
     "get_runner",
@@ -89,6 +94,7 @@ __all__ = [
     "runner_flags",
     "save_folder",
     "simulator",
+    "spread_classes",
 ]
 
 _ON_FIRST_USE = {
@@ -98,10 +104,12 @@ _ON_FIRST_USE = {
     "export": "etx.api",
     "ExportResult": "etx.program.artifact",
     "FileKind": "etx.program.saving.kinds",
+    "files_in": "etx.data.folders",
     "known_answers": "etx.runtime.saved.answers",
     "load": "etx.runtime.program",
     "Program": "etx.runtime.program",
     "save_folder": "etx.program.saving.sets",
+    "spread_classes": "etx.data.labels",
     "Task": "etx.runtime.processes.pool",
     "WorkerPool": "etx.runtime.processes.pool",
 }

@@ -19,7 +19,7 @@ from etx.graph import (
     is_pure,
     is_tensor,
     make_pass,
-    op_name,
+    packet_name,
     same_shape,
     same_size,
     shape,
@@ -40,7 +40,7 @@ def _drop_copies(editor: Editor) -> None:
         if not (isinstance(source, Node) and is_tensor(source) and is_tensor(node) and is_pure(node)):
             continue
         dtype, add = node.meta["val"].dtype, Builder(node)
-        if op_name(node).removeprefix("aten.").partition(".")[0] in _COPIES:
+        if packet_name(node) in _COPIES:
             if dtype == source.meta["val"].dtype and same_shape(shape(source), shape(node)):
                 if all(user.op != "output" for user in node.users):  # There, a copy settles the layout.
                     editor.replace(node, source)

@@ -9,10 +9,10 @@ from etx.errors import UsageError
 
 
 def files_in(folder: Path, hidden: bool = False) -> list[Path]:
-    """Sorted, at any depth, and through links. A broken link is listed, so that its reader can say so.
+    """Return the files in ``folder`` at any depth, sorted, under the names by which an export reads samples.
 
-    A folder is entered once, and a link to a folder above it is not followed. ``hidden`` only adds to the list: what
-    is visible keeps its name, even if it is a link to something hidden.
+    Links are followed, but no folder is entered twice and a link to a folder above is ignored. A broken link is listed,
+    so that its reader can report it. ``hidden`` adds the names that start with a dot, and changes no other entry.
     """
     files: list[Path] = []
     waiting, seen = collections.deque([folder]), set(folder.resolve().parents)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import collections
-import hashlib
-import os
-from collections.abc import Sequence
+import random
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +15,8 @@ from etx.data.arrays import Array, Arrays
 from etx.data.layout import Layout
 from etx.errors import UsageError
 from etx.program.signature import Axis, Signature
+
+Item = TypeVar("Item")
 
 FORMS = (
     "Give --eval with class folders, a table with a label column, an .npz with a labels array, or recordings with "
@@ -86,13 +87,17 @@ def class_of(file: Path, root: Path) -> str | None:
     return folders[0] if folders else None
 
 
-def spread(files: Sequence[Path], root: Path) -> list[Path]:
-    """In an order of which any first part has each folder in its proportion, and in which no class comes in step."""
-    classes, places = collections.defaultdict(list), {}
-    for file in files:
-        classes[class_of(file, root)].append(file)
-    for members in classes.values():
-        for rank, file in enumerate(members):
-            jitter = hashlib.sha256(os.fsencode(file.relative_to(root).as_posix())).digest()[0] / 256
-            places[file] = (rank + jitter) / len(members)
-    return sorted(files, key=places.__getitem__)
+def spread_classes(labelled: Iterable[tuple[Item, Any]]) -> list[tuple[Item, Any]]:
+    """Reorder ``(item, label)`` pairs so that any first part of them has each class in its proportion.
+
+    The order is the same in every run. It is slightly irregular, so that taking every fifth item skips no class.
+    """
+    classes, chance = collections.defaultdict(list), random.Random(0)
+    for pair in labelled:
+        classes[pair[1]].append(pair)
+    placed = [
+        ((rank + chance.random()) / len(members), pair)
+        for members in classes.values()
+        for rank, pair in enumerate(members)
+    ]
+    return [pair for _, pair in sorted(placed, key=lambda item: item[0])]

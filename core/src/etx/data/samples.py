@@ -148,8 +148,9 @@ def _from_path(
         context.warn("Not every array of the samples was used.", code="samples-ignored", private=names)
 
     has_classes = scored_as in ("classes", "outputs") and any(labels.class_of(file, path) for file in readable)
-    for file in labels.spread(readable, path) if has_classes else readable:
-        folder, numbers = labels.class_of(file, path) if has_classes else None, itertools.count()
+    labelled = [(file, labels.class_of(file, path) if has_classes else None) for file in readable]
+    for file, folder in labels.spread_classes(labelled):
+        numbers = itertools.count()
         for group in arrays.open_arrays(file):
             stored = labels.taken_from(group, signature) if scored_as else None
             planned = layout.plan(file, group, signature.inputs, warn, batch=1)

@@ -16,10 +16,12 @@ from etx.graph.nodes import (
     is_pure,
     is_tensor,
     op_name,
+    packet_name,
     permutation,
     same_shape,
     same_size,
     shape,
+    short_name,
 )
 from etx.graph.rules import Match, Rule
 from etx.graph.tracing import trace
@@ -48,6 +50,7 @@ __all__ = [
     "module_name",
     "module_paths",
     "op_name",
+    "packet_name",
     "permutation",
     "prefer_float",
     "prefers_dynamic",
@@ -55,6 +58,7 @@ __all__ = [
     "same_shape",
     "same_size",
     "shape",
+    "short_name",
     "stays_on_cpu",
     "trace",
     "written",

@@ -42,9 +42,14 @@ def op_name(node: Node) -> str:
     return target_name(node.target)
 
 
+def packet_name(node: Node) -> str:
+    """Return the operator's name without its overload: ``add_`` for ``aten.add_.Tensor``, and "" for no call."""
+    return op_name(node).removeprefix("aten.").partition(".")[0] if node.op == "call_function" else ""
+
+
 def short_name(node: Node) -> str:
-    """Such as ``add``, for any overload and the in-place form. Empty for a node that is no call."""
-    return op_name(node).removeprefix("aten.").partition(".")[0].removesuffix("_") if node.op == "call_function" else ""
+    """Return ``packet_name`` without the mark of an in-place form: ``add`` for ``aten.add_.Tensor`` too."""
+    return packet_name(node).removesuffix("_")
 
 
 def target_name(target: Any) -> str:

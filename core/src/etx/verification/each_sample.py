@@ -10,8 +10,9 @@ import torch
 
 from etx.graph.nodes import calls, short_name
 from etx.job.method import Method
+from etx.spec.decibels import decibels
 from etx.verification.decisions import Decisions
-from etx.verification.metrics import ErrorStats, compare, decibels, without_padding
+from etx.verification.metrics import ErrorStats, compare, without_padding
 from etx.verification.places import Places
 from etx.verification.variation import Variation
 

@@ -16,9 +16,10 @@ from etx.data.samples import Sample
 from etx.errors import EtxError, boundary
 from etx.job.method import Function, Method
 from etx.metrics.detections import detections_of
+from etx.spec.decibels import decibels
 from etx.verification import boxes
 from etx.verification.conditioning import other_rounding, wider_arithmetic
-from etx.verification.metrics import HUGE, as_real, decibels
+from etx.verification.metrics import HUGE, as_real
 from etx.verification.places import Places, places_of
 
 # A place may be off by this many times what other rounding does to the model itself, in up to this many trials.

@@ -9,10 +9,11 @@ import torch
 from etx.data.samples import Sample
 from etx.job.method import Method
 from etx.job.request import Floors
+from etx.spec.decibels import decibels
 from etx.verification.each_sample import FEWEST_SAMPLES
 from etx.verification.floors import QUANTIZED_FLOOR_DB
 from etx.verification.measure import Totals, class_axes
-from etx.verification.metrics import compare, decibels
+from etx.verification.metrics import compare
 from etx.verification.sequences.divergence import kl_divergence
 from etx.verification.sequences.verify import DEFAULT_MAX_KL
 

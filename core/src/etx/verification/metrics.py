@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields
 
 import torch
 
-# What equal outputs score, and negated, what NaN scores: strict JSON has no infinity.
-CEILING_DB = 200.0
+from etx.spec.decibels import decibels
+
 # From here on, a value stands for infinity, as the most negative float does in a mask.
 HUGE = 1e30
 # A mask is at least 2^6, and stands 2^5 above all other values. Beside fewer than 16 others, that could be chance.
@@ -53,14 +53,6 @@ class ErrorStats:
     @property
     def agreement(self) -> float | None:
         return self.agreed / self.decisions if self.decisions else None
-
-
-def decibels(signal: float, noise: float) -> float:
-    if noise == 0:
-        return CEILING_DB
-    if signal == 0 or math.isinf(noise):
-        return -CEILING_DB
-    return max(-CEILING_DB, min(CEILING_DB, 10 * math.log10(signal / noise)))
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:

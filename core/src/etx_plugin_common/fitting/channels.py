@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etx.graph import arguments, is_tensor, op_name, permutation, same_shape, same_size, shape
+from etx.graph import arguments, is_tensor, op_name, packet_name, permutation, same_shape, same_size, shape
 from etx_plugin_common.simulation.layers import Layer
-from etx_plugin_common.simulation.network import Network, short_name
+from etx_plugin_common.simulation.network import Network
 from etx_plugin_common.simulation.ranges import Range, unrounded
 
 _SAME_VALUES = {"clone", "contiguous", "alias", "detach", "to", "_to_copy"}
@@ -95,14 +95,14 @@ def _around(network: Network, first: Layer) -> Channels | None:
             if (carried := _carried(network, node, axis)) is None:
                 return None
             waiting += carried
-            found.can_shift &= node in network.ranges or short_name(node) in (*_SAME_VALUES, *_RESHAPES, *_SELECTIONS)
+            found.can_shift &= node in network.ranges or packet_name(node) in (*_SAME_VALUES, *_RESHAPES, *_SELECTIONS)
         for user in network.users[node]:
             if layer := network.layers.get(user):
                 if layer.axis != axis:
                     return None
                 found.readers.append(layer)
                 found.can_shift &= layer.is_linear and not layer.is_static
-            elif short_name(user) != "sym_size":
+            elif packet_name(user) != "sym_size":
                 axes = range(-len(shape(user)), 0) if is_tensor(user) else ()
                 onward = [(user, own) for own in axes if (node, axis) in (_carried(network, user, own) or ())]
                 if not onward or _is_writer(network, user, onward[0][1]):
@@ -132,7 +132,7 @@ def _add_writer(network: Network, found: Channels, node: Node, axis: int) -> boo
             return False
         return value.numel() == value.shape[axis] == count
 
-    if short_name(node) in _NORMS and axis == -1:
+    if packet_name(node) in _NORMS and axis == -1:
         names = [name for name in ("weight", "bias") if given.get(name) is not None]
         names = names if "weight" in names and all(map(is_by_channel, names)) else []
     else:
@@ -144,7 +144,7 @@ def _add_writer(network: Network, found: Channels, node: Node, axis: int) -> boo
 
 def _carried(network: Network, node: Node, axis: int) -> list[tuple[Node, int]] | None:
     """The operands, with their axes, whose channels must be scaled for those of ``node`` to be."""
-    name, given = short_name(node), arguments(node)
+    name, given = packet_name(node), arguments(node)
     x: Any = network.sources[node][0] if network.sources[node] else None
     if not is_tensor(x) or node in network.layers:
         return None
@@ -176,7 +176,7 @@ def _carried(network: Network, node: Node, axis: int) -> list[tuple[Node, int]] 
 
 
 def _follows_a_layer(network: Network, node: Any, axis: int) -> bool:
-    while node in network.ranges or (is_tensor(node) and short_name(node) == "relu"):
+    while node in network.ranges or (is_tensor(node) and packet_name(node) == "relu"):
         node = network.sources[node][0]
     return node in network.layers and network.layers[node].axis == axis
 

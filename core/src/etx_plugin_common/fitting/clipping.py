@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etx.graph import arguments
+from etx.graph import arguments, packet_name
 from etx_plugin_common.fitting import tolerance
-from etx_plugin_common.simulation.network import Network, short_name
+from etx_plugin_common.simulation.network import Network
 from etx_plugin_common.simulation.ranges import Range
 from etx_plugin_common.simulation.samples import Samples
 
@@ -58,7 +58,7 @@ def best_factor(item: Range, counts: torch.Tensor, cost_of_clipping: float) -> f
 def _clamp_after(network: Network, node: Node) -> tuple[float, float]:
     """What it cuts off may as well saturate."""
     if len(users := network.users[node]) == 1:
-        name, given = short_name(users[0]), arguments(users[0])
+        name, given = packet_name(users[0]), arguments(users[0])
         if name in ("relu", "relu6"):
             return 0.0, 6.0 if name == "relu6" else math.inf
         if name == "hardtanh":

@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 import etx
-from etx.graph import Editor, arguments, is_tensor, op_name, written
+from etx.graph import Editor, arguments, is_tensor, packet_name, written
 from etx_plugin_common.simulation import grids, layers, ranges
 from etx_plugin_common.simulation.layers import Layer, Origin
 
@@ -29,11 +29,6 @@ _FREE = {
 
 class CannotFitError(Exception):
     """The text is the reason, for the manifest."""
-
-
-def short_name(node: Node) -> str:
-    """Such as ``add``, for any overload. The in-place form has a name of its own."""
-    return op_name(node).removeprefix("aten.").partition(".")[0] if node.op == "call_function" else ""
 
 
 class Network:
@@ -130,7 +125,7 @@ class Network:
     def _takes_any_range(self, node: Node) -> bool:
         """Backends fix the ranges around some operators. Those of the inputs and the outputs stay as calibrated."""
         beside = (ranges.unrounded(node), *self.users[node])
-        is_known = (other in self.layers or other in self.ranges or short_name(other) in _FREE for other in beside)
+        is_known = (other in self.layers or other in self.ranges or packet_name(other) in _FREE for other in beside)
         return node not in self.outputs and all(is_known)
 
     def _sources(self, node: Node) -> list[Node]:

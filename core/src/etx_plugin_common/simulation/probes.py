@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.fx import Node
 
-from etx.graph import is_tensor
-from etx_plugin_common.simulation.network import Network, short_name
+from etx.graph import is_tensor, packet_name
+from etx_plugin_common.simulation.network import Network
 from etx_plugin_common.simulation.spool import Spool
 
 _QUIETER = 16
@@ -52,7 +52,7 @@ def _holds_amounts(network: Network, node: Node) -> bool:
     if value.is_floating_point() or value.dtype in (torch.uint8, torch.int8, torch.int16):
         return True
     floats = (user for user in network.users[node] if is_tensor(user) and user.meta["val"].is_floating_point())
-    return value.dim() > 1 and any(short_name(user) not in _LOOKUPS for user in floats)
+    return value.dim() > 1 and any(packet_name(user) not in _LOOKUPS for user in floats)
 
 
 def _is_mask(x: torch.Tensor) -> bool:
@@ -72,8 +72,8 @@ def _centred(x: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
 def _quietest_row(network: Network, node: Node) -> int | None:
     """Of the table that ``node`` looks up, such as the row for padding, unless a norm comes before the first layer."""
     for user in network.users[node]:
-        if short_name(user) == "embedding" and (table := network.constants.get(user.all_input_nodes[0])) is not None:
+        if packet_name(user) == "embedding" and (table := network.constants.get(user.all_input_nodes[0])) is not None:
             later = (step for step in network.steps if step > user)
-            met = next((step for step in later if step in network.layers or short_name(step) in _PARTS_OF_NORMS), None)
+            met = next((step for step in later if step in network.layers or packet_name(step) in _PARTS_OF_NORMS), None)
             return int(table.float().norm(dim=1).argmin()) if met in network.layers else None
     return None

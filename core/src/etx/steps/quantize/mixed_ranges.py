@@ -6,7 +6,6 @@ Those are a ``cat`` of boxes and scores, say, or logits with a mask added. They 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from etx.errors import UsageError, boundary
 from etx.graph import module_globs, writes
 from etx.graph.nodes import JOINS, is_tensor, same_shape, shape, short_name
 from etx.spec.context import Context
+from etx.spec.decibels import decibels
 from etx.steps.quantize.keep_float import ANNOTATION
 
 _MASKS = {"add", "sub", "masked_fill", "where"}
@@ -177,7 +177,7 @@ def _rounded(value: torch.Tensor, step: float | None) -> torch.Tensor:
 
 def _decibels(expected: torch.Tensor, actual: torch.Tensor) -> float:
     signal, noise = (float(item.double().nan_to_num(0, 0, 0).square().sum()) for item in (expected, actual - expected))
-    return 10 * math.log10(signal / noise) if signal and noise else math.inf
+    return decibels(signal, noise)
 
 
 def _run(model: GraphModule, sample: Sample, change: Callable[[Node, Any], Any]) -> Sequence[torch.Tensor]:

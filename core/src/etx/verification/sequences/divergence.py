@@ -11,8 +11,9 @@ import torch
 from etx.data.samples import Sample
 from etx.data.sequences import BoundCall, Outputs
 from etx.job.method import Method
+from etx.spec.decibels import decibels
 from etx.verification.measure import check_shapes, score
-from etx.verification.metrics import ErrorStats, compare, decibels
+from etx.verification.metrics import ErrorStats, compare
 
 # What NaN scores: strict JSON has no infinity.
 MOST_KL = 1e6
