@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import etx
@@ -23,7 +22,7 @@ def ranking(
     for name, counts in modules.items():
         progress.advance("Ranking modules", len(found), len(modules))
         whole = _noise_of(draft.accuracy(modules.keys() - {name}, samples))
-        found.append({"name": name, "sqnr_db": round(-10 * math.log10(max(whole - rest, whole / 100)), 2), **counts})
+        found.append({"name": name, "sqnr_db": round(etx.decibels(1, max(whole - rest, whole / 100)), 2), **counts})
     total = sum(map(noise, found))
     return [item | {"noise_share": round(noise(item) / total, 4)} for item in sorted(found, key=noise, reverse=True)]
 

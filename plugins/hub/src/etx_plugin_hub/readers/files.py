@@ -38,22 +38,9 @@ def find(
 
 
 def visible(folder: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise etx.UsageError(
-            f"Cannot read {error.filename}: {error.strerror}.", "Remove it, or make it readable.", code="bad-samples"
-        )
-
-    def is_shown(name: str) -> bool:
-        return not name.startswith(".") and name.lower() not in _LITTER
-
-    files, seen = [], set[Path]()
-    root = folder.resolve()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        real = Path(parent).resolve()
-        # A link that leads back up would also bring in whatever lies beside the samples.
-        leads_up = any(real in below.parents for below in (root, Path(parent).parent.resolve())) and real != root
-        is_new = real not in seen and not leads_up
-        seen.update([real] if is_new else [])
-        folders[:] = sorted(filter(is_shown, folders)) if is_new else []
-        files += [Path(parent, name) for name in names if is_new and is_shown(name)]
-    return files
+    """Return the folder's files, without hidden ones and those that an operating system leaves behind."""
+    return [
+        file
+        for file in etx.files_in(folder)
+        if not any(part.lower() in _LITTER for part in file.relative_to(folder).parts)
+    ]

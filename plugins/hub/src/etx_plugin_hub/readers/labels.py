@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import collections
-import random
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import etx
 from etx_plugin_hub.readers import files, text
 from etx_plugin_hub.readers.columns import LABEL_NAMES, Takes, Wanted
-
-Item = TypeVar("Item")
 
 # The files that may hold labels.
 SUFFIXES = (*text.SUFFIXES, ".lab")
@@ -51,19 +47,6 @@ def of_files(root: Path, found: Sequence[Path], kind: str, column: str | None, c
 def class_folder(file: Path, root: Path) -> str | None:
     parts = file.relative_to(root).parts
     return parts[0] if len(parts) > 1 else None
-
-
-def spread(labelled: Iterable[tuple[Item, str]]) -> list[tuple[Item, str]]:
-    """In a fixed order of which any first part has each class in its proportion, and no class comes in step."""
-    classes, chance = collections.defaultdict(list), random.Random(0)
-    for pair in labelled:
-        classes[pair[1]].append(pair)
-    placed = [
-        ((rank + chance.random()) / len(members), pair)
-        for members in classes.values()
-        for rank, pair in enumerate(members)
-    ]
-    return [pair for _, pair in sorted(placed, key=lambda item: item[0])]
 
 
 def _complete(found: Sequence[Path], labels: Mapping[Path, str], what: str, remedy: str) -> dict[Path, str]:

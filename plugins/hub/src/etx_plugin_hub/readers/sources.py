@@ -50,7 +50,7 @@ class Source:
         if scored_as not in _LABELLED:
             return ((item, None) for file in found for item in self.read(file, name, context))
         # Only classes are spread: texts keep the order in which calibration reads them.
-        ordered: Any = labels.spread if scored_as != "text" else list
+        ordered: Any = etx.spread_classes if scored_as != "text" else list
         if self.wanted:
             wanted = replace(self.wanted, labels=[column] if column else LABEL_NAMES)
             return iter(ordered(pair for file in found for pair in _labelled_texts(file, path, context, wanted)))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ast
-import collections
 import contextlib
 import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import etx
 from etx_plugin_workbench.batch import paths
 from etx_plugin_workbench.batch.config import Job
 
@@ -30,29 +30,12 @@ def needed(job: Job, folder: Path) -> list[str]:
     while waiting:
         path = waiting.pop()
         if path.is_dir():
-            waiting += _files_in(path)
+            found_below = etx.files_in(path, hidden=True)
+            waiting += (file for file in found_below if file.is_file() and "__pycache__" not in file.parts)
         elif (name := paths.relative(path, folder)) not in found:
             found.add(name)
             waiting += _mentioned(path, home, folder) if path.suffix == ".py" else ()
     return sorted(found)
-
-
-def _files_in(folder: Path) -> Iterator[Path]:
-    """Through links, and under the names by which an export reads samples.
-
-    So a folder is entered once, by a visible name if it has one, and a link to a folder above it is not followed.
-    """
-    waiting, seen = collections.deque([folder]), set(folder.resolve().parents)
-    while waiting:
-        current = waiting.pop()
-        if (real := current.resolve()) in seen or current.name == "__pycache__":
-            continue
-        seen.add(real)
-        for path in sorted(current.glob("*"), reverse=True):
-            if os.path.isfile(path):
-                yield path
-            elif os.path.isdir(path) and path.resolve() not in real.parents:
-                (waiting.appendleft if path.name.startswith(".") else waiting.append)(path)
 
 
 def _modules(root: Path, dotted: str) -> Iterator[Path]:

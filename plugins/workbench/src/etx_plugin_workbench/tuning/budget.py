@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import etx
 from etx_plugin_workbench import rows
 
 Accuracy = Mapping[str, Any]
@@ -46,7 +47,7 @@ class Budget:
         """What a search steers by. KL divergence grows as the power of the noise does."""
         if self.max_kl is None or accuracy.get("kl_divergence") is None:
             return accuracy.get("sqnr_db")
-        return -10 * math.log10(max(accuracy["kl_divergence"], 1e-20))
+        return etx.decibels(1, max(accuracy["kl_divergence"], 0))
 
     def shortfall(self, accuracy: Accuracy) -> float:
         """The decibels by which the noise must fall to meet the SQNR and the KL divergence. Negative if it may rise."""
@@ -54,7 +55,7 @@ class Budget:
         if self.min_sqnr is not None and accuracy.get("sqnr_db") is not None:
             found.append(self.min_sqnr - accuracy["sqnr_db"])
         if self.max_kl is not None and accuracy.get("kl_divergence"):
-            found.append(10 * math.log10(accuracy["kl_divergence"] / self.max_kl))
+            found.append(etx.decibels(accuracy["kl_divergence"], self.max_kl))
         return max(found)
 
     def misses(self, row: Mapping[str, Any]) -> dict[str, float]:
@@ -68,15 +69,15 @@ class Budget:
         if self.min_agreement is not None and (agreement is None or agreement < self.min_agreement):
             found[f"agreement under {self.min_agreement:.1%}"] = 100 * (self.min_agreement - (agreement or 0))
         if self.max_kl is not None and row["kl_divergence"] > self.max_kl:
-            found[f"KL divergence over {self.max_kl:g}"] = 10 * math.log10(row["kl_divergence"] / self.max_kl)
+            found[f"KL divergence over {self.max_kl:g}"] = etx.decibels(row["kl_divergence"], self.max_kl)
         if self.max_size is not None and row.get("bytes", 0) > self.max_size:
-            found[f"larger than {self.max_size:,} bytes"] = 20 * math.log10(row["bytes"] / self.max_size)
+            found[f"larger than {self.max_size:,} bytes"] = 2 * etx.decibels(row["bytes"], self.max_size)
         for name, most in self.max_drop.items():
             figures = (row.get("metrics") or {}).get(name)
             if figures is None and "status" in row:  # A simulation may leave a metric out, and a proof may not.
                 found[f"{name} was not measured"] = math.inf
             elif figures and not figures["drop"] <= most + _ROUNDING:
-                found[f"{name} worse by over {most:g}"] = 20 * math.log10(figures["drop"] / (most or _ROUNDING))
+                found[f"{name} worse by over {most:g}"] = 2 * etx.decibels(figures["drop"], most or _ROUNDING)
         return found
 
     def floor_flags(self) -> list[str]:
