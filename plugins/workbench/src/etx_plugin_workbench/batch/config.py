@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 import etx
 from etx_plugin_workbench import flags
-from etx_plugin_workbench.batch import document, paths
+from etx_plugin_workbench.batch import document, migration, paths
 
 _Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+_Passes = Annotated[_Texts, AfterValidator(migration.rename_passes)]
 
 
 class _Table(pydantic.BaseModel):
@@ -29,8 +30,8 @@ class _Table(pydantic.BaseModel):
 class _Settings(_Table):
     """What the file, a model and a recipe may each set. The innermost counts."""
 
-    passes: _Texts = []
-    skip_passes: _Texts = []
+    passes: _Passes = []
+    skip_passes: _Passes = []
     keep_float: _Texts = []
     keep_on_cpu: _Texts = []
     max_samples: int | None = Field(default=None, ge=1)
