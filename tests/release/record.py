@@ -1,4 +1,4 @@
-"""Record the installed etx as a release: ``python record.py FOLDER WHEELS``, which ``nox -s record_release`` runs."""
+"""Record the installed etx as a release: ``python record.py FOLDER``, which ``nox -s record_release`` runs."""
 
 import contextlib
 import json
@@ -15,7 +15,8 @@ import torch
 
 import etx
 
-BACKENDS = ("xnnpack", "arm", "samsung")
+# The scaffold lacks these hooks. Each file of vendor/ is added to it if the release has that file's hook.
+VENDOR_FILES = {"tools": "get_commands", "measuring": "get_supported_metrics"}
 DIGITS = "demo:digits --max-samples 8"
 PROGRAMS = {
     "xnnpack": f"{DIGITS} -r xnnpack/int8-static --dynamic x:0=1..4 --keep-float classifier",
@@ -63,8 +64,8 @@ keep_on_cpu = []
 name = "xnnpack_pt2e_int8_static_per_channel"
 label = "small"
 options = { quantize_embeddings = false }
-passes = ["xnnpack/fold-scales"]
-skip_passes = ["xnnpack/simplify", "xnnpack/gelu"]
+passes = ["common/fold-scales"]
+skip_passes = ["common/simplify", "common/gelu"]
 keep_float = ["classifier"]
 min_agreement = 0.5
 """
@@ -98,16 +99,30 @@ def write_programs():
     etx.export(methods, examples, etx.ExportRecipe()).save("methods.pte")
 
 
-def record(folder, wheels):
+def write_plugin(folder, facts):
+    """Write a vendor's plugin: the release's own scaffold, with a scheme, a command, a metric and a runner added."""
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run([sys.executable, "-m", "etx", "new-plugin", "acme", "--dir", scratch], check=True)
+        unneeded = shutil.ignore_patterns(".*", "tests", "noxfile.py")
+        plugin = shutil.copytree(Path(scratch, "etx-plugin-acme"), folder / "etx-plugin-acme", ignore=unneeded)
+    package = plugin / "src" / "etx_plugin_acme"
+    with (package / "__init__.py").open("a") as hooks:
+        hooks.write("\n\n")
+        for name, hook in sorted(VENDOR_FILES.items()):
+            if f"hook {hook}" in facts:
+                shutil.copy(Path(__file__).parent / "vendor" / f"{name}.py", package)
+                hooks.write(f"from etx_plugin_acme.{name} import *  # noqa: E402, F403\n")
+
+
+def record(folder):
     folder.mkdir()
-    for name in BACKENDS:
-        shutil.copy(*wheels.glob(f"etx_plugin_{name}-*.whl"), folder)
     with contextlib.chdir(folder):
         write_programs()
         Path("etx.toml").write_text(BATCH)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(shutil.copytree(folder, f"{scratch}/record")):
         found = surface.of_installed(run)
         keys = {command: sorted(surface.json_keys(run(*command.split()))) for command in COMMANDS}
+    write_plugin(folder, found.facts)
     content = {"facts": sorted(found.facts), "required": dict(sorted(found.required.items())), "json_keys": keys}
     (folder / "surface.json").write_text(json.dumps(content, indent=1) + "\n")
 
@@ -115,4 +130,4 @@ def record(folder, wheels):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
         os.environ["ETX_CACHE_DIR"] = cache
-        record(*(Path(argument).resolve() for argument in sys.argv[1:]))
+        record(Path(sys.argv[1]).resolve())

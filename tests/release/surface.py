@@ -1,6 +1,6 @@
-"""What the installed etx promises, as a list of facts that a later commit must still have.
+"""List what the installed etx promises, as facts that a later commit must keep or announce in the changelog.
 
-It runs on released versions too, so it uses only what every release has.
+This module runs on released versions too, so it uses only what every release has.
 """
 
 import dataclasses
@@ -9,6 +9,7 @@ import enum
 import importlib
 import importlib.metadata
 import inspect
+import re
 import sys
 
 import click
@@ -27,15 +28,55 @@ class Surface:
     facts: set[str] = dataclasses.field(default_factory=set)
     required: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
-    def breaks(self, released):
-        """What a program that was written against ``released`` would now miss."""
-        lost = [f"gone or changed: {fact}" for fact in sorted(released.facts - self.facts)]
+    def breaks(self, released, announced=frozenset()):
+        """Return what a program that was written against ``released`` would now miss, except what is ``announced``.
+
+        An announced name excuses its arguments, members, flags and options only if it is gone itself.
+        """
+        gone = announced - set(map(name_of, self.facts))
+        parts_of_gone = tuple(name + joint for name in gone for joint in ". ")
+        lost = [
+            f"gone or changed: {fact}"
+            for fact in sorted(released.facts - self.facts)
+            if name_of(fact) not in announced and not name_of(fact).startswith(parts_of_gone)
+        ]
         return lost + [
             f"newly required: {name} of {owner}"
             for owner, names in released.required.items()
             for name in self.required.get(owner, ())
-            if name not in names
+            if name not in names and name_of(_required_fact(owner, name)) not in announced
         ]
+
+
+def _required_fact(owner, name):
+    if owner.startswith("command "):
+        return f"{owner} {name if name.startswith('-') else name.upper()}"
+    return f"recipe {owner} -O {name}" if "/" in owner else f"{owner}({name})"
+
+
+def name_of(fact):
+    """Return the name that a fact is about, as the changelog must spell it to announce a change.
+
+    Examples are ``PassSpec.alias_of``, ``xnnpack/gelu``, ``xnnpack/fp16 -O cpu`` and ``etx export --pass``.
+    """
+    kind, _, rest = fact.partition(" ")
+    if kind == "command":
+        return re.sub(r"( -\S+) .*", r"\1", rest)
+    if kind == "recipe":
+        return rest.partition("=")[0].rpartition(" as ")[2]
+    return _dotted((rest if kind in ("pass", "hook", "scheme") else fact).partition(" ")[0])
+
+
+def _dotted(name):
+    """Spell ``etx.PassSpec(alias_of=None)`` as ``PassSpec.alias_of``."""
+    return re.sub(r"\(([\w*]+).*", r".\1", name.removeprefix("etx."))
+
+
+def announced_in(changelog):
+    """Return the names in backticks of each entry that has an upgrade step. The step's own names do not count."""
+    entries = (" ".join(entry.split()) for entry in re.findall(r"^- .*(?:\n +.*)*", changelog, re.MULTILINE))
+    changes = (entry.partition("Upgrade:")[0] for entry in entries if "Upgrade:" in entry)
+    return {_dotted(name) for change in changes for name in re.findall(r"`([^`]+)`", change)}
 
 
 def of_installed(run):

@@ -1,13 +1,9 @@
 """Hold this commit to every release that has a record in a folder beside this file."""
 
 import json
-import os
 import runpy
 import shutil
-import subprocess
-import sys
 import types
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +15,7 @@ import etx
 HERE = Path(__file__).parent
 RECORDS = {path.parent.name: json.loads(path.read_bytes()) for path in sorted(HERE.glob("*/surface.json"))}
 surface = types.SimpleNamespace(**runpy.run_path(str(HERE / "surface.py")))
+ANNOUNCED = surface.announced_in((HERE.parents[1] / "CHANGELOG.md").read_text(encoding="utf-8"))
 each_release = pytest.mark.parametrize("release", RECORDS)
 
 
@@ -34,7 +31,7 @@ def test_the_first_release_has_its_record():
 @each_release
 def test_names_hooks_commands_recipes_and_passes(release, cli):
     released = surface.Surface(set(RECORDS[release]["facts"]), RECORDS[release]["required"])
-    assert surface.of_installed(lambda command: cli(command, "--json").json).breaks(released) == []
+    assert surface.of_installed(lambda command: cli(command, "--json").json).breaks(released, ANNOUNCED) == []
 
 
 @pytest.mark.parametrize(
@@ -56,13 +53,50 @@ def test_a_break_in_a_signature_is_seen(later, breaks):
     assert bool(after.breaks(before)) == breaks
 
 
+LOST = {
+    "PassSpec.alias_of": ["etx.PassSpec.alias_of", "etx.PassSpec(alias_of) at 5", "etx.PassSpec(alias_of=None)"],
+    "etx.graph.trace": ["etx.graph.trace", "etx.graph.trace(function) at 0"],
+    "a/gelu": ["pass a/gelu at the stage aten"],
+    "a/int8 -O cpu": ["recipe a/int8 -O cpu=arm"],
+    "a_int8": ["recipe a/int8 as a_int8"],
+    "etx export --pass": ["command etx export --pass VALUE", "command etx export --pass repeats"],
+    "load_model(options=)": ["hook load_model(options)"],
+}
+KEPT = {"etx.PassSpec", "recipe a/int8", "command etx export", "hook load_model"}
+
+
+@pytest.mark.parametrize("name", LOST)
+@pytest.mark.parametrize(
+    ("changelog", "is_excused"),
+    [
+        ("- The first.\n- Now\n  `{}` is gone. Upgrade: do without.", True),
+        ("- `{}` is gone.\n- Another is gone. Upgrade: do without.", False),
+        ("- Another is gone. Upgrade: use `{}`.", False),
+        ("- {} is gone. Upgrade: do without.", False),
+        ("- `{}s` is gone. Upgrade: do without.", False),
+        ("- `etx.PassSpec`, `a/int8`, `etx export` and `load_model` are stricter. Upgrade: take care.", False),
+    ],
+)
+def test_the_changelog_excuses_the_break_that_it_lists_and_no_other(name, changelog, is_excused):
+    facts = {fact for lost in LOST.values() for fact in lost}
+    breaks = surface.Surface(KEPT).breaks(surface.Surface(KEPT | facts), surface.announced_in(changelog.format(name)))
+    assert breaks == [f"gone or changed: {fact}" for fact in sorted(facts - set(LOST[name] if is_excused else ()))]
+
+
+def test_a_new_required_argument_must_be_listed_too():
+    before, after = (surface.Surface(required={"etx.f": names, "a/int8": names}) for names in ([], ["more"]))
+    announced = surface.announced_in("- `etx.f(more=)` is required. Upgrade: give it.")
+    assert after.breaks(before, announced) == ["newly required: more of a/int8"]
+
+
 @pytest.mark.parametrize(
     ("release", "command"), [(release, command) for release in RECORDS for command in RECORDS[release]["json_keys"]]
 )
 def test_json_keys(release, command, cli):
     shutil.copytree(HERE / release, ".", dirs_exist_ok=True)
     printed = cli(*command.split(), "--json").json
-    assert set(RECORDS[release]["json_keys"][command]) - surface.json_keys(printed) == set()
+    lost = set(RECORDS[release]["json_keys"][command]) - surface.json_keys(printed)
+    assert {key.removeprefix("[].") for key in lost} - ANNOUNCED == set()
     if command.startswith("batch"):
         assert [(job["path"], job["status"]) for job in printed["jobs"]] == [("digits/small.pte", "passed")]
         passes = {name.partition("/")[2] for name in etx.load("programs/digits/small.pte").manifest["passes"]}
@@ -93,22 +127,10 @@ def test_methods_state_and_nesting(release):
     assert program.method("rectify")(torch.tensor([-1.0, 1.0])).tolist() == [0, 1]
 
 
-RELEASED_PLUGINS = """
-import importlib, sys
-import etx
-for recipe in ("xnnpack/int8-static", "arm/ethos-u55-int8", "samsung/preview-a8w8"):
-    manifest = etx.export("demo:digits", recipe=recipe, max_samples=8).manifest
-    assert manifest["verification"]["status"] == "passed", manifest
-    assert manifest["passes"] and manifest["quantization"]["weight_share"] == 1, manifest
-    assert importlib.import_module(f"etx_plugin_{recipe.partition('/')[0]}").__file__.startswith(sys.argv[1])
-"""
-
-
-@each_release
-def test_released_backends_export_on_this_core(release, tmp_path):
-    for wheel in (HERE / release).glob("*.whl"):
-        with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(tmp_path)
-    command = [sys.executable, "-c", RELEASED_PLUGINS, str(tmp_path)]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
+def test_a_manifest_that_names_passes_of_its_time_is_verified_and_compared(cli):
+    old, new = (HERE / release / "xnnpack.pte" for release in ("04e5272", "dc31b2f"))
+    assert "xnnpack/linears" in etx.load(old).manifest["passes"]
+    assert (
+        cli("verify", shutil.copytree(old.parent, Path("old")) / old.name, "demo:digits", "--max-samples", 8).code == 0
+    )
+    assert cli("diff", old, new, "--json").code == 0
