@@ -1,6 +1,7 @@
 """Progress with the time left, and a result as a notebook shows it."""
 
 import io
+import subprocess
 import sys
 import threading
 from types import SimpleNamespace
@@ -22,14 +23,19 @@ def described(*moments):
     return [pace.describe(step, done, 10) for _, step, done in moments]
 
 
-def test_the_time_left_counts_down_and_grows_when_a_part_is_overdue():
-    assert described((0, "Fit", 0), (10, "Fit", 2), (13, "Fit", 2), (300, "Fit", 2), (301, "Fit", 10)) == [
+def test_the_time_left_follows_the_rate_however_slow():
+    assert described((0, "Fit", 0), (10, "Fit", 2), (13, "Fit", 2), (300, "Fit", 3), (301, "Fit", 10)) == [
         "Fit, 0 of 10",
         "Fit, 2 of 10, about 40 s left",
-        "Fit, 2 of 10, about 37 s left",
-        "Fit, 2 of 10, about 12 min left",
+        "Fit, 2 of 10, about 40 s left",
+        "Fit, 3 of 10, about 12 min left",
         "Fit, 10 of 10",
     ]
+
+
+def test_a_quick_step_does_not_import_rich():
+    script = "import etx, sys; etx.Progress(print).advance('Fit', 1, 4); print('rich' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "Fit, 1 of 4\nFalse\n"
 
 
 def test_another_step_or_round_does_not_inherit_the_rate():
@@ -47,7 +53,7 @@ def test_a_callback_gets_one_string():
 def test_a_log_gets_few_lines():
     log = screens.Log(stream := io.StringIO())
     for seconds, text in [(0, "Quick"), (1, "Fit, 1"), (5, "Fit, 2"), (6, "Fit, 3"), (40, "Fit, 4"), (99, "Fit, 4")]:
-        log.show(text, seconds)
+        log(text, seconds)
     assert stream.getvalue().splitlines() == ["Fit, 2...", "Fit, 4..."]
 
 

@@ -15,15 +15,15 @@ from etx.registry import discovery
 
 @contextlib.contextmanager
 def working(debug: bool = False) -> Iterator[Callable[[str], None]]:
-    """Yields a function that names the current step. With ``debug``, the libraries' output goes to stderr."""
-    plain = debug or bool(discovery.listeners)  # Their lines would break the spinner.
+    """Yield a function that shows a step's name. The libraries' output is dropped, or with ``debug`` sent to stderr."""
+    plain = debug or bool(discovery.listeners)  # Log lines would break the spinner.
     with _diverted(debug) as terminal, Progress(terminal, plain=plain) as progress:
         yield progress
 
 
 @contextlib.contextmanager
 def _diverted(debug: bool) -> Iterator[TextIO]:
-    """Divert the file descriptors, because native code does not write through ``sys.stdout``."""
+    """Yield the real stderr, and divert the file descriptors, since native code does not use ``sys.stdout``."""
     _flush()
     saved = {number: os.dup(number) for number in (1, 2)}
     with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(2), "w", buffering=1, errors="replace") as terminal:

@@ -1,4 +1,4 @@
-"""``etx.Progress``: the step that is running, on whatever the user is looking at."""
+"""``etx.Progress`` shows the step that is running."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from etx.progress import screens
 from etx.progress.pace import Pace
 
 _TICK_SECONDS = 0.1
-# A function that returns within this time shows nothing.
+# A Python function of etx that returns within this time shows no progress.
 _QUIET_SECONDS = 2.0
 
 
 class Progress:
-    """A context manager that keeps one line up to date in a terminal or a notebook, and removes it at the end.
+    """This context manager keeps one line up to date in a terminal or a notebook, and removes it at the end.
 
-    Call it with the name of a step, or with ``""`` to clear the line before printing something else. Elsewhere it is
-    silent, unless a command gives its ``stream``: long steps are then logged there. ``plain`` logs in a terminal too.
-    Given a function in place of a stream, it shows nothing and passes each line on, as a worker process must.
+    Call it with the name of a step, or with ``""`` to clear the line before you print something else.
+
+    Anywhere else it is silent, unless you give a ``stream``, to which it then logs long steps. With ``plain``, it logs
+    in a terminal too. If ``stream`` is a function, that gets each line and nothing is shown, as suits a worker process.
     """
 
     def __init__(self, stream: TextIO | Callable[[str], None] | None = None, *, plain: bool = False) -> None:
@@ -42,8 +43,7 @@ class Progress:
         if self._screen:
             self._ended.set()
             self._ticker.join()
-            with contextlib.suppress(OSError):
-                self._screen.close()
+            self("")
 
     def __call__(self, step: str) -> None:
         self._text = step
@@ -64,11 +64,12 @@ class Progress:
         seconds = time.monotonic() - self._started
         if self._screen and seconds >= self._quiet_seconds:
             with self._lock, contextlib.suppress(OSError):  # The work goes on when its terminal has gone.
-                self._screen.show(self._text, seconds)
+                self._screen(self._text, seconds)
 
 
-def _screen(stream: TextIO | None, plain: bool) -> screens.Screen | None:
-    if screens.notebook_shell() and not plain:
+def _screen(stream: TextIO | None, plain: bool) -> Callable[[str, float], None] | None:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if hasattr(shell, "kernel") and not plain:
         return screens.Notebook()
     target = stream or sys.stderr
     if not plain and getattr(target, "isatty", bool)():

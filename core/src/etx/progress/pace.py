@@ -1,15 +1,21 @@
-"""The time that a step has left, from how fast its parts have been finished."""
+"""Describe how far a step has come, with the time that it has left."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-# Before this, a rate says more about starting up than about the work.
+if TYPE_CHECKING:
+    import rich.progress
+
+# A shorter step gets no estimate, which would only measure starting up. So a quick export never imports rich.
 _FEWEST_SECONDS = 1.0
 
 
 def duration(seconds: float) -> str:
+    """Return a rounded time, such as ``20 s`` or ``1 h 35 min``."""
     if seconds < 90:
         return f"{max(round(seconds), 1)} s"
     minutes = round(seconds / 60)
@@ -17,24 +23,26 @@ def duration(seconds: float) -> str:
 
 
 class Pace:
-    """It starts anew when the step's name changes or its count goes back."""
+    """A pace follows one step at a time. It starts anew when the step's name changes or its count goes back."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._step = clock, ""
-        # The count and the time, when the step was first heard of and when the count last grew.
-        self._first = self._last = (0, 0.0)
+        self._clock, self._step, self._done = clock, "", 0
+        self._tracker: rich.progress.Progress | None = None
 
     def describe(self, step: str, done: int, total: int) -> str:
-        """As in ``Fitting, 3 of 36, about 20 s left``. Asked again with the same count, it counts down."""
+        """Return a line such as ``Fitting, 3 of 36, about 20 s left``."""
         now = self._clock()
-        if step != self._step or done < self._last[0]:
-            self._step, self._first, self._last = step, (done, now), (done, now)
-        elif done > self._last[0]:
-            self._last = (done, now)
-        text = f"{step}, {done} of {total}"
-        parts, seconds = self._last[0] - self._first[0], self._last[1] - self._first[1]
-        if not parts or done >= total or seconds < _FEWEST_SECONDS:
+        if step != self._step or done < self._done:
+            self._step, self._start, self._done_at_start, self._tracker = step, now, done, None
+        self._done, text = done, f"{step}, {done} of {total}"
+        if done >= total or now - self._start < _FEWEST_SECONDS:
             return text
-        waited = now - self._last[1]
-        each = max(seconds / parts, (seconds + waited) / (parts + 1))  # The part in hand may be overdue.
-        return f"{text}, about {duration((total - done) * each - min(waited, 0.9 * each))} left"
+        if self._tracker is None:
+            from rich.progress import Progress
+
+            self._tracker = Progress(disable=True, get_time=lambda: self._start, speed_estimate_period=math.inf)
+            self._tracker.advance(self._tracker.add_task(step, total=total, completed=self._done_at_start), 0)
+        self._tracker.get_time = lambda: now
+        (task,) = self._tracker.tasks
+        self._tracker.update(task.id, completed=done, total=total)
+        return text if task.time_remaining is None else f"{text}, about {duration(task.time_remaining)} left"
