@@ -1,16 +1,23 @@
 """The runner's process: its environment, and a system without POSIX's calls."""
 
 import os
+import signal
 import subprocess
 import sys
 
+import psutil
+import pytest
+
+import etx
 from etx.runtime.child import Child
+from etx.runtime.processes.process import CAN_FORK, is_alive
 
 
 def test_variables_that_the_runtime_sets_are_kept_and_the_others_follow_the_parent(tmp_path, monkeypatch):
     library = tmp_path / "openvino/libs/libopenvino_c.so"
     library.parent.mkdir(parents=True)
     library.touch()
+    (tmp_path / "openvino/__init__.py").touch()  # It then comes before an installed OpenVINO.
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delenv("OPENVINO_LIB_PATH", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)  # A server that is waiting will not do.
@@ -26,6 +33,46 @@ def test_variables_that_the_runtime_sets_are_kept_and_the_others_follow_the_pare
     monkeypatch.delenv("ADDED")
     with Child() as child:
         assert [child.call(os.getenv, name) for name in names] == ["mine", "new", None, None]
+
+
+CLOSING = """
+import os, pathlib, signal, time
+
+class Method:
+    def __init__(self, path, name):
+        self.close = pathlib.Path(path.decode(), name).touch
+
+    def __call__(self, parent):
+        os.kill(parent[0], signal.SIGINT)
+        time.sleep(99)
+"""
+
+
+@pytest.mark.skipif(not CAN_FORK, reason="Only a server that forks is used again.")
+def test_a_kept_server_gives_clean_workers_and_is_replaced_once_it_has_been_idle():
+    with Child(keep=True) as child:
+        server = child.call(os.getppid)
+        child.call(sys.setrecursionlimit, 1234)
+    with Child(keep=True) as child:
+        assert child.call(os.getppid) == server
+        assert child.call(sys.getrecursionlimit) != 1234
+    os.kill(server, signal.SIGALRM)  # As its own alarm does after a minute.
+    with Child(keep=True) as child:
+        assert child.call(os.getppid) != server
+
+
+def test_a_method_is_closed_at_the_end_and_after_ctrl_c(tmp_path, monkeypatch):
+    (tmp_path / "closing.py").write_text(CLOSING)
+    monkeypatch.syspath_prepend(tmp_path)
+    runner = etx.Runner("closing", __import__("closing").Method)
+    with Child(keep=True) as child:
+        child.load(runner, bytes(tmp_path), "ended")
+    with pytest.raises(KeyboardInterrupt), Child() as child:  # noqa: PT012
+        worker = psutil.Process(child.call(os.getpid))
+        child.load(runner, bytes(tmp_path), "interrupted")([os.getpid()])
+    assert (tmp_path / "ended").exists()
+    assert (tmp_path / "interrupted").exists()
+    assert not is_alive(worker)
 
 
 # Every process imports this as it starts. psutil has its own code for Windows, so here it keeps its signals.

@@ -99,3 +99,21 @@ def test_workers_end_with_a_parent_that_is_killed(tmp_path):
     while any_alive(tmp_path / "pids") and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not any_alive(tmp_path / "pids")
+
+
+def test_an_error_keeps_the_process_and_a_task_that_exits_or_cannot_be_sent_is_reported():
+    tasks = [etx.Task("os:getpid"), etx.Task("operator:truediv", [1, 0]), etx.Task("builtins:print", [lambda: 1])]
+    first, failed, unsent, last, exited = run([*tasks, etx.Task("os:getpid"), etx.Task("os:_exit", [0])], 1, reuse=True)
+    assert (failed.code, unsent.code, exited.code, last) == ("run-failed", "plugin-failed", "crashed", first)
+
+
+def test_a_script_without_a_main_guard_runs_once_even_as_a_daemon(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import etx, multiprocessing\n"
+        "multiprocessing.current_process().daemon = True\n"
+        "print('started', file=open('log', 'a'), flush=True)\n"
+        "with etx.WorkerPool() as pool:\n"
+        "    print(list(pool.run([etx.Task('operator:add', [1, 2])])))\n"
+    )
+    assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True) == "[(0, 3)]\n"
+    assert (tmp_path / "log").read_text() == "started\n"

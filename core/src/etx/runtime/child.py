@@ -6,13 +6,12 @@ import atexit
 import contextlib
 import itertools
 import os
-import pickle
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from etx.errors import EtxError, RunError, boundary
+from etx.errors import EtxError, RunError
 from etx.runtime import server
 from etx.runtime.processes.process import CAN_FORK, Process
 from etx.spec.records import Runner
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from etx.data.sequences import CallSequence, Outputs
     from etx.program.signature import Signature
 
-# Gives the outputs of each call.
+# A player runs a sequence, and returns the outputs of each call.
 Player = Callable[["CallSequence"], list["Outputs"]]
 
 
@@ -30,16 +29,16 @@ class _Server(Process):
         self.started_with = _start_settings()
         self._variables = dict(os.environ)
         remedy = "The program is damaged, or a backend has a fault."
-        super().__init__(f"{server.__name__}:serve", "The runtime", remedy, fork)
+        super().__init__("The runtime", remedy, ["The runner failed", server.__name__, "executorch.runtime"], fork)
 
     def begin(self) -> None:
-        """Only the variables that have changed here since its start are sent, so it keeps what its imports set."""
+        """Send only the variables that have changed since the server started, so that it keeps what its imports set."""
         changed = {name for name, _ in self._variables.items() ^ os.environ.items()}
-        self.ask((list(sys.path), {name: os.environ.get(name) for name in changed}, os.getcwd()))
+        self.call(server.begin, sys.path, {name: os.environ.get(name) for name in changed}, os.getcwd())
 
 
 def _start_settings() -> tuple[Any, ...]:
-    """What cannot be changed in a server that is running."""
+    """Return the settings that cannot be changed once a server is running."""
     variables = {key: value for key, value in os.environ.items() if key.startswith(("LD_", "PYTHON", "OMP_"))}
     return os.getpid(), variables
 
@@ -58,10 +57,10 @@ def _stop_idle() -> None:
 
 
 class Child:
-    """A process that has run nothing yet. It starts at once, so its imports overlap with the caller's work.
+    """A child is a process that has run nothing yet. It starts at once, so its imports overlap with the caller's work.
 
-    A caller that has imported ExecuTorch and done nothing else may have it forked, which saves importing it again.
-    ``keep`` says that another will follow soon.
+    A caller that has imported ExecuTorch and done nothing else may set ``fork``, which saves importing it again.
+    ``keep`` says that another child will be needed soon, so the server should stay.
     """
 
     def __init__(self, fork: bool = False, keep: bool = False) -> None:
@@ -81,7 +80,7 @@ class Child:
             # Any other exception may have come in the middle of a message.
             if kind is None or issubclass(kind, EtxError | AssertionError):
                 with contextlib.suppress(RunError, ValueError):
-                    is_ready = not self._begun or self._server.ask(None) is None
+                    is_ready = not self._begun or self._server.call(server.end) is None
                     keep = is_ready and CAN_FORK and (next(_uses) > 0 or self._keep)
         finally:
             if keep:
@@ -90,13 +89,10 @@ class Child:
                 self._server.stop()
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """``function(*arguments)``, computed in the child."""
+        """Return ``function(*arguments)``, computed in the child."""
         if not self._begun:
             self._begin()
-        result = self._server.ask(_pickled(function, arguments))
-        if isinstance(result, EtxError):
-            raise result
-        return result
+        return self._server.call(function, *arguments)
 
     def load(
         self, runner: Runner, program: bytes, method: str, after: Sequence[str] = ()
@@ -106,12 +102,12 @@ class Child:
         return lambda inputs: self.call(server.run, inputs)
 
     def load_all(self, runner: Runner, program: bytes, signatures: Mapping[str, Signature], together: bool) -> Player:
-        """Load every method, ``together`` if they share state. A sequence is run in one go, since outputs are large."""
+        """Load every method, ``together`` if they share state. The player runs a whole sequence in one call."""
         self.call(server.load_all, runner, program, list(signatures), together)
         return lambda sequence: self.call(server.play, sequence.without_expected(), signatures)
 
     def figures(self) -> dict[str, Any]:
-        """What the loaded method has measured."""
+        """Return what the loaded method has measured."""
         return self.call(server.figures)
 
     def _begin(self) -> None:
@@ -121,12 +117,6 @@ class Child:
         except RunError:
             if not self._reused:
                 raise
-            self._server.stop()  # It had left, after waiting too long.
+            self._server.stop()  # The server had ended, after being idle too long.
             self._server = _Server()
             self._server.begin()
-
-
-def _pickled(function: Callable[..., Any], arguments: Sequence[Any]) -> bytes:
-    failure = "The runner cannot be sent to a child process", "Its load must be a module-level function."
-    with boundary(*failure, code="plugin-failed"):
-        return pickle.dumps((function, arguments))

@@ -1,11 +1,9 @@
-"""The runner's process. It imports the runtime once, and forks a clean copy of itself for each use where it can."""
+"""The functions that a ``Child`` calls in the runner's process, which imports the runtime once for many uses."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import pickle
-import select
 import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,7 +11,7 @@ from typing import Any
 
 from etx.errors import EtxError, RunError, boundary
 from etx.runtime import runners
-from etx.runtime.processes.channel import Channel
+from etx.runtime.processes import channel
 from etx.runtime.processes.process import CAN_FORK
 from etx.spec.records import Runner
 
@@ -37,7 +35,7 @@ def _keep(functions: Iterable[Callable[[list[Any]], Sequence[Any]]]) -> None:
     for function in functions:
         _current.append(function)
         if hasattr(function, "close"):
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # Being stopped then runs the cleanups.
 
 
 def run(inputs: list[Any]) -> list[Any]:
@@ -45,7 +43,7 @@ def run(inputs: list[Any]) -> list[Any]:
 
 
 def play(sequence: Any, signatures: Mapping[str, Any]) -> list[Any]:
-    """On the methods of ``load_all``."""
+    """Run a sequence of calls on the methods that ``load_all`` has loaded."""
     methods = dict(zip(signatures, _current, strict=True))
 
     def call(bound: Any, inputs: list[Any]) -> list[Any]:
@@ -67,41 +65,37 @@ def _close() -> None:
             getattr(_current.pop(), "close", lambda: None)()
 
 
-def serve() -> None:
-    channel = Channel()
-    with contextlib.suppress(ImportError, OSError):  # If it cannot be imported, the first request says so.
-        import executorch.runtime  # noqa: F401
-    with contextlib.suppress(EOFError):
-        while True:
-            settings = channel.receive()
-            worker = os.fork() if CAN_FORK else 0
-            if not worker:
-                try:
-                    _work(settings, channel)
-                finally:
-                    _close()
-                os._exit(0)
+def begin(import_path: list[str], variables: Mapping[str, str | None], folder: str) -> None:
+    """Start a use of the server, with the caller's settings. A variable that is None is removed.
+
+    Where it can, the server forks a worker, which answers this call and the later ones. The server waits meanwhile,
+    and its own return from here answers the call of ``end``.
+    """
+    if CAN_FORK:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(0)
+        if worker := os.fork():
             _share_fate(worker)
-            channel.send(pickle.dumps(None))
-            if not select.select([channel.requests], [], [], _IDLE_SECONDS)[0]:
-                break
-    os._exit(0)
-
-
-def _work(settings: tuple[list[str], dict[str, str | None], str], channel: Channel) -> None:
-    sys.path[:], changes, folder = settings
-    for name, value in changes.items():
+            signal.alarm(_IDLE_SECONDS)  # This ends a server that is not used again.
+            return
+    channel.cleanups.callback(_close)
+    sys.path[:] = import_path
+    for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
     os.chdir(folder)
-    channel.send(pickle.dumps(None))
-    channel.answer("The runner failed")
+
+
+def end() -> None:
+    """Close the loaded methods, and end the worker."""
+    _close()
+    os._exit(0)
 
 
 def _share_fate(worker: int) -> None:
-    """Wait for the worker. If it crashes, end in the same way, which is what the parent reports."""
+    """Wait for the worker. If it crashes, end in the same way, because the parent sees only the server's status."""
     code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
     if code < 0:
         with contextlib.suppress(OSError):  # SIGKILL has no handler to reset.

@@ -1,1 +1,1 @@
-"""Child processes: starting one, talking to it, stopping it with all that it started, and a pool of them."""
+"""This package starts child processes, calls functions in them, and stops them with all that they started."""

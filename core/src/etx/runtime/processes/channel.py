@@ -1,35 +1,39 @@
-"""The child's side: its pipes to the parent."""
+"""The child's side of a ``Process``: it reads calls from standard input, and writes results to standard output."""
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import importlib
 import os
 import pickle
-from typing import Any
+import signal
+import sys
+import traceback
+from typing import NoReturn
 
 from etx.errors import EtxError, RunError, boundary
 
+# These callbacks run when the parent closes the pipe or interrupts a call.
+cleanups = contextlib.ExitStack()
 
-class Channel:
-    """It takes over standard input and output, to which native code would otherwise print."""
 
-    def __init__(self) -> None:
-        self.requests, self._replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)
-        gc.set_threshold(200_000)  # The imports make millions of objects, and no garbage.
+def serve(failure: str, *preload: str) -> NoReturn:
+    """Import the modules in ``preload``, and then answer calls until the parent closes the pipe.
 
-    def receive(self) -> Any:
-        return pickle.load(self.requests)
-
-    def send(self, reply: bytes) -> None:
-        self._replies.write(reply)
-        self._replies.flush()
-
-    def answer(self, failure: str) -> None:
-        """Each request is a pickled function with its arguments, until one is None. A reply is a result or an error."""
-        while (request := self.receive()) is not None:
-            os.ftruncate(2, 0)  # The log, whose last line explains a crash.
+    An exception is sent back as an ``EtxError``. One of another type gets a cause that starts with ``failure``.
+    """
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # Native code would otherwise print into the replies.
+    gc.set_threshold(200_000)  # The imports make millions of objects, and no garbage.
+    for module in preload:
+        with contextlib.suppress(ImportError, OSError):  # The first call that needs the module reports this.
+            importlib.import_module(module)
+    with cleanups:
+        while requests.peek(1):
+            request = pickle.load(requests)
+            os.ftruncate(2, 0)  # Only what this call logs may be quoted after a crash.
             os.lseek(2, 0, os.SEEK_SET)
             try:
                 with boundary(failure, kind=RunError):
@@ -38,4 +42,25 @@ class Channel:
                     reply = pickle.dumps(function(*arguments))
             except EtxError as error:
                 reply = pickle.dumps(error)
-            self.send(reply)
+            replies.write(reply)
+            replies.flush()
+    os._exit(0)
+
+
+def serve_in_fork(streams: tuple[int, ...], *arguments: str) -> NoReturn:
+    """Make a forked process like a new one that has ``streams`` as its standard streams, and then ``serve``."""
+    try:
+        os.setsid()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # This lets go of the parent's pipes and locks. Their numbers stay taken, because objects still refer to them.
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for number in sorted(map(int, os.listdir("/proc/self/fd"))):
+            os.dup2(streams[number] if number < len(streams) else nowhere, number)
+        sys.stdin = os.fdopen(0)
+        sys.stdout = sys.stderr = os.fdopen(2, "w", buffering=1, errors="replace")
+        importlib.import_module("torch").set_num_threads(1)  # A pool of threads does not survive a fork.
+        serve(*arguments)
+    except BaseException:  # noqa: BLE001 (the process boundary)
+        traceback.print_exc()
+    finally:
+        os._exit(1)

@@ -1,69 +1,82 @@
-"""The parent's side of a child process that answers requests, so that a crash there becomes an error here."""
+"""The parent's side of a child process that calls functions, so that a crash there becomes an error here."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import pickle
-import pkgutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import psutil
 
-from etx.errors import RunError
+from etx.errors import EtxError, RunError, boundary
+from etx.runtime.processes import channel
 
-# Elsewhere the system's own libraries do not survive a fork.
+# On other systems, the system's own libraries do not survive a fork.
 CAN_FORK = hasattr(os, "fork") and sys.platform == "linux"
 # The child takes this process's import path before it imports anything, so it finds the same plugins.
-_START = "import sys; sys.path[:] = sys.argv[2:]; import pkgutil; pkgutil.resolve_name(sys.argv[1])()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from etx.runtime.processes.channel import serve; serve(*{!r})"
 _GRACE_SECONDS, _POLL_SECONDS = 5, 0.005
 
 
+# Pebble and the other libraries on multiprocessing do not fit here. They run a user's script again unless it has a
+# __main__ guard, cannot start in a daemonic process such as a Dask worker, and leave a worker's own children running.
 class Process:
-    """A fresh interpreter, or with ``fork`` a copy of this one, that runs ``main``, given as ``module:function``.
+    """A process is a new interpreter with ``variables`` added to its environment, or with ``fork`` a copy of this one.
 
-    ``title`` and ``remedy`` are for the error when it crashes.
+    ``title`` and ``remedy`` are for the error when it crashes. ``serving`` are the arguments of ``channel.serve``.
     """
 
     def __init__(
-        self, main: str, title: str, remedy: str, fork: bool = False, variables: Mapping[str, str] | None = None
+        self,
+        title: str,
+        remedy: str,
+        serving: Sequence[str],
+        fork: bool = False,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
-        self._title, self._remedy = title, remedy
+        self._title, self._remedy, self.has_ended = title, remedy, False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop)
-        self._process: Any
+        (stdin, requests), (replies, stdout) = os.pipe(), os.pipe()
+        self._requests, self._replies = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
         if fork and CAN_FORK:
-            from etx.runtime.processes.fork import Fork
-
-            self._process = Fork(pkgutil.resolve_name(main), self._log)
+            pid = os.fork() or channel.serve_in_fork((stdin, stdout, self._log.fileno()), *serving)
+            self._handle = psutil.Process(pid)
         else:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, main, *map(os.path.abspath, sys.path)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+            self._handle = psutil.Popen(
+                [sys.executable, "-c", _START.format(serving), *map(os.path.abspath, sys.path)],
+                stdin=stdin,
+                stdout=stdout,
                 stderr=self._log,
                 env={**os.environ, **(variables or {})},
-                # A group of its own, so that what it starts is found even after it has gone.
-                start_new_session=True,
+                start_new_session=True,  # By its own process group, its children are found even after it has died.
             )
-        self._handle = psutil.Process(self._process.pid)
+        os.close(stdin)
+        os.close(stdout)
 
-    def ask(self, request: Any) -> Any:
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return ``function(*arguments)``, computed in the child. A failure or a crash raises an ``EtxError``."""
+        remedy = "It must be picklable, so a runner's load must be a module-level function."
+        with boundary("The work cannot be sent to a child process", remedy, code="plugin-failed"):
+            request = pickle.dumps((function, arguments))
         try:
-            pickle.dump(request, self._process.stdin)
-            self._process.stdin.flush()
+            pickle.dump(request, self._requests)
+            self._requests.flush()
             del request  # It may be a copy of a large program, which the child is about to load.
-            return pickle.load(self._process.stdout)
+            result = pickle.load(self._replies)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise self._crash() from None
+        if isinstance(result, EtxError):
+            raise result
+        return result
 
     def memory(self) -> int:
-        """With that of its own children, and without the libraries' pages, which every process shares."""
+        """Return the bytes that it and its children use, without the libraries' pages, which all processes share."""
         total = 0
         for member in self._family():
             with contextlib.suppress(psutil.Error):
@@ -72,22 +85,26 @@ class Process:
         return total
 
     def kill_orphans(self) -> None:
-        """If it has died, a fork of it may still hold the pipe open, and ``ask`` would wait for that."""
+        """If the process has died, kill its forks. They hold its pipe open, and ``call`` would wait for them."""
         if not is_alive(self._handle):
             self._signal([], kill=True)
 
     def stop(self) -> None:
-        """End it and all that it started. A runner that is cleaning up gets a moment."""
+        """End the process and all that it started. A runner that is cleaning up gets a moment to finish."""
         family = self._family()
-        for kill in (False, True) if self._process.returncode is None else ():
+        for kill in (False, True) if not self.has_ended else ():
             self._signal(family, kill)
             deadline = time.monotonic() + _GRACE_SECONDS
             while any(map(is_alive, family)) and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
-        self._process.wait()
-        for stream in (self._process.stdin, self._process.stdout, self._log):
+        self._wait()
+        for stream in (self._requests, self._replies, self._log):
             with contextlib.suppress(OSError):
                 stream.close()
+
+    def _wait(self) -> int:
+        status, self.has_ended = self._handle.wait(), True
+        return int(status or 0)
 
     def _family(self) -> list[psutil.Process]:
         try:
@@ -96,18 +113,18 @@ class Process:
             return []
 
     def _signal(self, family: list[psutil.Process], kill: bool) -> None:
-        """Once for each, because a second signal would interrupt its cleaning up."""
+        """Signal the group, and those who have left it. A second signal to a process would interrupt its cleanup."""
         has_groups = hasattr(os, "killpg")
         for member in family:
             with contextlib.suppress(psutil.Error, OSError):
-                if not has_groups or os.getpgid(member.pid) != self._process.pid:
+                if not has_groups or os.getpgid(member.pid) != self._handle.pid:
                     (member.kill if kill else member.terminate)()
         if has_groups:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL if kill else signal.SIGTERM)
+                os.killpg(self._handle.pid, signal.SIGKILL if kill else signal.SIGTERM)
 
     def _crash(self) -> RunError:
-        status = self._process.wait()
+        status = self._wait()
         self._signal([], kill=True)
         name = next((item.name for item in signal.Signals if item == -status), "unnamed")
         how = f"signal {-status}, {name}" if status < 0 else f"exit code {status}"
@@ -121,7 +138,7 @@ class Process:
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """An orphan that has ended may stay a zombie."""
+    """Return whether it still runs. psutil counts a zombie as running, and an orphan may stay one for ever."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
