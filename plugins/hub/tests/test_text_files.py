@@ -54,7 +54,8 @@ TABLES = {
     "a repeated header": table().replace("\n2,", "\nid,text,label\n2,"),
     "an empty last column": table().replace("\n", ",\n"),
     "one column, unquoted": "text\n" + CLEAN["a.txt"],
-    "one column, no header": CLEAN["a.txt"],
+    "one column, quoted, no header": "".join('"' + line.replace('"', '""') + '"\n' for line in TEXTS),
+    "a title with a column's name and a comma": "Review, 2024, shop\n" + table(";"),
     "unquoted tabs": "id\ttext\n" + "".join(f"1\t{line}\n" for line in TEXTS),
 }
 
@@ -84,30 +85,35 @@ def test_a_text_over_two_lines_and_one_that_starts_with_a_quotation(tmp_path):
 @pytest.mark.parametrize("separator", "\t|")
 @pytest.mark.parametrize("place", range(3))
 @pytest.mark.parametrize(
-    "texts",
+    ("texts", "is_ambiguous"),
     [
-        ['"It was fine', "and cheap", 'a screen of 15"', "the end"],
-        ['"It was fine', "and cheap"],
-        ['"One, two', '"Three, four', 'He said "go"; she went', '"', "the end"],
-        ['"Open', *["plain words, here"] * 300, 'closed"'],
+        (['"It was fine', "and cheap", 'a screen of 15"', "the end"], True),
+        (['"It was fine', "and cheap"], False),
+        (['"One, two', '"Three, four', 'He said "go"; she went', '"', "the end"], False),
+        (['"Open', *["plain words, here"] * 300, 'closed"'], True),
     ],
 )
-def test_an_unpaired_quotation_mark_is_text(tmp_path, name, separator, place, texts):
+def test_a_stray_quotation_mark_is_text_or_names_its_line(tmp_path, name, separator, place, texts, is_ambiguous):
     def line(text, number, label):
         cells = [number, label]
         return separator.join([*cells[:place], text, *cells[place:]]) + "\n"
 
     content = line("text", "id", "label") + "".join(line(text, str(n), "good") for n, text in enumerate(texts))
-    assert read(tmp_path, name, content) == texts
+    if is_ambiguous:
+        with pytest.raises(etx.UsageError, match="mark on line 2 .* may be text"):
+            read(tmp_path, name, content)
+    else:
+        assert read(tmp_path, name, content) == texts
 
 
 def test_unpaired_marks_in_two_cells_of_a_row(tmp_path):
     content = 'premise\thypothesis\tlabel\n"It rains\tIt is wet"\t1\n'
-    assert read(tmp_path, "a.tsv", content, takes=Takes.TEXT_OR_PAIR) == ['"It rains / It is wet"']
+    with pytest.raises(etx.UsageError, match="mark on line 2 .* may be text"):
+        read(tmp_path, "a.tsv", content, takes=Takes.TEXT_OR_PAIR)
 
 
 @pytest.mark.parametrize("header", [("id", "text"), ("text", "id")])
-@pytest.mark.parametrize("cell", ["one\ntwo", 'one\n"Go" he said', "a\tb", "def f():\n\treturn 1", '"Open'])
+@pytest.mark.parametrize("cell", ["one\ntwo", 'one\n"Go" he said', "a\tb", '"Open'])
 def test_a_tsv_that_was_written_with_quotes(tmp_path, header, cell):
     rows = [[{"id": 1, "text": text}[name] for name in header] for text in (cell, "the end")]
     assert read(tmp_path, "a.tsv", written("a.tsv", header, rows)) == [cell, "the end"]
@@ -139,6 +145,10 @@ def test_columns_can_be_chosen_and_paired(tmp_path):
     [
         ("a.csv", TWO, r"(?s)ambiguous: it could be question or context.*-M text_column=NAME"),
         ("a.csv", table().partition("\n")[2], "no header row"),
+        ("a.csv", CLEAN["a.txt"], "(?s)no header row.*name the file .txt"),
+        ("a.csv", "Well, then\nIt rains\nIt is wet\nYes, sir\n", "name the file .txt"),
+        ("a.tsv", 'id\ttext\n1\t"def f():\n\treturn 1"\n', "mark on line 2 .* ends on line 3"),
+        pytest.param("a.csv", 'remark,id\n"' + "a\tb c\n" * 300 + '",1\n', "-M text_column=NAME", id="lines with tabs"),
         ("a.csv", "id,text\n1,Well, then\n", "Line 2 .* 3 fields"),
         ("a.csv", 'id,text\n1,"Well\n2,then\n', "not valid"),
         ("a.tsv", 'text\n"Well\nthen"\n', "(?s)mark on line 2 .* ends on line 3.*Name it .txt"),
@@ -222,10 +232,14 @@ def test_a_reranker_leaves_out_no_prose_unasked(tmp_path):
 
 @pytest.mark.parametrize("separator", ",;\t")
 @pytest.mark.parametrize("column", ["text", "remark"])
-@pytest.mark.parametrize("piece", ["long word ", "a; b ", 'He said, "go; now".\nYes, sir\n', "a\tb c\n", "x"], ids=repr)
+@pytest.mark.parametrize("piece", ["long word ", "a; b ", 'He said, "go; now".\nYes, sir\n', "a\tb c", "x"], ids=repr)
 def test_a_long_cell(tmp_path, separator, column, piece):
     texts, before = [(piece * (200_000 // len(piece))).strip(), *TEXTS], csv.field_size_limit()
     content = written("a.csv", (column, "id"), [(line, 1) for line in texts], separator)
+    if column == "remark" and "\n" in piece and separator != ",":  # Only the long text's own lines are sniffed.
+        with pytest.raises(etx.UsageError, match="If the separator is not ',', name it"):
+            read(tmp_path, "a.csv", content)
+        content = f"sep={separator}\n{content}"
     is_same = read(tmp_path, "a.csv", content) == texts  # A diff of these would take minutes.
     assert is_same
     assert csv.field_size_limit() == before
