@@ -149,6 +149,7 @@ def test_columns_can_be_chosen_and_paired(tmp_path):
         ("a.csv", "Well, then\nIt rains\nIt is wet\nYes, sir\n", "name the file .txt"),
         ("a.tsv", 'id\ttext\n1\t"def f():\n\treturn 1"\n', "mark on line 2 .* ends on line 3"),
         pytest.param("a.csv", 'remark,id\n"' + "a\tb c\n" * 300 + '",1\n', "-M text_column=NAME", id="lines with tabs"),
+        ("a.csv", "sep=,\ntext\nWell, then we go\nYes, at once\n", "Line 3 .* 2 fields"),
         ("a.csv", "id,text\n1,Well, then\n", "Line 2 .* 3 fields"),
         ("a.csv", 'id,text\n1,"Well\n2,then\n', "not valid"),
         ("a.tsv", 'text\n"Well\nthen"\n', "(?s)mark on line 2 .* ends on line 3.*Name it .txt"),

@@ -18,13 +18,18 @@ PLACES = {
 PLUGIN = f"""
 @hook
 def get_supported_recipes():
-    return [etx.RecipeSpec("cpu", "", passes={tuple(NEW)})]
+    return [etx.RecipeSpec("cpu", "", passes={tuple(NEW)}), etx.RecipeSpec("bare", "")]
+
+@hook
+def create_recipe():
+    return etx.ExportRecipe()
 """
 
 
 def arguments(text):
     Path("etx.toml").write_text(text)
     (job,) = config.read(Path("etx.toml")).jobs
+    etx.Draft(job.arguments)
     return job.arguments
 
 
@@ -42,6 +47,13 @@ def test_each_name_is_renamed_wherever_it_stands(place, key, flag):
 @pytest.mark.parametrize("value", ["xnnpack/gelu", ["xnnpack/gelu", "common/gelu"]])
 def test_a_name_without_a_list_or_beside_its_new_form(value):
     assert arguments(PLACES["the top"].format(f"passes = {value!r}"))[3:] == ["--pass", "common/gelu"]
+
+
+def test_the_file_runs_whole(cli):
+    added, skipped = f'{{ name = "old/bare", passes = {OLD} }}', f'{{ name = "old/cpu", skip_passes = {OLD} }}'
+    Path("etx.toml").write_text(f'recipes = [{added}, {skipped}]\nmodels.a.model = "demo:digits"\nmax_samples = 2')
+    assert cli("batch", "--json").json["exported"] == 2
+    assert [etx.load(f"programs/a/old-{name}.pte").manifest["passes"] for name in ("bare", "cpu")] == [NEW, []]
 
 
 def test_no_other_pass_is_renamed():

@@ -87,7 +87,7 @@ def _header_position(rows: Sequence[Row], wanted: Wanted) -> int:
     usual = collections.Counter(filled[len(filled) // 2 :]).most_common(1)[0][0]
     wide = [index for index, count in enumerate(filled) if count >= usual]
     named = [index for index in range(min(len(rows), _HEADER_LINES)) if wanted.is_named_in(rows[index])]
-    return next((index for index in named if filled[index] >= min(usual, 2)), wide[0])
+    return next((index for index in named if filled[index] >= min(usual, 2)), [*named, *wide][0])
 
 
 def _looks_like_data(row: Row, below: Sequence[Row]) -> bool:
