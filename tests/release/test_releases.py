@@ -73,7 +73,7 @@ KEPT = {"etx.PassSpec", "recipe a/int8", "command etx export", "hook load_model"
         ("- `{}` is gone.\n- Another is gone. Upgrade: do without.", False),
         ("- Another is gone. Upgrade: use `{}`.", False),
         ("- {} is gone. Upgrade: do without.", False),
-        ("- `{}s` is gone. Upgrade: do without.", False),
+        ("- `old_{}` is gone. Upgrade: do without.", False),
         ("- `etx.PassSpec`, `a/int8`, `etx export` and `load_model` are stricter. Upgrade: take care.", False),
     ],
 )

@@ -1,5 +1,6 @@
 """A vendor's plugin that was written for a release is installed, and works on this commit's core."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -12,9 +13,13 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.
 EXPORT = "export acme:tiny -M width=6 -r acme/fp32 -o a.pte --json"
 
 
-@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
-def plugin(request):
-    return request.param / "etx-plugin-acme"
+@pytest.fixture(params=[*RELEASES, None], ids=lambda path: path.name if path else "as the next release would record it")
+def plugin(request, tmp_path, monkeypatch):
+    if not request.param:
+        monkeypatch.syspath_prepend(Path(__file__).parent)
+        record = importlib.import_module("record")
+        record.write_plugin(tmp_path, {f"hook {hook}" for hook in record.VENDOR_FILES.values()})
+    return (request.param or tmp_path) / "etx-plugin-acme"
 
 
 @pytest.fixture
