@@ -45,7 +45,7 @@ def _parse(
     reader = csv.reader(
         within_limit(), delimiter=separator, quoting=quoting, skipinitialspace=separator != "\t", strict=True
     )
-    width = 0
+    width = start = characters = 0
     while True:
         start, characters = reader.line_num + 1, 0
         # csv's limit on a cell holds for the whole process, so it is raised only while a row is read.
