@@ -35,6 +35,8 @@ def read(path: Path, lines: Iterable[str], separator: str) -> Iterator[tuple[int
 def _parse(
     path: Path, lines: Iterable[str], separator: str, quoting: Literal[0, 3] = csv.QUOTE_MINIMAL
 ) -> Iterator[tuple[int, Row]]:
+    width = start = characters = 0
+
     def within_limit() -> Iterator[str]:
         nonlocal characters
         for line in lines:
@@ -45,7 +47,6 @@ def _parse(
     reader = csv.reader(
         within_limit(), delimiter=separator, quoting=quoting, skipinitialspace=separator != "\t", strict=True
     )
-    width = start = characters = 0
     while True:
         start, characters = reader.line_num + 1, 0
         # csv's limit on a cell holds for the whole process, so it is raised only while a row is read.
