@@ -26,6 +26,7 @@ from etx.runtime.runners import get_runner
 from etx.runtime.simulator import simulator
 from etx.spec.context import Context, run_delegate_passes
 from etx.spec.decibels import decibels
+from etx.spec.extensions import CaptureRewrite, OutputAligner, PairedOutputs
 from etx.spec.hooks.markers import hookimpl
 from etx.spec.metrics import Labelled, MetricSpec
 from etx.spec.recipe import AOQuantizationConfig, ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
@@ -50,6 +51,7 @@ __all__ = [
     "AOQuantizationConfig",
     "Call",
     "CameraInput",
+    "CaptureRewrite",
     "Check",
     "Context",
     "Draft",
@@ -65,6 +67,8 @@ __all__ = [
     "Mode",
     "Model",
     "Options",
+    "OutputAligner",
+    "PairedOutputs",
     "PassSpec",
     "Program",
     "Progress",

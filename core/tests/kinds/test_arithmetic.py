@@ -8,7 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 import etx
-from etx.steps.lower import arithmetic
+from etx_builtins.workarounds import arithmetic
 
 DIVISORS = torch.tensor([[3, -5, 7, 11], [-2, 9, -13, 4], [5, 6, -1, 12], [1, -3, 2, -11]])
 

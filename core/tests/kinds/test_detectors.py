@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import etx
-from etx.metrics.detections import Detections
 from etx.registry.average_precision import mean_average_precision
 from etx.spec.metrics import Boxes
-from etx.verification import boxes
+from etx_builtins.models import box_pairing
+from etx_builtins.models.detections import Detections
 
 GROUP = Detections(0, (0, 1, 2), 1, 2, True)
 
@@ -40,13 +40,16 @@ def rows(outputs, order):
 )
 def test_which_differences_count(change, exactly, coarsely):
     wanted = found([0.9, 0.8, 0.8, 0.6, 0.1])
-    assert [boxes.pair(GROUP, wanted, change(wanted), exact).wrong for exact in (True, False)] == [exactly, coarsely]
+    assert [box_pairing.pair(GROUP, wanted, change(wanted), exact).wrong for exact in (True, False)] == [
+        exactly,
+        coarsely,
+    ]
 
 
 def test_scores_that_are_far_off_do_not_excuse_a_lost_box():
     wanted = found([0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6, 0.55, 0.5, 0.1])
     corners, scores, labels = rows(wanted, [0, 1, 2, 3, 4, 5, 6, 7, 9])
-    assert boxes.pair(GROUP, wanted, [corners, scores - 0.2, labels], False).missed.tolist() == [8]
+    assert box_pairing.pair(GROUP, wanted, [corners, scores - 0.2, labels], False).missed.tolist() == [8]
 
 
 def test_a_selection_is_joined_along_any_axis_also_when_it_is_empty(portable, module_of):

@@ -5,7 +5,7 @@ import torch
 from torch.export import Dim
 
 import etx
-from etx.steps.capture import guards
+from etx.steps.capture import shape_guards
 
 
 @pytest.mark.parametrize(
@@ -37,8 +37,8 @@ def test_a_branch_behind_a_harmless_one(portable, module_of):
 
 
 def test_a_guard_that_cannot_be_settled_is_refused(portable, module_of, monkeypatch):
-    monkeypatch.setattr(guards, "_BOX_POINTS", 16)
-    monkeypatch.setattr(guards, "_MOST_BOXES", 2)
+    monkeypatch.setattr(shape_guards, "_BOX_POINTS", 16)
+    monkeypatch.setattr(shape_guards, "_MOST_BOXES", 2)
     model = module_of(lambda _, x: x * 2 if x.shape[0] ** 2 % 4 == 3 else x + 5)
     with pytest.raises(etx.ExportError, match="too many sizes to prove") as raised:
         portable(model, (torch.randn(8),), dynamic_shapes=({0: Dim.DYNAMIC(min=2, max=200)},))

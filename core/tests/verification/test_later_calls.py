@@ -11,7 +11,7 @@ from torch import nn
 
 import etx
 from etx.graph import op_name
-from etx.steps.lower import cpu_kernels
+from etx_builtins.workarounds import cpu_kernels
 
 
 def shifting(self, x):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import etx
-from etx.steps.lower import cpu_kernels
+from etx_builtins.workarounds import cpu_kernels
 
 ROWS = torch.linspace(-2, 2, 48).cos().reshape(4, 12) - 0.4
 

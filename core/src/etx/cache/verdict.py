@@ -24,7 +24,7 @@ from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
 from etx.job.selection import Selection
-from etx.pipeline.run import captured_in_float
+from etx.pipeline.run import capture_in_float
 from etx.runtime.child import Child, Player
 from etx.spec.context import Context
 from etx.spec.records import Runner
@@ -45,7 +45,7 @@ def holds(manifest: Mapping[str, Any], plan: Plan, methods: Sequence[Method], pr
     try:
         with boundary("The cached verdict could not be checked"):
             if plan.has_source_transform:
-                methods = captured_in_float(methods, plan, recorder)
+                methods = capture_in_float(methods, plan, recorder)
             if manifest["verification"]["data"] == "held-out" and not methods[0].group.has_sequences:
                 methods = [_with_held_out(method, selection) for method in methods]
             graphs, floors = _Graphs(methods), Floors(min_sqnr=request.min_sqnr if is_raised else None)

@@ -19,6 +19,7 @@ from etx.job.group import Group
 from etx.job.recorder import Recorder
 from etx.job.request import DynamicAxis, InputShape
 from etx.program.signature import Signature
+from etx.spec.extensions import OutputAligner
 from etx.spec.records import Model
 
 # The two ways in which a layer can be more precise than with a calibrated range.
@@ -115,6 +116,8 @@ class Method:
     control_flow: tuple[ControlFlow, ...] = ()
     # If there are any, the graph as it was captured, which shows what their bodies are given.
     captured: ExportedProgram | None = None
+    # They undo the differences between two right results, before outputs are compared.
+    aligners: tuple[OutputAligner, ...] = ()
     # Whether it is such a body. Its inputs are the model's own values, and none of them is a mistake of the user's.
     is_body: bool = False
     # By a node's name, how the quantizer is to treat those that a floor was missed for: ``DYNAMIC`` or ``FLOAT``.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,12 +12,13 @@ from etx import limits
 from etx.errors import UsageError
 from etx.job.request import Floors, Request
 from etx.registry import bridge, catalog, metrics, runners, versions
+from etx.registry.active import ActivePlugins, scheme_owner
 from etx.registry.catalog import PassEntry, RecipeEntry
 from etx.registry.ordering import select_passes
 from etx.spec.context import Context
 from etx.spec.options import parse_options
 from etx.spec.recipe import ExportRecipe, LoweringRecipe, Mode
-from etx.spec.records import Stage
+from etx.spec.records import Model, Stage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class Plan:
     recipe: ExportRecipe
     owner: RecipeEntry | None
     passes: Sequence[PassEntry]
+    plugins: ActivePlugins
     context: Context
     # Whether this export was the first in its process to import torch.
     is_first: bool
@@ -62,17 +64,17 @@ class Plan:
 def make_plan(request: Request, has_training: bool = True) -> Plan:
     """A tester is given its training function later, so for it ``has_training`` is False."""
     check_request(request)
+    plugins = active_plugins(request)
     for name, value in (*request.options.items(), *request.model_options.items()):
         limits.check_nesting(f"The option {name}", value)
     is_first = "torch" not in sys.modules
-    request = replace(request, keep_float=_names(request.keep_float), keep_on_cpu=_names(request.keep_on_cpu))
+    lists = ("plugins", "keep_float", "keep_on_cpu")
+    request = replace(request, **{field: _names(getattr(request, field)) for field in lists})
     request = replace(request, metrics=metrics.resolve(request.metrics, request.max_drop), max_drop={})
     added, skipped = _names(request.passes), _names(request.skip_passes)
     recipe = bridge.converted(request.recipe)
     if isinstance(recipe, str):
-        entry = catalog.find_recipe(recipe)
-        select_passes(entry.spec.passes, added, skipped)  # Refuse a bad name before the recipe imports torch.
-        recipe = entry.create(request.options)
+        recipe = catalog.find_recipe(recipe).create(request.options)
     elif not isinstance(recipe, ExportRecipe):
         raise UsageError(
             "No recipe was given." if recipe is None else f"The recipe is a {type(recipe).__name__}.",
@@ -95,15 +97,29 @@ def make_plan(request: Request, has_training: bool = True) -> Plan:
     passes = select_passes(owner.spec.passes if owner else (), added, skipped)
     context.keep_float, context.keep_on_cpu = tuple(request.keep_float), tuple(request.keep_on_cpu)
     context.passes = tuple(entry.name for entry in passes)
-    return Plan(request=request, recipe=recipe, owner=owner, passes=passes, context=context, is_first=is_first)
+    return Plan(
+        request=request, recipe=recipe, owner=owner, passes=passes, plugins=plugins, context=context, is_first=is_first
+    )
+
+
+def active_plugins(request: Request) -> ActivePlugins:
+    """Find the plugins that take part in this export. It imports no torch, and refuses a name that is unknown."""
+    origin = getattr(request.recipe, "_origin", None)
+    name = origin[0] if origin else request.recipe
+    recipes = [catalog.find_recipe(name)] if isinstance(name, str) else []
+    defaults = [default for entry in recipes for default in entry.spec.passes]
+    passes = select_passes(defaults, _names(request.passes), _names(request.skip_passes))
+    models = request.model.module if isinstance(request.model, Model) else request.model
+    schemes = map(scheme_owner, models.values() if isinstance(models, Mapping) else [models])
+    return ActivePlugins.of(_names(request.plugins), [*(entry.plugin for entry in (*recipes, *passes)), *schemes])
 
 
 def check(request: Request) -> None:
     """Refuse what is wrong on any machine, and a missing runner, for a recipe given by name. It imports no torch."""
     check_request(request)
     metrics.resolve(request.metrics, request.max_drop)
+    active_plugins(request)
     entry = catalog.find_recipe(request.recipe)
-    select_passes(entry.spec.passes, request.passes, request.skip_passes)
     parse_options(entry.name, entry.spec.options, request.options)
 
 

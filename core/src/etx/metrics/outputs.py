@@ -16,12 +16,12 @@ from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
 from etx.job.method import Method
 from etx.metrics.classes import Classes
-from etx.metrics.detections import detections_of
 from etx.metrics.entries import Entry
 from etx.metrics.scores import Scores
 from etx.registry.metrics import Metric
 from etx.spec.context import Context
 from etx.spec.metrics import Boxes
+from etx_builtins.models.detections import detections_of
 
 _IGNORED = -100
 # With no labels, the float model's boxes that have this share of its best score are the right ones.

@@ -13,27 +13,27 @@ from torch.export import ExportedProgram
 from etx.errors import EtxError, VerificationError
 from etx.job.group import Group
 from etx.job.method import Method, Source
+from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.request import InputShape
 from etx.program import side_files
 from etx.program.signature import Axis, Signature, TensorSpec
 from etx.runtime.saved.contents import Saved
 from etx.spec.context import Context
-from etx.spec.recipe import ExportRecipe
 from etx.steps.capture import inputs
-from etx.steps.capture.capture import capture
+from etx.steps.capture.capture import capture_sources
 
 
-def matched(sources: Sequence[Source], saved: Saved, context: Context, recorder: Recorder) -> list[Method]:
+def matched(sources: Sequence[Source], saved: Saved, plan: Plan, recorder: Recorder) -> list[Method]:
     """The model's methods, each with the sizes and the integer edges that the program has."""
-    names = [source.name for source in sources]
+    names, context = [source.name for source in sources], plan.context
     if set(names) - set(saved.signatures) or (saved.manifest and set(saved.signatures) - set(names)):
         raise _mismatch(f"The program has the methods {', '.join(saved.signatures)}, and the model {', '.join(names)}.")
     if others := [name for name in saved.signatures if name not in names]:
         context.warn(f"The model has no method {', '.join(others)}, which was not checked.", code="unverified")
     resized_sources = [_at_the_programs_sizes(source, saved) for source in sources]
     try:
-        methods = capture(resized_sources, ExportRecipe(), context, recorder)
+        methods = capture_sources(resized_sources, plan, recorder)
     except EtxError as error:
         if error.code != "bad-example" or all(new is old for new, old in zip(resized_sources, sources, strict=True)):
             raise

@@ -21,7 +21,7 @@ from etx.job.recorder import Recorder
 from etx.job.selection import Selection
 from etx.program.artifact import ExportResult
 from etx.spec.context import Context
-from etx.steps.quantize import observers, quantize
+from etx.steps.quantize import observers, pt2e
 from etx.steps.quantize.keep_float import needs_a_range, reads_integers
 from etx.steps.quantize.rounding import Rounding
 from etx.verification.margins import Margins
@@ -83,10 +83,10 @@ def _mended(method: Method, samples: Sequence[Sample], plan: Plan, recorder: Rec
     context = Context(recipe=plan.context.recipe, keep_float=plan.context.keep_float)
     selection = Selection(plan.request, context)
     with boundary("The quantized graph could not be simulated", code="quantization-failed"):
-        graph = Rounding(quantize.calibrated(method, recipe, selection, context, recorder)[1], method)
+        graph = Rounding(pt2e.calibrated(method, recipe, selection, context, recorder)[1], method)
         if graph.fewest_steps < 2**7:  # Under 8 bits, the recipe's own budget says which layers get more.
             return None
-        offered = quantize.prepared(method, recipe, list, {layer.name: DYNAMIC for layer in graph.layers}, context)
+        offered = pt2e.prepared(method, recipe, list, {layer.name: DYNAMIC for layer in graph.layers}, context)
         dynamic = {node.name for node in offered.graph.nodes if reads_integers(node)}
         search = _Search(graph, method, samples or selection.for_search(method)[:_CALLS], plan)
         chosen = search.choose({layer for layer in graph.layers if layer.name in dynamic and needs_a_range(layer)})

@@ -8,6 +8,7 @@ from typing import Any
 
 from etx.errors import VerificationError
 from etx.job.method import Method
+from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.request import Floors, Request
 from etx.job.selection import Selection
@@ -15,13 +16,14 @@ from etx.metrics.check import check_metrics
 from etx.pipeline import fingerprint
 from etx.pipeline.matching import matched
 from etx.program import stored_options
-from etx.registry import versions
-from etx.registry.active import scheme_owner
+from etx.registry import discovery, versions
+from etx.registry.active import ActivePlugins, scheme_owner
 from etx.runtime import runners
 from etx.runtime.child import Child
 from etx.runtime.saved import contents
 from etx.runtime.saved.contents import Saved
 from etx.spec.context import Context
+from etx.spec.recipe import ExportRecipe
 from etx.steps.capture.load import load
 from etx.steps.environment import exporting
 from etx.steps.quantize import weights
@@ -47,13 +49,14 @@ def recheck(
 ) -> dict[str, Any]:
     """A ``verification`` as manifests have it. ``context`` gathers the warnings and notes."""
     recorder = Recorder(False, True, progress)
-    with exporting(request.debug), Child() as child:
+    request = _with_model_options(request, manifest or {}, context)
+    plan = _plan(request, manifest or {}, context)
+    with exporting(plan), Child() as child:
         named = runners.named(request.runner, request.runner_options, progress)
         runner = runners.chosen(named, lambda: runners.runner_for(manifest), buffer)
-        request = _with_model_options(request, manifest or {}, context)
         sources = load(request, context, recorder)
         saved = contents.read(buffer, manifest, child)
-        methods = matched(sources, saved, context, recorder)
+        methods = matched(sources, saved, plan, recorder)
         if _is_quantized(saved, methods, request, context):
             methods = [replace(method, was_quantized=True) for method in methods]
         check_metrics(methods, request, context, recorder)
@@ -86,6 +89,18 @@ def recheck(
     if before is not None and now is not None and now < min(before - _WORSE_DB, FLOAT_FLOOR_DB):
         context.warn(f"The SQNR is {now:.1f} dB, and at the export it was {before:.1f} dB.", code="low-accuracy")
     return section
+
+
+def _plan(request: Request, manifest: Mapping[str, Any], context: Context) -> Plan:
+    """Plan a capture with no recipe. The export's plugins take part again, since the model may need them."""
+    if named := [name for name in manifest.get("plugins") or () if name not in request.plugins]:
+        context.note(f"As at the export: --plugin {' --plugin '.join(named)}.")
+    prefixes = (name.partition("/")[0] for name in (manifest.get("recipe", ""), *manifest.get("passes", ())))
+    owners = [discovery.load_plugin(prefix) for prefix in prefixes if prefix in discovery.entry_points()]
+    plugins = ActivePlugins.of([*request.plugins, *named], [*owners, scheme_owner(request.model)])
+    return Plan(
+        request=request, recipe=ExportRecipe(), owner=None, passes=(), plugins=plugins, context=context, is_first=False
+    )
 
 
 def _hold_to_the_export(section: dict[str, Any], manifest: Mapping[str, Any] | None, has_other_weights: bool) -> None:

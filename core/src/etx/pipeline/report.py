@@ -92,7 +92,7 @@ def manifest(
     more: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     context, methods = plan.context, program.lowered.methods
-    plugins = [entry.plugin for entry in (plan.owner, *plan.passes) if entry]
+    plugins = [*(entry.plugin for entry in (plan.owner, *plan.passes) if entry), *plan.plugins.chosen]
     reports = [*(report for method in methods for report in method.pass_reports), *program.lowered.delegate_reports]
     tools = {name: versions.installed(name) or "unknown" for name in ("etx-core", "executorch", "torch", "torchao")}
     figures = {
@@ -108,6 +108,7 @@ def manifest(
     optional = {
         "estimates": figures.pop("estimates", None),
         "backend": figures,
+        "plugins": list(plan.request.plugins),
         "keep_float": list(context.keep_float),
         "keep_on_cpu": list(context.keep_on_cpu),
         "source": next((dict(source) for source in (whole, *sources) if source), None),

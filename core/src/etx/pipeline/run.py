@@ -10,7 +10,6 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from etx import _compat
 from etx.errors import UnavailableError
 from etx.job.method import Method, Source
 from etx.job.plan import Plan
@@ -24,18 +23,17 @@ from etx.runtime import runners
 from etx.runtime.child import Child
 from etx.spec.context import Context
 from etx.spec.records import Runner
-from etx.steps import batch_norms
-from etx.steps.capture.capture import capture
+from etx.steps.capture.capture import capture_sources
 from etx.steps.capture.isolate import watch_parameters
 from etx.steps.capture.load import load
-from etx.steps.control_flow import bodies
 from etx.steps.environment import exporting, release_memory
 from etx.steps.explain import explaining_ranges, explaining_sizes
-from etx.steps.lower.lower import Lowered, lower, to_backends
+from etx.steps.finish import finish_step
+from etx.steps.lower.lower import Lowered, run_lowering, to_backends
 from etx.steps.lower.serialize import Serialized, describe, serialize
 from etx.steps.offload import offload
 from etx.steps.passes import run_passes
-from etx.steps.quantize import quantize
+from etx.steps.quantize import pt2e
 from etx.steps.quantize.weights import count
 from etx.steps.supplies import float_weights, supplied
 from etx.verification.float_graph import with_float_stages
@@ -56,12 +54,11 @@ def run(
     request = plan.request
     recorder = Recorder(plan.debug, request.verify, progress, {} if debug_files is None else debug_files)
     with (
-        exporting(plan.debug),
+        exporting(plan),
         Child(fork=plan.is_first) if request.verify else contextlib.nullcontext() as child,
-        _compat.remembering_affine_shapes() if plan.has_source_transform else contextlib.nullcontext(),
     ):
         named = runners.named(request.runner, request.runner_options, progress)
-        methods = captured(plan, recorder) if prepared is None else prepared
+        methods = capture(plan, recorder) if prepared is None else prepared
         if cached and (earlier := cached(plan, methods)):
             return earlier
         checks = CheckData(methods, request)
@@ -70,8 +67,8 @@ def run(
         def quantize_all(methods: list[Method], is_rewritten: bool = True) -> None:
             with explaining_sizes(method.program for method in methods):
                 for index in range(len(methods)):  # In place, so that nothing holds on to the floats.
-                    methods[index] = methods[index] if is_rewritten else rewritten(methods[index], plan, recorder)
-                    methods[index] = quantized(*converted(methods[index], plan, recorder), plan, recorder)
+                    methods[index] = methods[index] if is_rewritten else rewrite(methods[index], plan, recorder)
+                    methods[index] = quantize(*convert(methods[index], plan, recorder), plan, recorder)
                     release_memory(methods[index].program)
 
         def finish(methods: list[Method]) -> ExportResult:
@@ -100,7 +97,7 @@ def _serialized(
         quantization = report.quantization(methods, recipe.quantization_recipe, context)
         weight_count = sum(count(method.program).total for method in methods)
         offloaded = offload(methods) if methods[0].group.is_borrowed else contextlib.nullcontext()
-        delegated = lowered(methods[:], plan, recorder)
+        delegated = lower(methods[:], plan, recorder)
         methods.clear()
         release_memory(delegated.methods[0].program)
         program = describe(serialize(delegated, recipe.executorch_backend_config, recorder), plan.owner, context)
@@ -114,7 +111,7 @@ def _verified(
     context, methods = plan.context, program.lowered.methods
     runner = runners.chosen(named, lambda: choose_runner(plan.owner, program, context), program.buffer)
     if plan.has_source_transform:
-        methods = with_float_stages(methods, functools.partial(captured_in_float, methods, plan, recorder))
+        methods = with_float_stages(methods, functools.partial(capture_in_float, methods, plan, recorder))
     subject = Subject(program.buffer, methods, program.lowered.figures.get("checks", ()))
     try:
         section = verify(subject, runner, child, Selection(plan.request, context), plan.floors, context, recorder)
@@ -127,57 +124,53 @@ def _verified(
     return section
 
 
-def captured_in_float(methods: Sequence[Method], plan: Plan, recorder: Recorder) -> list[Method]:
-    """The same methods again, without the recipe's source transform."""
+def capture_in_float(methods: Sequence[Method], plan: Plan, recorder: Recorder) -> list[Method]:
+    """Capture the same methods again, without the recipe's source transform."""
     shapes = plan.request.input_shapes, plan.request.dynamic_axes
     sources = [Source(item.name, item.model, item.model.dynamic_shapes, *shapes, item.group) for item in methods]
-    return capture(sources, replace(plan.recipe, quantization_recipe=None), Context(), replace(recorder, debug=False))
+    in_float = replace(plan, recipe=replace(plan.recipe, quantization_recipe=None), context=Context())
+    return capture_sources(sources, in_float, replace(recorder, debug=False))
 
 
-# The tester and drafts take these one at a time.
+# The tester and drafts take the following steps one at a time.
 
 
-def captured(plan: Plan, recorder: Recorder) -> list[Method]:
-    methods = capture(load(plan.request, plan.context, recorder), plan.recipe, plan.context, recorder)
+def capture(plan: Plan, recorder: Recorder) -> list[Method]:
+    """Load the model, and trace each of its methods."""
+    methods = capture_sources(load(plan.request, plan.context, recorder), plan, recorder)
     check_metrics(methods, plan.request, plan.context, recorder)
     return methods
 
 
-def rewritten(method: Method, plan: Plan, recorder: Recorder, selection: Selection | None = None) -> Method:
+def rewrite(method: Method, plan: Plan, recorder: Recorder, selection: Selection | None = None) -> Method:
+    """Run the ``aten`` passes."""
     selection = selection or Selection(plan.request, plan.context)
     with supplied(method, selection, plan.context, recorder):
         method = run_passes(method, plan.passes_of("aten"), plan.context, recorder, plan.will_train)
-    method = batch_norms.fold(method, plan.recipe.quantization_recipe, plan.context, recorder)
-    return bodies.through(lambda body, own: rewritten(body, plan, recorder, own), method, selection)
+    return finish_step("rewrite", method, plan, recorder, selection)
 
 
-def converted(
+def convert(
     method: Method, plan: Plan, recorder: Recorder, selection: Selection | None = None
 ) -> tuple[Method, GraphModule | None]:
+    """Calibrate or train, and return the module that PT2E has converted, if the recipe quantizes."""
     request, context = plan.request, plan.context
     selection = selection or Selection(request, context)
     method = replace(method, unquantized=method) if recorder.keeps_stages else method
-    return quantize.convert(method, plan.recipe.quantization_recipe, selection, request.train, context, recorder)
+    return pt2e.convert(method, plan.recipe.quantization_recipe, selection, request.train, context, recorder)
 
 
-def quantized(
+def quantize(
     method: Method, module: GraphModule | None, plan: Plan, recorder: Recorder, selection: Selection | None = None
 ) -> Method:
-    """The bodies of its control flow are quantized last, since they are slow to simulate."""
+    """Make the module that ``convert`` gave the method's graph, and run the ``quantized`` passes."""
     selection = selection or Selection(plan.request, plan.context)
     with supplied(method, selection, plan.context, recorder, float_weights(method) if not plan.will_train else ()):
-        method = run_passes(
-            quantize.adopt(method, module, recorder), plan.passes_of("quantized"), plan.context, recorder
-        )
-    method = bodies.through(
-        lambda body, own: quantized(*converted(body, plan, recorder, own), plan, recorder, own), method, selection
-    )
-    return quantize.with_simulation(method, plan.recipe.quantization_recipe)
+        method = run_passes(pt2e.adopt(method, module, recorder), plan.passes_of("quantized"), plan.context, recorder)
+    method = finish_step("quantize", method, plan, recorder, selection)
+    return pt2e.with_simulation(method, plan.recipe.quantization_recipe)
 
 
-def lowered(methods: Sequence[Method], plan: Plan, recorder: Recorder, etrecord: bool = False) -> Lowered:
-    recipe, context = plan.recipe, plan.context
-    partitioning = functools.partial(
-        to_backends, methods, recipe.lowering_recipe, plan.passes_of("edge"), context, recorder, etrecord
-    )
-    return lower(partitioning, plan, recorder)
+def lower(methods: Sequence[Method], plan: Plan, recorder: Recorder, etrecord: bool = False) -> Lowered:
+    """Convert to the Edge dialect, and run the ``edge`` passes and the partitioners."""
+    return run_lowering(functools.partial(to_backends, methods, plan, recorder, etrecord), plan, recorder)

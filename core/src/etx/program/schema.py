@@ -186,6 +186,7 @@ class Manifest(_Section):
     notes: list[str]
     # The first release wrote none of these.
     warning_codes: list[str] | None = None
+    plugins: list[str] | None = None
     pass_results: dict[str, str] | None = None
     pass_notes: dict[str, list[str]] | None = None
     constant_methods: dict[str, bool | int | float | str | list[bool | int | float | str]] | None = None

@@ -9,18 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from etx.spec.metrics import Boxes
+from etx_builtins.models.overlaps import overlaps
 
 _OVERLAPS, _RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
 _MOST_OF_A_CLASS = 100
-
-
-def overlaps(first: np.ndarray, second: np.ndarray, is_crowd: np.ndarray | bool = False) -> np.ndarray:
-    """Intersection over union of each pair of boxes. With a crowd, it is over the first box alone."""
-    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
-    shared = sides.clip(min=0).prod(-1)
-    own, other = ((boxes[:, 2:] - boxes[:, :2]).prod(-1) for boxes in (first, second))
-    whole = np.where(is_crowd, own[:, None], own[:, None] + other - shared)
-    return np.divide(shared, whole, out=np.zeros_like(shared), where=whole > 0)
 
 
 def mean_average_precision(found: Sequence[Boxes], right: Sequence[Boxes]) -> float:

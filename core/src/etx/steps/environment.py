@@ -14,6 +14,7 @@ import torch
 from torch.export import ExportedProgram
 
 from etx import _compat
+from etx.job.plan import Plan
 from etx.registry.quiet import no_logs
 from etx.steps import llm_operators
 
@@ -24,16 +25,17 @@ _MANY_WEIGHTS = 30_000_000
 
 
 @contextlib.contextmanager
-def exporting(debug: bool) -> Iterator[None]:
+def exporting(plan: Plan) -> Iterator[None]:
     with (
         _ONE_AT_A_TIME,
         _rare_collections(),
-        contextlib.nullcontext() if debug else _quiet(),
+        contextlib.nullcontext() if plan.debug else _quiet(),
         # An inference tensor cannot be traced or trained, and the caller may be in that mode.
         torch.inference_mode(False),
         _compat.eager_kernel("llama", "custom_sdpa", llm_operators.custom_sdpa),
         _compat.listing_operators_once(),
         _compat.tracing_any_size(),
+        plan.plugins.scope("export_scope", plan=plan),
     ):
         yield
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 from etx.graph import programs
@@ -9,9 +10,12 @@ from etx.job.method import Method, Source
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.request import Request
-from etx.steps.capture.capture import capture
+from etx.steps.capture.capture import capture_sources
 from etx.steps.capture.load import load
-from etx.steps.control_flow.target import Target
+from etx_builtins.control_flow.target import Target
+
+# Two recipes share a capture only if the same plugins have these hooks.
+_HOOKS = ("export_scope", "tracing_scope", "get_capture_rewrites", "finish_step", "create_output_aligners")
 
 
 class Captures:
@@ -20,7 +24,7 @@ class Captures:
     def __init__(self) -> None:
         self._request: Request | None = None
         self._sources: list[Source] = []
-        self._methods: dict[Target, list[Method]] = {}
+        self._methods: dict[Hashable, list[Method]] = {}
 
     def methods(self, plan: Plan, recorder: Recorder) -> list[Method]:
         request = replace(plan.request, recipe=None, options={}, passes=(), skip_passes=())
@@ -29,10 +33,10 @@ class Captures:
             self._request = request
         quantization = plan.recipe.quantization_recipe
         if quantization and quantization.ao_quantization_configs:  # These change the model before it is traced.
-            return capture(self._sources, plan.recipe, plan.context, recorder)
-        target = Target.of(plan.recipe)
+            return capture_sources(self._sources, plan, recorder)
+        target = Target.of(plan.recipe), *(plugin.name for hook in _HOOKS for plugin in plan.plugins.implementing(hook))
         if target not in self._methods:
-            self._methods = {target: capture(self._sources, plan.recipe, plan.context, recorder)}
+            self._methods = {target: capture_sources(self._sources, plan, recorder)}
         # A pass may edit weights in place, unless they are borrowed.
         return [
             replace(method, program=programs.copied(method.program, weights=not method.group.is_borrowed))

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from etx import _compat
 from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
 from etx.graph import programs
@@ -41,18 +39,9 @@ class _Quantized(NamedTuple):
     changed_by: list[str]
 
 
-@contextlib.contextmanager
-def _tracing(plan: Plan) -> Iterator[None]:
-    with (
-        exporting(plan.debug),
-        _compat.remembering_affine_shapes() if plan.has_source_transform else contextlib.nullcontext(),
-    ):
-        yield
-
-
 def captured(plan: Plan, recorder: Recorder, shared: Captures | None) -> list[Method]:
-    with _tracing(plan):
-        methods = shared.methods(plan, recorder) if shared else pipeline.captured(plan, recorder)
+    with exporting(plan):
+        methods = shared.methods(plan, recorder) if shared else pipeline.capture(plan, recorder)
     if len(methods) > 1 and not methods[0].group.has_sequences:
         raise UsageError(
             "This works on a model of one method, or on one whose samples are sequences of calls.",
@@ -90,7 +79,7 @@ class Study:
     @functools.cached_property
     def _quantized(self) -> _Quantized:
         check_parameters = watch_parameters([item.model.module for item in self._methods if item.group.is_borrowed])
-        with _tracing(self._plan):
+        with exporting(self._plan):
             methods, graphs = zip(*map(self._switchable, self._methods), strict=True)
         check_parameters()
         self._prepared = list(methods)
@@ -104,12 +93,12 @@ class Study:
 
     def _switchable(self, method: Method) -> tuple[Method, Switchable]:
         failure = "The quantized graph could not be simulated"
-        method = pipeline.rewritten(method, self._plan, self._recorder)
+        method = pipeline.rewrite(method, self._plan, self._recorder)
         with boundary(failure, code="quantization-failed"):
             floats = Floats(method)
-        method, module = pipeline.converted(method, self._plan, self._recorder)
+        method, module = pipeline.convert(method, self._plan, self._recorder)
         owners = Owners(module)
-        method = pipeline.quantized(method, module, self._plan, self._recorder)
+        method = pipeline.quantize(method, module, self._plan, self._recorder)
         with boundary(failure, code="quantization-failed"):
             return method, Switchable(method.program, floats, owners, method.state)
 

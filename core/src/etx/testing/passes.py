@@ -58,8 +58,8 @@ def check_pass(
     )
     plan = make_plan(request, has_training=False)
     plan = dataclasses.replace(plan, recipe=ExportRecipe())
-    with exporting(plan.debug):
-        (method,) = pipeline.captured(plan, Recorder(debug=False, keeps_stages=False))
+    with exporting(plan):
+        (method,) = pipeline.capture(plan, Recorder(debug=False, keeps_stages=False))
         program = method.program
         if entry and entry.spec.stage == "edge":
             program = to_edge(program, compile_config=_compat.edge_config(None, False)).exported_program()

@@ -51,8 +51,8 @@ class Session:
 
     def capture(self, model: Any, **changes: Any) -> Method:
         self.set_request(model=model, **changes)
-        (method,) = pipeline.captured(self.plan, self.recorder)
-        self.method = pipeline.rewritten(method, self.plan, self.recorder)
+        (method,) = pipeline.capture(self.plan, self.recorder)
+        self.method = pipeline.rewrite(method, self.plan, self.recorder)
         return self.method
 
     def captured(self) -> Method:

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from etx import _compat
 from etx.data.samples import split_call
 from etx.errors import UsageError, boundary
-from etx.graph import programs
+from etx.graph import control_flow, programs
 from etx.job.method import Method
 from etx.pipeline import report
 from etx.pipeline import run as pipeline
@@ -73,7 +73,7 @@ class Quantize(Stage):
         samples = [inputs] if self.calibration_samples is None else list(self.calibration_samples)
         self._choose_quantization(session, self.train or functools.partial(_run_all, samples))
         method = session.capture(artifact, calibration=samples)
-        session.method, module = pipeline.converted(method, session.plan, session.recorder)
+        session.method, module = pipeline.convert(method, session.plan, session.recorder)
         session.is_converted = module is not None
         self.artifact = module or _compat.unlift(programs.copied(method.program))
 
@@ -115,7 +115,7 @@ class Export(Stage):
         elif self.dynamic_shapes is not None:
             raise UsageError("The quantize stage has fixed the shapes.", "Give dynamic_shapes to the Tester.")
         converted: Any = artifact if session.is_converted else None
-        method = session.method = pipeline.quantized(method, converted, session.plan, session.recorder)
+        method = session.method = pipeline.quantize(method, converted, session.plan, session.recorder)
         report.quantization([method], session.plan.recipe.quantization_recipe, session.plan.context)
         self.artifact = method.program
 
@@ -179,7 +179,7 @@ class ToEdgeTransformAndLower(Stage):
             edge_transform_passes=self.transform_passes,
         )
         method = dataclasses.replace(method, program=artifact)
-        session.lowered = pipeline.lowered([method], session.plan, session.recorder, self.generate_etrecord)
+        session.lowered = pipeline.lower([method], session.plan, session.recorder, self.generate_etrecord)
         (session.method,) = session.lowered.methods
         self.artifact = session.lowered.manager
 
@@ -202,7 +202,7 @@ class Partition(Stage):
             manager = _compat.with_program(artifact, stage.call(artifact.exported_program()).exported_program)
             return functools.reduce(EdgeProgramManager.to_backend, partitioners, manager), [stage.method]
 
-        session.lowered = lower.lower(partitioning, plan, recorder)
+        session.lowered = lower.run_lowering(partitioning, plan, recorder)
         (session.method,) = session.lowered.methods
         self.artifact = session.lowered.manager
 
@@ -218,7 +218,8 @@ class ToExecutorch(Stage):
         session = self._session
         if self.config is not None:
             session.set_recipe(executorch_backend_config=self.config)
-        lower.attach_undelegated(artifact, session.captured(), session.plan, session.recorder)
+        if control_flow.found_in(artifact.exported_program()):  # No partitioner has run, so its bodies are missing.
+            lower.finish(artifact, [session.captured()], lower.on_the_cpu(session.plan), session.recorder)
         program = serialize(lower.account(artifact), session.plan.recipe.executorch_backend_config, session.recorder)
         session.serialized = describe(program, session.plan.owner, session.plan.context)
         self.artifact = session.serialized.manager

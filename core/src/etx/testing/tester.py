@@ -137,7 +137,7 @@ class Tester:
             stage = self._classes[kind](*given, **arguments)
         stage._session = self._session
         request = self._session.request
-        with exporting(self._session.plan.debug):
+        with exporting(self._session.plan):
             # The pipeline copies the module itself, and a replaced stage may not.
             is_ours = type(stage).__module__ == stages.__name__
             module = request.model if is_ours or self._artifacts else copy_for_inference(request.model)
@@ -215,7 +215,7 @@ class Tester:
         at the bounds of dynamic axes, and on ``num_runs - 1`` shuffles of the example's floats.
         """
         artifact, exported = self.get_artifact(stage), self.get_artifact(_T.EXPORT)
-        with exporting(self._session.plan.debug):
+        with exporting(self._session.plan):
             method = self._session.captured()
             is_float = against_float or _T.QUANTIZE not in self._artifacts
             reference = method.reference() if is_float else programs.eager(exported)

@@ -113,7 +113,7 @@ class EachSample:
             return {}
         ranks = any(short_name(node) in _RANKINGS for node in calls(self._method.first_graph.graph_module))
         totals = enumerate(sum(column, ErrorStats()) for column in zip(*self.stats, strict=True))
-        found = {output: stats for output, stats in totals if stats.boxes or not (stats.elements or ranks)}
+        found = {output: stats for output, stats in totals if stats.rows or not (stats.elements or ranks)}
         found |= {output: decisions.clear() for output, decisions in self._decisions.items()}
         return {output: stats for output, stats in found.items() if stats.decisions}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -15,9 +14,8 @@ import torch
 from etx.data.samples import Sample
 from etx.errors import EtxError, boundary
 from etx.job.method import Function, Method
-from etx.metrics.detections import detections_of
 from etx.spec.decibels import decibels
-from etx.verification import boxes
+from etx.verification import alignment
 from etx.verification.conditioning import other_rounding, wider_arithmetic
 from etx.verification.metrics import HUGE, as_real
 from etx.verification.places import Places, places_of
@@ -67,7 +65,7 @@ class Expectation:
 
     def __init__(self, method: Method, standard: Standard, calls: Sequence[Sample], results: Results) -> None:
         self._method, self._standard, self._calls = method, standard, calls
-        self._detections, self._results = [item for item in detections_of(method) if item.is_chosen], results
+        self._results = results
         self._outputs = [
             [
                 _Output(*column)
@@ -96,12 +94,8 @@ class Expectation:
         return found
 
     def _in_order(self, results: Results) -> Results:
-        """With a detector's boxes in the rows of their partners."""
-        results = list(results)
-        for group, number in itertools.product(self._detections, range(len(results))):
-            if boxes.can_pair(group, expected := self._results[number], results[number]):
-                results[number] = boxes.in_model_order(group, expected, results[number], not self._standard.rounding)
-        return results
+        pairs = zip(self._results, results, strict=False)
+        return [alignment.align(self._method, wanted, got, not self._standard.rounding) for wanted, got in pairs]
 
     def _under(self, arithmetic: Callable[[], AbstractContextManager[None]]) -> Start:
         def start() -> Function:

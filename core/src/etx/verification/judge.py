@@ -12,7 +12,7 @@ from etx.job.method import Method
 from etx.job.request import Floors
 from etx.program.signature import TensorSpec
 from etx.spec.context import Context
-from etx.verification import blame
+from etx.verification import alignment, blame
 from etx.verification.conditioning import other_rounding
 from etx.verification.expectation import Start
 from etx.verification.floors import (
@@ -39,8 +39,9 @@ def judge(measured: Measurement, floors: Floors, context: Context) -> None:
     if all(not (stats.elements or stats.decisions or stats.noise) for stats in measured.totals):
         if any(stats.tied for stats in measured.totals):
             raise UnavailableError(
-                "The model's scores are all but equal, as with random weights, so none of its boxes could be compared.",
-                "Verify with trained weights, on real images.",
+                "The model's scores are all but equal, as with random weights, so none of its "
+                f"{alignment.row_name(method)} could be compared.",
+                "Verify with trained weights, on real inputs.",
                 code="cannot-verify",
             )
         raise VerificationError(
@@ -56,7 +57,7 @@ def judge(measured: Measurement, floors: Floors, context: Context) -> None:
         error = _failure(method, floors, miss)
         raise _with_remedies(error, measured, floors, zeros, miss) if error.is_quantization_loss else error
     for spec, (stats, parts) in zip(method.signature.outputs, measured.outputs(), strict=True):
-        _warn_of_agreement(spec, stats, context)
+        _warn_of_agreement(spec, stats, alignment.row_name(method), context)
         judged = [(spec.name, stats), *((named(spec, part), part.stats) for part in parts if part.is_hidden)]
         name, worst = min(judged, key=lambda item: item[1].sqnr_db)
         if method.is_quantized and worst.sqnr_db < WARNING_DB:
@@ -122,15 +123,15 @@ def _rounded_zeros(measured: Measurement, floors: Floors, context: Context) -> l
     return found
 
 
-def _warn_of_agreement(spec: TensorSpec, stats: ErrorStats, context: Context) -> None:
+def _warn_of_agreement(spec: TensorSpec, stats: ErrorStats, rows: str, context: Context) -> None:
     if stats.tied > stats.agreed:
         context.warn(
-            f"Most scores are all but equal, so only {stats.agreed} of {stats.decisions + stats.tied} boxes in "
-            f"{spec.name} could be compared. Verify with trained weights, on real images.",
+            f"Most scores are all but equal, so only {stats.agreed} of {stats.decisions + stats.tied} {rows} in "
+            f"{spec.name} could be compared. Verify with trained weights, on real inputs.",
             code="tied-scores",
         )
     if stats.agreement is not None and stats.agreement < WARNING_AGREEMENT:
-        what = "boxes" if stats.boxes else "predictions"
+        what = rows if stats.rows else "predictions"
         found = f"{spec.name} agrees with the float model on {stats.agreement:.1%} of {what}"
         context.warn(f"{found}. Check the model on its real task.", code="low-accuracy")
 

@@ -14,9 +14,8 @@ from etx.errors import RunError, UsageError, VerificationError, boundary
 from etx.job.method import Function, Method
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
-from etx.metrics.detections import detections_of
 from etx.metrics.outputs import OutputScorer
-from etx.verification import blame, boxes, probes
+from etx.verification import alignment, blame, probes
 from etx.verification.branches import Branches
 from etx.verification.each_sample import EachSample
 from etx.verification.metrics import ErrorStats, compare, without_padding
@@ -39,12 +38,11 @@ class Totals:
 
     def __init__(self, method: Method, floors: Floors, is_of_samples: bool = False) -> None:
         self._method, self._class_axes = method, class_axes(method, floors)
-        self._detections = [group for group in detections_of(method) if group.is_chosen]
         self._is_exact = is_exact(method, floors)
         self.whole = [ErrorStats()] * len(method.signature.outputs)
-        # The axis of a detector's boxes has no channels, and as many rows as there are pairs.
+        # An axis of paired rows has no channels, and is as long as there are pairs.
         outputs = method.signature.outputs
-        self._rows = {n: len(outputs[group.boxes].shape) - 2 for group in self._detections for n in group.members}
+        self._rows = alignment.row_axes(method)
         self._parts = [
             Parts([axis for axis in _channel_axes(spec.shape) if axis > self._rows.get(index, -1)])
             for index, spec in enumerate(outputs)
@@ -53,14 +51,7 @@ class Totals:
 
     def add(self, sample: Sample, expected: Sequence[Any], actual: Sequence[Any]) -> tuple[list[ErrorStats], float]:
         """The statistics of this sample alone, and the decibels of its worst output or part, by which to rank it."""
-        counts = [ErrorStats()] * len(self.whole)
-        for group in (group for group in self._detections if boxes.can_pair(group, expected, actual)):
-            pairing = boxes.pair(group, expected, actual, self._is_exact)
-            expected, actual = boxes.paired_rows(group, pairing, expected, actual)
-            total = len(pairing.pairs) + pairing.wrong
-            counts[group.boxes] = ErrorStats(
-                agreed=len(pairing.pairs), decisions=total, boxes=total, tied=len(pairing.tied)
-            )
+        expected, actual, counts = alignment.pair(self._method, expected, actual, self._is_exact)
         check_shapes(self._method, sample, expected, actual)
         places = places_of(self._method, sample.tensors, expected)
         places = [Places() if index in self._rows else where for index, where in enumerate(places)]
@@ -231,7 +222,7 @@ def run_program(method: Method, run: Function, calls: Sequence[Sample], label: s
 
 def score(stats: ErrorStats) -> float:
     """The statistics in decibels, by which to rank. Integer outputs that differ rank below any usable float."""
-    if stats.boxes and stats.agreed < stats.decisions:
+    if stats.rows and stats.agreed < stats.decisions:
         return min(stats.sqnr_db, 0.0)
     return stats.sqnr_db if stats.elements or stats.noise or stats.agreed == stats.decisions else 0.0
 

@@ -25,8 +25,8 @@ class ErrorStats:
     max_error: float = 0.0
     agreed: int = 0
     decisions: int = 0
-    # Of a detector's boxes: those that are decisions, and those that a tie has left without a partner.
-    boxes: int = 0
+    # Of the rows that an aligner pairs: how many count as decisions, and how many a tie has left without a partner.
+    rows: int = 0
     tied: int = 0
 
     def __add__(self, other: ErrorStats) -> ErrorStats:

@@ -10,6 +10,7 @@ from etx.data.samples import Sample
 from etx.job.method import Method
 from etx.job.request import Floors
 from etx.program.signature import TensorSpec
+from etx.verification import alignment
 from etx.verification.floors import (
     AGREEMENT_FLOOR,
     FLOAT_FLOOR_DB,
@@ -26,7 +27,7 @@ _PART_FLOOR_DB = 40.0
 _COLLAPSE_FLOOR_DB = 15.0
 # An output that is 0 but for rounding has no SQNR to speak of, and is held to this error.
 ZERO_TOLERANCE = 1e-5
-# With too few samples for the usual floor, integers and boxes have this one, since they have no SQNR to fail on.
+# With too few samples for the usual floor, integers and paired rows have this one, since they have no SQNR to fail on.
 _LEAST_AGREEMENT = 0.5
 # A graph that is no more than this better than the program has the program's loss.
 _SAME_LOSS_DB = 10.0
@@ -79,8 +80,8 @@ def low_agreement(measured: Measurement, floors: Floors) -> Miss | None:
     """The user's floor is for all decisions. The default one leaves out near ties, and forgives one decision."""
     clear = measured.each.clear_decisions
     for index, (spec, stats) in enumerate(zip(measured.method.signature.outputs, measured.totals, strict=True)):
-        what, given = "boxes" if stats.boxes else "predictions", floors.min_agreement
-        usual = 0.0 if stats.elements and not stats.boxes else _LEAST_AGREEMENT
+        what, given = alignment.row_name(measured.method) if stats.rows else "predictions", floors.min_agreement
+        usual = 0.0 if stats.elements and not stats.rows else _LEAST_AGREEMENT
         checks = [(stats, usual if given is None else given, what)]
         if index in clear and clear[index].decisions - clear[index].agreed > 1:
             which = what if clear[index] == stats else "the predictions that are no near tie"
@@ -122,12 +123,13 @@ def _test(method: Method, floors: Floors, zeros: Collection[int], samples: Measu
             if index in zeros and stats.max_error <= ZERO_TOLERANCE:
                 continue
             if (
-                stats.boxes
+                stats.rows
                 and stats.agreed < stats.decisions
                 and is_exact(method, floors)
                 and floors.min_agreement is None
             ):
-                return f"{spec.name} differs in {stats.decisions - stats.agreed} of {stats.decisions} boxes"
+                wrong, rows = stats.decisions - stats.agreed, alignment.row_name(method)
+                return f"{spec.name} differs in {wrong} of {stats.decisions} {rows}"
             if "float" in spec.dtype or "complex" in spec.dtype:
                 if problem := next(filter(None, of_float(index, spec, stats, parts[index])), None):
                     return problem

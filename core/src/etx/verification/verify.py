@@ -140,7 +140,7 @@ def _check_float_graph(measured: Measurement, floors: Floors, recorder: Recorder
     floors = float_graph.floors_in_float(default_floor(measured.method, floors), floors)
     method, run = float_graph.runnable(method, samples[0])
     found = measure(method, run, measured.data, samples, floors, replace(recorder, progress=lambda step: None))
-    with contextlib.suppress(UnavailableError):  # Tied boxes.
+    with contextlib.suppress(UnavailableError):  # Every row was tied.
         if any(stats.elements or stats.decisions or stats.noise for stats in found.totals):
             judge(found, floors, Context())
     return [stats.sqnr_db for stats in found.totals if stats.elements]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,38 +17,23 @@ from etx.data.samples import split_call
 from etx.errors import ExportError, UsageError, boundary, chain
 from etx.graph import control_flow, module_globs, programs
 from etx.job.method import Function, Method, Source
+from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.program import structure
 from etx.program.signature import Axis, Signature, TensorSpec, dtype_name, made_up
 from etx.spec.context import Context
-from etx.spec.recipe import ExportRecipe
-from etx.steps.capture import (
-    dynamic,
-    flatten,
-    guards,
-    input_writes,
-    inputs,
-    integers,
-    missing_values,
-    modes,
-    outside_state,
-    python_state,
-    shared_layers,
-    shared_state,
-)
+from etx.steps.capture import dynamic, flatten, inputs, integers, modes, shape_guards, shared_layers, shared_state
 from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
-from etx.steps.capture.rewrites import half
-from etx.steps.capture.rewrites.run import rewrite
-from etx.steps.capture.rewrites.tracing import for_tracing, without_fast_paths
+from etx.steps.capture.rewrites import rewrite
 from etx.steps.capture.source_transform import refuse_graph, source_transform
-from etx.steps.control_flow.target import Target
 from etx.steps.explain import explaining_capture, fixed_size
+from etx.steps.finish import finish_step
 
-# So many are not worth a warning when they stay on the CPU.
-_FEW_OPERATORS = 32
 # How the outputs are nested, and their names.
 Returns = tuple[structure.Structure, list[str]]
+# Makes the context manager that surrounds each attempt at tracing.
+Scope = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class _Traced(NamedTuple):
@@ -59,17 +45,18 @@ class _Traced(NamedTuple):
     reference: Callable[[], Function] | None
 
 
-def capture(sources: Sequence[Source], recipe: ExportRecipe, context: Context, recorder: Recorder) -> list[Method]:
-    methods, target = [], Target.of(recipe)
+def capture_sources(sources: Sequence[Source], plan: Plan, recorder: Recorder) -> list[Method]:
+    """Trace every method, and find what the methods have in common."""
+    methods, recipe, context = [], plan.recipe, plan.context
     for source in sources:
         if isinstance(source.model.module, ExportedProgram):
             refuse_graph(recipe.quantization_recipe, context)
             traced = _from_program(source)
         else:
-            traced = _from_module(source, recipe, context, recorder)
+            traced = _from_module(source, plan, recorder)
         if recipe.lowering_recipe and recipe.lowering_recipe.static_shapes:
             _refuse_dynamic_axes(traced.signature, context.recipe)
-        methods.append(_prepared(source, traced, target, context))
+        methods.append(_prepare(source, traced, plan, recorder))
     group = replace(
         sources[0].group,
         signatures={method.name: method.signature for method in methods},
@@ -81,15 +68,16 @@ def capture(sources: Sequence[Source], recipe: ExportRecipe, context: Context, r
         context.note("The methods share state. An app must load them with share_memory_arenas, all before any call.")
     for index, method in enumerate(methods):
         method = shared_state.as_state(replace(method, group=group), list(group.shared.get(method.name, ())))
-        methods[index] = method.record_stage("capture", method.program, recorder)
+        aligners = itertools.chain(*plan.plugins.answers("create_output_aligners", method=method))
+        methods[index] = replace(method, aligners=tuple(aligners)).record_stage("capture", method.program, recorder)
     nodes = [node for method in methods for node in control_flow.all_calls(method.program)]
     module_globs.check_globs("--keep-float", context.keep_float, nodes)
     module_globs.check_globs("--keep-on-cpu", context.keep_on_cpu, nodes)
     return methods
 
 
-def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorder: Recorder) -> _Traced:
-    original = source.model.module
+def _from_module(source: Source, plan: Plan, recorder: Recorder) -> _Traced:
+    original, context = source.model.module, plan.context
     linked = source.model.same_shape
     example = inputs.check_example(original, source.model.example_inputs, source.input_shapes, linked)
     dims = dynamic.requested(example, source.dynamic_shapes, source.dynamic_axes)
@@ -98,7 +86,7 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
     is_graph = isinstance(original, torch.fx.GraphModule)
     if not is_graph:
         _warn_of_training(context, [name for name, layer in original.named_modules() if _depends_on_mode(layer)])
-    source_transform(module, recipe.quantization_recipe, context, recorder)
+    source_transform(module, plan.recipe.quantization_recipe, context, recorder)
     recorder.progress("Capturing the graph")
 
     returned: list[Returns] = []
@@ -109,10 +97,9 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
         return tuple(tensors.values())
 
     module.register_forward_hook(flatten_output)
-    watch, outside = python_state.Watch(module), outside_state.summary(module)
-    refuse_state = functools.partial(python_state.refuse, original, example)
-    reference = functools.partial(_reference, original, example)
-    trace = functools.partial(_trace, module, example, returned=returned, will_train=Target.of(recipe).will_train)
+    reference = functools.partial(float_model, original, example)
+    scope = functools.partial(_tracing, plan, module=module, model=source.model, example=example)
+    trace = functools.partial(_trace, module, example, returned=returned, scope=scope)
     try:
         program, specs = trace(dims)
     except ExportError as error:
@@ -120,7 +107,6 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
             "The model fails on its example inputs", "Correct the model or the example.", UsageError, code="bad-example"
         ):
             reference()(list(example.tensors.values()))
-        refuse_state()
         wider = dynamic.carried_over(example, dims)
         if len(wider) == len(dims):
             raise
@@ -131,10 +117,6 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
         added = ", ".join(f"axis {axis} of {name}" for name, axis in wider if (name, axis) not in dims)
         context.note(f"Also dynamic, to match the other inputs: {added}.")
         dims = wider
-    if watch.changed:
-        refuse_state()
-    if names := outside_state.still_changing(module, outside, lambda: reference()(list(example.tensors.values()))):
-        raise python_state.refusal(names, python_state.KEEPS_CHANGING)
     if not all(spec.fits(tensor.shape) for spec, tensor in zip(specs, example.tensors.values(), strict=True)):
         example = dynamic.for_tracing(example, dims)
     signature = _signature(program, specs, example, *returned[-1])
@@ -142,18 +124,18 @@ def _from_module(source: Source, recipe: ExportRecipe, context: Context, recorde
 
 
 def _trace(
-    module: torch.nn.Module, example: Example, dims: dynamic.Dims, returned: list[Returns], will_train: bool
+    module: torch.nn.Module, example: Example, dims: dynamic.Dims, returned: list[Returns], scope: Scope
 ) -> tuple[ExportedProgram, tuple[TensorSpec, ...]]:
     example = dynamic.for_tracing(example, dims)
     remedy = "Make that code traceable by torch.export: no Python branch, loop or conversion on a tensor's values."
     with explaining_capture(), boundary("The model could not be captured", remedy, code="capture-failed"):
         try:
-            with for_tracing(will_train):
+            with scope():
                 program = _exported(module, example, dims)
         except (RuntimeError, ValueError) as error:
             if (reason := _compat.violated_constraint(chain(error))) is None:
                 raise
-            line, instead = _where_fixed(module, example, dims, will_train) or ("", "")
+            line, instead = _where_fixed(module, example, dims, scope) or ("", "")
             reason = f"it fixes an axis at the example's size ({line})." if line else reason[:400]
             raise ExportError(
                 f"The model's code does not allow the dynamic shapes: {reason}",
@@ -166,9 +148,9 @@ def _trace(
     return program, dynamic.traced_inputs(program, list(example.tensors), dims)
 
 
-def _where_fixed(module: torch.nn.Module, example: Example, dims: dynamic.Dims, will_train: bool) -> Any:
+def _where_fixed(module: torch.nn.Module, example: Example, dims: dynamic.Dims, scope: Scope) -> Any:
     """It is traced again, with axes that may turn out static."""
-    with contextlib.suppress(RuntimeError, ValueError), for_tracing(will_train):
+    with contextlib.suppress(RuntimeError, ValueError), scope():
         return fixed_size(_compat.place_that_fixed(_exported(module, example, dict.fromkeys(dims, Dim.AUTO))))
     return None
 
@@ -190,13 +172,37 @@ def _exported(module: torch.nn.Module, example: Example, dims: dynamic.Dims) -> 
         raise
 
 
-def _reference(original: torch.nn.Module, example: Example) -> Function:
+@contextlib.contextmanager
+def _tracing(plan: Plan, **arguments: Any) -> Iterator[None]:
+    with (
+        plan.plugins.scope("tracing_scope", **arguments),
+        torch.set_grad_enabled(plan.will_train),
+        _compat.recording_innermost_lines(),
+        _compat.without_printing_graphs(),
+        _without_fast_paths(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _without_fast_paths() -> Iterator[None]:
+    """Those of ``nn.TransformerEncoder`` cannot be traced, and give zeros at padded places."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+def float_model(original: torch.nn.Module, example: Example) -> Function:
+    """Make a fresh copy of the user's model that takes and returns flat lists of tensors."""
     module = copy_for_inference(original, share_parameters=True)
 
     def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         args, kwargs = example.call_with([tensor.clone() for tensor in tensors])
         outputs: dict[str, torch.Tensor] = {}
-        with torch.no_grad(), without_fast_paths():
+        with torch.no_grad(), _without_fast_paths():
             structure.flatten(module(*args, **kwargs), "", outputs)
         return [output.clone() for output in outputs.values()]
 
@@ -253,40 +259,34 @@ def _refuse_dynamic_axes(signature: Signature, recipe: str) -> None:
         )
 
 
-def _prepared(source: Source, traced: _Traced, target: Target, context: Context) -> Method:
+def _prepare(source: Source, traced: _Traced, plan: Plan, recorder: Recorder) -> Method:
+    """Take a traced graph through the rewrites that every recipe needs."""
     program, signature, example, reference = traced
     with explaining_capture(), boundary("The captured graph could not be prepared", code="capture-failed"):
         if reference is None:
-            _warn_of_training(context, [module_globs.module_name(node) for node in modes.to_eval(program.graph_module)])
+            in_training = modes.to_eval(program.graph_module)
+            _warn_of_training(plan.context, [module_globs.module_name(node) for node in in_training])
             reference = functools.partial(programs.eager, programs.copied(program, weights=True))
-        input_writes.protect(program, signature.inputs, context)
-        was_half, traced_program = half.widen(program), program
-        program, flows = rewrite(target, program)
-        suspects = guards.suspect_sizes(traced_program, signature.inputs)
-        integers.keep_exact(program, example)
-        program, kept = missing_values.protect(program, flows, source.model.module, target.will_train)
-    if kept > _FEW_OPERATORS:
-        context.warn(
-            f"The model looks for NaN or Inf after {kept} operators that can pass one on. A backend would lose it, so "
-            "they run in float, and all but the layers on the CPU. Look right where it arises, or drop the check.",
-            code="late-nan-check",
+        method = Method(
+            name=source.name,
+            model=source.model,
+            signature=signature,
+            program=program,
+            example=example,
+            reference=reference,
+            group=source.group,
         )
-    if was_half:
-        context.note(
-            "The model has 16-bit floats. The recipe starts from a float32 copy, and its edges keep their types."
-        )
-    return Method(
-        name=source.name,
-        model=source.model,
-        signature=signature,
-        program=program,
-        example=example,
-        reference=reference,
-        state=frozenset(program.graph_signature.buffers_to_mutate.values()),
-        suspect_sizes=suspects,
-        was_half=was_half,
-        control_flow=tuple(flows),
-        captured=programs.copied(program) if flows else None,
+        method = finish_step("trace", method, plan, recorder)
+        rewrites = itertools.chain(*plan.plugins.answers("get_capture_rewrites", recipe=plan.recipe))
+        rewritten, flows = rewrite(method.program, list(rewrites))
+        suspects = shape_guards.suspect_sizes(program, signature.inputs)
+        integers.keep_exact(rewritten, example)
+        method = replace(method, program=rewritten, control_flow=tuple(flows), suspect_sizes=suspects)
+        method = finish_step("capture", method, plan, recorder)
+    return replace(
+        method,
+        state=frozenset(method.program.graph_signature.buffers_to_mutate.values()),
+        captured=programs.copied(method.program) if method.control_flow else None,
     )
 
 

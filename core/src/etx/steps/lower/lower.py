@@ -23,10 +23,8 @@ from etx.job.recorder import Recorder
 from etx.spec.context import Context, delegate_stage
 from etx.spec.recipe import ExportRecipe, LoweringRecipe
 from etx.steps import passes
-from etx.steps.control_flow import bodies
-from etx.steps.control_flow.target import Target
-from etx.steps.lower import blockwise, cpu_kernels, delegation, empty_tensors, integer_io
-from etx.steps.lower.attach import attach
+from etx.steps.finish import in_turn
+from etx.steps.lower import delegation, empty_tensors, integer_io
 from etx.steps.lower.keep_on_cpu import KeepOnCpuPartitioner
 
 # Runs the edge passes and the partitioners.
@@ -58,15 +56,10 @@ class EdgeStage(ExportedProgramPassBase):
 
 
 def to_backends(
-    methods: Sequence[Method],
-    recipe: LoweringRecipe | None,
-    edge_passes: Sequence[Any],
-    context: Context,
-    recorder: Recorder,
-    etrecord: bool = False,
+    methods: Sequence[Method], plan: Plan, recorder: Recorder, etrecord: bool = False
 ) -> tuple[EdgeProgramManager, list[Method]]:
     """The usual ``Partitioning``, which lets partitioners keep operators from being decomposed."""
-    recipe = recipe or LoweringRecipe()
+    recipe, edge_passes, context = plan.recipe.lowering_recipe or LoweringRecipe(), plan.passes_of("edge"), plan.context
     partitioners = list(recipe.partitioners or ())
     if context.keep_on_cpu or any(stays_on_cpu(node) for item in methods for node in item.program.graph.nodes):
         partitioners = [KeepOnCpuPartitioner(partitioner, context.keep_on_cpu) for partitioner in partitioners]
@@ -77,9 +70,9 @@ def to_backends(
     config = edge_config(recipe, programs.values())
     constants = methods[0].group.constant_methods
     transforms = {name: [stage] for name, stage in stages.items()} if edge_passes or recorder.debug else None
-    # An ETRecord ties each node to one of the captured graph.
-    cuts = recipe.converts_in_blocks and not (recorder.debug or etrecord)
-    if cuts and (converted := blockwise.to_edge(programs, partitioners, config, context.keep_on_cpu)):
+    arguments = {"programs": programs, "partitioners": partitioners, "config": config, "plan": plan}
+    # An ETRecord ties each node to one of the captured graph, which only ExecuTorch's own conversion does.
+    if not (recorder.debug or etrecord) and (converted := plan.plugins.first_answer("convert_to_edge", **arguments)):
         manager = EdgeProgramManager(converted, constants or None, config)
         manager = manager.transform(transforms) if transforms else manager
         for name in programs:
@@ -110,7 +103,7 @@ def edge_config(recipe: LoweringRecipe, programs: Iterable[ExportedProgram]) -> 
     return _compat.edge_config(recipe.edge_compile_config, checks)
 
 
-def lower(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> Lowered:
+def run_lowering(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> Lowered:
     """Call ``partitioning`` in the recipe's scope, and account for what it gives."""
     recipe, owner, context = plan.recipe, plan.owner, plan.context
     recorder.progress("Lowering")
@@ -127,7 +120,7 @@ def lower(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> Lowered
         lowering.scope(context) if lowering.scope else nullcontext(),
     ):
         manager, methods = partitioning()
-        manager, methods = _finished(manager, methods, plan, recorder)
+        manager, methods = finish(manager, methods, plan, recorder)
     programs = {method.name: manager.exported_program(method.name) for method in methods}
     if recipe.quantization_recipe and recipe.quantization_recipe.quantized_io:
         methods = [replace(item, signature=integer_io.strip(programs[item.name], item.signature)) for item in methods]
@@ -150,7 +143,7 @@ def lower(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> Lowered
     return Lowered(manager, summary, methods, figures, stage.reports)
 
 
-def _finished(
+def finish(
     manager: EdgeProgramManager, methods: Sequence[Method], plan: Plan, recorder: Recorder
 ) -> tuple[EdgeProgramManager, list[Method]]:
     """What follows the partitioners."""
@@ -161,40 +154,13 @@ def _finished(
         manager.methods, (plan.recipe.lowering_recipe or LoweringRecipe()).cpu_passes or ()
     ):
         _compat.set_program(manager, name, run(manager.exported_program(name), plan.context))
-    for method in methods:
-        cpu_kernels.mend(manager.exported_program(method.name))
-    return manager, [_with_bodies(manager, method, plan, recorder) for method in methods]
+    return manager, [in_turn("finish_lowering", method, plan, manager=manager, recorder=recorder) for method in methods]
 
 
-def _with_bodies(manager: EdgeProgramManager, method: Method, plan: Plan, recorder: Recorder) -> Method:
-    """Lower the bodies of its control flow, and put them into its program."""
-    program, reports = manager.exported_program(method.name), list(method.pass_reports)
-    for node, flow in control_flow.found_in(program):
-        recipe = plan.recipe
-        # An NPU may compute in less precision than the graph has.
-        is_kept = stays_on_cpu(node) or (flow.site.is_exact and Target.of(recipe).unrolls)
-        own = _on_the_cpu(plan) if is_kept else plan
-        lowered = []
-        for body in flow.bodies:
-            given = [bodies.as_method(method, body)]
-            partitioned = to_backends(given, own.recipe.lowering_recipe, own.passes_of("edge"), plan.context, recorder)
-            inner, (done,) = _finished(*partitioned, own, recorder)
-            lowered.append(inner.exported_program(method.name))
-            reports += done.pass_reports
-        attach(program, node, flow.site, lowered)
-        _compat.collect_named_data(manager, program)
-    return replace(method, pass_reports=tuple(reports))
-
-
-def _on_the_cpu(plan: Plan) -> Plan:
+def on_the_cpu(plan: Plan) -> Plan:
+    """Return the same plan without its partitioners and passes."""
     config = (plan.recipe.lowering_recipe or LoweringRecipe()).edge_compile_config
     return replace(plan, recipe=ExportRecipe(lowering_recipe=LoweringRecipe(edge_compile_config=config)), passes=())
-
-
-def attach_undelegated(manager: EdgeProgramManager, method: Method, plan: Plan, recorder: Recorder) -> None:
-    """For a manager that no partitioner has seen."""
-    if method.control_flow:
-        _with_bodies(manager, method, _on_the_cpu(plan), recorder)
 
 
 def account(manager: EdgeProgramManager) -> Lowered:

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from etx.metrics.detections import Detections
-from etx.registry.average_precision import overlaps
+from etx.job.method import Method
+from etx.spec.extensions import OutputAligner, PairedOutputs
 from etx.spec.metrics import Boxes
+from etx_builtins.models.detections import Detections
+from etx_builtins.models.overlaps import overlaps
 
 # The overlap from which two boxes are one, for a float32 program and for any other.
 _SAME_EXACT, _SAME_COARSE = 0.99, 0.5
@@ -37,6 +39,32 @@ class Pairing:
     def wrong(self) -> int:
         """A box that has moved or changed its class is both missed and spurious, and counts once."""
         return max(len(self.missed), self.spurious)
+
+
+class BoxAligner(OutputAligner):
+    """Aligns the outputs of one ``group`` of a detector: its boxes, and their scores, labels and the like."""
+
+    row_name = "boxes"
+
+    def __init__(self, method: Method, group: Detections) -> None:
+        self._group = group
+        self.row_axes = dict.fromkeys(
+            (group.boxes, *group.members), len(method.signature.outputs[group.boxes].shape) - 2
+        )
+
+    def align(
+        self, expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor], is_exact: bool
+    ) -> Sequence[torch.Tensor]:
+        if not can_pair(self._group, expected, actual):
+            return actual
+        return in_model_order(self._group, expected, actual, is_exact)
+
+    def pair(self, expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor], is_exact: bool) -> PairedOutputs:
+        if not can_pair(self._group, expected, actual):
+            return PairedOutputs(expected, actual)
+        found = pair(self._group, expected, actual, is_exact)
+        sides = paired_rows(self._group, found, expected, actual)
+        return PairedOutputs(*sides, paired=len(found.pairs), wrong=found.wrong, tied=len(found.tied))
 
 
 def pair(group: Detections, expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor], exact: bool) -> Pairing:
@@ -126,8 +154,6 @@ def in_model_order(
 
 def can_pair(group: Detections, expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]) -> bool:
     """Whether the two differ in nothing but their number of boxes."""
-    if len(expected) != len(actual) or not all(isinstance(item, torch.Tensor) for item in actual):
-        return False
     axis = expected[group.boxes].dim() - 2
 
     def form(side: Sequence[torch.Tensor]) -> list[object]:

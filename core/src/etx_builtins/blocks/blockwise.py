@@ -30,7 +30,7 @@ from etx.graph import module_globs, programs, writes
 from etx.graph.constants import Constants
 from etx.graph.nodes import op_name
 from etx.steps.lower.keep_on_cpu import is_kept
-from etx.steps.lower.repeats import Block, blocks_of
+from etx_builtins.blocks.repeats import Block, blocks_of
 
 # Each block costs as much as tracing some dozens of nodes.
 _FEWEST_SAVED_NODES = 300

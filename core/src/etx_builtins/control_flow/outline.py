@@ -15,7 +15,7 @@ from etx.graph.builder import EXACT, Builder, is_marked
 from etx.graph.constants import Constants
 from etx.graph.control_flow import ControlFlow, Site
 from etx.graph.nodes import is_tensor, same_size, shape
-from etx.graph.tracing import constant_value, replace_results, trace
+from etx.graph.tracing import constant_value, trace
 
 aten = torch.ops.aten
 # The mark of a branch that etx has written.
@@ -29,7 +29,8 @@ def body_of(node: Any, position: int) -> GraphModule:
     return node.graph.owning_module.get_submodule(node.args[position].target)
 
 
-def outline(node: Node, constants: Constants, finish: Finish) -> ControlFlow:
+def outline(node: Node, constants: Constants, finish: Finish) -> tuple[ControlFlow, list[Node]]:
+    """Cut out the bodies of ``node``, and return them with the results of the call that stands for them."""
     add, args = Builder(node), list[Any](node.args)
     is_cond = node.target is _compat.COND
     state, sequences = ([], []) if is_cond else (list(args[1]), list(args[2]))
@@ -49,8 +50,7 @@ def outline(node: Node, constants: Constants, finish: Finish) -> ControlFlow:
         pairs = zip(control_flow.CALL(flow.key, inputs), node.meta["val"], strict=True)
         return [torch.view_as_complex(new) if old.is_complex() else new for new, old in pairs]
 
-    replace_results(node, trace(add, constants, call, [*first, *operands.passed]))
-    return flow
+    return flow, trace(add, constants, call, [*first, *operands.passed])
 
 
 def _predicate(add: Builder, value: Any) -> Node:

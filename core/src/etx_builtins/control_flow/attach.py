@@ -18,7 +18,7 @@ from etx.graph.constants import Constants
 from etx.graph.control_flow import Site, parts_of
 from etx.graph.nodes import is_tensor, same_size, shape
 from etx.graph.tracing import replace_results
-from etx.steps.lower.cpu_kernels import owner_of
+from etx_builtins.workarounds.cpu_kernels import owner_of
 
 # For each axis of a tensor, the node that gives its size if that is dynamic.
 Sizes = list[Node | None]

@@ -15,7 +15,7 @@ from etx.graph import source_lines
 from etx.graph.constants import Constants
 from etx.graph.nodes import op_name, short_name
 from etx.graph.tracing import constant_value
-from etx.steps.control_flow.outline import body_of
+from etx_builtins.control_flow.outline import body_of
 
 _BOTH = ("__and__", "bitwise_and", "logical_and", "and")
 # Which end of a dynamic size's range is taken.

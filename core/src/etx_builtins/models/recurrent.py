@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from torch.nn.functional import linear
 
 from etx import _compat
 from etx.graph.builder import PREFERS_FLOAT, marking
+from etx.graph.nodes import arguments
+from etx.spec.extensions import CaptureRewrite
+from etx.steps.capture.rewrites import CapturedCall
 
 aten = torch.ops.aten
 # The new state, from the input's product, the hidden state's, and the old state. The hidden state comes first.
@@ -116,8 +120,19 @@ def _shapes(x: Tensor, hx: Any, *settings: Any) -> tuple[Tensor, ...]:
 
 
 _CELLS: dict[str, Cell] = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _tanh, "rnn_relu": _relu}
-SHAPES = {getattr(aten, name).input: _shapes for name in _CELLS}
-REWRITES = {
+_FUNCTIONS = {
     **{getattr(aten, name).input: functools.partial(_layers, cell) for name, cell in _CELLS.items()},
     **{getattr(aten, f"{name}_cell").default: functools.partial(_one_call, cell) for name, cell in _CELLS.items()},
 }
+
+
+def _rewrite(call: CapturedCall) -> Any:
+    return call.trace(_FUNCTIONS[call.node.target], *arguments(call.node).values())
+
+
+REWRITE = CaptureRewrite(list(_FUNCTIONS), _rewrite)
+
+
+def for_any_length() -> AbstractContextManager[None]:
+    """Have tracing keep a recurrent layer as one operator, whose sequence may have a dynamic length."""
+    return _compat.with_shapes_from({getattr(aten, name).input: _shapes for name in _CELLS})

@@ -24,6 +24,8 @@ from etx.graph.control_flow import ControlFlow
 from etx.graph.nan_checks import carriers, checks_in, has_infinite_argument, is_torchaos
 from etx.graph.nodes import arguments, is_tensor, op_name, reached, short_name
 from etx.graph.tracing import trace
+from etx.job.method import Method
+from etx.job.plan import Plan
 
 # They are finite on positive values, and not on all others.
 _NEED_POSITIVE = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "pow", "float_power"}
@@ -36,6 +38,21 @@ _NEVER_NEGATIVE = {"abs", "square", "relu", "exp", "sigmoid", "softplus", "var",
 # They make a NaN of an Inf.
 _NORMS = {"layer_norm", "rms_norm", "group_norm", "instance_norm", "softmax"}
 _LAYERS = {"linear", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
+# So many are not worth a warning when they stay on the CPU.
+_FEW_OPERATORS = 32
+
+
+def protect_method(method: Method, plan: Plan) -> Method:
+    """Protect a captured method, and warn if that keeps much of it from the backend."""
+    flows = list(method.control_flow)
+    program, kept = protect(method.program, flows, method.model.module, plan.will_train)
+    if kept > _FEW_OPERATORS:
+        plan.context.warn(
+            f"The model looks for NaN or Inf after {kept} operators that can pass one on. A backend would lose it, so "
+            "they run in float, and all but the layers on the CPU. Look right where it arises, or drop the check.",
+            code="late-nan-check",
+        )
+    return dataclasses.replace(method, program=program, control_flow=tuple(flows))
 
 
 def protect(

@@ -16,7 +16,7 @@ from etx.graph import programs
 from etx.graph.builder import Builder
 from etx.graph.nodes import arguments, calls, op_name, shape
 from etx.registry import versions
-from etx.steps.lower import arithmetic
+from etx_builtins.workarounds import arithmetic
 
 # The runtime may give these the memory of their argument, or drop them.
 _MAY_SHARE = (

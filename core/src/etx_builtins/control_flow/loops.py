@@ -13,8 +13,8 @@ from torch.fx import GraphModule, Interpreter
 
 from etx import _compat
 from etx.graph.builder import marking
-from etx.steps.control_flow.bounds import Bound
-from etx.steps.control_flow.outline import OURS
+from etx_builtins.control_flow.bounds import Bound
+from etx_builtins.control_flow.outline import OURS
 
 Body = Callable[..., Sequence[Any]]
 

@@ -11,9 +11,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from etx import _compat
+from etx.errors import ExportError
+from etx.graph import source_lines
 from etx.graph.builder import EXACT, PREFERS_FLOAT, marking
 from etx.graph.nodes import arguments, shape
-from etx.steps.control_flow.outline import OURS
+from etx.spec.extensions import CaptureRewrite
+from etx.steps.capture.rewrites import CapturedCall
+from etx_builtins.control_flow.outline import OURS
 
 aten = torch.ops.aten
 
@@ -97,3 +101,18 @@ def suppress(boxes: Tensor, scores: Tensor, classes: Tensor | None, threshold: f
         counter = torch.zeros(torch.sym_min(ranks.shape[0], max(steps, 1)), dtype=torch.bool)
         taken = _compat.SCAN(step, start, [counter], tuple(columns))[2].reshape(-1)
     return taken.index_select(0, (taken >= 0).nonzero().reshape(-1))
+
+
+def _rewrite(call: CapturedCall) -> Any:
+    args = list[Any](call.node.args)
+    if (steps := most_read(call.node)) is None:
+        raise ExportError(
+            f"The number of boxes has no upper bound ({source_lines.quoted(call.node)}).",
+            "Take the best ones first, as in `best = scores.topk(100).indices`.",
+            code="unbounded-size",
+        )
+    classes = args[2] if len(args) > 3 else None
+    return call.trace(suppress, *args[:2], classes, args[-1], steps)
+
+
+REWRITE = CaptureRewrite(NAMES, _rewrite)

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from etx import _compat
-from etx.steps.capture.rewrites import suppression
+from etx_builtins.models import nms
 
 
 @contextlib.contextmanager
 def for_any_count() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if boxes := sys.modules.get("torchvision.ops.boxes"):
-            stack.enter_context(_compat.with_code_of(boxes.nms, suppression.nms))
-            stack.enter_context(_compat.with_code_of(boxes.batched_nms, suppression.batched_nms))
+            stack.enter_context(_compat.with_code_of(boxes.nms, nms.nms))
+            stack.enter_context(_compat.with_code_of(boxes.batched_nms, nms.batched_nms))
         if poolers := sys.modules.get("torchvision.ops.poolers"):
             stack.enter_context(_compat.with_global(poolers, "len", _length))
         if coder := _compat.box_coder():

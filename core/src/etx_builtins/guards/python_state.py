@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import array
 import collections
+import contextlib
 import copy
 import enum
 import functools
@@ -22,8 +23,10 @@ from etx import _compat
 from etx.errors import EtxError, VerificationError, boundary
 from etx.program import structure
 from etx.program.signature import noise
+from etx.steps.capture.capture import float_model
 from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
+from etx_builtins.guards import outside_state
 
 _TORCHS_OWN = set(vars(torch.nn.Module()))
 KEEPS_CHANGING = "keeps changing from call to call, and may change any later result"
@@ -34,14 +37,38 @@ _PLAIN = (numbers.Number, str, bytes, enum.Enum)
 Attribute = tuple[str, str]
 
 
+@contextlib.contextmanager
+def refusing_state(module: torch.nn.Module, original: torch.nn.Module, example: Example) -> Iterator[None]:
+    """Watch ``module``, the copy of ``original`` that is being traced, and raise if the model keeps Python state."""
+    watch, outside = Watch(module), outside_state.summary(module)
+    try:
+        yield
+    except Exception:
+        refuse(original, example)  # Such state may be why tracing has failed.
+        raise
+    finally:
+        watch.stop()
+    if watch.changed:
+        refuse(original, example)
+    inputs = list(example.tensors.values())
+    if names := outside_state.still_changing(module, outside, lambda: float_model(original, example)(inputs)):
+        raise refusal(names, KEEPS_CHANGING)
+
+
 class Watch:
     """Tells which attributes the last call of ``module`` changed. It works under tracing too, and so costs no call."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.changed: list[Attribute] | None = None
         self._before: dict[Attribute, list[Any]] = {}
-        module.register_forward_pre_hook(self._begin, prepend=True)
-        module.register_forward_hook(self._end)
+        self._hooks = (
+            module.register_forward_pre_hook(self._begin, prepend=True),
+            module.register_forward_hook(self._end),
+        )
+
+    def stop(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
 
     def _begin(self, module: torch.nn.Module, _args: Any) -> None:
         self.changed, self._before = None, _contents(module)

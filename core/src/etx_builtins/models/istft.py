@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from etx import _compat
 
 _istft = torch.istft
 # The same arguments as PyTorch's, for the pass that rewrites both.
@@ -25,3 +28,8 @@ def _shape(z: Tensor, *settings: Any) -> Tensor:
 def istft(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     is_dynamic = any(isinstance(value, torch.SymInt) for value in (*args, *kwargs.values()))
     return (torch.ops.etx.istft if is_dynamic else _istft)(input, *args, **kwargs)
+
+
+def for_any_length() -> AbstractContextManager[None]:
+    """Have tracing use the operator above for ``torch.istft``."""
+    return _compat.replaced(torch, "istft", istft)

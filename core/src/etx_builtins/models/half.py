@@ -5,6 +5,7 @@ Every recipe starts from float32, and ExecuTorch's 16-bit kernels add in 16 bits
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from etx import _compat
 from etx.graph import programs
 from etx.graph.builder import EXACT, Builder, mark
 from etx.graph.nodes import arguments, is_tensor, op_name, set_argument
-from etx.steps.control_flow.outline import body_of
+from etx.job.method import Method
+from etx.spec.context import Context
+from etx_builtins.control_flow.outline import body_of
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
@@ -27,6 +30,14 @@ def _is_half(value: Any) -> bool:
 
 def _widened(value: Any) -> Any:
     return _compat.map_tensors(lambda x: x.float() if _is_half(x) else x, value)
+
+
+def to_float32(method: Method, context: Context) -> Method | None:
+    """Widen a traced method if it has 16-bit floats."""
+    if not widen(method.program):
+        return None
+    context.note("The model has 16-bit floats. The recipe starts from a float32 copy, and its edges keep their types.")
+    return dataclasses.replace(method, was_half=True)
 
 
 def widen(program: ExportedProgram) -> bool:

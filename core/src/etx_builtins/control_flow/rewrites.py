@@ -1,0 +1,102 @@
+"""Rewrite each operator that has a graph inside: inline it, unroll it, or cut its bodies out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from etx import _compat
+from etx.errors import UsageError
+from etx.graph import source_lines, writes
+from etx.graph.builder import EXACT, Builder, is_marked
+from etx.graph.nodes import is_tensor, shape
+from etx.graph.tracing import insert
+from etx.spec.extensions import CaptureRewrite
+from etx.spec.recipe import ExportRecipe
+from etx.steps.capture.flatten import flatten
+from etx.steps.capture.rewrites import CapturedCall, rewrite
+from etx_builtins.control_flow import bounds, loops
+from etx_builtins.control_flow.outline import body_of, outline
+from etx_builtins.control_flow.target import Target
+
+aten = torch.ops.aten
+# A loop of no more steps is unrolled for any backend, since each step of a real one is a call of the delegate.
+_FEW_STEPS = 4
+_WITH_BODIES = (_compat.COND, _compat.SCAN, _compat.WHILE_LOOP, _compat.MAP, _compat.GRAD_MODE, _compat.AUTOCAST)
+
+
+def create_rewrite(recipe: ExportRecipe) -> CaptureRewrite:
+    return CaptureRewrite(_WITH_BODIES, functools.partial(_rewrite, Target.of(recipe)))
+
+
+def _rewrite(target: Target, call: CapturedCall) -> Any:
+    """Return the nodes that replace the call, or None if it is left to ExecuTorch."""
+    node, constants, args = call.node, call.constants, list[Any](call.node.args)
+    if node.target in (_compat.GRAD_MODE, _compat.AUTOCAST):
+        # An autocast that has an effect is gone with the other 16-bit floats.
+        position = 1 if node.target is _compat.GRAD_MODE else 4
+        if target.will_train and position == 1:
+            return None
+        return insert(Builder(node), constants, body_of(node, position), args[position + 1 :])
+    if node.target is _compat.WHILE_LOOP:
+        condition, body = (loops.interpreted(body_of(node, position)) for position in (0, 1))
+        return call.trace(loops.bounded, condition, body, *args[2:], bounds.bound_of(node, constants), target.unrolls)
+    if node.target is _compat.MAP:
+        return call.trace(loops.mapped, loops.interpreted(body_of(node, 0)), *args[1:])
+    if node.target is _compat.SCAN and _is_unrolled(node, target):
+        return call.trace(loops.unrolled, loops.interpreted(body_of(node, 0)), *args[1:])
+    if not _can_be_outlined(node):
+        return None
+    if target.will_train and not is_marked(node, EXACT):
+        return call.trace(loops.selected, args[0], *(loops.interpreted(body_of(node, n)) for n in (1, 2)), args[3])
+    flow, results = outline(node, constants, lambda body: rewrite(name_modules(flatten(body)), call.rewrites))
+    call.control_flow.append(flow)
+    return results
+
+
+def _is_unrolled(node: Node, target: Target) -> bool:
+    length = shape(list[Any](node.args)[2][0])[0]
+    if is_marked(node, EXACT):
+        return False
+    if not isinstance(length, int) and target.will_train:
+        raise UsageError(
+            f"Training unrolls each loop, and this one has a dynamic length ({source_lines.quoted(node)}).",
+            "Export with a fixed length, or without the qat option.",
+            code="static-shapes-only",
+        )
+    return isinstance(length, int) and (target.unrolls or length <= _FEW_STEPS)
+
+
+def _can_be_outlined(node: Node) -> bool:
+    """Not if a body writes to an operand, or gives a number or a size that depends on values."""
+    bodies = [body_of(node, position) for position in ((1, 2) if node.target is _compat.COND else (0,))]
+    gives_tensors = all(map(is_tensor, node.users)) and not node.meta.get("unbacked_bindings")
+    return gives_tensors and not any(writes.written_placeholders(body.graph) for body in bodies)
+
+
+def name_modules(program: ExportedProgram) -> ExportedProgram:
+    """Give each node inside a body the module of its weights, since torch records no module there."""
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    owners = {node: spec.target.rpartition(".")[0] for node, spec in pairs if spec.target and "." in spec.target}
+    _name_modules(program.graph_module, owners)
+    return program
+
+
+def _name_modules(module: GraphModule, owners: Mapping[Node, str]) -> None:
+    for node in (node for node in module.graph.nodes if node.target in _WITH_BODIES):
+        operands = [item for item in _compat.flatten(node.args)[0] if getattr(item, "op", None) != "get_attr"]
+        for source in (source for source in node.all_input_nodes if source.op == "get_attr"):
+            body: Any = module.get_submodule(str(source.target))
+            pairs = zip(reversed(body.graph.find_nodes(op="placeholder")), reversed(operands), strict=False)
+            inner = {new: owners[old] for new, old in pairs if isinstance(old, Node) and old in owners}
+            for call in (call for call in body.graph.nodes if call.op == "call_function"):
+                if not call.meta.get("nn_module_stack"):
+                    paths = [inner[item] for item in call.all_input_nodes if item in inner][:1]
+                    own = {path: (path, "torch.nn.Module") for path in paths if call.target not in _WITH_BODIES}
+                    call.meta["nn_module_stack"] = {**(node.meta.get("nn_module_stack") or {}), **own}
+            _name_modules(body, inner)

@@ -1,0 +1,40 @@
+"""Works around the faults of torchao and of ExecuTorch's CPU kernels that would reach every backend."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING
+
+import etx
+
+if TYPE_CHECKING:
+    from executorch.exir import EdgeProgramManager
+
+    from etx.job.method import Method
+    from etx.job.plan import Plan
+    from etx.job.recorder import Recorder
+
+ETX_API = 1
+
+
+@etx.hookimpl
+def export_scope(plan: Plan) -> contextlib.AbstractContextManager[None] | None:
+    from etx import _compat
+
+    return _compat.remembering_affine_shapes() if plan.has_source_transform else None
+
+
+@etx.hookimpl
+def finish_step(step: str, method: Method, plan: Plan, recorder: Recorder) -> Method | None:
+    from etx_builtins.workarounds import batch_norms
+
+    if step != "rewrite":
+        return None
+    return batch_norms.fold(method, plan.recipe.quantization_recipe, plan.context, recorder)
+
+
+@etx.hookimpl
+def finish_lowering(method: Method, manager: EdgeProgramManager) -> None:
+    from etx_builtins.workarounds import cpu_kernels
+
+    cpu_kernels.mend(manager.exported_program(method.name))
