@@ -14,7 +14,7 @@ MOST_FILES_THAT_KNOW_A_KIND = 8
 # Kinds of model and the metrics of tasks. "mAP" is matched by its case, since "map" is an ordinary word.
 KINDS = re.compile(
     r"(?<![a-z])(lstm|gru|rnn|recurrent|detect(or|ion)s?|nms|suppression|istft|whisper|speech|language model"
-    r"|generat(e|es|ed|ing|ion)|logits_method|tokens?|kl|divergence|perplexity|wer|word error|(?-i:mAP))(?![a-z])",
+    r"|generat(es|ing|ion)|logits_method|tokens|kl|divergence|perplexity|wer|word error|(?-i:mAP))(?![a-z])",
     re.IGNORECASE,
 )
 

@@ -8,12 +8,12 @@ import torch
 from sklearn.metrics import f1_score
 
 import etx
-from etx.metrics.budgets import judge_metrics
-from etx.metrics.entries import Entry
-from etx.metrics.outputs import text_entry
-from etx.metrics.scores import Scores
-from etx.registry.metrics import resolve
 from etx.spec.metrics import Boxes
+from etx_builtins.metrics.budgets import judge_metrics
+from etx_builtins.metrics.entries import Entry
+from etx_builtins.metrics.outputs import text_entry
+from etx_builtins.metrics.resolve import resolve
+from etx_builtins.metrics.scores import Scores
 
 
 def judged(name, entries, budget=0.01):

@@ -12,10 +12,10 @@ from sklearn import metrics as sklearn
 
 import etx
 from etx.errors import UsageError
-from etx.metrics.classes import Classes
-from etx.metrics.outputs import text_entry
-from etx.metrics.scores import Scores
-from etx.registry.metrics import resolve
+from etx_builtins.metrics.classes import Classes
+from etx_builtins.metrics.outputs import text_entry
+from etx_builtins.metrics.resolve import resolve
+from etx_builtins.metrics.scores import Scores
 
 NAMES = ["ant", "bee", "cat", "dog", "eel", "fox", "gnu"]
 MODEL = f"""

@@ -26,7 +26,7 @@ from etx.runtime.runners import get_runner
 from etx.runtime.simulator import simulator
 from etx.spec.context import Context, run_delegate_passes
 from etx.spec.decibels import decibels
-from etx.spec.extensions import CaptureRewrite, OutputAligner, PairedOutputs
+from etx.spec.extensions import CaptureRewrite, OutputAligner, PairedOutputs, SampleSource, Scorer, Verifier
 from etx.spec.hooks.markers import hookimpl
 from etx.spec.metrics import Labelled, MetricSpec
 from etx.spec.recipe import AOQuantizationConfig, ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
@@ -34,18 +34,17 @@ from etx.spec.records import Call, Check, Model, Options, PassSpec, RecipeSpec, 
 from etx.spec.sizes import parse_size
 
 if TYPE_CHECKING:
-    from etx.api import export
+    from etx.api import export, known_answers
     from etx.data.camera import CameraInput
     from etx.data.folders import files_in
     from etx.data.labels import spread_classes
+    from etx.draft import Draft
     from etx.program.artifact import ExportResult
     from etx.program.saving.guard import check_folder
     from etx.program.saving.kinds import FileKind
     from etx.program.saving.sets import save_folder
     from etx.runtime.processes.pool import Task, WorkerPool
     from etx.runtime.program import Program, load
-    from etx.runtime.saved.answers import known_answers
-    from etx.study.draft import Draft
 
 __all__ = [
     "AOQuantizationConfig",
@@ -77,10 +76,13 @@ __all__ = [
     "RunError",
     "Runner",
     "RunnerSpec",
+    "SampleSource",
+    "Scorer",
     "Task",
     "UnavailableError",
     "UsageError",
     "VerificationError",
+    "Verifier",
     "WorkerPool",
     "check_folder",
     "decibels",
@@ -104,12 +106,12 @@ __all__ = [
 _ON_FIRST_USE = {
     "CameraInput": "etx.data.camera",
     "check_folder": "etx.program.saving.guard",
-    "Draft": "etx.study.draft",
+    "Draft": "etx.draft",
     "export": "etx.api",
     "ExportResult": "etx.program.artifact",
     "FileKind": "etx.program.saving.kinds",
     "files_in": "etx.data.folders",
-    "known_answers": "etx.runtime.saved.answers",
+    "known_answers": "etx.api",
     "load": "etx.runtime.program",
     "Program": "etx.runtime.program",
     "save_folder": "etx.program.saving.sets",

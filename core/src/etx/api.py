@@ -1,19 +1,25 @@
-"""``etx.export``: the pipeline as a function call."""
+"""``etx.export`` and ``etx.known_answers``."""
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from etx.cache.failures import saving_inputs
 from etx.errors import EtxWarning
-from etx.job.plan import make_plan
 from etx.job.request import Request
+from etx.pipeline.start import start
+from etx.program import manifest as manifests
 from etx.program.artifact import ExportResult
 from etx.progress.display import Progress
+from etx.registry import catalog, versions
+from etx.registry.active import ActivePlugins, installed_owners
+from etx.runtime.runners import get_runner
+from etx.spec.context import Context
 from etx.spec.recipe import ExportRecipe
-from etx.spec.records import Runner
+from etx.spec.records import Call, Runner
 
 
 def export(
@@ -98,11 +104,28 @@ def export(
         max_drop=max_drop or {},
         runner=runner,
     )
-    plan = make_plan(request)
-    from etx.pipeline.run import run  # After planning, which checks that torch and ExecuTorch go together.
-
-    with saving_inputs(), Progress() as progress:
-        result = run(plan, progress)
-    for message in plan.context.warnings:
-        warnings.warn(EtxWarning(message, code=plan.context._warning_codes.get(message)), stacklevel=2)
+    context = Context()
+    with Progress() as progress:
+        result = start(request, context, progress)
+    for message in context.warnings:
+        warnings.warn(EtxWarning(message, code=context._warning_codes.get(message)), stacklevel=2)
     return result
+
+
+def known_answers(
+    path: str | os.PathLike[str], inputs: str | os.PathLike[str] | None = None, runner: str | Runner | None = None
+) -> list[Call]:
+    """Make a few calls of a saved program, in turn from its initial state, and return each with its outputs.
+
+    Inputs and outputs are flat tuples of tensors, in the program's own types. The calls are the first four samples of
+    the file ``inputs``, and two made-up ones for each other method. Where the program cannot run, the outputs are those
+    that its export recorded. If there are none, ``UnavailableError`` is raised.
+    """
+    buffer, manifest = manifests.read_artifact(Path(path))
+    catalog.require("ExecuTorch", versions.checks())
+    arguments = {
+        "inputs": Path(inputs) if inputs else None,
+        "runner": get_runner(runner) if isinstance(runner, str) else runner,
+    }
+    plugins = ActivePlugins.of((), installed_owners(manifest))
+    return plugins.first_answer("get_known_answers", buffer=buffer, manifest=manifest, **arguments)

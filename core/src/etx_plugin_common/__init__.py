@@ -55,3 +55,8 @@ def get_supported_passes() -> list[etx.PassSpec]:
 @etx.hookimpl
 def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -> PassResult:
     return importlib.import_module(f"{__name__}.{name.replace('-', '_')}").run(program, context)
+
+
+@etx.hookimpl
+def get_environment_variables() -> list[str]:
+    return []

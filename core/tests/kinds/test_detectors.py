@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import etx
-from etx.registry.average_precision import mean_average_precision
 from etx.spec.metrics import Boxes
+from etx_builtins.metrics.average_precision import mean_average_precision
 from etx_builtins.models import box_pairing
 from etx_builtins.models.detections import Detections
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import etx
-from etx.steps import offload
-from etx.verification.sequences.divergence import MOST_KL, kl_divergence
+from etx_builtins.generation import offload
+from etx_builtins.generation.divergence import MOST_KL, kl_divergence
 
 RUNNER = """
 import torch

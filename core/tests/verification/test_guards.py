@@ -5,7 +5,7 @@ import torch
 from torch.export import Dim
 
 import etx
-from etx.steps.capture import shape_guards
+from etx_builtins.guards import shape_guards
 
 
 @pytest.mark.parametrize(

@@ -12,21 +12,26 @@ from typing import Any, TextIO
 
 import click
 
-from etx.cli import bench, cache, diff, doctor, export, inspect, listings, output, run, verbose, verify
+from etx.cli import export, listings, output, verbose
 from etx.errors import EtxError, UsageError, boundary, suggest
 from etx.registry import discovery, versions
 
 
 class _Commands(click.Group):
-    """The core's commands and the plugins'. Plugins are loaded only for a name that the core lacks."""
+    """The core's commands, then the built-ins', then the other plugins'. Each are loaded only if they are needed."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        added = [name for plugin in discovery.all_plugins() for name in plugin.commands]
+        plugins = [*discovery.built_in_plugins(), *discovery.all_plugins()]
+        added = [name for plugin in plugins for name in plugin.commands]
         return list(dict.fromkeys([*self.commands, *added]))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name in self.commands:
             return self.commands[cmd_name]
+        for plugin in discovery.built_in_plugins():
+            if cmd_name in plugin.commands:
+                self.add_command(verbose.flag(plugin.commands[cmd_name]))
+                return self.commands[cmd_name]
         owners = [plugin for plugin in discovery.all_plugins() if cmd_name in plugin.commands]
         if not owners:
             raise UsageError(
@@ -43,18 +48,7 @@ class _Commands(click.Group):
         return click.Command(cmd_name, callback=refuse, help=clash, context_settings=settings)
 
 
-_OWN = [
-    *(export.export, verify.verify, diff.diff, run.run, bench.bench, inspect.inspect),
-    *(
-        listings.recipes,
-        listings.passes,
-        listings.runners,
-        listings.metrics,
-        listings.plugins,
-        doctor.doctor,
-        cache.cache,
-    ),
-]
+_OWN = [export.export, listings.recipes, listings.passes, listings.runners, listings.plugins]
 
 
 @click.group(

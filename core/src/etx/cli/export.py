@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from typing import Any
 
 import click
 
-from etx.cache.failures import saving_inputs
-from etx.cache.session import CacheSession
 from etx.cli import output, progress
 from etx.errors import EtxError
 from etx.job import export_arguments
-from etx.job.plan import make_plan
+from etx.pipeline.start import start
 from etx.program import debug_files
 from etx.program.artifact import ExportResult
+from etx.spec.context import Context
 
 
 @click.command()
@@ -30,28 +30,20 @@ def export(path: str, no_cache: bool, as_json: bool, **fields: Any) -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     request = export_arguments.to_request(**fields)
     target = ExportResult.destination(path, request.model, (request.calibration, request.evaluation))
-    warnings: list[str] = []
-    graphs: dict[str, bytes] = {}
+    request = dataclasses.replace(request, use_cache=not no_cache, destination=target)
+    context, graphs = Context(), dict[str, bytes]()
     try:
-        with progress.working(request.debug) as report, CacheSession(request, not no_cache, report) as cache:
-            if (result := cache.before_loading()) is None:
-                report("Loading the recipe")
-                plan = make_plan(request)
-                warnings = plan.context.warnings
-                from etx.pipeline.run import run
-
-                with saving_inputs(target.with_name(f"{target.name}.failed.npz")):
-                    result = run(plan, report, graphs, cache.after_capture)
-            warnings = [*cache.warnings(), *filter(None, [cache.keep(result)])]
+        with progress.working(request.debug) as report:
+            result = start(request, context, report, graphs)
             result.save(target)
     except EtxError:
         if graphs:
             click.echo(f"The graphs so far are in {debug_files.save(target, graphs)}", err=True)
         raise
     finally:
-        for message in warnings:
+        for message in context.warnings:
             output.warn(message)
     if as_json:
-        output.print_json(result.manifest | {"cached": cache.is_hit})
+        output.print_json(result.manifest | {"cached": result.is_cached})
     else:
-        output.print_summary(target, result.manifest, cached=cache.is_hit)
+        output.print_summary(target, result.manifest, cached=result.is_cached)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import click
@@ -10,7 +9,6 @@ import click
 from etx.cli import output
 from etx.registry import catalog
 from etx.registry.discovery import all_plugins, built_in_plugins
-from etx.registry.metrics import all_metrics
 from etx.registry.runners import RunnerEntry, all_runners, find_runner
 from etx.spec.options import describe_options
 
@@ -22,7 +20,7 @@ def recipes(name: str | None, as_json: bool) -> None:
     """List the installed recipes, or show the options and passes of one."""
     listed = [_recipe(entry) for entry in ([catalog.find_recipe(name)] if name else catalog.all_recipes())]
     if not name:
-        _mention_broken_plugins()
+        mention_broken_plugins()
     if as_json:
         output.print_json(listed)
     elif name:
@@ -44,7 +42,7 @@ def runners(name: str | None, as_json: bool) -> None:
     """List the runners that --runner takes, with what a missing one needs, or show the options of one."""
     listed = [_offer(entry) for entry in ([find_runner(name)] if name else all_runners())]
     if not name:
-        _mention_broken_plugins()
+        mention_broken_plugins()
     if as_json:
         output.print_json(listed)
     elif name:
@@ -107,23 +105,11 @@ def passes(as_json: bool) -> None:
         }
         for entry in catalog.all_passes()
     ]
-    _mention_broken_plugins()
+    mention_broken_plugins()
     if as_json:
         output.print_json(listed)
     else:
         output.print_rows([(str(item["name"]), str(item["stage"]), str(item["summary"])) for item in listed])
-
-
-@click.command()
-@output.json_flag
-def metrics(as_json: bool) -> None:
-    """List the metrics that --metric takes."""
-    listed = [dataclasses.asdict(metric.spec) | {"name": metric.name} for metric in all_metrics()]
-    _mention_broken_plugins()
-    if as_json:
-        output.print_json(listed)
-    else:
-        output.print_rows([(item["name"], item["summary"]) for item in listed])
 
 
 @click.command()
@@ -162,7 +148,7 @@ def plugins(as_json: bool) -> None:
     output.print_rows(rows)
 
 
-def _mention_broken_plugins() -> None:
+def mention_broken_plugins() -> None:
     for plugin in all_plugins():
         if plugin.problem:
             output.warn(f"The plugin {plugin.name} was set aside: {plugin.problem}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,10 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from etx.data import arrays, folders, labels, layout
+from etx.data import labels
 from etx.errors import UsageError, boundary
 from etx.program.signature import Axis, Signature, TensorSpec, resized
 from etx.registry import discovery
+from etx.registry.active import ActivePlugins
 from etx.spec.context import Context
 from etx.spec.metrics import Kind, Labelled
 from etx.spec.records import Model
@@ -59,18 +59,15 @@ def stream(
 ) -> Iterator[Sample]:
     """The samples of ``source``, one at a time. There is at least one, and each fits ``signature``."""
     found = False
-    is_path = isinstance(source, str | os.PathLike)
-    for read in (
-        _from_path(Path(source), signature, model, context, scored_as) if is_path else _bound(role, source, signature)
-    ):
+    if is_path := isinstance(source, str | os.PathLike):
+        # The built-in reader takes arrays, and asks the other plugins about the rest.
+        arguments = _reader_arguments(Path(source), model, signature, context, scored_as)
+        every = ActivePlugins().first_answer("load_samples", **arguments)
+    else:
+        every = bind_each(role, source, signature)
+    for read in every:
         found = True
-        label = f"{role} {read.label}"
-        try:
-            converted = [_converted(tensor, spec) for tensor, spec in zip(read.tensors, signature.inputs, strict=True)]
-            sample = replace(read, label=label, tensors=signature.check(converted))
-        except UsageError as error:
-            raise located(label, error) from None
-        yield sample
+        yield _checked(replace(read, label=f"{role} {read.label}"), signature)
     if not found:
         names = ", ".join(spec.name for spec in signature.inputs)
         where = f" in {source}" if is_path else ""
@@ -79,6 +76,21 @@ def stream(
             "Give at least one.",
             code="bad-samples",
         )
+
+
+def as_sample(call: Any, number: int, signature: Signature) -> Sample:
+    """Check the inputs of one call that a plugin's sample source has given."""
+    if isinstance(call, Sample):
+        return call
+    return _checked(replace(next(bind_each("given", [call], signature)), label=f"call {number}"), signature)
+
+
+def _checked(sample: Sample, signature: Signature) -> Sample:
+    try:
+        converted = [_converted(tensor, spec) for tensor, spec in zip(sample.tensors, signature.inputs, strict=True)]
+        return replace(sample, tensors=signature.check(converted))
+    except UsageError as error:
+        raise located(sample.label, error) from None
 
 
 def located(label: str, error: UsageError) -> UsageError:
@@ -103,7 +115,7 @@ def _converted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     return converted if wanted.is_floating_point or torch.equal(converted.to(tensor.dtype), tensor) else tensor
 
 
-def _bound(role: str, source: Iterable[Any], signature: Signature) -> Iterator[Sample]:
+def bind_each(role: str, source: Iterable[Any], signature: Signature) -> Iterator[Sample]:
     with boundary(
         f"The {role} samples could not be read", "Correct the code that yields them.", UsageError, code="bad-samples"
     ):
@@ -112,55 +124,13 @@ def _bound(role: str, source: Iterable[Any], signature: Signature) -> Iterator[S
                 tensors = signature.bind(*split_call(value.inputs if isinstance(value, Labelled) else value))
                 sample = Sample(f"sample {index}", tensors)
                 if isinstance(value, Labelled):
-                    sample = _filled(sample, signature, labels.by_row(value.labels, tensors, signature))
+                    sample = fill_batch(sample, signature, labels.by_row(value.labels, tensors, signature))
             except UsageError as error:
                 raise located(f"{role} sample {index}", error) from None
             yield sample
 
 
-def _from_path(
-    path: Path, signature: Signature, model: Model, context: Context, scored_as: Kind | None
-) -> Iterator[Sample]:
-    files = [path] if not path.is_dir() else folders.files_in(path)
-    readable = [file for file in files if file.suffix.lower() in arrays.SUFFIXES]
-    # A stray array among many photographs does not make a folder of arrays.
-    if len(readable) * 2 < len(files):
-        if (claimed := from_plugin(path, model, signature, context, scored_as)) is not None:
-            yield from _bound(str(path), claimed, signature)
-            return
-    if files and not readable:
-        raise UsageError(
-            f"Nothing that is installed can read samples from {path} for this model.",
-            f"Give a {', '.join(arrays.SUFFIXES)} file, or a folder of them. Images, text and audio need "
-            "etx-plugin-hub, and a model of your own must then be an etx.Model(..., preprocess=function).",
-            code="bad-samples",
-        )
-    if others := [file for file in files if file.suffix.lower() not in arrays.SUFFIXES]:
-        context.warn(
-            f"{len(others)} files among the samples are not arrays and were left out."
-            if others[1:]
-            else "1 file among the samples is not an array and was left out.",
-            code="samples-ignored",
-            private=f"{'One' if others[1:] else 'It'} is {others[0]}.",
-        )
-
-    def warn(names: str) -> None:
-        context.warn("Not every array of the samples was used.", code="samples-ignored", private=names)
-
-    has_classes = scored_as in ("classes", "outputs") and any(labels.class_of(file, path) for file in readable)
-    labelled = [(file, labels.class_of(file, path) if has_classes else None) for file in readable]
-    for file, folder in labels.spread_classes(labelled):
-        numbers = itertools.count()
-        for group in arrays.open_arrays(file):
-            stored = labels.taken_from(group, signature) if scored_as else None
-            planned = layout.plan(file, group, signature.inputs, warn, batch=1)
-            targets = iter(labels.of_array(file, stored, planned, signature)) if stored else itertools.repeat(folder)
-            for tensors in planned.samples():
-                own = list(itertools.islice(targets, labels.rows_in(tensors, signature)))
-                yield _filled(Sample(f"sample {next(numbers)} of {file}", tensors), signature, own)
-
-
-def _filled(sample: Sample, signature: Signature, targets: Sequence[Any] | None) -> Sample:
+def fill_batch(sample: Sample, signature: Signature, targets: Sequence[Any] | None) -> Sample:
     """A short last batch is filled by repeating its rows, so that none is dropped."""
     tensors = [_with_enough_rows(tensor, spec) for tensor, spec in zip(sample.tensors, signature.inputs, strict=True)]
     return Sample(sample.label, tensors, targets=targets or [None] * labels.rows_in(sample.tensors, signature))
@@ -179,16 +149,18 @@ def described(signature: Signature) -> list[dict[str, Any]]:
     return [spec.to_json() for spec in signature.inputs]
 
 
+def _reader_arguments(
+    path: Path, model: Model, signature: Signature, context: Context, scored_as: Kind | None
+) -> dict[str, Any]:
+    shapes = {"inputs": described(signature), "signature": signature}
+    return {"path": path, "model": model, "context": context, "scored_as": scored_as, **shapes}
+
+
 def from_plugin(
     path: Path, model: Model, signature: Signature, context: Context, scored_as: Kind | None
 ) -> Iterable[Any] | None:
-    arguments = {
-        "path": path,
-        "model": model,
-        "inputs": described(signature),
-        "context": context,
-        "scored_as": scored_as,
-    }
+    """Return the samples of the one installed plugin that reads ``path``, or None."""
+    arguments = _reader_arguments(path, model, signature, context, scored_as)
     offers = {plugin.name: plugin.call("load_samples", UsageError, **arguments) for plugin in discovery.all_plugins()}
     claims = {name: samples for name, samples in offers.items() if samples is not None}
     if len(claims) > 1:

@@ -90,15 +90,15 @@ def _with(decorators: Sequence[Any], command: Any) -> Any:
     return command
 
 
-def parse(arguments: Sequence[str]) -> tuple[Request, bool]:
-    """The request in a command line that has no ``-o``, and whether it may use the cache."""
+def parse(arguments: Sequence[str]) -> Request:
+    """Return the request in a command line that has no ``-o``."""
     command = click.command()(options(lambda: None))
     try:
         fields = command.make_context("etx export", ["-o", "unused", *map(str, arguments)]).params
     except click.ClickException as error:
         raise UsageError(error.format_message(), "`etx export --help` lists the flags.") from None
-    request = to_request(**{key: value for key, value in fields.items() if key not in ("path", "no_cache", "as_json")})
-    return request, not fields["no_cache"]
+    del fields["path"], fields["as_json"]
+    return to_request(use_cache=not fields.pop("no_cache"), **fields)
 
 
 def to_request(

@@ -118,6 +118,8 @@ class Method:
     captured: ExportedProgram | None = None
     # They undo the differences between two right results, before outputs are compared.
     aligners: tuple[OutputAligner, ...] = ()
+    # Whether the runtime reads the caller's tensors where they lie, and does not copy them into planned memory.
+    reads_inputs_in_place: bool = False
     # Whether it is such a body. Its inputs are the model's own values, and none of them is a mistake of the user's.
     is_body: bool = False
     # By a node's name, how the quantizer is to treat those that a floor was missed for: ``DYNAMIC`` or ``FLOAT``.

@@ -11,7 +11,7 @@ from typing import Any
 from etx import limits
 from etx.errors import UsageError
 from etx.job.request import Floors, Request
-from etx.registry import bridge, catalog, metrics, runners, versions
+from etx.registry import bridge, catalog, runners, versions
 from etx.registry.active import ActivePlugins, scheme_owner
 from etx.registry.catalog import PassEntry, RecipeEntry
 from etx.registry.ordering import select_passes
@@ -40,8 +40,7 @@ class Plan:
 
     @property
     def floors(self) -> Floors:
-        request = self.request
-        return Floors(request.min_sqnr, request.min_agreement, self.recipe.min_sqnr, request.max_kl, request.metrics)
+        return self.request.floors(self.recipe.min_sqnr)
 
     @property
     def will_train(self) -> bool:
@@ -61,16 +60,16 @@ class Plan:
         return [*(own.get(stage) or ()), *(entry for entry in self.passes if entry.spec.stage == stage)]
 
 
-def make_plan(request: Request, has_training: bool = True) -> Plan:
+def make_plan(request: Request, context: Context | None = None, has_training: bool = True) -> Plan:
     """A tester is given its training function later, so for it ``has_training`` is False."""
     check_request(request)
     plugins = active_plugins(request)
     for name, value in (*request.options.items(), *request.model_options.items()):
         limits.check_nesting(f"The option {name}", value)
     is_first = "torch" not in sys.modules
-    lists = ("plugins", "keep_float", "keep_on_cpu")
-    request = replace(request, **{field: _names(getattr(request, field)) for field in lists})
-    request = replace(request, metrics=metrics.resolve(request.metrics, request.max_drop), max_drop={})
+    lists: dict[str, Any] = {key: _names(getattr(request, key)) for key in ("plugins", "keep_float", "keep_on_cpu")}
+    request = replace(request, **lists)
+    request = prepare_request(request, plugins)
     added, skipped = _names(request.passes), _names(request.skip_passes)
     recipe = bridge.converted(request.recipe)
     if isinstance(recipe, str):
@@ -90,7 +89,8 @@ def make_plan(request: Request, has_training: bool = True) -> Plan:
     if has_training:
         _check_training(request, recipe)
 
-    owner, context = None, Context(recipe=recipe.name or "custom")
+    owner, context = None, context or Context()
+    context.recipe = recipe.name or "custom"
     if recipe._origin:
         context.recipe, context.options = recipe._origin
         owner = catalog.find_recipe(context.recipe)
@@ -114,11 +114,16 @@ def active_plugins(request: Request) -> ActivePlugins:
     return ActivePlugins.of(_names(request.plugins), [*(entry.plugin for entry in (*recipes, *passes)), *schemes])
 
 
+def prepare_request(request: Request, plugins: ActivePlugins) -> Request:
+    for plugin in plugins.implementing("prepare_request"):
+        request = plugin.call("prepare_request", request=request) or request
+    return request
+
+
 def check(request: Request) -> None:
     """Refuse what is wrong on any machine, and a missing runner, for a recipe given by name. It imports no torch."""
     check_request(request)
-    metrics.resolve(request.metrics, request.max_drop)
-    active_plugins(request)
+    prepare_request(request, active_plugins(request))
     entry = catalog.find_recipe(request.recipe)
     parse_options(entry.name, entry.spec.options, request.options)
 
@@ -135,9 +140,7 @@ def check_request(request: Request) -> None:
         raise UsageError(f"The lowest SQNR is {request.min_sqnr}.", "Give a number of decibels, such as 25.")
     if request.min_agreement is not None and not 0 <= request.min_agreement <= 1:
         raise UsageError(f"The lowest agreement is {request.min_agreement}.", "Give a share from 0 to 1, such as 0.98.")
-    if request.max_kl is not None and not 0 <= request.max_kl < math.inf:
-        raise UsageError(f"The largest KL divergence is {request.max_kl}.", "Give nats a token, such as 0.1.")
-    if not request.verify and Floors(request.min_sqnr, request.min_agreement, max_kl=request.max_kl).are_set:
+    if not request.verify and replace(request.floors(), metrics=()).are_set:
         raise UsageError("An accuracy floor cannot be checked with verification off.", "Drop one of the two.")
     if not request.verify and (request.metrics or request.max_drop):
         raise UsageError("A metric cannot be measured with verification off.", "Drop one of the two.")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from etx.registry.metrics import Metric
+from etx.spec.metrics import Kind
 
 # In place of calibration samples, this word asks for the example alone.
 EXAMPLE = "example"
@@ -54,15 +55,20 @@ class Request:
     min_sqnr: float | None = None
     min_agreement: float | None = None
     max_kl: float | None = None
-    # Names or functions. In a plan's request, each is a ``Metric`` with its budget.
+    # Names or functions. The built-in that scores them replaces each with a record that has its ``max_drop``.
     metrics: Sequence[Any] = ()
     max_drop: Mapping[str, float] = field(default_factory=dict)
+    # What the metrics take, which decides the labels that a reader of samples looks for.
+    scored_as: Kind | None = None
     # A name, with its options, or a ``Runner``. None leaves the choice to the recipe.
     runner: Any = None
     runner_options: Mapping[str, Any] = field(default_factory=dict)
     input_shapes: Sequence[InputShape] = ()
     dynamic_axes: Sequence[DynamicAxis] = ()
     debug: bool = False
+    use_cache: bool = False
+    # Where the command line will save the program.
+    destination: Path | None = None
     # Verify only on the samples that a search is not shown.
     hold_out: bool = False
     # The methods whose ``calibration`` was ``EXAMPLE``. None stands for all.
@@ -78,6 +84,9 @@ class Request:
     def calibrates_on_example(self, method: str) -> bool:
         return None in self.calibrated_on_example or method in self.calibrated_on_example
 
+    def floors(self, recipe_sqnr: float | None = None) -> Floors:
+        return Floors(self.min_sqnr, self.min_agreement, recipe_sqnr, self.max_kl, self.metrics)
+
 
 @dataclass(frozen=True)
 class Floors:
@@ -87,7 +96,7 @@ class Floors:
     min_agreement: float | None = None
     recipe_sqnr: float | None = None
     max_kl: float | None = None
-    metrics: Sequence[Metric] = ()
+    metrics: Sequence[Any] = ()
 
     @property
     def are_set(self) -> bool:

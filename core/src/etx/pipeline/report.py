@@ -89,7 +89,6 @@ def manifest(
     program: Serialized,
     quantization: dict[str, Any],
     verification: dict[str, Any],
-    more: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     context, methods = plan.context, program.lowered.methods
     plugins = [*(entry.plugin for entry in (plan.owner, *plan.passes) if entry), *plan.plugins.chosen]
@@ -105,6 +104,7 @@ def manifest(
         if isinstance(group.model.module, Mapping)
         else {}
     )
+    added = plan.plugins.answers("describe_export", methods=methods, verification=verification, plan=plan)
     optional = {
         "estimates": figures.pop("estimates", None),
         "backend": figures,
@@ -113,12 +113,10 @@ def manifest(
         "keep_on_cpu": list(context.keep_on_cpu),
         "source": next((dict(source) for source in (whole, *sources) if source), None),
         "constant_methods": group.constant_methods,
-        "logits_method": group.model.logits_method,
         "shared_state": group.shared_names,
         "files": side_files.checksums(group.model.files),
         "largest_outlier": context.largest_outlier,
         **_model_options(plan.request),
-        **(more or {}),
     }
     warnings = {
         context._without_private.get(message, message): context._warning_codes.get(message, EtxWarning.code)
@@ -142,8 +140,9 @@ def manifest(
         "warnings": list(warnings),
         "warning_codes": list(warnings.values()),
         "notes": context.notes,
-        **{key: value for key, value in optional.items() if value},
     }
+    for more in (optional, *added):
+        fields |= {key: value for key, value in more.items() if value and key not in fields}
     fields |= {key: private_paths.removed(fields[key], plan.request) for key in _FREE_TEXT if key in fields}
     with boundary(
         "The manifest is not strict JSON",

@@ -23,6 +23,7 @@ class ExportResult:
     manifest: dict[str, Any]
     _debug_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False, kw_only=True)
+    is_cached: bool = field(default=False, repr=False, compare=False, kw_only=True)
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> ExportResult:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -105,3 +105,9 @@ def scheme_owner(model: object) -> Plugin | None:
         if owners:
             return owners[0]
     return None
+
+
+def installed_owners(manifest: Mapping[str, Any] | None) -> list[Plugin]:
+    """Return the plugins of a saved program's recipe and passes, as far as they are installed."""
+    prefixes = [name.partition("/")[0] for name in (manifest["recipe"], *manifest["passes"])] if manifest else []
+    return [discovery.load_plugin(prefix) for prefix in prefixes if prefix in discovery.entry_points()]

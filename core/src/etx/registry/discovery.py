@@ -117,12 +117,6 @@ def load_plugin(name: str) -> Plugin:
         return Plugin(name, distribution, version, problem)
 
 
-@functools.cache
-def built_in(module: object) -> Plugin:
-    """A module of the core that uses the hooks. It has no entry point, so it is not listed among the plugins."""
-    return Plugin("etx", "etx-core", "", **_offers(_register("etx", module)))
-
-
 def _register(prefix: str, module: object) -> pluggy.PluginManager:
     declared = getattr(module, "ETX_API", None)
     if declared != hooks.API_VERSION:

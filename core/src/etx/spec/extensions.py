@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.fx import Node
+
+    from etx.data.samples import Sample
+    from etx.job.method import Method
+    from etx.spec.context import Context
+    from etx.spec.metrics import Kind
+    from etx.verification.verify import Verification
 
 
 @dataclass(frozen=True)
@@ -60,3 +66,48 @@ class OutputAligner:
     def pair(self, expected: Sequence[Tensor], actual: Sequence[Tensor], is_exact: bool) -> PairedOutputs:
         """Override this if you set ``row_axes``. The counts are reported for the first output in it."""
         return PairedOutputs(expected, self.align(expected, actual, is_exact))
+
+
+class SampleSource:
+    """Reads the samples of a program for which one sample is several calls, such as a recording in windows.
+
+    etx still decides which samples calibrate, which are held out and which verify. They belong to the whole program.
+    """
+
+    #: Whether the export may use the very parameters of a model that etx has loaded, in the place of a copy.
+    borrows_weights = False
+
+    def read(
+        self, role: str, given: Any, method: Method, context: Context, scored_as: Kind | None, for_passes: bool
+    ) -> Iterator[Any]:
+        """Yield each sample of ``given``, a path or an iterable. ``role``, such as ``calibration``, is for messages."""
+        return iter(given)
+
+    def calls(self, method: Method, sample: Any) -> Iterable[Any]:
+        """Yield the inputs of each call of ``method`` in one sample, each in the form of an example."""
+        raise NotImplementedError
+
+
+class Scorer:
+    """Measures one method on the samples that verify it."""
+
+    def add(self, sample: Sample, expected: Sequence[Tensor], actual: Sequence[Tensor]) -> None:
+        """Take the model's and the program's outputs for ``sample.tensors``. ``sample.targets`` has its labels."""
+        raise NotImplementedError
+
+    def report(self, data: str) -> Mapping[str, Any]:
+        """Return keys for the manifest's ``verification``, or raise to fail it. ``data`` names the samples."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Verifier:
+    """A check of a whole program. ``verify(verification)`` returns keys for the manifest's ``verification``, or raises.
+
+    With ``replaces_comparison``, etx does not compare each method with the model itself. The keys must then include
+    the number of ``samples`` that were checked.
+    """
+
+    verify: Callable[[Verification], Mapping[str, Any] | None]
+    _: KW_ONLY
+    replaces_comparison: bool = False

@@ -16,7 +16,6 @@ from torch.export import ExportedProgram
 from etx import _compat
 from etx.job.plan import Plan
 from etx.registry.quiet import no_logs
-from etx.steps import llm_operators
 
 # Tracing and some backends keep process-wide state, so exports in one process take turns.
 _ONE_AT_A_TIME = threading.RLock()
@@ -32,7 +31,6 @@ def exporting(plan: Plan) -> Iterator[None]:
         contextlib.nullcontext() if plan.debug else _quiet(),
         # An inference tensor cannot be traced or trained, and the caller may be in that mode.
         torch.inference_mode(False),
-        _compat.eager_kernel("llama", "custom_sdpa", llm_operators.custom_sdpa),
         _compat.listing_operators_once(),
         _compat.tracing_any_size(),
         plan.plugins.scope("export_scope", plan=plan),

@@ -1,111 +1,24 @@
-"""Say why a model cannot be exported in its own terms: the line, the cause, and a rewrite that works."""
+"""Name the model's line behind a fixed size or a missing kernel, with a rewrite that works."""
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import re
-import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
-from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.nn.utils.rnn import PackedSequence
 
-from etx import _compat
-from etx.errors import ExportError, chain, is_user_code
-from etx.graph import control_flow, source_lines
-from etx.graph.nodes import is_tensor, op_name, shape
+from etx.errors import ExportError, is_user_code
+from etx.graph import source_lines
+from etx.graph.nodes import op_name
 
-_BRANCH = "Choose between tensors with `torch.where(condition, a, b)`, or between functions with `torch.cond`."
-_LOOP = "Write it with `torch.while_loop`, and bound its steps by a counter: end the condition with `& (step < 100)`."
-_NUMBER = "Keep it a tensor: compute with it, index with it, or mask with it, as in `x * (torch.arange(len(x)) < n)`."
-_COUNT = "Use `x.shape[0]` for `len(x)`, and let one path take any count: operators take empty tensors too."
-_NUMPY = "Use torch's function of the same name, on the tensor."
-_PACKED = "Call the layer on one sequence without packing, and make its length dynamic."
 _STEPS = "Loop with `torch.while_loop` while `step < x.shape[0]`, or use a layer such as `nn.GRU`; or fix the size."
-_BOUND = "Say how large it may be on the next line, as in `torch._check(result.shape[0] <= 1000)`."
-_BEFORE = "Return the values before that selection, and select in the app; or use a recipe that takes dynamic shapes."
 _OUTSIDE = "Do that step outside the model, and pass in its result; or write it with other operators."
 # By the names of operators that have no kernel.
 _INSTEAD = {
     "unique": "For whole numbers under n, write `(x[:, None] == torch.arange(n)).any(0).nonzero()[:, 0]`.",
     "embedding_bag": "Use `nn.Embedding`, and then `sum` or `mean` over each bag.",
 }
-
-
-@contextlib.contextmanager
-def explaining_capture() -> Iterator[None]:
-    """Reword the failures of tracing that are the model's doing. Their codes stay."""
-    try:
-        yield
-    except ExportError as error:
-        if error.__cause__ and (found := _of_values(chain(error))):
-            raise ExportError(
-                f"The model could not be captured: {found[0]}", found[1], code=error.code
-            ) from error.__cause__
-        raise
-
-
-@contextlib.contextmanager
-def explaining_sizes(programs: Iterable[ExportedProgram]) -> Iterator[None]:
-    """Reword a later step's failure on a size that depends on values."""
-    nodes = [node for program in programs for node in control_flow.all_calls(program) if is_tensor(node)]
-    varying = next((source_lines.quoted(node) for node in nodes if _compat.depends_on_values(node.meta["val"])), None)
-    unbounded = next((source_lines.quoted(node) for node in nodes if _is_unbounded(node)), None)
-    del nodes, programs
-    try:
-        yield
-    except ExportError as error:
-        if unbounded and error.code in ("lowering-failed", "serialization-failed"):
-            cause = (
-                f"A tensor's size depends on values and has no upper bound, which planning memory needs ({unbounded})."
-            )
-            raise ExportError(cause, _BOUND, code="unbounded-size") from error.__cause__
-        if varying and error.__cause__ and any(map(_compat.needed_value, chain(error))):
-            cause = f"The recipe needs to know a size that depends on values. The first such is at {varying}."
-            raise ExportError(cause, _BEFORE, code=error.code) from error.__cause__
-        if varying and error.__cause__ and error.code in ("quantization-failed", "lowering-failed"):
-            cause = f"{error.cause} The cause may be a size that depends on values. The first such is at {varying}."
-            raise ExportError(cause, _BEFORE, code=error.code) from error.__cause__
-        raise
-
-
-def _is_unbounded(node: Node) -> bool:
-    sizes = filter(_compat.depends_on_values, shape(node))
-    return any(_compat.size_range(size)[1] is None for size in sizes)
-
-
-def _of_values(links: Sequence[BaseException]) -> tuple[str, str] | None:
-    frames = [frame for link in links for frame in traceback.extract_tb(link.__traceback__)]
-    # What fails in a graph, or in a body of control flow, has the user's frames only in its text.
-    places = [(frame.filename, frame.lineno or 0) for frame in frames if _is_in_a_model(frame, frames)]
-    places += [place for link in links for place in source_lines.frames_in(str(link))]
-    where = f" ({source_lines.quoted_line(*places[-1])})" if places else ""
-    text = linecache.getline(*places[-1]).strip() if places else ""
-    calls = [frame for link in links for frame, _ in traceback.walk_tb(link.__traceback__)]
-    if any(isinstance(value, PackedSequence) for call in calls for value in call.f_locals.values()):
-        return f"a packed sequence has a layout that depends on the lengths' values{where}.", _PACKED
-    if any(map(_compat.is_of_numpy, links)):
-        return f"it converts a tensor to NumPy, which a program cannot call{where}.", _NUMPY
-    if (kind := next(filter(None, map(_compat.needed_value, links)), None)) is None:
-        return None
-    if re.match(r"(while|for)\b", text):
-        return f"its Python loops as often as a tensor's values say, and tracing knows no values{where}.", _LOOP
-    if kind == "count":
-        return (
-            f"its code depends on how many values were selected, which varies from call to call{where}.",
-            _COUNT,
-        )
-    if kind == "condition":
-        return f"its Python decides by a tensor's value, and tracing knows no values{where}.", _BRANCH
-    return f"it makes a tensor's value a Python number, and tracing knows no values{where}.", _NUMBER
-
-
-def _is_in_a_model(frame: traceback.FrameSummary, frames: Sequence[traceback.FrameSummary]) -> bool:
-    """Not the code that called etx, nor a plugin's."""
-    first = next((index for index, other in enumerate(frames) if other.name == "forward"), len(frames))
-    return is_user_code(frame.filename) and any(frame is other for other in frames[first:])
 
 
 def fixed_size(place: tuple[str, int] | None) -> tuple[str, str] | None:
@@ -130,18 +43,3 @@ def no_kernel(cause: str, lines: Mapping[str, str]) -> ExportError:
     where = next((f" The model calls it at {lines[name]}." for name in names if name in lines), "")
     remedy = next((text for word, text in _INSTEAD.items() if any(word in name for name in names)), _OUTSIDE)
     return ExportError(cause + where, remedy, code="no-kernel")
-
-
-@contextlib.contextmanager
-def explaining_ranges(reasons: Sequence[str]) -> Iterator[None]:
-    """A backend that has only integers takes nothing of a model that was left in float, and does not know why."""
-    try:
-        yield
-    except ExportError as error:
-        if error.code != "nothing-delegated" or not reasons:
-            raise
-        raise ExportError(
-            f"Nothing reached the backend: no layer has a range that real use would keep to, because {reasons[0]}.",
-            "Calibrate on samples that show real use, or use a float recipe.",
-            code=error.code,
-        ) from error

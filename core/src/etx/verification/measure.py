@@ -14,7 +14,7 @@ from etx.errors import RunError, UsageError, VerificationError, boundary
 from etx.job.method import Function, Method
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
-from etx.metrics.outputs import OutputScorer
+from etx.spec.extensions import Scorer
 from etx.verification import alignment, blame, probes
 from etx.verification.branches import Branches
 from etx.verification.each_sample import EachSample
@@ -28,6 +28,7 @@ _SIMULATED_SAMPLES, _SIMULATED_IF_SLOW = 8, 2
 # To find the step to blame, samples are kept until their outputs have this many values.
 _KEPT_VALUES = 4096
 _KEPT_BYTES = 100_000_000
+SCORER_FAILED = "A plugin's scorer failed"
 
 
 class Totals:
@@ -109,7 +110,7 @@ def measure(
     samples: Iterable[Sample],
     floors: Floors,
     recorder: Recorder,
-    scorer: OutputScorer | None = None,
+    scorers: Sequence[Scorer] = (),
 ) -> Measurement:
     """``data`` is the name of ``samples`` in the manifest."""
     totals, of_simulation = Totals(method, floors, is_of_samples=method.is_quantized), Totals(method, floors)
@@ -133,8 +134,10 @@ def measure(
         except VerificationError as error:
             raise blame.with_inputs(error, method, calls) from error.__cause__
         # Outputs that are not finite fail verification, which says more than a metric would.
-        if scorer and into is totals and all(stats.max_error < float("inf") for stats in found[0]):
-            scorer.add(sample, expected, actual)
+        if into is totals and all(stats.max_error < float("inf") for stats in found[0]):
+            with boundary(SCORER_FAILED, code="plugin-failed"):
+                for scorer in scorers:
+                    scorer.add(sample, expected, actual)
         return found
 
     for count, sample in enumerate(samples, 1):

@@ -4,35 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from etx.data.sequences import CallSequence
-from etx.errors import RunError, UnavailableError, VerificationError
+from etx.errors import RunError, UnavailableError, VerificationError, boundary
 from etx.graph import programs
-from etx.job.method import Method
+from etx.job.method import Function, Method
+from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
-from etx.job.selection import Selection
-from etx.job.sequences import EMULATED_SEQUENCES, VERIFIED_SAMPLES, Sequences
-from etx.metrics.budgets import judge_metrics
-from etx.metrics.check import scored_method
-from etx.metrics.generated import score_generated
-from etx.metrics.outputs import OutputScorer
+from etx.job.selection import VERIFIED_SAMPLES, Selection
 from etx.registry.catalog import RecipeEntry
 from etx.runtime import host, runners
-from etx.runtime.child import Child
+from etx.runtime.child import Child, Player
 from etx.spec.context import Context
 from etx.spec.records import Runner
 from etx.steps import explain
 from etx.steps.lower import delegation
 from etx.steps.lower.serialize import Serialized
-from etx.verification import float_graph, probes
+from etx.verification import float_graph
 from etx.verification.floors import default_floor
 from etx.verification.judge import judge
-from etx.verification.measure import Measurement, is_exact, measure
-from etx.verification.sequences.verify import DEFAULT_MAX_KL, Checked, check_budgets, check_sequences, floor_of, made_up
+from etx.verification.measure import SCORER_FAILED, Measurement, is_exact, measure
 from etx.verification.unseen import Covered, check_unseen
 
 _BEST_DATA_FIRST = ("evaluation", "held-out", "calibration", "built-in", "example")
@@ -49,74 +43,103 @@ class Subject:
     checks: Sequence[str] = ()
 
 
+@dataclass(frozen=True)
+class Verification:
+    """One program that is being verified, as a plugin's ``Verifier`` gets it.
+
+    ``section`` is the manifest's ``verification`` so far, and ``samples`` chooses what to verify on.
+    """
+
+    buffer: bytes
+    methods: Sequence[Method]
+    runner: Runner
+    child: Child
+    samples: Selection
+    floors: Floors
+    context: Context
+    recorder: Recorder
+    section: dict[str, Any] = field(default_factory=dict)
+
+    def load(self, name: str) -> Function:
+        """Load one method of the program in its initial state. The result takes and returns flat lists of tensors."""
+        return functools.partial(self.methods[0].group.signatures[name].run, self._load_encoded(name))
+
+    def load_all(self) -> Player:
+        """Load every method, to play sequences of calls on them."""
+        group = self.methods[0].group
+        return self._explained(self.child.load_all, group.signatures, bool(group.shared))
+
+    def _load_encoded(self, name: str) -> Function:
+        # As in an app, where a method may be given the packed weights of one that was loaded before it.
+        loads_others = self.runner.load_all and self.runner.name != host.NAME
+        others = [other for other in self.methods[0].group.signatures if other != name and loads_others]
+        return self._explained(self.child.load, name, others)
+
+    def _explained(self, load: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return load(self.runner, self.buffer, *arguments)
+        except RunError as error:
+            remedy = error.remedy or "Run with --debug for the graph of each stage, or try another recipe."
+            cause = delegation.with_modules(error.cause, self.context.fallback)
+            if error.code == "no-kernel":
+                worded = explain.no_kernel(cause, self.context._lines)
+                cause, remedy = worded.cause, f"{worded.remedy} If your runtime links one, use --no-verify."
+            raise VerificationError(f"Verification failed. {cause}", remedy, code=error.code) from error
+
+
 def verify(
-    program: Subject,
-    runner: Runner,
-    child: Child,
-    selection: Selection,
-    floors: Floors,
-    context: Context,
-    recorder: Recorder,
+    program: Subject, runner: Runner, child: Child, floors: Floors, plan: Plan, recorder: Recorder
 ) -> dict[str, Any]:
-    """Raises ``UnavailableError`` if the runner cannot run the program."""
+    """Return the manifest's ``verification``. It raises ``UnavailableError`` if the runner cannot run the program."""
     recorder.progress("Verifying")
     methods = [replace(method, is_emulated=runner.is_emulated) for method in program.methods]
-    measurements, covered, in_float = [], [], list[float]()
-    runner = replace(runner, note=runners.note_of(runner, program.buffer))
-    group, figures = methods[0].group, dict[str, Any]()
-    load_all = functools.partial(child.load_all, runner, program.buffer, group.signatures, bool(group.shared))
-    scored = scored_method(methods) if floors.metrics and not group.generates else None
-    metrics = dict[str, Any]()
-    for method in () if group.generates else methods:
-        method = _with_one_reference(method)
-        # As in an app, where a method may be given the packed weights of one that was loaded before it.
-        others = [
-            name for name in group.signatures if name != method.name and runner.load_all and runner.name != host.NAME
-        ]
-        load: Any = functools.partial(child.load, runner, program.buffer, method.name, others)
-        run = _loaded(load, context)
-        scorer = OutputScorer(method, floors.metrics, context) if scored and method.name == scored.name else None
-        measurements.append(measure(method, run, *selection.for_verification(method), floors, recorder, scorer))
-        in_float += [] if is_exact(method, floors) else _check_float_graph(measurements[-1], floors, recorder)
-        judge(measurements[-1], floors, context)
-        figures |= child.figures()
-        to_branches = measurements[-1].branches.probes(measurements[-1].first)
-        covered.append(check_unseen(measurements[-1], run, load, floors, context, recorder, to_branches))
-        if scorer:
-            metrics = judge_metrics(scorer, measurements[-1].data, methods, context)
-    section = _section(runner, measurements, floors) if measurements else {}
-    coverage = _coverage(program, measurements, covered)
-    if group.has_sequences or group.shared or group.model.probes:
-        sequences = selection.sequences(methods[0])
-        data, samples = sequences.for_verification() if group.has_sequences else ("example", made_up(methods))
-        load = functools.partial(_loaded, load_all, context)
-        samples = selection.affordable(methods[0], samples, EMULATED_SEQUENCES)
-        checked = check_sequences(methods, load, samples, _further(methods, sequences, context), floors, recorder)
-        check_budgets(checked, methods, data, floors, context)
-        section = section or _generation_section(runner, checked, data, floor_of(methods, floors), floors)
-        in_float += [] if checked.float_sqnr_db is None else [checked.float_sqnr_db]
-        coverage["sequences"] = checked.probes + (0 if group.generates else checked.samples)
-        coverage["calls"] = max(coverage["calls"], checked.repeated)
-        if floors.metrics and group.generates:
-            scores = score_generated(
-                group,
-                floors.metrics,
-                lambda kind: selection.affordable(
-                    methods[0], sequences.scored_as(kind).for_verification()[1], EMULATED_SEQUENCES
-                ),
-                load(),
-                recorder.progress,
-            )
-            metrics = judge_metrics(scores, data, methods, context)
+    selection = Selection(plan.request, plan.context)
+    job = Verification(program.buffer, methods, runner, child, selection, floors, plan.context, recorder)
+    job.section.update(status="passed", runner=runner.name, note=runners.note_of(runner, program.buffer))
+    verifiers = [
+        (plugin, verifier)
+        for plugin in plan.plugins.implementing("create_verifier")
+        if (verifier := plugin.call("create_verifier", methods=methods, floors=floors))
+    ]
+    is_replaced = any(verifier.replaces_comparison for _, verifier in verifiers)
+    measurements = _compare(job, [] if is_replaced else methods, plan)
+    job.section["coverage"]["backend"] = list(program.checks)
+    for plugin, verifier in verifiers:
+        with plugin.blamed("its verifier"):
+            job.section.update(verifier.verify(job) or {})
+            if verifier.replaces_comparison and not job.section["samples"]:
+                raise ValueError("it replaces the comparison, and has checked no samples")
     if branches := [branch for measured in measurements for branch in measured.branches.report()]:
-        coverage["branches"] = branches
+        job.section["coverage"]["branches"] = branches
+    return job.section
+
+
+def _compare(job: Verification, methods: Sequence[Method], plan: Plan) -> list[Measurement]:
+    """Compare each method with its model, on the samples and on probes, and write the figures into ``job.section``."""
+    floors, context, recorder = job.floors, job.context, job.recorder
+    measurements, covered, in_float, figures, scores = [], [], list[float](), dict[str, Any](), dict[str, Any]()
+    for method in map(_with_one_reference, methods):
+        load = functools.partial(job._load_encoded, method.name)
+        run = load()
+        scorers = plan.plugins.answers("create_scorer", method=method, methods=methods, floors=floors, context=context)
+        measured = measure(method, run, *job.samples.for_verification(method), floors, recorder, scorers)
+        in_float += [] if is_exact(method, floors) else _check_float_graph(measured, floors, recorder)
+        judge(measured, floors, context)
+        figures |= job.child.figures()
+        to_branches = measured.branches.probes(measured.first)
+        covered.append(check_unseen(measured, run, load, floors, context, recorder, to_branches))
+        for scorer in scorers:
+            with boundary(SCORER_FAILED, code="plugin-failed"):
+                scores |= scorer.report(measured.data)
+        measurements.append(measured)
     optional = {
         "min_agreement": floors.min_agreement,
         "float_graph_sqnr_db": round(min(in_float), 2) if in_float else None,
         "figures": figures or None,
-        "metrics": metrics or None,
     }
-    return section | {"coverage": coverage} | {key: value for key, value in optional.items() if value is not None}
+    job.section.update(_figures(measurements, floors), coverage=_coverage(measurements, covered), **scores)
+    job.section.update({key: value for key, value in optional.items() if value is not None})
+    return measurements
 
 
 def _with_one_reference(method: Method) -> Method:
@@ -146,26 +169,6 @@ def _check_float_graph(measured: Measurement, floors: Floors, recorder: Recorder
     return [stats.sqnr_db for stats in found.totals if stats.elements]
 
 
-def _further(methods: Sequence[Method], sequences: Sequences, context: Context) -> Iterable[CallSequence]:
-    """The model's own probes, which for one that generates fill the whole context."""
-    if methods[0].is_emulated and methods[0].group.generates and any(map(probes.is_slow, methods)):
-        context.note("Emulation is slow, so the context was not filled to its end.")
-        return ()
-    return sequences.stream("probe")
-
-
-def _loaded(load: Callable[[], Any], context: Context) -> Any:
-    try:
-        return load()
-    except RunError as error:
-        remedy = error.remedy or "Run with --debug for the graph of each stage, or try another recipe."
-        cause = delegation.with_modules(error.cause, context.fallback)
-        if error.code == "no-kernel":
-            worded = explain.no_kernel(cause, context._lines)
-            cause, remedy = worded.cause, f"{worded.remedy} If your runtime links one, use --no-verify."
-        raise VerificationError(f"Verification failed. {cause}", remedy, code=error.code) from error
-
-
 def choose_runner(owner: RecipeEntry | None, program: Serialized | None, context: Context) -> Runner:
     runner = owner and owner.ask("create_runner", context, options=context.options)
     return runner or (host.runner(program.backends, program.operators) if program else host.runner())
@@ -180,21 +183,18 @@ def unverified(reason: UnavailableError, floors: Floors, context: Context) -> di
     return {"status": "unverified", "note": reason.cause}
 
 
-def _section(runner: Runner, measurements: Sequence[Measurement], floors: Floors) -> dict[str, Any]:
+def _figures(measurements: Sequence[Measurement], floors: Floors) -> dict[str, Any]:
     """The worst figure over all methods and outputs, and then each output's own."""
     totals = [stats for measured in measurements for stats in measured.totals]
     floats = [stats for stats in totals if stats.elements]
     simulated = [stats.sqnr_db for measured in measurements for stats in measured.simulated if stats.elements]
     agreements = [stats.agreement for stats in totals if stats.agreement is not None]
-    floor = min(default_floor(measured.method, floors) for measured in measurements)
+    floor = min(default_floor(measured.method, floors) for measured in measurements) if measurements else None
     weakest = [item.sqnr_db for measured in measurements for item in measured.each.by_weakness[:1]]
     clear = [stats.agreement or 0 for measured in measurements for stats in measured.each.clear_decisions.values()]
     return {
-        "status": "passed",
-        "runner": runner.name,
-        "note": runner.note,
         "samples": sum(measured.samples for measured in measurements),
-        "data": max((measured.data for measured in measurements), key=_BEST_DATA_FIRST.index),
+        "data": max((measured.data for measured in measurements), key=_BEST_DATA_FIRST.index, default="example"),
         "sqnr_db": round(min(stats.sqnr_db for stats in floats), 2) if floats else None,
         "max_abs_error": min(max(stats.max_error for stats in floats), 1e38) if floats else None,
         "top1_agreement": round(min(agreements), 4) if agreements else None,
@@ -220,42 +220,10 @@ def _section(runner: Runner, measurements: Sequence[Measurement], floors: Floors
     }
 
 
-def _generation_section(runner: Runner, checked: Checked, data: str, floor: float, floors: Floors) -> dict[str, Any]:
-    """The figures are those of the logits, without their offset."""
-    total = checked.total
-    return {
-        "status": "passed",
-        "runner": runner.name,
-        "note": runner.note,
-        "samples": checked.samples,
-        "tokens": total.logits.decisions,
-        "data": data,
-        "kl_divergence": float(f"{total.kl:.4g}"),
-        "top1_agreement": round(total.logits.agreement or 0, 4),
-        "sqnr_db": round(total.sqnr_db, 2),
-        "max_abs_error": min(total.logits.max_error, 1e38),
-        "max_kl": DEFAULT_MAX_KL if floors.max_kl is None else floors.max_kl,
-        "min_sqnr_db": floor,
-        "simulated_sqnr_db": None,
-        "probes": [],
-        "outputs": [
-            {
-                "method": method,
-                "name": name,
-                "sqnr_db": round(stats.sqnr_db, 2) if stats.elements else None,
-                "top1_agreement": None if stats.agreement is None else round(stats.agreement, 4),
-                "parts": [],
-            }
-            for (method, name), stats in total.outputs.items()
-        ],
-    }
-
-
-def _coverage(program: Subject, measurements: Sequence[Measurement], covered: Sequence[Covered]) -> dict[str, Any]:
+def _coverage(measurements: Sequence[Measurement], covered: Sequence[Covered]) -> dict[str, Any]:
     return {
         "parts": sum(len(parts) for measured in measurements for parts in measured.parts),
         "values": list(dict.fromkeys(label for item in covered for label in item.values)),
         "sizes": sum(len(measured.sizes) for measured in measurements),
         "calls": max((item.calls for item in covered), default=0),
-        "backend": list(program.checks),
     }

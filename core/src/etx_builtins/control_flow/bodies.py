@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +14,6 @@ from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
 from etx.graph import control_flow, programs
 from etx.graph.control_flow import ControlFlow, Site
-from etx.job.gaps import Gap
 from etx.job.group import set_state
 from etx.job.method import Calibration, Method, StageGraph
 from etx.job.selection import Selection
@@ -81,57 +79,39 @@ class BodySelection(Selection):
     """A body's samples are what it is given while the captured graph runs on those of the whole method."""
 
     def __init__(self, outer: Selection, parent: Method, site: Site, number: int) -> None:
-        super().__init__(outer._request, outer._context)
-        self._whole: tuple[Selection, Method] = getattr(outer, "_whole", (outer, parent))
-        self._site, self._number = site, number
+        super().__init__(outer.request, outer.context)
+        #: The method that the program exposes, and the selection of its samples.
+        self.whole: Method = outer.whole if isinstance(outer, BodySelection) else parent
+        self.of_whole: Selection = outer.of_whole if isinstance(outer, BodySelection) else outer
+        self.side = site, number
         self._count, self._held_out = 0, list[Sample]()
 
     def for_calibration(self, method: Method, held_out: list[Sample]) -> tuple[str, Iterable[Sample]]:
-        selection, whole = self._whole
         self._held_out = []
-        name, samples = selection.for_calibration(whole, self._held_out)
+        name, samples = self.of_whole.for_calibration(self.whole, self._held_out)
         return name, self.of(samples)
 
-    def gaps(self, method: Method) -> list[Gap]:
-        """Those of the whole method, as far as they reach this body."""
-        selection, whole = self._whole
-        found = selection.gaps(whole)
-        for gap in (gap for gap in found if (self._site, self._number) in gap.sides):
-            return [Gap(gap.reason, is_total=True)]
-        if next(iter(self.for_calibration(method, [])[1]), None) is None:
-            return [Gap("no sample reaches the body of a branch or a loop", is_total=True)]
-        return [Gap(gap.reason, list(self._of_made_up(gap.samples)), sides=gap.sides) for gap in found]
-
-    def _of_made_up(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        for sample in samples:
-            with contextlib.suppress(UsageError):
-                yield from self.of([sample])
-
     def for_passes(self, method: Method) -> Iterator[Sample]:
-        selection, whole = self._whole
-        return self.of(selection.for_passes(whole))
+        return self.of(self.of_whole.for_passes(self.whole))
 
     def verifies_on_what_passes_see(self, method: Method) -> bool:
-        selection, whole = self._whole
-        return selection.verifies_on_what_passes_see(whole)
+        return self.of_whole.verifies_on_what_passes_see(self.whole)
 
     def calibration(self, own: Calibration) -> Calibration:
-        """As the whole method has it."""
-        selection, whole = self._whole
-        probes = [probe for gap in selection.gaps(whole) for probe in gap.probes]
-        return Calibration(own.source, self._count, (), self._held_out, probes)
+        """Restate the body's calibration as the whole method's."""
+        return Calibration(own.source, self._count, (), self._held_out, own.probes)
 
     def example(self) -> list[torch.Tensor] | None:
-        first = next(self.of([Sample("the example", self._whole[1].example)], either_side=True), None)
+        first = next(self.of([Sample("the example", self.whole.example)], either_side=True), None)
         return list(first.tensors) if first else None
 
     def of(self, samples: Iterable[Sample], either_side: bool = False) -> Iterator[Sample]:
-        whole = self._whole[1]
+        whole = self.whole
         assert whole.captured is not None
         run, calls = programs.eager(whole.captured), list[Sequence[torch.Tensor]]()
 
         def listen(site: Site, number: int, inputs: Sequence[torch.Tensor]) -> None:
-            if site is self._site and (either_side or number == self._number):
+            if site is self.side[0] and (either_side or number == self.side[1]):
                 calls.append(inputs)
 
         for self._count, sample in enumerate(samples, 1):

@@ -1,11 +1,13 @@
 """Refuses or protects what a traced graph would silently get wrong.
 
-That is state in Python attributes, writes to an input, and checks for NaN that a backend would defeat.
+That is state in Python attributes, writes to an input, assumptions about sizes, and checks for NaN that a backend
+would defeat.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from typing import TYPE_CHECKING
 
 import etx
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from etx.steps.capture.inputs import Example
 
 ETX_API = 1
+_TRACED = "guards/traced"
 
 
 # It may run the model, so it must be outside what other plugins replace for tracing.
@@ -30,8 +33,13 @@ def tracing_scope(module: Module, model: etx.Model, example: Example) -> context
 
 @etx.hookimpl
 def finish_step(step: str, method: Method, plan: Plan) -> Method | None:
-    from etx_builtins.guards import input_writes, missing_values
+    from etx_builtins.guards import input_writes, missing_values, shape_guards
 
     if step == "trace":
         input_writes.protect(method.program, method.signature.inputs, plan.context)
-    return missing_values.protect_method(method, plan) if step == "capture" else None
+        # The capture rewrites add their own guards to this program, and may then trace a new one that has none.
+        plan.context.state[_TRACED] = method.program
+    if step != "capture":
+        return None
+    suspects = shape_guards.suspect_sizes(plan.context.state.pop(_TRACED), method.signature.inputs)
+    return missing_values.protect_method(dataclasses.replace(method, suspect_sizes=suspects), plan)

@@ -167,3 +167,8 @@ def _wider_sums(program: bytes) -> str:
         "This machine adds float16 products in wider sums than a phone does, so a phone will be less accurate. "
         "Check the program with --runner deploy/cortex-a76."
     )
+
+
+@etx.hookimpl
+def get_environment_variables() -> list[str]:
+    return []

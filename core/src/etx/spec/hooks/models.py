@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from etx.spec.hooks.markers import hookspec
 
 if TYPE_CHECKING:
+    from etx.program.signature import Signature
     from etx.spec.context import Context
     from etx.spec.metrics import Kind, MetricSpec
     from etx.spec.records import Model
@@ -38,14 +39,19 @@ def get_reusable_model_options(scheme: str) -> Iterable[str]:
 
 @hookspec
 def load_samples(
-    path: Path, model: Model, inputs: Sequence[Mapping[str, Any]], context: Context, scored_as: Kind | None
+    path: Path,
+    model: Model,
+    inputs: Sequence[Mapping[str, Any]],
+    context: Context,
+    scored_as: Kind | None,
+    signature: Signature,
 ) -> Iterable[Any] | None:
     """Read samples that are not arrays, or return None if ``path`` is not yours. ``inputs`` are as in the manifest.
 
     ``return (encode(line) for line in lines(path)) if path.suffix == ".txt" else None``
 
     ``scored_as`` says what the user's metrics take, if there are any. Then give each sample as an ``etx.Labelled``,
-    which needs no labels for ``vectors``, and leave a last batch short.
+    which needs no labels for ``vectors``, and leave a last batch short. ``signature`` describes the outputs too.
     """
 
 

@@ -22,12 +22,12 @@ from etx.job.recorder import Recorder
 from etx.program import structure
 from etx.program.signature import Axis, Signature, TensorSpec, dtype_name, made_up
 from etx.spec.context import Context
-from etx.steps.capture import dynamic, flatten, inputs, integers, modes, shape_guards, shared_layers, shared_state
+from etx.steps.capture import dynamic, flatten, inputs, integers, modes, shared_layers, shared_state
 from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
 from etx.steps.capture.rewrites import rewrite
 from etx.steps.capture.source_transform import refuse_graph, source_transform
-from etx.steps.explain import explaining_capture, fixed_size
+from etx.steps.explain import fixed_size
 from etx.steps.finish import finish_step
 
 # How the outputs are nested, and their names.
@@ -128,7 +128,7 @@ def _trace(
 ) -> tuple[ExportedProgram, tuple[TensorSpec, ...]]:
     example = dynamic.for_tracing(example, dims)
     remedy = "Make that code traceable by torch.export: no Python branch, loop or conversion on a tensor's values."
-    with explaining_capture(), boundary("The model could not be captured", remedy, code="capture-failed"):
+    with boundary("The model could not be captured", remedy, code="capture-failed"):
         try:
             with scope():
                 program = _exported(module, example, dims)
@@ -262,7 +262,7 @@ def _refuse_dynamic_axes(signature: Signature, recipe: str) -> None:
 def _prepare(source: Source, traced: _Traced, plan: Plan, recorder: Recorder) -> Method:
     """Take a traced graph through the rewrites that every recipe needs."""
     program, signature, example, reference = traced
-    with explaining_capture(), boundary("The captured graph could not be prepared", code="capture-failed"):
+    with boundary("The captured graph could not be prepared", code="capture-failed"):
         if reference is None:
             in_training = modes.to_eval(program.graph_module)
             _warn_of_training(plan.context, [module_globs.module_name(node) for node in in_training])
@@ -279,9 +279,8 @@ def _prepare(source: Source, traced: _Traced, plan: Plan, recorder: Recorder) ->
         method = finish_step("trace", method, plan, recorder)
         rewrites = itertools.chain(*plan.plugins.answers("get_capture_rewrites", recipe=plan.recipe))
         rewritten, flows = rewrite(method.program, list(rewrites))
-        suspects = shape_guards.suspect_sizes(program, signature.inputs)
         integers.keep_exact(rewritten, example)
-        method = replace(method, program=rewritten, control_flow=tuple(flows), suspect_sizes=suspects)
+        method = replace(method, program=rewritten, control_flow=tuple(flows))
         method = finish_step("capture", method, plan, recorder)
     return replace(
         method,

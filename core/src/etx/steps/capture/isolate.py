@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from etx.errors import ExportError, UsageError, boundary
+from etx.errors import UsageError, boundary
 
 
 def copy_for_inference(module: torch.nn.Module, share_parameters: bool = False) -> torch.nn.Module:
@@ -46,28 +45,6 @@ def copy_for_inference(module: torch.nn.Module, share_parameters: bool = False) 
                 if tensor.stride() != torch.empty(tensor.shape, device="meta").stride():
                     tensor.data = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.data)
     return result
-
-
-def watch_parameters(modules: Iterable[torch.nn.Module]) -> Callable[[], None]:
-    """The result fails if one has been edited since: the reference would then have the program's fault."""
-    parameters = [pair for module in modules for pair in module.named_parameters()]
-    earlier = [_some_values(parameter) for _, parameter in parameters]
-
-    def check() -> None:
-        for (name, parameter), values in zip(parameters, earlier, strict=True):
-            if not torch.equal(_some_values(parameter), values):
-                raise ExportError(
-                    f"A pass edited {name} in place, and a model that generates shares it with its float reference.",
-                    "Have the pass add a new constant, or give etx.export the module itself, which it then copies.",
-                    code="pass-failed",
-                )
-
-    return check
-
-
-def _some_values(parameter: torch.Tensor) -> torch.Tensor:
-    """A write through ``data`` leaves no other trace."""
-    return parameter.detach().flatten()[:: 101 if parameter.numel() > 100_000 else 1].nan_to_num()
 
 
 def _uncopyable(module: torch.nn.Module) -> dict[int, Any]:

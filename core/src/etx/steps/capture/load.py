@@ -13,11 +13,11 @@ from torch.export import ExportedProgram
 from etx.data import samples
 from etx.data.replay import Replay
 from etx.errors import UsageError, boundary
-from etx.job import whole
+from etx.job import check_model
 from etx.job.group import Group
 from etx.job.method import Source
+from etx.job.plan import Plan
 from etx.job.recorder import Recorder
-from etx.job.request import Request
 from etx.registry.active import scheme_owner
 from etx.registry.functions import find_function, must_exist
 from etx.spec.context import Context
@@ -26,10 +26,10 @@ from etx.spec.records import Model
 _FORMS = "MODEL is demo:digits, file.py:factory, package.module:factory, model.pt2, or a plugin's scheme."
 
 
-def load(request: Request, context: Context, recorder: Recorder) -> list[Source]:
+def load(plan: Plan, recorder: Recorder) -> list[Source]:
+    """Load the model, and return each of its methods with the user's choices laid over the model's own."""
+    request, context = plan.request, plan.context
     recorder.progress("Loading the model")
-    for metric in request.metrics:
-        metric.load()
     given = {
         "example_inputs": request.example_inputs,
         "calibration": request.calibration,
@@ -46,8 +46,8 @@ def load(request: Request, context: Context, recorder: Recorder) -> list[Source]
             )
         model = dataclasses.replace(model, reader_options={**model.reader_options, **request.model_options})
     given = {key: getattr(model, key) if value is None else value for key, value in given.items()}
-    group = whole.group_of(model, given, request)
-    if group.has_sequences:
+    group = check_model.group_of(model, given, plan)
+    if group.source:
         given |= dict.fromkeys(("calibration", "evaluation"))
         model = dataclasses.replace(model, calibration=None, evaluation=None, builtin_samples=None)
     if not isinstance(model.module, Mapping):

@@ -36,9 +36,8 @@ def planned(config: Any, methods: Sequence[Method], programs: dict[str, Exported
             _drop_writes(programs[method.name], method.only_read)
             _rename_buffers(programs[method.name], method)
         config.memory_planning_pass = _changed(usual, share_mutable_buffers=True)
-    elif group and group.generates and len(methods) > 1 and isinstance(usual, MemoryPlanningPass):
-        # Else the runtime would copy all that the encoder gave, for each token.
-        own = {group.model.logits_method: _changed(usual, alloc_graph_input=False)}
+    elif any(method.reads_inputs_in_place for method in methods) and isinstance(usual, MemoryPlanningPass):
+        own = {item.name: _changed(usual, alloc_graph_input=False) for item in methods if item.reads_inputs_in_place}
         config.memory_planning_pass = dict.fromkeys(programs, usual) | own
     return config
 

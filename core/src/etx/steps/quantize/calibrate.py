@@ -15,8 +15,7 @@ from etx.graph import nan_checks
 from etx.job.group import set_state
 from etx.job.method import Calibration, Method
 from etx.job.recorder import Recorder
-from etx.job.selection import Selection
-from etx.job.sequences import VERIFIED_SAMPLES
+from etx.job.selection import VERIFIED_SAMPLES, Selection
 
 _FIRST_SAMPLES = 4
 

@@ -1,1 +1,0 @@
-"""Reuse an earlier export when nothing that could change it has changed."""

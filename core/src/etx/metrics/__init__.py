@@ -1,1 +1,0 @@
-"""The user's metrics: match labels to outputs, score the model and the program, and find intervals."""

@@ -1,1 +1,0 @@
-"""What the commands do with a saved program: read it, run it on files, time it, and take its known answers."""

@@ -1,1 +1,0 @@
-"""``etx.Draft``, and what serves only it."""

@@ -1,1 +1,0 @@
-"""Verification on sequences of calls: of a generating program, and of methods that share state."""

@@ -1,0 +1,44 @@
+"""What a manifest keeps for ``etx verify``, ``etx diff`` and the self-test of a bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from etx.job.method import Method
+from etx.job.request import Request
+from etx.verification.verify import Verification
+from etx_builtins.checking import answers, fingerprint, input_ranges, made_up
+from etx_builtins.generation import generates
+
+
+class CheckData:
+    """It is made from the methods as they were captured, and holds on to none of them."""
+
+    def __init__(self, methods: Sequence[Method], request: Request) -> None:
+        self._request, self._vocabularies = request, input_ranges.vocabularies(methods)
+        self._ranges: made_up.Ranges | None = None
+        self._answers: dict[str, Any] = {}
+        self._fields: dict[str, Any] = {
+            "model_weights": fingerprint.of_weights(methods),
+            "model_tensors": fingerprint.of_tensors(methods),
+        }
+
+    def record_answers(self, job: Verification) -> None:
+        """Keep some of the program's results, if only its export can run it. The recipe's runner then has a note."""
+        if not job.runner.note or self._request.runner or generates(job.methods[0]):
+            return
+        given = job.child, job.runner, job.buffer, {method.name: method.signature for method in job.methods}
+        self._answers = {
+            "known_answers": answers.record(*given),
+            "answers_by_inputs": answers.record_in_ranges(*given, self._measured(job.methods)),
+        }
+
+    def fields(self, methods: Sequence[Method], has_passed: bool) -> dict[str, Any]:
+        """Return the manifest's keys, for the lowered ``methods``."""
+        return self._fields | (self._answers if has_passed else {}) | {"input_ranges": self._measured(methods)}
+
+    def _measured(self, methods: Sequence[Method]) -> made_up.Ranges:
+        if self._ranges is None:
+            self._ranges = input_ranges.measure(methods, self._vocabularies, self._request)
+        return self._ranges

@@ -1,0 +1,40 @@
+"""How the methods of two programs differ in what they take and give."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from etx.program.signature import TensorSpec
+from etx_builtins.checking.contents import Saved
+
+
+def signature_changes(old: Saved, new: Saved) -> Iterator[str]:
+    for name in dict.fromkeys([*old.signatures, *new.signatures]):
+        if name not in old.signatures or name not in new.signatures:
+            yield f"The method {name} {'was added' if name in new.signatures else 'is gone'}."
+            continue
+        for side in ("inputs", "outputs"):
+            pairs = itertools.zip_longest(*(getattr(saved.signatures[name], side) for saved in (old, new)))
+            for index, pair in enumerate(pairs):
+                before, after = (_described(spec, side, bool(old.manifest and new.manifest)) for spec in pair)
+                if side == "outputs" and "None" in before + after and not (old.manifest and new.manifest):
+                    before, after = before.partition(" ")[0], after.partition(" ")[0]
+                if before != after:
+                    yield f"{side[:-1].title()} {index} of {name} was {before}, and is {after}.".replace("None", "?")
+    if not (old.manifest or new.manifest) and old.resizable != new.resizable:
+        yield "Other inputs have dynamic shapes."
+    if old.shares_state != new.shares_state:
+        yield f"The methods {'now' if new.shares_state else 'no longer'} share state."
+
+
+def _described(spec: TensorSpec | None, side: str, has_names: bool) -> str:
+    """A program with no manifest has no names and no scales, and knows only the largest size of an input."""
+    if spec is None:
+        return "absent"
+    if not has_names:
+        return f"{spec.to_json()['dtype']} {spec.largest if side == 'inputs' else list(spec.shape)}"
+    held = spec.encoding
+    return f"{spec.name}: {spec}" + (
+        f" as {held.dtype} with scale {held.scale:.7g} and zero point {held.zero_point}" if held else ""
+    )

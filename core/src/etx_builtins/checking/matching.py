@@ -1,0 +1,124 @@
+"""Pair the methods of a saved program with those of a model, or say why they cannot be the same."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from etx.errors import EtxError, VerificationError
+from etx.job.group import Group
+from etx.job.method import Method, Source
+from etx.job.plan import Plan
+from etx.job.recorder import Recorder
+from etx.job.request import InputShape
+from etx.program import side_files
+from etx.program.signature import Axis, Signature, TensorSpec
+from etx.spec.context import Context
+from etx.steps.capture import inputs
+from etx.steps.capture.capture import capture_sources
+from etx_builtins.checking.contents import Saved
+
+
+def matched(sources: Sequence[Source], saved: Saved, plan: Plan, recorder: Recorder) -> list[Method]:
+    """The model's methods, each with the sizes and the integer edges that the program has."""
+    names, context = [source.name for source in sources], plan.context
+    if set(names) - set(saved.signatures) or (saved.manifest and set(saved.signatures) - set(names)):
+        raise _mismatch(f"The program has the methods {', '.join(saved.signatures)}, and the model {', '.join(names)}.")
+    if others := [name for name in saved.signatures if name not in names]:
+        context.warn(f"The model has no method {', '.join(others)}, which was not checked.", code="unverified")
+    resized_sources = [_at_the_programs_sizes(source, saved) for source in sources]
+    try:
+        methods = capture_sources(resized_sources, plan, recorder)
+    except EtxError as error:
+        if error.code != "bad-example" or all(new is old for new, old in zip(resized_sources, sources, strict=True)):
+            raise
+        raise _mismatch(f"The model does not take the program's inputs. {error.cause}") from error
+    _check_constants(methods[0].group, saved.manifest or {}, context)
+    signatures = {method.name: _signature(method, saved) for method in methods}
+    group = replace(methods[0].group, signatures=signatures)
+    if bool(group.shared) != saved.shares_state:
+        raise _mismatch(f"The methods share state only in the {'model' if group.shared else 'program'}.")
+    return [replace(method, signature=signatures[method.name], group=group, is_saved=True) for method in methods]
+
+
+def _check_constants(group: Group, manifest: Mapping[str, Any], context: Context) -> None:
+    """Those that both have, since a later release of a plugin may give more."""
+    stored = manifest.get("constant_methods") or {}
+    for name, value in json.loads(json.dumps(group.constant_methods)).items():
+        if stored.get(name, value) != value:
+            raise _mismatch(f"{name} gives {stored[name]} in the program, and {value} in the model.")
+    files = manifest.get("files") or {}
+    if others := [name for name, now in side_files.checksums(group.model.files).items() if files.get(name, now) != now]:
+        context.note(f"The program's side files are whole, and the model now gives another {', '.join(others)}.")
+
+
+def _at_the_programs_sizes(source: Source, saved: Saved) -> Source:
+    """As if the export's ``--input`` were given again."""
+    module, specs = source.model.module, saved.signatures[source.name].inputs
+    if source.input_shapes or isinstance(module, ExportedProgram):
+        return source
+    if source.model.example_inputs is None:
+        by_name = bool(saved.manifest) and any(
+            item.position is None for item in saved.signatures[source.name].parameters
+        )
+        shapes = [InputShape(spec.name if by_name else None, tuple(spec.largest), spec.dtype) for spec in specs]
+        return replace(source, input_shapes=shapes)
+    own = list(inputs.check_example(module, source.model.example_inputs).tensors.values())
+    if len(own) != len(specs):
+        raise _mismatch(f"{source.name} takes {len(specs)} inputs in the program, and {len(own)} in the model.")
+    if all(_takes(saved, source.name, index, tensor.shape) for index, tensor in enumerate(own)):
+        return source
+    shapes = [InputShape(None, _nearest(spec, tensor), None) for spec, tensor in zip(specs, own, strict=True)]
+    return replace(source, input_shapes=shapes)
+
+
+def _nearest(spec: TensorSpec, tensor: torch.Tensor) -> tuple[int, ...]:
+    if tensor.dim() != len(spec.shape):
+        return tuple(spec.largest)
+    pairs = zip(spec.shape, spec.largest, tensor.shape, strict=True)
+    return tuple(size if isinstance(axis, Axis) and size in axis.sizes else most for axis, most, size in pairs)
+
+
+def _takes(saved: Saved, method: str, index: int, shape: Sequence[int]) -> bool:
+    spec = saved.signatures[method].inputs[index]
+    if (method, index) in saved.resizable and len(shape) == len(spec.shape):
+        return all(size <= most for size, most in zip(shape, spec.largest, strict=True))
+    return spec.fits(shape)
+
+
+def _signature(method: Method, saved: Saved) -> Signature:
+    """The model's names and nesting, by which samples are read."""
+    model, program = method.signature, saved.signatures[method.name]
+    for side in ("inputs", "outputs"):
+        ours, theirs = getattr(model, side), getattr(program, side)
+        if len(ours) != len(theirs):
+            raise _mismatch(f"{method.name} has {len(theirs)} {side} in the program, and {len(ours)} in the model.")
+        names = [[spec.name for spec in specs] for specs in (theirs, ours)]
+        if saved.manifest and names[0] != names[1] and sorted(names[0]) == sorted(names[1]):
+            raise _mismatch(
+                f"The {side} are {', '.join(names[0])} in the program, and {', '.join(names[1])} in the model."
+            )
+    for index, (own, other) in enumerate(zip(model.inputs, program.inputs, strict=True)):
+        shape = method.example[index].shape if saved.manifest else own.largest
+        if own.dtype != other.dtype or not _takes(saved, method.name, index, shape):
+            raise _mismatch(f"The input {own.name} is {other} in the program, and {own} in the model.")
+    if not saved.manifest:
+        return model
+    inputs, outputs = (
+        tuple(replace(other, name=own.name) for own, other in zip(ours, theirs, strict=True))
+        for ours, theirs in ((model.inputs, program.inputs), (model.outputs, program.outputs))
+    )
+    return replace(model, inputs=inputs, outputs=outputs)
+
+
+def _mismatch(cause: str) -> VerificationError:
+    return VerificationError(
+        f"Verification failed: the program is not this model's. {cause}",
+        "Give the MODEL that it was exported from, with the same -M options.",
+        code="wrong-program",
+    )

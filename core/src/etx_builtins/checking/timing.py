@@ -1,0 +1,66 @@
+"""Choose the inputs on which a saved program is measured, and measure it in a child process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from etx import limits
+from etx.errors import UnavailableError, UsageError
+from etx.program.signature import made_up
+from etx.runtime import host, runners
+from etx.runtime.child import Child
+from etx.spec.records import Runner
+from etx_builtins.checking import calls, profile
+from etx_builtins.checking.made_up import calls as made_up_calls
+from etx_builtins.checking.running import method_of
+
+
+def time_program(
+    program: bytes,
+    manifest: Mapping[str, Any] | None,
+    method: str | None,
+    path: Path | None,
+    warn: Callable[[str], None],
+    threads: int,
+    seconds: float,
+    program_path: Path,
+    runner: Runner | None,
+) -> dict[str, Any]:
+    """Without a file, the inputs are one step's if the program generates. Else they are made up, at their largest."""
+    runner = None if runner and runner.name == host.NAME else runner
+    if runner and not runner.measure:
+        raise UnavailableError(f"The runner {runner.name} measures nothing.", "Choose another.", code="no-runner")
+    generation: dict[str, Any] = {}
+    generates = bool(
+        manifest and not path and manifest.get("logits_method") and method in (None, manifest["logits_method"])
+    )
+    if manifest and generates:
+        method = manifest["logits_method"]
+        if not runner:
+            with Child() as child:  # Its own, so that the other measures the load time and the memory.
+                generation = child.call(profile.of_generation, program_path.absolute(), threads, seconds)
+    with Child() as child:
+        name, signature = method_of(child, program, manifest, method)
+        if "inputs" in generation:
+            sample = generation.pop("inputs")
+        elif generates and runner:
+            sample = made_up_calls({name: signature}, manifest)[-1].inputs
+        elif path:
+            sample = next(iter(calls.plan(path, signature, manifest is not None, warn).samples()), None)
+            if sample is None:
+                raise UsageError(f"{path} holds no sample.", "Give at least one.", code="bad-input")
+        else:
+            limits.check_inputs((f"Input {spec.name} at its largest", spec.largest) for spec in signature.inputs)
+            sample = [made_up(spec, seed) for seed, spec in enumerate(signature.inputs)]
+        inputs = signature.encode(signature.check(sample))
+        if runner and runner.measure:
+            figures = dict(child.call(runner.measure, program, name, inputs, threads, seconds))
+            if note := " ".join(filter(None, [figures.get("note"), runners.note_of(runner, program)])):
+                figures["note"] = note
+        else:
+            figures = child.call(profile.measure, program, manifest or {}, name, inputs, threads, seconds)
+    shapes = {spec.name: list(tensor.shape) for spec, tensor in zip(signature.inputs, inputs, strict=True)}
+    where = runner.name if runner else host.NAME
+    return {"method": name, "inputs": shapes, "threads": threads, "runner": where} | figures | generation

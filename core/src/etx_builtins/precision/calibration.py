@@ -1,0 +1,50 @@
+"""Calibrate a graph, and give no fixed range to a value that real use would take out of it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch.fx import GraphModule
+
+from etx.graph import programs
+from etx.job.method import DYNAMIC, Calibration, Method
+from etx.job.plan import Plan
+from etx.job.recorder import Recorder
+from etx.job.selection import Selection
+from etx.steps.quantize.calibrate import CalibrationSamples, calibrate, range_observers
+from etx.steps.quantize.pt2e import keeping_state, prepare
+from etx_builtins.generation import generates
+from etx_builtins.precision import unknown_ranges
+from etx_builtins.precision.clamps import observed_after_clamps
+from etx_builtins.precision.gaps import Gap, gaps_of
+
+
+def calibrate_known_ranges(
+    method: Method, plan: Plan, selection: Selection, recorder: Recorder
+) -> tuple[Method, GraphModule]:
+    """Prepare and calibrate the graph again each time that more of its ranges turn out to be unknown."""
+    precise, unknown = dict(method.precise), dict[str, str]()
+    gaps: list[Gap] | None = None
+    while True:
+        module = prepare(method, plan, CalibrationSamples(method, selection).first, precise)
+        if gaps is None:
+            gaps = gaps_of(method, selection) if range_observers(module) else []
+        found = unknown_ranges.by_structure(module, gaps)
+        if not found.keys() - precise.keys():
+            with keeping_state(module, method), observed_after_clamps(module):
+                calibration = _calibrate(module, method, selection, recorder)
+                found = unknown_ranges.by_trial(module, gaps)
+        if not (new := found.keys() - precise.keys()):
+            break
+        unknown |= {name: found[name] for name in new}
+        precise |= dict.fromkeys(new, DYNAMIC)
+    reasons = unknown_ranges.report(module, unknown, plan.context)
+    calibration = calibration and replace(calibration, probes=[probe for gap in gaps for probe in gap.probes])
+    return replace(method, calibration=calibration, unknown_ranges=reasons), module
+
+
+def _calibrate(module: GraphModule, method: Method, selection: Selection, recorder: Recorder) -> Calibration | None:
+    restore_assertions = programs.mute_assertions(module) if generates(method) else lambda: None
+    calibration = calibrate(module, method, CalibrationSamples(method, selection), recorder)
+    restore_assertions()
+    return calibration

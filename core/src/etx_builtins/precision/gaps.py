@@ -1,0 +1,185 @@
+"""What real use will bring and the calibration samples do not, with made-up samples that stand in for it.
+
+An input may be constant in every sample, as a mask of ones or a state of zeros is. A buffer may go on growing after the
+last sample. A branch may be one that the samples hardly take.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from etx.data.samples import Sample
+from etx.errors import EtxError, UsageError, boundary
+from etx.graph import nan_checks, programs
+from etx.job import branch_inputs
+from etx.job.branch_inputs import Side
+from etx.job.group import set_state
+from etx.job.method import Function, Method
+from etx.job.selection import Selection
+from etx.program.signature import made_up, noise, packed
+from etx_builtins.control_flow.bodies import BodySelection
+from etx_builtins.generation import generates
+
+# Where the size of a value cannot be known, it is tried this many times as large.
+_FAR = 64
+# A branch's ranges are trusted once this many samples take it, or a quarter of all.
+_ENOUGH_SAMPLES = 4
+_KEPT_SAMPLES = 32
+# A model with state makes this many calls in a row, or as many as these multiplications allow.
+_MOST_CALLS, _FEWEST_CALLS, _MOST_PRODUCTS = 256, 32, 2e10
+# A buffer is growing if the second half of those calls takes it this many times as far as the first.
+_GROWTH = 1.1
+
+
+@dataclass(frozen=True)
+class Gap:
+    """``samples`` show which ranges it would break, and ``probes`` are those that are realistic enough to verify on.
+
+    ``sides`` are the branches whose results the samples do not show. With ``is_total``, no range at all is known.
+    """
+
+    reason: str
+    samples: Sequence[Sample] = ()
+    probes: Sequence[Sample] = ()
+    sides: Collection[Side] = ()
+    is_total: bool = False
+
+
+def gaps_of(method: Method, selection: Selection) -> list[Gap]:
+    """Find what the calibration samples of a method, or of a body of its control flow, leave out."""
+    if not isinstance(selection, BodySelection):
+        return _find(method, selection.for_calibration(method, [])[1])
+    found = gaps_of(selection.whole, selection.of_whole)
+    # Verification runs the whole method, so the probes stay those of the whole.
+    probes = [probe for gap in found for probe in gap.probes]
+    for gap in (gap for gap in found if selection.side in gap.sides):
+        return [Gap(gap.reason, probes=probes, is_total=True)]
+    if next(iter(selection.for_calibration(method, [])[1]), None) is None:
+        return [Gap("no sample reaches the body of a branch or a loop", probes=probes, is_total=True)]
+    return [replace(gap, samples=list(_reaching_the_body(gap.samples, selection))) for gap in found]
+
+
+def _reaching_the_body(samples: Iterable[Sample], selection: BodySelection) -> Iterator[Sample]:
+    for sample in samples:
+        with contextlib.suppress(UsageError):  # The model need not take a made-up sample.
+            yield from selection.of([sample])
+
+
+def _find(method: Method, samples: Iterable[Sample]) -> list[Gap]:
+    """``samples`` are read only as far as is needed. For most models that is the first."""
+    sides, taken = branch_inputs.sides_of(method), collections.Counter[Side]()
+    run = programs.eager(method.captured) if method.captured and sides else None
+    has_state = bool(method.state) and not generates(method)
+    seen, constant, count = list[Sample](), dict[int, Any](), 0
+    for count, sample in enumerate(samples, 1):
+        values = {index: x.flatten()[0].item() for index, x in enumerate(sample.tensors) if _is_flat(x)}
+        constant = {index: value for index, value in values.items() if count == 1 or constant.get(index) == value}
+        seen += [sample] if count <= (_KEPT_SAMPLES if has_state else 1) else []
+        taken.update(branch_inputs.taken_by(run, sample) if run else ())
+        if not (constant or run or (has_state and count < _KEPT_SAMPLES)):
+            break
+    if generates(method) or (count == 1 and len(constant) == len(method.example)):
+        constant = {}  # The position of a prompt is always 0, and a lone flat sample is all that the user has.
+    rare = [side for side in sides if taken[side] < max(min(_ENOUGH_SAMPLES, count // 4), 1)]
+    return [
+        *(_of_constant(method, seen[0], index) for index in constant),
+        *(_of_state(method, seen) if has_state else ()),
+        *(_of_branch(method, seen[0], side) for side in rare),
+        *(_of_missing_values(method, seen[0]) if seen else ()),
+    ]
+
+
+def _is_flat(x: torch.Tensor) -> bool:
+    return x.numel() > 0 and not x.is_complex() and bool((x == x.flatten()[0]).all())
+
+
+def _of_constant(method: Method, sample: Sample, index: int) -> Gap:
+    name, x = method.signature.inputs[index].name, sample.tensors[index]
+    value = x.flatten()[0].item()
+
+    def with_input(new: torch.Tensor) -> Sample:
+        tensors = [*sample.tensors[:index], packed(new.to(x.dtype)), *sample.tensors[index + 1 :]]
+        return replace(sample, label=f"other values for {name}", tensors=tensors)
+
+    far: list[torch.Tensor] = []
+    if x.is_floating_point() and value == 0:  # A state, or a mask that is added.
+        likely = [noise(x.shape, torch.float64, index) / 2]
+        far = [likely[0] * _FAR, likely[0] * -_FAR]
+    elif value in (0, 1) and x.numel() > 1:  # A mask, with padding after the first third.
+        axis = max(number for number, size in enumerate(x.shape) if size > 1)
+        padding = torch.arange(x.size(axis)).view(-1, *[1] * (x.dim() - axis - 1)) >= max(x.size(axis) // 3, 1)
+        likely = [x.masked_fill(padding, 1 - value)]
+    elif x.dtype == torch.bool:
+        likely = [~x]
+    elif x.is_floating_point():
+        likely, far = [x / 2, x * 2], [x * 8, x / 8]
+    else:  # A length, or the number of a row in a table.
+        likely, far = [x // 2] if value > 1 else [1 - x], [x + 1, x * 8 + 7]
+    probes = list(map(with_input, likely))
+    return Gap(f"{name} is {value:g} in every sample", [*probes, *map(with_input, far)], probes)
+
+
+def _of_missing_values(method: Method, sample: Sample) -> Iterator[Gap]:
+    """What the model puts in the place of a NaN."""
+    if any(checked := nan_checks.checked_inputs(method.program)):
+        pairs = zip(sample.tensors, checked, strict=True)
+        tensors = [nan_checks.with_gaps(x) if is_checked else x for x, is_checked in pairs]
+        yield Gap("the model looks for NaN, and the samples have few or none", [replace(sample, tensors=tensors)])
+
+
+def _of_state(method: Method, seen: Sequence[Sample]) -> Iterator[Gap]:
+    """The model is run for far more calls than there are samples, and what still grows then is taken further."""
+    count = int(min(max(_MOST_PRODUCTS / (programs.products(method.program) + 1), _FEWEST_CALLS), _MOST_CALLS))
+    own = _Course(method.reference(), method.state, seen, count)
+    growing, shared = set(own.growing), method.group.shared
+    for other in (name for name in shared if name != method.name):
+        inputs = [made_up(spec, seed) for seed, spec in enumerate(method.group.signatures[other].inputs)]
+        course = _Course(method.group.references[other](), shared[other], [Sample("", inputs)], _FEWEST_CALLS)
+        names = {shared[other][name] for name in course.growing}
+        growing |= {name for name, common in shared.get(method.name, {}).items() if common in names}
+    idle = {name for name in own.idle if own.last[name].is_floating_point() and name not in seen[-1].state}
+    for name in sorted(growing | idle):
+        moved = own.last[name] - own.first[name]
+        far = own.first[name] + (moved if moved.any() else noise(moved.shape, torch.float64, 0)) * _FAR
+        reason = f"no sample changes the buffer {name}" if name in idle - growing else f"the buffer {name} can grow"
+        yield Gap(reason, [replace(seen[0], state=own.last | {name: far})])
+    yield Gap("later calls take the state further", [replace(sample, state=own.last) for sample in seen[:4]])
+
+
+class _Course:
+    """How the buffers ``names`` change, while ``function`` is given ``samples`` over and over."""
+
+    def __init__(self, function: Function, names: Collection[str], samples: Sequence[Sample], count: int) -> None:
+        module: Any = function.module  # type: ignore[attr-defined]
+        names = [name for name, value in module.named_buffers() if name in names and not value.is_complex()]
+
+        def state() -> dict[str, torch.Tensor]:
+            return {name: module.get_buffer(name).detach().to(torch.float64, copy=True) for name in names}
+
+        set_state(module, samples[-1].state)
+        self.first = self.last = state()
+        distances: dict[str, list[float]] = {name: [] for name in names}
+        with contextlib.suppress(EtxError), boundary("A cache may be full sooner"):
+            for sample in itertools.islice(itertools.cycle(samples), count):
+                function(sample.tensors)
+                self.last = state()
+                for name in names:
+                    distances[name].append(float((self.last[name] - self.first[name]).nan_to_num(0, 0, 0).abs().sum()))
+        self.idle = [name for name, found in distances.items() if not any(found)]
+        self.growing = [
+            name
+            for name, found in distances.items()
+            if len(found) > 1 and max(found) > _GROWTH * max(found[: len(found) // 2])
+        ]
+
+
+def _of_branch(method: Method, sample: Sample, side: Side) -> Gap:
+    found = list(itertools.islice(branch_inputs.reaching(method, sample, side), 3))
+    return Gap(f"too few samples take a branch at {side[0].place}", found, found[:1], [side])

@@ -1,0 +1,65 @@
+"""Read a graph that has observers, and run it without letting them observe."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from etx.graph import module_globs
+from etx.graph.nodes import short_name
+from etx_builtins.precision.clamps import clamped
+
+_MOST_NAMES = 3
+
+
+def observer_of(node: Any) -> Any:
+    """None for any other node."""
+    if not isinstance(node, Node) or node.op != "call_module":
+        return None
+    called = node.graph.owning_module.get_submodule(node.target)  # type: ignore[union-attr,arg-type]
+    return called if hasattr(called, "calculate_qparams") else None
+
+
+def _is_on_the_way(node: Node) -> bool:
+    return node.target is clamped or observer_of(node) is not None
+
+
+def source_of(node: Node) -> Node:
+    """The node whose value an observer is shown."""
+    while _is_on_the_way(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def readers_of(node: Node) -> Iterator[Node]:
+    for user in node.users:
+        yield from readers_of(user) if _is_on_the_way(user) else [user]
+
+
+class Unobserved(torch.fx.Interpreter):
+    """Each observer passes its value on unseen. The inputs are left as they are."""
+
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
+    def run_node(self, n: Node) -> Any:
+        if (observer := observer_of(n)) is not None:
+            self.look_at(n, observer, value := self.env[n.all_input_nodes[0]])
+            return value
+        value = super().run_node(n)
+        return value.clone() if n.op == "placeholder" else value
+
+    def look_at(self, node: Node, observer: Any, value: torch.Tensor) -> None:
+        """For a subclass."""
+
+
+def named(nodes: Iterable[Node]) -> str:
+    """For a note: their modules, or in the model's own ``forward`` their operators."""
+    found = ((module_globs.module_name(node), short_name(node)) for node in nodes if node.op == "call_function")
+    names = list(dict.fromkeys(operator if module == module_globs.ROOT else module for module, operator in found))
+    rest = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
