@@ -22,11 +22,13 @@ from etx.job.flags import runner_flags
 from etx.progress.display import Progress
 from etx.registry.bridge import from_provider
 from etx.registry.catalog import get_recipe, list_recipes
+from etx.registry.delegates import find_delegate
 from etx.runtime.runners import get_runner
 from etx.runtime.simulator import simulator
 from etx.spec.context import Context, run_delegate_passes
 from etx.spec.decibels import decibels
 from etx.spec.extensions import CaptureRewrite, OutputAligner, PairedOutputs, SampleSource, Scorer, Verifier
+from etx.spec.hooks.delegates import Delegate
 from etx.spec.hooks.markers import hookimpl
 from etx.spec.metrics import Labelled, MetricSpec
 from etx.spec.recipe import AOQuantizationConfig, ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
@@ -53,6 +55,7 @@ __all__ = [
     "CaptureRewrite",
     "Check",
     "Context",
+    "Delegate",
     "Draft",
     "EtxError",
     "EtxWarning",
@@ -88,6 +91,7 @@ __all__ = [
     "decibels",
     "export",
     "files_in",
+    "find_delegate",
     "from_provider",
     "get_recipe",
     "get_runner",

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from etx import _compat
 from etx.errors import RunError, UnavailableError, boundary, describe
 from etx.program.signature import Axis, Parameter, Signature, TensorSpec, dtype_name
+from etx.registry.delegates import find_delegate
 from etx.runtime import log
 from etx.spec.records import Runner
 
@@ -20,6 +22,7 @@ NAME = "executorch"
 DAMAGED = "If the file is damaged, copy it again. Otherwise export again, or with another recipe."
 
 # From ExecuTorch's runtime/core/error.h.
+_NOT_FOUND = 0x20
 _CODES = {
     0x01: "an internal error, in the runtime or a backend",
     0x02: "the runtime is in the wrong state",
@@ -28,7 +31,7 @@ _CODES = {
     0x12: "an operator refused its arguments, such as an index out of range or an unsupported type",
     0x13: "a value has the wrong type",
     0x14: "a kernel is missing from this runtime",
-    0x20: "a backend or resource was not found",
+    _NOT_FOUND: "a backend or resource was not found",
     0x21: "memory could not be allocated",
     0x22: "the program's data could not be read",
     0x23: "the program is invalid or damaged",
@@ -40,9 +43,9 @@ _CODES = {
 }
 
 
-def runner(backends: Sequence[str] = (), operators: Sequence[str] = ()) -> Runner:
-    """The host runner, for a program known to need ``backends`` and ``operators``."""
-    load = functools.partial(HostMethod, backends=backends, operators=operators)
+def runner(backends: Sequence[str] = (), operators: Sequence[str] = (), plugin: str | None = None) -> Runner:
+    """Return the host runner for a program with these needs. If ``plugin`` is given, only it may supply a delegate."""
+    load = functools.partial(HostMethod, backends=backends, operators=operators, plugin=plugin)
     return Runner(NAME, load, load_all=functools.partial(_load_all, load=load), is_host=True)
 
 
@@ -66,12 +69,31 @@ def load_llm_kernels() -> None:
         importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
 
 
+def _load_delegates(backends: Iterable[str], plugin: str | None) -> set[str]:
+    """Load the libraries that plugins supply for backends that the runtime lacks. Return the backends still absent."""
+    registry, absent = runtime().backend_registry, set()
+    for backend in sorted(set(backends) - set(registry.registered_backend_names)):
+        if not (delegate := find_delegate(backend, plugin)) or not delegate.library:
+            absent.add(backend)
+            continue
+        remedy = "Build it again, against the installed ExecuTorch."
+        with boundary(f"The library of {backend} could not be loaded", remedy, RunError, code="plugin-failed"):
+            ctypes.CDLL(str(delegate.library))
+        if backend not in registry.registered_backend_names:
+            raise RunError(f"{delegate.library} does not register {backend}.", remedy, code="plugin-failed")
+    return absent
+
+
 def _load_all(
     program: bytes, names: Sequence[str], shares_state: bool, load: Callable[..., HostMethod]
 ) -> dict[str, HostMethod]:
     """Loading a method sets the state that it shares to its initial value, so all are loaded before any is called."""
     first = load(program, names[0])
     return {names[0]: first} | {name: load(program, name, beside=first if shares_state else None) for name in names[1:]}
+
+
+def _backends_in(program: bytes) -> list[str]:
+    return [delegate.id for plan in _compat.read_program(program).program.execution_plan for delegate in plan.delegates]
 
 
 def _open(program: bytes) -> Any:
@@ -91,11 +113,12 @@ class HostMethod:
         backends: Sequence[str] = (),
         operators: Sequence[str] = (),
         beside: HostMethod | None = None,
+        plugin: str | None = None,
     ) -> None:
-        loaded = runtime()
+        runtime()
         if any(operator.startswith("llama::") for operator in operators) or (not operators and b"llama::" in program):
             load_llm_kernels()
-        if absent := sorted(set(backends) - set(loaded.backend_registry.registered_backend_names)):
+        if absent := sorted(_load_delegates(backends, plugin)):
             raise UnavailableError(
                 f"This machine's ExecuTorch runtime has no {' or '.join(absent)}.",
                 "Run the program on a device whose runtime has that backend.",
@@ -112,7 +135,13 @@ class HostMethod:
         self._bytes = program
         self._program: Any = beside._program if beside else _open(program)
         with _in_words(f"The method {name} could not be loaded"):
-            self._method = self._program.load_method(name)
+            try:
+                self._method = self._program.load_method(name)
+            except RuntimeError as error:
+                # Without a manifest only the file names its backends, and it is slow to read.
+                if _compat.runtime_error_number(error) != _NOT_FOUND or _load_delegates(_backends_in(program), plugin):
+                    raise
+                self._method = self._program.load_method(name)
 
     def __call__(self, inputs: list[torch.Tensor]) -> Sequence[Any]:
         with _in_words("The program failed", "Check the inputs and the file, or export again with another recipe."):

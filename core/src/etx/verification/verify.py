@@ -171,7 +171,8 @@ def _check_float_graph(measured: Measurement, floors: Floors, recorder: Recorder
 
 def choose_runner(owner: RecipeEntry | None, program: Serialized | None, context: Context) -> Runner:
     runner = owner and owner.ask("create_runner", context, options=context.options)
-    return runner or (host.runner(program.backends, program.operators) if program else host.runner())
+    backends, operators = (program.backends, program.operators) if program else ((), ())
+    return runner or host.runner(backends, operators, owner.plugin.name if owner else None)
 
 
 def unverified(reason: UnavailableError, floors: Floors, context: Context) -> dict[str, Any]:

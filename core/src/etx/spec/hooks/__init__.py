@@ -4,8 +4,8 @@ An implementation may leave out the arguments that it does not need, and must gi
 entry module must not import torch, so heavy imports go inside the hooks that need them.
 """
 
-from etx.spec.hooks import backends, models, pipeline, tools
+from etx.spec.hooks import backends, delegates, models, pipeline, tools
 
 API_VERSION = 1
-MODULES = (backends, models, pipeline, tools)
+MODULES = (backends, delegates, models, pipeline, tools)
 HOOKS = {name: value for module in MODULES for name, value in vars(module).items() if hasattr(value, "etx_spec")}
