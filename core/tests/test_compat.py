@@ -7,8 +7,11 @@ from executorch.exir.backend.utils import WhyNoPartition, WhyNoPartitionReporter
 from executorch.exir.pass_base import ExportPass
 from torch.export import Dim
 
-from etx import _compat
+from etx._compat import executorch_compat, executorch_patches, torch_compat, torchao_patches
 from etx.graph import programs
+from etx_builtins.generation import _compat as generation_compat
+from etx_builtins.guards import _compat as guards_compat
+from etx_builtins.workarounds import _compat as workarounds_compat
 
 
 def traced(module_of):
@@ -19,37 +22,37 @@ def traced(module_of):
 def test_sizes_and_guards(module_of):
     program = traced(module_of)
     size = programs.user_inputs(program)[0].meta["val"].shape[0]
-    assert _compat.size_hint(size) == 4
-    assert _compat.size_expression(size).free_symbols
-    assert any("Mod" in str(guard) for guard in _compat.guards(size))
-    assert [_compat.dim_hint(dim) for dim in (Dim.AUTO, Dim.DYNAMIC(max=3), Dim("n"))] == ["AUTO", "DYNAMIC", None]
+    assert torch_compat.size_hint(size) == 4
+    assert torch_compat.size_expression(size).free_symbols
+    assert any("Mod" in str(guard) for guard in guards_compat.guards(size))
+    assert [torch_compat.dim_hint(dim) for dim in (Dim.AUTO, Dim.DYNAMIC(max=3), Dim("n"))] == ["AUTO", "DYNAMIC", None]
 
 
 def test_graphs(module_of):
     program = traced(module_of)
-    assert program.graph.find_nodes(op="call_function", target=_compat.ASSERT_METADATA)
-    assert _compat.schema(programs.user_outputs(program)[0]).name == "aten::add"
-    assert _compat.unlift(program)(torch.ones(12)).tolist() == [2] * 12
-    with _compat.fake_mode(program.graph):
+    assert program.graph.find_nodes(op="call_function", target=torch_compat.ASSERT_METADATA)
+    assert torch_compat.schema(programs.user_outputs(program)[0]).name == "aten::add"
+    assert torch_compat.unlift(program)(torch.ones(12)).tolist() == [2] * 12
+    with torch_compat.fake_mode(program.graph):
         assert type(torch.ones(1)).__name__ == "FakeTensor"
-    assert type(_compat.fake_tensor(program.graph, torch.ones(1))).__name__ == "FakeTensor"
-    assert _compat.write_count(torch.ones(1).add_(1)) == 1
-    assert _compat.is_aten_dialect(_compat.UNSAFE_VIEW)
-    assert not _compat.is_aten_dialect(_compat.edge_operator("aten", "relu"))
+    assert type(torch_compat.fake_tensor(program.graph, torch.ones(1))).__name__ == "FakeTensor"
+    assert torch_compat.write_count(torch.ones(1).add_(1)) == 1
+    assert torch_compat.is_aten_dialect(torch_compat.UNSAFE_VIEW)
+    assert not torch_compat.is_aten_dialect(executorch_compat.edge_operator("aten", "relu"))
 
 
 def test_executorch():
-    assert _compat.scalar_type(6) == torch.float32
-    assert not _compat.edge_config(None, False)._check_ir_validity
+    assert executorch_compat.scalar_type(6) == torch.float32
+    assert not executorch_compat.edge_config(None, False)._check_ir_validity
     edge = to_edge(torch.export.export(torch.nn.ReLU(), (torch.ones(1),))).exported_program()
-    assert _compat.transform(edge, ExportPass()).module()(-torch.ones(1)) == 0
+    assert executorch_compat.transform(edge, ExportPass()).module()(-torch.ones(1)) == 0
 
 
 def test_rejections_are_heard_only_inside_the_block(module_of):
     import logging
 
     node, heard = programs.user_outputs(traced(module_of))[0], []
-    with _compat.rejections(lambda _, reason: heard.append(reason)):
+    with executorch_patches.rejections(lambda _, reason: heard.append(reason)):
         WhyNoPartition(logging.getLogger())(node, "a")
         WhyNoPartitionReporter().report_reject(node, "b")
     WhyNoPartitionReporter().report_reject(node, "c")
@@ -57,9 +60,9 @@ def test_rejections_are_heard_only_inside_the_block(module_of):
 
 
 def test_functional_variants():
-    assert _compat.functional_variant("aten", "add", "out")[0] is torch.ops.aten.add.Tensor
-    assert _compat.functional_variant("aten", "full", "out")[0] is torch.ops.aten.full.default
-    assert _compat.functional_variant("aten", "topk", "values")[2]
+    assert torch_compat.functional_variant("aten", "add", "out")[0] is torch.ops.aten.add.Tensor
+    assert torch_compat.functional_variant("aten", "full", "out")[0] is torch.ops.aten.full.default
+    assert torch_compat.functional_variant("aten", "topk", "values")[2]
 
 
 def test_the_message_of_a_violated_constraint(module_of):
@@ -67,8 +70,8 @@ def test_the_message_of_a_violated_constraint(module_of):
         torch.export.export(
             module_of(lambda _, x: x.reshape(4)), (torch.ones(4),), dynamic_shapes=({0: Dim("length", max=9)},)
         )
-    assert "length" in _compat.violated_constraint([raised.value])
-    assert _compat.violated_constraint([RuntimeError("another")]) is None
+    assert "length" in torch_compat.violated_constraint([raised.value])
+    assert torch_compat.violated_constraint([RuntimeError("another")]) is None
 
 
 def test_the_message_of_a_missing_kernel(module_of):
@@ -78,8 +81,8 @@ def test_the_message_of_a_missing_kernel(module_of):
         program = torch.export.export(module_of(lambda _, x: torch.ops.etx_test.alone(x)), (torch.ones(1),))
         with pytest.raises(RuntimeError) as raised:
             to_edge(program).to_executorch()
-    assert _compat.missing_kernels(raised.value) == ["etx_test::alone"]
-    assert _compat.missing_kernels(RuntimeError("'another'")) == []
+    assert executorch_compat.missing_kernels(raised.value) == ["etx_test::alone"]
+    assert executorch_compat.missing_kernels(RuntimeError("'another'")) == []
 
 
 def test_the_message_of_the_runtime():
@@ -89,12 +92,12 @@ def test_the_message_of_the_runtime():
     loaded = Runtime.get().load_program(buffer)
     with pytest.raises(RuntimeError) as raised:
         loaded.load_method("forward").execute([torch.ones(2)])
-    assert _compat.runtime_error_number(raised.value) == 0x10
+    assert executorch_compat.runtime_error_number(raised.value) == 0x10
 
 
 def test_intercepting_operators():
     one = torch.ones(1)
-    with _compat.intercepting_operators(lambda operator, args, kwargs: operator(*args, **kwargs) * 2):
+    with torch_compat.intercepting_operators(lambda operator, args, kwargs: operator(*args, **kwargs) * 2):
         result = one.neg()
     assert result.item() == -2
 
@@ -103,11 +106,11 @@ def test_ranges_and_values(module_of):
     model = module_of(lambda _, x: x[x > 0] if x.shape[0] ** 2 != 49 else x)
     program = torch.export.export(model, (torch.ones(4),), dynamic_shapes=({0: Dim.DYNAMIC(max=99)},))
     given, result = (nodes(program)[0].meta["val"] for nodes in (programs.user_inputs, programs.user_outputs))
-    assert (_compat.depends_on_values(given), _compat.depends_on_values(result)) == (False, True)
-    guard = next(guard for guard in _compat.guards(given.shape[0]) if "49" in str(guard))
-    symbol = _compat.size_expression(given.shape[0])
-    assert [_compat.is_always_true(guard, {symbol: ends}) for ends in ((8, 99), (2, 99))] == [True, False]
-    assert _compat.buffer_slots(torch.nn.BatchNorm1d(1, track_running_stats=False))["running_mean"] is False
+    assert (torch_compat.depends_on_values(given), torch_compat.depends_on_values(result)) == (False, True)
+    guard = next(guard for guard in guards_compat.guards(given.shape[0]) if "49" in str(guard))
+    symbol = torch_compat.size_expression(given.shape[0])
+    assert [guards_compat.is_always_true(guard, {symbol: ends}) for ends in ((8, 99), (2, 99))] == [True, False]
+    assert guards_compat.buffer_slots(torch.nn.BatchNorm1d(1, track_running_stats=False))["running_mean"] is False
 
 
 def test_conversion_reaches_the_folding_that_is_skipped():
@@ -115,7 +118,7 @@ def test_conversion_reaches_the_folding_that_is_skipped():
 
     assert "_fold_conv_bn_qat" in quantize_pt2e.convert_pt2e.__code__.co_names
     original = quantize_pt2e._fold_conv_bn_qat
-    with _compat.without_folding_trained_norms():
+    with torchao_patches.without_folding_trained_norms():
         assert quantize_pt2e._fold_conv_bn_qat is not original
     assert quantize_pt2e._fold_conv_bn_qat is original
 
@@ -127,7 +130,7 @@ def test_operators_are_read_once_for_each_list_and_a_new_one_is_in_the_next(monk
     program.run_decompositions()  # torch lists ATen's operators only once.
     monkeypatch.setattr(utils, "_materialize_cpp_cia_ops", lambda: reads.append(read()))
     with torch.library._scoped_library("etx_test", "DEF") as library:
-        with _compat.listing_operators_once():
+        with workarounds_compat.listing_operators_once():
             program.run_decompositions()
             assert len(reads) == 2
             library.define("late(Tensor x) -> Tensor")
@@ -142,7 +145,7 @@ def test_an_eager_kernel_is_replaced_only_inside_the_block():
     with torch.library._scoped_library("etx_test", "DEF") as library:
         library.define("same(Tensor x) -> Tensor")
         library.impl("same", torch.clone, "CompositeExplicitAutograd")
-        with _compat.eager_kernel("etx_test", "same", torch.neg):
+        with generation_compat.eager_kernel("etx_test", "same", torch.neg):
             assert torch.ops.etx_test.same(torch.ones(1)) == -1
         assert torch.ops.etx_test.same(torch.ones(1)) == 1
 
@@ -157,16 +160,16 @@ def test_remembered_shapes_are_those_of_the_operators():
         return [(item.dtype, item.shape, item.stride()) for item in (scale, zero, codes, back)]
 
     real = [torch.randn(3, 8), torch.randn(3, 8), torch.randn(2, 4)]
-    with _compat.remembering_affine_shapes(), torch._subclasses.FakeTensorMode() as mode:
+    with workarounds_compat.remembering_affine_shapes(), torch._subclasses.FakeTensorMode() as mode:
         fakes = list(map(mode.from_tensor, real))
         found = list(map(shapes, fakes))
     assert found == list(map(shapes, real))
-    assert (_compat.is_plain_fake(fakes[0]), _compat.is_plain_fake(real[0])) == (True, False)
+    assert (torch_compat.is_plain_fake(fakes[0]), torch_compat.is_plain_fake(real[0])) == (True, False)
 
 
 def test_assertions_can_be_muted(module_of):
     model = module_of(lambda _, x: torch._check(x.item() < 3) or x + 1)
-    module = _compat.unlift(torch.export.export(model, (torch.tensor(1),)))
+    module = torch_compat.unlift(torch.export.export(model, (torch.tensor(1),)))
     restore = programs.mute_assertions(module)
     assert module(torch.tensor(7)) == 8
     restore()
@@ -175,4 +178,4 @@ def test_assertions_can_be_muted(module_of):
 
 
 def test_the_runtimes_kernels_are_listed():
-    assert "aten::relu.out" in _compat.kernel_names()
+    assert "aten::relu.out" in executorch_compat.kernel_names()

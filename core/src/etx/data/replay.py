@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from etx import _compat
+from etx._compat import torch_compat
 
 _MOST_BYTES = 1_000_000_000
 
@@ -35,6 +35,6 @@ class Replay:
             self._is_full = place > _MOST_BYTES
             if not self._is_full:
                 # A slice would be stored with the whole tensor that it is of.
-                pickle.dump(_compat.map_instances(torch.Tensor, lambda x: x.detach().clone(), sample), self._file)
+                pickle.dump(torch_compat.map_instances(torch.Tensor, lambda x: x.detach().clone(), sample), self._file)
                 self._places.append(place)
             yield sample

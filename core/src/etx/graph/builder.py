@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph.nodes import same_shape, shape
 
 aten = torch.ops.aten
@@ -82,7 +82,7 @@ class Builder:
     def __call__(self, target: Any, /, *args: Any, **kwargs: Any) -> Node:
         node = self._unevaluated(target, args, kwargs)
         values, named = torch.fx.map_arg((args, kwargs), lambda source: source.meta["val"])
-        with _compat.fake_mode(node.graph):
+        with torch_compat.fake_mode(node.graph):
             node.meta["val"] = target(*values, **named)
         return node
 

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import builder, writes
 
 _NOT_A_WEIGHT = "etx_not_a_weight"
@@ -56,7 +56,7 @@ class Constants(Mapping[Any, torch.Tensor]):
         is_packed = tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
         if not is_packed or tensor.untyped_storage().nbytes() != tensor.nbytes:
             tensor = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
-        value = _compat.fake_tensor(program.graph, tensor)
+        value = torch_compat.fake_tensor(program.graph, tensor)
         name = f"{'p' if trainable else 'b'}_{name.removeprefix('p_').removeprefix('b_')}"
         # Export renames placeholders behind the graph's back, so it may not know that a name is taken.
         taken = {other.name for other in program.graph.find_nodes(op="placeholder")}

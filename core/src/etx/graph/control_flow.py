@@ -20,7 +20,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import programs
 from etx.graph.nodes import calls, op_name
 
@@ -147,7 +147,7 @@ def _shapes(key: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     pairs = [pair for old, new in zip(taken, operands, strict=True) for pair in zip(old.shape, new.shape, strict=True)]
     results = list(map(_copy, state))
     for value in (node.meta["val"] for node in programs.user_outputs(body)[site.carries :]):
-        sizes = [_compat.translated_size(size, pairs) for size in value.shape]
+        sizes = [torch_compat.translated_size(size, pairs) for size in value.shape]
         results.append(inputs[0].new_empty([*(sequences[0].shape[:1] if sequences else ()), *sizes], dtype=value.dtype))
     return results
 

@@ -10,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import programs, writes
 from etx.graph.constants import Constants
 from etx.graph.layouts import LayoutGuard
@@ -22,7 +22,7 @@ _DROPOUTS = (aten.dropout.default, aten.feature_dropout.default, aten.alpha_drop
 # A view fails on some layouts, which a rewrite may bring about.
 _RESHAPE_FOR = {
     aten.view.default: aten.reshape.default,
-    _compat.UNSAFE_VIEW: aten.reshape.default,
+    torch_compat.UNSAFE_VIEW: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
 }
 _MOST_PLACES = 3

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch.fx import GraphModule, Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import writes
 from etx.graph.builder import Builder
 from etx.graph.nodes import calls, is_tensor, op_name, same_size
@@ -74,7 +74,7 @@ def _reader_in(module: GraphModule, node: Node) -> str | None:
     bodies = [getattr(module, str(source.target), None) for source in node.all_input_nodes if source.op == "get_attr"]
     for call in (node, *(inner for body in bodies if isinstance(body, GraphModule) for inner in calls(body))):
         # The Edge dialect has no views, so there every tensor is contiguous.
-        if _compat.is_aten_dialect(call.target) and (name := op_name(call)).startswith(_READERS):
+        if torch_compat.is_aten_dialect(call.target) and (name := op_name(call)).startswith(_READERS):
             return name.split(".")[1]
     return None
 

@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from etx import _compat
+from etx._compat import torch_compat
 
 aten = torch.ops.aten
 # Pointwise, though torch does not tag them so.
@@ -53,7 +53,7 @@ def short_name(node: Node) -> str:
 
 
 def target_name(target: Any) -> str:
-    schema = _compat.schema_of(target)
+    schema = torch_compat.schema_of(target)
     if schema is None:
         return getattr(target, "__name__", str(target))
     return f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
@@ -61,7 +61,7 @@ def target_name(target: Any) -> str:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An operator's arguments by their names in its schema, defaults included. Other nodes have none."""
-    schema = _compat.schema(node)
+    schema = torch_compat.schema(node)
     declared = schema.arguments if schema else ()
     given = dict(zip((item.name for item in declared), node.args, strict=False)) | dict(node.kwargs)
     return {item.name: given.get(item.name, item.default_value) for item in declared}
@@ -113,7 +113,7 @@ def is_pointwise(node: Node) -> bool:
 
 def is_pure(node: Node) -> bool:
     """Whether the same arguments give the same result. Quantizing operators do not count: partitioners need them."""
-    schema, tags = _compat.schema(node), getattr(node.target, "tags", ())
+    schema, tags = torch_compat.schema(node), getattr(node.target, "tags", ())
     if schema is None:
         return node.target is operator.getitem
     is_aten = schema.name.startswith(("aten::", "dim_order_ops::")) and "empty" not in schema.name

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.fx import GraphModule, Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph.nodes import calls, is_tensor, op_name
 
 
@@ -51,7 +51,7 @@ def products(program: ExportedProgram) -> int:
 
 
 def _traced(size: Any) -> int:
-    return size if isinstance(size, int) else _compat.size_hint(size) or 1
+    return size if isinstance(size, int) else torch_compat.size_hint(size) or 1
 
 
 def rebuilt(program: ExportedProgram, module: GraphModule, **changes: Any) -> ExportedProgram:
@@ -84,7 +84,7 @@ class Snapshot:
 
     def __init__(self, program: ExportedProgram) -> None:
         self._nodes = {node: (node.target, node.args, node.kwargs) for node in _nodes(program)}
-        self._weights = {name: (value, _compat.write_count(value)) for name, value in _weights(program).items()}
+        self._weights = {name: (value, torch_compat.write_count(value)) for name, value in _weights(program).items()}
 
     def has_changed(self, node: Node) -> bool:
         before = self._nodes.get(node)
@@ -95,7 +95,7 @@ class Snapshot:
         if nodes != list(self._nodes) or any(map(self.has_changed, nodes)) or weights.keys() != self._weights.keys():
             return True
         return any(
-            weights[name] is not value or _compat.write_count(value) != count
+            weights[name] is not value or torch_compat.write_count(value) != count
             for name, (value, count) in self._weights.items()
         )
 
@@ -113,12 +113,12 @@ def dynamic_sizes(program: ExportedProgram) -> int:
     """How many sizes of the inputs are still free."""
     values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     sizes = [size for value in values if isinstance(value, torch.Tensor) for size in value.shape]
-    return sum(isinstance(size, torch.SymInt) and not _compat.size_expression(size).is_number for size in sizes)
+    return sum(isinstance(size, torch.SymInt) and not torch_compat.size_expression(size).is_number for size in sizes)
 
 
 def repair(program: ExportedProgram) -> None:
     """Do the bookkeeping that a pass may leave out: values and origins of new nodes, and output names."""
-    with _compat.fake_mode(program.graph):
+    with torch_compat.fake_mode(program.graph):
         for node in program.graph.nodes:
             if node.op == "call_function" and "val" not in node.meta and node.users:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: _value(program, source))
@@ -150,7 +150,7 @@ def mute_assertions(module: GraphModule) -> Callable[[], None]:
 
     The result puts them back, which tracing the module again needs.
     """
-    nodes = module.graph.find_nodes(op="call_function", target=_compat.ASSERT_SCALAR)
+    nodes = module.graph.find_nodes(op="call_function", target=torch_compat.ASSERT_SCALAR)
 
     def assign(conditions: Sequence[Any]) -> None:
         for node, condition in zip(nodes, conditions, strict=True):
@@ -167,7 +167,7 @@ def eager(
     program: ExportedProgram, state: Collection[str] | None = None
 ) -> Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]:
     """The program as a function in PyTorch, with state of its own. Given its ``state``, it copies nothing else."""
-    module = _compat.unlift(program)
+    module = torch_compat.unlift(program)
     if state is not None:
         mute_assertions(module)
     for path, owner in module.named_modules():
@@ -204,7 +204,7 @@ def _converts_groups(node: Node) -> bool:
 def _from_groups(
     integers: torch.Tensor, block: Sequence[int], scales: torch.Tensor, zeros: torch.Tensor | None
 ) -> torch.Tensor:
-    """torchao's operator makes three copies of the weight, which takes most of the time of a language model's call."""
+    """torchao's operator makes three copies of the weight, which takes most of the time of a large model's call."""
     values = integers.to(torch.float32, copy=True).view(-1, block[1])
     if zeros is not None and zeros.any():
         values.sub_(zeros.view(-1, 1))

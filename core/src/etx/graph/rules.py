@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.passes.utils.matcher_utils import SubgraphMatcher
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.errors import ExportError
 from etx.graph.builder import Builder
 from etx.graph.constants import Constants
@@ -91,11 +91,11 @@ def _matches(patterns: Sequence[Any], editor: Editor) -> Iterator[Match]:
     graph = editor.graph
     # By name, a pattern fits the Edge dialect too.
     present = {target_name(target): target for target in {n.target for n in graph.nodes if n.op == "call_function"}}
-    operators = {present.get(target_name(item)) for item in patterns if _compat.schema_of(item)}
+    operators = {present.get(target_name(item)) for item in patterns if torch_compat.schema_of(item)}
     for node in [node for node in graph.nodes if node.target in operators]:
         if node.users or written(node):
             yield Match(node, arguments(node), editor)
-    for function in (item for item in patterns if not _compat.schema_of(item)):
+    for function in (item for item in patterns if not torch_compat.schema_of(item)):
         pattern = Graph()
         pattern.output(pattern.graph_copy(_traced(function), {}))
         for node in (node for node in pattern.nodes if node.op == "call_function"):
@@ -115,7 +115,7 @@ def _traced(function: Any) -> Graph:
     graph = torch.fx.symbolic_trace(function).graph
     *nodes, output = graph.nodes
     for node in nodes:
-        if node.op != "placeholder" and not _compat.schema(node) and node.target is not operator.getitem:
+        if node.op != "placeholder" and not torch_compat.schema(node) and node.target is not operator.getitem:
             raise ExportError(
                 f"A pattern has {target_name(node.target)}, which no exported graph has.", remedy, code="bad-pattern"
             )
@@ -144,5 +144,7 @@ def _check_replacement(old: Node, new: Any) -> None:
 
 def _differ(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Two expressions for one dynamic size cannot always be proved equal, so those are compared at the example."""
-    sizes = [[size if isinstance(size, int) else _compat.size_hint(size) for size in item] for item in (first, second)]
+    sizes = [
+        [size if isinstance(size, int) else torch_compat.size_hint(size) for size in item] for item in (first, second)
+    ]
     return not same_shape(first, second) and sizes[0] != sizes[1]

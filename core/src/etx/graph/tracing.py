@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph.builder import Builder
 from etx.graph.constants import Constants
 from etx.graph.nodes import is_pure
@@ -25,17 +25,19 @@ def trace(add: Builder, constants: Constants, function: Callable[..., Any], /, *
     becomes a constant.
     """
     nodes: dict[Node, None] = {}
-    _compat.map_instances(Node, nodes.setdefault, (args, kwargs))
+    torch_compat.map_instances(Node, nodes.setdefault, (args, kwargs))
     returned: list[Any] = []
 
     def flat(*values: Any) -> list[Any]:
-        given, named = _compat.map_instances(Node, dict(zip(nodes, values, strict=True)).__getitem__, (args, kwargs))
-        leaves, nesting = _compat.flatten(function(*given, **named))
+        given, named = torch_compat.map_instances(
+            Node, dict(zip(nodes, values, strict=True)).__getitem__, (args, kwargs)
+        )
+        leaves, nesting = torch_compat.flatten(function(*given, **named))
         returned.append(nesting)
         return leaves
 
-    module = _compat.traced(add._graph, flat, [node.meta["val"] for node in nodes])
-    return _compat.unflatten(insert(add, constants, module, list(nodes)), returned[0])
+    module = torch_compat.traced(add._graph, flat, [node.meta["val"] for node in nodes])
+    return torch_compat.unflatten(insert(add, constants, module, list(nodes)), returned[0])
 
 
 def insert(add: Builder, constants: Constants, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
@@ -48,7 +50,7 @@ def insert(add: Builder, constants: Constants, module: GraphModule, inputs: Sequ
             copies[node] = constants.add("constant", value, is_weight=False) if is_tensor else add._attribute(value)
         elif node.target is torch.ops.aten.lift_fresh_copy.default and not _is_written(node):
             copies[node] = copies[node.all_input_nodes[0]]
-        elif node.op == "call_function" and node.target is not _compat.ASSERT_METADATA:
+        elif node.op == "call_function" and node.target is not torch_compat.ASSERT_METADATA:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = new = add._unevaluated(node.target, args, kwargs)
             new.meta.update({key: node.meta[key] for key in ("val", "unbacked_bindings") if key in node.meta})

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Graph, Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import programs
 from etx.graph.builder import Builder
 from etx.graph.nodes import arguments, op_name
@@ -18,7 +18,7 @@ from etx.graph.nodes import arguments, op_name
 
 def written(node: Node) -> list[Node]:
     """The arguments that ``node`` writes to."""
-    schema = _compat.schema(node)
+    schema = torch_compat.schema(node)
     if schema is None or not schema.is_mutable:
         return []
     found: list[Node] = []
@@ -33,7 +33,7 @@ def aliased(node: Node) -> Node | None:
     if node.target is operator.getitem:
         source = node.all_input_nodes[0]
         return source if aliased(source) else None
-    schema = _compat.schema(node)
+    schema = torch_compat.schema(node)
     shares = schema and (any(result.alias_info for result in schema.returns) or schema.name == "aten::dropout")
     return node.all_input_nodes[0] if shares and node.all_input_nodes else None
 
@@ -114,7 +114,7 @@ def _with_state_returned(program: ExportedProgram) -> bool:
     latest: dict[Node, Node] = {}
     for node in writers:
         (target,), add = written(node), Builder(node)
-        updated = add(operator.getitem, add(_compat.FUNCTIONAL_CALL, node.target, **arguments(node)), 1)
+        updated = add(operator.getitem, add(torch_compat.FUNCTIONAL_CALL, node.target, **arguments(node)), 1)
         target.replace_all_uses_with(updated, lambda user, node=node: user > node)  # type: ignore[misc]
         latest[target] = updated
         graph.erase_node(node)
@@ -152,7 +152,7 @@ def _to_functional(node: Node) -> bool:
     if (
         target is None
         or destination.op == "placeholder"  # State: after quantization, a copy writes it back.
-        or _compat.schema_of(target).is_mutable
+        or torch_compat.schema_of(target).is_mutable
         or torch.Tag.nondeterministic_seeded in target.tags
         or any(user > node for user in destination.users)
     ):

@@ -85,7 +85,7 @@ def _lower_and_serialize(methods: list[Method], plan: Plan, recorder: Recorder) 
     delegated = lower(methods[:], plan, recorder)
     methods.clear()
     release_memory(delegated.methods[0].program)
-    program = describe(serialize(delegated, recipe.executorch_backend_config, recorder), plan.owner, context)
+    program = describe(serialize(delegated, plan, recorder), plan)
     return program, report.as_stored(quantization, weight_count, program, context)
 
 

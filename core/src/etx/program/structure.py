@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from etx import _compat, limits
+from etx import limits
+from etx._compat import torch_compat
 from etx.errors import UsageError
 
 Structure = dict[str, Any]
@@ -58,7 +59,7 @@ def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
         return "namedtuple", list(zip(fields, value, strict=True))
     if isinstance(value, tuple | list):
         return "tuple" if isinstance(value, tuple) else "list", list(enumerate(value))
-    leaves = _compat.registered_leaves(value)
+    leaves = torch_compat.registered_leaves(value)
     return None if leaves is None else ("tuple", list(enumerate(leaves)))
 
 

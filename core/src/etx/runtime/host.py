@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from etx import _compat
+from etx._compat import executorch_compat
 from etx.errors import RunError, UnavailableError, boundary, describe
 from etx.program.signature import Axis, Parameter, Signature, TensorSpec, dtype_name
 from etx.registry.delegates import find_delegate
@@ -60,7 +60,7 @@ def runtime() -> Any:
 def registered() -> set[str]:
     """The backends and kernels that this process has."""
     loaded = runtime()
-    return {*loaded.backend_registry.registered_backend_names, *_compat.kernel_names()}
+    return {*loaded.backend_registry.registered_backend_names, *executorch_compat.kernel_names()}
 
 
 def load_llm_kernels() -> None:
@@ -93,7 +93,11 @@ def _load_all(
 
 
 def _backends_in(program: bytes) -> list[str]:
-    return [delegate.id for plan in _compat.read_program(program).program.execution_plan for delegate in plan.delegates]
+    return [
+        delegate.id
+        for plan in executorch_compat.read_program(program).program.execution_plan
+        for delegate in plan.delegates
+    ]
 
 
 def _open(program: bytes) -> Any:
@@ -139,7 +143,9 @@ class HostMethod:
                 self._method = self._program.load_method(name)
             except RuntimeError as error:
                 # Without a manifest only the file names its backends, and it is slow to read.
-                if _compat.runtime_error_number(error) != _NOT_FOUND or _load_delegates(_backends_in(program), plugin):
+                if executorch_compat.runtime_error_number(error) != _NOT_FOUND or _load_delegates(
+                    _backends_in(program), plugin
+                ):
                     raise
                 self._method = self._program.load_method(name)
 
@@ -157,7 +163,7 @@ class Declared(NamedTuple):
     def signature(self) -> Signature:
         """With no names. Not for a child to call: on ExecuTorch 1.6.0 the types take seconds to import."""
         with boundary("The program has an input of no known type", DAMAGED, RunError):
-            dtypes = [dtype_name(_compat.scalar_type(code)) for code, _ in self.inputs]
+            dtypes = [dtype_name(executorch_compat.scalar_type(code)) for code, _ in self.inputs]
         inputs = tuple(
             TensorSpec(
                 f"input_{index}",
@@ -196,7 +202,7 @@ def _in_words(what: str, remedy: str = DAMAGED) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            code = _compat.runtime_error_number(error)
+            code = executorch_compat.runtime_error_number(error)
             reason = f"{_CODES[code]} (ExecuTorch error {code:#x})" if code in _CODES else describe(error)
             said = f" The runtime says: {logged}." if (logged := log.reason(heard)) else ""
             raise RunError(f"{what}: {reason}.{said}", remedy) from error

@@ -13,7 +13,7 @@ from executorch.exir.scalar_type import ScalarType
 from executorch.exir.tensor import get_scalar_type
 from executorch.runtime import Runtime
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.errors import RunError, UnavailableError
 
 # The runtime's own operators, with how many arguments each reads.
@@ -57,7 +57,7 @@ def _kernel(name: str, overload: str) -> Kernel:
         count, function = _PRIMITIVES[name]
         return Kernel(count, lambda values: [function(*values)])
     namespace, _, short = name.partition("::")
-    found = _compat.functional_variant(namespace, short, overload)
+    found = torch_compat.functional_variant(namespace, short, overload)
     if found is None and short in ("quantize_per_tensor", "dequantize_per_tensor"):
         # A vendor's own kernel for the usual conversion.
         convert = getattr(torch.ops.quantized_decomposed, short)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-from etx import _compat
+from etx._compat import executorch_compat
 
 
 class _Tee:
@@ -47,4 +47,4 @@ def listening() -> Iterator[list[str]]:
 
 def reason(heard: Sequence[str]) -> str:
     """The first line has the cause, and the second often the operator or the backend."""
-    return "; ".join(line.strip().rstrip(".")[:200] for line in _compat.runtime_log_lines("".join(heard))[:2])
+    return "; ".join(line.strip().rstrip(".")[:200] for line in executorch_compat.runtime_log_lines("".join(heard))[:2])

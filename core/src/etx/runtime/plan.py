@@ -11,7 +11,7 @@ from executorch.exir import schema
 from executorch.exir.scalar_type import ScalarType
 from executorch.exir.tensor import get_scalar_type, stride_from_dim_order
 
-from etx import _compat
+from etx._compat import executorch_compat
 from etx.errors import RunError, UnavailableError
 from etx.runtime import kernels
 
@@ -23,7 +23,7 @@ class Plan:
     """One loaded method. ``_values`` is the program's table of values, which instructions refer to by index."""
 
     def __init__(self, program: bytes, method: str, backends: Backends) -> None:
-        self._file = _compat.read_program(program)
+        self._file = executorch_compat.read_program(program)
         (self._plan,) = (plan for plan in self._file.program.execution_plan if plan.name == method)
         self._partitions = [self._partition(delegate, backends) for delegate in self._plan.delegates]
         self._kernels = kernels.find([(operator.name, operator.overload) for operator in self._plan.operators])

@@ -53,7 +53,7 @@ class LoweringRecipe:
     warning. ``scope(context)`` gives a context manager that is held while the methods are
     lowered: use it to set and restore a backend's process-wide state.
 
-    With ``unrolls_loops``, a loop such as a recurrent layer's becomes a copy of its body for each step. That is the
+    With ``unrolls_loops``, a loop becomes a copy of its body for each step. That is the
     default with ``static_shapes``. Otherwise the runtime loops, and each body is lowered as a program of its own.
 
     With ``converts_in_blocks``, layers that are alike are converted to the Edge dialect once, which is much faster for

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 import torch
 from torch.export import ExportedProgram
 
-from etx import _compat
 from etx.job.plan import Plan
 from etx.registry.quiet import no_logs
 
@@ -31,8 +30,6 @@ def exporting(plan: Plan) -> Iterator[None]:
         contextlib.nullcontext() if plan.debug else _quiet(),
         # An inference tensor cannot be traced or trained, and the caller may be in that mode.
         torch.inference_mode(False),
-        _compat.listing_operators_once(),
-        _compat.tracing_any_size(),
         plan.plugins.scope("export_scope", plan=plan),
     ):
         yield

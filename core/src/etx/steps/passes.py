@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.passes.infra import pass_base
 
-from etx import _compat
+from etx._compat import executorch_compat
 from etx.errors import EtxError, ExportError, boundary
 from etx.graph import PassResult, programs
 from etx.job.method import Method, PassReport
@@ -110,7 +110,7 @@ def _apply(item: Any, method: str, program: ExportedProgram) -> ExportedProgram:
         # Whatever the pass reports, its graph is kept: some forget to say that they changed it.
         return pass_base.PassResult(getattr(result, "graph_module", result) or module, True)
 
-    program = _compat.transform(program, on_module)
+    program = executorch_compat.transform(program, on_module)
     programs.repair(program)
     return program
 

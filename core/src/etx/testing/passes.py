@@ -11,7 +11,7 @@ import torch
 from executorch.exir import to_edge
 from torch.export import ExportedProgram
 
-from etx import _compat
+from etx._compat import executorch_compat
 from etx.errors import UsageError
 from etx.graph import PassResult, programs
 from etx.job.plan import make_plan
@@ -62,7 +62,7 @@ def check_pass(
         (method,) = pipeline.capture(plan, Recorder(debug=False, keeps_stages=False))
         program = method.program
         if entry and entry.spec.stage == "edge":
-            program = to_edge(program, compile_config=_compat.edge_config(None, False)).exported_program()
+            program = to_edge(program, compile_config=executorch_compat.edge_config(None, False)).exported_program()
         original = programs.copied(program, weights=True)
         reference = programs.eager(original)
         before, free = programs.Snapshot(program), programs.dynamic_sizes(program)

@@ -14,7 +14,7 @@ import torch
 from executorch.exir import EdgeProgramManager, to_edge
 from torch.export import ExportedProgram
 
-from etx import _compat
+from etx._compat import executorch_compat, torch_compat
 from etx.data.samples import split_call
 from etx.errors import UsageError, boundary
 from etx.graph import control_flow, programs
@@ -75,7 +75,7 @@ class Quantize(Stage):
         method = session.capture(artifact, calibration=samples)
         session.method, module = pipeline.convert(method, session.plan, session.recorder)
         session.is_converted = module is not None
-        self.artifact = module or _compat.unlift(programs.copied(method.program))
+        self.artifact = module or torch_compat.unlift(programs.copied(method.program))
 
     def _choose_quantization(self, session: Session, train: Callable[[Any], object]) -> None:
         is_qat, request = self.is_qat or self.train is not None, session.request
@@ -151,7 +151,7 @@ class RunPasses(Stage):
         for item in (*(self.pass_list or ()), *functions):
             method = passes.run_passes(method, [_instance(item, method)], session.plan.context, session.recorder)
         session.method = method
-        self.artifact = _compat.with_program(artifact, method.program) if is_edge else method.program
+        self.artifact = executorch_compat.with_program(artifact, method.program) if is_edge else method.program
 
 
 def _instance(item: Any, method: Method) -> Any:
@@ -199,7 +199,7 @@ class Partition(Stage):
 
         def partitioning() -> tuple[EdgeProgramManager, list[Method]]:
             stage = lower.EdgeStage(method, plan.passes_of("edge"), plan.context, recorder)
-            manager = _compat.with_program(artifact, stage.call(artifact.exported_program()).exported_program)
+            manager = executorch_compat.with_program(artifact, stage.call(artifact.exported_program()).exported_program)
             return functools.reduce(EdgeProgramManager.to_backend, partitioners, manager), [stage.method]
 
         session.lowered = lower.run_lowering(partitioning, plan, recorder)
@@ -220,8 +220,8 @@ class ToExecutorch(Stage):
             session.set_recipe(executorch_backend_config=self.config)
         if control_flow.found_in(artifact.exported_program()):  # No partitioner has run, so its bodies are missing.
             lower.finish(artifact, [session.captured()], lower.on_the_cpu(session.plan), session.recorder)
-        program = serialize(lower.account(artifact), session.plan.recipe.executorch_backend_config, session.recorder)
-        session.serialized = describe(program, session.plan.owner, session.plan.context)
+        program = serialize(lower.account(artifact), session.plan, session.recorder)
+        session.serialized = describe(program, session.plan)
         self.artifact = session.serialized.manager
 
 
@@ -240,5 +240,5 @@ def copy_of(artifact: Any) -> Any:
     if isinstance(artifact, ExportedProgram):
         return programs.copied(artifact, weights=True)
     if isinstance(artifact, EdgeProgramManager):
-        return _compat.with_program(artifact, programs.copied(artifact.exported_program(), weights=True))
+        return executorch_compat.with_program(artifact, programs.copied(artifact.exported_program(), weights=True))
     return copy.deepcopy(artifact) if isinstance(artifact, torch.fx.GraphModule) else artifact

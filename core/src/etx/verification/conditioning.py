@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph.nodes import target_name
 
 # Which of equal values these pick is not laid down.
@@ -45,8 +45,8 @@ def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
 
     def call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _computes(operator):
-            ties = _compat.schema_of(operator).name.removeprefix("aten::") in _BREAK_TIES
-            args = _compat.map_tensors(lambda x: moved(x, ties), args)
+            ties = torch_compat.schema_of(operator).name.removeprefix("aten::") in _BREAK_TIES
+            args = torch_compat.map_tensors(lambda x: moved(x, ties), args)
         result = operator(*args, **kwargs)
         if least and target_name(operator) == _DEQUANTIZE:
             scale, _, low, high = args[1:5]
@@ -54,7 +54,7 @@ def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
             result += shares_like(result) * (scale * (high - low) / 256 / 2 if high - low < 2**16 else 0)
         return result
 
-    with _compat.intercepting_operators(call):
+    with torch_compat.intercepting_operators(call):
         yield
 
 
@@ -70,18 +70,18 @@ def wider_arithmetic() -> Iterator[None]:
             return x.double() if x.dtype == torch.float32 else x
 
         if _computes(operator) and operator.namespace == "aten" and "dtype" not in kwargs:
-            wide = _compat.map_tensors(widened, (args, kwargs))
+            wide = torch_compat.map_tensors(widened, (args, kwargs))
             if torch.float32 in types and torch.float64 not in types:
                 with contextlib.suppress(RuntimeError):  # It has no such kernel.
                     result = operator(*wide[0], **wide[1])
-                    return _compat.map_tensors(lambda x: x.float() if x.dtype == torch.float64 else x, result)
+                    return torch_compat.map_tensors(lambda x: x.float() if x.dtype == torch.float64 else x, result)
         return operator(*args, **kwargs)
 
-    with _compat.intercepting_operators(call):
+    with torch_compat.intercepting_operators(call):
         yield
 
 
 def _computes(operator: Any) -> bool:
     """A view and an in-place operator must get the very tensor that they were given."""
-    schema = _compat.schema_of(operator)
+    schema = torch_compat.schema_of(operator)
     return not schema.is_mutable and not any(result.alias_info for result in schema.returns)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import programs
 from etx.graph.nodes import JOINS, is_pointwise, is_tensor, op_name, shape
 from etx.job.method import Method
@@ -46,7 +46,7 @@ def places_of(method: Method, inputs: Sequence[torch.Tensor], outputs: Sequence[
     named = dict(zip((spec.name for spec in method.signature.inputs), inputs, strict=True))
     program = method.first_graph
     sizes = {
-        _compat.size_expression(size): actual
+        torch_compat.size_expression(size): actual
         for node, tensor in zip(programs.user_inputs(program), inputs, strict=True)
         for size, actual in zip(shape(node), tensor.shape, strict=True)
         if isinstance(size, torch.SymInt)
@@ -108,4 +108,4 @@ class _Pieces:
         return [self._size(size) for size in shape(node)]
 
     def _size(self, size: Any) -> int:
-        return int(_compat.size_expression(size).xreplace(self._sizes)) if isinstance(size, torch.SymInt) else size
+        return int(torch_compat.size_expression(size).xreplace(self._sizes)) if isinstance(size, torch.SymInt) else size

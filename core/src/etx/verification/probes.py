@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.data.samples import Sample
 from etx.graph import nan_checks, programs
 from etx.graph.nodes import arguments, calls, is_integer, op_name, short_name
@@ -61,7 +61,8 @@ def _resized(method: Method, sample: Sample, steps: Mapping[str, int], required:
 
 
 def is_flat(x: torch.Tensor) -> bool:
-    return bool((x == x.flatten()[:1]).all())
+    """Tell whether all of its values are equal."""
+    return bool((x.flatten() == x.flatten()[:1]).all())
 
 
 def varied(sample: Sample) -> Sample:
@@ -99,7 +100,7 @@ def later_calls(sample: Sample, count: int) -> list[Probe]:
 def largest_factor(method: Method, context: Context, computes_in_half: bool = False) -> float:
     """How many times the sample's size a probe's values may be."""
     nodes = calls(method.first_graph.graph_module)
-    if any(_compat.depends_on_values(node.meta.get("val")) or "while_loop" in op_name(node) for node in nodes):
+    if any(torch_compat.depends_on_values(node.meta.get("val")) or "while_loop" in op_name(node) for node in nodes):
         return 1  # Larger ones could take any amount of memory or time.
     return _LARGEST_IN_HALF if method.is_half or computes_in_half else context.largest_outlier
 

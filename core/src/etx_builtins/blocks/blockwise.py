@@ -25,11 +25,12 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Graph, GraphModule, Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import module_globs, programs, writes
 from etx.graph.constants import Constants
 from etx.graph.nodes import op_name
 from etx.steps.lower.keep_on_cpu import is_kept
+from etx_builtins.blocks import _compat
 from etx_builtins.blocks.repeats import Block, blocks_of
 
 # Each block costs as much as tracing some dozens of nodes.
@@ -111,7 +112,7 @@ class _Blocks:
             graph_signature=ExportGraphSignature(specs, results),
             state_dict={name: value for name, value in self._program.state_dict.items() if name in targets},
             constants={name: value for name, value in self._program.constants.items() if name in targets},
-            module_call_graph=_compat.flat_call_graph(names, len(results)),
+            module_call_graph=torch_compat.flat_call_graph(names, len(results)),
             example_inputs=None,
         )
 
@@ -188,7 +189,11 @@ def _repeat_sums(graph: Graph) -> None:
     """A block can take a number that is read from a tensor, and no expression of one, so each reader works that out."""
     for node in reversed(graph.nodes):
         value = node.meta.get("val")
-        if isinstance(value, torch.SymInt) and _compat.depends_on_values(value) and _compat.schema(node) is None:
+        if (
+            isinstance(value, torch.SymInt)
+            and torch_compat.depends_on_values(value)
+            and torch_compat.schema(node) is None
+        ):
             for user in list(node.users) if node.target is not operator.getitem else ():
                 with graph.inserting_before(user):
                     user.replace_input_with(node, own := graph.node_copy(node))
@@ -205,7 +210,7 @@ def _sink_weight_conversions(graph: Graph) -> None:
 
 
 def _is_packed(value: Any) -> bool:
-    return _compat.is_plain_fake(value) and not _compat.depends_on_values(value) and value.is_contiguous()
+    return torch_compat.is_plain_fake(value) and not torch_compat.depends_on_values(value) and value.is_contiguous()
 
 
 def _argument(node: Node) -> TensorArgument | SymIntArgument:

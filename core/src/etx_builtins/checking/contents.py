@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from etx import _compat
+from etx._compat import executorch_compat
 from etx.errors import RunError, UsageError, boundary
 from etx.program.signature import Parameter, Signature, TensorSpec, dtype_name
 from etx.runtime import host
@@ -38,7 +38,7 @@ def _from_the_file(buffer: bytes) -> dict[str, Any]:
     from executorch.exir import schema
 
     with boundary("The program could not be read", host.DAMAGED, RunError):
-        plans = _compat.read_program(buffer).program.execution_plan
+        plans = executorch_compat.read_program(buffer).program.execution_plan
         signatures, resizable = {}, set[tuple[str, int]]()
         for plan in (plan for plan in plans if plan.inputs or any(chain.instructions for chain in plan.chains)):
             inputs, outputs = ([plan.values[index].val for index in side] for side in (plan.inputs, plan.outputs))
@@ -70,4 +70,4 @@ def _from_the_file(buffer: bytes) -> dict[str, Any]:
 
 def _spec(name: str, tensor: Any, is_known: bool) -> TensorSpec:
     shape = tuple(size if is_known else None for size in tensor.sizes)
-    return TensorSpec(name, dtype_name(_compat.scalar_type(tensor.scalar_type)), shape)
+    return TensorSpec(name, dtype_name(executorch_compat.scalar_type(tensor.scalar_type)), shape)

@@ -14,11 +14,11 @@ from typing import Any
 import psutil
 import torch
 
-from etx import _compat
 from etx.errors import RunError
 from etx.registry import discovery
 from etx.runtime import host
 from etx.runtime.program import load
+from etx_builtins.checking import _compat
 
 _FEWEST_RUNS, _MOST_PROFILED_RUNS = 5, 9
 

@@ -10,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from etx import _compat
+from etx._compat import executorch_compat, torch_compat
 from etx.errors import ExportError
 from etx.graph import programs, source_lines
 from etx.graph.builder import Builder
@@ -35,7 +35,7 @@ def attach(program: ExportedProgram, node: Node, site: Site, bodies: Sequence[Ex
 
 
 def _edge(name: str, overload: str = "default") -> Any:
-    return _compat.edge_operator("aten", name, overload)
+    return executorch_compat.edge_operator("aten", name, overload)
 
 
 def _cond(node: Node, site: Site, bodies: Sequence[ExportedProgram], lifted: dict[Node, Node]) -> list[Node]:
@@ -47,7 +47,7 @@ def _cond(node: Node, site: Site, bodies: Sequence[ExportedProgram], lifted: dic
             graph, body, inputs[: len(operands)], dict(zip(lifted, inputs[len(operands) :], strict=True))
         )
         branches.append(add._attribute(_module(graph, body, results)))
-    call = add._unevaluated(_compat.COND, (predicate, *branches, [*operands, *lifted.values()]), {})
+    call = add._unevaluated(torch_compat.COND, (predicate, *branches, [*operands, *lifted.values()]), {})
     call.meta["val"] = node.meta["val"]
     # The results stay in the branch's memory, which the next branch or loop uses too.
     results = [add(operator.getitem, call, index) for index in range(len(node.meta["val"]))]
@@ -62,7 +62,7 @@ def _scan(node: Node, site: Site, bodies: Sequence[ExportedProgram], lifted: dic
     numbers = list(dict.fromkeys(size for own in sizes for size in own if size))
     state = [_padded(add, item, own) for item, own in zip(state, sizes, strict=False)]
     rest = [*others, *lifted.values(), *numbers]
-    with _compat.fake_mode(node.graph):
+    with torch_compat.fake_mode(node.graph):
         items = [x.meta["val"].new_empty(shape(x)[1:]) for x in sequences]
     graph, inputs = _with_inputs([*(x.meta["val"] for x in state), *items, *(x.meta["val"] for x in rest)])
     inside = dict(zip(rest, inputs[len(inputs) - len(rest) :], strict=True))
@@ -75,8 +75,8 @@ def _scan(node: Node, site: Site, bodies: Sequence[ExportedProgram], lifted: dic
     # The state is written back one tensor after another, and before the step's other results are read.
     results = [within(_edge("copy"), x, x) if owner_of(x) in inputs[:count] else x for x in results]
     body = add._attribute(_module(graph, bodies[0], results))
-    call = add._unevaluated(_compat.SCAN, (body, state, sequences, rest), {})
-    with _compat.fake_mode(node.graph):
+    call = add._unevaluated(torch_compat.SCAN, (body, state, sequences, rest), {})
+    with torch_compat.fake_mode(node.graph):
         steps = [() if index < count else shape(sequences[0])[:1] for index in range(len(values))]
         call.meta["val"] = [x.meta["val"].new_empty((*own, *shape(x))) for x, own in zip(results, steps, strict=True)]
     results = [add(operator.getitem, call, index) for index in range(len(values))]
@@ -86,7 +86,7 @@ def _scan(node: Node, site: Site, bodies: Sequence[ExportedProgram], lifted: dic
 
 
 def _size_node(node: Node, size: Any) -> Node | None:
-    low, high = _compat.size_range(size)
+    low, high = torch_compat.size_range(size)
     if low == high:
         return None
     for source in (*node.all_input_nodes, *(other for other in node.graph.nodes if other < node)):
@@ -103,7 +103,7 @@ def _size_node(node: Node, size: Any) -> Node | None:
 def _padded(add: Builder, node: Node, sizes: Sizes) -> Node:
     pads: list[Any] = []
     for size in reversed(sizes):
-        pads += [0, add(operator.sub, _compat.size_range(size.meta["val"])[1], size) if size else 0]
+        pads += [0, add(operator.sub, torch_compat.size_range(size.meta["val"])[1], size) if size else 0]
     return add(_edge("constant_pad_nd"), node, pads, 0) if any(sizes) else node
 
 
@@ -126,7 +126,7 @@ def _with_inputs(values: Sequence[Any]) -> tuple[Graph, list[Node]]:
 def _copy_into(graph: Graph, body: ExportedProgram, inputs: Sequence[Node], constants: dict[Node, Node]) -> list[Node]:
     """A body was traced by itself, so its values are worked out again, with the sizes of the graph around it."""
     copies = dict(zip(programs.user_inputs(body), inputs, strict=True)) | constants
-    with graph.inserting_before(graph.output_node()), _compat.fake_mode(graph), torch.no_grad():
+    with graph.inserting_before(graph.output_node()), torch_compat.fake_mode(graph), torch.no_grad():
         for node in (node for node in body.graph.nodes if node.op in ("get_attr", "call_function")):
             copies[node] = graph.node_copy(node, copies.__getitem__)
             _evaluate(copies[node], body.graph_module)
@@ -140,8 +140,8 @@ def _evaluate(node: Node, owner: GraphModule) -> None:
     args, kwargs = torch.fx.map_arg(
         (node.args, node.kwargs), lambda x: getattr(owner, str(x.target)) if x.op == "get_attr" else x.meta["val"]
     )
-    if node.target in (_compat.COND, _compat.SCAN):
-        is_scan = node.target is _compat.SCAN
+    if node.target in (torch_compat.COND, torch_compat.SCAN):
+        is_scan = node.target is torch_compat.SCAN
         inputs = [*args[1], *(x.new_empty(x.shape[1:]) for x in args[2]), *args[3]] if is_scan else args[3]
         for body in args[:1] if is_scan else args[1:3]:
             for placeholder, value in zip(body.graph.find_nodes(op="placeholder"), inputs, strict=True):

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch.export import ExportedProgram
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
 from etx.graph import control_flow, programs
@@ -38,14 +38,14 @@ def as_method(parent: Method, body: ExportedProgram) -> Method:
         model=Model(parent.model.module),
         signature=Signature(inputs, (), (), {}),
         program=programs.copied(body),
-        example=[torch.zeros(list(map(_compat.typical_size, x.shape)), dtype=x.dtype) for x in values],
+        example=[torch.zeros(list(map(torch_compat.typical_size, x.shape)), dtype=x.dtype) for x in values],
         reference=functools.partial(programs.eager, body),
         is_body=True,
     )
 
 
 def _axis(size: int | torch.SymInt) -> int | Axis:
-    low, high = _compat.size_range(size)
+    low, high = torch_compat.size_range(size)
     return low if low == high or high is None else Axis(str(size), max(low, 1), high)
 
 

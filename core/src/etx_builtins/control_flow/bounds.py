@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from etx import _compat, limits
+from etx import limits
+from etx._compat import torch_compat
 from etx.errors import ExportError
 from etx.graph import source_lines
 from etx.graph.constants import Constants
@@ -36,10 +37,10 @@ class Bound:
 
 def bound_of(node: Node, constants: Constants) -> Bound:
     condition, body = body_of(node, 0), body_of(node, 1)
-    terms = _terms(_compat.flatten(condition.graph.output_node().args[0])[0][0])
+    terms = _terms(torch_compat.flatten(condition.graph.output_node().args[0])[0][0])
     found = [_count(node, constants, condition, body, terms, end) for end in (min, max)]
     values = [item.meta.get("val") for item in (*node.all_input_nodes, *condition.graph.nodes, *body.graph.nodes)]
-    reads_sizes = any(isinstance(value, torch.SymInt) and not _compat.depends_on_values(value) for value in values)
+    reads_sizes = any(isinstance(value, torch.SymInt) and not torch_compat.depends_on_values(value) for value in values)
     return Bound(max(bound.steps for bound in found), found[0].is_exact and not reads_sizes, reads_sizes)
 
 
@@ -47,7 +48,7 @@ def _count(
     node: Node, constants: Constants, condition: GraphModule, body: GraphModule, terms: list[Any], end: End
 ) -> Bound:
     state, others = ([_start(item, constants, end) for item in items] for items in list[Any](node.args[2:]))
-    results = _compat.flatten(body.graph.output_node().args[0])[0]
+    results = torch_compat.flatten(body.graph.output_node().args[0])[0]
     # What is made from a value that varies is no counter either.
     for _ in state:
         new = _run(body, results, state + others, end)
@@ -77,7 +78,7 @@ def _start(item: Any, constants: Constants, end: End) -> Any:
 
 
 def _size(size: Any, end: End) -> int | None:
-    ends = _compat.size_range(size)
+    ends = torch_compat.size_range(size)
     return None if ends[1] is None else end(ends)
 
 

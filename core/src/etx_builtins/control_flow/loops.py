@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph.builder import marking
 from etx_builtins.control_flow.bounds import Bound
 from etx_builtins.control_flow.outline import OURS
@@ -21,7 +21,7 @@ Body = Callable[..., Sequence[Any]]
 
 def interpreted(module: GraphModule) -> Body:
     """Run so, its nodes keep their modules and lines."""
-    return lambda *inputs: _compat.flatten(Interpreter(module).run(*inputs))[0]
+    return lambda *inputs: torch_compat.flatten(Interpreter(module).run(*inputs))[0]
 
 
 def unrolled(body: Body, state: Sequence[Any], sequences: Sequence[torch.Tensor], others: Sequence[Any]) -> list[Any]:
@@ -40,7 +40,7 @@ def selected(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[A
 
 
 def mapped(body: Body, sequences: Sequence[torch.Tensor], others: Sequence[Any]) -> list[Any]:
-    return list(_compat.SCAN(body, [], list(sequences), tuple(others)))
+    return list(torch_compat.SCAN(body, [], list(sequences), tuple(others)))
 
 
 def as_tensor(value: Any) -> torch.Tensor:
@@ -73,11 +73,11 @@ def bounded(
         if unrolls:
             return selected(goes_on, advance, stay, values)
         with marking(OURS):
-            return list(_compat.COND(goes_on, advance, stay, values))
+            return list(torch_compat.COND(goes_on, advance, stay, values))
 
     results = list(map(as_tensor, state))
     if steps := bound.steps:
-        results = list(_compat.SCAN(step, results, [torch.zeros(steps, dtype=torch.bool)], tuple(others)))
+        results = list(torch_compat.SCAN(step, results, [torch.zeros(steps, dtype=torch.bool)], tuple(others)))
     if bound.reads_sizes:  # If it is not done, this reads past the end, so the call fails and gives no wrong result.
         place = as_tensor(condition(*as_traced([*results, *others]))[0]).long().reshape(1)
         results = [result[None].index_select(0, place)[0] for result in results]

@@ -6,14 +6,13 @@ from dataclasses import replace
 
 from executorch.exir import EdgeProgramManager
 
-from etx import _compat
 from etx.graph import control_flow
 from etx.graph.builder import stays_on_cpu
 from etx.job.method import Method
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.steps.lower.lower import finish, on_the_cpu, to_backends
-from etx_builtins.control_flow import bodies
+from etx_builtins.control_flow import _compat, bodies
 from etx_builtins.control_flow.attach import attach
 from etx_builtins.control_flow.target import Target
 

@@ -9,7 +9,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import control_flow, source_lines
 from etx.graph.builder import EXACT, Builder, is_marked
 from etx.graph.constants import Constants
@@ -32,14 +32,14 @@ def body_of(node: Any, position: int) -> GraphModule:
 def outline(node: Node, constants: Constants, finish: Finish) -> tuple[ControlFlow, list[Node]]:
     """Cut out the bodies of ``node``, and return them with the results of the call that stands for them."""
     add, args = Builder(node), list[Any](node.args)
-    is_cond = node.target is _compat.COND
+    is_cond = node.target is torch_compat.COND
     state, sequences = ([], []) if is_cond else (list(args[1]), list(args[2]))
     modules = [body_of(node, position) for position in ((1, 2) if is_cond else (0,))]
     place = source_lines.place_of(node) if is_cond and not is_marked(node, OURS) else None
     site = Site("cond" if is_cond else "scan", len(state), len(sequences), place, is_marked(node, EXACT))
     operands = _Operands(add, constants, [*state, *sequences], list(args[3]), modules)
     examples = [node.meta["val"] for node in operands.passed]
-    with _compat.fake_mode(node.graph):
+    with torch_compat.fake_mode(node.graph):
         for index in range(len(state), len(state) + len(sequences)):
             examples[index] = examples[index].new_empty(examples[index].shape[1:])
     finished = [finish(_exported(operands.around(module, node), examples)) for module in modules]
@@ -93,7 +93,7 @@ class _Operands:
         value = node.meta["val"]
         sizes = (size for tensor in tensors for size in shape(tensor))
         if isinstance(value, torch.SymInt) and (
-            not _compat.depends_on_values(value) or any(same_size(size, value) for size in sizes)
+            not torch_compat.depends_on_values(value) or any(same_size(size, value) for size in sizes)
         ):
             source = self._tensor(self._add(aten.full.default, [node], 0.0))
             return lambda graph, inputs: graph.call_function(aten.sym_size.int, (source(graph, inputs), 0))
@@ -109,7 +109,7 @@ class _Operands:
         copies: Any = {node: source(graph, inputs) if node.users else None for node, source in pairs}
         graph.graph_copy(module.graph, copies)
         results = []
-        for old in _compat.flatten(module.graph.output_node().args[0])[0]:
+        for old in torch_compat.flatten(module.graph.output_node().args[0])[0]:
             is_complex = old.meta["val"].is_complex()
             results.append(
                 graph.call_function(aten.view_as_real.default, (copies[old],)) if is_complex else copies[old]
@@ -129,8 +129,10 @@ class _Operands:
 
 def _exported(module: GraphModule, values: Sequence[torch.Tensor]) -> ExportedProgram:
     """Traced afresh, so that its sizes have symbols of their own."""
-    example = tuple(torch.zeros(list(map(_compat.typical_size, value.shape)), dtype=value.dtype) for value in values)
-    ranges = [dict(enumerate(map(_compat.size_range, value.shape))) for value in values]
+    example = tuple(
+        torch.zeros(list(map(torch_compat.typical_size, value.shape)), dtype=value.dtype) for value in values
+    )
+    ranges = [dict(enumerate(map(torch_compat.size_range, value.shape))) for value in values]
     shapes = tuple(
         {axis: Dim.DYNAMIC(min=low, max=high) for axis, (low, high) in axes.items() if low != high} for axes in ranges
     )

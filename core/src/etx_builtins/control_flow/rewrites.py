@@ -10,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.errors import UsageError
 from etx.graph import source_lines, writes
 from etx.graph.builder import EXACT, Builder, is_marked
@@ -27,7 +27,14 @@ from etx_builtins.control_flow.target import Target
 aten = torch.ops.aten
 # A loop of no more steps is unrolled for any backend, since each step of a real one is a call of the delegate.
 _FEW_STEPS = 4
-_WITH_BODIES = (_compat.COND, _compat.SCAN, _compat.WHILE_LOOP, _compat.MAP, _compat.GRAD_MODE, _compat.AUTOCAST)
+_WITH_BODIES = (
+    torch_compat.COND,
+    torch_compat.SCAN,
+    torch_compat.WHILE_LOOP,
+    torch_compat.MAP,
+    torch_compat.GRAD_MODE,
+    torch_compat.AUTOCAST,
+)
 
 
 def create_rewrite(recipe: ExportRecipe) -> CaptureRewrite:
@@ -37,18 +44,18 @@ def create_rewrite(recipe: ExportRecipe) -> CaptureRewrite:
 def _rewrite(target: Target, call: CapturedCall) -> Any:
     """Return the nodes that replace the call, or None if it is left to ExecuTorch."""
     node, constants, args = call.node, call.constants, list[Any](call.node.args)
-    if node.target in (_compat.GRAD_MODE, _compat.AUTOCAST):
+    if node.target in (torch_compat.GRAD_MODE, torch_compat.AUTOCAST):
         # An autocast that has an effect is gone with the other 16-bit floats.
-        position = 1 if node.target is _compat.GRAD_MODE else 4
+        position = 1 if node.target is torch_compat.GRAD_MODE else 4
         if target.will_train and position == 1:
             return None
         return insert(Builder(node), constants, body_of(node, position), args[position + 1 :])
-    if node.target is _compat.WHILE_LOOP:
+    if node.target is torch_compat.WHILE_LOOP:
         condition, body = (loops.interpreted(body_of(node, position)) for position in (0, 1))
         return call.trace(loops.bounded, condition, body, *args[2:], bounds.bound_of(node, constants), target.unrolls)
-    if node.target is _compat.MAP:
+    if node.target is torch_compat.MAP:
         return call.trace(loops.mapped, loops.interpreted(body_of(node, 0)), *args[1:])
-    if node.target is _compat.SCAN and _is_unrolled(node, target):
+    if node.target is torch_compat.SCAN and _is_unrolled(node, target):
         return call.trace(loops.unrolled, loops.interpreted(body_of(node, 0)), *args[1:])
     if not _can_be_outlined(node):
         return None
@@ -74,7 +81,7 @@ def _is_unrolled(node: Node, target: Target) -> bool:
 
 def _can_be_outlined(node: Node) -> bool:
     """Not if a body writes to an operand, or gives a number or a size that depends on values."""
-    bodies = [body_of(node, position) for position in ((1, 2) if node.target is _compat.COND else (0,))]
+    bodies = [body_of(node, position) for position in ((1, 2) if node.target is torch_compat.COND else (0,))]
     gives_tensors = all(map(is_tensor, node.users)) and not node.meta.get("unbacked_bindings")
     return gives_tensors and not any(writes.written_placeholders(body.graph) for body in bodies)
 
@@ -89,7 +96,7 @@ def name_modules(program: ExportedProgram) -> ExportedProgram:
 
 def _name_modules(module: GraphModule, owners: Mapping[Node, str]) -> None:
     for node in (node for node in module.graph.nodes if node.target in _WITH_BODIES):
-        operands = [item for item in _compat.flatten(node.args)[0] if getattr(item, "op", None) != "get_attr"]
+        operands = [item for item in torch_compat.flatten(node.args)[0] if getattr(item, "op", None) != "get_attr"]
         for source in (source for source in node.all_input_nodes if source.op == "get_attr"):
             body: Any = module.get_submodule(str(source.target))
             pairs = zip(reversed(body.graph.find_nodes(op="placeholder")), reversed(operands), strict=False)

@@ -12,10 +12,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.nn.utils.rnn import PackedSequence
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.errors import ExportError, chain, is_user_code
 from etx.graph import control_flow, source_lines
 from etx.graph.nodes import is_tensor, shape
+from etx_builtins.diagnostics import _compat
 
 _OF_CAPTURE = ("capture-failed", "bad-dynamic-shapes")
 _BRANCH = "Choose between tensors with `torch.where(condition, a, b)`, or between functions with `torch.cond`."
@@ -45,7 +46,9 @@ def explaining_capture() -> Iterator[None]:
 def explaining_sizes(programs: Iterable[ExportedProgram], except_codes: Sequence[str] = ()) -> Iterator[None]:
     """Reword a later step's failure on a size that depends on values."""
     nodes = [node for program in programs for node in control_flow.all_calls(program) if is_tensor(node)]
-    varying = next((source_lines.quoted(node) for node in nodes if _compat.depends_on_values(node.meta["val"])), None)
+    varying = next(
+        (source_lines.quoted(node) for node in nodes if torch_compat.depends_on_values(node.meta["val"])), None
+    )
     unbounded = next((source_lines.quoted(node) for node in nodes if _is_unbounded(node)), None)
     del nodes, programs
     try:
@@ -68,8 +71,8 @@ def explaining_sizes(programs: Iterable[ExportedProgram], except_codes: Sequence
 
 
 def _is_unbounded(node: Node) -> bool:
-    sizes = filter(_compat.depends_on_values, shape(node))
-    return any(_compat.size_range(size)[1] is None for size in sizes)
+    sizes = filter(torch_compat.depends_on_values, shape(node))
+    return any(torch_compat.size_range(size)[1] is None for size in sizes)
 
 
 def _of_values(links: Sequence[BaseException]) -> tuple[str, str] | None:

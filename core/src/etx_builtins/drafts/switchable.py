@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import module_globs, programs
 from etx.graph.nodes import arguments, is_tensor, op_name, short_name
 from etx.job.method import Function
@@ -72,7 +72,7 @@ class Switchable:
     """``program`` is as the ``quantized`` passes left it."""
 
     def __init__(self, program: ExportedProgram, floats: Floats, owners: Owners, state: Collection[str]) -> None:
-        self._module = module = _compat.unlift(program)
+        self._module = module = torch_compat.unlift(program)
         self._initial = {name: module.get_buffer(name).clone() for name in state}
         self._parts: dict[Node, torch.nn.Module] = {}
         self._owners = owners

@@ -34,8 +34,7 @@ def prepare_request(request: Request) -> None:
 
 @etx.hookimpl
 def export_scope() -> contextlib.AbstractContextManager[None]:
-    from etx import _compat
-    from etx_builtins.generation import attention
+    from etx_builtins.generation import _compat, attention
 
     return _compat.eager_kernel("llama", "custom_sdpa", attention.custom_sdpa)
 

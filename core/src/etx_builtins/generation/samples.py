@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.data import samples
 from etx.data.samples import Sample
 from etx.data.sequences import BoundCall, CallSequence, Outputs
@@ -137,7 +137,7 @@ def _inputs(call: Call, signatures: Mapping[str, Signature], earlier: Mapping[Ca
         stand_ins[tensor := torch.empty(0)] = earlier[source]
         return tensor
 
-    tensors = signature.bind(*_compat.map_instances(Call, stand_in, samples.split_call(call.inputs)))
+    tensors = signature.bind(*torch_compat.map_instances(Call, stand_in, samples.split_call(call.inputs)))
     return [
         stand_ins[tensor] if tensor in stand_ins else samples.fitted(tensor, spec)
         for tensor, spec in zip(tensors, signature.inputs, strict=True)

@@ -19,14 +19,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.errors import EtxError, VerificationError, boundary
 from etx.program import structure
 from etx.program.signature import noise
 from etx.steps.capture.capture import float_model
 from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
-from etx_builtins.guards import outside_state
+from etx_builtins.guards import _compat, outside_state
 
 _TORCHS_OWN = set(vars(torch.nn.Module()))
 KEEPS_CHANGING = "keeps changing from call to call, and may change any later result"
@@ -87,7 +87,7 @@ def _contents(module: torch.nn.Module) -> dict[Attribute, list[Any]]:
             if name not in _TORCHS_OWN:
                 if id(value) not in known:
                     leaves = list(_leaves(value, _MOST_DEPTH))
-                    known[id(value)] = [*leaves, *map(_compat.write_count, leaves)]
+                    known[id(value)] = [*leaves, *map(torch_compat.write_count, leaves)]
                 found[path, name] = known[id(value)]
         # A buffer that starts as None is no input of the graph.
         found |= {(path, name): [is_set] for name, is_set in _compat.buffer_slots(owner).items()}

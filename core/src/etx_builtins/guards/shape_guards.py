@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from torch.export import ExportedProgram
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.errors import ExportError
 from etx.graph import programs
 from etx.program.signature import Axis, TensorSpec
+from etx_builtins.guards import _compat
 
 # A guard is worked out at every point of a box of sizes that has no more than these, in up to this many boxes.
 _BOX_POINTS, _MOST_BOXES = 1 << 18, 1 << 11
@@ -52,11 +53,11 @@ def suspect_sizes(program: ExportedProgram, inputs: Sequence[TensorSpec]) -> lis
     for spec, node in zip(inputs, programs.user_inputs(program), strict=True):
         for axis, size in zip(spec.shape, node.meta["val"].shape, strict=True):
             if isinstance(axis, Axis):
-                expression = _compat.size_expression(size)
+                expression = torch_compat.size_expression(size)
                 (symbol,) = expression.free_symbols
                 first = (axis.min - int(expression.subs(symbol, 0))) // axis.step
                 names[symbol], ranges[symbol] = axis.name, (first, first + len(axis.sizes) - 1)
-                traced[symbol] = first + ((_compat.size_hint(size) or axis.max) - axis.min) // axis.step
+                traced[symbol] = first + ((torch_compat.size_hint(size) or axis.max) - axis.min) // axis.step
                 guards = _compat.guards(size)
     guards = [guard for guard in dict.fromkeys(guards) if guard.free_symbols and guard.free_symbols <= set(names)]
     # These are tried anyway.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import control_flow, programs
 from etx.graph.nodes import same_shape, shape, short_name
 from etx.job.method import Method
@@ -68,7 +68,7 @@ def detections_of(method: Method) -> list[Detections]:
             labels = _first(
                 [n for n in columns if n not in floats or re.search("label|class", names[n])], names, "label"
             )
-            is_chosen = _compat.depends_on_values(nodes[index].meta["val"]) or any(
+            is_chosen = torch_compat.depends_on_values(nodes[index].meta["val"]) or any(
                 node in suppressions or short_name(node) in _CHOICES for node in sources
             )
             found.append(Detections(index, tuple(members), None if scores == labels else scores, labels, is_chosen))
@@ -82,7 +82,7 @@ def _holds_boxes(node: Node) -> bool:
 def _has_rows(node: Node, rows: Sequence[Any]) -> bool:
     """Counts that are read from values may be equal without tracing knowing it."""
     own = shape(node)[: len(rows)]
-    is_counted = len(own) == len(rows) and all(_compat.depends_on_values(sizes[-1]) for sizes in (own, rows))
+    is_counted = len(own) == len(rows) and all(torch_compat.depends_on_values(sizes[-1]) for sizes in (own, rows))
     return is_counted or same_shape(own, rows)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etx import _compat
-from etx_builtins.models import nms
+from etx._compat import patching
+from etx_builtins.models import _compat, nms
 
 
 @contextlib.contextmanager
@@ -21,9 +21,9 @@ def for_any_count() -> Iterator[None]:
             stack.enter_context(_compat.with_code_of(boxes.nms, nms.nms))
             stack.enter_context(_compat.with_code_of(boxes.batched_nms, nms.batched_nms))
         if poolers := sys.modules.get("torchvision.ops.poolers"):
-            stack.enter_context(_compat.with_global(poolers, "len", _length))
+            stack.enter_context(patching.with_global(poolers, "len", _length))
         if coder := _compat.box_coder():
-            stack.enter_context(_compat.replaced(coder, "decode", _decode))
+            stack.enter_context(patching.replaced(coder, "decode", _decode))
         yield
 
 

@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import programs
 from etx.graph.builder import EXACT, Builder, mark
 from etx.graph.nodes import arguments, is_tensor, op_name, set_argument
@@ -29,7 +29,7 @@ def _is_half(value: Any) -> bool:
 
 
 def _widened(value: Any) -> Any:
-    return _compat.map_tensors(lambda x: x.float() if _is_half(x) else x, value)
+    return torch_compat.map_tensors(lambda x: x.float() if _is_half(x) else x, value)
 
 
 def to_float32(method: Method, context: Context) -> Method | None:
@@ -44,7 +44,9 @@ def widen(program: ExportedProgram) -> bool:
     """Whether it had such an input or weight, or ran under autocast. A float32 model's own casts to 16 bits stay."""
     graph = program.graph
     parts = [part for part in program.graph_module.modules() if isinstance(part, GraphModule)]
-    regions = [node for part in parts for node in part.graph.find_nodes(op="call_function", target=_compat.AUTOCAST)]
+    regions = [
+        node for part in parts for node in part.graph.find_nodes(op="call_function", target=torch_compat.AUTOCAST)
+    ]
     given = graph.find_nodes(op="placeholder")
     given += [node for region in regions if region.args[2] for node in body_of(region, 4).graph.nodes]
     if not any(_is_half(node.meta.get("val")) and node.users for node in given):
@@ -57,9 +59,9 @@ def widen(program: ExportedProgram) -> bool:
     bit_casts = {node: node.args[0].meta["val"].dtype for node in nodes if node.target is aten.view.dtype}
     for node in nodes:
         _state_defaults(node)
-    with _compat.fake_mode(graph):
+    with torch_compat.fake_mode(graph):
         for node in (node for node in nodes if node not in bit_casts):
-            node.args, node.kwargs = _compat.map_instances(
+            node.args, node.kwargs = torch_compat.map_instances(
                 torch.dtype, lambda dtype: torch.float32 if dtype in _HALVES else dtype, (node.args, dict(node.kwargs))
             )
             if "val" in node.meta:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import writes
 from etx.graph.builder import Builder
 from etx.graph.nodes import is_tensor, op_name, shape
@@ -44,7 +44,7 @@ def _rewrite(positions: dict[Node, Node], call: CapturedCall) -> Node:
 
 def _may_be_empty(source: Any, axis: int) -> bool:
     """The runtime's ``index_select`` refuses an empty tensor."""
-    return not _compat.size_range(shape(source)[axis])[0]
+    return not torch_compat.size_range(shape(source)[axis])[0]
 
 
 def _is_selection(node: Node) -> bool:
@@ -52,7 +52,7 @@ def _is_selection(node: Node) -> bool:
     if any(skipped) or not is_tensor(index) or len(shape(index)) != 1:
         return False
     is_mask = index.meta["val"].dtype == torch.bool
-    return _compat.depends_on_values(node.meta["val"]) and (
+    return torch_compat.depends_on_values(node.meta["val"]) and (
         is_mask or (_is_from_0(index) and not _may_be_empty(node.args[0], len(skipped)))
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etx import _compat
+from etx._compat import patching
 
 _istft = torch.istft
 # The same arguments as PyTorch's, for the pass that rewrites both.
@@ -32,4 +32,4 @@ def istft(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 def for_any_length() -> AbstractContextManager[None]:
     """Have tracing use the operator above for ``torch.istft``."""
-    return _compat.replaced(torch, "istft", istft)
+    return patching.replaced(torch, "istft", istft)

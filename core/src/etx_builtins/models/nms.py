@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.errors import ExportError
 from etx.graph import source_lines
 from etx.graph.builder import EXACT, PREFERS_FLOAT, marking
@@ -30,7 +30,7 @@ def _eager(boxes: Tensor, scores: Tensor, classes: Tensor | None, threshold: flo
 
 
 def _kept(boxes: Tensor, *_: Any) -> Tensor:
-    count = torch.library.get_ctx().new_dynamic_size(max=_compat.size_range(boxes.shape[0])[1])
+    count = torch.library.get_ctx().new_dynamic_size(max=torch_compat.size_range(boxes.shape[0])[1])
     return boxes.new_empty(count, dtype=torch.int64)
 
 
@@ -51,7 +51,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 def most_read(node: Node) -> int | None:
     """How many of the kept boxes can be read. A detector takes only its first few hundred."""
-    ends = [_compat.size_range(shape(node.all_input_nodes[0])[0])[1]]
+    ends = [torch_compat.size_range(shape(node.all_input_nodes[0])[0])[1]]
     readers = [user for user in node.users if not _is_only_checked(user)]
     if readers and all(user.target is aten.slice.Tensor and (arguments(user)["start"] or 0) == 0 for user in readers):
         given = [arguments(user)["end"] for user in readers]
@@ -61,7 +61,7 @@ def most_read(node: Node) -> int | None:
 
 def _is_only_checked(node: Node) -> bool:
     is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)
-    return node.target is _compat.ASSERT_SCALAR or (is_number and all(map(_is_only_checked, node.users)))
+    return node.target is torch_compat.ASSERT_SCALAR or (is_number and all(map(_is_only_checked, node.users)))
 
 
 def suppress(boxes: Tensor, scores: Tensor, classes: Tensor | None, threshold: float, steps: int) -> Tensor:
@@ -75,7 +75,7 @@ def suppress(boxes: Tensor, scores: Tensor, classes: Tensor | None, threshold: f
         left, top, right, bottom = (torch.constant_pad_nd(boxes.detach()[:, axis], (0, 1)) for axis in range(4))
         columns = [ranks, left, top, right, bottom, (right - left) * (bottom - top)]
         columns += [] if classes is None else [torch.constant_pad_nd(classes, (0, 1))]
-        room: Any = _compat.size_range(ranks.shape[0])[1]
+        room: Any = torch_compat.size_range(ranks.shape[0])[1]
 
         def take_best(gone: Tensor, ranks: Tensor, *columns: Tensor) -> list[Tensor]:
             gone = gone.narrow(0, 0, ranks.shape[0])
@@ -94,12 +94,12 @@ def suppress(boxes: Tensor, scores: Tensor, classes: Tensor | None, threshold: f
             return [gone.clone(), torch.full((1,), -1)]
 
         def step(gone: Tensor, last: Tensor, _: Tensor, *columns: Tensor) -> list[Tensor]:
-            gone, best = _compat.COND(last >= 0, take_best, idle, (gone, *columns))
+            gone, best = torch_compat.COND(last >= 0, take_best, idle, (gone, *columns))
             return [gone, best, best]
 
         start = [torch.arange(room) >= scores.shape[0], torch.zeros(1, dtype=torch.int64)]
         counter = torch.zeros(torch.sym_min(ranks.shape[0], max(steps, 1)), dtype=torch.bool)
-        taken = _compat.SCAN(step, start, [counter], tuple(columns))[2].reshape(-1)
+        taken = torch_compat.SCAN(step, start, [counter], tuple(columns))[2].reshape(-1)
     return taken.index_select(0, (taken >= 0).nonzero().reshape(-1))
 
 

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.nn.functional import dropout as drop
 from torch.nn.functional import linear
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph.builder import PREFERS_FLOAT, marking
 from etx.graph.nodes import arguments
 from etx.spec.extensions import CaptureRewrite
 from etx.steps.capture.rewrites import CapturedCall
+from etx_builtins.models import _compat
 
 aten = torch.ops.aten
 # The new state, from the input's product, the hidden state's, and the old state. The hidden state comes first.
@@ -81,7 +82,7 @@ def _direction(
         hidden = linear(hidden, rest[0]) if rest else hidden
         return [hidden, *others, hidden]
 
-    *state, outputs = _compat.SCAN(step, state, [linear(x, params[0], params[2] if has_biases else None)], own)
+    *state, outputs = torch_compat.SCAN(step, state, [linear(x, params[0], params[2] if has_biases else None)], own)
     return outputs, state
 
 

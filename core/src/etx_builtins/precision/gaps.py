@@ -24,6 +24,7 @@ from etx.job.group import set_state
 from etx.job.method import Function, Method
 from etx.job.selection import Selection
 from etx.program.signature import made_up, noise, packed
+from etx.verification.probes import is_flat
 from etx_builtins.control_flow.bodies import BodySelection
 from etx_builtins.generation import generates
 
@@ -79,7 +80,8 @@ def _find(method: Method, samples: Iterable[Sample]) -> list[Gap]:
     has_state = bool(method.state) and not generates(method)
     seen, constant, count = list[Sample](), dict[int, Any](), 0
     for count, sample in enumerate(samples, 1):
-        values = {index: x.flatten()[0].item() for index, x in enumerate(sample.tensors) if _is_flat(x)}
+        real = ((index, x) for index, x in enumerate(sample.tensors) if x.numel() and not x.is_complex())
+        values = {index: x.flatten()[0].item() for index, x in real if is_flat(x)}
         constant = {index: value for index, value in values.items() if count == 1 or constant.get(index) == value}
         seen += [sample] if count <= (_KEPT_SAMPLES if has_state else 1) else []
         taken.update(branch_inputs.taken_by(run, sample) if run else ())
@@ -94,10 +96,6 @@ def _find(method: Method, samples: Iterable[Sample]) -> list[Gap]:
         *(_of_branch(method, seen[0], side) for side in rare),
         *(_of_missing_values(method, seen[0]) if seen else ()),
     ]
-
-
-def _is_flat(x: torch.Tensor) -> bool:
-    return x.numel() > 0 and not x.is_complex() and bool((x == x.flatten()[0]).all())
 
 
 def _of_constant(method: Method, sample: Sample, index: int) -> Gap:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import etx
@@ -18,10 +19,16 @@ ETX_API = 1
 
 
 @etx.hookimpl
-def export_scope(plan: Plan) -> contextlib.AbstractContextManager[None] | None:
-    from etx import _compat
+@contextlib.contextmanager
+def export_scope(plan: Plan) -> Iterator[None]:
+    from etx_builtins.workarounds import _compat
 
-    return _compat.remembering_affine_shapes() if plan.has_source_transform else None
+    with (
+        _compat.listing_operators_once(),
+        _compat.tracing_any_size(),
+        _compat.remembering_affine_shapes() if plan.has_source_transform else contextlib.nullcontext(),
+    ):
+        yield
 
 
 @etx.hookimpl
@@ -38,3 +45,10 @@ def finish_lowering(method: Method, manager: EdgeProgramManager) -> None:
     from etx_builtins.workarounds import cpu_kernels
 
     cpu_kernels.mend(manager.exported_program(method.name))
+
+
+@etx.hookimpl
+def edit_program(buffer: bytes) -> bytes:
+    from etx_builtins.workarounds.shared_segments import share_segments
+
+    return share_segments(buffer)

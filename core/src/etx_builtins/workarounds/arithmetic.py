@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from etx import _compat
+from etx._compat import executorch_compat
 from etx.graph import programs
 from etx.graph.builder import Builder, stays_on_cpu
 from etx.graph.nodes import COMPARISONS, arguments, calls, is_float, is_integer, is_tensor, op_name, shape, short_name
@@ -83,7 +83,7 @@ class _Kernels:
         self._add, self.dtype = Builder(node), dtype or _type(node)
 
     def __call__(self, name: str, *args: Any, **kwargs: Any) -> Node:
-        return self._add(_compat.edge_operator("aten", *name.split(".")), *args, **kwargs)
+        return self._add(executorch_compat.edge_operator("aten", *name.split(".")), *args, **kwargs)
 
     def typed(self, value: Any) -> Node:
         """A number or a tensor, as a tensor of the result's type."""

@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 from torch.nn.utils import fuse_conv_bn_weights
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.errors import boundary
 from etx.graph import Match, Rule, arguments, is_tensor, make_pass, op_name, programs, shape
 from etx.graph.layers import channel_axis, fold_into_layer, layer_weights
@@ -26,7 +26,7 @@ from etx.spec.recipe import QuantizationRecipe
 aten = torch.ops.aten
 _STEP = "folding batch norms"
 # The second takes the place of the first once in-place writes are removed, as in a model with state.
-_NORMS = (aten.batch_norm.default, _compat.FUNCTIONAL_BATCH_NORM)
+_NORMS = (aten.batch_norm.default, torch_compat.FUNCTIONAL_BATCH_NORM)
 _PARAMETERS = ("running_mean", "running_var", "weight", "bias")
 _LAYERS = ("aten.linear.", "aten.conv1d.", "aten.conv2d.", "aten.conv3d.", "aten.conv_transpose")
 

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from etx import _compat
+from etx._compat import executorch_compat, torch_compat
 from etx.graph import programs
 from etx.graph.builder import Builder
 from etx.graph.nodes import arguments, calls, op_name, shape
@@ -46,7 +46,7 @@ def copy_old_state(program: ExportedProgram) -> None:
     for index, (node, spec) in enumerate(zip(results, signature.output_specs, strict=True)):
         buffer = signature.inputs_to_buffers.get(getattr(owner_of(node), "name", ""))
         if buffer in written and not (spec.kind == OutputKind.BUFFER_MUTATION and spec.target == buffer):
-            copies[index] = Builder(output)(_compat.edge_operator("aten", "copy"), node, node)
+            copies[index] = Builder(output)(executorch_compat.edge_operator("aten", "copy"), node, node)
     if copies != list(results):
         output.args = (tuple(copies),)
         programs.repair(program)
@@ -66,7 +66,11 @@ def cut_by_slices(program: ExportedProgram) -> None:
             for axis, (start, end) in enumerate(zip(cuts[::2], cuts[1::2], strict=True), 1):
                 if start or end:
                     result = add(
-                        _compat.edge_operator("aten", "slice_copy", "Tensor"), result, -axis, start, -end or None
+                        executorch_compat.edge_operator("aten", "slice_copy", "Tensor"),
+                        result,
+                        -axis,
+                        start,
+                        -end or None,
                     )
             node.replace_all_uses_with(result)
             node.graph.erase_node(node)
@@ -79,13 +83,13 @@ def shape_empty_joins(program: ExportedProgram) -> None:
         sizes, given = shape(node), arguments(node)
         axis = given["dim"] % len(sizes)
         others = [size for index, size in enumerate(sizes) if index != axis]
-        if any(_compat.depends_on_values(size) and not _compat.size_range(size)[0] for size in others):
+        if any(torch_compat.depends_on_values(size) and not torch_compat.size_range(size)[0] for size in others):
             add, parts = Builder(node), given["tensors"]
             wanted = [add.size(parts[0], index) for index in range(len(sizes))]
             lengths = [add.size(part, axis) for part in parts]
             wanted[axis] = sizes[axis] if isinstance(sizes[axis], int) else _total(add, lengths)
             joined = add(node.target, parts, axis)
-            node.replace_all_uses_with(add(_compat.edge_operator("aten", "view_copy"), joined, wanted))
+            node.replace_all_uses_with(add(executorch_compat.edge_operator("aten", "view_copy"), joined, wanted))
             node.graph.erase_node(node)
             programs.repair(program)
 
@@ -99,10 +103,10 @@ def centre_norms(program: ExportedProgram) -> None:
     norms = [node for node in calls(program.graph_module) if _reduced_axes(node) is not None and _ignores_mean(node)]
     for node in norms:
         x: Any = node.args[0]
-        add, given, view = Builder(node), arguments(node), _compat.edge_operator("aten", "view_copy")
+        add, given, view = Builder(node), arguments(node), executorch_compat.edge_operator("aten", "view_copy")
         rows = add(view, x, [given["N"], given["group"], -1]) if "group" in given else x
-        mean = add(_compat.edge_operator("aten", "mean", "dim"), rows, _reduced_axes(node), True)
-        centred = add(_compat.edge_operator("aten", "sub", "Tensor"), rows, mean)
+        mean = add(executorch_compat.edge_operator("aten", "mean", "dim"), rows, _reduced_axes(node), True)
+        centred = add(executorch_compat.edge_operator("aten", "sub", "Tensor"), rows, mean)
         if rows is not x:
             centred = add(view, centred, [add.size(x, axis) for axis in range(len(shape(x)))])
         node.update_arg(0, centred)

@@ -143,6 +143,11 @@ def finish_lowering(method: Method, manager: EdgeProgramManager, plan: Plan, rec
 
 
 @hookspec
+def edit_program(buffer: bytes, plan: Plan) -> bytes | None:
+    """Return other bytes for the serialized program. They are what is described, verified and saved."""
+
+
+@hookspec
 def create_scorer(method: Method, methods: Sequence[Method], floors: Floors, context: Context) -> Scorer | None:
     """Supply a scorer, which is shown the model's and the program's outputs for each sample of ``method``."""
 

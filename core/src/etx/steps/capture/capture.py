@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import Dim, ExportedProgram
 
-from etx import _compat
+from etx._compat import torch_compat, torch_patches
 from etx.data.samples import split_call
 from etx.errors import ExportError, UsageError, boundary, chain
 from etx.graph import control_flow, module_globs, programs
@@ -133,7 +133,7 @@ def _trace(
             with scope():
                 program = _exported(module, example, dims)
         except (RuntimeError, ValueError) as error:
-            if (reason := _compat.violated_constraint(chain(error))) is None:
+            if (reason := torch_compat.violated_constraint(chain(error))) is None:
                 raise
             line, instead = _where_fixed(module, example, dims, scope) or ("", "")
             reason = f"it fixes an axis at the example's size ({line})." if line else reason[:400]
@@ -151,7 +151,7 @@ def _trace(
 def _where_fixed(module: torch.nn.Module, example: Example, dims: dynamic.Dims, scope: Scope) -> Any:
     """It is traced again, with axes that may turn out static."""
     with contextlib.suppress(RuntimeError, ValueError), scope():
-        return fixed_size(_compat.place_that_fixed(_exported(module, example, dict.fromkeys(dims, Dim.AUTO))))
+        return fixed_size(torch_compat.place_that_fixed(_exported(module, example, dict.fromkeys(dims, Dim.AUTO))))
     return None
 
 
@@ -165,7 +165,7 @@ def _exported(module: torch.nn.Module, example: Example, dims: dynamic.Dims) -> 
     try:
         return export(dims)
     except (RuntimeError, ValueError) as error:
-        if _compat.violated_constraint(chain(error)) is not None and (unnamed := dynamic.without_names(dims)):
+        if torch_compat.violated_constraint(chain(error)) is not None and (unnamed := dynamic.without_names(dims)):
             with contextlib.suppress(RuntimeError, ValueError):
                 if dynamic.keeps_apart(program := export(unnamed), example, dims):
                     return program
@@ -177,8 +177,8 @@ def _tracing(plan: Plan, **arguments: Any) -> Iterator[None]:
     with (
         plan.plugins.scope("tracing_scope", **arguments),
         torch.set_grad_enabled(plan.will_train),
-        _compat.recording_innermost_lines(),
-        _compat.without_printing_graphs(),
+        torch_patches.recording_innermost_lines(),
+        torch_patches.without_printing_graphs(),
         _without_fast_paths(),
     ):
         yield

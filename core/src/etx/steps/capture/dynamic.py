@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
-from etx import _compat, limits
+from etx import limits
+from etx._compat import torch_compat
 from etx.errors import ExportError, UsageError, suggest
 from etx.graph import programs
 from etx.job.request import DynamicAxis
@@ -56,13 +57,13 @@ def requested(example: Example, dynamic_shapes: Any, flags: Sequence[DynamicAxis
                     f"It has {rank} axes, counted from 0.",
                     code="bad-dynamic-shapes",
                 )
-            if not isinstance(dim, Dim) and not _compat.dim_hint(dim):
+            if not isinstance(dim, Dim) and not torch_compat.dim_hint(dim):
                 raise UsageError(
                     f"Axis {axis} of {name} is given as {dim!r}.",
                     'Give a Dim("name", max=...).',
                     code="bad-dynamic-shapes",
                 )
-            if _bounds(dim)[1] is None and _compat.dim_hint(dim) != "AUTO":
+            if _bounds(dim)[1] is None and torch_compat.dim_hint(dim) != "AUTO":
                 raise _unbounded(name, axis)
             dims[name, axis % rank] = dim
     _check_requested(example, dims)
@@ -95,7 +96,7 @@ def _walk(place: structure.Structure, entry: Any, name: str) -> Iterator[tuple[i
     children = structure.children(place)
     for key, item in entry.items() if isinstance(entry, Mapping) else enumerate(entry):
         if "tensor" in place:
-            if not (item is None or isinstance(item, int) or _compat.dim_hint(item) == "STATIC"):
+            if not (item is None or isinstance(item, int) or torch_compat.dim_hint(item) == "STATIC"):
                 yield place["tensor"], key, item
         elif key in dict(children) or (isinstance(key, int) and key < len(children)):
             yield from _walk(dict(children).get(key) or children[key][1], item, f"{name}.{key}")
@@ -160,9 +161,9 @@ def torch_shapes(example: Example, dims: Dims) -> Any:
 
 def without_names(dims: Dims) -> Dims | None:
     """None if they have no name, or one is derived from another, which only names can say."""
-    if all(map(_compat.dim_hint, dims.values())) or any(hasattr(dim, "root") for dim in dims.values()):
+    if all(map(torch_compat.dim_hint, dims.values())) or any(hasattr(dim, "root") for dim in dims.values()):
         return None
-    ranges = {place: _bounds(dim) for place, dim in dims.items() if not _compat.dim_hint(dim)}
+    ranges = {place: _bounds(dim) for place, dim in dims.items() if not torch_compat.dim_hint(dim)}
     return dims | {place: Dim.DYNAMIC(min=low, max=high) for place, (low, high) in ranges.items()}
 
 
@@ -172,9 +173,9 @@ def keeps_apart(program: ExportedProgram, example: Example, dims: Dims) -> bool:
     shapes = dict(zip(example.tensors, (x.shape for x in values if isinstance(x, torch.Tensor)), strict=True))
     owners: dict[Any, Any] = {}
     for (name, axis), dim in dims.items():
-        if not _compat.dim_hint(dim):
+        if not torch_compat.dim_hint(dim):
             size = shapes[name][axis]
-            symbol = None if isinstance(size, int) else _compat.size_expression(size)
+            symbol = None if isinstance(size, int) else torch_compat.size_expression(size)
             if symbol is None or not symbol.is_Symbol or owners.setdefault(symbol, dim.__name__) != dim.__name__:
                 return False
     return True
@@ -215,7 +216,7 @@ def traced_inputs(program: ExportedProgram, names: Sequence[str], dims: Dims) ->
 
 def _axis(program: ExportedProgram, size: Any, name: str, index: int, dim: Any, labels: dict[Any, str]) -> int | Axis:
     low, high = _bounds(dim) if dim is not None else (None, None)
-    expression = _compat.size_expression(size) if isinstance(size, torch.SymInt) else None
+    expression = torch_compat.size_expression(size) if isinstance(size, torch.SymInt) else None
     if expression is None or not expression.free_symbols:
         found: int | Axis = int(size)
         sizes = range(int(size), int(size) + 1)
@@ -241,7 +242,7 @@ def _axis(program: ExportedProgram, size: Any, name: str, index: int, dim: Any, 
     if (
         low
         and high
-        and _compat.dim_hint(dim) != "AUTO"
+        and torch_compat.dim_hint(dim) != "AUTO"
         and (sizes[0] - low >= sizes.step or high - sizes[-1] >= sizes.step)
     ):
         raise ExportError(

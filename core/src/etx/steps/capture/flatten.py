@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.errors import UsageError
 from etx.graph import programs
 from etx.program import structure
@@ -35,7 +35,7 @@ def call_of(program: ExportedProgram) -> Example:
     nodes = programs.user_inputs(program)
     specs = [spec for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
     leaves = _stand_ins([getattr(spec.arg, "value", node) for node, spec in zip(nodes, specs, strict=True)], "inputs")
-    args, kwargs = _compat.unflatten(leaves, program.call_spec.in_spec)
+    args, kwargs = torch_compat.unflatten(leaves, program.call_spec.in_spec)
     signature = program.module_call_graph[0].signature
     names = (signature.forward_arg_names if signature else None) or []
     # Keyword arguments were recorded in the caller's order, so their positions are known only if there is one.
@@ -45,14 +45,14 @@ def call_of(program: ExportedProgram) -> Example:
 def returns_of(program: ExportedProgram) -> tuple[structure.Structure, list[str]]:
     tensors: dict[str, torch.Tensor] = {}
     leaves = _stand_ins(programs.user_outputs(program), "outputs")
-    returns = structure.flatten(_compat.unflatten(leaves, program.call_spec.out_spec), "", tensors)
+    returns = structure.flatten(torch_compat.unflatten(leaves, program.call_spec.out_spec), "", tensors)
     return returns, list(tensors)
 
 
 def flatten(program: ExportedProgram) -> ExportedProgram:
     """Drop constant inputs and outputs, and checks that only matter in Python. ``program`` is used up."""
     graph, old = program.graph, copy.deepcopy(program.graph_signature)
-    for node in graph.find_nodes(op="call_function", target=_compat.ASSERT_METADATA):
+    for node in graph.find_nodes(op="call_function", target=torch_compat.ASSERT_METADATA):
         graph.erase_node(node)
     input_specs = []
     for node, spec in zip(graph.find_nodes(op="placeholder"), old.input_specs, strict=True):
@@ -86,6 +86,6 @@ def flatten(program: ExportedProgram) -> ExportedProgram:
         program,
         program.graph_module,
         graph_signature=ExportGraphSignature(input_specs, [spec for _, spec in kept]),
-        module_call_graph=_compat.flat_call_graph(names, count),
+        module_call_graph=torch_compat.flat_call_graph(names, count),
         example_inputs=None,
     )

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from etx import _compat, limits
+from etx import limits
+from etx._compat import torch_compat
 from etx.data.samples import split_call
 from etx.errors import UsageError, suggest
 from etx.job.request import InputShape
@@ -30,7 +31,7 @@ class Example:
     def call_with(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The same call on other tensors."""
         swap = {id(old): new for old, new in zip(self.tensors.values(), tensors, strict=True)}
-        return _compat.map_tensors(lambda tensor: swap[id(tensor)], (self.args, self.kwargs))
+        return torch_compat.map_tensors(lambda tensor: swap[id(tensor)], (self.args, self.kwargs))
 
     def replaced(self, tensors: Sequence[torch.Tensor]) -> Example:
         tensors = [packed(tensor) for tensor in tensors]
@@ -81,7 +82,7 @@ def check_example(
 
     # One tensor that is passed twice would be traced as one input.
     copies: list[torch.Tensor] = []
-    args, kwargs = _compat.map_tensors(lambda tensor: copies.append(packed(tensor)) or copies[-1], (args, kwargs))  # type: ignore[func-returns-value]
+    args, kwargs = torch_compat.map_tensors(lambda tensor: copies.append(packed(tensor)) or copies[-1], (args, kwargs))  # type: ignore[func-returns-value]
     example = describe(args, kwargs, names)
     if hidden := [name for name, tensor in example.tensors.items() if not any(tensor is copy for copy in copies)]:
         raise UsageError(

@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import control_flow, programs
 from etx.graph.builder import keep_on_cpu
 from etx.graph.nodes import is_float, is_integer, op_name, reached, short_name
@@ -59,7 +59,7 @@ def use_of(source: Node) -> Use:
 
 def _takes_as_index(user: Node, node: Node) -> bool:
     """Another library's operator may take it for one, and not check it."""
-    if _compat.schema(user) and not op_name(user).startswith("aten."):
+    if torch_compat.schema(user) and not op_name(user).startswith("aten."):
         return True
     is_data = user.args[0] is node and is_integer(user) and len(user.all_input_nodes) > 1
     return short_name(user).startswith(_INDEXING) and not is_data
@@ -92,7 +92,7 @@ def keep_exact(program: ExportedProgram, example: Sequence[torch.Tensor] | None)
             is_needed = True
         if is_needed and (use.has(_ARITHMETIC) or source.meta["val"].dtype == torch.int64):
             readers = {user for node in use.nodes for user in node.users if not _takes_as_index(user, node)}
-            for node in filter(_compat.schema, use.nodes | readers):
+            for node in filter(torch_compat.schema, use.nodes | readers):
                 keep_on_cpu(node)
 
 

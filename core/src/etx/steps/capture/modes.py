@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import torch
 from torch.fx import GraphModule, Node
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.errors import UsageError
 from etx.graph.nodes import arguments, calls, op_name, set_argument
 
 
 def _switches(module: GraphModule) -> Iterator[tuple[Node, str]]:
     for node in calls(module):
-        schema = _compat.schema(node)
+        schema = torch_compat.schema(node)
         for name in (argument.name for argument in schema.arguments) if schema else ():
             if name in ("train", "training", "use_input_stats"):
                 # A norm layer that keeps no statistics uses the batch's own in both modes.

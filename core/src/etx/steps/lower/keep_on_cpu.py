@@ -11,7 +11,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etx import _compat
+from etx._compat import executorch_compat, torch_compat
 from etx.graph import module_globs
 from etx.graph.builder import stays_on_cpu
 from etx.graph.nodes import calls, op_name
@@ -22,7 +22,7 @@ _TAG = "delegation_tag"
 @functools.cache
 def _unknown_operator() -> Any:
     torch.library.define("etx::kept", "(Tensor x) -> Tensor")
-    return _compat.edge_operator("etx", "kept")
+    return executorch_compat.edge_operator("etx", "kept")
 
 
 def is_kept(node: Node, globs: Sequence[str]) -> bool:
@@ -36,7 +36,7 @@ class KeepOnCpuPartitioner(Partitioner):
 
     def _is_kept(self, node: Node) -> bool:
         # A conversion belongs to whichever side needs it.
-        is_operator = _compat.schema(node) is not None and "quantize" not in op_name(node)
+        is_operator = torch_compat.schema(node) is not None and "quantize" not in op_name(node)
         return is_operator and "choose_qparams" not in op_name(node) and is_kept(node, self._globs)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
@@ -68,7 +68,7 @@ def _split(result: Any, tag: str, kept: set[Node]) -> None:
         part += node in kept
         if node.meta.get(_TAG) == tag:
             del node.meta[_TAG]
-            is_unpacking = _compat.schema(node) is None and any(source in kept for source in node.all_input_nodes)
+            is_unpacking = torch_compat.schema(node) is None and any(source in kept for source in node.all_input_nodes)
             if node.op == "call_function" and node not in kept and not is_unpacking:
                 node.meta[_TAG] = f"{tag}_{part}"
                 result.partition_tags[f"{tag}_{part}"] = spec

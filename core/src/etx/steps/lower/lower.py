@@ -13,7 +13,7 @@ from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from torch.export import ExportedProgram
 
-from etx import _compat
+from etx._compat import executorch_compat, executorch_patches
 from etx.errors import ExportError, boundary
 from etx.graph import control_flow
 from etx.graph.builder import stays_on_cpu
@@ -76,7 +76,7 @@ def to_backends(
         manager = EdgeProgramManager(converted, constants or None, config)
         manager = manager.transform(transforms) if transforms else manager
         for name in programs:
-            _compat.lift_constant_tensors(manager.exported_program(name))
+            executorch_compat.lift_constant_tensors(manager.exported_program(name))
         for partitioner in partitioners:
             manager = manager.to_backend(partitioner)
     else:
@@ -100,7 +100,7 @@ def edge_config(recipe: LoweringRecipe, programs: Iterable[ExportedProgram]) -> 
     would_fail = control_flow.CALL in targets or any(isinstance(target, FunctionType) for target in targets)
     is_asked = recipe.edge_compile_config is not None or recipe.check_ir_validity
     checks = recipe.check_ir_validity if is_asked and not would_fail else False
-    return _compat.edge_config(recipe.edge_compile_config, checks)
+    return executorch_compat.edge_config(recipe.edge_compile_config, checks)
 
 
 def run_lowering(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> Lowered:
@@ -114,8 +114,8 @@ def run_lowering(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> 
         boundary(
             "Lowering failed", "Run with --debug for the traceback and the graph of each stage.", code="lowering-failed"
         ),
-        _compat.rejections(reasons.add),
-        _compat.sorting_the_output_last(),
+        executorch_patches.rejections(reasons.add),
+        executorch_patches.sorting_the_output_last(),
         _offering(stage),
         lowering.scope(context) if lowering.scope else nullcontext(),
     ):
@@ -153,7 +153,7 @@ def finish(
     for name, run in itertools.product(
         manager.methods, (plan.recipe.lowering_recipe or LoweringRecipe()).cpu_passes or ()
     ):
-        _compat.set_program(manager, name, run(manager.exported_program(name), plan.context))
+        executorch_compat.set_program(manager, name, run(manager.exported_program(name), plan.context))
     return manager, [in_turn("finish_lowering", method, plan, manager=manager, recorder=recorder) for method in methods]
 
 

@@ -11,7 +11,7 @@ from executorch.exir.passes import MemoryPlanningPass
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from etx import _compat
+from etx._compat import executorch_compat
 from etx.errors import ExportError
 from etx.job.method import Method
 
@@ -23,7 +23,7 @@ def planned(config: Any, methods: Sequence[Method], programs: dict[str, Exported
         signature = program.graph_signature
         for node in program.graph.find_nodes(op="placeholder"):
             if signature.inputs_to_buffers.get(node.name) in signature.buffers_to_mutate.values():
-                _compat.keep_initial_value(node)
+                executorch_compat.keep_initial_value(node)
     group, usual = methods[0].group if methods else None, config.memory_planning_pass
     if group and group.shared:
         if not isinstance(usual, MemoryPlanningPass):

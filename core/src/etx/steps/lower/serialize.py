@@ -5,20 +5,17 @@ from __future__ import annotations
 import importlib
 import io
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from executorch.exir import ExecutorchProgramManager
 
-from etx import _compat
+from etx._compat import executorch_compat, executorch_patches
 from etx.errors import boundary
+from etx.job.plan import Plan
 from etx.job.recorder import Recorder
-from etx.registry.catalog import RecipeEntry
-from etx.spec.context import Context
 from etx.steps import explain
 from etx.steps.lower import delegation, memory
 from etx.steps.lower.lower import Lowered
-from etx.steps.lower.sharing import share_segments
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,9 @@ class Serialized:
     manager: ExecutorchProgramManager
 
 
-def serialize(lowered: Lowered, backend_config: Any, recorder: Recorder) -> Serialized:
+def serialize(lowered: Lowered, plan: Plan, recorder: Recorder) -> Serialized:
+    """Plan the memory, write the bytes, and let the plugins edit them."""
+    backend_config = plan.recipe.executorch_backend_config
     recorder.progress("Serializing")
     programs = {name: lowered.manager.exported_program(name) for name in lowered.manager.methods}
     with boundary(
@@ -44,18 +43,21 @@ def serialize(lowered: Lowered, backend_config: Any, recorder: Recorder) -> Seri
             # With gradients, writing a layer's result to a buffer is an in-place change of a leaf.
             with (
                 torch.no_grad(),
-                _compat.without_tracing_partitions(),
-                _compat.without_comparing_symbols(),
-                _compat.ordering_any_strides(),
+                executorch_patches.without_tracing_partitions(),
+                executorch_patches.without_comparing_symbols(),
+                executorch_patches.ordering_any_strides(),
             ):
                 manager = lowered.manager.to_executorch(memory.planned(backend_config, lowered.methods, programs))
         except RuntimeError as error:
-            if not (missing := ", ".join(_compat.missing_kernels(error))):
+            if not (missing := ", ".join(executorch_compat.missing_kernels(error))):
                 raise
             cause = f"ExecuTorch has no kernel for {delegation.with_modules(missing, lowered.delegation['fallback'])}."
             raise explain.no_kernel(cause, delegation.lines(programs.values())) from error
         manager.write_to_file(written := io.BytesIO())  # The manager would keep its ``buffer``.
-        buffer = share_segments(written.getvalue())
+        buffer = written.getvalue()
+        written.close()
+        for plugin in plan.plugins.implementing("edit_program"):
+            buffer = plugin.call("edit_program", buffer=buffer, plan=plan) or buffer
     if recorder.debug:
         with boundary("The ETRecord could not be written", code="serialization-failed"):
             record = io.BytesIO()
@@ -63,17 +65,18 @@ def serialize(lowered: Lowered, backend_config: Any, recorder: Recorder) -> Seri
         recorder.files["etrecord.bin"] = record.getvalue()
 
     plans = manager.executorch_program.execution_plan
-    operators = {f"{op.name}.{op.overload}" if op.overload else op.name for plan in plans for op in plan.operators}
-    backends = {delegate.id for plan in plans for delegate in plan.delegates}
+    operators = {f"{op.name}.{op.overload}" if op.overload else op.name for item in plans for op in item.operators}
+    backends = {delegate.id for item in plans for delegate in item.delegates}
     return Serialized(buffer, sorted(operators), sorted(backends), lowered, manager)
 
 
-def describe(program: Serialized, owner: RecipeEntry | None, context: Context) -> Serialized:
-    """The program with the figures that the recipe's plugin takes from its bytes and its planned memory."""
+def describe(program: Serialized, plan: Plan) -> Serialized:
+    """Add the figures that the recipe's plugin takes from the program's bytes and its planned memory."""
+    owner, context = plan.owner, plan.context
     plans = program.manager.executorch_program.execution_plan
     # The first entry of each list is reserved, and is no buffer.
     planned = {
-        plan.name: tuple(plan.non_const_buffer_sizes[1:]) for plan in plans if plan.name in program.manager.methods
+        item.name: tuple(item.non_const_buffer_sizes[1:]) for item in plans if item.name in program.manager.methods
     }
     added = owner and owner.ask("describe_serialized", context, buffer=program.buffer, planned_bytes=planned)
     if not added:

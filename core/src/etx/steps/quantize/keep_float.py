@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import quantizer as pt2e
 
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import module_globs, writes
 from etx.graph.builder import EXACT, PREFERS_DYNAMIC, is_marked, mark, stays_on_cpu
 from etx.graph.nodes import is_tensor, short_name
@@ -70,7 +70,7 @@ def _gains_nothing(node: Node) -> bool:
     """No backend takes a size that depends on values, so integers there gain only in a layer's weights."""
     is_layer = short_name(node).startswith(("linear", "conv")) or fused_head(node) is not node
     return is_marked(node, EXACT) or (
-        _compat.depends_on_values(node.meta.get("val")) and is_tensor(node) and not is_layer
+        torch_compat.depends_on_values(node.meta.get("val")) and is_tensor(node) and not is_layer
     )
 
 

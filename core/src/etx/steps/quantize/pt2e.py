@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from etx import _compat
+from etx._compat import torch_compat, torchao_patches
 from etx.data.samples import Sample
 from etx.errors import boundary
 from etx.graph import programs
@@ -50,7 +50,7 @@ def convert(method: Method, plan: Plan, selection: Selection, recorder: Recorder
         release_memory(method.program)
         if recipe.is_qat:
             return method, convert_pt2e(module, fold_quantize=recipe.fold_quantize)
-        with _compat.without_folding_trained_norms(), InSlices():
+        with torchao_patches.without_folding_trained_norms(), InSlices():
             return method, convert_pt2e(module, fold_quantize=recipe.fold_quantize)
 
 
@@ -102,7 +102,7 @@ def prepare(
     quantizer = quantizers[0] if len(quantizers) == 1 else ComposableQuantizer(quantizers)
     quantizer = KeepFloatQuantizer(quantizer, plan.context.keep_float, in_float, precise)
     # Training changes the weights, which the earlier stages share.
-    module = _compat.unlift(programs.copied(method.program, weights=True) if recipe.is_qat else method.program)
+    module = torch_compat.unlift(programs.copied(method.program, weights=True) if recipe.is_qat else method.program)
     return (prepare_qat_pt2e if recipe.is_qat else prepare_pt2e)(module, quantizer)
 
 

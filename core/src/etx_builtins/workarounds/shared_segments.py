@@ -6,7 +6,7 @@ segment can be pointed at the same bytes among the CPU's constants, and its own 
 
 from __future__ import annotations
 
-from etx import _compat
+from etx_builtins.workarounds import _compat
 
 _WORTH_SHARING = 1 << 16
 # That of ExecuTorch's own segments.

@@ -1,0 +1,24 @@
+"""The messages of torch by which a failure is recognized."""
+
+from __future__ import annotations
+
+import re
+
+
+def needed_value(error: BaseException) -> str | None:
+    """If tracing failed for want of a tensor's values, what it needed: a ``count``, a ``condition`` or a ``number``."""
+    from torch._subclasses.fake_tensor import DataDependentOutputException
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    text = str(error)
+    if isinstance(error, DataDependentOutputException):
+        return "condition"
+    if not isinstance(error, GuardOnDataDependentSymNode) and "data-dependent" not in text.lower():
+        return None
+    if re.search(r"Size-like symbols: u[0-9]", text):
+        return "count"
+    return "number" if "Could not extract specialized integer" in text or "zuf" in text else "condition"
+
+
+def is_of_numpy(error: BaseException) -> bool:
+    return ".numpy() is not supported" in str(error) or "Can't call numpy()" in str(error)
