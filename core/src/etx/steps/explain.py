@@ -12,7 +12,7 @@ from etx.errors import ExportError, is_user_code
 from etx.graph import source_lines
 from etx.graph.nodes import op_name
 
-_STEPS = "Loop with `torch.while_loop` while `step < x.shape[0]`, or use a layer such as `nn.GRU`; or fix the size."
+_STEPS = "Loop with `torch.while_loop` while `step < x.shape[0]`, use a layer that loops by itself, or fix the size."
 _OUTSIDE = "Do that step outside the model, and pass in its result; or write it with other operators."
 # By the names of operators that have no kernel.
 _INSTEAD = {
