@@ -27,7 +27,15 @@ from etx.runtime.runners import get_runner
 from etx.runtime.simulator import simulator
 from etx.spec.context import Context, run_delegate_passes
 from etx.spec.decibels import decibels
-from etx.spec.extensions import CaptureRewrite, OutputAligner, PairedOutputs, SampleSource, Scorer, Verifier
+from etx.spec.extensions import (
+    CaptureRewrite,
+    OutputAligner,
+    PairedOutputs,
+    ProbeSource,
+    SampleSource,
+    Scorer,
+    Verifier,
+)
 from etx.spec.hooks.delegates import Delegate
 from etx.spec.hooks.markers import hookimpl
 from etx.spec.metrics import Labelled, MetricSpec
@@ -72,6 +80,7 @@ __all__ = [
     "OutputAligner",
     "PairedOutputs",
     "PassSpec",
+    "ProbeSource",
     "Program",
     "Progress",
     "QuantizationRecipe",

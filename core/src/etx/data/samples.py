@@ -78,11 +78,13 @@ def stream(
         )
 
 
-def as_sample(call: Any, number: int, signature: Signature) -> Sample:
-    """Check the inputs of one call that a plugin's sample source has given."""
-    if isinstance(call, Sample):
-        return call
-    return _checked(replace(next(bind_each("given", [call], signature)), label=f"call {number}"), signature)
+def as_samples(calls: Iterable[Any], signature: Signature) -> Iterator[Sample]:
+    """Check the inputs that a plugin has given, each as a ``Sample`` or in the form of an example."""
+    for number, call in enumerate(calls):
+        if not isinstance(call, Sample):
+            bound = next(bind_each("plugin's", [call], signature))
+            call = _checked(replace(bound, label=f"input {number} from a plugin"), signature)
+        yield call
 
 
 def _checked(sample: Sample, signature: Signature) -> Sample:

@@ -137,8 +137,7 @@ class Selection:
     def _calls(self, method: Method, found: Iterable[Any]) -> Iterator[Sample]:
         if (source := method.group.source) is None:
             return iter(found)
-        calls = (call for sample in found for call in source.calls(method, sample))
-        return (samples.as_sample(call, number, method.signature) for number, call in enumerate(calls))
+        return samples.as_samples((call for sample in found for call in source.calls(method, sample)), method.signature)
 
     def _calls_if_any(self, method: Method, found: Iterable[Any]) -> Iterator[Sample] | None:
         calls = self._calls(method, found)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import types
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -42,7 +43,7 @@ class Plugin:
     metrics: Mapping[str, MetricSpec] = field(default_factory=dict)
     runners: Mapping[str, RunnerSpec] = field(default_factory=dict)
     # One manager each: a call reaches only its owner, and a failed registration leaves nothing behind.
-    manager: pluggy.PluginManager | None = None
+    manager: pluggy.PluginManager = field(default_factory=lambda: pluggy.PluginManager("etx"))
     is_built_in: bool = False
 
     def call(self, hook: str, kind: type[EtxError] = ExportError, /, **arguments: Any) -> Any:
@@ -58,7 +59,7 @@ class Plugin:
         return boundary(f"The {self.name} plugin failed in {where}", remedy, kind, code="plugin-failed")
 
     def implementations(self, hook: str) -> list[pluggy.HookImpl]:
-        return getattr(self.manager.hook, hook).get_hookimpls() if self.manager else []
+        return getattr(self.manager.hook, hook).get_hookimpls() if _implements(self.manager, hook) else []
 
     def takes(self, hook: str, argument: str) -> bool:
         return any(argument in implementation.argnames for implementation in self.implementations(hook))
@@ -123,9 +124,10 @@ def _register(prefix: str, module: object) -> pluggy.PluginManager:
         found = "does not set ETX_API" if declared is None else f"sets ETX_API = {declared!r}"
         raise _ContractError(f"it {found}, and this etx needs ETX_API = {hooks.API_VERSION}")
     manager = pluggy.PluginManager("etx")
-    for specifications in hooks.MODULES:
-        manager.add_hookspecs(specifications)
     manager.register(module, prefix)
+    # Only the hooks that the plugin has are declared, since reading all their signatures would slow every listing.
+    if own := {name: hook for name, hook in hooks.HOOKS.items() if hasattr(manager.hook, name)}:
+        manager.add_hookspecs(types.SimpleNamespace(**own))  # type: ignore[arg-type]
     manager.add_hookcall_monitoring(_announce, lambda *_: None)
     for caller in manager.get_hookcallers(module) or ():
         if caller.name not in hooks.HOOKS and not all(impl.optionalhook for impl in caller.get_hookimpls()):
@@ -172,9 +174,9 @@ def _listed(manager: pluggy.PluginManager, hook: str, kind: type, partner: str |
 
 
 def _implements(manager: pluggy.PluginManager, hook: str) -> bool:
-    return bool(getattr(manager.hook, hook).get_hookimpls())
+    return hasattr(manager.hook, hook)
 
 
-def _call(manager: pluggy.PluginManager | None, hook: str, /, **arguments: Any) -> Any:
-    results = getattr(manager.hook, hook)(**arguments) if manager else []
+def _call(manager: pluggy.PluginManager, hook: str, /, **arguments: Any) -> Any:
+    results = getattr(manager.hook, hook)(**arguments) if _implements(manager, hook) else []
     return results[0] if results else None

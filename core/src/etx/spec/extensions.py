@@ -88,6 +88,25 @@ class SampleSource:
         raise NotImplementedError
 
 
+class ProbeSource:
+    """Adds made-up inputs to the verification of one method. Give each in the form of an example."""
+
+    def add(self, sample: Sample, is_probe: bool) -> None:
+        """Take note of each sample or probe that the program has been compared on."""
+
+    def realistic(self, first: Sample) -> Iterable[Any]:
+        """Return inputs that real use may bring. The program must keep its floors on those that the model takes."""
+        return ()
+
+    def unusual(self, first: Sample) -> Iterable[Any]:
+        """Return inputs that are only checked for faults, so that a quantized program may saturate on them."""
+        return ()
+
+    def report(self) -> Mapping[str, Sequence[Any]]:
+        """Return lists for the manifest's ``coverage``, or raise ``UnavailableError`` if too little was covered."""
+        return {}
+
+
 class Scorer:
     """Measures one method on the samples that verify it."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,14 +10,13 @@ from typing import Any
 
 import torch
 
-from etx.data.samples import Sample
+from etx.data.samples import Sample, as_samples
 from etx.errors import RunError, UsageError, VerificationError, boundary
 from etx.job.method import Function, Method
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
-from etx.spec.extensions import Scorer
+from etx.spec.extensions import ProbeSource, Scorer
 from etx.verification import alignment, blame, probes
-from etx.verification.branches import Branches
 from etx.verification.each_sample import EachSample
 from etx.verification.metrics import ErrorStats, compare, without_padding
 from etx.verification.parts import Part, Parts
@@ -88,7 +88,6 @@ class Measurement:
     samples: int
     # The worst sample comes last, after the first few or, for a model with state, after all that came before it.
     up_to_worst: list[Sample]
-    branches: Branches
     each: EachSample
     # The first samples, as far as memory allows.
     kept: list[Sample]
@@ -111,10 +110,11 @@ def measure(
     floors: Floors,
     recorder: Recorder,
     scorers: Sequence[Scorer] = (),
+    sources: Sequence[ProbeSource] = (),
 ) -> Measurement:
     """``data`` is the name of ``samples`` in the manifest."""
     totals, of_simulation = Totals(method, floors, is_of_samples=method.is_quantized), Totals(method, floors)
-    branches, every, held_bytes = Branches(method), list[Sample](), 0
+    every, held_bytes = list[Sample](), 0
     reference = method.reference()
     simulated = (stage for stage in method.stages if stage.program is method.simulation)
     simulation = next((stage.start(bool(method.state)) for stage in simulated), None)
@@ -144,7 +144,8 @@ def measure(
         recorder.progress(f"Verifying, sample {count}")
         expected = expect(sample)
         found, lowest = compared(sample, expected, totals)
-        branches.add(sample)
+        for source in sources:
+            source.add(sample, is_probe=False)
         if simulation and count <= most_simulated:
             with boundary("The quantized graph fails in PyTorch", code="quantization-failed"):
                 of_simulation.add(sample, expected, simulation(sample.tensors))
@@ -168,11 +169,10 @@ def measure(
         beside_simulated,
         count,
         up_to_worst,
-        branches,
         totals.each,
         every,
     )
-    for probe in _probes(method, first, branches):
+    for probe in _probes(method, first, sources):
         try:
             wanted = expect(probe)
         except UsageError:
@@ -185,14 +185,15 @@ def measure(
             if method.state:
                 break  # The model's state may have moved on, and the program's has not.
             continue
-        branches.add(probe, is_probe=True)
+        for source in sources:
+            source.add(probe, is_probe=True)
         result.probes.append(([*(kept if method.state else [first]), probe], Totals(method, floors)))
         compared(probe, wanted, result.probes[-1][1])
         kept += [probe] if method.state else []
     return result
 
 
-def _probes(method: Method, first: Sample, branches: Branches) -> Iterator[Probe]:
+def _probes(method: Method, first: Sample, sources: Sequence[ProbeSource]) -> Iterator[Probe]:
     """Those that are like real inputs, so that the program is held to the model on them."""
     # Beside other inputs, a flat one may be a mask. And noise would be outside a range that was calibrated on it.
     base = probes.varied(first) if all(map(probes.is_flat, first.tensors)) and not method.is_quantized else first
@@ -200,10 +201,9 @@ def _probes(method: Method, first: Sample, branches: Branches) -> Iterator[Probe
     # Without state, the probes of other values are later calls enough.
     later = probes.calls_through_state(method) if method.state or not any(probes.with_other_values(first, 1)) else 0
     yield from probes.later_calls(first, later)
-    for sample in method.calibration.probes if method.calibration else ():
+    offered = as_samples((inputs for source in sources for inputs in source.realistic(first)), method.signature)
+    for sample in itertools.chain(method.calibration.probes if method.calibration else (), offered):
         yield Probe(sample.label, sample.tensors, required=False)
-    for number in range(branches.calls_needed(first)):
-        yield Probe(f"call {number + 1} of those that lead to a branch", first.tensors, required=False)
 
 
 def is_exact(method: Method, floors: Floors) -> bool:

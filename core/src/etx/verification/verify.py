@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from etx.data.samples import as_samples
 from etx.errors import RunError, UnavailableError, VerificationError, boundary
 from etx.graph import programs
 from etx.job.method import Function, Method
@@ -19,6 +20,7 @@ from etx.registry.catalog import RecipeEntry
 from etx.runtime import host, runners
 from etx.runtime.child import Child, Player
 from etx.spec.context import Context
+from etx.spec.extensions import ProbeSource
 from etx.spec.records import Runner
 from etx.steps import explain
 from etx.steps.lower import delegation
@@ -102,32 +104,34 @@ def verify(
         if (verifier := plugin.call("create_verifier", methods=methods, floors=floors))
     ]
     is_replaced = any(verifier.replaces_comparison for _, verifier in verifiers)
-    measurements = _compare(job, [] if is_replaced else methods, plan)
+    sources = _compare(job, [] if is_replaced else methods, plan)
     job.section["coverage"]["backend"] = list(program.checks)
     for plugin, verifier in verifiers:
         with plugin.blamed("its verifier"):
             job.section.update(verifier.verify(job) or {})
             if verifier.replaces_comparison and not job.section["samples"]:
                 raise ValueError("it replaces the comparison, and has checked no samples")
-    if branches := [branch for measured in measurements for branch in measured.branches.report()]:
-        job.section["coverage"]["branches"] = branches
+    for key, entries in (item for source in sources for item in source.report().items()):
+        job.section["coverage"].setdefault(key, []).extend(entries)
     return job.section
 
 
-def _compare(job: Verification, methods: Sequence[Method], plan: Plan) -> list[Measurement]:
+def _compare(job: Verification, methods: Sequence[Method], plan: Plan) -> list[ProbeSource]:
     """Compare each method with its model, on the samples and on probes, and write the figures into ``job.section``."""
     floors, context, recorder = job.floors, job.context, job.recorder
     measurements, covered, in_float, figures, scores = [], [], list[float](), dict[str, Any](), dict[str, Any]()
+    all_sources: list[ProbeSource] = []
     for method in map(_with_one_reference, methods):
         load = functools.partial(job._load_encoded, method.name)
         run = load()
         scorers = plan.plugins.answers("create_scorer", method=method, methods=methods, floors=floors, context=context)
-        measured = measure(method, run, *job.samples.for_verification(method), floors, recorder, scorers)
+        all_sources += (sources := plan.plugins.answers("create_probe_source", method=method))
+        measured = measure(method, run, *job.samples.for_verification(method), floors, recorder, scorers, sources)
         in_float += [] if is_exact(method, floors) else _check_float_graph(measured, floors, recorder)
         judge(measured, floors, context)
         figures |= job.child.figures()
-        to_branches = measured.branches.probes(measured.first)
-        covered.append(check_unseen(measured, run, load, floors, context, recorder, to_branches))
+        unusual = as_samples((item for source in sources for item in source.unusual(measured.first)), method.signature)
+        covered.append(check_unseen(measured, run, load, floors, context, recorder, list(unusual)))
         for scorer in scorers:
             with boundary(SCORER_FAILED, code="plugin-failed"):
                 scores |= scorer.report(measured.data)
@@ -139,7 +143,7 @@ def _compare(job: Verification, methods: Sequence[Method], plan: Plan) -> list[M
     }
     job.section.update(_figures(measurements, floors), coverage=_coverage(measurements, covered), **scores)
     job.section.update({key: value for key, value in optional.items() if value is not None})
-    return measurements
+    return all_sources
 
 
 def _with_one_reference(method: Method) -> Method:

@@ -52,3 +52,10 @@ def finish_lowering(method: Method, manager: EdgeProgramManager, plan: Plan, rec
     from etx_builtins.control_flow import lowering
 
     return lowering.lower_bodies(manager, method, plan, recorder)
+
+
+@etx.hookimpl
+def create_probe_source(method: Method) -> etx.ProbeSource | None:
+    from etx_builtins.control_flow.branches import Branches
+
+    return Branches(method) if method.captured else None

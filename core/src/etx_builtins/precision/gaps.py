@@ -18,14 +18,14 @@ import torch
 from etx.data.samples import Sample
 from etx.errors import EtxError, UsageError, boundary
 from etx.graph import nan_checks, programs
-from etx.job import branch_inputs
-from etx.job.branch_inputs import Side
 from etx.job.group import set_state
 from etx.job.method import Function, Method
 from etx.job.selection import Selection
 from etx.program.signature import made_up, noise, packed
 from etx.verification.probes import is_flat
+from etx_builtins.control_flow import branch_inputs
 from etx_builtins.control_flow.bodies import BodySelection
+from etx_builtins.control_flow.branch_inputs import Side
 from etx_builtins.generation import generates
 
 # Where the size of a value cannot be known, it is tried this many times as large.

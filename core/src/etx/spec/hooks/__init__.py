@@ -7,5 +7,5 @@ entry module must not import torch, so heavy imports go inside the hooks that ne
 from etx.spec.hooks import backends, delegates, models, pipeline, tools
 
 API_VERSION = 1
-MODULES = (backends, delegates, models, pipeline, tools)
-HOOKS = {name: value for module in MODULES for name, value in vars(module).items() if hasattr(value, "etx_spec")}
+_MODULES = (backends, delegates, models, pipeline, tools)
+HOOKS = {name: value for module in _MODULES for name, value in vars(module).items() if hasattr(value, "etx_spec")}

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from etx.job.selection import Selection
     from etx.program.artifact import ExportResult
     from etx.spec.context import Context
-    from etx.spec.extensions import CaptureRewrite, OutputAligner, SampleSource, Scorer, Verifier
+    from etx.spec.extensions import CaptureRewrite, OutputAligner, ProbeSource, SampleSource, Scorer, Verifier
     from etx.spec.recipe import ExportRecipe
     from etx.spec.records import Model
     from etx.steps.capture.inputs import Example
@@ -145,6 +145,11 @@ def finish_lowering(method: Method, manager: EdgeProgramManager, plan: Plan, rec
 @hookspec
 def edit_program(buffer: bytes, plan: Plan) -> bytes | None:
     """Return other bytes for the serialized program. They are what is described, verified and saved."""
+
+
+@hookspec
+def create_probe_source(method: Method) -> ProbeSource | None:
+    """Supply further inputs on which to verify ``method``, such as those that its samples are known to leave out."""
 
 
 @hookspec

@@ -9,15 +9,16 @@ from typing import Any
 from etx.data.samples import Sample
 from etx.errors import UnavailableError
 from etx.graph import programs
-from etx.job import branch_inputs
-from etx.job.branch_inputs import SIDES, Side
 from etx.job.method import Method
+from etx.spec.extensions import ProbeSource
+from etx_builtins.control_flow import branch_inputs
+from etx_builtins.control_flow.branch_inputs import SIDES, Side
 
 # A model with state is called up to this many more times, for a branch that waits for a count or a sum.
 _MOST_CALLS = 1024
 
 
-class Branches:
+class Branches(ProbeSource):
     """Counts the samples that take each side, by running the captured graph."""
 
     def __init__(self, method: Method) -> None:
@@ -29,11 +30,15 @@ class Branches:
     def _untaken(self) -> list[Side]:
         return [side for side in self._sides if not self._counts[side] and side not in self._probed]
 
-    def add(self, sample: Sample, is_probe: bool = False) -> None:
+    def add(self, sample: Sample, is_probe: bool) -> None:
         taken = branch_inputs.taken_by(self._run, sample) if self._run else set()
         (self._probed if is_probe else self._counts).update(taken)
 
-    def calls_needed(self, sample: Sample) -> int:
+    def realistic(self, first: Sample) -> list[Sample]:
+        numbers = range(1, self._calls_needed(first) + 1)
+        return [Sample(f"call {number} of those that lead to a branch", first.tensors) for number in numbers]
+
+    def _calls_needed(self, sample: Sample) -> int:
         """How often ``sample`` must be given to a model with state, from here on, to reach all that this can reach."""
         if not (self._method.state and self._method.captured and self._run and (untaken := set(self._untaken))):
             return 0
@@ -48,16 +53,16 @@ class Branches:
                 break
         return needed
 
-    def probes(self, sample: Sample) -> list[Sample]:
+    def unusual(self, first: Sample) -> list[Sample]:
         """For the sides that nothing has taken yet. They count as taken from here on."""
         found: list[Sample] = []
         for side in self._untaken:
-            own = list(itertools.islice(branch_inputs.reaching(self._method, sample, side), 2))
+            own = list(itertools.islice(branch_inputs.reaching(self._method, first, side), 2))
             self._probed |= {side} if own else set()
             found += own
         return found
 
-    def report(self) -> list[dict[str, Any]]:
+    def report(self) -> dict[str, list[dict[str, Any]]]:
         """For the manifest. A program of which a side has never run is not verified."""
         for site, number in self._untaken:
             raise UnavailableError(
@@ -65,7 +70,7 @@ class Branches:
                 "Give a sample that does, with --eval or evaluation=.",
                 code="cannot-verify",
             )
-        return [
+        branches = [
             {
                 "method": self._method.name,
                 "place": site.place,
@@ -74,3 +79,4 @@ class Branches:
             }
             for site in dict.fromkeys(site for site, _ in self._sides)
         ]
+        return {"branches": branches} if branches else {}
