@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import click
 
-from etx.cli import export, listings, output, verbose
+from etx.cli import export, output, verbose
 from etx.errors import EtxError, UsageError, boundary, suggest
 from etx.registry import discovery, versions
 
@@ -48,12 +48,9 @@ class _Commands(click.Group):
         return click.Command(cmd_name, callback=refuse, help=clash, context_settings=settings)
 
 
-_OWN = [export.export, listings.recipes, listings.passes, listings.runners, listings.plugins]
-
-
 @click.group(
     cls=_Commands,
-    commands=[verbose.flag(command) for command in _OWN],
+    commands=[verbose.flag(export.export)],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @verbose.flag

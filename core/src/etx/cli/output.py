@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from etx.program import summary
+from etx.registry.discovery import all_plugins
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON value.")
 
@@ -32,3 +33,9 @@ def warn(message: str) -> None:
 def print_summary(path: Path, manifest: Mapping[str, Any], cached: bool = False) -> None:
     click.echo(f"{path}: {summary.headline(manifest)}{', from the cache' if cached else ''}")
     print_rows(summary.rows(manifest, path.name), indent="  ")
+
+
+def mention_broken_plugins() -> None:
+    for plugin in all_plugins():
+        if plugin.problem:
+            warn(f"The plugin {plugin.name} was set aside: {plugin.problem}")

@@ -7,7 +7,6 @@ import dataclasses
 import click
 
 from etx.cli import output
-from etx.cli.listings import mention_broken_plugins
 from etx_builtins.metrics.resolve import all_metrics
 
 
@@ -16,7 +15,7 @@ from etx_builtins.metrics.resolve import all_metrics
 def metrics(as_json: bool) -> None:
     """List the metrics that --metric takes."""
     listed = [dataclasses.asdict(metric.spec) | {"name": metric.name} for metric in all_metrics()]
-    mention_broken_plugins()
+    output.mention_broken_plugins()
     if as_json:
         output.print_json(listed)
     else:

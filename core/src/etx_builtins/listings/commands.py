@@ -1,4 +1,4 @@
-"""``etx recipes``, ``etx passes``, ``etx runners``, ``etx metrics`` and ``etx plugins``."""
+"""``etx recipes``, ``etx passes``, ``etx runners`` and ``etx plugins``."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def recipes(name: str | None, as_json: bool) -> None:
     """List the installed recipes, or show the options and passes of one."""
     listed = [_recipe(entry) for entry in ([catalog.find_recipe(name)] if name else catalog.all_recipes())]
     if not name:
-        mention_broken_plugins()
+        output.mention_broken_plugins()
     if as_json:
         output.print_json(listed)
     elif name:
@@ -42,7 +42,7 @@ def runners(name: str | None, as_json: bool) -> None:
     """List the runners that --runner takes, with what a missing one needs, or show the options of one."""
     listed = [_offer(entry) for entry in ([find_runner(name)] if name else all_runners())]
     if not name:
-        mention_broken_plugins()
+        output.mention_broken_plugins()
     if as_json:
         output.print_json(listed)
     elif name:
@@ -105,7 +105,7 @@ def passes(as_json: bool) -> None:
         }
         for entry in catalog.all_passes()
     ]
-    mention_broken_plugins()
+    output.mention_broken_plugins()
     if as_json:
         output.print_json(listed)
     else:
@@ -146,9 +146,3 @@ def plugins(as_json: bool) -> None:
         status = "built in" if item["built_in"] else item["status"]
         rows.append((item["name"], f"{item['distribution']} {item['version']}", status, item["reason"] or offers))
     output.print_rows(rows)
-
-
-def mention_broken_plugins() -> None:
-    for plugin in all_plugins():
-        if plugin.problem:
-            output.warn(f"The plugin {plugin.name} was set aside: {plugin.problem}")
