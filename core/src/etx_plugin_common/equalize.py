@@ -13,10 +13,10 @@ import torch
 from etx_plugin_common.fitting import biases, channels, clipping
 from etx_plugin_common.fitting.balance import balance, normalized
 from etx_plugin_common.fitting.channels import Channels
-from etx_plugin_common.fitting.evidence import Change, Evidence
 from etx_plugin_common.fitting.start import fitting_pass
+from etx_plugin_common.fitting.statistics import ActivationStatistics, Change
+from etx_plugin_common.simulation.held_out_scorer import HeldOutScorer
 from etx_plugin_common.simulation.network import Network
-from etx_plugin_common.simulation.referee import Referee
 from etx_plugin_common.simulation.samples import Samples
 
 _POWERS = (0.25, 0.5, 0.75)
@@ -34,22 +34,22 @@ def run(network: Network) -> None:
         return
     samples = Samples(network, _ROWS, _FEWEST_SAMPLES)
     groups = [group for group in channels.find(network) if group.can_scale]
-    referee = Referee(network, samples, samples.judged)
-    with referee.only_if_better("equalizing", _LEAST_GAIN_DB):
+    scorer = HeldOutScorer(network, samples, samples.judged)
+    with scorer.only_if_better("equalizing", _LEAST_GAIN_DB):
         balance(network, groups, samples, _candidates, _LEAST_SHARE, "Equalizing")
     histograms = clipping.histograms(network, samples)
     calibrated = {item: item.factor for item in histograms}
     for cost in _COSTS_OF_CLIPPING:
-        with referee.only_if_better("another choice of ranges", _LEAST_GAIN_DB):
+        with scorer.only_if_better("another choice of ranges", _LEAST_GAIN_DB):
             for item, counts in histograms.items():
                 item.factor = calibrated[item] * clipping.best_factor(item, counts, cost)
-    with referee.only_if_better("correcting the biases"):
+    with scorer.only_if_better("correcting the biases"):
         _correct_biases(network, samples)
 
 
-def _candidates(group: Channels, evidence: Evidence) -> Iterator[Change]:
+def _candidates(group: Channels, statistics: ActivationStatistics) -> Iterator[Change]:
     gains = sum(layer.input_gains(layer.exact()) / layer.exact().square().sum() for layer in group.readers)
-    sizes = [torch.maximum(evidence.inputs.most, -evidence.inputs.least)]
+    sizes = [torch.maximum(statistics.inputs.most, -statistics.inputs.least)]
     sizes.append(sizes[0] / gains**0.5)
     if group.writers:
         sizes.append(

@@ -17,9 +17,9 @@ from etx_plugin_common.fitting.compensation import Moments
 from etx_plugin_common.fitting.start import fitting_pass
 from etx_plugin_common.fitting.tolerance import Tolerance, energy
 from etx_plugin_common.simulation.grids import Rounded
+from etx_plugin_common.simulation.held_out_scorer import HeldOutScorer
 from etx_plugin_common.simulation.layers import Layer
 from etx_plugin_common.simulation.network import Network
-from etx_plugin_common.simulation.referee import Referee
 from etx_plugin_common.simulation.samples import Samples
 from etx_plugin_common.simulation.stream import Stream
 
@@ -41,7 +41,7 @@ def run(network: Network) -> None:
     most = _MOST_ROWS if any(layer.rounded and layer.rounded.grid.bits < 8 for layer in fitted) else _MOST_ROWS_FOR_INT8
     samples = Samples(network, min(_ROWS_PER_INPUT * max(map(_width, fitted)), most), _FEWEST_SAMPLES)
     promotion.promote(network, fitted, samples)
-    with Referee(network, samples, samples.judged[:_MOST_REFEREED]).only_if_better("fitting"):
+    with HeldOutScorer(network, samples, samples.judged[:_MOST_REFEREED]).only_if_better("fitting"):
         _fit_in_turn(network, fitted, samples)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import etx
-from etx.verification.metrics import compare
+from etx.verification.error_stats import compare
 
 RUNNER = """
 import os

@@ -5,9 +5,9 @@ import torch
 from torch.export import Dim
 
 import etx
-from etx.verification.metrics import compare
+from etx.verification.error_stats import compare
+from etx.verification.output_layout import OutputLayout
 from etx.verification.parts import Parts
-from etx.verification.places import Places
 
 JOINED = {
     "cat": "torch.cat([x * 1e4, {}], -1)",
@@ -59,7 +59,7 @@ def test_what_the_whole_would_hide(on_backend, function, result, message):
 
 def parts(expected, actual=None):
     gathered = Parts([1])
-    gathered.of_sample(expected, expected if actual is None else actual, Places())
+    gathered.of_sample(expected, expected if actual is None else actual, OutputLayout())
     return [part.name for part in gathered.found()]
 
 

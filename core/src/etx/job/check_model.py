@@ -11,7 +11,7 @@ from typing import Any
 
 from etx.data import samples
 from etx.errors import UsageError, boundary
-from etx.job.group import Group
+from etx.job.group import MethodGroup
 from etx.job.plan import Plan
 from etx.program import side_files
 from etx.spec.records import Model
@@ -19,7 +19,7 @@ from etx.spec.records import Model
 _ROLES = ("calibration", "evaluation")
 
 
-def group_of(model: Model, given: dict[str, Any], plan: Plan) -> Group:
+def group_of(model: Model, given: dict[str, Any], plan: Plan) -> MethodGroup:
     """Check the model, and find who reads its samples. An iterator in ``given`` is replaced by one that is unread."""
     request = plan.request
     _check_constants(model.constant_methods, list(model.module) if isinstance(model.module, Mapping) else ["forward"])
@@ -31,7 +31,7 @@ def group_of(model: Model, given: dict[str, Any], plan: Plan) -> Group:
     arguments = {"model": whole, "request": request, "first_samples": first_samples}
     plan.plugins.answers("check_model", **arguments)
     if (source := plan.plugins.first_answer("create_sample_source", **arguments)) is None:
-        return Group(model)
+        return MethodGroup(model)
     for role in _ROLES:
         samples.check_source(role, given[role])
         if isinstance(given[role], Iterator):
@@ -39,7 +39,7 @@ def group_of(model: Model, given: dict[str, Any], plan: Plan) -> Group:
             with _reading(role):
                 given[role] = list(itertools.islice(given[role], request.max_samples and request.max_samples + 1))
     whole = dataclasses.replace(model, **{role: given[role] for role in _ROLES})
-    return Group(whole, source=source, is_borrowed=source.borrows_weights and isinstance(request.model, str))
+    return MethodGroup(whole, source=source, is_borrowed=source.borrows_weights and isinstance(request.model, str))
 
 
 def _first(given: dict[str, Any], role: str) -> list[Any]:

@@ -16,7 +16,7 @@ Function = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 @dataclass(frozen=True)
-class Group:
+class MethodGroup:
     """``model`` is the one that the user gave, around all methods.
 
     ``references`` build each method's float model. ``shared`` has, by method, each buffer that another method has too,

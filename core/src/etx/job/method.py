@@ -15,7 +15,7 @@ from etx.errors import boundary
 from etx.graph import programs
 from etx.graph.control_flow import ControlFlow
 from etx.job.group import Function as Function
-from etx.job.group import Group
+from etx.job.group import MethodGroup
 from etx.job.recorder import Recorder
 from etx.job.request import DynamicAxis, InputShape
 from etx.program.signature import Signature
@@ -27,7 +27,7 @@ DYNAMIC, FLOAT = "dynamic", "float"
 
 
 @dataclass(frozen=True)
-class Source:
+class MethodSource:
     """A method as the user gave it, with the user's choices already laid over the model's own."""
 
     name: str
@@ -35,7 +35,7 @@ class Source:
     dynamic_shapes: Any = None
     input_shapes: Sequence[InputShape] = ()
     dynamic_axes: Sequence[DynamicAxis] = ()
-    group: Group = field(default_factory=Group)
+    group: MethodGroup = field(default_factory=MethodGroup)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Method:
     state: frozenset[str] = frozenset()
     # Those of them that it writes back unchanged until it is lowered, because another method writes to them.
     only_read: frozenset[str] = frozenset()
-    group: Group = field(default_factory=Group)
+    group: MethodGroup = field(default_factory=MethodGroup)
     # Sizes of dynamic axes, by axis name, that break a shape guard from tracing.
     suspect_sizes: Sequence[dict[str, int]] = ()
     # The graph after each step that changed it, so that a wrong result can be traced to the step that caused it.

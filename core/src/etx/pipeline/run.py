@@ -11,7 +11,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from etx.errors import UnavailableError
-from etx.job.method import Method, Source
+from etx.job.method import Method, MethodSource
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.selection import Selection
@@ -32,7 +32,7 @@ from etx.steps.quantize import pt2e
 from etx.steps.quantize.weights import count
 from etx.steps.supplies import float_weights, supplied
 from etx.verification.float_graph import with_float_stages
-from etx.verification.verify import Subject, choose_runner, unverified, verify
+from etx.verification.verify import ProgramToVerify, choose_runner, unverified, verify
 
 
 def run(
@@ -95,7 +95,7 @@ def _verify(program: Serialized, named: Runner | None, child: Child, plan: Plan,
     runner = runners.chosen(named, lambda: choose_runner(plan.owner, program, context), program.buffer)
     if plan.has_source_transform:
         methods = with_float_stages(methods, functools.partial(capture_in_float, methods, plan, recorder))
-    subject = Subject(program.buffer, methods, program.lowered.figures.get("checks", ()))
+    subject = ProgramToVerify(program.buffer, methods, program.lowered.figures.get("checks", ()))
     try:
         return verify(subject, runner, child, plan.floors, plan, recorder)
     except UnavailableError as error:
@@ -107,7 +107,7 @@ def _verify(program: Serialized, named: Runner | None, child: Child, plan: Plan,
 def capture_in_float(methods: Sequence[Method], plan: Plan, recorder: Recorder) -> list[Method]:
     """Capture the same methods again, without the recipe's source transform."""
     shapes = plan.request.input_shapes, plan.request.dynamic_axes
-    sources = [Source(item.name, item.model, item.model.dynamic_shapes, *shapes, item.group) for item in methods]
+    sources = [MethodSource(item.name, item.model, item.model.dynamic_shapes, *shapes, item.group) for item in methods]
     in_float = replace(plan, recipe=replace(plan.recipe, quantization_recipe=None), context=Context())
     return capture_sources(sources, in_float, replace(recorder, debug=False))
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from etx.spec.records import Runner
 
 if TYPE_CHECKING:
-    from etx.runtime.plan import Backends, Function
+    from etx.runtime.interpreter import Backends, Function
 
 
 def simulator(name: str, backends: Backends, note: str = "") -> Runner:
@@ -23,6 +23,6 @@ def simulator(name: str, backends: Backends, note: str = "") -> Runner:
 
 
 def _load(program: bytes, method: str, backends: Backends) -> Function:
-    from etx.runtime.plan import Plan
+    from etx.runtime.interpreter import Plan
 
     return Plan(program, method, backends)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Supplies:
+class PassInputs:
     """What the pipeline lends to the passes of one method."""
 
     samples: Callable[[], Iterator[tuple[torch.Tensor, ...]]] = lambda: iter(())
@@ -59,7 +59,7 @@ class Context:
     methods: tuple[str, ...] = ()
     shares_tensors: bool = False
     came_quantized: bool = False
-    _supplies: Supplies = field(default_factory=Supplies, repr=False)
+    _supplies: PassInputs = field(default_factory=PassInputs, repr=False)
     _lines: dict[str, str] = field(default_factory=dict, repr=False)
     _warning_codes: dict[str, str] = field(default_factory=dict, repr=False)
     _without_private: dict[str, str] = field(default_factory=dict, repr=False)

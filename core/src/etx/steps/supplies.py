@@ -12,7 +12,7 @@ from etx.graph.nodes import op_name
 from etx.job.method import Method
 from etx.job.recorder import Recorder
 from etx.job.selection import Selection
-from etx.spec.context import Context, Supplies
+from etx.spec.context import Context, PassInputs
 
 
 @contextlib.contextmanager
@@ -31,7 +31,7 @@ def supplied(
                 )
             yield tuple(sample.tensors)
 
-    context._supplies = Supplies(samples, weights, recorder.advance, tuple(method.example))
+    context._supplies = PassInputs(samples, weights, recorder.advance, tuple(method.example))
     context.shares_tensors = method.name in group.sharing_layers or bool(group.shared.get(method.name))
     context.came_quantized = any(
         op_name(node).startswith("quantized_decomposed.") for node in all_calls(method.program)
@@ -40,7 +40,7 @@ def supplied(
     try:
         yield
     finally:
-        context._supplies, context.shares_tensors = Supplies(), False
+        context._supplies, context.shares_tensors = PassInputs(), False
 
 
 def float_weights(method: Method) -> list[torch.Tensor]:

@@ -17,7 +17,7 @@ from etx.graph.nodes import is_tensor, op_name
 from etx.job.method import Method
 from etx.spec.context import Context
 from etx.verification import probes
-from etx.verification.expectation import Expectation, Standard, Start, results_of
+from etx.verification.expectation import Expectation, ExpectedResults, Start, results_of
 
 _PROBE_FLOOR_DB = 50.0
 
@@ -45,13 +45,13 @@ def assert_same_on_probes(
 ) -> None:
     count = len(method.signature.outputs)
     floor = min(_PROBE_FLOOR_DB, -20 * math.log10(rtol or 1e-9))
-    standard = Standard("the graph before it", before, floor, [0.0] * count, [atol] * count, rounding)
+    expectation = Expectation("the graph before it", before, floor, [0.0] * count, [atol] * count, rounding)
     if not method.state:
-        standard, after = dataclasses.replace(standard, reference=functools.cache(before)), functools.cache(after)
+        expectation, after = dataclasses.replace(expectation, reference=functools.cache(before)), functools.cache(after)
     sample = probes.varied(Sample("the example", method.example))
     for probe in probes.with_other_values(sample, probes.largest_factor(method, context)):
-        if expected := results_of(standard.reference, [probe]):
-            if fault := Expectation(method, standard, [probe], expected).fault([after()(probe.tensors)]):
+        if expected := results_of(expectation.reference, [probe]):
+            if fault := ExpectedResults(method, expectation, [probe], expected).fault([after()(probe.tensors)]):
                 raise AssertionError(f"After the pass, on a probe with {probe.label}, {fault[1]}.")
 
 

@@ -19,7 +19,7 @@ from etx.job.recorder import Recorder
 from etx.job.request import Request
 from etx.pipeline import run as pipeline
 from etx.registry.catalog import find_pass
-from etx.spec.context import Supplies
+from etx.spec.context import PassInputs
 from etx.spec.recipe import ExportRecipe
 from etx.steps.environment import exporting
 from etx.steps.passes import as_result
@@ -66,7 +66,7 @@ def check_pass(
         original = programs.copied(program, weights=True)
         reference = programs.eager(original)
         before, free = programs.Snapshot(program), programs.dynamic_sizes(program)
-        plan.context.method, plan.context._supplies = method.name, Supplies(example=tuple(method.example))
+        plan.context.method, plan.context._supplies = method.name, PassInputs(example=tuple(method.example))
         if entry:
             returned = entry.plugin.call("transform_graph", name=entry.spec.name, program=program, context=plan.context)
         else:

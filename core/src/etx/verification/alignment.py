@@ -10,7 +10,7 @@ import torch
 from etx.errors import boundary
 from etx.job.method import Method
 from etx.spec.extensions import OutputAligner
-from etx.verification.metrics import ErrorStats
+from etx.verification.error_stats import ErrorStats
 
 Outputs = Sequence[torch.Tensor]
 _FAILED = "A plugin could not align the outputs"

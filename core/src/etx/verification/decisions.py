@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from etx.verification.metrics import ErrorStats
+from etx.verification.error_stats import ErrorStats
 
 # The best two are a near tie if they are closer than this share of the logits' usual spread, and than this many nats.
 _SHARE_OF_SPREAD, _NATS = 0.2, 0.5

@@ -12,8 +12,8 @@ from etx.graph.nodes import calls, short_name
 from etx.job.method import Method
 from etx.spec.decibels import decibels
 from etx.verification.decisions import Decisions
-from etx.verification.metrics import ErrorStats, compare, without_padding
-from etx.verification.places import Places
+from etx.verification.error_stats import ErrorStats, compare, without_padding
+from etx.verification.output_layout import OutputLayout
 from etx.verification.variation import Variation
 
 # With fewer, neither the samples' mean nor a share of them says much.
@@ -58,7 +58,11 @@ class EachSample:
         self._of_series: list[dict[Series, ErrorStats]] = []
 
     def add(
-        self, expected: Sequence[Any], actual: Sequence[Any], places: Sequence[Places], stats: Sequence[ErrorStats]
+        self,
+        expected: Sequence[Any],
+        actual: Sequence[Any],
+        places: Sequence[OutputLayout],
+        stats: Sequence[ErrorStats],
     ) -> None:
         self.stats.append(stats)
         self._of_series.append({})

@@ -17,8 +17,8 @@ from etx.job.method import Function, Method
 from etx.spec.decibels import decibels
 from etx.verification import alignment
 from etx.verification.conditioning import other_rounding, wider_arithmetic
-from etx.verification.metrics import HUGE, as_real
-from etx.verification.places import Places, places_of
+from etx.verification.error_stats import HUGE, as_real
+from etx.verification.output_layout import OutputLayout, layouts_of
 
 # A place may be off by this many times what other rounding does to the model itself, in up to this many trials.
 _MARGIN, _TRIALS = 8, 6
@@ -33,7 +33,7 @@ Results = list[Sequence[torch.Tensor]]
 
 
 @dataclass(frozen=True)
-class Standard:
+class Expectation:
     """What is compared with, and how nearly. Errors are relative to a place's own size plus its output's usual one.
 
     For each output, that size is at least ``least_sizes``, and an error up to ``usual_errors`` is none. ``rounding``
@@ -60,27 +60,27 @@ def results_of(start: Start, calls: Sequence[Sample]) -> Results | None:
         return None
 
 
-class Expectation:
+class ExpectedResults:
     """The results of ``calls``, made in turn from the initial state."""
 
-    def __init__(self, method: Method, standard: Standard, calls: Sequence[Sample], results: Results) -> None:
-        self._method, self._standard, self._calls = method, standard, calls
+    def __init__(self, method: Method, expectation: Expectation, calls: Sequence[Sample], results: Results) -> None:
+        self._method, self._expectation, self._calls = method, expectation, calls
         self._results = results
         self._outputs = [
             [
                 _Output(*column)
                 for column in zip(
                     outputs,
-                    places_of(method, call.tensors, outputs),
-                    standard.least_sizes,
-                    standard.usual_errors,
+                    layouts_of(method, call.tensors, outputs),
+                    expectation.least_sizes,
+                    expectation.usual_errors,
                     strict=True,
                 )
             ]
             for call, outputs in zip(calls, results, strict=True)
         ]
-        self._trials = [standard.alternative] if standard.alternative else []
-        ways: list[Any] = [functools.partial(other_rounding, trial, standard.rounding) for trial in range(_TRIALS)]
+        self._trials = [expectation.alternative] if expectation.alternative else []
+        ways: list[Any] = [functools.partial(other_rounding, trial, expectation.rounding) for trial in range(_TRIALS)]
         self._trials += [self._under(way) for way in (*ways[:2], wider_arithmetic, *ways[2:])]
 
     def fault(self, results: Results) -> tuple[int, str] | None:
@@ -95,11 +95,11 @@ class Expectation:
 
     def _in_order(self, results: Results) -> Results:
         pairs = zip(self._results, results, strict=False)
-        return [alignment.align(self._method, wanted, got, not self._standard.rounding) for wanted, got in pairs]
+        return [alignment.align(self._method, wanted, got, not self._expectation.rounding) for wanted, got in pairs]
 
     def _under(self, arithmetic: Callable[[], AbstractContextManager[None]]) -> Start:
         def start() -> Function:
-            function = self._standard.reference()
+            function = self._expectation.reference()
 
             def run(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
                 with arithmetic():
@@ -113,14 +113,14 @@ class Expectation:
         for number, (outputs, found) in enumerate(zip(self._outputs, results, strict=True)):
             for spec, output, got in zip(self._method.signature.outputs, outputs, found, strict=True):
                 # Under coarse rounding, integer outputs flip near ties.
-                if not self._standard.rounding or "float" in spec.dtype:
-                    if problem := output.fault(got, self._standard):
+                if not self._expectation.rounding or "float" in spec.dtype:
+                    if problem := output.fault(got, self._expectation):
                         return number, f"{spec.name}{problem}"
         return None
 
 
 class _Output:
-    def __init__(self, expected: torch.Tensor, places: Places, least_size: float, usual_error: float) -> None:
+    def __init__(self, expected: torch.Tensor, places: OutputLayout, least_size: float, usual_error: float) -> None:
         self._expected, self._wanted, self._pieces = expected, as_real(expected), places.pieces
         self._counted = places.counted(self._wanted) & (self._wanted.abs() < HUGE)
         self._allowed = torch.tensor(usual_error, dtype=torch.float64)
@@ -149,22 +149,22 @@ class _Output:
         self._allowed = self._allowed.maximum(error * _MARGIN)
         self._own_db = min(self._own_db, self._decibels(error))
 
-    def fault(self, got: torch.Tensor, standard: Standard) -> str | None:
+    def fault(self, got: torch.Tensor, expectation: Expectation) -> str | None:
         if not self._is_settled:
             return None
         if (got.shape, got.dtype) != (self._expected.shape, self._expected.dtype):
             found, wanted = (f"{item.dtype} {list(item.shape)}" for item in (got, self._expected))
-            return f" is {found}, where {standard.name} has {wanted}"
+            return f" is {found}, where {expectation.name} has {wanted}"
         error = self._error(got)
         excess = torch.where(error > self._allowed, error, 0)
-        is_unexplained = excess.isinf().any() or self._decibels(excess) < standard.floor_db
+        is_unexplained = excess.isinf().any() or self._decibels(excess) < expectation.floor_db
         if not is_unexplained or self._decibels(error) >= self._own_db - _AS_GOOD_DB:
             return None
         relative = self._relative(excess)
         place = tuple(map(int, torch.unravel_index(relative.argmax(), relative.shape or (1,))))[: relative.dim()]
         piece = "" if self._pieces is None else f", in piece {int(self._pieces[place])},"
         found, wanted = (f"{float(as_real(item)[place]):.6g}" for item in (got, self._expected))
-        return f"{list(place) if place else ''}{piece} is {found}, where {standard.name} has {wanted}"
+        return f"{list(place) if place else ''}{piece} is {found}, where {expectation.name} has {wanted}"
 
     def _error(self, other: torch.Tensor) -> torch.Tensor:
         error = (as_real(other) - self._wanted).abs_().nan_to_num_(math.inf, math.inf)

@@ -14,6 +14,7 @@ from etx.program.signature import TensorSpec
 from etx.spec.context import Context
 from etx.verification import alignment, blame
 from etx.verification.conditioning import other_rounding
+from etx.verification.error_stats import ErrorStats, compare
 from etx.verification.expectation import Start
 from etx.verification.floors import (
     AGREEMENT_FLOOR,
@@ -22,9 +23,8 @@ from etx.verification.floors import (
     WARNING_DB,
     floor_for_probes,
 )
-from etx.verification.measure import Measurement, Totals
-from etx.verification.metrics import ErrorStats, compare
-from etx.verification.misses import ZERO_TOLERANCE, Miss, low_agreement, low_sqnr, named, under
+from etx.verification.measure import ErrorTotals, Measurement
+from etx.verification.missed_floors import ZERO_TOLERANCE, MissedFloor, low_agreement, low_sqnr, named, under
 
 # A backend rounds differently from PyTorch, but stays near the quantized graph or else above this.
 _LOWERING_MARGIN_DB, _LOWERING_SAFE_DB = 10.0, 30.0
@@ -72,7 +72,7 @@ def judge(measured: Measurement, floors: Floors, context: Context) -> None:
 
 
 def _with_remedies(
-    error: VerificationError, measured: Measurement, floors: Floors, zeros: Collection[int], miss: Miss
+    error: VerificationError, measured: Measurement, floors: Floors, zeros: Collection[int], miss: MissedFloor
 ) -> VerificationError:
     """The flags with which this program passes. If it has missed a default floor, the export may yet mend it."""
     flags = []
@@ -94,7 +94,7 @@ def _with_remedies(
     return error
 
 
-def _showing(measured: Measurement, miss: Miss) -> Sequence[Sample]:
+def _showing(measured: Measurement, miss: MissedFloor) -> Sequence[Sample]:
     """Samples on which to look for the cause of a loss. A model with state needs them in their order."""
     first = measured.kept[:_FIRST_SHOWN]
     if measured.method.state:
@@ -146,19 +146,19 @@ def _judge_lowering(measured: Measurement, floors: Floors, context: Context) -> 
             problem = f"{spec.name} has an SQNR of {real.sqnr_db:.1f} dB, "
             problem += f"where the quantized graph has {simulated.sqnr_db:.1f} dB"
             if floors.min_sqnr is None and real.sqnr_db < WARNING_DB:
-                raise _failure(method, floors, Miss(problem, measured.up_to_worst, under(expected)))
+                raise _failure(method, floors, MissedFloor(problem, measured.up_to_worst, under(expected)))
             context.warn(f"{problem}: lowering lost accuracy.", code="lowering-loss")
 
 
-def _failure(method: Method, floors: Floors, miss: Miss) -> VerificationError:
+def _failure(method: Method, floors: Floors, miss: MissedFloor) -> VerificationError:
     calls, test, only_last = miss.calls, miss.test, miss.only_last
 
     def is_wrong(start: Start) -> bool:
-        reference, graph, together = method.reference(), start(), Totals(method, floors)
+        reference, graph, together = method.reference(), start(), ErrorTotals(method, floors)
         for call in calls:
             results = reference(call.tensors), graph(call.tensors)
             together.add(call, *results)
-        alone = Totals(method, floors)
+        alone = ErrorTotals(method, floors)
         alone.add(calls[-1], *results)
         return any(test(totals.whole, totals.parts) for totals in ([alone] if only_last else [alone, together]))
 

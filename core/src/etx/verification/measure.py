@@ -18,9 +18,9 @@ from etx.job.request import Floors
 from etx.spec.extensions import ProbeSource, Scorer
 from etx.verification import alignment, blame, probes
 from etx.verification.each_sample import EachSample
-from etx.verification.metrics import ErrorStats, compare, without_padding
+from etx.verification.error_stats import ErrorStats, compare, without_padding
+from etx.verification.output_layout import OutputLayout, layouts_of
 from etx.verification.parts import Part, Parts
-from etx.verification.places import Places, places_of
 from etx.verification.probes import Probe
 
 # The quantized graph is slow in PyTorch, and a few samples show whether the program follows it.
@@ -31,7 +31,7 @@ _KEPT_BYTES = 100_000_000
 SCORER_FAILED = "A plugin's scorer failed"
 
 
-class Totals:
+class ErrorTotals:
     """The differences over any number of samples: of each output as a whole, and of its parts.
 
     With ``is_of_samples`` ``each`` is filled too.
@@ -54,8 +54,8 @@ class Totals:
         """The statistics of this sample alone, and the decibels of its worst output or part, by which to rank it."""
         expected, actual, counts = alignment.pair(self._method, expected, actual, self._is_exact)
         check_shapes(self._method, sample, expected, actual)
-        places = places_of(self._method, sample.tensors, expected)
-        places = [Places() if index in self._rows else where for index, where in enumerate(places)]
+        places = layouts_of(self._method, sample.tensors, expected)
+        places = [OutputLayout() if index in self._rows else where for index, where in enumerate(places)]
         axes = [None if index in self._rows else axis for index, axis in enumerate(self._class_axes)]
         columns = zip(expected, actual, axes, (where.real for where in places), strict=True)
         found = added([compare(*without_padding(*column)) for column in columns], counts)
@@ -92,7 +92,7 @@ class Measurement:
     # The first samples, as far as memory allows.
     kept: list[Sample]
     # Each with the calls that led to it.
-    probes: list[tuple[list[Sample], Totals]] = field(default_factory=list)
+    probes: list[tuple[list[Sample], ErrorTotals]] = field(default_factory=list)
 
     def outputs(self) -> Iterator[tuple[ErrorStats, list[Part]]]:
         return zip(self.totals, self.parts, strict=True)
@@ -113,7 +113,7 @@ def measure(
     sources: Sequence[ProbeSource] = (),
 ) -> Measurement:
     """``data`` is the name of ``samples`` in the manifest."""
-    totals, of_simulation = Totals(method, floors, is_of_samples=method.is_quantized), Totals(method, floors)
+    totals, of_simulation = ErrorTotals(method, floors, is_of_samples=method.is_quantized), ErrorTotals(method, floors)
     every, held_bytes = list[Sample](), 0
     reference = method.reference()
     simulated = (stage for stage in method.stages if stage.program is method.simulation)
@@ -127,7 +127,7 @@ def measure(
         with boundary(f"The float model itself fails on {sample.label}", remedy, UsageError, code="bad-samples"):
             return reference(sample.tensors)
 
-    def compared(sample: Sample, expected: Sequence[torch.Tensor], into: Totals) -> tuple[list[ErrorStats], float]:
+    def compared(sample: Sample, expected: Sequence[torch.Tensor], into: ErrorTotals) -> tuple[list[ErrorStats], float]:
         calls = [*kept, sample] if method.state else [sample]
         try:
             found = into.add(sample, expected, actual := run_program(method, run, calls, sample.label))
@@ -187,7 +187,7 @@ def measure(
             continue
         for source in sources:
             source.add(probe, is_probe=True)
-        result.probes.append(([*(kept if method.state else [first]), probe], Totals(method, floors)))
+        result.probes.append(([*(kept if method.state else [first]), probe], ErrorTotals(method, floors)))
         compared(probe, wanted, result.probes[-1][1])
         kept += [probe] if method.state else []
     return result

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from etx.verification.metrics import HUGE, ErrorStats, as_real, masked_places
-from etx.verification.places import Places
+from etx.verification.error_stats import HUGE, ErrorStats, as_real, masked_places
+from etx.verification.output_layout import OutputLayout
 
 MASKED = "the values far above the rest"
 # One range is far from another if it is this many times smaller.
@@ -85,7 +85,7 @@ class Parts:
         self._values: dict[str, tuple[set[float], set[float]]] = defaultdict(lambda: (set(), set()))
         self._has_negatives = False
 
-    def of_sample(self, expected: torch.Tensor, actual: torch.Tensor, places: Places) -> Parts:
+    def of_sample(self, expected: torch.Tensor, actual: torch.Tensor, places: OutputLayout) -> Parts:
         """Add a sample, and return the parts of that sample alone."""
         alone = Parts(self._axes)
         # Without the padding, whose axes become one. ``axes`` has where each channel axis then lies.

@@ -19,7 +19,7 @@ from etx.program.signature import Axis, noise, packed, resized
 from etx.spec.context import Context
 from etx.steps.capture import integers
 from etx.steps.capture.integers import is_mask
-from etx.verification.metrics import HUGE
+from etx.verification.error_stats import HUGE
 
 # Larger values would overflow 16-bit floats.
 _LARGEST_IN_HALF = 16

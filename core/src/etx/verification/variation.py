@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from etx.verification.metrics import HUGE, as_real, masked_places
+from etx.verification.error_stats import HUGE, as_real, masked_places
 
 # A larger output is folded into this many numbers, which keeps the distances between samples to within a few percent.
 _SKETCH = 1024

@@ -29,7 +29,7 @@ from etx.verification import float_graph
 from etx.verification.floors import default_floor
 from etx.verification.judge import judge
 from etx.verification.measure import SCORER_FAILED, Measurement, is_exact, measure
-from etx.verification.unseen import Covered, check_unseen
+from etx.verification.unseen_inputs import ProbeCoverage, check_unseen
 
 _BEST_DATA_FIRST = ("evaluation", "held-out", "calibration", "built-in", "example")
 # The graph before quantization is run on as many samples as these multiplications allow, and on one at least.
@@ -37,7 +37,7 @@ _FLOAT_GRAPH_PRODUCTS = 5e8
 
 
 @dataclass(frozen=True)
-class Subject:
+class ProgramToVerify:
     """A program's bytes, with the model of each method. ``checks`` are those that its backend has made itself."""
 
     buffer: bytes
@@ -90,7 +90,7 @@ class Verification:
 
 
 def verify(
-    program: Subject, runner: Runner, child: Child, floors: Floors, plan: Plan, recorder: Recorder
+    program: ProgramToVerify, runner: Runner, child: Child, floors: Floors, plan: Plan, recorder: Recorder
 ) -> dict[str, Any]:
     """Return the manifest's ``verification``. It raises ``UnavailableError`` if the runner cannot run the program."""
     recorder.progress("Verifying")
@@ -225,7 +225,7 @@ def _figures(measurements: Sequence[Measurement], floors: Floors) -> dict[str, A
     }
 
 
-def _coverage(measurements: Sequence[Measurement], covered: Sequence[Covered]) -> dict[str, Any]:
+def _coverage(measurements: Sequence[Measurement], covered: Sequence[ProbeCoverage]) -> dict[str, Any]:
     return {
         "parts": sum(len(parts) for measured in measurements for parts in measured.parts),
         "values": list(dict.fromkeys(label for item in covered for label in item.values)),

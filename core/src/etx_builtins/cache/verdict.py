@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from etx.errors import EtxError, RunError, boundary
 from etx.graph import programs
-from etx.job.group import Function, Group
+from etx.job.group import Function, MethodGroup
 from etx.job.method import Calibration, Method
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
@@ -27,7 +27,7 @@ from etx.runtime.child import Child, Player
 from etx.spec.context import Context
 from etx.spec.records import Runner
 from etx.verification.floors import FLOAT_FLOOR_DB
-from etx.verification.verify import Subject, verify
+from etx.verification.verify import ProgramToVerify, verify
 from etx_builtins.generation.eager_methods import EagerMethods
 
 
@@ -52,7 +52,14 @@ def holds(manifest: Mapping[str, Any], plan: Plan, methods: Sequence[Method], pr
                 ]
             graphs, floors = _Graphs(methods), Floors(min_sqnr=request.min_sqnr if is_raised else None)
             runner = Runner("graph", lambda _, name: graphs.start(name))
-            verify(Subject(b"", methods), runner, cast(Child, graphs), floors, replace(plan, context=context), recorder)
+            verify(
+                ProgramToVerify(b"", methods),
+                runner,
+                cast(Child, graphs),
+                floors,
+                replace(plan, context=context),
+                recorder,
+            )
     except EtxError:
         return False
     return True
@@ -63,7 +70,7 @@ class _Graphs:
 
     def __init__(self, methods: Sequence[Method]) -> None:
         self._methods = {method.name: method for method in methods}
-        self._group: Group = methods[0].group
+        self._group: MethodGroup = methods[0].group
 
     def start(self, name: str) -> Function:
         return programs.eager(self._methods[name].program, self._methods[name].state)

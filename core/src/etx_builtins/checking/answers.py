@@ -49,7 +49,7 @@ def known_answers(
     return first_taken(answered, choices_for([saved], runner))
 
 
-def choices_for(programs: Sequence[contents.Saved], runner: Runner | None) -> list[made_up.Ranges | None]:
+def choices_for(programs: Sequence[contents.SavedProgram], runner: Runner | None) -> list[made_up.Ranges | None]:
     """The ranges on which to call these programs, which have one signature, in the order in which to try them."""
     stated = [ranges for saved in programs if (ranges := (saved.manifest or {}).get("input_ranges")) is not None]
     # An index that is out of range may do anything on a device.
@@ -72,7 +72,9 @@ def encoded(signatures: Mapping[str, Signature], calls: Sequence[BoundCall]) -> 
     return [replace(call, inputs=signatures[call.method].encode(call.inputs)) for call in calls]
 
 
-def of(saved: contents.Saved, calls: Sequence[BoundCall], child: Child, runner: Runner | None) -> Iterator[Outputs]:
+def of(
+    saved: contents.SavedProgram, calls: Sequence[BoundCall], child: Child, runner: Runner | None
+) -> Iterator[Outputs]:
     """The outputs of ``encoded`` calls, in the program's own types: as it gives them, or else as they were recorded."""
     try:
         chosen = runner or runners.runner_for(saved.manifest)
@@ -122,7 +124,7 @@ def _usual_calls(signatures: Mapping[str, Signature], ranges: made_up.Ranges | N
     return encoded(signatures, made_up.calls(signatures, ranges=ranges))
 
 
-def _recorded_for(saved: contents.Saved, calls: Sequence[BoundCall]) -> Recorded | None:
+def _recorded_for(saved: contents.SavedProgram, calls: Sequence[BoundCall]) -> Recorded | None:
     manifest, key = saved.manifest or {}, _checksum(calls)
     if key == _checksum(_usual_calls(saved.signatures, None)):
         return manifest.get("known_answers")

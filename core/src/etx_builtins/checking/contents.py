@@ -15,7 +15,7 @@ from etx.runtime.program import signatures_of
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedProgram:
     """Without a manifest, each input has its largest shape, and ``resizable`` lists those that may be smaller."""
 
     buffer: bytes = field(repr=False)
@@ -27,11 +27,13 @@ class Saved:
     resizable: frozenset[tuple[str, int]] = frozenset()
 
 
-def read(buffer: bytes, manifest: Mapping[str, Any] | None, child: Child) -> Saved:
+def read(buffer: bytes, manifest: Mapping[str, Any] | None, child: Child) -> SavedProgram:
     if manifest is None:
-        return Saved(buffer, None, **child.call(_from_the_file, buffer))
+        return SavedProgram(buffer, None, **child.call(_from_the_file, buffer))
     shares_state = bool(manifest.get("shared_state"))
-    return Saved(buffer, manifest, signatures_of(manifest), manifest["operators"], manifest["backends"], shares_state)
+    return SavedProgram(
+        buffer, manifest, signatures_of(manifest), manifest["operators"], manifest["backends"], shares_state
+    )
 
 
 def _from_the_file(buffer: bytes) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from etx.job.method import Calibration, Method
 from etx.job.request import Request
 from etx.job.selection import VERIFIED_SAMPLES, Selection
 from etx.spec.context import Context
-from etx.verification.metrics import HUGE
+from etx.verification.error_stats import HUGE
 from etx_builtins.checking.made_up import Ranges
 
 # By method and by input: the number of rows of the table that it indexes.

@@ -11,8 +11,8 @@ import torch
 from torch.export import ExportedProgram
 
 from etx.errors import EtxError, VerificationError
-from etx.job.group import Group
-from etx.job.method import Method, Source
+from etx.job.group import MethodGroup
+from etx.job.method import Method, MethodSource
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.request import InputShape
@@ -21,10 +21,10 @@ from etx.program.signature import Axis, Signature, TensorSpec
 from etx.spec.context import Context
 from etx.steps.capture import inputs
 from etx.steps.capture.capture import capture_sources
-from etx_builtins.checking.contents import Saved
+from etx_builtins.checking.contents import SavedProgram
 
 
-def matched(sources: Sequence[Source], saved: Saved, plan: Plan, recorder: Recorder) -> list[Method]:
+def matched(sources: Sequence[MethodSource], saved: SavedProgram, plan: Plan, recorder: Recorder) -> list[Method]:
     """The model's methods, each with the sizes and the integer edges that the program has."""
     names, context = [source.name for source in sources], plan.context
     if set(names) - set(saved.signatures) or (saved.manifest and set(saved.signatures) - set(names)):
@@ -46,7 +46,7 @@ def matched(sources: Sequence[Source], saved: Saved, plan: Plan, recorder: Recor
     return [replace(method, signature=signatures[method.name], group=group, is_saved=True) for method in methods]
 
 
-def _check_constants(group: Group, manifest: Mapping[str, Any], context: Context) -> None:
+def _check_constants(group: MethodGroup, manifest: Mapping[str, Any], context: Context) -> None:
     """Those that both have, since a later release of a plugin may give more."""
     stored = manifest.get("constant_methods") or {}
     for name, value in json.loads(json.dumps(group.constant_methods)).items():
@@ -57,7 +57,7 @@ def _check_constants(group: Group, manifest: Mapping[str, Any], context: Context
         context.note(f"The program's side files are whole, and the model now gives another {', '.join(others)}.")
 
 
-def _at_the_programs_sizes(source: Source, saved: Saved) -> Source:
+def _at_the_programs_sizes(source: MethodSource, saved: SavedProgram) -> MethodSource:
     """As if the export's ``--input`` were given again."""
     module, specs = source.model.module, saved.signatures[source.name].inputs
     if source.input_shapes or isinstance(module, ExportedProgram):
@@ -84,14 +84,14 @@ def _nearest(spec: TensorSpec, tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(size if isinstance(axis, Axis) and size in axis.sizes else most for axis, most, size in pairs)
 
 
-def _takes(saved: Saved, method: str, index: int, shape: Sequence[int]) -> bool:
+def _takes(saved: SavedProgram, method: str, index: int, shape: Sequence[int]) -> bool:
     spec = saved.signatures[method].inputs[index]
     if (method, index) in saved.resizable and len(shape) == len(spec.shape):
         return all(size <= most for size, most in zip(shape, spec.largest, strict=True))
     return spec.fits(shape)
 
 
-def _signature(method: Method, saved: Saved) -> Signature:
+def _signature(method: Method, saved: SavedProgram) -> Signature:
     """The model's names and nesting, by which samples are read."""
     model, program = method.signature, saved.signatures[method.name]
     for side in ("inputs", "outputs"):

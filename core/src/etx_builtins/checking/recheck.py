@@ -20,9 +20,9 @@ from etx.steps.environment import exporting
 from etx.steps.quantize import weights
 from etx.verification import blame
 from etx.verification.floors import FLOAT_FLOOR_DB, WARNING_DB
-from etx.verification.verify import Subject, verify
+from etx.verification.verify import ProgramToVerify, verify
 from etx_builtins.checking import contents, fingerprint
-from etx_builtins.checking.contents import Saved
+from etx_builtins.checking.contents import SavedProgram
 from etx_builtins.checking.matching import matched
 from etx_builtins.generation.sequences import DEFAULT_MAX_KL, floor_of
 
@@ -61,7 +61,7 @@ def recheck(
         floors = _floors(request, earlier, methods)
         _note_lowered(floors, request, methods, context)
         try:
-            section = verify(Subject(buffer, methods), runner, child, floors, plan, recorder)
+            section = verify(ProgramToVerify(buffer, methods), runner, child, floors, plan, recorder)
         except VerificationError as error:
             if not manifest and request.min_sqnr is None and error.code == "wrong-program":
                 error.remedy = f"If it is quantized, give its floor with --min-sqnr. {error.remedy}"
@@ -117,7 +117,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
-def _is_quantized(saved: Saved, methods: Sequence[Method], request: Request, context: Context) -> bool:
+def _is_quantized(saved: SavedProgram, methods: Sequence[Method], request: Request, context: Context) -> bool:
     if saved.manifest:
         simulated = saved.manifest["verification"].get("simulated_sqnr_db")
         return bool(saved.manifest["quantization"]["weight_share"]) or simulated is not None

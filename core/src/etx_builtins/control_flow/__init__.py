@@ -56,6 +56,6 @@ def finish_lowering(method: Method, manager: EdgeProgramManager, plan: Plan, rec
 
 @etx.hookimpl
 def create_probe_source(method: Method) -> etx.ProbeSource | None:
-    from etx_builtins.control_flow.branches import Branches
+    from etx_builtins.control_flow.branches import BranchCoverage
 
-    return Branches(method) if method.captured else None
+    return BranchCoverage(method) if method.captured else None

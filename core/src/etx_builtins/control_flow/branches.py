@@ -18,7 +18,7 @@ from etx_builtins.control_flow.branch_inputs import SIDES, Side
 _MOST_CALLS = 1024
 
 
-class Branches(ProbeSource):
+class BranchCoverage(ProbeSource):
     """Counts the samples that take each side, by running the captured graph."""
 
     def __init__(self, method: Method) -> None:

@@ -14,7 +14,7 @@ from etx.job.recorder import Recorder
 from etx.steps.lower.lower import finish, on_the_cpu, to_backends
 from etx_builtins.control_flow import _compat, bodies
 from etx_builtins.control_flow.attach import attach
-from etx_builtins.control_flow.target import Target
+from etx_builtins.control_flow.policy import ControlFlowPolicy
 
 
 def lower_bodies(manager: EdgeProgramManager, method: Method, plan: Plan, recorder: Recorder) -> Method:
@@ -23,7 +23,7 @@ def lower_bodies(manager: EdgeProgramManager, method: Method, plan: Plan, record
     for node, flow in control_flow.found_in(program):
         recipe = plan.recipe
         # An NPU may compute in less precision than the graph has.
-        is_kept = stays_on_cpu(node) or (flow.site.is_exact and Target.of(recipe).unrolls)
+        is_kept = stays_on_cpu(node) or (flow.site.is_exact and ControlFlowPolicy.of(recipe).unrolls)
         own = on_the_cpu(plan) if is_kept else plan
         lowered = []
         for body in flow.bodies:

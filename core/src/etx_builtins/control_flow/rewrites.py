@@ -22,7 +22,7 @@ from etx.steps.capture.flatten import flatten
 from etx.steps.capture.rewrites import CapturedCall, rewrite
 from etx_builtins.control_flow import bounds, loops
 from etx_builtins.control_flow.outline import body_of, outline
-from etx_builtins.control_flow.target import Target
+from etx_builtins.control_flow.policy import ControlFlowPolicy
 
 aten = torch.ops.aten
 # A loop of no more steps is unrolled for any backend, since each step of a real one is a call of the delegate.
@@ -38,10 +38,10 @@ _WITH_BODIES = (
 
 
 def create_rewrite(recipe: ExportRecipe) -> CaptureRewrite:
-    return CaptureRewrite(_WITH_BODIES, functools.partial(_rewrite, Target.of(recipe)))
+    return CaptureRewrite(_WITH_BODIES, functools.partial(_rewrite, ControlFlowPolicy.of(recipe)))
 
 
-def _rewrite(target: Target, call: CapturedCall) -> Any:
+def _rewrite(target: ControlFlowPolicy, call: CapturedCall) -> Any:
     """Return the nodes that replace the call, or None if it is left to ExecuTorch."""
     node, constants, args = call.node, call.constants, list[Any](call.node.args)
     if node.target in (torch_compat.GRAD_MODE, torch_compat.AUTOCAST):
@@ -66,7 +66,7 @@ def _rewrite(target: Target, call: CapturedCall) -> Any:
     return results
 
 
-def _is_unrolled(node: Node, target: Target) -> bool:
+def _is_unrolled(node: Node, target: ControlFlowPolicy) -> bool:
     length = shape(list[Any](node.args)[2][0])[0]
     if is_marked(node, EXACT):
         return False

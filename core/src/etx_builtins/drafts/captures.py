@@ -6,13 +6,13 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from etx.graph import programs
-from etx.job.method import Method, Source
+from etx.job.method import Method, MethodSource
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.request import Request
 from etx.steps.capture.capture import capture_sources
 from etx.steps.capture.load import load
-from etx_builtins.control_flow.target import Target
+from etx_builtins.control_flow.policy import ControlFlowPolicy
 
 # Two recipes share a capture only if the same plugins have these hooks.
 _HOOKS = ("export_scope", "tracing_scope", "get_capture_rewrites", "finish_step", "create_output_aligners")
@@ -23,7 +23,7 @@ class Captures:
 
     def __init__(self) -> None:
         self._request: Request | None = None
-        self._sources: list[Source] = []
+        self._sources: list[MethodSource] = []
         self._methods: dict[Hashable, list[Method]] = {}
 
     def methods(self, plan: Plan, recorder: Recorder) -> list[Method]:
@@ -34,7 +34,10 @@ class Captures:
         quantization = plan.recipe.quantization_recipe
         if quantization and quantization.ao_quantization_configs:  # These change the model before it is traced.
             return capture_sources(self._sources, plan, recorder)
-        target = Target.of(plan.recipe), *(plugin.name for hook in _HOOKS for plugin in plan.plugins.implementing(hook))
+        target = (
+            ControlFlowPolicy.of(plan.recipe),
+            *(plugin.name for hook in _HOOKS for plugin in plan.plugins.implementing(hook)),
+        )
         if target not in self._methods:
             self._methods = {target: capture_sources(self._sources, plan, recorder)}
         # A pass may edit weights in place, unless they are borrowed.

@@ -15,7 +15,7 @@ from etx.job.method import Method
 from etx.steps.supplies import float_weights
 
 
-class Floats:
+class FloatWeights:
     """``method`` is as the quantizer gets it. The weights that a source transform has replaced are in its module.
 
     Tracing renames nodes, so a constant is known by its module, its shape and its values.

@@ -22,11 +22,11 @@ from etx.runtime.child import Child
 from etx.runtime.program import signatures_of
 from etx.runtime.runners import runner_for
 from etx.steps.environment import exporting
-from etx.verification.measure import Totals
+from etx.verification.measure import ErrorTotals
 from etx_builtins.drafts import sizes
 from etx_builtins.drafts.captures import Captures
-from etx_builtins.drafts.floats import Floats
-from etx_builtins.drafts.switchable import Owners, Switchable
+from etx_builtins.drafts.floats import FloatWeights
+from etx_builtins.drafts.switchable import ConversionOwners, SwitchableGraph
 from etx_builtins.generation.samples import has_sequences
 from etx_builtins.metrics.outputs import OutputScorer
 
@@ -34,7 +34,7 @@ Accuracy = dict[str, Any]
 
 
 class _Quantized(NamedTuple):
-    graphs: dict[str, Switchable]
+    graphs: dict[str, SwitchableGraph]
     weight_bytes: int
     changed_by: list[str]
 
@@ -89,16 +89,16 @@ class Study:
             list(dict.fromkeys(report.name for report in reports if report.status == "changed")),
         )
 
-    def _switchable(self, method: Method) -> tuple[Method, Switchable]:
+    def _switchable(self, method: Method) -> tuple[Method, SwitchableGraph]:
         failure = "The quantized graph could not be simulated"
         method = pipeline.rewrite(method, self._plan, self._recorder)
         with boundary(failure, code="quantization-failed"):
-            floats = Floats(method)
+            floats = FloatWeights(method)
         method, module = pipeline.convert(method, self._plan, self._recorder)
-        owners = Owners(module)
+        owners = ConversionOwners(module)
         method = pipeline.quantize(method, module, self._plan, self._recorder)
         with boundary(failure, code="quantization-failed"):
-            return method, Switchable(method.program, floats, owners, method.state)
+            return method, SwitchableGraph(method.program, floats, owners, method.state)
 
     def hand_over(self) -> tuple[Plan, list[Method]] | None:
         """The quantized methods, if they have been made. Lowering edits them, so they are given only once."""
@@ -107,7 +107,7 @@ class Study:
         return (replace(self._plan, is_first=False), methods) if methods else None
 
     @property
-    def _graphs(self) -> dict[str, Switchable]:
+    def _graphs(self) -> dict[str, SwitchableGraph]:
         return self._quantized.graphs
 
     @property
@@ -131,7 +131,7 @@ class Study:
             return self._scored(functools.partial(signatures_of(result.manifest)[name].run, run), None)
 
     def _scored(self, function: Function, count: int | None) -> Accuracy:
-        totals = Totals(self._method, self._plan.floors)
+        totals = ErrorTotals(self._method, self._plan.floors)
         metrics = self._plan.request.metrics if count is None else ()
         scorer = OutputScorer(self._method, metrics, self._plan.context)
         for sample, expected in zip(self.samples[:count], self._expected(count), strict=False):

@@ -16,7 +16,7 @@ from etx.graph import module_globs, programs
 from etx.graph.nodes import arguments, is_tensor, op_name, short_name
 from etx.job.method import Function
 from etx.steps.quantize.keep_float import fused_head, reads_integers, writes_integers
-from etx_builtins.drafts.floats import Floats
+from etx_builtins.drafts.floats import FloatWeights
 from etx_builtins.drafts.sizes import bits_of
 from etx_builtins.precision.rounding import rounded_by_row
 
@@ -25,7 +25,7 @@ def _is(node: Any, kind: str) -> bool:
     return isinstance(node, Node) and node.op == "call_function" and f".{kind}_" in op_name(node)
 
 
-class Owners:
+class ConversionOwners:
     """The modules that a conversion is there for. Only the quantizer's own graph, ``annotated``, says so."""
 
     def __init__(self, annotated: GraphModule | None) -> None:
@@ -68,10 +68,12 @@ class _Conversion(torch.nn.Module):
         return self.function(*args, **kwargs) if self.is_needed else None
 
 
-class Switchable:
+class SwitchableGraph:
     """``program`` is as the ``quantized`` passes left it."""
 
-    def __init__(self, program: ExportedProgram, floats: Floats, owners: Owners, state: Collection[str]) -> None:
+    def __init__(
+        self, program: ExportedProgram, floats: FloatWeights, owners: ConversionOwners, state: Collection[str]
+    ) -> None:
         self._module = module = torch_compat.unlift(program)
         self._initial = {name: module.get_buffer(name).clone() for name in state}
         self._parts: dict[Node, torch.nn.Module] = {}
@@ -104,7 +106,7 @@ class Switchable:
                     runner.env[node] = runner.run_node(node)
         return runner.env
 
-    def _switch_constant(self, node: Node, readers: Sequence[Node], floats: Floats) -> None:
+    def _switch_constant(self, node: Node, readers: Sequence[Node], floats: FloatWeights) -> None:
         value, source = self._values[node], _unrounded(node)
         rounded = self._stored(node, value)
         for reader in readers:
@@ -121,7 +123,9 @@ class Switchable:
                 size = value.numel() * bits_of(node) // 8
                 self.modules[owners[0]].update(weights=value.numel(), products=products, bytes=size)
 
-    def _switch_layer(self, layer: Node, weight: Node, rounded: Node, floats: Floats, owners: Sequence[str]) -> None:
+    def _switch_layer(
+        self, layer: Node, weight: Node, rounded: Node, floats: FloatWeights, owners: Sequence[str]
+    ) -> None:
         """With its bias, which a pass may have changed or added to make up for the rounding."""
         bias = arguments(layer)["bias"]
         plain_weight, plain_bias = floats.of_layer(layer, self._values[weight], self._values.get(bias))

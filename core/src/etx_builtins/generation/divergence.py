@@ -13,8 +13,8 @@ from etx.data.sequences import BoundCall, Outputs
 from etx.job.method import Method
 from etx.spec.decibels import decibels
 from etx.verification import alignment
+from etx.verification.error_stats import ErrorStats, compare
 from etx.verification.measure import check_shapes, score
-from etx.verification.metrics import ErrorStats, compare
 
 # What NaN scores: strict JSON has no infinity.
 MOST_KL = 1e6

@@ -9,13 +9,13 @@ import torch
 
 from etx.data.sequences import BoundCall, CallSequence, Outputs
 from etx.errors import UsageError, boundary
-from etx.job.group import Function, Group, set_state
+from etx.job.group import Function, MethodGroup, set_state
 
 
 class EagerMethods:
     """The methods as functions in PyTorch, from their initial state. Each has its ``module``, which holds that."""
 
-    def __init__(self, group: Group, starts: Mapping[str, Callable[[], Function]]) -> None:
+    def __init__(self, group: MethodGroup, starts: Mapping[str, Callable[[], Function]]) -> None:
         self._group, self._starts = group, starts
         self._functions: dict[str, Any] = {}
         self._state: dict[str, torch.Tensor] = {}
@@ -42,7 +42,7 @@ class EagerMethods:
             return self(call, self._group.signatures[call.method].check(inputs))
 
 
-def expected_outputs(group: Group, sequence: CallSequence) -> Iterator[Outputs]:
+def expected_outputs(group: MethodGroup, sequence: CallSequence) -> Iterator[Outputs]:
     """What each call should give. The float model is run only where the samples do not say."""
     needed = {call.method for call in sequence.calls if call.expected is None}
     floats = EagerMethods(group, group.references)

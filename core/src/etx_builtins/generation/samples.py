@@ -15,7 +15,7 @@ from etx.data import samples
 from etx.data.samples import Sample
 from etx.data.sequences import BoundCall, CallSequence, Outputs
 from etx.errors import UsageError, boundary, suggest
-from etx.job.group import Group
+from etx.job.group import MethodGroup
 from etx.job.method import Method
 from etx.program.signature import Signature
 from etx.spec.context import Context
@@ -56,7 +56,7 @@ def has_sequences(method: Method) -> bool:
     return isinstance(method.group.source, SequenceSource)
 
 
-def probes_of(group: Group, context: Context) -> Iterator[LabelledSequence]:
+def probes_of(group: MethodGroup, context: Context) -> Iterator[LabelledSequence]:
     """Read the model's own probes, which for one that generates fill the whole context."""
     if group.model.probes is None:
         return iter(())
@@ -144,7 +144,7 @@ def _inputs(call: Call, signatures: Mapping[str, Signature], earlier: Mapping[Ca
     ]
 
 
-def _calls_in(sequence: CallSequence, method: str, group: Group) -> list[Sample]:
+def _calls_in(sequence: CallSequence, method: str, group: MethodGroup) -> list[Sample]:
     read = {sequence.calls[item].method for call in sequence.calls for item in call.inputs if isinstance(item, int)}
     floats, found = EagerMethods(group, group.references), list[Sample]()
 

@@ -39,7 +39,7 @@ Load = Callable[[], Player]
 
 
 @dataclass(frozen=True)
-class Checked:
+class SequenceResults:
     """``total`` is over the samples. ``repeated`` calls were made again after a reset."""
 
     total: Differences
@@ -74,7 +74,7 @@ def check_sequences(
     further: Iterable[CallSequence],
     floors: Floors,
     recorder: Recorder,
-) -> Checked:
+) -> SequenceResults:
     """A generating program starts anew at position 0, so like its runners, this does not load it for each sequence."""
     group, checker = methods[0].group, _Checker(methods, floors)
     total, count, extra, player = Differences(), 0, 0, load()
@@ -101,7 +101,7 @@ def check_sequences(
     release_memory(methods[0].program)
     if checker.trial(first[0], first[1]).differences(_played(load(), first[0])).worst[0] < FLOAT_FLOOR_DB:
         raise _failure(f"{first[0].label} gives other results after a reset", blame.of_lowering())
-    return Checked(total, count, extra, len(first[0].calls), checker.float_sqnr_db)
+    return SequenceResults(total, count, extra, len(first[0].calls), checker.float_sqnr_db)
 
 
 def _played(player: Player, sequence: CallSequence) -> list[Outputs]:
@@ -176,7 +176,9 @@ class _Checker:
         return found
 
 
-def check_budgets(checked: Checked, methods: Sequence[Method], data: str, floors: Floors, context: Context) -> None:
+def check_budgets(
+    checked: SequenceResults, methods: Sequence[Method], data: str, floors: Floors, context: Context
+) -> None:
     total, floor = checked.total, floor_of(methods, floors)
     kl, agreement = total.kl, total.logits.agreement
     most = DEFAULT_MAX_KL if floors.max_kl is None else floors.max_kl

@@ -10,7 +10,14 @@ from etx.job.request import Floors
 from etx.verification import probes
 from etx.verification.verify import Verification
 from etx_builtins.generation import borrowing, generates, offload, samples
-from etx_builtins.generation.sequences import DEFAULT_MAX_KL, Checked, check_budgets, check_sequences, floor_of, made_up
+from etx_builtins.generation.sequences import (
+    DEFAULT_MAX_KL,
+    SequenceResults,
+    check_budgets,
+    check_sequences,
+    floor_of,
+    made_up,
+)
 
 
 def verify(job: Verification) -> dict[str, Any]:
@@ -40,7 +47,7 @@ def _probes(job: Verification) -> Iterable[CallSequence]:
     return samples.probes_of(job.methods[0].group, job.context)
 
 
-def _figures(checked: Checked, data: str, floor: float, floors: Floors) -> dict[str, Any]:
+def _figures(checked: SequenceResults, data: str, floor: float, floors: Floors) -> dict[str, Any]:
     """The figures are those of the logits, without their offset."""
     total = checked.total
     return {

@@ -11,7 +11,7 @@ import torch
 
 from etx.data.sequences import BoundCall, CallSequence, Outputs
 from etx.errors import UsageError, boundary
-from etx.job.group import Group
+from etx.job.group import MethodGroup
 from etx.job.selection import Selection
 from etx.spec.metrics import Kind
 from etx.verification.verify import Verification
@@ -54,7 +54,7 @@ def verify(job: Verification) -> dict[str, Any]:
 
 
 def _score(
-    group: Group,
+    group: MethodGroup,
     metrics: Sequence[Metric],
     samples: Callable[[Kind], Iterable[LabelledSequence]],
     play: Play,
@@ -72,7 +72,7 @@ def _score(
     return scores
 
 
-def check(group: Group, metric: Metric, sequence: LabelledSequence) -> None:
+def check(group: MethodGroup, metric: Metric, sequence: LabelledSequence) -> None:
     """Refuse a sample that the metric cannot be measured on, without running it."""
     if kind_of(metric) == "tokens":
         _right_tokens(group, sequence)
@@ -87,7 +87,7 @@ def check(group: Group, metric: Metric, sequence: LabelledSequence) -> None:
         raise UsageError(f"{metric.name} needs labels, and {sequence.label} has none.", LABEL_FORMS, code="no-labels")
 
 
-def _of_text(group: Group, sequence: LabelledSequence, play: Play, floats: EagerMethods) -> Entry:
+def _of_text(group: MethodGroup, sequence: LabelledSequence, play: Play, floats: EagerMethods) -> Entry:
     def call(play: Play, method: str, inputs: Sequence[Any]) -> Outputs:
         bound = BoundCall(sequence.label, method, group.signatures[method].check(inputs))
         return next(iter(play(CallSequence(sequence.label, [bound]))))
@@ -99,7 +99,7 @@ def _of_text(group: Group, sequence: LabelledSequence, play: Play, floats: Eager
     return text_entry(of_float, of_program, sequence.targets)
 
 
-def _of_tokens(group: Group, sequence: LabelledSequence, play: Play) -> Entry:
+def _of_tokens(group: MethodGroup, sequence: LabelledSequence, play: Play) -> Entry:
     right = _right_tokens(group, sequence)
 
     def scored(results: Iterable[Outputs]) -> torch.Tensor:
@@ -118,7 +118,7 @@ def _of_tokens(group: Group, sequence: LabelledSequence, play: Play) -> Entry:
     return Entry(of_float, scored(_in_parts(sequence, play)), tokens, len(right))
 
 
-def _right_tokens(group: Group, sequence: LabelledSequence) -> dict[int, int]:
+def _right_tokens(group: MethodGroup, sequence: LabelledSequence) -> dict[int, int]:
     """By the number of the call whose logits should give it. With no labels, it is the next such call's first token."""
     numbers = [number for number, call in enumerate(sequence.calls) if call.method == group.model.logits_method]
     if sequence.targets is not None and not isinstance(sequence.targets, str):

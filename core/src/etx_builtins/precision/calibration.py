@@ -16,7 +16,7 @@ from etx.steps.quantize.pt2e import keeping_state, prepare
 from etx_builtins.generation import generates
 from etx_builtins.precision import unknown_ranges
 from etx_builtins.precision.clamps import observed_after_clamps
-from etx_builtins.precision.gaps import Gap, gaps_of
+from etx_builtins.precision.gaps import CalibrationGap, gaps_of
 
 
 def calibrate_known_ranges(
@@ -24,7 +24,7 @@ def calibrate_known_ranges(
 ) -> tuple[Method, GraphModule]:
     """Prepare and calibrate the graph again each time that more of its ranges turn out to be unknown."""
     precise, unknown = dict(method.precise), dict[str, str]()
-    gaps: list[Gap] | None = None
+    gaps: list[CalibrationGap] | None = None
     while True:
         module = prepare(method, plan, CalibrationSamples(method, selection).first, precise)
         if gaps is None:

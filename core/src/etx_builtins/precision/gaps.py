@@ -40,7 +40,7 @@ _GROWTH = 1.1
 
 
 @dataclass(frozen=True)
-class Gap:
+class CalibrationGap:
     """``samples`` show which ranges it would break, and ``probes`` are those that are realistic enough to verify on.
 
     ``sides`` are the branches whose results the samples do not show. With ``is_total``, no range at all is known.
@@ -53,7 +53,7 @@ class Gap:
     is_total: bool = False
 
 
-def gaps_of(method: Method, selection: Selection) -> list[Gap]:
+def gaps_of(method: Method, selection: Selection) -> list[CalibrationGap]:
     """Find what the calibration samples of a method, or of a body of its control flow, leave out."""
     if not isinstance(selection, BodySelection):
         return _find(method, selection.for_calibration(method, [])[1])
@@ -61,9 +61,9 @@ def gaps_of(method: Method, selection: Selection) -> list[Gap]:
     # Verification runs the whole method, so the probes stay those of the whole.
     probes = [probe for gap in found for probe in gap.probes]
     for gap in (gap for gap in found if selection.side in gap.sides):
-        return [Gap(gap.reason, probes=probes, is_total=True)]
+        return [CalibrationGap(gap.reason, probes=probes, is_total=True)]
     if next(iter(selection.for_calibration(method, [])[1]), None) is None:
-        return [Gap("no sample reaches the body of a branch or a loop", probes=probes, is_total=True)]
+        return [CalibrationGap("no sample reaches the body of a branch or a loop", probes=probes, is_total=True)]
     return [replace(gap, samples=list(_reaching_the_body(gap.samples, selection))) for gap in found]
 
 
@@ -73,7 +73,7 @@ def _reaching_the_body(samples: Iterable[Sample], selection: BodySelection) -> I
             yield from selection.of([sample])
 
 
-def _find(method: Method, samples: Iterable[Sample]) -> list[Gap]:
+def _find(method: Method, samples: Iterable[Sample]) -> list[CalibrationGap]:
     """``samples`` are read only as far as is needed. For most models that is the first."""
     sides, taken = branch_inputs.sides_of(method), collections.Counter[Side]()
     run = programs.eager(method.captured) if method.captured and sides else None
@@ -98,7 +98,7 @@ def _find(method: Method, samples: Iterable[Sample]) -> list[Gap]:
     ]
 
 
-def _of_constant(method: Method, sample: Sample, index: int) -> Gap:
+def _of_constant(method: Method, sample: Sample, index: int) -> CalibrationGap:
     name, x = method.signature.inputs[index].name, sample.tensors[index]
     value = x.flatten()[0].item()
 
@@ -121,18 +121,20 @@ def _of_constant(method: Method, sample: Sample, index: int) -> Gap:
     else:  # A length, or the number of a row in a table.
         likely, far = [x // 2] if value > 1 else [1 - x], [x + 1, x * 8 + 7]
     probes = list(map(with_input, likely))
-    return Gap(f"{name} is {value:g} in every sample", [*probes, *map(with_input, far)], probes)
+    return CalibrationGap(f"{name} is {value:g} in every sample", [*probes, *map(with_input, far)], probes)
 
 
-def _of_missing_values(method: Method, sample: Sample) -> Iterator[Gap]:
+def _of_missing_values(method: Method, sample: Sample) -> Iterator[CalibrationGap]:
     """What the model puts in the place of a NaN."""
     if any(checked := nan_checks.checked_inputs(method.program)):
         pairs = zip(sample.tensors, checked, strict=True)
         tensors = [nan_checks.with_gaps(x) if is_checked else x for x, is_checked in pairs]
-        yield Gap("the model looks for NaN, and the samples have few or none", [replace(sample, tensors=tensors)])
+        yield CalibrationGap(
+            "the model looks for NaN, and the samples have few or none", [replace(sample, tensors=tensors)]
+        )
 
 
-def _of_state(method: Method, seen: Sequence[Sample]) -> Iterator[Gap]:
+def _of_state(method: Method, seen: Sequence[Sample]) -> Iterator[CalibrationGap]:
     """The model is run for far more calls than there are samples, and what still grows then is taken further."""
     count = int(min(max(_MOST_PRODUCTS / (programs.products(method.program) + 1), _FEWEST_CALLS), _MOST_CALLS))
     own = _Course(method.reference(), method.state, seen, count)
@@ -147,8 +149,8 @@ def _of_state(method: Method, seen: Sequence[Sample]) -> Iterator[Gap]:
         moved = own.last[name] - own.first[name]
         far = own.first[name] + (moved if moved.any() else noise(moved.shape, torch.float64, 0)) * _FAR
         reason = f"no sample changes the buffer {name}" if name in idle - growing else f"the buffer {name} can grow"
-        yield Gap(reason, [replace(seen[0], state=own.last | {name: far})])
-    yield Gap("later calls take the state further", [replace(sample, state=own.last) for sample in seen[:4]])
+        yield CalibrationGap(reason, [replace(seen[0], state=own.last | {name: far})])
+    yield CalibrationGap("later calls take the state further", [replace(sample, state=own.last) for sample in seen[:4]])
 
 
 class _Course:
@@ -178,6 +180,6 @@ class _Course:
         ]
 
 
-def _of_branch(method: Method, sample: Sample, side: Side) -> Gap:
+def _of_branch(method: Method, sample: Sample, side: Side) -> CalibrationGap:
     found = list(itertools.islice(branch_inputs.reaching(method, sample, side), 3))
-    return Gap(f"too few samples take a branch at {side[0].place}", found, found[:1], [side])
+    return CalibrationGap(f"too few samples take a branch at {side[0].place}", found, found[:1], [side])

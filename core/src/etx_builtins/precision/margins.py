@@ -11,9 +11,9 @@ from etx.job.method import Method
 from etx.job.request import Floors
 from etx.spec.decibels import decibels
 from etx.verification.each_sample import FEWEST_SAMPLES
+from etx.verification.error_stats import compare
 from etx.verification.floors import QUANTIZED_FLOOR_DB
-from etx.verification.measure import Totals, class_axes
-from etx.verification.metrics import compare
+from etx.verification.measure import ErrorTotals, class_axes
 from etx_builtins.generation import generates
 from etx_builtins.generation.divergence import kl_divergence
 from etx_builtins.generation.sequences import DEFAULT_MAX_KL
@@ -23,12 +23,12 @@ Outputs = Sequence[torch.Tensor]
 _LOGITS_DB = 13.0
 
 
-class Margins:
+class FloorMargins:
     """``expected`` has the float outputs of each of ``samples``."""
 
     def __init__(self, method: Method, samples: Sequence[Sample], expected: Sequence[Outputs], floors: Floors) -> None:
         self._method, self._samples, self._expected, self._floors = method, samples, expected, floors
-        totals = Totals(method, floors, is_of_samples=True)
+        totals = ErrorTotals(method, floors, is_of_samples=True)
         for sample, outputs in zip(samples, expected, strict=True):
             totals.add(sample, outputs, outputs)
         self._each = totals.each
@@ -43,7 +43,7 @@ class Margins:
 
     def _of_one(self, number: int, actual: Outputs) -> float:
         expected = self._expected[number]
-        stats, lowest = Totals(self._method, self._floors).add(self._samples[number], expected, actual)
+        stats, lowest = ErrorTotals(self._method, self._floors).add(self._samples[number], expected, actual)
         around_mean = list(self._each.of_other(number, expected, actual, stats))
         # One sample's own SQNR says little of an output that may be near 0 by chance.
         is_small = bool(around_mean) and all(0 < item.elements < FEWEST_SAMPLES for item in stats)

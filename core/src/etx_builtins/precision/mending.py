@@ -25,8 +25,8 @@ from etx.spec.context import Context
 from etx.steps.quantize import pt2e
 from etx.steps.quantize.keep_float import needs_a_range, reads_integers
 from etx_builtins.precision import observers
-from etx_builtins.precision.margins import Margins
-from etx_builtins.precision.rounding import Rounding
+from etx_builtins.precision.margins import FloorMargins
+from etx_builtins.precision.rounding import PartlyRoundedGraph
 
 # The search stops this far above the floors, and takes nothing that gains less than the second in all.
 _GOAL_DB, _LEAST_GAIN_DB = 10.0, 3.0
@@ -83,7 +83,7 @@ def _mended(method: Method, samples: Sequence[Sample], plan: Plan, recorder: Rec
     context = Context(recipe=plan.context.recipe, keep_float=plan.context.keep_float)
     selection, aside = Selection(plan.request, context), replace(plan, context=context)
     with boundary("The quantized graph could not be simulated", code="quantization-failed"):
-        graph = Rounding(pt2e.observe(method, aside, selection, recorder)[1], method)
+        graph = PartlyRoundedGraph(pt2e.observe(method, aside, selection, recorder)[1], method)
         if graph.fewest_steps < 2**7:  # Under 8 bits, the recipe's own budget says which layers get more.
             return None
         offered = pt2e.prepare(method, aside, list, {layer.name: DYNAMIC for layer in graph.layers})
@@ -101,9 +101,9 @@ def _mended(method: Method, samples: Sequence[Sample], plan: Plan, recorder: Rec
 
 
 class _Search:
-    def __init__(self, graph: Rounding, method: Method, samples: Sequence[Sample], plan: Plan) -> None:
+    def __init__(self, graph: PartlyRoundedGraph, method: Method, samples: Sequence[Sample], plan: Plan) -> None:
         self._graph, self._samples, self._in_float = graph, samples, dict.fromkeys(graph.layers, FLOAT)
-        self._margins = Margins(method, samples, graph.outputs(samples, self._in_float), plan.floors)
+        self._margins = FloorMargins(method, samples, graph.outputs(samples, self._in_float), plan.floors)
         self._every = range(len(samples))
         first = self._margins.of(self._every, graph.outputs(samples, {}))
         self._start = min(first)

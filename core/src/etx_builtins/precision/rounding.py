@@ -17,7 +17,7 @@ from etx.job.group import set_state
 from etx.job.method import DYNAMIC, FLOAT, Method
 from etx.steps.quantize.keep_float import ANNOTATION, fused_head, is_stored, reads_integers, writes_integers
 from etx_builtins.precision import observers, unknown_ranges
-from etx_builtins.precision.gaps import Gap
+from etx_builtins.precision.gaps import CalibrationGap
 
 # Tells of the observers on a node's arguments, and of the one on its result.
 _Observers = tuple[dict[Node, Any], Any]
@@ -30,7 +30,7 @@ def rounded_by_row(values: torch.Tensor, lowest: int, highest: int) -> torch.Ten
     return (values / scale).round_().clamp_(lowest - zero, highest - zero).mul_(scale)
 
 
-class Rounding(observers.Unobserved):
+class PartlyRoundedGraph(observers.Unobserved):
     """A layer is an operator with those that the quantizer fused with it. ``layers`` has each by its first node."""
 
     def __init__(self, module: GraphModule, method: Method) -> None:
@@ -72,7 +72,7 @@ class Rounding(observers.Unobserved):
     def clips(self, samples: Sequence[Sample]) -> bool:
         """Whether the samples leave the ranges that were calibrated."""
         set_state(self.module, self._initial)
-        return bool(unknown_ranges.by_trial(self.module, [Gap("", samples)]))
+        return bool(unknown_ranges.by_trial(self.module, [CalibrationGap("", samples)]))
 
     def run_node(self, n: Node) -> Any:
         if n not in self._observers or (how := self._precise.get(self._heads[n])) == FLOAT:

@@ -18,13 +18,13 @@ from etx.job.group import set_state
 from etx.spec.context import Context
 from etx.steps.quantize.keep_float import fused_head, reads_integers, writes_integers
 from etx_builtins.precision import observers
-from etx_builtins.precision.gaps import Gap
+from etx_builtins.precision.gaps import CalibrationGap
 
 # A range is too narrow if what it cuts off has this share of a tensor's power.
 _MOST_CLIPPED = 0.01
 
 
-def by_structure(module: GraphModule, gaps: Sequence[Gap]) -> dict[str, str]:
+def by_structure(module: GraphModule, gaps: Sequence[CalibrationGap]) -> dict[str, str]:
     """All that follows a branch whose results the samples do not show."""
     found: dict[str, str] = {}
     for gap in (gap for gap in gaps if gap.is_total or gap.sides):
@@ -37,7 +37,7 @@ def by_structure(module: GraphModule, gaps: Sequence[Gap]) -> dict[str, str]:
     return found
 
 
-def by_trial(module: GraphModule, gaps: Sequence[Gap]) -> dict[str, str]:
+def by_trial(module: GraphModule, gaps: Sequence[CalibrationGap]) -> dict[str, str]:
     """``module`` has been calibrated."""
     found: dict[str, str] = {}
     # Its state, and before training the statistics of its batch norms.

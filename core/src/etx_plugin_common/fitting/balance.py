@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node
 
 from etx_plugin_common.fitting.channels import Channels
-from etx_plugin_common.fitting.evidence import Change, Evidence, Statistics
 from etx_plugin_common.fitting.layer_errors import Judge, Trial, is_per_tensor, writers_noise
+from etx_plugin_common.fitting.statistics import ActivationStatistics, Change, Statistics
 from etx_plugin_common.simulation.layers import Layer
 from etx_plugin_common.simulation.network import Network
 from etx_plugin_common.simulation.ranges import Range, unrounded
@@ -20,7 +20,7 @@ from etx_plugin_common.simulation.samples import Samples
 _JUDGED_ROWS, _JUDGED_VALUES = 512, 2**20
 
 
-Candidates = Callable[[Channels, Evidence], Iterator[Change]]
+Candidates = Callable[[Channels, ActivationStatistics], Iterator[Change]]
 
 
 def balance(
@@ -30,21 +30,21 @@ def balance(
 
     The float model goes over the samples once. Changes are made at its end, since they would upset it.
     """
-    evidence = {group: Evidence() for group in groups}
+    statistics = {group: ActivationStatistics() for group in groups}
     rounded = ((unrounded(node), group) for group in groups for item in group.static_ranges for node in item.nodes)
     watched = {node: group for node, group in rounded if node in group.members}
     energies = {layer.source: Statistics() for group in groups for layer in group.writers if is_per_tensor(layer)}
 
     def watch(node: Node, number: int, value: Any) -> None:
-        if number < samples.count and (group := watched.get(node)) in evidence:
-            evidence[group].rounded.setdefault(node, Statistics()).add(value, group.members[node])
+        if number < samples.count and (group := watched.get(node)) in statistics:
+            statistics[group].rounded.setdefault(node, Statistics()).add(value, group.members[node])
 
     stream, readers = samples.stream(True, 1, watch), {layer: group for group in groups for layer in group.readers}
     chosen: list[tuple[Channels, Change, dict[Range, float]]] = []
     stages = network.by_input()
     for done, layers in enumerate(stages):
         network.context.progress(step, done, len(stages))
-        if not evidence:
+        if not statistics:
             break
         stream.run(layers[0].node)
         source, axis, group = layers[0].source, layers[0].axis, readers.get(layers[0])
@@ -52,17 +52,17 @@ def balance(
             if source in energies:
                 energies[source].add(x.reshape(-1, 1), -1)
             if group and not is_judged:
-                evidence[group].inputs.add(x, axis)
+                statistics[group].inputs.add(x, axis)
             elif group:
-                _keep(evidence[group].judged.setdefault(source, []), x, layers[0], len(samples.judged))
+                _keep(statistics[group].judged.setdefault(source, []), x, layers[0], len(samples.judged))
         if group:
             probed = (x for x in samples.probed(stream, source, axis) if x.isfinite().all())
-            evidence[group].probed[source] = [
+            statistics[group].probed[source] = [
                 _rows(x, len(samples.probes)) if layers[0].is_linear else x for x in probed
             ]
-        if group and all(layer.source in evidence[group].judged for layer in group.readers):
+        if group and all(layer.source in statistics[group].judged for layer in group.readers):
             if all(layer.node <= layers[0].node or layer in layers for layer in group.readers):
-                found = evidence.pop(group)
+                found = statistics.pop(group)
                 if found.inputs.count and (best := _best(group, found, energies, candidates, least_gain)):
                     chosen.append((group, *best))
     for group, change, growths in chosen:
@@ -88,20 +88,24 @@ def _rows(x: torch.Tensor, samples: int) -> torch.Tensor:
 
 
 def _best(
-    group: Channels, evidence: Evidence, energies: dict[Node, Statistics], candidates: Candidates, least_gain: float
+    group: Channels,
+    statistics: ActivationStatistics,
+    energies: dict[Node, Statistics],
+    candidates: Candidates,
+    least_gain: float,
 ) -> tuple[Change, dict[Range, float]] | None:
-    judges = [Judge(layer, evidence.judged[layer.source], evidence.probed[layer.source]) for layer in group.readers]
+    judges = [Judge(layer, statistics.judged[layer.source], statistics.probed[layer.source]) for layer in group.readers]
 
     def trial(change: Change, growths: dict[Range, float]) -> Trial:
-        return Trial(change, growths, writers_noise(group, evidence, energies, change, growths))
+        return Trial(change, growths, writers_noise(group, statistics, energies, change, growths))
 
     def error(tried: Trial) -> float:
         return sum(judge.error(tried) for judge in judges)
 
     unchanged, better = trial(Change(), {}), list[tuple[float, Trial]]()
     most = error(unchanged) * (1 - least_gain)
-    for change in candidates(group, evidence):
-        growths = _growths(group, evidence, change)
+    for change in candidates(group, statistics):
+        growths = _growths(group, statistics, change)
         if growths is not None and (found := error(tried := trial(change, growths))) < most:
             better.append((found, tried))
     for _, tried in sorted(better, key=lambda pair: pair[0]):
@@ -110,13 +114,13 @@ def _best(
     return None
 
 
-def _growths(group: Channels, evidence: Evidence, change: Change) -> dict[Range, float] | None:
+def _growths(group: Channels, statistics: ActivationStatistics, change: Change) -> dict[Range, float] | None:
     """How much each static range must grow to clip no more than before. None if one of them cannot change."""
     growths: dict[Range, float] = {}
     if change.factors is None:
         return growths
     for item in group.static_ranges:
-        seen = [evidence.rounded.get(unrounded(node)) for node in item.nodes]
+        seen = [statistics.rounded.get(unrounded(node)) for node in item.nodes]
         if not item.is_adjustable or None in seen:
             return None
         low, high = item.ends

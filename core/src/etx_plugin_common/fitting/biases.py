@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from etx_plugin_common.fitting.evidence import Statistics
+from etx_plugin_common.fitting.statistics import Statistics
 from etx_plugin_common.fitting.tolerance import Tolerance
 from etx_plugin_common.simulation.layers import Layer
 from etx_plugin_common.simulation.samples import Samples

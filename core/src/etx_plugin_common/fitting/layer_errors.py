@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from etx_plugin_common.fitting import tolerance
 from etx_plugin_common.fitting.channels import Channels
-from etx_plugin_common.fitting.evidence import Change, Evidence, Statistics
+from etx_plugin_common.fitting.statistics import ActivationStatistics, Change, Statistics
 from etx_plugin_common.simulation.grids import Grid
 from etx_plugin_common.simulation.layers import Layer, rescaled
 from etx_plugin_common.simulation.ranges import Range
@@ -34,13 +34,13 @@ def is_per_tensor(layer: Layer) -> bool:
 
 def writers_noise(
     group: Channels,
-    evidence: Evidence,
+    statistics: ActivationStatistics,
     energies: dict[Node, Statistics],
     change: Change,
     growths: dict[Range, float],
 ) -> torch.Tensor:
     """The mean square of each channel's error before the readers round it, as far as the factors bear on it."""
-    factors = torch.ones_like(evidence.inputs.mean) if change.factors is None else change.factors
+    factors = torch.ones_like(statistics.inputs.mean) if change.factors is None else change.factors
     noise = torch.zeros_like(factors)
     for layer in filter(is_per_tensor, group.writers):
         assert layer.rounded is not None

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from etx.graph import module_name
 from etx_plugin_common.simulation.grids import Grid
+from etx_plugin_common.simulation.held_out_scorer import HeldOutScorer
 from etx_plugin_common.simulation.layers import Layer
 from etx_plugin_common.simulation.network import Network
-from etx_plugin_common.simulation.referee import Referee
 from etx_plugin_common.simulation.samples import Samples
 
 _ROWS = 256
@@ -50,12 +50,12 @@ def _harms(network: Network, layers: Sequence[Layer], samples: Samples) -> dict[
     """The error of the model's outputs with each layer rounded, and all else in float."""
     if not layers:
         return {}
-    referee = Referee(network, samples, samples.first(_ROWS))
-    stream, harms = referee.stream(exact=True), {}
+    scorer = HeldOutScorer(network, samples, samples.first(_ROWS))
+    stream, harms = scorer.stream(exact=True), {}
     for done, layer in enumerate(layers):
         network.context.progress("Choosing layers for 8 bits", done, len(layers))
         stream.run(layer.node)
         trial = stream.fork()
         trial.weights[layer.node] = layer.weight()
-        harms[layer] = referee.error(trial)
+        harms[layer] = scorer.error(trial)
     return harms

@@ -16,7 +16,7 @@ from etx._compat import torch_compat, torch_patches
 from etx.data.samples import split_call
 from etx.errors import ExportError, UsageError, boundary, chain
 from etx.graph import control_flow, module_globs, programs
-from etx.job.method import Function, Method, Source
+from etx.job.method import Function, Method, MethodSource
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.program import structure
@@ -45,7 +45,7 @@ class _Traced(NamedTuple):
     reference: Callable[[], Function] | None
 
 
-def capture_sources(sources: Sequence[Source], plan: Plan, recorder: Recorder) -> list[Method]:
+def capture_sources(sources: Sequence[MethodSource], plan: Plan, recorder: Recorder) -> list[Method]:
     """Trace every method, and find what the methods have in common."""
     methods, recipe, context = [], plan.recipe, plan.context
     for source in sources:
@@ -76,7 +76,7 @@ def capture_sources(sources: Sequence[Source], plan: Plan, recorder: Recorder) -
     return methods
 
 
-def _from_module(source: Source, plan: Plan, recorder: Recorder) -> _Traced:
+def _from_module(source: MethodSource, plan: Plan, recorder: Recorder) -> _Traced:
     original, context = source.model.module, plan.context
     linked = source.model.same_shape
     example = inputs.check_example(original, source.model.example_inputs, source.input_shapes, linked)
@@ -210,7 +210,7 @@ def float_model(original: torch.nn.Module, example: Example) -> Function:
     return run
 
 
-def _from_program(source: Source) -> _Traced:
+def _from_program(source: MethodSource) -> _Traced:
     if source.dynamic_shapes is not None or source.dynamic_axes or source.input_shapes:
         raise UsageError(
             "The shapes of an exported program were fixed when it was traced.",
@@ -259,7 +259,7 @@ def _refuse_dynamic_axes(signature: Signature, recipe: str) -> None:
         )
 
 
-def _prepare(source: Source, traced: _Traced, plan: Plan, recorder: Recorder) -> Method:
+def _prepare(source: MethodSource, traced: _Traced, plan: Plan, recorder: Recorder) -> Method:
     """Take a traced graph through the rewrites that every recipe needs."""
     program, signature, example, reference = traced
     with boundary("The captured graph could not be prepared", code="capture-failed"):

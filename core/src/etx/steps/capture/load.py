@@ -14,8 +14,8 @@ from etx.data import samples
 from etx.data.replay import Replay
 from etx.errors import UsageError, boundary
 from etx.job import check_model
-from etx.job.group import Group
-from etx.job.method import Source
+from etx.job.group import MethodGroup
+from etx.job.method import MethodSource
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.registry.active import scheme_owner
@@ -26,7 +26,7 @@ from etx.spec.records import Model
 _FORMS = "MODEL is demo:digits, file.py:factory, package.module:factory, model.pt2, or a plugin's scheme."
 
 
-def load(plan: Plan, recorder: Recorder) -> list[Source]:
+def load(plan: Plan, recorder: Recorder) -> list[MethodSource]:
     """Load the model, and return each of its methods with the user's choices laid over the model's own."""
     request, context = plan.request, plan.context
     recorder.progress("Loading the model")
@@ -76,7 +76,7 @@ def load(plan: Plan, recorder: Recorder) -> list[Source]:
     ]
 
 
-def _source(name: str, model: Model, given: dict[str, Any], group: Group) -> Source:
+def _source(name: str, model: Model, given: dict[str, Any], group: MethodGroup) -> MethodSource:
     module = model.module
     if not isinstance(module, torch.nn.Module | ExportedProgram) or isinstance(module, torch.jit.ScriptModule):
         raise UsageError(
@@ -89,7 +89,7 @@ def _source(name: str, model: Model, given: dict[str, Any], group: Group) -> Sou
     samples.check_source("evaluation", model.evaluation)
     if isinstance(model.calibration, Iterator):
         model = dataclasses.replace(model, calibration=Replay(model.calibration))
-    return Source(name, model, model.dynamic_shapes, group=group)
+    return MethodSource(name, model, model.dynamic_shapes, group=group)
 
 
 def _resolve(model: Any, options: Mapping[str, Any], context: Context) -> Model:

@@ -13,10 +13,10 @@ from etx.job.selection import DEFAULT_MAX_SAMPLES, EMULATED_SAMPLES
 from etx.program.signature import Signature
 from etx.runtime.child import Child
 from etx.spec.records import Runner
+from etx.verification.error_stats import ErrorStats, compare
 from etx.verification.floors import FLOAT_FLOOR_DB, HALF_FLOOR_DB, QUANTIZED_FLOOR_DB
-from etx.verification.metrics import ErrorStats, compare
 from etx_builtins.checking import answers, calls, made_up
-from etx_builtins.checking.contents import Saved
+from etx_builtins.checking.contents import SavedProgram
 
 # Two quantizations of one model are each this far from it at best, and so a little farther from each other.
 _MARGIN_DB, _HIGHEST_QUANTIZED_FLOOR_DB = 6.0, 30.0
@@ -36,7 +36,7 @@ class Settings:
     skips_outputs: bool = False
 
 
-def compare_outputs(old: Saved, new: Saved, settings: Settings) -> dict[str, Any] | None:
+def compare_outputs(old: SavedProgram, new: SavedProgram, settings: Settings) -> dict[str, Any] | None:
     """Of programs with one signature. None if they are one program, which cannot run here."""
     known, runner = old if old.manifest or not new.manifest else new, settings.runner
 
@@ -96,7 +96,7 @@ def compare_outputs(old: Saved, new: Saved, settings: Settings) -> dict[str, Any
     }
 
 
-def _from_file(known: Saved, settings: Settings) -> list[BoundCall]:
+def _from_file(known: SavedProgram, settings: Settings) -> list[BoundCall]:
     assert settings.inputs
     most = EMULATED_SAMPLES if settings.runner and settings.runner.is_emulated else DEFAULT_MAX_SAMPLES
     made = calls.from_file(settings.inputs, known.signatures, bool(known.manifest), settings.warn, most + 1)
@@ -106,7 +106,7 @@ def _from_file(known: Saved, settings: Settings) -> list[BoundCall]:
 
 
 def _made_up(
-    old: Saved, new: Saved, known: Saved, ranges: made_up.Ranges | None, runner: Runner | None
+    old: SavedProgram, new: SavedProgram, known: SavedProgram, ranges: made_up.Ranges | None, runner: Runner | None
 ) -> list[BoundCall]:
     has_manifests = bool(old.manifest and new.manifest)
     is_recorded = any("known_answers" in (saved.manifest or {}) for saved in (old, new))
@@ -134,11 +134,11 @@ def _compared(
     return totals
 
 
-def _is_quantized(saved: Saved) -> bool:
+def _is_quantized(saved: SavedProgram) -> bool:
     return bool(saved.manifest and saved.manifest["quantization"]["weight_share"])
 
 
-def _floor(old: Saved) -> float:
+def _floor(old: SavedProgram) -> float:
     if old.manifest and _is_quantized(old):
         own = (old.manifest["verification"].get("sqnr_db") or 0) - _MARGIN_DB
         return round(min(max(own, QUANTIZED_FLOOR_DB), _HIGHEST_QUANTIZED_FLOOR_DB), 1)

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterator
 
 from etx.program.signature import TensorSpec
-from etx_builtins.checking.contents import Saved
+from etx_builtins.checking.contents import SavedProgram
 
 
-def signature_changes(old: Saved, new: Saved) -> Iterator[str]:
+def signature_changes(old: SavedProgram, new: SavedProgram) -> Iterator[str]:
     for name in dict.fromkeys([*old.signatures, *new.signatures]):
         if name not in old.signatures or name not in new.signatures:
             yield f"The method {name} {'was added' if name in new.signatures else 'is gone'}."

@@ -36,7 +36,7 @@ class Statistics:
 
 
 @dataclass
-class Evidence:
+class ActivationStatistics:
     """``inputs`` are the statistics of all that the readers read, on the samples that are not set aside.
 
     ``judged`` has some of the others by reader, ``probed`` the probes likewise, and ``rounded`` the statistics of each

@@ -11,6 +11,7 @@ from etx.job.method import Method
 from etx.job.request import Floors
 from etx.program.signature import TensorSpec
 from etx.verification import alignment
+from etx.verification.error_stats import ErrorStats
 from etx.verification.floors import (
     AGREEMENT_FLOOR,
     FLOAT_FLOOR_DB,
@@ -18,7 +19,6 @@ from etx.verification.floors import (
     floor_for_probes,
 )
 from etx.verification.measure import Measurement, is_exact, score
-from etx.verification.metrics import ErrorStats
 from etx.verification.parts import MASKED, Part
 
 # A part may be the small difference of large values, so no more than this is asked of it unless the user does.
@@ -37,7 +37,7 @@ Test = Callable[[Sequence[ErrorStats], Sequence[Sequence[Part]]], str | None]
 
 
 @dataclass(frozen=True)
-class Miss:
+class MissedFloor:
     """A graph has the problem too if it fails ``test`` on the last of ``calls``, or unless ``only_last``, on all."""
 
     problem: str
@@ -47,20 +47,20 @@ class Miss:
     is_of_one: bool = False
 
 
-def low_sqnr(measured: Measurement, floors: Floors, zeros: Collection[int]) -> Miss | None:
+def low_sqnr(measured: Measurement, floors: Floors, zeros: Collection[int]) -> MissedFloor | None:
     """Of all samples together, of a probe, or of one sample."""
     method = measured.method
     test = _test(method, floors, zeros)
     if problem := test(measured.totals, measured.parts):
-        return Miss(f"{problem} {_on_samples(measured)}", measured.up_to_worst, test)
+        return MissedFloor(f"{problem} {_on_samples(measured)}", measured.up_to_worst, test)
     test = _test(method, floors, zeros, measured)
     for calls, found in measured.probes:
         if problem := test(found.whole, found.parts):
-            return Miss(f"{problem} on {calls[-1].label}", calls, test, only_last=True)
+            return MissedFloor(f"{problem} on {calls[-1].label}", calls, test, only_last=True)
     return _weak_sample(measured, min(floor_for_probes(method, floors), QUANTIZED_FLOOR_DB), zeros)
 
 
-def _weak_sample(measured: Measurement, floor: float, zeros: Collection[int]) -> Miss | None:
+def _weak_sample(measured: Measurement, floor: float, zeros: Collection[int]) -> MissedFloor | None:
     method = measured.method
     weak = [item for item in measured.each.by_weakness if item.sqnr_db < floor and item.series.output not in zeros]
     if not weak:
@@ -73,10 +73,10 @@ def _weak_sample(measured: Measurement, floor: float, zeros: Collection[int]) ->
     problem += f" in {len({item.sample for item in weak})} of {measured.samples} {measured.data} samples"
     problem += f", and has {shown.sqnr_db:.1f} dB in {calls[-1].label}" if shown else ""
     test = under(max(measured.each.stats[sample][output].sqnr_db + _SAME_LOSS_DB, FLOAT_FLOOR_DB))
-    return Miss(problem, calls, test, only_last=True, is_of_one=True)
+    return MissedFloor(problem, calls, test, only_last=True, is_of_one=True)
 
 
-def low_agreement(measured: Measurement, floors: Floors) -> Miss | None:
+def low_agreement(measured: Measurement, floors: Floors) -> MissedFloor | None:
     """The user's floor is for all decisions. The default one leaves out near ties, and forgives one decision."""
     clear = measured.each.clear_decisions
     for index, (spec, stats) in enumerate(zip(measured.method.signature.outputs, measured.totals, strict=True)):
@@ -90,7 +90,9 @@ def low_agreement(measured: Measurement, floors: Floors) -> Miss | None:
             if found.agreement is not None and found.agreement < floor:
                 problem = f"{spec.name} agrees with the float model on {found.agreement:.1%} of {which}"
                 problem += f" (floor {floor:.1%}) {_on_samples(measured)}"
-                return Miss(problem, measured.up_to_worst, under(max(FLOAT_FLOOR_DB, score(stats) + _SAME_LOSS_DB)))
+                return MissedFloor(
+                    problem, measured.up_to_worst, under(max(FLOAT_FLOOR_DB, score(stats) + _SAME_LOSS_DB))
+                )
     return None
 
 

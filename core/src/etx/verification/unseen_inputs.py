@@ -18,10 +18,10 @@ from etx.spec.context import Context
 from etx.steps.capture import integers
 from etx.steps.quantize import weights
 from etx.verification import blame, probes
-from etx.verification.expectation import Expectation, Results, Standard, Start, results_of
+from etx.verification.error_stats import HUGE, as_real
+from etx.verification.expectation import Expectation, ExpectedResults, Results, Start, results_of
 from etx.verification.floors import FLOAT_FLOOR_DB, QUANTIZED_FLOOR_DB, floor_for_probes
 from etx.verification.measure import Measurement, run_program
-from etx.verification.metrics import HUGE, as_real
 
 # A float program may be this much less accurate on a probe than on its samples.
 _PROBE_MARGIN_DB = 10.0
@@ -35,7 +35,7 @@ _FLOAT32_DB = 75.0
 
 
 @dataclass(frozen=True)
-class Covered:
+class ProbeCoverage:
     """The probes of other values that the model took, and the length of the sequence if it has state."""
 
     values: list[str]
@@ -49,7 +49,7 @@ class _Check:
     With no ``suspects``, any step may be the cause, quantization too.
     """
 
-    standard: Standard
+    expectation: Expectation
     subject: Start | None
     suspects: Sequence[StageGraph] | None
 
@@ -62,19 +62,19 @@ def check_unseen(
     context: Context,
     recorder: Recorder,
     more: Sequence[Sample] = (),
-) -> Covered:
+) -> ProbeCoverage:
     """``load`` puts the program that ``run`` calls back in its initial state, as ``Program.reset`` does.
 
     ``more`` are further probes.
     """
     method, sample = measured.method, probes.varied(measured.first)
     if method.was_quantized:  # Without its quantized graph, saturation could not be told from a fault.
-        return Covered([], 0)
+        return ProbeCoverage([], 0)
     checks, program = _checks(measured, floors), load if method.state else lambda: run
 
     def is_taken(calls: Sequence[Sample], where: Callable[[int], str], further: Sequence[_Check] = ()) -> bool:
         for check in (*checks, *further):
-            if (expected := results_of(check.standard.reference, calls)) is None:
+            if (expected := results_of(check.expectation.reference, calls)) is None:
                 return False
             try:
                 _hold(method, check, expected, calls, where, program)
@@ -115,7 +115,7 @@ def check_unseen(
         ):
             values.append(probe.label)
             checks = checks[-1:] if is_slow else checks
-    return Covered(values, length)
+    return ProbeCoverage(values, length)
 
 
 def _copes(method: Method, probe: Sample) -> bool:
@@ -126,8 +126,8 @@ def _copes(method: Method, probe: Sample) -> bool:
 
 def _against_the_model(method: Method, check: _Check) -> list[_Check]:
     """What a model puts in the place of a NaN is real use, so a quantized program may not saturate on it."""
-    standard = replace(check.standard, name="the model", reference=method.reference, alternative=None)
-    return [_Check(standard, None, None)] if method.simulation else []
+    expectation = replace(check.expectation, name="the model", reference=method.reference, alternative=None)
+    return [_Check(expectation, None, None)] if method.simulation else []
 
 
 def _hold(
@@ -138,10 +138,10 @@ def _hold(
     where: Callable[[int], str],
     program: Start,
 ) -> None:
-    expectation = Expectation(method, check.standard, calls, expected)
+    right = ExpectedResults(method, check.expectation, calls, expected)
 
     def fault_in(found: Results) -> tuple[int, str] | None:
-        return expectation.fault(found) or _inexact(method, expected, found)
+        return right.fault(found) or _inexact(method, expected, found)
 
     def results(start: Start) -> Results:
         function = start()
@@ -186,11 +186,13 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
     sizes = [min([total.rms, *(part.stats.rms for part in parts)]) for total, parts in measured.outputs()]
     errors = [total.rms_error * _USUAL_ERRORS for total in measured.totals]
 
-    def coarse(name: str, reference: Start, alternative: Start | None = None) -> Standard:
-        return Standard(name, reference, min(floor, QUANTIZED_FLOOR_DB), sizes, errors, _COARSE_ROUNDING, alternative)
+    def coarse(name: str, reference: Start, alternative: Start | None = None) -> Expectation:
+        return Expectation(
+            name, reference, min(floor, QUANTIZED_FLOOR_DB), sizes, errors, _COARSE_ROUNDING, alternative
+        )
 
-    def fine(floor: float) -> Standard:
-        return Standard(
+    def fine(floor: float) -> Expectation:
+        return Expectation(
             "the model", model, floor - _PROBE_MARGIN_DB, [_LEAST_SHARE * size for size in sizes], [0.0] * len(sizes)
         )
 
@@ -207,8 +209,8 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
     quantized = coarse("the quantized graph", graph(stages[last]), model if is_dynamic else None)
     checks = [_Check(quantized, None, stages[last + 1 :])]
     if first and (floors.min_sqnr is None or floors.min_sqnr >= floor):
-        standard = coarse("the model", model) if method.is_half else fine(FLOAT_FLOOR_DB)
-        checks.insert(0, _Check(standard, graph(stages[first - 1]), stages[:first]))
+        expectation = coarse("the model", model) if method.is_half else fine(FLOAT_FLOOR_DB)
+        checks.insert(0, _Check(expectation, graph(stages[first - 1]), stages[:first]))
     return checks
 
 

@@ -17,7 +17,7 @@ STRIDE = 8
 _FEWEST_LOGITS = 8192
 
 
-class Referee:
+class HeldOutScorer:
     """``numbers`` are the samples that it judges on."""
 
     def __init__(self, network: Network, samples: Samples, numbers: Sequence[int]) -> None:

@@ -30,7 +30,7 @@ _MOST_STEPS = 32
 
 
 @dataclass(frozen=True)
-class Places:
+class OutputLayout:
     """``real`` covers the output's first axes, and is false at padding. ``pieces`` has a number for each place."""
 
     real: torch.Tensor | None = None
@@ -42,7 +42,7 @@ class Places:
         return self.real[(..., *[None] * (values.dim() - self.real.dim()))].expand(values.shape)
 
 
-def places_of(method: Method, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> list[Places]:
+def layouts_of(method: Method, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> list[OutputLayout]:
     named = dict(zip((spec.name for spec in method.signature.inputs), inputs, strict=True))
     program = method.first_graph
     sizes = {
@@ -58,7 +58,7 @@ def places_of(method: Method, inputs: Sequence[torch.Tensor], outputs: Sequence[
             with contextlib.suppress(TypeError):  # A size that depends on values.
                 pieces = _Pieces(sizes).of(node, _MOST_STEPS)
         real = mask != 0 if mask is not None and output.shape[: mask.dim()] == mask.shape else None
-        found.append(Places(real, pieces if pieces is not None and pieces.shape == output.shape else None))
+        found.append(OutputLayout(real, pieces if pieces is not None and pieces.shape == output.shape else None))
     return found
 
 
