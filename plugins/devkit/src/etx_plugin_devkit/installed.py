@@ -1,4 +1,4 @@
-"""What is installed, asked of ``etx`` in another process: a plugin under test is never imported here."""
+"""Ask ``etx`` in another process what is installed, so that a plugin under test is never imported here."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import etx
+from etx_plugin_devkit.logs import last_words
 
 
 def listing(command: str) -> list[dict[str, Any]]:
     done = subprocess.run([sys.executable, "-P", "-m", "etx", command, "--json"], capture_output=True, text=True)
     if done.returncode:
-        said = done.stderr.strip().splitlines()[-1:] or ["no message"]
         raise etx.VerificationError(
-            f"`etx {command}` ended with exit code {done.returncode}: {said[0]}",
+            f"`etx {command}` ended with exit code {done.returncode}: {last_words(done)}",
             "A plugin crashes as it loads.",
             code="plugin-failed",
         )
@@ -37,7 +37,7 @@ def plugin(name: str) -> dict[str, Any]:
 
 
 def chosen(prefix: str, recipes: Sequence[dict[str, Any]], names: Sequence[str]) -> list[dict[str, Any]]:
-    """The plugin's recipes with these names, with or without the prefix; or else all of them."""
+    """Return the plugin's recipes with these names, which may lack the prefix. With no names, return all of them."""
     own = [recipe for recipe in recipes if recipe["name"].startswith(f"{prefix}/")]
     known = {name: recipe for recipe in own for name in (recipe["name"], *recipe["aliases"])}
     found = []

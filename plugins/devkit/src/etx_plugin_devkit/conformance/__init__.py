@@ -1,1 +1,1 @@
-"""``etx conformance``: the contract, and then small cases on each recipe."""
+"""``etx conformance`` checks a plugin against the contract, and then exports small cases with each recipe."""

@@ -1,4 +1,4 @@
-"""The cases: small operators and networks, among them the arguments that backends tend to ignore."""
+"""The cases are small operators and networks. Some have the arguments that backends tend to ignore."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _IMAGE, _ROWS, _TOKENS = (1, 4, 8, 8), (8, 16), (1, 8, 16)
 
 
 class _Calls(nn.Module):
-    """Calls ``function(*inputs, **layers)``."""
+    """This module calls ``function(*inputs, **layers)``."""
 
     def __init__(self, function: Callable[..., Any], **layers: nn.Module) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class _Calls(nn.Module):
 
 @dataclass(frozen=True)
 class Case:
-    """Each input is the shape of normal noise, or a function that makes it."""
+    """A case is a model with its inputs. Each input is the shape of normal noise, or a function that makes a tensor."""
 
     model: Callable[[], nn.Module]
     inputs: tuple[Shape | Callable[[], torch.Tensor], ...] = (_IMAGE,)
@@ -131,7 +131,7 @@ NOT_QUICK = {
 
 
 def build(name: str) -> tuple[nn.Module, list[tuple[torch.Tensor, ...]], Any]:
-    """The model, its samples and its dynamic shapes, the same on every call."""
+    """Return a case's model, samples and dynamic shapes. They are the same on every call."""
     case = CASES[name]
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

@@ -1,10 +1,11 @@
-"""The jobs that workers run. ``case`` gives an outcome; the others give a list of problems."""
+"""Workers run these jobs. ``case`` returns an outcome, ``isolation`` checksums, and the others their problems."""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
 import functools
+import hashlib
 import importlib.metadata
 import inspect
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 import etx
 from etx.testing import check_pass
 from etx_plugin_devkit.conformance.cases import build
+from etx_plugin_devkit.conformance.isolation import EMPTY, Checksums
 
 
 def case(name: str, recipe: str) -> tuple[str, str, float | None]:
@@ -34,7 +36,7 @@ def case(name: str, recipe: str) -> tuple[str, str, float | None]:
 
 
 def _status_of(error: etx.EtxError) -> str:
-    """A refusal is clean if someone meant it: an etx error, or ``NotImplementedError``, and no stray exception."""
+    """Classify a failed export. It was refused if it ended in an etx error or a ``NotImplementedError``."""
     causes = []
     link = error.__cause__
     while link is not None and link not in causes:
@@ -50,31 +52,34 @@ def _status_of(error: etx.EtxError) -> str:
     return "refused" if is_meant or isinstance(error, etx.UsageError) else "crashed"
 
 
-def _bytes(recipe: str | None) -> bytes | None:
-    """Of the first network that the recipe takes, if it takes any."""
+def _checksum(recipe: str) -> str | None:
+    """Return the checksum of the first network that the recipe exports, or None if it exports none."""
     for name in ("classifier", "mlp", "conv2d", "add"):
         model, samples, _ = build(name)
         try:
-            return etx.export(model, samples[0], recipe or etx.ExportRecipe(), calibration=samples, verify=False).buffer
+            chosen = etx.ExportRecipe() if recipe == EMPTY else recipe
+            result = etx.export(model, samples[0], chosen, calibration=samples, verify=False)
+            return hashlib.sha256(result.buffer).hexdigest()
         except etx.EtxError:
             continue
     return None
 
 
 def same_bytes(recipe: str) -> list[str]:
-    first = _bytes(recipe)
+    first = _checksum(recipe)
     if first is None:
         return [f"{recipe} exports none of the simplest networks."]
-    return [] if first == _bytes(recipe) else [f"Two exports of one model with {recipe} gave different bytes."]
+    return [] if first == _checksum(recipe) else [f"Two exports of one model with {recipe} gave different bytes."]
 
 
-def isolation(prefix: str, recipes: Sequence[str], other: str | None) -> list[str]:
-    before = {name: _bytes(name) for name in dict.fromkeys([None, other])}
-    _entry_module(prefix)
+def isolation(witness: str, prefix: str | None = None, recipes: Sequence[str] = ()) -> Checksums:
+    """Export with the empty recipe and with ``witness``, before and after the plugin ``prefix`` is used."""
+    before = {name: _checksum(name) for name in dict.fromkeys([EMPTY, witness])}
+    if prefix:
+        _entry_module(prefix)
     for recipe in recipes:
-        _bytes(recipe)
-    changed = [name or "the empty recipe" for name, buffer in before.items() if _bytes(name) != buffer]
-    return [f"After {prefix} was used, {name} gave other bytes than before." for name in changed]
+        _checksum(recipe)
+    return Checksums(before, {name: _checksum(name) for name in before})
 
 
 def _entry_module(prefix: str) -> Any:
@@ -122,7 +127,7 @@ def bad_options(recipe: str) -> list[str]:
 
 
 def pass_keeps_results(name: str, stage: str, recipe: str | None, cases: Sequence[str]) -> list[str]:
-    """The pass alone, in float and in PyTorch, so that it is judged apart from the backend and with no runner."""
+    """Run the pass alone, in float and in PyTorch, so that it is judged without the backend or a runner."""
     # In a quantized recipe, a pass of that stage may itself quantize, which costs up to an int8 step. So may one
     # of a recipe that has a floor of its own, as for 16-bit floats.
     made = etx.get_recipe(recipe) if recipe and stage == "quantized" else etx.ExportRecipe()

@@ -1,9 +1,11 @@
-"""Whether listing a plugin imports torch. It is asked of a fresh interpreter that loads no other plugin."""
+"""Check that listing a plugin does not import torch, in a fresh interpreter that loads no other plugin."""
 
 from __future__ import annotations
 
 import subprocess
 import sys
+
+from etx_plugin_devkit.logs import last_words
 
 _SCRIPT = """
 import contextlib, importlib.metadata, runpy, sys
@@ -23,4 +25,4 @@ def problems(prefix: str) -> list[str]:
     done = subprocess.run([sys.executable, "-P", "-c", _SCRIPT, prefix], capture_output=True, text=True)
     if done.returncode == 9:
         return [f"Importing or listing {prefix} imports torch. Move that import into the hook that needs it."]
-    return [f"It could not be listed alone: {' '.join(done.stderr.splitlines()[-1:])}"] if done.returncode else []
+    return [f"It could not be listed alone: {last_words(done)}"] if done.returncode else []

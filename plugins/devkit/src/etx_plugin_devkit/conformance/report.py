@@ -1,4 +1,4 @@
-"""The result of a conformance run, and its support matrix."""
+"""Hold the result of a conformance run, and print it as a support matrix."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ FAULTS = ("wrong", "crashed")
 
 @dataclass(frozen=True)
 class Clause:
-    """One rule of the contract."""
+    """A clause is one rule of the contract, with whether the plugin keeps it."""
 
     name: str
     ok: bool
@@ -32,12 +32,16 @@ class Outcome:
 
 @dataclass
 class Report:
-    """In a test: ``assert report.passed, report``."""
+    """A report holds the result of a run. In a test, write ``assert report.passed, report``.
+
+    ``notes`` name the faults of other plugins that the run met. They do not count against this one.
+    """
 
     plugin: str
     contract: list[Clause] = field(default_factory=list)
     cases: list[Outcome] = field(default_factory=list)
     unavailable: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -67,7 +71,8 @@ class Report:
         totals = ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status]) or "no cases"
         faults = [f"- {clause.name}: {clause.detail}" for clause in self.contract if not clause.ok]
         faults += [f"- {c.case} on {c.recipe}, {c.status}: {c.detail}" for c in self.cases if c.status in FAULTS]
-        return "\n".join([f"{self.plugin} {'conforms' if self.passed else 'does not conform'}: {totals}.", *faults])
+        verdict = f"{self.plugin} {'conforms' if self.passed else 'does not conform'}: {totals}."
+        return "\n".join([verdict, *faults, *(f"Note: {note}" for note in self.notes)])
 
 
 def table(head: Sequence[str], rows: Sequence[Sequence[str]], markdown: bool) -> str:

@@ -1,1 +1,1 @@
-"""ExecuTorch's own operator suite, run through a recipe."""
+"""Run ExecuTorch's own operator suite through a recipe."""

@@ -1,4 +1,4 @@
-"""The pytest plugin that puts one recipe in place of the suite's flows. The suite has no hook for that."""
+"""This pytest plugin puts one recipe in place of the suite's flows. The suite has no hook for that."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _FLOW = _compat.use_flow(_SETTINGS["flow"]) if "flow" in _SETTINGS else _compat.
 
 
 def _name(node_id: str) -> str:
-    """The same on every flow."""
+    """Return a test's name without its flow, so that two flows can be compared."""
     name = node_id.rpartition("/")[2].replace(".py::", "::")
     return functools.reduce(lambda text, part: text.replace(part, ""), (f"[{_FLOW}]", f"{_FLOW}-", f"-{_FLOW}"), name)
 

@@ -18,11 +18,15 @@ from typing import Any
 import etx
 from etx_plugin_devkit import installed
 from etx_plugin_devkit.conformance.report import table
+from etx_plugin_devkit.logs import last_words
 
 
 @dataclass(frozen=True)
 class Test:
-    """``status`` is passed, failed or skipped, and ``baseline`` the same on ExecuTorch's flow, where that ran."""
+    """A test's ``status`` is passed, failed or skipped.
+
+    ``baseline`` is its status on ExecuTorch's flow, if that ran.
+    """
 
     name: str
     status: str
@@ -98,7 +102,8 @@ def _pytest(settings: dict[str, Any], timeout: float) -> list[Test]:
         if done.returncode == 5:
             raise etx.UsageError("No test of ExecuTorch's suite matches.", "Give a glob such as '*relu*'.")
         if done.returncode not in (0, 1) or not results.exists():
-            said = (done.stderr.strip() or done.stdout.strip()).splitlines()[-1:]
-            raise etx.ExportError(f"ExecuTorch's suite did not run: {''.join(said)}", "Correct that, and run it again.")
+            raise etx.ExportError(
+                f"ExecuTorch's suite did not run: {last_words(done)}", "Correct that, and run it again."
+            )
         tests = [Test(*json.loads(line)) for line in results.read_text().splitlines()]
     return sorted({test.name: test for test in tests}.values(), key=lambda test: test.name)
