@@ -1,6 +1,10 @@
+import hashlib
 import os
+import platform
 import shutil
+import subprocess
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -9,6 +13,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from torch import nn
 
 import etx
+from etx_plugin_deploy import libraries
 
 
 @pytest.fixture(scope="session")
@@ -63,6 +68,42 @@ def export():
 @pytest.fixture(scope="session")
 def digits(export):
     return export("demo:digits", verify=True, max_samples=4)
+
+
+ACME_SOURCES = {
+    "name.h": '#define NAME "AcmeNpuBackend"\n',
+    "src dir/acme.cpp": """
+        #include <executorch/runtime/backend/interface.h>
+        #include "name.h"
+        using namespace executorch::runtime;
+        const Error registration = register_backend({NAME, get_backend_class("XnnpackBackend")});
+    """,
+}
+
+
+@pytest.fixture
+def acme(needs, digits, install, tmp_path):
+    """``result`` is a program of AcmeNpuBackend, a delegate that is XNNPACK under another name.
+
+    ``supply(*fields)`` installs a plugin whose ``etx.Delegate`` has those fields.
+    """
+    sources, library = tmp_path / "acme sources", tmp_path / "libacme.so"
+    for name, text in ACME_SOURCES.items():
+        (sources / name).parent.mkdir(parents=True, exist_ok=True)
+        (sources / name).write_text(text)
+
+    def supply(*fields):
+        if "library" in fields:
+            root = libraries.folder(platform.machine(), print)
+            flags = [*libraries.compiler_flags(root), f"-I{sources}", "-shared", "-fPIC", "-Wl,-soname,libacme.so"]
+            linked = ["-Wl,--no-as-needed", *libraries.files(root), f"-Wl,-rpath,{root / 'lib'}"]
+            subprocess.run([*needs("g++"), *flags, sources / "src dir/acme.cpp", *linked, "-o", library], check=True)
+        given = {field: str(library if field == "library" else sources) for field in fields}
+        install("acme", f"@hook\ndef get_delegate(backend): return etx.Delegate(**{given})")
+
+    buffer = digits.buffer.replace(b"XnnpackBackend", b"AcmeNpuBackend")
+    manifest = digits.manifest | {"backends": ["AcmeNpuBackend"], "sha256": hashlib.sha256(buffer).hexdigest()}
+    return SimpleNamespace(result=etx.ExportResult(buffer, manifest), sources=sources, library=library, supply=supply)
 
 
 class Endless(nn.Module):

@@ -60,6 +60,12 @@ def test_verify_and_bench_on_a_board(board, digits, cli):
     assert figures["memory_bytes"] > len(digits.buffer)
 
 
+def test_a_plugins_delegate_is_sent_to_the_board(board, acme, cli):
+    acme.supply("source_folder")
+    section = cli("verify", acme.result.save("a.pte"), "demo:digits", "--max-samples", 4, "--json", *board.flags).json
+    assert (section["status"], section["runner"]) == ("passed", "deploy/ssh")
+
+
 def test_a_crash_a_hang_and_a_lost_connection(board, endless, runner_processes):
     def failure(cause, **options):
         program = etx.Program(

@@ -96,9 +96,9 @@ def test_firmware_runs_its_self_test_in_the_memory_that_it_reserves(needs, cli, 
     assert not any("sym_size" in name or "prim" in name for name in operators)
 
     root = libraries.folder(platform.machine(), print)
-    flags = [*(f"-I{root / name}" for name in libraries.INCLUDES), *(f"-D{name}" for name in libraries.DEFINITIONS)]
+    flags = libraries.compiler_flags(root)
     linked = ["-Wl,--no-as-needed", *libraries.files(root), f"-Wl,-rpath,{root / 'lib'}"]
-    run(gxx, "-std=c++17", "-Iout", *flags, Path(__file__).with_name("firmware.cpp"), *linked, "-o", "firmware")
+    run(gxx, "-Iout", *flags, Path(__file__).with_name("firmware.cpp"), *linked, "-o", "firmware")
     lines = subprocess.run(["./firmware"], capture_output=True, check=True).stdout.decode().split("\0")
     # It runs the self-test again without a reset, when the state is no longer the same.
     assert lines == ["0", "1", *LABELS, ""]

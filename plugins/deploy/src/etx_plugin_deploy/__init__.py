@@ -1,4 +1,4 @@
-"""Runners for Arm cores and boards, on one C++ program; and ``etx bundle``."""
+"""This plugin runs programs as Arm code or on a board, through one C++ program, and adds ``etx bundle``."""
 
 from __future__ import annotations
 

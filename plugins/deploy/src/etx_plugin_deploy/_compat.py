@@ -1,4 +1,4 @@
-"""Private names of ExecuTorch. Those in C++ are in ``cpp/compat.h``."""
+"""This module holds the private Python names of ExecuTorch. The C++ ones are in ``cpp/compat.h``."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Folders that are made once, under a lock, and kept beside etx's other caches."""
+"""Make a folder once, under a lock, and keep it beside etx's other caches."""
 
 from __future__ import annotations
 
@@ -24,13 +24,16 @@ def root() -> Path:
 
 
 def digest(*parts: Path | str) -> str:
-    """Of texts, and of programs by their place, size and time."""
+    """Return a short checksum of texts and files.
+
+    A file counts by its path, its size and the time of its last change.
+    """
     facts = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) if isinstance(p, Path) else p for p in parts]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
 def made(name: str, make: Callable[[Path], None], progress: Progress) -> Path:
-    """The folder that ``make`` fills. One that has lost a file, or was never finished, is made again."""
+    """Return the folder that ``make`` fills. If it has lost a file or was never finished, it is made again."""
     folder = root() / name
     if _is_whole(folder):
         return folder
@@ -59,7 +62,7 @@ def _make(folder: Path, make: Callable[[Path], None]) -> None:
     folder.mkdir()
     try:
         make(folder)
-        sizes = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+        sizes = {str(path.relative_to(folder)): path.stat().st_size for path in etx.files_in(folder, hidden=True)}
         (folder / _LISTING).write_text(json.dumps(sizes))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Each type of tensor: its number in ExecuTorch, and its name in C and C++."""
+"""This module lists each type of tensor, with its number in ExecuTorch and its names in C and C++."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class DataType(NamedTuple):
-    """``c`` holds a value's bits, where C has no such type."""
+    """A data type has a number and two names. Where C has no such type, ``c`` names an integer that holds its bits."""
 
     code: int
     cpp: str
@@ -48,7 +48,7 @@ def name_of(tensor: torch.Tensor) -> str:
 
 
 def bytes_of(tensor: torch.Tensor) -> bytes:
-    """In row-major order."""
+    """Return a tensor's bytes in row-major order."""
     import torch
 
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))

@@ -1,4 +1,4 @@
-"""ExecuTorch's headers and libraries, from the wheel for a processor."""
+"""Find ExecuTorch's headers and libraries in the wheel for a given processor."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import etx
 from etx_plugin_deploy import cache
+from etx_plugin_deploy.logs import last_line
 
 ARCHITECTURES = ("aarch64", "x86_64")
 NAMES = [
@@ -34,7 +35,7 @@ def licence() -> str:
 
 
 def folder(architecture: str, progress: cache.Progress) -> Path:
-    """It has ``include`` and ``lib``. For another machine's processor, pip fetches the wheel of the same release."""
+    """Return the folder that has ``include`` and ``lib``. For another processor, pip fetches the same release."""
     if (sys.platform, platform.machine()) == ("linux", architecture):
         return Path(str(importlib.metadata.distribution("executorch").locate_file("executorch")))
     name = f"executorch-{version()}-{architecture}"
@@ -45,6 +46,12 @@ def files(root: Path) -> list[Path]:
     return [root / "lib" / f"lib{name}.so" for name in NAMES]
 
 
+def compiler_flags(root: Path) -> list[str]:
+    """Return the flags with which C++ is compiled against the headers in ``root``."""
+    definitions = [f"-D{name}" for name in DEFINITIONS]
+    return ["-std=c++17", "-pthread", *definitions, *(f"-I{root / folder}" for folder in INCLUDES)]
+
+
 def _fetch(architecture: str, into: Path, progress: cache.Progress) -> None:
     progress(f"Fetching ExecuTorch {version()} for {architecture}")
     flags = ["--quiet", "--no-input", "--disable-pip-version-check", "--no-deps", "--only-binary=:all:"]
@@ -52,9 +59,8 @@ def _fetch(architecture: str, into: Path, progress: cache.Progress) -> None:
     command = [sys.executable, "-P", "-m", "pip", "download", *flags, f"executorch=={version()}"]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     if done.returncode:
-        reason = "".join(done.stderr.strip().splitlines()[-1:])[:300]
         raise etx.UnavailableError(
-            f"pip could not fetch ExecuTorch {version()} for {architecture}. {reason}",
+            f"pip could not fetch ExecuTorch {version()} for {architecture}. {last_line(done.stderr)}",
             "Check the network and pip's index. Offline, set PIP_FIND_LINKS to a folder that has that wheel.",
             code="deploy/no-wheel",
         )

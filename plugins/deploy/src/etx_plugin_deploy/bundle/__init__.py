@@ -1,1 +1,1 @@
-"""``etx bundle``: a folder that a person can use at once, for each kind of target."""
+"""``etx bundle`` writes a folder that is ready to build. Each kind of target has a module here."""

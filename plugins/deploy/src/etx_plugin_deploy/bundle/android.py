@@ -1,4 +1,4 @@
-"""``--for android``: a Gradle module on ExecuTorch's Android library."""
+"""``--for android`` writes a Gradle module that uses ExecuTorch's Android library."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from etx_plugin_deploy.bundle.rendering import render
 
 
 class _Type(NamedTuple):
-    """Kotlin's array, and the members of ``org.pytorch.executorch.Tensor`` that take and give it."""
+    """A type has a Kotlin array, and the members of ``org.pytorch.executorch.Tensor`` that take and return it."""
 
     array: str
     make: str
@@ -59,6 +59,7 @@ def files(model: Description, progress: cache.Progress) -> folder.Files:
     }
     return {
         **model.program_files(f"src/main/assets/{assets}"),
+        **model.delegate_sources(),
         **model.test_files("src/androidTest/assets/"),
         **{path: render(f"android/{template}", **values) for path, template in rendered.items()},
     }

@@ -1,4 +1,4 @@
-"""What an app must know to talk to a program that generates text."""
+"""Collect what an app must know to talk to a program that generates text."""
 
 from __future__ import annotations
 
@@ -39,10 +39,11 @@ IN_CPP: Mapping[str, Any] = {
 
 @dataclass(frozen=True)
 class Chat:
-    """``around`` is what the chat template puts before and after one message, if there is a template.
+    """A chat describes how to prompt a program and when to stop.
 
-    ``settings`` are the model's that the app applies, as C++ values. ``controls`` are the control tokens with their
-    text, if a stop string may be looked for in them.
+    ``around`` is the text that the chat template puts before and after one message, or None without a template.
+    ``settings`` are the model's settings that the app applies, as C++ values. ``controls`` are the control tokens with
+    their text. They are listed only if the model has stop strings, which may match them.
     """
 
     method: Method
@@ -56,7 +57,10 @@ class Chat:
 
 
 def of(model: Description, applied: Collection[str]) -> Chat | None:
-    """None unless the program takes tokens and a position, and has a tokenizer. The app applies ``applied``."""
+    """Return the chat of a program that takes tokens and a position and has a tokenizer, and otherwise None.
+
+    ``applied`` names the settings that the app can apply. A warning names the model's other settings.
+    """
     constants, files = model.manifest.get("constant_methods") or {}, model.result.files
     method, *others = model.methods
     if others or method.name != model.manifest.get("logits_method") or "tokenizer.json" not in files:
@@ -88,7 +92,7 @@ def of(model: Description, applied: Collection[str]) -> Chat | None:
 
 
 def in_cpp(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Each as an expression in C++."""
+    """Return each setting as a C++ expression."""
     found = {name: _literal(_checked(name, value, IN_CPP[name])) for name, value in settings.items()}
     return {name: f"decltype(settings.{name})" * value.startswith("{") + value for name, value in found.items()}
 
@@ -100,7 +104,7 @@ def _is_on(name: str, value: Any) -> bool:
 
 
 def _checked(name: str, value: Any, kind: Any) -> Any:
-    """One value becomes a list where several are allowed."""
+    """Validate a setting. Where several values are allowed, a single one becomes a list."""
     try:
         checked = pydantic.TypeAdapter(kind).validate_python(value)
     except pydantic.ValidationError:
@@ -121,7 +125,10 @@ def _literal(value: Any) -> str:
 
 
 def _around(settings: Mapping[str, Any]) -> tuple[str, str] | None:
-    """With the settings and the functions that transformers gives a template, and like it in Jinja's sandbox."""
+    """Return the text that the chat template puts before and after one message, or None if the template fails.
+
+    The template runs as transformers runs it: in Jinja's sandbox, with the same settings and functions.
+    """
 
     def refuse(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)

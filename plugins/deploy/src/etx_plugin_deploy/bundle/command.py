@@ -1,4 +1,4 @@
-"""``etx bundle``."""
+"""This module defines the command ``etx bundle``."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""``--for cpp``: a CMake project, with ExecuTorch's libraries for this machine and for aarch64."""
+"""``--for cpp`` writes a CMake project, with ExecuTorch's libraries for this machine and for aarch64."""
 
 from __future__ import annotations
 
@@ -10,17 +10,20 @@ from pathlib import Path
 
 import etx
 from etx_plugin_deploy import cache, dtypes, libraries
-from etx_plugin_deploy.bundle import chat, description, folder, tokenizer
+from etx_plugin_deploy.bundle import chat, delegate_files, description, folder, tokenizer
 from etx_plugin_deploy.bundle.description import Description
 from etx_plugin_deploy.bundle.rendering import TEMPLATES, render
 
 
 def check(result: etx.ExportResult) -> None:
     manifest = result.manifest
-    if absent := description.absent_from_phones(manifest):
+    supplied = {delegate.backend for delegate in delegate_files.needed_by(manifest)}
+    if absent := [name for name in description.absent_from_phones(manifest) if name not in supplied]:
         raise etx.UsageError(
-            f"The program needs {', '.join(absent)}, which the libraries of a C++ bundle do not have.",
-            "For a microcontroller use --for firmware. Else export with an xnnpack recipe.",
+            f"The program needs {', '.join(absent)}, which the libraries of a C++ bundle do not have, "
+            "and which no installed plugin supplies as a C++ delegate.",
+            "Install the plugin that has that delegate, or export with an xnnpack recipe. "
+            "For a microcontroller, use --for firmware.",
             code="deploy/cannot-bundle",
         )
     description.check_types(result, [name for name, entry in dtypes.BY_NAME.items() if entry.cpp], "the C++ wrapper")
@@ -35,6 +38,13 @@ def check(result: etx.ExportResult) -> None:
 
 def files(model: Description, progress: cache.Progress) -> folder.Files:
     found: dict[str, bytes | str | Path] = {**model.program_files(), **model.test_files("test/")}
+    for delegate in model.delegates:
+        found |= delegate.files
+        if not delegate.units:
+            description.warn(
+                f"The bundle builds only for {platform.machine()}, since {delegate.backend} comes without sources.",
+                code="deploy/delegate-not-linked",
+            )
     talk, tokens = chat.of(model, chat.IN_CPP), None
     if talk and (tokens := tokenizer.converted(talk)):
         found["tokenizer.bin"] = tokens.content
@@ -49,7 +59,7 @@ def files(model: Description, progress: cache.Progress) -> folder.Files:
     runtime, architectures = _runtime(progress)
     values = {
         **{"model": model, "chat": tokens and talk, "tokens": tokens, "has_llm_kernels": has_llm_kernels},
-        **{"libraries": libraries, "architectures": architectures},
+        **{"libraries": libraries, "architectures": architectures, "machine": platform.machine()},
     }
     found |= {
         name: render(f"cpp/{name}", **values) for name in ("CMakeLists.txt", "README.md", "model.h", "self_test.cpp")
@@ -64,7 +74,10 @@ def next_step(destination: Path) -> str:
 
 
 def _runtime(progress: cache.Progress) -> tuple[folder.Files, list[str]]:
-    """Copies, so that the folder builds on another machine too. The headers are the same for each processor."""
+    """Return ExecuTorch's files for the bundle, and the processors for which it then has libraries.
+
+    The files are copied, so that the folder builds on another machine too. One set of headers serves every processor.
+    """
     found: dict[str, Path | str] = {"executorch/LICENSE": libraries.licence()}
     own, done = [platform.machine()] * (sys.platform == "linux"), list[str]()
     for architecture in dict.fromkeys([*own, "aarch64"]):
@@ -75,7 +88,7 @@ def _runtime(progress: cache.Progress) -> tuple[folder.Files, list[str]]:
                 raise
             description.warn(f"The bundle has no libraries for {architecture}. {error.cause}", code="deploy/no-wheel")
             continue
-        headers = [] if done else [path for path in (root / "include").rglob("*") if path.is_file()]
+        headers = [] if done else etx.files_in(root / "include")
         found |= {f"executorch/{path.relative_to(root).as_posix()}": path for path in headers}
         found |= {f"executorch/lib/{architecture}/{path.name}": path for path in libraries.files(root)}
         done.append(architecture)

@@ -1,7 +1,8 @@
-"""All that a bundle says about a program, whatever it is written for."""
+"""Describe a program once, for every kind of bundle."""
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import warnings
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import etx
 from etx_plugin_deploy import dtypes, libraries
-from etx_plugin_deploy.bundle import names
+from etx_plugin_deploy.bundle import delegate_files, names
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +26,7 @@ _MARGIN_DB, _QUANTIZED_FLOORS_DB = 10.0, (6.0, 30.0)
 
 
 class Axis(NamedTuple):
-    """Axes of one ``group`` above 0 step together."""
+    """An axis has a range of sizes. Axes with the same ``group`` above 0 change their sizes together."""
 
     min: int
     max: int
@@ -35,7 +36,10 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Tensor:
-    """In an output's ``shape``, None is a size that depends on the inputs. ``encoding`` is as in the manifest."""
+    """A tensor is one input or output of a method.
+
+    In an output's ``shape``, None stands for a size that depends on the inputs. ``encoding`` is as in the manifest.
+    """
 
     name: str
     identifier: str
@@ -63,7 +67,7 @@ class Method:
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor of the self-test, and the name under which it is stored."""
+    """A stored tensor is one value of the self-test, with the name of its file or array."""
 
     spec: Tensor
     value: torch.Tensor
@@ -99,6 +103,10 @@ class Description:
     @property
     def runtime_version(self) -> str:
         return runtime_version(self.manifest)
+
+    @functools.cached_property
+    def delegates(self) -> list[delegate_files.Bundled]:
+        return delegate_files.needed_by(self.manifest)
 
     @property
     def methods(self) -> list[Method]:
@@ -150,11 +158,11 @@ class Description:
 
     @property
     def least_agreement(self) -> float:
-        """Of integer outputs, which in a quantized program flip near ties."""
+        """This share of an integer output's values must agree. A quantized program may flip those near a tie."""
         return 0.5 if self.is_quantized else 1.0
 
     def program_files(self, folder: str = "") -> dict[str, bytes]:
-        """As ``etx export`` writes them, so that etx's commands take the bundle's copy too."""
+        """Return the program's files as ``etx export`` writes them, so that etx's commands take this copy too."""
         path = f"{folder}{self.file_name}"
         beside = {f"{path}.files/{name}": content for name, content in self.result.files.items()}
         return {
@@ -162,6 +170,10 @@ class Description:
             f"{path}.json": json.dumps(self.manifest, indent=2).encode() + b"\n",
             **beside,
         }
+
+    def delegate_sources(self) -> dict[str, Path]:
+        """Return the sources of the plugins' delegates, by their paths in the bundle."""
+        return {name: path for delegate in self.delegates if delegate.units for name, path in delegate.files.items()}
 
     def test_files(self, folder: str) -> dict[str, bytes]:
         stored = (item for call in self.calls for item in (*call.inputs, *call.outputs))
@@ -218,12 +230,12 @@ def describe(
 
 
 def section(parent: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    """A part of a manifest that plugins write, and that may be absent or anything."""
+    """Return a part of a manifest that plugins write. If it is absent or is not a mapping, return an empty one."""
     return found if isinstance(found := parent.get(key), Mapping) else {}
 
 
 def runtime_version(manifest: Mapping[str, Any]) -> str:
-    """Digits and dots only, since it goes into source code."""
+    """Return the ExecuTorch version of the export. Only digits and dots are kept, since it goes into source code."""
     found = re.match(r"[0-9]+(\.[0-9]+)*", manifest["versions"].get("executorch", ""))
     return found[0] if found else "0"
 
@@ -249,11 +261,11 @@ def _shows_something(output: Stored) -> bool:
 
 
 def core_of(manifest: Mapping[str, Any]) -> str:
-    """The microcontroller's core that the program is tied to, if any."""
+    """Return the microcontroller core that the program is tied to, or an empty string."""
     return str(section(manifest, "backend").get("core") or "")
 
 
 def absent_from_phones(manifest: Mapping[str, Any]) -> list[str]:
-    """What the program needs, and ExecuTorch's usual libraries do not have."""
+    """Return the backends and kernels that the program needs and that ExecuTorch's usual libraries lack."""
     kernels = [f"the kernels of the {core}"] if (core := core_of(manifest)) else []
     return [*sorted(set(manifest["backends"]) - libraries.BACKENDS), *kernels]

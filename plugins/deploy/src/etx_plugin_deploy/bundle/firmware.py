@@ -1,4 +1,4 @@
-"""``--for firmware``: C headers for a microcontroller."""
+"""``--for firmware`` writes C headers for a microcontroller."""
 
 from __future__ import annotations
 
@@ -47,6 +47,12 @@ def check(result: etx.ExportResult) -> None:
 
 def files(model: Description, progress: cache.Progress) -> folder.Files:
     progress("Writing the headers")
+    for delegate in model.delegates:
+        where = f"Its sources are in {delegate.folder}" if delegate.units else "Its plugin gives no sources"
+        description.warn(
+            f"The headers do not link {delegate.backend}, so your firmware's build must. {where}.",
+            code="deploy/delegate-not-linked",
+        )
     plans = {plan.name: plan for plan in _compat.execution_plans(model.result.buffer)}
     operators = [name for name in model.manifest["operators"] if not name.startswith(_BUILT_IN)]
     values = {
@@ -69,6 +75,7 @@ def files(model: Description, progress: cache.Progress) -> folder.Files:
     headers = {"model.h": "_model", "program.h": "_program", **({"self_test.h": "_self_test"} if model.answers else {})}
     return {
         **model.program_files(),
+        **model.delegate_sources(),
         **{f"{model.identifier}{suffix}.h": render(f"firmware/{name}", **values) for name, suffix in headers.items()},
         "operators.txt": ",".join(operators) + "\n",
         "README.md": render("firmware/README.md", **values),
@@ -80,7 +87,7 @@ def next_step(destination: Path) -> str:
 
 
 def _records_bytes(plan: Any) -> int:
-    """More than the runtime's records of a method take on a 64-bit processor: values, instructions and partitions."""
+    """Return an upper bound on the memory for a method's values, instructions and partitions, with 64-bit pointers."""
     values = [value.val for value in plan.values]
     size = 1024 + 32 * len(values) + 2048 * len(plan.delegates)
     size += sum(128 + 16 * len(value.sizes) for value in values if hasattr(value, "sizes"))
@@ -90,7 +97,7 @@ def _records_bytes(plan: Any) -> int:
 
 
 def _backend_bytes(manifest: Mapping[str, Any]) -> dict[str, int]:
-    """What the backend says that firmware must reserve, and its totals."""
+    """Return the sizes that the backend tells firmware to reserve, and the backend's totals."""
     totals = {key: value for key, value in section(manifest, "estimates").items() if key.startswith("total_")}
     found = {**section(section(manifest, "backend"), "memory"), **totals}
     return {
@@ -111,6 +118,6 @@ def _literals(stored: Stored) -> Iterable[str]:
 
 
 def _lines(items: Iterable[str], width: int) -> str:
-    """C has no empty array."""
+    """Return the items as lines of a C array. An empty list becomes one 0, because C has no empty array."""
     rest = iter(items)
     return "\n".join(f"  {','.join(line)}," for line in iter(lambda: list(itertools.islice(rest, width)), [])) or "  0"

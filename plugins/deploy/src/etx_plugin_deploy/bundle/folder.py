@@ -62,7 +62,7 @@ def write(destination: Path, files: Files, force: bool, bundle: str) -> None:
 
 
 class _Update:
-    """Decides what becomes of each file. One that no record has may have been edited, and is treated as if it were."""
+    """An update decides what becomes of each file. A file that is in no record counts as edited by the user."""
 
     def __init__(self, folder: Path, files: Files, bundle: str) -> None:
         self._folder, self._files, self._bundle = folder, files, bundle
@@ -117,7 +117,7 @@ def _is_inside(name: str) -> bool:
 
 
 def _is_of_program(name: str) -> bool:
-    """Whether it is the program, its manifest or a side file, which are of no use unless they match."""
+    """Return whether a file is the program, its manifest or a side file. These are of no use unless they match."""
     return name.endswith((".pte", ".pte.json")) or ".pte.files/" in name
 
 

@@ -1,4 +1,4 @@
-"""Names and texts from a model, as identifiers and literals that are valid whatever they hold."""
+"""Turn a model's names and texts into identifiers and literals that are valid, whatever characters they hold."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def camel(name: str, fallback: str) -> str:
 
 
 def identifiers(names: Iterable[str], fallback: str, style: Callable[[str, str], str] = snake) -> list[str]:
-    """One for each name, no keyword, and all different even without their case and underscores."""
+    """Return an identifier for each name. None is a keyword, and they differ by more than case and underscores."""
     found: dict[str, str] = {}
     for name in names:
         stem = style(name, fallback)
@@ -58,7 +58,7 @@ def type_name(identifier: str) -> str:
 
 
 def c_string(text: str | bytes) -> str:
-    """In UTF-8. A question mark could start a trigraph."""
+    """Return a C string literal in UTF-8. Question marks are escaped, since they could start a trigraph."""
     content = text.encode(errors="replace") if isinstance(text, str) else text
     return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\?' else f"\\{b:03o}" for b in content) + '"'
 
@@ -70,6 +70,6 @@ def kotlin_string(text: str) -> str:
 
 
 def markdown_code(text: str) -> str:
-    """A code span on one line, which is safe in a table too."""
+    """Return a Markdown code span on one line, which is also safe in a table."""
     shown = "".join(char if char.isprintable() and char not in "`|" else f"\\u{ord(char):04x}" for char in text)
     return f"`{shown or ' '}`"

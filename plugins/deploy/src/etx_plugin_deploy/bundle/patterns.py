@@ -1,4 +1,4 @@
-"""A tokenizer's regular expression, for ``std::wregex``, which knows no classes of Unicode."""
+"""Translate a tokenizer's regular expression for ``std::wregex``, which has no Unicode character classes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _PART = re.compile(r"\\[pP]\{\w+\}|\\.|\(\?[^:=!]*[:=!]|[?*+}]\+|.", re.DOTALL)
 
 
 class UnsupportedError(Exception):
-    """Its text names what a tokenizer has."""
+    """The tokenizer has a feature that the C++ one lacks. The message names that feature."""
 
 
 def for_cpp(pattern: str) -> str:
@@ -40,7 +40,7 @@ def for_cpp(pattern: str) -> str:
 
 @functools.cache
 def _ranges(escape: str) -> str:
-    """The inside of a class."""
+    """Return the ranges of characters that an escape stands for, to be put between square brackets."""
     category = "Nd" if escape[1] in "dD" else escape[3:-1]
     if escape[1] in "pP" and not re.fullmatch("[CLMNPSZ][a-z]?", category):
         raise UnsupportedError(f"{escape} in a pattern")

@@ -1,4 +1,4 @@
-"""A ``tokenizer.json`` as the tables that ``templates/cpp/tokenizer.cpp`` reads.
+"""Convert a ``tokenizer.json`` to the tables that ``templates/cpp/tokenizer.cpp`` reads.
 
 ExecuTorch's wheel has its tokenizers only inside a Python module. These tables are for byte-pair encoding, over bytes
 as in GPT-2 and Llama 3, or over characters as in Llama 2 and Gemma.
@@ -124,7 +124,7 @@ def _steps(step: Mapping[str, Any] | None) -> Iterator[Mapping[str, Any]]:
 
 
 def _splits(steps: Sequence[Mapping[str, Any]], normalizers: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """Patterns, each of whose matches is a piece of its own, as is the text between them."""
+    """Yield the patterns that split a text. Each match becomes a piece, and so does the text between two matches."""
     for step in steps:
         kind, pattern = step["type"], step.get("pattern", {})
         if kind == "ByteLevel":

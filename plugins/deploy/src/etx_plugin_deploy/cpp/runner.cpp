@@ -8,16 +8,20 @@
 //   time:  nanoseconds to go on for, method name, tensors           ->  bytes of memory, nanoseconds of each call
 //   count: 0, method name, tensors                                  ->  nothing, but marks for `counter.c`
 //
-// A tensor is its type, its rank, its sizes and its bytes.
+// A tensor is its type, its rank, its sizes and its bytes. If a load needs a backend that the runner lacks, the runner
+// replies kNoBackend with that backend's name. It then waits for the bytes of a shared library, and goes on loading.
+#include <dlfcn.h>
 #include <executorch/extension/data_loader/buffer_data_loader.h>
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>
 #include <executorch/runtime/platform/runtime.h>
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
@@ -130,6 +134,25 @@ std::unique_ptr<Bytes> program;
 std::unique_ptr<Module> module;
 int64_t resident_at_start;
 
+// Asks etx for a plugin's delegate, and loads it from memory, so that no file is left on a board.
+void link_delegate(const std::string& backend) {
+  send(kNoBackend);
+  send(backend.data(), backend.size());
+  std::fflush(replies);
+  const Bytes library;
+  // The file stays open, since the loader would take a second library at the same path for this one.
+  FILE* file = fdopen(memfd_create("delegate", 0), "w");
+  if (!file || std::fwrite(library.data.get(), 1, library.size, file) != library.size || std::fflush(file)) {
+    throw Failure{kFailed, "the library of " + backend + " could not be stored: " + std::strerror(errno)};
+  }
+  if (!dlopen(("/proc/self/fd/" + std::to_string(fileno(file))).c_str(), RTLD_NOW)) {
+    throw Failure{kFailed, "the library of " + backend + " could not be linked: " + dlerror()};
+  }
+  if (!::executorch::runtime::get_backend_class(backend.c_str())) {
+    throw Failure{kFailed, "the plugin's delegate does not register " + backend};
+  }
+}
+
 void load() {
   const uint64_t threads = receive_number(), shares_state = receive_number();
   if (threads) ::executorch::extension::threadpool::get_threadpool()->_unsafe_reset_threadpool(threads);
@@ -138,7 +161,7 @@ void load() {
   std::vector<std::string> names(receive_number());
   for (std::string& name : names) name = receive_text();
 
-  const uint64_t start = now();
+  uint64_t start = now();
   check(::etx::use_phone_settings());
   auto loader = std::make_unique<::executorch::extension::BufferDataLoader>(program->data.get(), program->size);
   module = std::make_unique<Module>(std::move(loader), nullptr, nullptr, nullptr, nullptr, shares_state != 0);
@@ -148,7 +171,10 @@ void load() {
     check(meta.error());
     for (size_t index = 0; index < meta->num_backends(); ++index) {
       const char* backend = meta->get_backend_name(index).get();
-      if (!::executorch::runtime::get_backend_class(backend)) throw Failure{kNoBackend, backend};
+      if (::executorch::runtime::get_backend_class(backend)) continue;
+      const uint64_t asked = now();
+      link_delegate(backend);
+      start += now() - asked;  // An app has its delegates linked already.
     }
     check(module->load_method(name));
   }

@@ -1,1 +1,1 @@
-"""The runners: the tools that they need, the C++ program that they share, and talking to it."""
+"""The runners share one C++ program. This package finds the tools for it, builds it and talks to it."""

@@ -1,4 +1,4 @@
-"""``deploy/ssh``: the C++ runner on a Linux board, through the user's own ssh."""
+"""``deploy/ssh`` starts the C++ runner on a Linux board, through the user's own ssh."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import pydantic
 
 import etx
 from etx_plugin_deploy import cache, libraries
+from etx_plugin_deploy.logs import last_line
 from etx_plugin_deploy.runners import kit, methods, tools
 from etx_plugin_deploy.runners.session import Launch, Session
 
@@ -41,7 +42,7 @@ SPEC = etx.RunnerSpec("ssh", "A Linux board, named by -R host=NAME, through your
 
 
 def checks(options: Options) -> list[etx.Check]:
-    """Which compiler is needed is known only once the board has answered."""
+    """Check only for ssh. Which compiler is needed is not known until the board has answered."""
     return tools.on_linux(tools.SSH.check())
 
 
@@ -61,6 +62,7 @@ def create(name: str, options: Options, progress: cache.Progress) -> etx.Runner:
         f"The runner on {options.host}",
         [*ssh, _in_sh(_script(built, archive.stat().st_size, options.folder))],
         options.timeout,
+        built.delegate_library,
         upload=archive,
         explain=functools.partial(_explain, options.host),
         kill=functools.partial(_kill, ssh),
@@ -86,11 +88,11 @@ def _architecture(ssh: Sequence[str], options: Options) -> str:
         ) from None
     if done.returncode:
         raise etx.UnavailableError(
-            f"ssh could not reach {options.host}. {_last_line(done.stderr)}",
+            f"ssh could not reach {options.host}. {last_line(done.stderr)}",
             f"`ssh {options.host} true` must work, and ask nothing: use a key, and accept the board's own once.",
             code="deploy/no-connection",
         )
-    system, _, architecture = _last_line(done.stdout).partition(" ")
+    system, _, architecture = last_line(done.stdout).partition(" ")
     if system != "Linux" or architecture not in libraries.ARCHITECTURES:
         raise etx.UnavailableError(
             f"{options.host} is {system} on {architecture}, for which ExecuTorch has no libraries.",
@@ -107,7 +109,10 @@ def _pack(built: kit.Kit, into: Path) -> None:
 
 
 def _script(built: kit.Kit, size: int, folder: str | None) -> str:
-    """The runner removes its folder as soon as it has started, and the shell does if it never starts."""
+    """Return the shell script that unpacks and starts the runner on the board.
+
+    The runner removes its folder as soon as it has started. If it never starts, the shell removes the folder.
+    """
     parent = shlex.quote(folder.removeprefix("~/")) if folder else '"${TMPDIR:-/tmp}"'
     steps = [
         f'cd -- {parent} && d=$(mktemp -d "$PWD/etx-runner.XXXXXX") || exit {_NO_FOLDER}',
@@ -120,20 +125,20 @@ def _script(built: kit.Kit, size: int, folder: str | None) -> str:
 
 
 def _in_sh(script: str) -> str:
-    """The user's login shell may be any."""
+    """Wrap a script in ``sh -c``, because the user's login shell may be of any kind."""
     return shlex.join(["sh", "-c", script])
 
 
 def _explain(host: str, status: int, log: str) -> etx.EtxError | None:
     if status == _SSH_FAILED or status < 0:
         return etx.UnavailableError(  # It says nothing about the program.
-            f"The connection to {host} was lost. {_last_line(log)}".strip(),
+            f"The connection to {host} was lost. {last_line(log)}".strip(),
             "Check the board's power and the network, and try again.",
             code="deploy/no-connection",
         )
     if status in (_NO_FOLDER, _CANNOT_EXECUTE):
         return etx.UnavailableError(
-            f"The runner could not be unpacked or started on {host}. {_last_line(log)}",
+            f"The runner could not be unpacked or started on {host}. {last_line(log)}",
             "With -R folder=PATH, name a folder there that has 30 MB free and allows programs to run.",
             code="cannot-write",
         )
@@ -144,7 +149,3 @@ def _kill(ssh: Sequence[str], pid: int) -> None:
     with contextlib.suppress(subprocess.TimeoutExpired):
         command = [*ssh, f"kill -9 {pid}"]
         subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_KILL_SECONDS, check=False)
-
-
-def _last_line(text: str) -> str:
-    return "".join(text.strip().splitlines()[-1:]).strip()[:300]

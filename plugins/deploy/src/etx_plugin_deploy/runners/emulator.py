@@ -1,4 +1,4 @@
-"""The C++ runner as Arm code, under QEMU in user mode."""
+"""Run the C++ runner as Arm code, under QEMU in user mode."""
 
 from __future__ import annotations
 
@@ -26,7 +26,11 @@ class Options(tools.Options):
 
 @dataclass(frozen=True)
 class _Core:
-    """``models`` are QEMU's, each with a name, in the order in which to try them. ``part`` is Arm's number."""
+    """A core is one emulated processor.
+
+    ``models`` maps QEMU's CPU models to their descriptions, in the order in which to try them. ``part`` is Arm's part
+    number.
+    """
 
     summary: str
     models: dict[str, str]
@@ -60,7 +64,8 @@ def create(name: str, options: Options, progress: cache.Progress) -> etx.Runner:
         # The runner gets relative paths and no variables: their lengths would move its memory, and change the counts.
         kept = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
         command = [str(qemu), "-cpu", model, "-L", str(cache.root() / key), "-U", "PATH,LD_LIBRARY_PATH"]
-        return Launch(f"The emulated {name}", [*command, *built.command], options.timeout, built.folder, kept)
+        title = f"The emulated {name}"
+        return Launch(title, [*command, *built.command], options.timeout, built.delegate_library, built.folder, kept)
 
     def prove(into: Path) -> None:
         _describe_core(core, into)
@@ -81,7 +86,7 @@ def create(name: str, options: Options, progress: cache.Progress) -> etx.Runner:
 
 
 def _describe_core(core: _Core, root: Path) -> None:
-    """XNNPACK picks its kernels by these files, and an older QEMU shows it the host's."""
+    """Write the files by which XNNPACK chooses its kernels. An older QEMU would show it the host's."""
     lines = ["processor\t: 0", "CPU implementer\t: 0x41", "CPU architecture: 8", "CPU variant\t: 0x0"]
     lines += [f"CPU part\t: {core.part:#x}", "CPU revision\t: 0", ""]
     files = {"proc/cpuinfo": "\n".join(lines)}

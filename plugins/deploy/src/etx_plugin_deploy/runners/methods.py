@@ -1,4 +1,4 @@
-"""An ``etx.Runner`` on sessions of the C++ runner."""
+"""Build an ``etx.Runner`` from sessions of the C++ runner."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Measure = Callable[[bytes, str, list[Any], int, float], Mapping[str, Any]]
 
 
 class Method:
-    """Closing it closes those that were loaded with it."""
+    """A method runs in a session. Closing it also closes the methods that were loaded with it."""
 
     def __init__(self, session: Session, name: str) -> None:
         self._session, self._name = session, name
@@ -27,7 +27,7 @@ class Method:
 
 
 def runner(name: str, launch: Launch, note: str = "", count: Measure | None = None) -> etx.Runner:
-    """An emulator has a way to ``count`` instructions, in place of timing."""
+    """Return a runner for ``launch``. An emulator passes ``count``, which counts instructions in place of timing."""
     return etx.Runner(
         name,
         functools.partial(load, launch),
@@ -52,7 +52,7 @@ def load_all(launch: Launch, program: bytes, names: Sequence[str], shares_state:
 def _timed(
     launch: Launch, program: bytes, name: str, inputs: list[Any], threads: int, seconds: float
 ) -> dict[str, Any]:
-    """By the runner's own clock, so without the time that the tensors take to get there."""
+    """Time a method by the runner's own clock, which leaves out the transfer of the tensors."""
     session = Session(launch)
     try:
         load_ms = session.load(program, [name], False, threads)

@@ -1,4 +1,4 @@
-"""``deploy/native``: the C++ runner on this machine."""
+"""``deploy/native`` starts the C++ runner on this machine."""
 
 from __future__ import annotations
 
@@ -19,5 +19,5 @@ def checks(options: tools.Options) -> list[etx.Check]:
 
 def create(name: str, options: tools.Options, progress: cache.Progress) -> etx.Runner:
     built = kit.built(platform.machine(), options.compiler, progress)
-    launch = Launch("The native runner", [str(built.folder / "runner")], options.timeout)
+    launch = Launch("The native runner", [str(built.folder / "runner")], options.timeout, built.delegate_library)
     return dataclasses.replace(methods.runner(name, launch), is_host=True)

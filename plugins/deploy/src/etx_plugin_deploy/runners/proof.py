@@ -1,4 +1,4 @@
-"""Programs with known answers, which an emulator must get right. ``scripts/record_proof.py`` writes them."""
+"""Check an emulator on programs with known answers. ``scripts/record_proof.py`` writes those programs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _FLOORS_DB = {"fp32": 100.0, "int8-static": 35.0, "int8-dynamic": 35.0, "int4-gr
 
 
 def files() -> list[Path]:
-    return sorted(FOLDER.iterdir())
+    return etx.files_in(FOLDER)
 
 
 def fault(launch: Launch) -> str | None:
@@ -34,6 +34,6 @@ def fault(launch: Launch) -> str | None:
             return f"It failed on a known program in {name}. {error.cause}"
         for index, got in enumerate(outputs):
             wanted = answers[f"{name}.{index}"]
-            if not (sqnr := float(20 * (wanted.norm() / (got - wanted).norm()).log10())) >= floor:
+            if (sqnr := etx.decibels(float(wanted.square().sum()), float((got - wanted).square().sum()))) < floor:
                 return f"It computes {name} wrongly: a known answer came out at {sqnr:.1f} dB."
     return None

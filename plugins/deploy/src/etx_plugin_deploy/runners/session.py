@@ -1,4 +1,4 @@
-"""One running copy of the C++ runner, wherever it is. ``cpp/runner.cpp`` describes the messages."""
+"""Talk to one running copy of the C++ runner, wherever it is. ``cpp/runner.cpp`` describes the messages."""
 
 from __future__ import annotations
 
@@ -34,14 +34,16 @@ _LOG_LINE = re.compile(r"^[EF] [\d:.]+ executorch:(?!cpuinfo)[\w.]+:\d+\] *(.+)"
 
 @dataclass(frozen=True)
 class Launch:
-    """How to start the runner. ``title`` names it in errors, and ``upload`` is sent before anything else.
+    """A launch says how to start the runner. ``title`` names it in errors, and ``upload`` is sent first of all.
 
-    ``explain`` may give the error for an exit status and the log. ``kill`` ends a hung runner by its own process id.
+    ``delegate_library(backend)`` returns the library of a backend that the runner lacks, or None if there is none.
+    ``explain`` may return the error for an exit status and the log. ``kill`` ends a hung runner by its process id.
     """
 
     title: str
     command: Sequence[str]
     timeout: float
+    delegate_library: Callable[[str], bytes | None]
     folder: Path | None = None
     variables: Mapping[str, str] | None = None
     upload: Path | None = None
@@ -50,7 +52,7 @@ class Launch:
 
 
 class Session:
-    """The process ends with ``close``, with this object, or with the process that has it."""
+    """A session owns the runner's process, which ends with ``close``, with this object, or with this process."""
 
     def __init__(self, launch: Launch) -> None:
         self._launch, self._lock = launch, threading.Lock()
@@ -79,11 +81,13 @@ class Session:
             self._pid = self._number()
 
     def load(self, program: bytes, methods: Sequence[str], shares_state: bool, threads: int = 0) -> float:
-        """The milliseconds that it took. No ``threads`` leaves their number to the runtime."""
+        """Load the methods, and return the milliseconds that it took. With 0 ``threads``, the runtime chooses."""
         with self._turn():
             self._send(_numbers(_LOAD, threads, shares_state, len(program)), program)
             self._send(_numbers(len(methods)), *map(_text, methods))
-            failure = self._failure("The program could not be loaded")
+            while (status := self._number()) == _NO_BACKEND:
+                self._send_delegate(self._reason())
+            failure = self._failure(status, "The program could not be loaded")
             nanoseconds = 0 if failure else self._number()
         if failure:
             self.close()
@@ -94,7 +98,7 @@ class Session:
         return self._ask(_RUN, method, inputs, lambda: [self._tensor() for _ in range(self._number())])
 
     def time(self, method: str, inputs: Sequence[torch.Tensor], seconds: float) -> tuple[int, list[float]]:
-        """The bytes that loading and one call took, and the milliseconds of each call, the first among them."""
+        """Return the memory that loading and one call took, and the milliseconds of every call from the first on."""
 
         def reply() -> tuple[int, list[float]]:
             return self._number(), [self._number() / 1e6 for _ in range(self._number())]
@@ -102,7 +106,7 @@ class Session:
         return self._ask(_TIME, method, inputs, reply, seconds)
 
     def count(self, method: str, inputs: Sequence[torch.Tensor]) -> str:
-        """Make a call after a first one, between two marks for the emulator. Gives what was logged."""
+        """Call a method twice, the second time between two marks for the emulator. Return what was logged."""
         return self._ask(_COUNT, method, inputs, self._logged)
 
     def _ask(
@@ -114,13 +118,13 @@ class Session:
             parts += [_numbers(code, tensor.dim(), *tensor.shape, len(content)), content]
         with self._turn(seconds):
             self._send(*parts)
-            if not (failure := self._failure("The program failed")):
+            if not (failure := self._failure(self._number(), "The program failed")):
                 return reply()
         raise failure
 
     @contextlib.contextmanager
     def _turn(self, more_seconds: float = 0) -> Iterator[None]:
-        """After an exception in the middle of a message, the runner is of no more use."""
+        """Hold the runner for one exchange. An exception in the middle of a message closes the session."""
         with self._lock:
             if not self.close.alive:
                 raise etx.RunError(f"{self._launch.title} has ended.", "Reset the program, or load it again.")
@@ -137,14 +141,22 @@ class Session:
                 self.close()
                 raise
 
-    def _failure(self, what: str) -> etx.EtxError | None:
-        if not (status := self._number()):
-            return None
-        reason, where = self._receive(self._number()).decode(errors="replace"), self._launch.title
-        if status == _NO_BACKEND:
-            return etx.UnavailableError(
-                f"{where} has no {reason}.", "Run the program on a device whose runtime has it.", code="no-runner"
+    def _send_delegate(self, backend: str) -> None:
+        if (library := self._launch.delegate_library(backend)) is None:
+            raise etx.UnavailableError(
+                f"{self._launch.title} has no {backend}, and no installed plugin supplies it for that processor.",
+                "Install the plugin that has its C++ delegate, or run the program on a device whose runtime has it.",
+                code="no-runner",
             )
+        self._send(_numbers(len(library)), library)
+
+    def _reason(self) -> str:
+        return self._receive(self._number()).decode(errors="replace")
+
+    def _failure(self, status: int, what: str) -> etx.EtxError | None:
+        if not status:
+            return None
+        reason = self._reason()
         lines = [line.strip().rstrip(".")[:200] for line in _LOG_LINE.findall(self._logged())[:2]]
         cause = f"{what}: {reason}." + (f" The runtime says: {'; '.join(lines)}." if lines else "")
         if status == _NO_KERNEL:
@@ -227,7 +239,7 @@ def _text(text: str) -> bytes:
 
 
 def _stop(process: Any, log: IO[bytes], owner: int) -> None:
-    """The runner leaves when its input ends, also in the middle of a call."""
+    """End the runner by closing its input, which it notices even in the middle of a call. Kill it if it stays."""
     if os.getpid() != owner:
         return
     process.stdin.close()

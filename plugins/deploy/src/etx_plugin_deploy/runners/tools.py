@@ -1,4 +1,4 @@
-"""The system's programs that runners need, and how to get them."""
+"""Find the system programs that the runners need, and say how to install a missing one."""
 
 from __future__ import annotations
 
