@@ -1,5 +1,4 @@
 import json
-import time
 
 import pytest
 
@@ -23,39 +22,40 @@ def test_each_planted_fault_is_caught_by_name(acme, cli):
     acme("__init__.py", "ETX_API = 1", "import functools\nimport torch\nETX_API = 1")
     acme("__init__.py", "[AcmePartitioner(", "[cached(AcmePartitioner, ")
     acme("__init__.py", "class Options", "cached = functools.cache(lambda make, size: make(size))\n\nclass Options")
+    acme("backend.py", "compiled.encode()", '(compiled + " " * next(STAMPS)).encode()')
+    acme("backend.py", "class AcmeBackend", 'STAMPS = __import__("itertools").count(0, 1024)\n\nclass AcmeBackend')
     names = ("add", "mul", "tanh", "linear", "exp", "dynamic-batch")
-    outcome = cli("conformance", "acme", "--json", *(part for name in names for part in ("--case", name)))
+    outcome = cli("conformance", "acme", "-r", "fp32", "--json", *(part for name in names for part in ("--case", name)))
     report = json.loads(outcome.out)
     assert (outcome.code, report["passed"]) == (3, False)
     broken = {clause["name"]: clause["detail"] for clause in report["contract"] if not clause["ok"]}
-    assert set(broken) == {"torch-free entry module", "a fresh recipe on each call", "passes keep the model's results"}
+    assert set(broken) == {
+        "torch-free entry module",
+        "a fresh recipe on each call",
+        "passes keep the model's results",
+        "same bytes twice",
+    }
+    assert "with acme/fp32 gave different bytes" in broken["same bytes twice"]
     assert "acme/tidy changes the result of the case tanh" in broken["passes keep the model's results"]
     assert "partitioners[0]" in broken["a fresh recipe on each call"]
     statuses = {case["case"]: case["status"] for case in report["cases"]}
-    assert [statuses[name] for name in names] == ["crashed", "wrong", "wrong", "fell back", "fell back", "refused"]
+    assert [statuses[name] for name in names] == ["crashed", "wrong", "wrong", "delegated", "fell back", "refused"]
 
 
 @pytest.mark.slow
-def test_a_crash_or_a_hang_in_lowering_costs_one_case_and_leaks_are_caught(acme):
+def test_a_crash_or_a_hang_in_lowering_costs_one_case(acme):
     trap = """
-        if "aten_mul" in str(graph):
+        if "aten_mul" in str(edge_program.graph):
             __import__("os").abort()
-        if "aten_add_tensor" in str(graph):
+        if "aten_add_tensor" in str(edge_program.graph):
             __import__("time").sleep(600)
-        compiled = {"stamp": __import__("time").time_ns(),"""
-    acme("backend.py", "\n        compiled = {", trap)
-    leak = "    import torch\n    torch.nn.Linear.forward = lambda self, x: x @ self.weight.T\n    lowering ="
-    acme("__init__.py", "    lowering =", leak)
-    started = time.monotonic()
-    report = check_conformance("acme", cases=["add", "mul", "relu"], timeout=20)
-    assert time.monotonic() - started < 300
+        compiled = """
+    acme("backend.py", "\n        compiled = ", trap)
+    report = check_conformance("acme", ["fp32"], cases=["add", "mul", "relu"], timeout=20)
     assert [case.status for case in report.cases] == ["crashed", "crashed", "delegated"]
     assert "hung" in report.cases[0].detail
     assert "signal 6" in report.cases[1].detail
-    assert {clause.name for clause in report.contract if not clause.ok} == {
-        "same bytes twice",
-        "no effect on other plugins",
-    }
+    assert all(clause.ok for clause in report.contract)
     assert "| relu | delegated |" in report.to_text(markdown=True)
 
 

@@ -1,4 +1,4 @@
-"""For backend vendors: ``etx new-plugin`` and ``etx conformance``."""
+"""This plugin adds two commands for backend vendors: ``etx new-plugin`` and ``etx conformance``."""
 
 from __future__ import annotations
 

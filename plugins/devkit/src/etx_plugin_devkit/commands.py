@@ -1,4 +1,4 @@
-"""The two commands."""
+"""This module defines the commands ``etx new-plugin`` and ``etx conformance``."""
 
 from __future__ import annotations
 
@@ -19,12 +19,19 @@ from etx_plugin_devkit.suite.run import SuiteReport, run_suite
 @click.command("new-plugin")
 @click.argument("name")
 @click.option("--dir", "parent", default=".", type=click.Path(path_type=Path), help="Where to put etx-plugin-NAME.")
-def new_plugin(name: str, parent: Path) -> None:
+@click.option(
+    "--runtime",
+    type=click.Choice(scaffold.RUNTIMES),
+    default="python",
+    show_default=True,
+    help="What runs the backend's partitions: a simulator in Python, or a C++ delegate in ExecuTorch's runtime.",
+)
+def new_plugin(name: str, parent: Path, runtime: str) -> None:
     """Write a complete backend plugin, to change into your own."""
-    folder = scaffold.write(name, parent)
+    folder = scaffold.write(name, parent, runtime)
     click.echo(f"Wrote {folder}. Next:")
     click.echo(f"  pip install -e {shlex.quote(str(folder if folder.is_absolute() else f'./{folder}'))}")
-    click.echo(f"  etx export demo:digits -r {name}/fp32 -o digits.pte\n  etx conformance {name} --quick")
+    click.echo(f"  etx export demo:digits -r {name}/int8 -o digits.pte\n  etx conformance {name} --quick")
 
 
 @click.command()

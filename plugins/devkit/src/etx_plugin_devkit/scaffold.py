@@ -1,4 +1,4 @@
-"""Write a new plugin from the template."""
+"""Write a new plugin from the templates. Those in ``template/shared`` are joined by those of the chosen runtime."""
 
 from __future__ import annotations
 
@@ -9,50 +9,57 @@ from pathlib import Path
 
 import etx
 
-_TEMPLATE = Path(__file__).parent / "template"
-# etx's own distributions and schemes, whether installed or not.
+RUNTIMES = ("python", "cpp")
+_TEMPLATES = Path(__file__).parent / "template"
+# These are etx's own distributions, schemes and runner, whether they are installed or not.
 _RESERVED = {
-    "etx",
-    "core",
-    "all",
-    "common",
-    "custom",
-    "demo",
-    "xnnpack",
-    "arm",
-    "samsung",
-    "devkit",
-    "hub",
-    "workbench",
+    *("etx", "core", "all", "common", "custom", "demo", "executorch"),
+    *("xnnpack", "arm", "samsung", "openvino", "devkit", "deploy", "hub", "workbench"),
+}
+# ExecuTorch finds a backend by its class's name, so a second class of one of these names might never be called.
+_EXECUTORCH_BACKENDS = {
+    f"{name}Backend" for name in ("Cuda", "Enn", "EthosU", "Metal", "Neuropilot", "Neutron", "Qnn", "Vgf", "Vulkan")
 }
 
 
-def write(name: str, parent: Path) -> Path:
+def write(name: str, parent: Path, runtime: str = "python") -> Path:
+    """Write the folder ``etx-plugin-NAME`` in ``parent``, and return it. The folder must not exist yet."""
     _check_name(name)
     folder = parent / f"etx-plugin-{name}"
-    spellings = {
-        "@name@": name,
-        "@package@": f"etx_plugin_{name.replace('-', '_')}",
-        "@Name@": name.title().replace("-", ""),
-    }
-
-    def filled(text: str) -> str:
-        return re.sub("|".join(spellings), lambda found: spellings[found[0]], text)
 
     def files() -> dict[str, str]:
         if os.path.lexists(folder):
             raise etx.UsageError(
                 f"{folder} exists already.", "Move it, or choose another name or --dir.", code="cannot-write"
             )
-        return {
-            filled(source.relative_to(_TEMPLATE).with_suffix("").as_posix()): filled(source.read_text(encoding="utf-8"))
-            for source in _TEMPLATE.rglob("*.in")
-        }
+        return _render(name, runtime)
 
     return etx.save_folder(folder, files)
 
 
+def _render(name: str, runtime: str) -> dict[str, str]:
+    import jinja2  # Every listing imports this module, and only this command needs Jinja.
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([_TEMPLATES / "shared", _TEMPLATES / runtime]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    package = f"etx_plugin_{name.replace('-', '_')}"
+    values = {"name": name, "Name": _class_prefix(name), "package": package, "cpp": runtime == "cpp"}
+    return {
+        path.removesuffix(".jinja").replace("@package@", package): environment.get_template(path).render(values)
+        for path in environment.list_templates(["jinja"])
+    }
+
+
+def _class_prefix(name: str) -> str:
+    return name.title().replace("-", "")
+
+
 def _check_name(name: str) -> None:
+    """Refuse a name that is taken, or that would need escaping in Python, C++, CMake or TOML."""
     if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name) or len(name) > 30:
         raise etx.UsageError(
             f"{name!r} is not a name for a plugin.",
@@ -64,3 +71,5 @@ def _check_name(name: str) -> None:
     if name in _RESERVED or name in installed:
         owner = getattr(installed.get(name), "name", "etx itself")
         raise etx.UsageError(f"The name {name} is taken, by {owner}.", "Choose another.")
+    if (backend := f"{_class_prefix(name)}Backend") in _EXECUTORCH_BACKENDS:
+        raise etx.UsageError(f"The name {name} is taken, by ExecuTorch's {backend}.", "Choose another.")
