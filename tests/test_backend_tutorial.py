@@ -62,7 +62,7 @@ def test_from_a_new_plugin_to_a_conforming_int8_backend_and_a_tested_bundle(term
     printed = terminal.follow(WITH_CPP)
     assert re.search(r"passed on 200 evaluation samples \(executorch\).*\n +delegation +(\d+) of \1 operators", printed)
     assert "100% of the weights" in printed
-    assert "13 passed" in printed
+    assert "14 passed" in printed
     assert re.search(r"^tanh +(- +)?delegated", printed, re.MULTILINE)
     assert re.search(r"^conv2d\S* +- +delegated", printed, re.MULTILINE), "The second column is int8."
     assert "acme conforms" in printed
@@ -91,7 +91,7 @@ def test_the_scaffolds_noxfile_passes_and_asks_no_index_for_etx(terminal, wheels
     nox = f"cd etx-plugin-acme; nox --reuse-venv=yes -s 'tests({EXECUTORCH})' -- --case linear"
     assert "Set ETX_WHEELS" in terminal.type(f"unset ETX_WHEELS; {nox}", status=1)
     printed = terminal.type(nox)
-    assert "12 passed" in printed
+    assert "13 passed" in printed
     assert "acme conforms: 2 delegated" in printed
     searched = re.findall(r"location\(s\) to search for versions of (\S+):", (terminal.folder / "pip.log").read_text())
     assert "hatchling" in searched

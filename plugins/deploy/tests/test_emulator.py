@@ -56,7 +56,7 @@ def test_missing_tools_come_with_their_install_lines(cli, tmp_path, monkeypatch)
     assert [name for name, item in listed.items() if item["available"]] == ["executorch"]
     assert all(line in cli("runners").out for line in lines)
     cli("bench", proof.FOLDER / "fp32.pte", "--runner", "deploy/armv9").assert_error(4, *lines)
-    monkeypatch.setattr("etx.cli.doctor._runtime", lambda: etx.Check("runtime", True))
+    monkeypatch.setattr("etx_builtins.checking.commands.doctor._runtime", lambda: etx.Check("runtime", True))
     report = cli("doctor")
     assert report.code == 0
     assert all(line in report.out for line in lines)

@@ -26,9 +26,10 @@ def add(install, monkeypatch):
 
 def test_a_backend_whose_bytes_differ_is_named_and_the_checked_plugin_is_not_blamed(acme, add):
     acme("backend.py", "compiled.encode()", 'compiled.encode() + str(__import__("time").time_ns()).encode()')
-    add("beta", PLAIN)
-    report = check_conformance("beta", cases=["relu"])
+    add("cache", PLAIN)  # A built-in has this name too, and must not be taken for it.
+    report = check_conformance("cache", cases=["relu"])
     assert report.passed, report
+    assert [case.recipe for case in report.cases] == ["cache/fp32"]
     (note,) = report.notes
     assert note.startswith("acme/fp32 gives different bytes from one export to the next")
     assert "run `etx conformance acme`" in report.to_text()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -11,6 +12,12 @@ from typing import Any
 
 import etx
 from etx_plugin_devkit.logs import last_words
+
+
+def entry_points() -> dict[str, importlib.metadata.EntryPoint]:
+    """Return each plugin's entry point by its prefix. The core's built-ins have no prefix, and are left out."""
+    entries = importlib.metadata.entry_points(group="etx")
+    return {entry.name: entry for entry in entries if not entry.module.startswith("etx_builtins.")}
 
 
 def listing(command: str) -> list[dict[str, Any]]:
@@ -25,7 +32,8 @@ def listing(command: str) -> list[dict[str, Any]]:
 
 
 def plugin(name: str) -> dict[str, Any]:
-    plugins = listing("plugins")
+    """Return the listing of the plugin with this prefix or distribution."""
+    plugins = [item for item in listing("plugins") if not item["built_in"]]
     found = next((item for item in plugins if name in (item["name"], item["distribution"])), None)
     if found is None:
         raise etx.UsageError(

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import re
 from pathlib import Path
 
 import etx
+from etx_plugin_devkit import installed
 
 RUNTIMES = ("python", "cpp")
 _TEMPLATES = Path(__file__).parent / "template"
@@ -67,9 +67,8 @@ def _check_name(name: str) -> None:
         )
     if name.startswith("etx-"):
         raise etx.UsageError(f"{name} would become etx-plugin-{name}.", "Give the bare name, such as acme.")
-    installed = {entry.name: entry.dist for entry in importlib.metadata.entry_points(group="etx")}
-    if name in _RESERVED or name in installed:
-        owner = getattr(installed.get(name), "name", "etx itself")
+    if (entry := installed.entry_points().get(name)) or name in _RESERVED:
+        owner = entry.dist.name if entry and entry.dist else "etx itself"
         raise etx.UsageError(f"The name {name} is taken, by {owner}.", "Choose another.")
     if (backend := f"{_class_prefix(name)}Backend") in _EXECUTORCH_BACKENDS:
         raise etx.UsageError(f"The name {name} is taken, by ExecuTorch's {backend}.", "Choose another.")

@@ -6,13 +6,13 @@ import dataclasses
 import enum
 import functools
 import hashlib
-import importlib.metadata
 import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import etx
 from etx.testing import check_pass
+from etx_plugin_devkit import installed
 from etx_plugin_devkit.conformance.cases import build
 from etx_plugin_devkit.conformance.isolation import EMPTY, Checksums
 
@@ -83,7 +83,7 @@ def isolation(witness: str, prefix: str | None = None, recipes: Sequence[str] = 
 
 
 def _entry_module(prefix: str) -> Any:
-    return importlib.metadata.entry_points(group="etx")[prefix].load()
+    return installed.entry_points()[prefix].load()
 
 
 def _spec(recipe: str) -> etx.RecipeSpec:
