@@ -157,7 +157,7 @@ def test_the_reference_has_every_hook_with_its_arguments():
 
     from etx.spec.hooks import HOOKS
 
-    page = (Path(__file__).parents[3] / "docs" / "plugins.md").read_text()
-    assert len(HOOKS) >= 19
+    page = "".join((Path(__file__).parents[3] / "docs" / name).read_text() for name in ("plugins.md", "hooks.md"))
+    assert len(HOOKS) >= 40
     for name, hook in HOOKS.items():
         assert f"`{name}({', '.join(inspect.signature(hook).parameters)})`" in page
