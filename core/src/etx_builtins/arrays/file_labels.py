@@ -14,16 +14,19 @@ from etx_builtins.arrays.files import Array, Arrays
 from etx_builtins.arrays.layout import Layout
 
 
-def taken_from(arrays: Arrays, signature: Signature) -> Array | None:
-    """Remove a file's labels from its arrays, unless they are an input."""
+def pop_labels(arrays: Arrays, signature: Signature) -> Array | None:
+    """Remove the array of labels from ``arrays`` and return it.
+
+    An array that is an input of the method is left alone.
+    """
     inputs = {spec.name for spec in signature.inputs}
     names = [key for key in arrays if str(key).lower() in ("labels", "label") and key not in inputs]
     return arrays.pop(names[0]) if names else None
 
 
-def of_array(path: Path, labels: Array, layout: Layout, signature: Signature) -> list[Any]:
-    """One for each row of the file's samples, in order."""
-    shape, how = layout.arrays[0].shape, layout.hows[0]
+def labels_per_row(path: Path, labels: Array, layout: Layout, signature: Signature) -> list[Any]:
+    """Return one label for each row of the file's samples, in order."""
+    shape, how = layout.arrays[0].shape, layout.arrangements[0]
     if has_batch(signature):
         leading = {"stacked": shape[:2], "unbatched": (1,)}.get(how, shape[:1])
     else:
@@ -39,6 +42,6 @@ def of_array(path: Path, labels: Array, layout: Layout, signature: Signature) ->
 
 
 def class_of(file: Path, root: Path) -> str | None:
-    """The name of the folder of ``root`` that the file is in."""
+    """Return the name of the subfolder of ``root`` that holds ``file``, or None if the file is directly in ``root``."""
     *folders, _ = file.relative_to(root).parts or ("",)
     return folders[0] if folders else None

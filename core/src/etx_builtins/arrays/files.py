@@ -22,14 +22,15 @@ from etx.errors import UsageError, boundary
 from etx.program.structure import as_tensor
 
 # Pages of a mapped file count as memory until it is closed, so it is reopened after this many bytes.
-_WINDOW = 8 << 20
+_WINDOW_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
 class Array:
-    """``chunks(rows)`` yields that many entries of the first axis at a time, and a scalar as it is.
+    """An array in a file, whose values are read only on request.
 
-    An array of strings has ``texts``, which gives the whole of it.
+    ``chunks(rows)`` yields ``rows`` entries of the first dimension at a time, and yields a scalar whole. An array of
+    strings also has ``texts``, which returns all its strings.
     """
 
     shape: tuple[int, ...]
@@ -45,6 +46,7 @@ Arrays = dict[str | int, Array]
 
 
 def reading(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Return a context that reports an exception as a damaged file at ``path``."""
     return boundary(
         f"{path} is not a readable {path.suffix} file",
         "It may be damaged: save it again.",
@@ -54,24 +56,27 @@ def reading(path: Path) -> contextlib.AbstractContextManager[None]:
 
 
 def open_arrays(path: Path) -> list[Arrays]:
-    """The groups of arrays in a file: one, except in a ``.pt`` file that holds a list of samples."""
+    """Return the groups of arrays in a file. There is one group, unless a ``.pt`` file holds a list of samples."""
     with reading(path):
         return _READERS[path.suffix.lower()](path)
 
 
 def _check_shape(path: Path, shape: tuple[int, ...]) -> None:
-    """A header may claim any shape. One entry of the first axis is the least that is read at a time."""
+    """Check a shape against the limits, since a file's header may claim any shape.
+
+    One entry of the first dimension is the least that is read at a time, so it must fit the limit for an input.
+    """
     limits.RANK.check(f"An array in {path}", len(shape) - 1)
     subject = f"An array of shape {list(shape)} in {path}"
     limits.ARRAY.check(subject, math.prod(shape))
     limits.INPUT.check(subject, math.prod(shape[1:]))
 
 
-def _npy(path: Path) -> list[Arrays]:
+def _open_npy(path: Path) -> list[Arrays]:
     return [{0: _numpy_array(path, lambda: path.open("rb"), path.stat().st_size)}]
 
 
-def _npz(path: Path) -> list[Arrays]:
+def _open_npz(path: Path) -> list[Arrays]:
     @contextlib.contextmanager
     def member(name: str) -> Iterator[IO[bytes]]:
         with zipfile.ZipFile(path) as archive, archive.open(name) as file:
@@ -89,6 +94,8 @@ def _npz(path: Path) -> list[Arrays]:
 
 
 def _numpy_array(path: Path, open_file: Callable[[], contextlib.AbstractContextManager[IO[bytes]]], size: int) -> Array:
+    """Check the header of an array in NumPy's format, and return the array. ``size`` is its stored size in bytes."""
+
     def header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         old = np.lib.format.read_magic(file) == (1, 0)
         return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
@@ -110,7 +117,7 @@ def _numpy_array(path: Path, open_file: Callable[[], contextlib.AbstractContextM
                 code="bad-samples",
             )
         with reading(path), open_file() as file:
-            if column_major or not shape:  # Its rows are not stored together.
+            if column_major or not shape:  # The entries of its first dimension are not contiguous.
                 whole = as_tensor(np.lib.format.read_array(file), path.name)
                 yield from whole.split(rows) if shape else [whole]
                 return
@@ -128,6 +135,7 @@ def _numpy_array(path: Path, open_file: Callable[[], contextlib.AbstractContextM
 
 
 def _mapped_array(path: Path, shape: tuple[int, ...], read: Callable[[Any], torch.Tensor]) -> Array:
+    """Return an array of a memory-mapped file. ``read`` takes an index into the first dimension."""
     _check_shape(path, shape)
 
     def chunks(rows: int) -> Iterator[torch.Tensor]:
@@ -135,14 +143,14 @@ def _mapped_array(path: Path, shape: tuple[int, ...], read: Callable[[Any], torc
             if not shape:
                 yield read(...)
                 return
-            window = rows * max(1, _WINDOW // max(1, 4 * rows * math.prod(shape[1:])))
+            window = rows * max(1, _WINDOW_BYTES // max(1, 4 * rows * math.prod(shape[1:])))
             for start in range(0, shape[0], window):
                 yield from (chunk.clone() for chunk in read(slice(start, min(start + window, shape[0]))).split(rows))
 
     return Array(shape, chunks)
 
 
-def _safetensors(path: Path) -> list[Arrays]:
+def _open_safetensors(path: Path) -> list[Arrays]:
     def read(key: str, index: Any) -> torch.Tensor:
         with safetensors.safe_open(path, "pt") as file:
             return file.get_tensor(key) if index is ... else file.get_slice(key)[index]
@@ -152,7 +160,7 @@ def _safetensors(path: Path) -> list[Arrays]:
     return [{key: _mapped_array(path, shape, functools.partial(read, key)) for key, shape in shapes.items()}]
 
 
-def _pt(path: Path) -> list[Arrays]:
+def _open_pt(path: Path) -> list[Arrays]:
     def load() -> list[dict[Any, Any]]:
         try:
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
@@ -173,7 +181,7 @@ def _pt(path: Path) -> list[Arrays]:
     opened: dict[str, Any] = {"groups": load(), "bytes": 0}
 
     def read(group: int, key: Any, index: Any) -> torch.Tensor:
-        if opened["bytes"] > _WINDOW:
+        if opened["bytes"] > _WINDOW_BYTES:
             opened.update(groups=load(), bytes=0)
         part = opened["groups"][group][key][index].detach()
         opened["bytes"] += part.nbytes
@@ -190,12 +198,15 @@ def _pt(path: Path) -> list[Arrays]:
     return groups
 
 
-_READERS = {".npy": _npy, ".npz": _npz, ".safetensors": _safetensors, ".pt": _pt}
+_READERS = {".npy": _open_npy, ".npz": _open_npz, ".safetensors": _open_safetensors, ".pt": _open_pt}
 SUFFIXES = tuple(_READERS)
 
 
 def to_npz(outputs: Mapping[str, np.ndarray]) -> bytes:
-    """As ``numpy.savez``, which cannot take an array that is named ``file``."""
+    """Return the bytes of a ``.npz`` file.
+
+    ``numpy.savez`` is not used, because it cannot save an array named ``file``.
+    """
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name, array in outputs.items():

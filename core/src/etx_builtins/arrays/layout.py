@@ -13,24 +13,29 @@ from etx.errors import UsageError
 from etx.program.signature import Axis, TensorSpec
 from etx_builtins.arrays.files import Array, Arrays
 
-How = Literal["whole", "stacked", "joined", "unbatched"]
+Arrangement = Literal["whole", "stacked", "joined", "unbatched"]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """``rows`` is how many entries of a joined array make one sample."""
+    """How the array of each input divides into samples.
+
+    An array is one sample (``whole``), one sample without its batch dimension (``unbatched``), samples along an extra
+    first dimension (``stacked``), or samples concatenated along the batch dimension (``joined``). ``rows`` says how
+    many entries of a joined array make one sample.
+    """
 
     arrays: Sequence[Array]
-    hows: Sequence[How]
+    arrangements: Sequence[Arrangement]
     rows: Sequence[int]
 
     def samples(self) -> Iterator[list[torch.Tensor]]:
-        """Each sample in turn. The last of a joined array may be short."""
-        streams = [_stream(*column) for column in zip(self.arrays, self.hows, self.rows, strict=True)]
+        """Return an iterator over the samples. The last sample of a joined array may have fewer rows."""
+        streams = [_stream(*column) for column in zip(self.arrays, self.arrangements, self.rows, strict=True)]
         return (list(sample) for sample in zip(*streams, strict=True))
 
 
-def _stream(array: Array, how: How, rows: int) -> Iterator[torch.Tensor]:
+def _stream(array: Array, how: Arrangement, rows: int) -> Iterator[torch.Tensor]:
     if how == "stacked":
         return (chunk[0] for chunk in array.chunks(1))
     if how == "joined":
@@ -41,7 +46,11 @@ def _stream(array: Array, how: How, rows: int) -> Iterator[torch.Tensor]:
 def plan(
     path: Path, arrays: Arrays, inputs: Sequence[TensorSpec], warn: Callable[[str], None], batch: int | None = None
 ) -> Layout:
-    """Match ``arrays`` to ``inputs``. A dynamic batch is cut to ``batch`` rows, else left as large as it can be."""
+    """Match ``arrays`` to ``inputs``, and return how they divide into samples.
+
+    A dynamic batch dimension gets the smallest size that holds ``batch`` rows. Without ``batch``, it gets its largest
+    size.
+    """
     keys: list[str | int] = []
     for position, spec in enumerate(inputs):
         if spec.name not in arrays and position not in arrays:
@@ -55,10 +64,10 @@ def plan(
     if unused := [str(key) for key in arrays if key not in keys]:
         warn(f"The model has no input for {', '.join(unused)} in the samples, which is ignored.")
     chosen = [arrays[key] for key in keys]
-    cuts = [_cut(path, array, spec, batch) for array, spec in zip(chosen, inputs, strict=True)]
+    cuts = [_divide(path, array, spec, batch) for array, spec in zip(chosen, inputs, strict=True)]
     counts = {spec.name: count for spec, (_, _, count) in zip(inputs, cuts, strict=True)}
     if len(set(counts.values())) > 1 and batch is not None:
-        return plan(path, arrays, inputs, warn)  # Only some inputs have a batch axis.
+        return plan(path, arrays, inputs, warn)  # Only some inputs have a batch dimension.
     if len(set(counts.values())) > 1:
         found = ", ".join(f"{count} of {name}" for name, count in counts.items())
         raise UsageError(
@@ -67,7 +76,8 @@ def plan(
     return Layout(chosen, [how for how, _, _ in cuts], [rows for _, rows, _ in cuts])
 
 
-def _cut(path: Path, array: Array, spec: TensorSpec, batch: int | None) -> tuple[How, int, int]:
+def _divide(path: Path, array: Array, spec: TensorSpec, batch: int | None) -> tuple[Arrangement, int, int]:
+    """Return how the array divides into samples, the rows in one sample, and the number of samples."""
     shape, first = array.shape, spec.shape[0] if spec.shape else None
     if shape and shape[0] == 0:
         raise UsageError(
@@ -80,7 +90,7 @@ def _cut(path: Path, array: Array, spec: TensorSpec, batch: int | None) -> tuple
     rows = first or 1
     if isinstance(rows, Axis):
         rows = next((size for size in rows.sizes if size >= batch), rows.max) if batch else rows.max
-    # A first axis that is the only one, or holds one sample as it is, may be a length and not a batch.
+    # An array that fits the input as it is counts as one sample, since its first dimension may be a length.
     if spec.fits(shape):
         return "whole", 1, 1
     if shape and spec.fits((rows, *shape[1:])):

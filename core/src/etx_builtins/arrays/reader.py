@@ -1,4 +1,4 @@
-"""Read a file or a folder of arrays as samples, and hand anything else to the plugin that claims it."""
+"""Read a file or a folder of arrays as samples, and hand any other files to the plugin that can read them."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from etx_builtins.arrays import file_labels, files, layout
 
 
 def read(path: Path, signature: Signature, model: Model, context: Context, scored_as: Kind | None) -> Iterator[Sample]:
+    """Yield the samples at ``path``. With ``scored_as``, they carry the labels that the files or folders provide."""
     paths = [path] if not path.is_dir() else folders.files_in(path)
     readable = [file for file in paths if file.suffix.lower() in files.SUFFIXES]
     # A stray array among many photographs does not make a folder of arrays.
@@ -48,10 +49,12 @@ def read(path: Path, signature: Signature, model: Model, context: Context, score
     for file, folder in labels.spread_classes(labelled):
         numbers = itertools.count()
         for group in files.open_arrays(file):
-            stored = file_labels.taken_from(group, signature) if scored_as else None
+            stored = file_labels.pop_labels(group, signature) if scored_as else None
             planned = layout.plan(file, group, signature.inputs, warn, batch=1)
             targets = (
-                iter(file_labels.of_array(file, stored, planned, signature)) if stored else itertools.repeat(folder)
+                iter(file_labels.labels_per_row(file, stored, planned, signature))
+                if stored
+                else itertools.repeat(folder)
             )
             for tensors in planned.samples():
                 own = list(itertools.islice(targets, labels.rows_in(tensors, signature)))
