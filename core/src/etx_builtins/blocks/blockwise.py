@@ -1,7 +1,7 @@
-"""Convert a deep graph to the Edge dialect block by block, so that layers which are alike are traced once.
+"""Convert a deep graph to the Edge dialect block by block, so that identical layers are traced only once.
 
-The conversion traces a graph a dozen times, and reads no weight's values. The copies are joined into the one graph that
-it would have given, before any pass or backend sees them.
+The conversion traces a graph a dozen times, and never reads the values of a weight. The converted blocks are joined
+into the graph that converting the whole would have produced, before any pass or backend sees them.
 """
 
 from __future__ import annotations
@@ -33,14 +33,14 @@ from etx.steps.lower.keep_on_cpu import is_kept
 from etx_builtins.blocks import _compat
 from etx_builtins.blocks.repeats import Block, blocks_of
 
-# Each block costs as much as tracing some dozens of nodes.
+# Converting a block has a fixed cost, about that of tracing some dozens of nodes.
 _FEWEST_SAVED_NODES = 300
 
 
 def to_edge(
     methods: Mapping[str, ExportedProgram], partitioners: Sequence[Any], config: Any, kept_on_cpu: Sequence[str]
 ) -> dict[str, ExportedProgram] | None:
-    """Every method in the Edge dialect, or None if none has enough repeated layers."""
+    """Return every method in the Edge dialect, or None if no method has enough repeated layers."""
     cut = {name: _Blocks(program, kept_on_cpu) for name, program in methods.items()}
     if not any(blocks.templates for blocks in cut.values()):
         return None
@@ -55,7 +55,10 @@ def to_edge(
 
 
 class _Blocks:
-    """``templates`` has a program for each form of block, to be converted. It is empty where that would not pay."""
+    """A program that is cut into blocks.
+
+    ``templates`` holds one program to convert for each form of block. It is empty if cutting would not save time.
+    """
 
     def __init__(self, program: ExportedProgram, kept_on_cpu: Sequence[str]) -> None:
         self._program, signature = program, program.graph_signature
@@ -65,24 +68,27 @@ class _Blocks:
         describe = functools.partial(self._describe, kept_on_cpu)
         self._blocks: list[Block] = []
         if len(program.graph.nodes) > _FEWEST_SAVED_NODES and _can_be_cut(program.graph):
-            _repeat_sums(program.graph)
+            _copy_size_expressions(program.graph)
             _sink_weight_conversions(program.graph)
             program.graph_module.recompile()
             self._blocks = blocks_of(program.graph, describe)
         self._first = {block.form: block for block in reversed(self._blocks)}
         saved = sum(len(block.nodes) for block in self._blocks if block is not self._first[block.form])
-        pays = saved >= _FEWEST_SAVED_NODES and all(map(self._has_plain_edges, self._blocks))
+        pays = saved >= _FEWEST_SAVED_NODES and all(map(self._can_convert_alone, self._blocks))
         self.templates = [self._template(block) for block in self._first.values()] if pays else []
 
     def _describe(self, kept_on_cpu: Sequence[str], node: Node) -> Hashable:
+        """Return what must also match in corresponding nodes: a weight's kind, or whether a node stays on the CPU."""
         if node.op == "placeholder":
             return node in self._stored and self._stored[node].kind
         return node.op == "call_function" and is_kept(node, kept_on_cpu)
 
-    def _has_plain_edges(self, block: Block) -> bool:
-        """The Edge dialect has no views, so a block that was shown another layout would be given a copy.
+    def _can_convert_alone(self, block: Block) -> bool:
+        """Tell whether the block's inputs and outputs allow it to be converted by itself.
 
-        A partitioner keeps a quantized layer whole only if it sees the conversions before it.
+        Tensors must be contiguous: the Edge dialect has no views, so another memory layout would cause a copy. No
+        output may come from a quantize or dequantize node: a partitioner keeps a quantized layer whole only if it sees
+        the conversions before it.
         """
         values = [node.meta.get("val") for node in (*block.inputs, *block.outputs)]
         targets = [self._stored[node].target for node in block.inputs if node in self._stored]
@@ -91,10 +97,11 @@ class _Blocks:
             is_distinct
             and bool(block.outputs)
             and not any("quantize" in op_name(node) for node in block.outputs)
-            and all(isinstance(value, torch.SymInt) or _is_packed(value) for value in values)
+            and all(isinstance(value, torch.SymInt) or _is_plain_contiguous(value) for value in values)
         )
 
     def _template(self, block: Block) -> ExportedProgram:
+        """Return the block as a program of its own."""
         graph, copies, specs = Graph(), dict[Node, Node](), []
         for node in sorted(block.inputs, key=lambda node: node not in self._stored):
             copies[node] = new = graph.placeholder(f"input_{block.inputs.index(node)}")
@@ -117,7 +124,7 @@ class _Blocks:
         )
 
     def joined(self, converted: Sequence[ExportedProgram], verifier: Any) -> ExportedProgram:
-        """The whole method, from the converted ``templates``."""
+        """Assemble the whole method from the converted ``templates``, and return it."""
         old, graph = self._program, Graph()
         by_form = dict(zip(self._first, converted, strict=True))
         copies = {node: graph.node_copy(node) for node in old.graph.find_nodes(op="placeholder")}
@@ -133,11 +140,11 @@ class _Blocks:
             for node, spec in zip(placeholders, template.graph_signature.input_specs, strict=True):
                 if spec.kind == InputKind.USER_INPUT or spec.target in weights:
                     bound[node] = weights.get(spec.target) or next(inputs)
-                else:  # A number that the conversion has made a tensor.
+                else:  # The conversion has turned a Python number into a constant tensor.
                     with graph.inserting_before(next(iter(graph.nodes))):
                         bound[node] = graph.placeholder(f"etx_lifted_{len(lifted)}")
                     bound[node].meta["val"], lifted[bound[node]] = node.meta["val"], stored[spec.target]
-            results = _inlined(graph, template.graph, bound, first, block)
+            results = _inline(graph, template.graph, bound, first, block)
             copies.update(zip(block.outputs, results, strict=True))
         graph.node_copy(old.graph.output_node(), copies.__getitem__)
         signature = copy.deepcopy(old.graph_signature)
@@ -162,8 +169,11 @@ class _Blocks:
         return result
 
 
-def _inlined(graph: Graph, template: Graph, copies: dict[Node, Node], first: Block, block: Block) -> list[Node]:
-    """Append ``template``, which was made from ``first``, as ``block``. ``copies`` has its inputs."""
+def _inline(graph: Graph, template: Graph, copies: dict[Node, Node], first: Block, block: Block) -> list[Node]:
+    """Append a copy of ``template`` to ``graph`` in place of ``block``, and return its outputs.
+
+    The template was made from the block ``first``. ``copies`` maps the template's inputs to nodes of ``graph``.
+    """
     places = {_origin(old): new.meta.get("nn_module_stack") for old, new in zip(first.nodes, block.nodes, strict=True)}
     for node in template.nodes:
         if node.op == "call_function":
@@ -178,15 +188,21 @@ def _origin(node: Node) -> tuple[str, ...]:
 
 
 def _can_be_cut(graph: Graph) -> bool:
-    """Not with control flow or writes. Nor with fixed scales: a layer is then judged with the conversion after it."""
+    """Tell whether the graph has no control flow, no in-place writes and no static quantization.
+
+    With static quantization, a partitioner judges a layer together with the quantize node after it.
+    """
     return not any(
         node.op == "get_attr" or writes.written(node) or op_name(node).endswith("quantize_per_tensor.default")
         for node in graph.nodes
     )
 
 
-def _repeat_sums(graph: Graph) -> None:
-    """A block can take a number that is read from a tensor, and no expression of one, so each reader works that out."""
+def _copy_size_expressions(graph: Graph) -> None:
+    """Copy each expression of a data-dependent integer to just before every node that uses it.
+
+    A block can take an integer that was read from a tensor as an input, but not an expression of such an integer.
+    """
     for node in reversed(graph.nodes):
         value = node.meta.get("val")
         if (
@@ -202,14 +218,14 @@ def _repeat_sums(graph: Graph) -> None:
 
 
 def _sink_weight_conversions(graph: Graph) -> None:
-    """PT2E leaves them all at the top of the graph."""
+    """Move each weight's dequantize node to just before its first user. PT2E leaves them at the top of the graph."""
     for node in list(graph.nodes):
         is_of_inputs = all(source.op == "placeholder" for source in node.all_input_nodes)
         if node.op == "call_function" and "dequantize" in op_name(node) and is_of_inputs and node.users:
             min(node.users).prepend(node)
 
 
-def _is_packed(value: Any) -> bool:
+def _is_plain_contiguous(value: Any) -> bool:
     return torch_compat.is_plain_fake(value) and not torch_compat.depends_on_values(value) and value.is_contiguous()
 
 

@@ -1,4 +1,4 @@
-"""Cut a graph into blocks, and find those that are alike but for their weights, as a transformer's layers are."""
+"""Cut a graph into blocks, and find those that differ only in their weights, as a transformer's layers do."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from etx.graph.nodes import op_name
 
 @dataclass(frozen=True)
 class Block:
-    """Nodes that can run one after another. Blocks of equal ``form`` correspond node by node."""
+    """A group of nodes that can run one after another. Blocks with an equal ``form`` correspond node by node."""
 
     nodes: Sequence[Node]
     inputs: Sequence[Node]
@@ -26,8 +26,11 @@ class Block:
 
 
 def blocks_of(graph: Graph, describe: Callable[[Node], Hashable]) -> list[Block]:
-    """In order. ``describe`` gives what else must be equal in corresponding nodes and inputs."""
-    runs = [part for run in _runs(graph) for part in _shared_part_first(run) if part]
+    """Cut the graph into blocks, and return them in order. Neighbours whose form occurs at most twice are merged.
+
+    ``describe`` returns anything else that must be equal in corresponding nodes and inputs.
+    """
+    runs = [part for run in _runs(graph) for part in _split_off_shared(run) if part]
     blocks = [_block(run, describe) for run in runs]
     counts = collections.Counter(block.form for block in blocks)
     result = []
@@ -38,14 +41,14 @@ def blocks_of(graph: Graph, describe: Callable[[Node], Hashable]) -> list[Block]
 
 
 def _runs(graph: Graph) -> list[list[Node]]:
-    """A run is one item of a list of modules, or what lies between two."""
+    """Split the graph's operators into runs. A run is one item of a module list, or what lies between two items."""
     nodes = [node for node in graph.nodes if node.op == "call_function"]
     owners: dict[Node, str | None] = {}
     for node in reversed(nodes):
         readers = [user for user in node.users if user in owners]
-        # A partitioner judges a layer together with the conversions before it.
+        # A partitioner judges a layer together with the quantize and dequantize nodes before it.
         is_conversion = "quantize" in op_name(node) or "qparams" in op_name(node) or node.target is operator.getitem
-        owners[node] = owners[min(readers)] if is_conversion and readers else _layer(node)
+        owners[node] = owners[min(readers)] if is_conversion and readers else _layer_path(node)
     runs: list[list[Node]] = []
     for node in nodes:
         if not runs or (owners[node] != owners[runs[-1][0]] and node.target is not operator.getitem):
@@ -54,18 +57,23 @@ def _runs(graph: Graph) -> list[list[Node]]:
     return runs
 
 
-def _shared_part_first(run: list[Node]) -> tuple[list[Node], list[Node]]:
-    """The first layer may also compute what all the others read, and check sizes. Without that, it is like them."""
+def _split_off_shared(run: list[Node]) -> tuple[list[Node], list[Node]]:
+    """Split a run into the nodes that serve the whole model, and the rest.
+
+    The first layer may also check sizes, and compute values that all other layers read. Without those nodes, it has the
+    same form as the other layers.
+    """
     inside, shared = set(run), set[Node]()
     for node in reversed(run):
-        readers = {_layer(user) for user in node.users if user not in inside} - {None}
+        readers = {_layer_path(user) for user in node.users if user not in inside} - {None}
         is_check = not node.users and node.meta.get("val") is None
         if len(readers) > 1 or is_check or shared.intersection(node.users):
             shared.update([node, *(user for user in node.users if user.target is operator.getitem)])
     return [node for node in run if node in shared], [node for node in run if node not in shared]
 
 
-def _layer(node: Node) -> str | None:
+def _layer_path(node: Node) -> str | None:
+    """Return the path of the outermost numbered module that the node belongs to, such as ``layers.3``."""
     return next((path for path in module_globs.module_paths(node) if path.rpartition(".")[2].isdigit()), None)
 
 
@@ -75,14 +83,14 @@ def _block(nodes: Sequence[Node], describe: Callable[[Node], Hashable]) -> Block
     outputs = [node for node in nodes if not inside.issuperset(node.users)]
     numbers = {node: f"%{number}" for number, node in enumerate([*inputs, *nodes])}
     form = (
-        tuple((describe(node), _kind(node)) for node in inputs),
-        # As text, 1, 1.0 and True differ, as they do to an operator.
+        tuple((describe(node), _describe_value(node)) for node in inputs),
+        # Compared as text, 1, 1.0 and True differ, as they do for an operator.
         tuple((describe(n), n.target, repr(torch.fx.map_arg((n.args, n.kwargs), numbers.get))) for n in nodes),
         tuple(numbers[node] for node in outputs),
     )
     return Block(nodes, inputs, outputs, form)
 
 
-def _kind(node: Node) -> str:
+def _describe_value(node: Node) -> str:
     value = node.meta.get("val")
     return repr((value.dtype, value.shape, value.stride()) if isinstance(value, torch.Tensor) else value)
