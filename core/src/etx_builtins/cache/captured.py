@@ -1,7 +1,7 @@
-"""The key of a model that code has built: what was captured, and the samples as the model gets them.
+"""Compute the cache key of a model that code has built, from the captured graphs and the preprocessed samples.
 
-Whatever a factory imports, reads or downloads can reach the program only through these. What else its code does can
-change only the verdict, which ``verdict.py`` checks on each hit.
+Whatever a factory imports, reads or downloads can reach the program only through those. Anything else that its code
+does can change only the verdict, which ``verdict.py`` checks on each cache hit.
 """
 
 from __future__ import annotations
@@ -31,10 +31,13 @@ from etx_builtins.generation.samples import has_sequences, probes_of
 
 
 def key_of(request: Request, context: Context, methods: Sequence[Method]) -> str | None:
-    """None if reading the samples would use them up, or need not give the same ones again."""
+    """Return the cache key of the captured methods, or None if the export cannot be cached.
+
+    It cannot be cached if reading the samples would exhaust them, or if a second reading might return other samples.
+    """
     group = methods[0].group
     if group.source and not has_sequences(methods[0]):
-        return None  # Only its plugin knows what such a sample holds.
+        return None  # Only the plugin that supplies these samples knows what they hold.
     models = [*(method.model for method in methods), *([group.model] if group.source else [])]
     sources = [source for model in models for source in (model.calibration, model.evaluation)]
     if not all(isinstance(source, str | os.PathLike | list | tuple | None) for source in sources):
@@ -44,9 +47,9 @@ def key_of(request: Request, context: Context, methods: Sequence[Method]) -> str
     digest = hashlib.sha256(repr((context.warnings, context.notes)).encode())
     aside = Context(recipe=context.recipe, options=context.options)
     selection = Selection(request, aside)
-    parts = (part for method in methods for part in _parts(method, selection, request.verify))
-    whole = _of_the_whole(methods[0], selection)
-    # A model that generates is scored on more of its files than its calls show, such as transcripts.
+    parts = (part for method in methods for part in _method_parts(method, selection, request.verify))
+    whole = _group_parts(methods[0], selection)
+    # A generating model is scored on parts of its files that its calls do not contain, such as transcripts.
     paths = [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
     for part in itertools.chain(
         parts, whole, map(keys.of_path, paths if request.metrics and generates(methods[0]) else ())
@@ -58,12 +61,13 @@ def key_of(request: Request, context: Context, methods: Sequence[Method]) -> str
 
 
 def _is_scored_by_data(model: Model) -> bool:
-    """The functions that make a text of outputs, or generate one, may depend on anything."""
+    """Tell whether the model's scores depend only on data. A ``decode`` or ``generate`` function may read anything."""
     given = [source for source in (model.calibration, model.evaluation) if isinstance(source, list | tuple)]
     return model.decode is None and not any(getattr(item, "generate", None) for source in given for item in source)
 
 
-def _parts(method: Method, selection: Selection, verifies: bool) -> Iterator[Any]:
+def _method_parts(method: Method, selection: Selection, verifies: bool) -> Iterator[Any]:
+    """Yield everything about one method that goes into the key."""
     model = method.model
     yield method.name, method.signature.to_json(), method.suspect_sizes, dict(model.source), dict(model.padding)
     yield control_flow.sites_in(method.program)
@@ -88,7 +92,8 @@ def _parts(method: Method, selection: Selection, verifies: bool) -> Iterator[Any
         yield from _eager_outputs(method, selection)
 
 
-def _of_the_whole(method: Method, selection: Selection) -> Iterator[Any]:
+def _group_parts(method: Method, selection: Selection) -> Iterator[Any]:
+    """Yield everything that the methods have in common and that goes into the key."""
     group, model = method.group, method.group.model
     yield (
         dict(model.source),
@@ -109,12 +114,16 @@ def _of_the_whole(method: Method, selection: Selection) -> Iterator[Any]:
         yield sequence.targets
         for call in sequence.calls:
             yield from (call.label, call.method, *call.inputs)
-            if call.expected is not None and not callable(call.expected):  # A function is called on a hit.
+            # A function is called again on each cache hit.
+            if call.expected is not None and not callable(call.expected):
                 yield from call.expected_outputs()
 
 
 def _eager_outputs(method: Method, selection: Selection) -> Iterator[Any]:
-    """A model that is a little off its graph passes too, with figures of its own."""
+    """Yield the eager model's outputs on the example and on the first sample of verification.
+
+    A model that differs slightly from its graph still passes verification, but with different figures.
+    """
     first = [] if method.group.source else itertools.islice(selection.for_verification(method)[1], 1)
     for sample in (Sample("the example", method.example), *first):
         results = results_of(method.reference, [sample])
@@ -122,7 +131,9 @@ def _eager_outputs(method: Method, selection: Selection) -> Iterator[Any]:
 
 
 def _chunks(part: Any) -> Iterator[Any]:
-    if isinstance(part, dict) and any(hasattr(value, "tolist") for value in part.values()):  # An image's boxes.
+    """Yield the bytes that represent ``part`` in the key."""
+    # The boxes that label an image.
+    if isinstance(part, dict) and any(hasattr(value, "tolist") for value in part.values()):
         yield from _chunks({key: value.tolist() if hasattr(value, "tolist") else value for key, value in part.items()})
     elif not isinstance(part, torch.Tensor):
         yield f"{part!r}\n".encode()

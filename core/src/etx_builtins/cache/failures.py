@@ -27,12 +27,15 @@ _INPUTS = FileKind(
 
 @contextlib.contextmanager
 def saving_inputs(path: Path | None = None) -> Iterator[None]:
-    """Without ``path``, or if that cannot be written, the file goes among the latest few in the cache's folder."""
+    """Save the inputs of a failed verification that passes through this context, and name the file in the error.
+
+    Without ``path``, or if it cannot be written, the file goes into the cache's folder, which keeps the latest few.
+    """
     try:
         yield
     except VerificationError as error:
         if error._calls:
-            with contextlib.suppress(EtxError, OSError):  # The failure itself is what matters.
+            with contextlib.suppress(EtxError, OSError):  # A failure to save must not hide the failed verification.
                 error.inputs_path = _save(error._calls, path)
                 what = "The input is" if len(error._calls) == 1 else "The inputs of the calls, in order, are"
                 error.remedy += f" {what} in {error.inputs_path}."
@@ -41,10 +44,10 @@ def saving_inputs(path: Path | None = None) -> Iterator[None]:
 
 
 def clear() -> int:
-    """Remove the saved inputs, and give their number. One that was moved or changed since is the user's, and stays."""
+    """Remove the saved inputs, and return how many there were. A file that the user has moved or changed stays."""
     turns.tidy(_folder())
     notes = list(_folder().glob("*.json"))
-    paths = [*_folder().glob("*.npz"), *filter(None, map(_noted_in, notes))]
+    paths = [*_folder().glob("*.npz"), *filter(None, map(_recorded_file, notes))]
     for path in (*paths, *notes):
         path.unlink(missing_ok=True)
     return len(paths)
@@ -55,30 +58,31 @@ def _folder() -> Path:
 
 
 def _save(calls: Sequence[Mapping[str, Any]], path: Path | None) -> Path:
-    content = _npz(calls)
+    content = _stack_to_npz(calls)
     checksum = hashlib.sha256(content).hexdigest()
     with contextlib.suppress(EtxError):
         if path is not None:
             _INPUTS.save(path, content)
             with contextlib.suppress(EtxError, OSError):  # The cache's folder may be read-only.
-                _note(path, checksum)
+                _write_note(path, checksum)
             return path
     for old in sorted(_folder().glob("*.npz"), key=lambda file: -file.stat().st_mtime)[_MOST_KEPT - 1 :]:
         old.unlink()
     return _INPUTS.save(_folder() / f"{checksum[:12]}.npz", content)
 
 
-def _note(path: Path, checksum: str) -> None:
-    """Remember a file outside the cache's folder, for ``clear``."""
+def _write_note(path: Path, checksum: str) -> None:
+    """Record the path and checksum of a file outside the cache's folder, so that ``clear`` can remove it."""
     for old in _folder().glob("*.json"):
-        if not _noted_in(old):
+        if not _recorded_file(old):
             old.unlink(missing_ok=True)
     place = path.resolve()
     note = _folder() / f"{hashlib.sha256(os.fsencode(place)).hexdigest()[:12]}.json"
     sets.save(note, lambda: {note.name: json.dumps({"path": str(place), "sha256": checksum})}, is_private=True)
 
 
-def _noted_in(note: Path) -> Path | None:
+def _recorded_file(note: Path) -> Path | None:
+    """Return the file that ``note`` records, or None if it is gone or has changed."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         fields = json.loads(note.read_bytes())
         path = Path(fields["path"])
@@ -87,8 +91,11 @@ def _noted_in(note: Path) -> Path | None:
     return None
 
 
-def _npz(calls: Sequence[Mapping[str, Any]]) -> bytes:
-    """Stacked, as ``--eval`` and ``etx run`` take a sequence. Calls of other shapes than the last cannot be."""
+def _stack_to_npz(calls: Sequence[Mapping[str, Any]]) -> bytes:
+    """Return the calls' inputs as a ``.npz`` file, stacked as ``--eval`` and ``etx run`` take a sequence.
+
+    Calls whose shapes differ from those of the last call cannot be stacked, and are left out.
+    """
     import torch
 
     from etx_builtins.arrays.files import to_npz

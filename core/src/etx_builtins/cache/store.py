@@ -1,4 +1,4 @@
-"""The cache's folder: one file for each export, with a checksum, a lock and a limit on the total size."""
+"""Store each cached export as one file with a checksum, and keep the folder within its size limit."""
 
 from __future__ import annotations
 
@@ -20,15 +20,16 @@ from etx.program.saving import sets, turns
 from etx.spec.sizes import parse_size
 
 _DEFAULT_LIMIT = "5GB"
-# Entries are written atomically, so the lock only saves work, and nobody need wait for a stuck process for ever.
-_PATIENCE_SECONDS = 1800
+# Entries are written atomically, so the lock only saves work. Nobody needs to wait for ever for a stuck process.
+_LOCK_TIMEOUT_SECONDS = 1800
 
 
 @dataclass(frozen=True)
 class Entry:
-    """``read`` has the checksum of each file that the export read besides those in its key.
+    """A cached export.
 
-    ``warnings`` are as the user was shown them.
+    ``read`` holds the checksum of each file that the export read and that its key does not cover. ``warnings`` holds
+    the warnings as they were shown to the user.
     """
 
     result: ExportResult
@@ -49,7 +50,7 @@ def limit() -> int:
 
 
 def entries() -> dict[Path, os.stat_result]:
-    """Least recently used first. Nothing else in the folder is counted or removed."""
+    """Return the cache's entries, least recently used first. Other files in the folder are never counted or removed."""
     found = {}
     for path in folder().glob("*.entry"):
         with contextlib.suppress(FileNotFoundError):
@@ -58,7 +59,7 @@ def entries() -> dict[Path, os.stat_result]:
 
 
 def get(key: str) -> Entry | None:
-    """None also for a damaged entry, which the export that follows replaces."""
+    """Return the entry for ``key``, or None if it is missing or damaged. The next export replaces a damaged entry."""
     path = folder() / f"{key}.entry"
     try:
         with path.open("rb") as file:
@@ -75,6 +76,7 @@ def get(key: str) -> Entry | None:
 
 
 def put(key: str, entry: Entry) -> None:
+    """Store the entry unless it alone exceeds the size limit, and shrink the cache to that limit."""
     files = {name: base64.b64encode(content).decode() for name, content in entry.result.files.items()}
     fields = {"manifest": entry.result.manifest, "read": entry.read, "files": files, "warnings": entry.warnings}
     header = json.dumps(fields).encode() + b"\n"
@@ -92,6 +94,7 @@ def _checksum(key: str, header: bytes, buffer: bytes) -> bytes:
 
 
 def shrink(size: int) -> None:
+    """Remove the least recently used entries until the rest take at most ``size`` bytes."""
     found = entries()
     total = sum(status.st_size for status in found.values())
     for path, status in found.items():
@@ -99,25 +102,28 @@ def shrink(size: int) -> None:
             path.unlink(missing_ok=True)
             total -= status.st_size
     turns.tidy(folder())
-    for path in folder().glob("[!.]*.lock"):  # Left by a process that was killed.
+    for path in folder().glob("[!.]*.lock"):  # A process that was killed leaves its lock behind.
         with contextlib.suppress(FileNotFoundError):
-            if time.time() - path.stat().st_mtime > 2 * _PATIENCE_SECONDS:
+            if time.time() - path.stat().st_mtime > 2 * _LOCK_TIMEOUT_SECONDS:
                 path.unlink()
 
 
 @contextlib.contextmanager
 def locked(key: str, waiting: Callable[[], None]) -> Iterator[None]:
-    """Held while an entry is built, so that others who want the same one wait and then find it."""
+    """Hold a lock while an entry is built, so that other processes that want the same entry wait and then find it.
+
+    ``waiting`` is called if another process holds the lock.
+    """
     import filelock
 
     lock = filelock.FileLock(folder() / f"{key}.lock")
-    with contextlib.suppress(OSError, NotImplementedError):  # A timeout, or a folder that cannot be locked.
+    with contextlib.suppress(OSError, NotImplementedError):  # The wait timed out, or the folder cannot be locked.
         folder().mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(timeout=0)
         except filelock.Timeout:
             waiting()
-            lock.acquire(timeout=_PATIENCE_SECONDS)
+            lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS)
     try:
         yield
     finally:

@@ -1,8 +1,8 @@
-"""Whether a cached verdict holds for the model at hand.
+"""Check that a cached verdict also holds for the current model.
 
-The key says that the model has the graph from which the cached program was made. It cannot say that the model computes
-what that graph does: its code may take another branch at another size, or outside tracing. So the graph takes the
-program's place, and is verified against the model.
+A matching key shows that the model has the graph from which the cached program was made. It does not show that the
+model computes what that graph does: its code may take another branch at another size, or when it is not traced. So the
+graph takes the program's place, and is verified against the model.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from etx_builtins.generation.eager_methods import EagerMethods
 
 
 def holds(manifest: Mapping[str, Any], plan: Plan, methods: Sequence[Method], progress: Callable[[str], None]) -> bool:
-    """If it does not, the export runs in full, and gives its own verdict."""
+    """Tell whether the cached verdict holds. If it does not, the export runs in full and reaches its own verdict."""
     request = plan.request
     are_graphs = all(isinstance(method.model.module, ExportedProgram) for method in methods)
     if not request.verify or (are_graphs and not methods[0].group.source):
@@ -66,7 +66,7 @@ def holds(manifest: Mapping[str, Any], plan: Plan, methods: Sequence[Method], pr
 
 
 class _Graphs:
-    """Runs the captured graphs in this process, for a caller that expects a ``Child``."""
+    """A stand-in for a ``Child`` that runs the captured graphs in this process."""
 
     def __init__(self, methods: Sequence[Method]) -> None:
         self._methods = {method.name: method for method in methods}

@@ -1,6 +1,7 @@
-"""Note which files an export reads and which programs it starts, apart from what pip installed.
+"""Record which files an export reads and which programs it starts, apart from those that pip installed.
 
-A key cannot foresee those: a plugin's own configuration file, a vendor's compiler, a library that is being edited.
+A cache key cannot foresee these. Examples are a plugin's own configuration file, a vendor's compiler, and a library
+that is being edited.
 """
 
 from __future__ import annotations
@@ -20,14 +21,16 @@ from etx_builtins.cache import keys, store
 
 
 class Watch:
+    """The files that one export has opened so far."""
+
     def __init__(self) -> None:
         own = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), store.folder())
         self._ignored = tuple(f"{place}{os.sep}" for place in (*own, "/proc", "/sys", "/dev"))
-        # None for a file that the export wrote itself.
+        # The checksum of each file, or None if the export wrote the file itself.
         self._seen: dict[str, str | None] = {}
 
     def files(self) -> dict[str, str]:
-        """Each with its checksum at the moment when it was read."""
+        """Return each file that was read and still exists, with its checksum at the time when it was read."""
         return {path: checksum for path, checksum in list(self._seen.items()) if checksum and os.path.exists(path)}
 
     def opened(self, name: Any, writes: bool = False) -> None:
@@ -42,14 +45,14 @@ class Watch:
         elif writes:
             self._seen[path] = None
         elif path not in self._seen and os.path.isfile(path):
-            self._seen[path] = None  # Reading it for the checksum comes back here.
+            self._seen[path] = None  # Computing the checksum opens the file, which calls this method again.
             self._seen[path] = keys.of_file(path)
 
 
 _active: list[Watch] = []
 
 
-def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and _active:
         _active[-1].opened(arguments[0], writes=bool(arguments[2] & (os.O_WRONLY | os.O_RDWR)))
     elif event == "ctypes.dlopen" and _active:
@@ -59,13 +62,14 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 @functools.cache
-def _listen() -> None:
-    sys.addaudithook(_hear)  # Python cannot take one away again.
+def _install_audit_hook() -> None:
+    sys.addaudithook(_on_audit_event)  # Python cannot remove an audit hook again.
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[Watch]:
-    _listen()
+    """Record the files that are opened inside this context."""
+    _install_audit_hook()
     _active.append(Watch())
     try:
         yield _active[-1]
