@@ -1,4 +1,4 @@
-"""Calls of a program for which there is no model, from a file of inputs."""
+"""Read the calls of a saved program from a file of inputs, without its model."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ from etx_builtins.arrays import files, layout
 def from_file(
     path: Path, signatures: Mapping[str, Signature], has_names: bool, warn: Callable[[str], None], most: int | None
 ) -> list[BoundCall]:
-    """Of the method whose inputs the file names, and else of the usual one. ``path`` may be a folder of such files."""
+    """Return at most ``most`` calls from ``path``, which is a file of arrays or a folder of such files.
+
+    The calls go to the method whose inputs the file names, or else to the default method.
+    """
     is_single = not path.is_dir() and path.suffix.lower() != ".pt"
     held = set(_arrays(path)) if is_single else set()
     fitting = [name for name, item in signatures.items() if item.inputs and {s.name for s in item.inputs} <= held]
@@ -35,6 +38,7 @@ def from_file(
 
 
 def plan(path: Path, signature: Signature, has_names: bool, warn: Callable[[str], None]) -> layout.Layout:
+    """Return how the file divides into samples. If the program has no input names, arrays may match by position."""
     named = _arrays(path)
     if not has_names and not any(spec.name in named for spec in signature.inputs):
         named = dict(enumerate(named.values()))  # The file's order decides.

@@ -1,4 +1,4 @@
-"""What a manifest keeps for ``etx verify``, ``etx diff`` and the self-test of a bundle."""
+"""Collect the data that a manifest keeps for ``etx verify``, ``etx diff`` and the self-test of a bundle."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from etx_builtins.generation import generates
 
 
 class CheckData:
-    """It is made from the methods as they were captured, and holds on to none of them."""
+    """The manifest fields that later checks need.
+
+    It is built from the captured methods, and keeps no reference to them.
+    """
 
     def __init__(self, methods: Sequence[Method], request: Request) -> None:
         self._request, self._vocabularies = request, input_ranges.vocabularies(methods)
@@ -25,20 +28,23 @@ class CheckData:
         }
 
     def record_answers(self, job: Verification) -> None:
-        """Keep some of the program's results, if only its export can run it. The recipe's runner then has a note."""
+        """Record some of the program's outputs if it can run only during its export.
+
+        The recipe's runner has a note in that case.
+        """
         if not job.runner.note or self._request.runner or generates(job.methods[0]):
             return
         given = job.child, job.runner, job.buffer, {method.name: method.signature for method in job.methods}
         self._answers = {
             "known_answers": answers.record(*given),
-            "answers_by_inputs": answers.record_in_ranges(*given, self._measured(job.methods)),
+            "answers_by_inputs": answers.record_in_ranges(*given, self._input_ranges(job.methods)),
         }
 
     def fields(self, methods: Sequence[Method], has_passed: bool) -> dict[str, Any]:
-        """Return the manifest's keys, for the lowered ``methods``."""
-        return self._fields | (self._answers if has_passed else {}) | {"input_ranges": self._measured(methods)}
+        """Return the manifest's fields for the lowered ``methods``."""
+        return self._fields | (self._answers if has_passed else {}) | {"input_ranges": self._input_ranges(methods)}
 
-    def _measured(self, methods: Sequence[Method]) -> made_up.Ranges:
+    def _input_ranges(self, methods: Sequence[Method]) -> made_up.Ranges:
         if self._ranges is None:
             self._ranges = input_ranges.measure(methods, self._vocabularies, self._request)
         return self._ranges

@@ -1,4 +1,4 @@
-"""What a saved program takes, gives and needs: from its manifest, or else from the file itself."""
+"""Read a saved program's signatures, operators and backends from its manifest, or else from the file itself."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ from etx.runtime.program import signatures_of
 
 @dataclass(frozen=True)
 class SavedProgram:
-    """Without a manifest, each input has its largest shape, and ``resizable`` lists those that may be smaller."""
+    """A saved program, and what is known about it.
+
+    Without a manifest, each input has its largest shape. ``resizable`` then lists the inputs that may be smaller, each
+    as a method's name and a position.
+    """
 
     buffer: bytes = field(repr=False)
     manifest: Mapping[str, Any] | None
@@ -29,14 +33,14 @@ class SavedProgram:
 
 def read(buffer: bytes, manifest: Mapping[str, Any] | None, child: Child) -> SavedProgram:
     if manifest is None:
-        return SavedProgram(buffer, None, **child.call(_from_the_file, buffer))
+        return SavedProgram(buffer, None, **child.call(_read_without_manifest, buffer))
     shares_state = bool(manifest.get("shared_state"))
     return SavedProgram(
         buffer, manifest, signatures_of(manifest), manifest["operators"], manifest["backends"], shares_state
     )
 
 
-def _from_the_file(buffer: bytes) -> dict[str, Any]:
+def _read_without_manifest(buffer: bytes) -> dict[str, Any]:
     from executorch.exir import schema
 
     with boundary("The program could not be read", host.DAMAGED, RunError):

@@ -15,7 +15,7 @@ from torch.fx import Node
 from etx.graph import control_flow
 from etx.job.method import Method
 
-_VALUES = 4096
+_VALUES_PER_PARAMETER = 4096
 _DIGITS = 8
 
 
@@ -27,36 +27,42 @@ class _Tensor(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """Names of tensors. ``computed`` ones are in no checkpoint, so another machine may round them otherwise."""
+    """The names of the tensors that have changed.
+
+    ``stored`` tensors are in a checkpoint. ``computed`` tensors are not, so another machine may round them differently.
+    """
 
     stored: list[str]
     computed: list[str]
 
 
 def of_weights(methods: Sequence[Method]) -> str:
-    """A checksum of a few thousand values of each parameter, whatever their names and order."""
+    """Return a checksum of a few thousand values of each parameter.
+
+    The parameters' names and order do not affect it.
+    """
     found = set()
     for parameter in (parameter for method in methods for parameter in method.model.module.parameters()):
         is_plain = type(parameter) is torch.nn.Parameter and parameter.layout == torch.strided and not parameter.is_meta
         if is_plain and parameter.is_floating_point():
-            values = parameter.detach().reshape(-1)[:: parameter.numel() // _VALUES + 1]
+            values = parameter.detach().reshape(-1)[:: parameter.numel() // _VALUES_PER_PARAMETER + 1]
             found.add(hashlib.sha256(values.double().cpu().contiguous().numpy().tobytes()).digest())
     return hashlib.sha256(b"".join(sorted(found))).hexdigest()[:16]
 
 
 def of_tensors(methods: Sequence[Method]) -> dict[str, str]:
-    """The manifest's ``model_tensors``: of all parameters, buffers and tensor attributes, in order of their names."""
-    tensors = _of_all(methods)
+    """Return the manifest's ``model_tensors``: checksums of all parameters, buffers and tensor attributes, by name."""
+    tensors = _sorted_tensors(methods)
     checksum = functools.cache(_checksum)  # Methods may share their weights.
-    return {"names": _of_names(tensors), "values": "".join(checksum(item.value) for item in tensors)}
+    return {"names": _names_checksum(tensors), "values": "".join(checksum(item.value) for item in tensors)}
 
 
 def changes(methods: Sequence[Method], recorded: Mapping[str, str]) -> Changes:
-    """The tensors that the methods read, and that differ from what ``of_tensors`` gave at the export."""
-    tensors, known = _of_all(methods), textwrap.wrap(recorded["values"], _DIGITS)
-    # In a model whose layers were renamed, a tensor may be any of the export's.
-    has_same_names = _of_names(tensors) == recorded["names"] and len(known) == len(tensors)
-    unread, found = {method.name: _unread(method) for method in methods}, Changes([], [])
+    """Return the tensors that the methods read and that differ from ``recorded``, the export's ``of_tensors``."""
+    tensors, known = _sorted_tensors(methods), textwrap.wrap(recorded["values"], _DIGITS)
+    # If layers were renamed, a tensor counts as unchanged when it matches any tensor of the export.
+    has_same_names = _names_checksum(tensors) == recorded["names"] and len(known) == len(tensors)
+    unread, found = {method.name: _unused_weights(method) for method in methods}, Changes([], [])
     for index, item in enumerate(tensors):
         if item.name not in unread[item.method]:
             if _checksum(item.value) not in (known[index : index + 1] if has_same_names else known):
@@ -64,9 +70,12 @@ def changes(methods: Sequence[Method], recorded: Mapping[str, str]) -> Changes:
     return found
 
 
-def _unread(method: Method) -> set[str]:
-    """Such as a head whose result is dropped, which transformers fills with new random numbers each time."""
-    if control_flow.sites_in(method.program):  # The bodies have taken their weights with them.
+def _unused_weights(method: Method) -> set[str]:
+    """Return the names of the weights that the graph does not use.
+
+    An example is a head whose result is dropped. transformers fills it with new random numbers on each load.
+    """
+    if control_flow.sites_in(method.program):  # The bodies hold their own weights, so the outer graph cannot tell.
         return set()
     used: set[Node] = set()
     for node in reversed(method.program.graph.nodes):
@@ -76,17 +85,17 @@ def _unread(method: Method) -> set[str]:
     return {spec.target for spec in specs if spec.target and spec.arg.name not in names}
 
 
-def _of_names(tensors: Sequence[_Tensor]) -> str:
+def _names_checksum(tensors: Sequence[_Tensor]) -> str:
     return hashlib.sha256(repr([(item.method, item.name) for item in tensors]).encode()).hexdigest()[:16]
 
 
-def _of_all(methods: Sequence[Method]) -> list[_Tensor]:
+def _sorted_tensors(methods: Sequence[Method]) -> list[_Tensor]:
     found = (_Tensor(method.name, *item) for method in methods for item in _tensors(method.model.module))
     return sorted(found, key=lambda item: (item.method, item.name))
 
 
 def _tensors(module: Any) -> Iterator[tuple[str, torch.Tensor, bool]]:
-    """Each with its name, and whether a checkpoint holds it."""
+    """Yield each tensor's name, its value, and whether a checkpoint holds it."""
     if isinstance(module, torch.nn.Module):
         stored = dict(module.named_parameters()) | module.state_dict(keep_vars=True)
         attributes = (
@@ -103,7 +112,7 @@ def _tensors(module: Any) -> Iterator[tuple[str, torch.Tensor, bool]]:
 
 
 def _checksum(tensor: torch.Tensor) -> str:
-    """A checkpoint of 16 bits has the same one when it is loaded in 32."""
+    """Return the tensor's checksum. A 16-bit checkpoint has the same checksum when it is loaded as float32."""
     tensor = tensor.detach().cpu().resolve_conj()
     tensor = tensor.int_repr() if tensor.is_quantized else tensor.float() if tensor.is_floating_point() else tensor
     content = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).reshape(-1).view(torch.uint8)

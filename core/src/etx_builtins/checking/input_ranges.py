@@ -1,4 +1,4 @@
-"""The values that each input takes, so that inputs can be made up for a program whose model is gone."""
+"""Measure the range of each input's values, so that inputs can be made up for a program without its model."""
 
 from __future__ import annotations
 
@@ -21,17 +21,41 @@ from etx.spec.context import Context
 from etx.verification.error_stats import HUGE
 from etx_builtins.checking.made_up import Ranges
 
-# By method and by input: the number of rows of the table that it indexes.
+# For each method and each input that indexes a table, the number of rows of that table.
 Vocabularies = Mapping[str, Mapping[str, int]]
 
-# Operators whose result holds only values of their inputs.
-_MOVES = {"to", "_to_copy", "type_as", "view", "reshape", "flatten", "squeeze", "unsqueeze", "expand", "repeat", "cat"}
-_MOVES |= {"slice", "select", "narrow", "permute", "transpose", "t", "flip", "roll", "contiguous", "clone", "alias"}
-_MOVES |= {"detach", "pad", "stack", "split", "chunk", "unbind", "getitem"}
+# The results of these operators hold only values of their inputs.
+_REARRANGING_OPERATORS = {
+    "to",
+    "_to_copy",
+    "type_as",
+    "view",
+    "reshape",
+    "flatten",
+    "squeeze",
+    "unsqueeze",
+    "expand",
+    "repeat",
+    "cat",
+}
+_REARRANGING_OPERATORS |= {
+    "slice",
+    "select",
+    "narrow",
+    "permute",
+    "transpose",
+    "t",
+    "flip",
+    "roll",
+    "contiguous",
+    "clone",
+    "alias",
+}
+_REARRANGING_OPERATORS |= {"detach", "pad", "stack", "split", "chunk", "unbind", "getitem"}
 
 
 def vocabularies(methods: Sequence[Method]) -> Vocabularies:
-    """Of methods that have not been lowered yet."""
+    """Return the size of the table that each integer input indexes. The methods must not have been lowered yet."""
     found: dict[str, dict[str, int]] = {}
     for method in methods:
         pairs = zip(method.signature.inputs, programs.user_inputs(method.first_graph), strict=True)
@@ -41,10 +65,11 @@ def vocabularies(methods: Sequence[Method]) -> Vocabularies:
 
 
 def _table_sizes(indices: Node) -> list[int]:
+    """Return the sizes of all tables that ``indices`` indexes, directly or after being rearranged."""
     sizes = []
     for user in indices.users:
         name = short_name(user)
-        if name in _MOVES:
+        if name in _REARRANGING_OPERATORS:
             sizes += _table_sizes(user)
         elif name == "index" or "embedding" in op_name(user):
             given = arguments(user).get("indices")
@@ -58,21 +83,26 @@ def _table_sizes(indices: Node) -> list[int]:
 
 
 def measure(methods: Sequence[Method], tables: Vocabularies, request: Request) -> Ranges:
-    """The manifest's ``input_ranges``. An input of which nothing is known has no entry."""
+    """Return the manifest's ``input_ranges``. An input about which nothing is known has no entry."""
     selection = Selection(request, Context())
-    return {method.name: _of_method(method, tables[method.name], selection) for method in methods}
+    return {method.name: _method_ranges(method, tables[method.name], selection) for method in methods}
 
 
-def _of_method(method: Method, tables: Mapping[str, int], selection: Selection) -> dict[str, dict[str, Any]]:
+def _method_ranges(method: Method, tables: Mapping[str, int], selection: Selection) -> dict[str, dict[str, Any]]:
     specs = method.signature.inputs
     is_needed = any(spec.name not in tables and spec.dtype != "bool" for spec in specs)
     samples = list(itertools.islice(_samples(method, selection), VERIFIED_SAMPLES)) if is_needed else []
     found = {name: {"min": 0, "max": size - 1, "is_index": True} for name, size in tables.items()}
     for index, spec in enumerate(specs):
         tensors = [sample.tensors[index] for sample in samples] or [method.example[index]]
-        if spec.name in found or spec.dtype == "bool" or tensors[0].is_complex() or not (seen := _of_values(tensors)):
+        if (
+            spec.name in found
+            or spec.dtype == "bool"
+            or tensors[0].is_complex()
+            or not (seen := _value_statistics(tensors))
+        ):
             continue
-        # An example is often made up. It is believed only where it shows that the usual guess would be wrong.
+        # An example is often made up, so its range is kept only if it shows that the default guess would be wrong.
         is_usual = seen["min"] >= 0 and 0.5 < seen["max"] <= 1 if "float" in spec.dtype else "int8" in spec.dtype
         if samples or not is_usual:
             found[spec.name] = seen
@@ -80,7 +110,7 @@ def _of_method(method: Method, tables: Mapping[str, int], selection: Selection) 
 
 
 def _samples(method: Method, selection: Selection) -> Iterable[Sample]:
-    """Those that calibration has kept, or else those that reading does not use up."""
+    """Return the samples that calibration has kept, or else samples that can be read without exhausting them."""
     model, calibration = method.model, method.calibration or Calibration("")
     if method.group.source or calibration.source == "example":
         return ()
@@ -92,8 +122,11 @@ def _samples(method: Method, selection: Selection) -> Iterable[Sample]:
     return selection.stream("built-in", method) if model.builtin_samples else ()
 
 
-def _of_values(tensors: Sequence[torch.Tensor]) -> dict[str, Any] | None:
-    """None if there is only one value. Figures are rounded to a thousandth of the range, and so give no value away."""
+def _value_statistics(tensors: Sequence[torch.Tensor]) -> dict[str, Any] | None:
+    """Return the range, mean and standard deviation of the values, or None if they are all equal.
+
+    The figures are rounded to about a thousandth of the range, so that they reveal no exact value of a sample.
+    """
     parts = [values for x in tensors if (values := x[x.double().abs() < HUGE]).numel()]
     if not parts:
         return None

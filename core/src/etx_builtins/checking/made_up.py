@@ -1,7 +1,7 @@
-"""Calls that are made up from a program's signatures, and from the ranges of values that its manifest has.
+"""Make up calls from a program's signatures, and from the input ranges in its manifest.
 
-Manifests store the answers to some of these calls, so the values must be the same in every release. NumPy promises
-that of ``RandomState``.
+Manifests store the outputs for some of these calls, so the values must be the same in every release. NumPy guarantees
+that for ``RandomState``.
 """
 
 from __future__ import annotations
@@ -17,39 +17,41 @@ from etx import limits
 from etx.data.sequences import BoundCall
 from etx.program.signature import Axis, Signature, TensorSpec
 
-# By method and by input: ``min`` and ``max``, and either ``is_index`` or the ``mean`` and the ``deviation``.
+# A range has ``min`` and ``max``, and either ``is_index`` or ``mean`` and ``deviation``. ``Ranges`` holds one for each
+# method and input.
 Range = Mapping[str, Any]
 Ranges = Mapping[str, Mapping[str, Range]]
 
-# Places in the range of each dynamic axis: a few steps up, and its two ends.
+# Indices into the list of a dynamic dimension's sizes: a few steps from the start, the first, and the last.
 SMALL, SMALLEST, LARGEST = 7, 0, -1
-USUAL_PLACES = (SMALL, SMALLEST)
+DEFAULT_SIZE_INDICES = (SMALL, SMALLEST)
 
 _GUESSED_VOCABULARIES = (30000, 1000, 50, 10)
-_STRETCHES = 4
+_REGIONS = 4
 
 
 def calls(
     signatures: Mapping[str, Signature],
     manifest: Mapping[str, Any] | None = None,
-    places: Sequence[int] = USUAL_PLACES,
+    size_indices: Sequence[int] = DEFAULT_SIZE_INDICES,
     ranges: Ranges | None = None,
     is_normal: bool = False,
 ) -> list[BoundCall]:
-    """For each method, a call at each of ``places``.
+    """Return, for each method, one call for each of ``size_indices``, which pick the sizes of dynamic dimensions.
 
-    An input with no range has floats from 0 to 1, or of a normal distribution if ``is_normal``; the whole range of its
-    scale; or integers that are 0 or 1. With ``ranges``, every other call has a pattern.
+    A float input without a range gets values from 0 to 1, or normally distributed values if ``is_normal`` is set. A
+    quantized input without a range covers its whole encoding, and any other integer input gets 0 or 1. If ``ranges`` is
+    given, the values of every other call are arranged in a pattern.
     """
     found, constants = [], (manifest or {}).get("constant_methods") or {}
     for name, signature in signatures.items():
         generates = name == (manifest or {}).get("logits_method") and "get_max_context_len" in constants
         own = {} if generates else (ranges or {}).get(name, {})
         position, taken = 0, dict.fromkeys(own, 0)
-        for number, place in enumerate(places):
+        for number, size_index in enumerate(size_indices):
             random, inputs = np.random.RandomState(number), []
             for spec in signature.inputs:
-                shape, known = _shape(spec, place), own.get(spec.name)
+                shape, known = _shape(spec, size_index), own.get(spec.name)
                 if known and known.get("is_index") and "int" in spec.dtype:
                     inputs.append(_indices(spec, shape, known, taken[spec.name]))
                     taken[spec.name] += math.prod(shape)
@@ -67,9 +69,9 @@ def calls(
 
 
 def choices(signatures: Mapping[str, Signature], stated: Ranges | None, may_guess: bool = True) -> list[Ranges | None]:
-    """The ranges to try, the widest first. A program may refuse integers that are each in range, but not together."""
+    """Return the ranges to try, widest first. A program may refuse integers that are valid alone, but not together."""
     of_types = {
-        name: {spec.name: _of_type(spec) for spec in signature.inputs if _is_narrow(spec)}
+        name: {spec.name: _dtype_range(spec) for spec in signature.inputs if _is_narrow(spec)}
         for name, signature in signatures.items()
     }
     known = {name: {**of_types[name], **(stated or {}).get(name, {})} for name in signatures}
@@ -90,7 +92,7 @@ def choices(signatures: Mapping[str, Signature], stated: Ranges | None, may_gues
 
 
 def calls_for_vocabularies(signatures: Mapping[str, Signature], ranges: Ranges | None) -> int:
-    """How many calls at the largest size it takes to use every index once."""
+    """Return how many calls at the largest size are needed to use every index once."""
     counts = (
         math.ceil((own["max"] + 1) / max(math.prod(spec.largest), 1))
         for name, signature in signatures.items()
@@ -101,7 +103,10 @@ def calls_for_vocabularies(signatures: Mapping[str, Signature], ranges: Ranges |
 
 
 def _with_vocabularies(signatures: Mapping[str, Signature], known: Ranges) -> Iterator[Ranges]:
-    """For a program that states none: a method's first input may be tokens, if it is several wide integers."""
+    """Yield ranges with guessed vocabulary sizes, for a program whose manifest has no ranges.
+
+    A method's first input is taken for token ids if it holds several int32 or int64 values.
+    """
     tokens = {
         name: spec.name
         for name, signature in signatures.items()
@@ -114,28 +119,34 @@ def _with_vocabularies(signatures: Mapping[str, Signature], known: Ranges) -> It
 
 
 def _is_narrow(spec: TensorSpec) -> bool:
-    """Such integers are mostly pixels or sound, and wider ones mostly indices."""
+    """Tell whether the input holds 8-bit or 16-bit integers.
+
+    Those are mostly pixels or sound, and wider ones indices.
+    """
     return spec.dtype in ("uint8", "int8", "int16")
 
 
-def _of_type(spec: TensorSpec) -> Range:
+def _dtype_range(spec: TensorSpec) -> Range:
     return {"min": int(np.iinfo(spec.dtype).min), "max": int(np.iinfo(spec.dtype).max)}
 
 
-def _shape(spec: TensorSpec, place: int) -> list[int]:
+def _shape(spec: TensorSpec, size_index: int) -> list[int]:
     shape = [
-        axis.sizes[min(place, len(axis.sizes) - 1)] if isinstance(axis, Axis) else axis or 0 for axis in spec.shape
+        axis.sizes[min(size_index, len(axis.sizes) - 1)] if isinstance(axis, Axis) else axis or 0 for axis in spec.shape
     ]
     limits.check_input(f"Input {spec.name}", shape)
     return shape
 
 
 def _indices(spec: TensorSpec, shape: Sequence[int], known: Range, start: int) -> torch.Tensor:
-    """Steps of the golden ratio from the last index: any few are far apart, and none comes twice before all have."""
+    """Return indices that start at the last one, and advance in steps of the golden ratio of their range.
+
+    Any few consecutive indices are far apart, and no index repeats before all have occurred.
+    """
     size = min(int(known["max"]), torch.iinfo(getattr(torch, spec.dtype)).max, 2**31) + 1
     step = next(step for step in range(round(size * 0.618), 2 * size) if math.gcd(step, size) == 1)
-    places = torch.arange(start, start + math.prod(shape)) % size
-    return ((places * step - 1) % size).reshape(shape).to(getattr(torch, spec.dtype))
+    size_indices = torch.arange(start, start + math.prod(shape)) % size
+    return ((size_indices * step - 1) % size).reshape(shape).to(getattr(torch, spec.dtype))
 
 
 def _noise(
@@ -148,13 +159,13 @@ def _noise(
 ) -> torch.Tensor:
     dtype = getattr(torch, spec.dtype)
     drawn = (
-        _spread(shape, known, random)
+        _draw_like_samples(shape, known, random)
         if known
         else (random.standard_normal if is_normal else random.random_sample)(shape)
     )
     is_mask = not (known or dtype.is_floating_point or dtype.is_complex)
-    values = torch.as_tensor(_in_a_pattern(np.asarray(drawn), random) if has_pattern and not is_mask else drawn)
-    if is_mask:  # 0 and 1 are valid as indices too. The first is 1, so that no mask is empty.
+    values = torch.as_tensor(_arrange_in_pattern(np.asarray(drawn), random) if has_pattern and not is_mask else drawn)
+    if is_mask:  # 0 and 1 are also valid indices. The first element is 1, so that no mask is empty.
         values[(..., slice(1)) if shape else ()] = 1
         return (values > 0.5).to(dtype)
     if known:
@@ -165,8 +176,11 @@ def _noise(
     return values.to(dtype)
 
 
-def _spread(shape: Sequence[int], known: Range, random: np.random.RandomState) -> Any:
-    """From 0 to 1 with both ends, and as dense as the samples were: even noise would saturate a quantized program."""
+def _draw_like_samples(shape: Sequence[int], known: Range, random: np.random.RandomState) -> Any:
+    """Draw values from 0 to 1, with the mean and deviation that the samples had within their range.
+
+    Uniform noise would saturate a quantized program. Unless there are only a few values, both 0 and 1 occur.
+    """
     width = known["max"] - known["min"]
     if known.get("mean") is None or not known.get("deviation"):
         values = np.asarray(random.random_sample(shape))
@@ -174,16 +188,19 @@ def _spread(shape: Sequence[int], known: Range, random: np.random.RandomState) -
         mean = min(max((known["mean"] - known["min"]) / width, 1e-3), 1 - 1e-3)
         weight = min(max(mean * (1 - mean) / (known["deviation"] / width) ** 2 - 1, 0.01), 1e6)
         values = np.asarray(random.beta(mean * weight, (1 - mean) * weight, shape))
-    if values.size >= 4 * _STRETCHES:
+    if values.size >= 4 * _REGIONS:
         values.flat[[values.argmin(), values.argmax()]] = 0, 1
     return values
 
 
-def _in_a_pattern(values: np.ndarray, random: np.random.RandomState) -> np.ndarray:
-    """The same values, sorted so that channels and regions differ. Once averaged, those of plain noise are alike."""
+def _arrange_in_pattern(values: np.ndarray, random: np.random.RandomState) -> np.ndarray:
+    """Return the same values, rearranged so that channels and regions differ.
+
+    In plain noise, all channels and regions look the same once they are averaged.
+    """
     heights = np.asarray(random.standard_normal(values.shape))
     for axis, size in enumerate(values.shape):
-        count = min(size, _STRETCHES)
+        count = min(size, _REGIONS)
         levels = random.permutation(np.linspace(-1, 1, count))[np.arange(size) * count // max(size, 1)]
         heights = heights + levels.reshape(-1, *[1] * (values.ndim - axis - 1))
     ordered = np.empty(values.size)

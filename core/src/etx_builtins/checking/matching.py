@@ -1,4 +1,4 @@
-"""Pair the methods of a saved program with those of a model, or say why they cannot be the same."""
+"""Pair the methods of a saved program with those of a model, or explain why they cannot be the same."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from etx.steps.capture.capture import capture_sources
 from etx_builtins.checking.contents import SavedProgram
 
 
-def matched(sources: Sequence[MethodSource], saved: SavedProgram, plan: Plan, recorder: Recorder) -> list[Method]:
-    """The model's methods, each with the sizes and the integer edges that the program has."""
+def match_methods(sources: Sequence[MethodSource], saved: SavedProgram, plan: Plan, recorder: Recorder) -> list[Method]:
+    """Capture the model's methods, and return them with the program's sizes and its input and output encodings."""
     names, context = [source.name for source in sources], plan.context
     if set(names) - set(saved.signatures) or (saved.manifest and set(saved.signatures) - set(names)):
         raise _mismatch(f"The program has the methods {', '.join(saved.signatures)}, and the model {', '.join(names)}.")
     if others := [name for name in saved.signatures if name not in names]:
         context.warn(f"The model has no method {', '.join(others)}, which was not checked.", code="unverified")
-    resized_sources = [_at_the_programs_sizes(source, saved) for source in sources]
+    resized_sources = [_resize_to_program(source, saved) for source in sources]
     try:
         methods = capture_sources(resized_sources, plan, recorder)
     except EtxError as error:
@@ -47,7 +47,7 @@ def matched(sources: Sequence[MethodSource], saved: SavedProgram, plan: Plan, re
 
 
 def _check_constants(group: MethodGroup, manifest: Mapping[str, Any], context: Context) -> None:
-    """Those that both have, since a later release of a plugin may give more."""
+    """Compare the constant methods and side files that both have. A later release of a plugin may provide more."""
     stored = manifest.get("constant_methods") or {}
     for name, value in json.loads(json.dumps(group.constant_methods)).items():
         if stored.get(name, value) != value:
@@ -57,8 +57,8 @@ def _check_constants(group: MethodGroup, manifest: Mapping[str, Any], context: C
         context.note(f"The program's side files are whole, and the model now gives another {', '.join(others)}.")
 
 
-def _at_the_programs_sizes(source: MethodSource, saved: SavedProgram) -> MethodSource:
-    """As if the export's ``--input`` were given again."""
+def _resize_to_program(source: MethodSource, saved: SavedProgram) -> MethodSource:
+    """Return the source with the program's input shapes, as if the export's ``--input`` were given again."""
     module, specs = source.model.module, saved.signatures[source.name].inputs
     if source.input_shapes or isinstance(module, ExportedProgram):
         return source
@@ -73,11 +73,12 @@ def _at_the_programs_sizes(source: MethodSource, saved: SavedProgram) -> MethodS
         raise _mismatch(f"{source.name} takes {len(specs)} inputs in the program, and {len(own)} in the model.")
     if all(_takes(saved, source.name, index, tensor.shape) for index, tensor in enumerate(own)):
         return source
-    shapes = [InputShape(None, _nearest(spec, tensor), None) for spec, tensor in zip(specs, own, strict=True)]
+    shapes = [InputShape(None, _nearest_shape(spec, tensor), None) for spec, tensor in zip(specs, own, strict=True)]
     return replace(source, input_shapes=shapes)
 
 
-def _nearest(spec: TensorSpec, tensor: torch.Tensor) -> tuple[int, ...]:
+def _nearest_shape(spec: TensorSpec, tensor: torch.Tensor) -> tuple[int, ...]:
+    """Return the tensor's shape, with each size that the program does not take replaced by the largest that it does."""
     if tensor.dim() != len(spec.shape):
         return tuple(spec.largest)
     pairs = zip(spec.shape, spec.largest, tensor.shape, strict=True)
@@ -92,7 +93,7 @@ def _takes(saved: SavedProgram, method: str, index: int, shape: Sequence[int]) -
 
 
 def _signature(method: Method, saved: SavedProgram) -> Signature:
-    """The model's names and nesting, by which samples are read."""
+    """Return the program's signature with the model's names and nesting, which are needed to read samples."""
     model, program = method.signature, saved.signatures[method.name]
     for side in ("inputs", "outputs"):
         ours, theirs = getattr(model, side), getattr(program, side)

@@ -1,4 +1,4 @@
-"""Plan the check of a saved program, with what may be taken from its manifest. It imports no torch."""
+"""Plan the check of a saved program, reusing what may safely be taken from its manifest. This imports no torch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from etx.spec.recipe import ExportRecipe
 
 
 def plan_recheck(request: Request, manifest: Mapping[str, Any] | None, context: Context) -> Plan:
-    """Plan a capture with no recipe. The export's plugins take part again, since the model may need them."""
+    """Return a plan that has no recipe. The export's plugins take part again, since the model may need them."""
     check_request(request)
     if named := [name for name in (manifest or {}).get("plugins") or () if name not in request.plugins]:
         context.note(f"As at the export: --plugin {' --plugin '.join(named)}.")
@@ -27,7 +27,7 @@ def plan_recheck(request: Request, manifest: Mapping[str, Any] | None, context: 
 
 
 def _with_model_options(request: Request, manifest: Mapping[str, Any], context: Context) -> Request:
-    """Those of the export that grant nothing, if MODEL is loaded by the same scheme."""
+    """Add the export's ``-M`` options that grant no permission, if MODEL is loaded by the same scheme."""
     scheme, stored = request.model.partition(":")[0], manifest.get("model_options") or {}
     if scheme != manifest.get("model_scheme") or not (owner := scheme_owner(request.model)):
         return request

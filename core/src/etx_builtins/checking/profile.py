@@ -26,13 +26,14 @@ _FEWEST_RUNS, _MOST_PROFILED_RUNS = 5, 9
 def measure(
     program: bytes, manifest: Mapping[str, Any], name: str, inputs: list[torch.Tensor], threads: int, seconds: float
 ) -> dict[str, Any]:
+    """Return the method's latency, load time and memory use, and a breakdown of its time."""
     _use_threads(threads)
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
     method = host.HostMethod(program, name, manifest.get("backends", ()), manifest.get("operators", ()))
     load_ms = (time.perf_counter() - start) * 1000
-    (first_ms,) = _times(lambda: method(inputs), 1, 0)
+    (first_ms,) = _time_calls(lambda: method(inputs), 1, 0)
     memory = psutil.Process().memory_info().rss - before
-    times = _times(lambda: method(inputs), _FEWEST_RUNS, seconds)
+    times = _time_calls(lambda: method(inputs), _FEWEST_RUNS, seconds)
     low, median, high = statistics.quantiles(times, method="inclusive")
     return {
         "runs": len(times),
@@ -47,7 +48,7 @@ def measure(
 
 
 def of_generation(path: Path, threads: int, seconds: float) -> dict[str, Any]:
-    """The figures of the first plugin that knows how to generate with the program."""
+    """Return the generation speed, as measured by the first plugin that can generate with the program."""
     _use_threads(threads)
     program = load(path)
     offers = (
@@ -57,14 +58,18 @@ def of_generation(path: Path, threads: int, seconds: float) -> dict[str, Any]:
 
 
 def _use_threads(count: int) -> None:
-    """A backend with threads of its own takes no setting, and starts as many as the process has cores."""
+    """Limit the runtime to ``count`` threads, and the process to as many cores.
+
+    A backend with its own thread pool ignores the runtime's setting, and starts one thread for each core.
+    """
     host.runtime()
     _compat.use_threads(count)
     if hasattr(process := psutil.Process(), "cpu_affinity"):
         process.cpu_affinity(process.cpu_affinity()[-count:])
 
 
-def _times(call: Callable[[], object], fewest: int, seconds: float) -> list[float]:
+def _time_calls(call: Callable[[], object], fewest: int, seconds: float) -> list[float]:
+    """Return the milliseconds of each call, after calling at least ``fewest`` times and for at least ``seconds``."""
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < fewest or time.perf_counter() < deadline:
@@ -75,7 +80,7 @@ def _times(call: Callable[[], object], fewest: int, seconds: float) -> list[floa
 
 
 def _breakdown(program: bytes, name: str, inputs: list[torch.Tensor], runs: int) -> list[dict[str, Any]]:
-    """From further runs, with the runtime's tracer on. Each partition is a row, and so is each kind of kernel."""
+    """Run the method again with the runtime's tracer on. Return a row for each partition and each kind of kernel."""
     from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
     loaded = host.runtime().load_program(program, enable_etdump=True, debug_buffer_size=0)
@@ -104,22 +109,22 @@ def _rows(events: Any) -> list[dict[str, Any]]:
     partitions, kernel = 0, ""
     for event in (item.profile_event for item in events if item.profile_event):
         ms = (event.end_time - event.start_time) / 1e6
-        if event.delegate_debug_id_str:  # A backend's own steps come before the call that holds them.
+        if event.delegate_debug_id_str:  # A backend's own events precede the call that contains them.
             inside[re.sub(r" #\d+$", "", event.delegate_debug_id_str)] += ms
         elif event.name == "DELEGATE_CALL":
             if event.instruction_id not in rows:
                 partitions += 1
                 steps = {step: round(value, 3) for step, value in inside.most_common()}
                 rows[event.instruction_id] = {"kind": "partition", "name": f"partition {partitions}", "steps_ms": steps}
-            _count(rows[event.instruction_id], ms)
+            _add_call(rows[event.instruction_id], ms)
             inside.clear()
         elif (event.name or "").startswith("native_call_"):
             kernel = event.name.removeprefix("native_call_")
-        elif event.name == "OPERATOR_CALL":  # It ends after the kernel's own event, which a custom kernel lacks.
+        elif event.name == "OPERATOR_CALL":  # This follows the kernel's own event, which a custom kernel lacks.
             name, kernel = kernel or "custom kernels", ""
-            _count(rows.setdefault(name, {"kind": "fallback", "name": name}), ms)
+            _add_call(rows.setdefault(name, {"kind": "fallback", "name": name}), ms)
     return list(rows.values())
 
 
-def _count(row: dict[str, Any], ms: float) -> None:
+def _add_call(row: dict[str, Any], ms: float) -> None:
     row |= {"calls": row.get("calls", 0) + 1, "ms": row.get("ms", 0) + ms}

@@ -23,15 +23,16 @@ from etx.verification.floors import FLOAT_FLOOR_DB, WARNING_DB
 from etx.verification.verify import ProgramToVerify, verify
 from etx_builtins.checking import contents, fingerprint
 from etx_builtins.checking.contents import SavedProgram
-from etx_builtins.checking.matching import matched
+from etx_builtins.checking.matching import match_methods
 from etx_builtins.generation.sequences import DEFAULT_MAX_KL, floor_of
 
-# A file that has fewer bytes than this for each of the model's weights does not hold them in float32.
+# A file with fewer bytes than this per weight of the model cannot hold the weights in float32.
 _QUANTIZED_BYTES = 3
-# Where it is not known what the export's passes and backend spread, no larger than the other probes.
+# The largest outlier to probe with if the manifest records none. It is then unknown how far the export's passes and
+# backend spread an outlier, so this is no larger than the values of the other probes.
 _SAFE_OUTLIER = 1024
-# How much less a program may score than at its export: on other data, and against a model with other weights.
-_WORSE_DB, _NO_WORSE_DB = 10.0, 3.0
+# How far a program may fall below its SQNR at the export: on other data, and against a model with other weights.
+_MARGIN_OTHER_DATA_DB, _MARGIN_OTHER_WEIGHTS_DB = 10.0, 3.0
 
 
 def recheck(
@@ -40,20 +41,23 @@ def recheck(
     plan: Plan,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
-    """A ``verification`` as manifests have it. The plan's context gathers the warnings and notes."""
+    """Verify the program, and return a ``verification`` section like that of a manifest.
+
+    Warnings and notes go to the plan's context.
+    """
     request, context, recorder = plan.request, plan.context, Recorder(False, True, progress)
     with exporting(plan), Child() as child:
         named = runners.named(request.runner, request.runner_options, progress)
         runner = runners.chosen(named, lambda: runners.runner_for(manifest), buffer)
         sources = load(plan, recorder)
         saved = contents.read(buffer, manifest, child)
-        methods = matched(sources, saved, plan, recorder)
+        methods = match_methods(sources, saved, plan, recorder)
         if _is_quantized(saved, methods, request, context):
             methods = [replace(method, was_quantized=True) for method in methods]
         plan.plugins.answers("check_methods", methods=methods, plan=plan, recorder=recorder)
         earlier = manifest["verification"] if manifest else {}
         if changed := _changed_tensors(methods, manifest or {}):
-            names = f": {_listed([*changed.stored, *changed.computed])}" if any(changed) else ""
+            names = f": {_abbreviate([*changed.stored, *changed.computed])}" if any(changed) else ""
             message = f"The model's weights are not those that the program was made from{names}."
             context.warn(message, code="other-weights")
         _check_versions(manifest or {}, context)
@@ -68,32 +72,35 @@ def recheck(
             raise
     if request.min_sqnr is None and section["sqnr_db"] is not None:
         if methods[0].was_quantized or (changed and earlier.get("sqnr_db") is not None):
-            _hold_to_the_export(section, manifest, bool(changed))
+            _check_against_export(section, manifest, bool(changed))
     if changed and changed.stored and request.min_sqnr is None:
         raise VerificationError(
-            f"Verification failed: the model has other values in {_listed(changed.stored)} than at the export. "
+            f"Verification failed: the model has other values in {_abbreviate(changed.stored)} than at the export. "
             "The samples do not show that, but other inputs may.",
             "Export the model again. To judge the program by its outputs alone, give a floor with --min-sqnr.",
             code="wrong-program",
         )
     before, now = earlier.get("sqnr_db"), section["sqnr_db"]
-    if before is not None and now is not None and now < min(before - _WORSE_DB, FLOAT_FLOOR_DB):
+    if before is not None and now is not None and now < min(before - _MARGIN_OTHER_DATA_DB, FLOAT_FLOOR_DB):
         context.warn(f"The SQNR is {now:.1f} dB, and at the export it was {before:.1f} dB.", code="low-accuracy")
     return section
 
 
-def _hold_to_the_export(section: dict[str, Any], manifest: Mapping[str, Any] | None, has_other_weights: bool) -> None:
-    """The usual floor of a quantized program is so low that another classifier of the same classes can pass it."""
+def _check_against_export(section: dict[str, Any], manifest: Mapping[str, Any] | None, has_other_weights: bool) -> None:
+    """Raise an error if the SQNR is far below the export's, and otherwise record that stricter floor.
+
+    The default floor of a quantized program is so low that a different classifier of the same classes can pass it.
+    """
     before = manifest["verification"].get("sqnr_db") if manifest else None
     if before is None:
         floor, why = WARNING_DB, "for a quantized program with no earlier verdict"
         if section.get("kl_divergence") is not None:
             return
     elif has_other_weights:
-        floor = min(before - _NO_WORSE_DB, FLOAT_FLOOR_DB)
+        floor = min(before - _MARGIN_OTHER_WEIGHTS_DB, FLOAT_FLOOR_DB)
         why = f"as it had {before:.1f} dB against the weights that it was made from"
     else:
-        floor, why = min(before - _WORSE_DB, WARNING_DB), f"as it had {before:.1f} dB at the export"
+        floor, why = min(before - _MARGIN_OTHER_DATA_DB, WARNING_DB), f"as it had {before:.1f} dB at the export"
     if section["sqnr_db"] < floor:
         raise VerificationError(
             f"Verification failed: the SQNR is {section['sqnr_db']:.1f} dB (floor {floor:.3g} dB, {why}).\n"
@@ -105,14 +112,17 @@ def _hold_to_the_export(section: dict[str, Any], manifest: Mapping[str, Any] | N
 
 
 def _changed_tensors(methods: Sequence[Method], manifest: Mapping[str, Any]) -> fingerprint.Changes | None:
-    """None if there are none. An older manifest has one checksum for all, which names no tensor."""
+    """Return the tensors that changed since the export, or None if none did.
+
+    An older manifest has one checksum for all weights, so the result then names no tensor.
+    """
     if recorded := manifest.get("model_tensors"):
         return found if any(found := fingerprint.changes(methods, recorded)) else None
     is_same = manifest.get("model_weights") in (None, fingerprint.of_weights(methods))
     return None if is_same else fingerprint.Changes([], [])
 
 
-def _listed(names: Sequence[str]) -> str:
+def _abbreviate(names: Sequence[str]) -> str:
     names = list(dict.fromkeys(names))
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
@@ -131,7 +141,7 @@ def _is_quantized(saved: SavedProgram, methods: Sequence[Method], request: Reque
 
 
 def _floors(request: Request, earlier: Mapping[str, Any], methods: Sequence[Method]) -> Floors:
-    """Each that is not given is the export's."""
+    """Return the floors of this check. A floor that the request does not set is taken from the export."""
 
     def chosen(given: float | None, key: str, usual: float | None) -> float | None:
         stored = earlier.get(key)
@@ -146,7 +156,7 @@ def _floors(request: Request, earlier: Mapping[str, Any], methods: Sequence[Meth
 
 
 def _note_lowered(floors: Floors, request: Request, methods: Sequence[Method], context: Context) -> None:
-    """A floor that comes from a file must not be relaxed unseen."""
+    """Add a note for each relaxed floor that comes from the manifest, so that a file cannot relax one unnoticed."""
     if request.min_sqnr is None and floors.min_sqnr is not None and floors.min_sqnr < floor_of(methods, Floors()):
         context.note(f"As at the export, the floor is lowered: --min-sqnr {floors.min_sqnr:g}.")
     if request.max_kl is None and floors.max_kl is not None and floors.max_kl > DEFAULT_MAX_KL:

@@ -27,7 +27,7 @@ def run_on_file(
     warn: Callable[[str], None],
     runner: Runner | None,
 ) -> dict[str, np.ndarray]:
-    """The outputs by name: stacked if the inputs were stacked, and joined if they were joined."""
+    """Return the outputs by name. They are stacked if the inputs were stacked, and concatenated otherwise."""
     with Child() as child:
         name, signature = method_of(child, program, manifest, method)
         plan = calls.plan(path, signature, manifest is not None, warn)
@@ -37,7 +37,7 @@ def run_on_file(
     outputs = {}
     for spec, column in zip(signature.outputs, zip(*results, strict=True), strict=True):
         parts = [torch.as_tensor(part) for part in column]
-        if "stacked" in plan.hows or (len(parts) > 1 and not parts[0].dim()):
+        if "stacked" in plan.arrangements or (len(parts) > 1 and not parts[0].dim()):
             parts = [part[None] for part in parts]
         if len({part.shape[1:] for part in parts}) > 1:
             raise UsageError(
@@ -51,6 +51,7 @@ def run_on_file(
 def method_of(
     child: Child, program: bytes, manifest: Mapping[str, Any] | None, name: str | None
 ) -> tuple[str, Signature]:
+    """Return the name and the signature of the method to run."""
     if manifest:
         signatures = signatures_of(manifest)
     else:

@@ -28,7 +28,11 @@ def time_program(
     program_path: Path,
     runner: Runner | None,
 ) -> dict[str, Any]:
-    """Without a file, the inputs are one step's if the program generates. Else they are made up, at their largest."""
+    """Measure one method, and return the figures that ``etx bench`` prints.
+
+    The inputs come from the file at ``path``. Without a file, a generating program is timed on one step, and any other
+    program on made-up inputs of the largest size.
+    """
     runner = None if runner and runner.name == host.NAME else runner
     if runner and not runner.measure:
         raise UnavailableError(f"The runner {runner.name} measures nothing.", "Choose another.", code="no-runner")
@@ -39,7 +43,7 @@ def time_program(
     if manifest and generates:
         method = manifest["logits_method"]
         if not runner:
-            with Child() as child:  # Its own, so that the other measures the load time and the memory.
+            with Child() as child:  # A separate child, so that the next one measures load time and memory afresh.
                 generation = child.call(profile.of_generation, program_path.absolute(), threads, seconds)
     with Child() as child:
         name, signature = method_of(child, program, manifest, method)

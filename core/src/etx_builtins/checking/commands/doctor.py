@@ -51,7 +51,7 @@ def doctor(context: click.Context, as_json: bool) -> None:
 
 
 def _runtime() -> Check:
-    """In a child, because a native module that does not fit can abort the process."""
+    """Check that the runtime loads. This uses a child process, because a mismatched native module can abort."""
     done = subprocess.run([sys.executable, "-P", "-c", _LOAD_RUNTIME], capture_output=True, text=True, check=False)
     if done.returncode == 0:
         return Check("runtime", True, f"loads, with the backends {', '.join(done.stdout.split()) or '(none)'}")

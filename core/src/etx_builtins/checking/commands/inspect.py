@@ -29,7 +29,7 @@ def inspect(path: Path, as_json: bool) -> None:
         with contextlib.redirect_stdout(io.StringIO()) as text:
             _print(path, manifest)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        # The schema leaves open the keys that plugins and later releases add, and some of them are shown.
+        # The schema does not check the keys that plugins and later releases add, and some of those are printed.
         raise manifests.invalid(str(manifests.path_for(path)), describe(error)) from error
     click.echo(text.getvalue(), nl=False)
 
@@ -38,14 +38,18 @@ def _print(path: Path, manifest: Mapping[str, Any]) -> None:
     output.print_summary(path, manifest)
     for name, method in manifest["methods"].items():
         click.echo(f"\nMethod {name}")
-        rows = [(key[:-1], item["name"], _tensor(item)) for key in ("inputs", "outputs") for item in method[key]]
+        rows = [
+            (key[:-1], item["name"], _describe_tensor(item)) for key in ("inputs", "outputs") for item in method[key]
+        ]
         output.print_rows(rows, indent="  ")
     if constants := manifest.get("constant_methods"):
         click.echo("\nConstant methods")
         output.print_rows([(name, str(value)) for name, value in constants.items()], indent="  ")
     if fallback := manifest["delegation"]["fallback"]:
         click.echo("\nOn the CPU")
-        rows = [(f"{item['count']} x {item['op']}", _modules(item["modules"]), item["reason"]) for item in fallback]
+        rows = [
+            (f"{item['count']} x {item['op']}", _describe_modules(item["modules"]), item["reason"]) for item in fallback
+        ]
         output.print_rows(rows, indent="  ")
     if notes := manifest.get("pass_notes"):
         click.echo("\nLeft alone by a pass")
@@ -65,10 +69,10 @@ def _print(path: Path, manifest: Mapping[str, Any]) -> None:
         click.echo(f"warning: {message}")
 
 
-def _tensor(item: Mapping[str, Any]) -> str:
+def _describe_tensor(item: Mapping[str, Any]) -> str:
     sizes = [f"{size['min']}..{size['max']}" if isinstance(size, dict) else str(size or "?") for size in item["shape"]]
     return f"{item['dtype']} [{', '.join(sizes)}]"
 
 
-def _modules(names: list[str]) -> str:
+def _describe_modules(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "") if names else ""

@@ -20,7 +20,7 @@ from etx.registry import catalog, versions
 from etx.runtime import runners
 
 _PATH = click.Path(path_type=Path)
-# The archive's comment, which tells outputs from samples.
+# This comment in the archive tells a file of outputs from a file of samples.
 _MARK = b"Outputs of etx run"
 
 
@@ -64,7 +64,7 @@ def run(
             from etx_builtins.checking.running import run_on_file
 
             arrays = run_on_file(program, manifest, method, inputs, warnings.append, chosen)
-            kind.save(destination, _marked(to_npz(arrays)))
+            kind.save(destination, _mark_as_outputs(to_npz(arrays)))
     finally:
         for message in dict.fromkeys(warnings):
             output.warn(message)
@@ -79,14 +79,14 @@ def run(
         )
 
 
-def _marked(npz: bytes) -> bytes:
+def _mark_as_outputs(npz: bytes) -> bytes:
     with zipfile.ZipFile(content := io.BytesIO(npz), "a") as archive:
         archive.comment = _MARK
     return content.getvalue()
 
 
 def _has_outputs(path: Path, manifest: Mapping[str, Any] | None) -> bool:
-    """Whether a run wrote it, or its arrays are named as a method's outputs and so are no samples."""
+    """Tell whether the file holds outputs: a run wrote it, or its arrays have the names of a method's outputs."""
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         names = set(archive.namelist())
         methods = (manifest or {}).get("methods", {}).values()

@@ -18,16 +18,18 @@ from etx.verification.floors import FLOAT_FLOOR_DB, HALF_FLOOR_DB, QUANTIZED_FLO
 from etx_builtins.checking import answers, calls, made_up
 from etx_builtins.checking.contents import SavedProgram
 
-# Two quantizations of one model are each this far from it at best, and so a little farther from each other.
+# Each of two quantizations of a model has its own error against it, so they are a little farther from each other.
 _MARGIN_DB, _HIGHEST_QUANTIZED_FLOOR_DB = 6.0, 30.0
 _QUANTIZED_AGREEMENT = 0.9
 
-# By method and output.
+# The error statistics of each output, keyed by the names of the method and the output.
 _Totals = dict[tuple[str, str], ErrorStats]
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of ``etx diff``."""
+
     inputs: Path | None
     min_sqnr: float | None
     max_growth: float | None
@@ -37,22 +39,27 @@ class Settings:
 
 
 def compare_outputs(old: SavedProgram, new: SavedProgram, settings: Settings) -> dict[str, Any] | None:
-    """Of programs with one signature. None if they are one program, which cannot run here."""
+    """Compare the outputs of two programs that have the same signatures, and return the report's ``outputs``.
+
+    The result is None if the programs are identical and cannot run here.
+    """
     known, runner = old if old.manifest or not new.manifest else new, settings.runner
 
     def attempt(ranges: made_up.Ranges | None, child: Child) -> tuple[int, _Totals | RunError]:
-        """Where the second program fails on what the first takes, no other ranges are tried."""
-        made = _from_file(known, settings) if settings.inputs else _made_up(old, new, known, ranges, runner)
-        made = answers.encoded(known.signatures, made)
-        before = list(answers.of(old, made, child, runner))
+        """Compare on these ranges. An error of the second program is returned, so that no other ranges are tried."""
+        made = _calls_from_file(known, settings) if settings.inputs else _made_up_calls(old, new, known, ranges, runner)
+        made = answers.encode_calls(known.signatures, made)
+        before = list(answers.outputs_of(old, made, child, runner))
         try:
-            return len(made), _compared(known.signatures, made, before, answers.of(new, made, child, runner))
+            return len(made), _compare_calls(
+                known.signatures, made, before, answers.outputs_of(new, made, child, runner)
+            )
         except RunError as error:
             return len(made), error
 
     try:
-        count, totals = answers.first_taken(
-            attempt, [None] if settings.inputs else answers.choices_for([known, new], runner)
+        count, totals = answers.try_ranges(
+            attempt, [None] if settings.inputs else answers.ranges_to_try([known, new], runner)
         )
         if isinstance(totals, RunError):
             raise totals
@@ -96,7 +103,7 @@ def compare_outputs(old: SavedProgram, new: SavedProgram, settings: Settings) ->
     }
 
 
-def _from_file(known: SavedProgram, settings: Settings) -> list[BoundCall]:
+def _calls_from_file(known: SavedProgram, settings: Settings) -> list[BoundCall]:
     assert settings.inputs
     most = EMULATED_SAMPLES if settings.runner and settings.runner.is_emulated else DEFAULT_MAX_SAMPLES
     made = calls.from_file(settings.inputs, known.signatures, bool(known.manifest), settings.warn, most + 1)
@@ -105,7 +112,7 @@ def _from_file(known: SavedProgram, settings: Settings) -> list[BoundCall]:
     return made[:most]
 
 
-def _made_up(
+def _made_up_calls(
     old: SavedProgram, new: SavedProgram, known: SavedProgram, ranges: made_up.Ranges | None, runner: Runner | None
 ) -> list[BoundCall]:
     has_manifests = bool(old.manifest and new.manifest)
@@ -121,7 +128,7 @@ def _made_up(
     return made
 
 
-def _compared(
+def _compare_calls(
     signatures: Mapping[str, Signature], made: Sequence[BoundCall], before: Sequence[Outputs], after: Iterator[Outputs]
 ) -> _Totals:
     totals: _Totals = {}
@@ -139,6 +146,7 @@ def _is_quantized(saved: SavedProgram) -> bool:
 
 
 def _floor(old: SavedProgram) -> float:
+    """Return the default floor for the SQNR of the second program against the first."""
     if old.manifest and _is_quantized(old):
         own = (old.manifest["verification"].get("sqnr_db") or 0) - _MARGIN_DB
         return round(min(max(own, QUANTIZED_FLOOR_DB), _HIGHEST_QUANTIZED_FLOOR_DB), 1)
@@ -147,6 +155,7 @@ def _floor(old: SavedProgram) -> float:
 
 
 def lost_accuracy(outputs: Mapping[str, Any] | None) -> Iterator[str]:
+    """Yield a sentence for each output that falls below its floor."""
     if outputs is None:
         return
     floor = outputs["min_sqnr_db"]

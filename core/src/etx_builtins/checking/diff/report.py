@@ -15,7 +15,7 @@ Artifact = tuple[bytes, Mapping[str, Any] | None]
 
 
 def diff(first: Artifact, second: Artifact, settings: Settings) -> dict[str, Any]:
-    """What ``etx diff --json`` prints. ``failures`` says which checks the second program fails."""
+    """Return the report that ``etx diff --json`` prints. Its ``failures`` lists the checks that ``second`` fails."""
     with Child(keep=True) as child:
         old, new = (contents.read(*artifact, child) for artifact in (first, second))
     changes = list(signature_changes(old, new))
@@ -33,21 +33,21 @@ def diff(first: Artifact, second: Artifact, settings: Settings) -> dict[str, Any
         "identical": old.buffer == new.buffer,
         "signature": changes,
         "size": {"a": len(old.buffer), "b": len(new.buffer), "growth": round(growth, 4)},
-        "operators": _members(old.operators, new.operators),
-        "backends": _members(old.backends, new.backends),
-        "delegation": _changed(*map(_delegation, manifests)),
-        "versions": _changed(*(manifest.get("versions") for manifest in manifests)),
-        "settings": _changed(*map(_settings, manifests)),
+        "operators": _added_and_removed(old.operators, new.operators),
+        "backends": _added_and_removed(old.backends, new.backends),
+        "delegation": _changed_values(*map(_delegation, manifests)),
+        "versions": _changed_values(*(manifest.get("versions") for manifest in manifests)),
+        "settings": _changed_values(*map(_settings, manifests)),
         "outputs": outputs,
     }
 
 
-def _members(old: Sequence[str], new: Sequence[str]) -> dict[str, list[str]]:
+def _added_and_removed(old: Sequence[str], new: Sequence[str]) -> dict[str, list[str]]:
     return {"added": sorted(set(new) - set(old)), "removed": sorted(set(old) - set(new))}
 
 
-def _changed(old: Mapping[str, Any] | None, new: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    """None if one of the programs has no manifest to say."""
+def _changed_values(old: Mapping[str, Any] | None, new: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """Return the keys whose values differ, or None if one of the programs has no manifest."""
     if old is None or new is None:
         return None
     return {key: {"a": old.get(key), "b": new.get(key)} for key in {**old, **new} if old.get(key) != new.get(key)}

@@ -1,4 +1,4 @@
-"""How the methods of two programs differ in what they take and give."""
+"""Describe how the inputs and outputs of two programs' methods differ."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from etx_builtins.checking.contents import SavedProgram
 
 
 def signature_changes(old: SavedProgram, new: SavedProgram) -> Iterator[str]:
+    """Yield a sentence for each difference between the signatures of the two programs."""
     for name in dict.fromkeys([*old.signatures, *new.signatures]):
         if name not in old.signatures or name not in new.signatures:
             yield f"The method {name} {'was added' if name in new.signatures else 'is gone'}."
@@ -17,7 +18,7 @@ def signature_changes(old: SavedProgram, new: SavedProgram) -> Iterator[str]:
         for side in ("inputs", "outputs"):
             pairs = itertools.zip_longest(*(getattr(saved.signatures[name], side) for saved in (old, new)))
             for index, pair in enumerate(pairs):
-                before, after = (_described(spec, side, bool(old.manifest and new.manifest)) for spec in pair)
+                before, after = (_describe(spec, side, bool(old.manifest and new.manifest)) for spec in pair)
                 if side == "outputs" and "None" in before + after and not (old.manifest and new.manifest):
                     before, after = before.partition(" ")[0], after.partition(" ")[0]
                 if before != after:
@@ -28,8 +29,11 @@ def signature_changes(old: SavedProgram, new: SavedProgram) -> Iterator[str]:
         yield f"The methods {'now' if new.shares_state else 'no longer'} share state."
 
 
-def _described(spec: TensorSpec | None, side: str, has_names: bool) -> str:
-    """A program with no manifest has no names and no scales, and knows only the largest size of an input."""
+def _describe(spec: TensorSpec | None, side: str, has_names: bool) -> str:
+    """Describe an input or output.
+
+    Without a manifest, names and scales are unknown, and an input has its largest shape.
+    """
     if spec is None:
         return "absent"
     if not has_names:
