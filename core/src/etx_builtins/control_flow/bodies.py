@@ -1,4 +1,4 @@
-"""Take the bodies of a method's branches and loops through a step, each as a method of its own."""
+"""Run a pipeline step on the bodies of a method's branches and loops, treating each body as a method."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from etx.job.selection import Selection
 from etx.program.signature import Axis, Signature, TensorSpec, dtype_name, packed
 from etx.spec.records import Model
 
-# Of one call of the method, a body's samples are about this many of its own calls.
-_CALLS = 16
+# For each call of the method, about this many calls of a body are kept as its samples.
+_CALLS_PER_SAMPLE = 16
 
 Step = Callable[[Method, Selection], Method]
 
 
 def as_method(parent: Method, body: ExportedProgram) -> Method:
-    """With a copy of the graph, which steps may edit."""
+    """Return the body as a method. The method has a copy of the graph, which steps may edit."""
     values = [node.meta["val"] for node in programs.user_inputs(body)]
     inputs = tuple(
         TensorSpec(f"operand_{index}", dtype_name(value.dtype), tuple(map(_axis, value.shape)))
@@ -50,7 +50,7 @@ def _axis(size: int | torch.SymInt) -> int | Axis:
 
 
 def through(step: Step, method: Method, selection: Selection) -> Method:
-    """The method after ``step`` has been run on each body that its graph calls."""
+    """Run ``step`` on each body that the method's graph calls, and return the updated method."""
     for node, flow in control_flow.found_in(method.program):
         for number in range(0 if flow.site.is_exact else len(flow.bodies)):
             own = BodySelection(selection, method, flow.site, number)
@@ -76,11 +76,11 @@ def through(step: Step, method: Method, selection: Selection) -> Method:
 
 
 class BodySelection(Selection):
-    """A body's samples are what it is given while the captured graph runs on those of the whole method."""
+    """The samples of a body: the operands that it receives while the captured graph runs on the method's samples."""
 
     def __init__(self, outer: Selection, parent: Method, site: Site, number: int) -> None:
         super().__init__(outer.request, outer.context)
-        #: The method that the program exposes, and the selection of its samples.
+        # The method that the program exposes, and the selection of its samples.
         self.whole: Method = outer.whole if isinstance(outer, BodySelection) else parent
         self.of_whole: Selection = outer.of_whole if isinstance(outer, BodySelection) else outer
         self.side = site, number
@@ -102,10 +102,15 @@ class BodySelection(Selection):
         return Calibration(own.source, self._count, (), self._held_out, own.probes)
 
     def example(self) -> list[torch.Tensor] | None:
+        """Return the body's first operands when the whole method runs on its example, or None if it is not reached."""
         first = next(self.of([Sample("the example", self.whole.example)], either_side=True), None)
         return list(first.tensors) if first else None
 
     def of(self, samples: Iterable[Sample], either_side: bool = False) -> Iterator[Sample]:
+        """Run the whole method on ``samples``, and yield the operands that the body receives.
+
+        With ``either_side``, the operands of the other side of the branch count too.
+        """
         whole = self.whole
         assert whole.captured is not None
         run, calls = programs.eager(whole.captured), list[Sequence[torch.Tensor]]()
@@ -120,14 +125,14 @@ class BodySelection(Selection):
                 with control_flow.listening(listen), torch.no_grad():
                     set_state(run.module, sample.state)  # type: ignore[attr-defined]
                     run(sample.tensors)
-            chosen = [Sample(sample.label, list(map(packed, inputs))) for inputs in _some(calls)]
+            chosen = [Sample(sample.label, list(map(packed, inputs))) for inputs in _pick_calls(calls)]
             calls.clear()
             yield from chosen
 
 
-def _some(calls: Sequence[Sequence[torch.Tensor]]) -> list[Sequence[torch.Tensor]]:
-    """Evenly spaced ones, and those in which an input has its lowest or its highest value."""
-    chosen = set(range(len(calls) - 1, -1, -(len(calls) // _CALLS + 1)))
+def _pick_calls(calls: Sequence[Sequence[torch.Tensor]]) -> list[Sequence[torch.Tensor]]:
+    """Return evenly spaced calls, and the calls in which an input has its lowest or highest value."""
+    chosen = set(range(len(calls) - 1, -1, -(len(calls) // _CALLS_PER_SAMPLE + 1)))
     for column in zip(*calls, strict=True) if len(chosen) < len(calls) else ():
         if column[0].is_floating_point() and column[0] is not column[-1] and all(x.numel() for x in column):
             chosen.add(int(torch.stack([x.min() for x in column]).argmin()))

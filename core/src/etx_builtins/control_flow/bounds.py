@@ -1,4 +1,4 @@
-"""How many steps a ``while_loop`` can take. Its counters, which do not depend on the inputs, are run to find out."""
+"""Find how many steps a ``while_loop`` can take, by running its counters, which do not depend on the inputs."""
 
 from __future__ import annotations
 
@@ -18,16 +18,17 @@ from etx.graph.nodes import op_name, short_name
 from etx.graph.tracing import constant_value
 from etx_builtins.control_flow.outline import body_of
 
-_BOTH = ("__and__", "bitwise_and", "logical_and", "and")
-# Which end of a dynamic size's range is taken.
+_AND_OPERATORS = ("__and__", "bitwise_and", "logical_and", "and")
+# ``min`` or ``max``: the function that picks one end of a dynamic size's range.
 End = Callable[[Sequence[Any]], Any]
 
 
 @dataclass(frozen=True)
 class Bound:
-    """If it ``is_exact``, the loop always takes that many steps.
+    """The largest number of steps of a loop. If ``is_exact`` is set, the loop always takes that many.
 
-    One that ``reads_sizes`` was found at the two ends of their ranges, and a size between might give more.
+    ``reads_sizes`` means that the loop reads dynamic sizes. Only the two ends of their ranges were tried, so a size in
+    between might take more steps.
     """
 
     steps: int
@@ -36,20 +37,22 @@ class Bound:
 
 
 def bound_of(node: Node, constants: Constants) -> Bound:
+    """Return the bound of the ``while_loop`` at ``node``, or raise an error if it has none."""
     condition, body = body_of(node, 0), body_of(node, 1)
     terms = _terms(torch_compat.flatten(condition.graph.output_node().args[0])[0][0])
-    found = [_count(node, constants, condition, body, terms, end) for end in (min, max)]
+    found = [_count_steps(node, constants, condition, body, terms, end) for end in (min, max)]
     values = [item.meta.get("val") for item in (*node.all_input_nodes, *condition.graph.nodes, *body.graph.nodes)]
     reads_sizes = any(isinstance(value, torch.SymInt) and not torch_compat.depends_on_values(value) for value in values)
     return Bound(max(bound.steps for bound in found), found[0].is_exact and not reads_sizes, reads_sizes)
 
 
-def _count(
+def _count_steps(
     node: Node, constants: Constants, condition: GraphModule, body: GraphModule, terms: list[Any], end: End
 ) -> Bound:
-    state, others = ([_start(item, constants, end) for item in items] for items in list[Any](node.args[2:]))
+    """Run the loop's counters until a term of the condition is false, with dynamic sizes at one ``end``."""
+    state, others = ([_initial_value(item, constants, end) for item in items] for items in list[Any](node.args[2:]))
     results = torch_compat.flatten(body.graph.output_node().args[0])[0]
-    # What is made from a value that varies is no counter either.
+    # A value that is computed from an unknown value is not a counter either.
     for _ in state:
         new = _run(body, results, state + others, end)
         state = [None if after is None else before for before, after in zip(state, new, strict=True)]
@@ -69,7 +72,8 @@ def _count(
     raise limits.LOOP_STEPS.error(f"The while_loop at {source_lines.quoted(node)},")
 
 
-def _start(item: Any, constants: Constants, end: End) -> Any:
+def _initial_value(item: Any, constants: Constants, end: End) -> Any:
+    """Return the initial value of an operand if it is a known scalar, and None otherwise."""
     value = item.meta["val"] if isinstance(item, Node) else item
     if isinstance(value, torch.SymInt):
         return _size(value, end)
@@ -83,14 +87,14 @@ def _size(size: Any, end: End) -> int | None:
 
 
 def _terms(node: Any) -> list[Any]:
-    """The conditions that must all hold."""
-    if isinstance(node, Node) and short_name(node).strip("_") in (name.strip("_") for name in _BOTH):
+    """Split a condition into the terms that it joins with ``and``."""
+    if isinstance(node, Node) and short_name(node).strip("_") in (name.strip("_") for name in _AND_OPERATORS):
         return [term for operand in node.args for term in _terms(operand)]
     return [node]
 
 
 def _run(module: GraphModule, results: Sequence[Any], inputs: Sequence[Any], end: End) -> list[Any]:
-    """None stands for a value that is not known."""
+    """Evaluate ``results`` as far as the inputs allow. None stands for a value that is not known."""
     values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in module.graph.nodes:
         if op_name(node) == "aten.sym_size.int":

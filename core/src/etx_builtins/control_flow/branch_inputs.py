@@ -1,4 +1,4 @@
-"""Which sides of the model's own branches a sample takes, and inputs that take a given side."""
+"""Find which sides of the model's branches a sample takes, and search for inputs that take a given side."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ def sides_of(method: Method) -> list[Side]:
 
 
 def taken_by(run: Function, sample: Sample) -> set[Side]:
-    """``run`` is the captured graph. A sample that it refuses, or answers with NaN, takes none."""
+    """Return the sides that the sample takes when ``run``, the captured graph, is called on it.
+
+    The result is empty if the graph refuses the sample or returns NaN.
+    """
     taken: set[Side] = set()
 
     def listen(site: control_flow.Site, number: int, _: Sequence[torch.Tensor]) -> None:
@@ -41,18 +44,18 @@ def taken_by(run: Function, sample: Sample) -> set[Side]:
 
 
 def reaching(method: Method, sample: Sample, side: Side) -> Iterator[Sample]:
-    """Changed copies of ``sample`` that take ``side`` in a first call. Those that are most like it come first."""
+    """Yield variants of ``sample`` that take ``side`` in a first call. The most similar variants come first."""
     assert method.captured is not None
     label = f"values that take the {SIDES[side[1]]} branch at {side[0].place}"
     run = programs.eager(method.captured)
-    for tensors in _changed(sample.tensors):
+    for tensors in _variants(sample.tensors):
         if side in taken_by(run, candidate := replace(sample, label=label, tensors=tensors)):
             yield candidate
         run = programs.eager(method.captured) if method.state else run
 
 
-def _changed(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """One input at a time, and then all floats together."""
+def _variants(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Yield variants of the inputs. Each changes either one input, or all float inputs together."""
     floats = [index for index, x in enumerate(tensors) if x.is_floating_point()]
     for index, x in enumerate(tensors):
         if not (x.is_floating_point() or x.is_complex()):

@@ -1,4 +1,4 @@
-"""Which sides of the model's branches the samples take, and probes for the others."""
+"""Count which sides of the model's branches the samples take, and make probes for the remaining sides."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from etx.spec.extensions import ProbeSource
 from etx_builtins.control_flow import branch_inputs
 from etx_builtins.control_flow.branch_inputs import SIDES, Side
 
-# A model with state is called up to this many more times, for a branch that waits for a count or a sum.
+# A model with state is called up to this many more times, to reach a branch that waits for a count or a sum.
 _MOST_CALLS = 1024
 
 
 class BranchCoverage(ProbeSource):
-    """Counts the samples that take each side, by running the captured graph."""
+    """A source of probes that runs the captured graph on each sample, and counts the branch sides that it takes."""
 
     def __init__(self, method: Method) -> None:
         self._method, self._sides = method, branch_inputs.sides_of(method)
@@ -35,11 +35,12 @@ class BranchCoverage(ProbeSource):
         (self._probed if is_probe else self._counts).update(taken)
 
     def realistic(self, first: Sample) -> list[Sample]:
+        """Return as many repetitions of ``first`` as a model with state needs to reach further branches."""
         numbers = range(1, self._calls_needed(first) + 1)
         return [Sample(f"call {number} of those that lead to a branch", first.tensors) for number in numbers]
 
     def _calls_needed(self, sample: Sample) -> int:
-        """How often ``sample`` must be given to a model with state, from here on, to reach all that this can reach."""
+        """Return how many more calls with ``sample`` reach every untaken side that repeating it can reach."""
         if not (self._method.state and self._method.captured and self._run and (untaken := set(self._untaken))):
             return 0
         run, needed = programs.eager(self._method.captured), 0
@@ -54,7 +55,7 @@ class BranchCoverage(ProbeSource):
         return needed
 
     def unusual(self, first: Sample) -> list[Sample]:
-        """For the sides that nothing has taken yet. They count as taken from here on."""
+        """Return probes for the sides that nothing has taken yet. Those sides count as taken from now on."""
         found: list[Sample] = []
         for side in self._untaken:
             own = list(itertools.islice(branch_inputs.reaching(self._method, first, side), 2))
@@ -63,7 +64,10 @@ class BranchCoverage(ProbeSource):
         return found
 
     def report(self) -> dict[str, list[dict[str, Any]]]:
-        """For the manifest. A program of which a side has never run is not verified."""
+        """Return the manifest's ``branches``.
+
+        Raise an error if a side has never run, since that side is not verified.
+        """
         for site, number in self._untaken:
             raise UnavailableError(
                 f"No sample and no probe takes the {SIDES[number]} branch of the cond at {site.place}.",

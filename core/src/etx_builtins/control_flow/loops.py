@@ -1,6 +1,7 @@
-"""Loops in the forms that a program can have: a ``scan``, or a copy of the body for each step.
+"""Express loops in the forms that a program can hold: a ``scan``, or one copy of the body for each step.
 
-These functions are traced. ExecuTorch has no ``while_loop``, so that runs for its bound, and idles once it is done.
+These functions are traced. ExecuTorch has no ``while_loop``, so such a loop always runs up to its bound, and leaves its
+state unchanged once the condition is false.
 """
 
 from __future__ import annotations
@@ -19,12 +20,13 @@ from etx_builtins.control_flow.outline import OURS
 Body = Callable[..., Sequence[Any]]
 
 
-def interpreted(module: GraphModule) -> Body:
-    """Run so, its nodes keep their modules and lines."""
+def as_function(module: GraphModule) -> Body:
+    """Return a function that interprets the body, so that its traced nodes keep their modules and source lines."""
     return lambda *inputs: torch_compat.flatten(Interpreter(module).run(*inputs))[0]
 
 
-def unrolled(body: Body, state: Sequence[Any], sequences: Sequence[torch.Tensor], others: Sequence[Any]) -> list[Any]:
+def unroll(body: Body, state: Sequence[Any], sequences: Sequence[torch.Tensor], others: Sequence[Any]) -> list[Any]:
+    """Compute a ``scan`` by calling the body once for each step."""
     steps, count = [], len(state)
     for step in range(int(sequences[0].shape[0])):
         results = body(*state, *(x[step] for x in sequences), *others)
@@ -33,13 +35,14 @@ def unrolled(body: Body, state: Sequence[Any], sequences: Sequence[torch.Tensor]
     return [*state, *map(torch.stack, zip(*steps, strict=True))]
 
 
-def selected(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> list[torch.Tensor]:
-    """A branch of which both sides run."""
+def select_results(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> list[torch.Tensor]:
+    """Compute a ``cond`` by running both sides and selecting the results with ``torch.where``."""
     pairs = zip(if_true(*operands), if_false(*operands), strict=True)
     return [torch.where(as_tensor(predicate).reshape(()).bool(), *pair) for pair in pairs]
 
 
-def mapped(body: Body, sequences: Sequence[torch.Tensor], others: Sequence[Any]) -> list[Any]:
+def map_as_scan(body: Body, sequences: Sequence[torch.Tensor], others: Sequence[Any]) -> list[Any]:
+    """Compute a ``map`` as a ``scan`` without state."""
     return list(torch_compat.SCAN(body, [], list(sequences), tuple(others)))
 
 
@@ -49,10 +52,10 @@ def as_tensor(value: Any) -> torch.Tensor:
     return torch.scalar_tensor(value, dtype=torch.bool if isinstance(value, bool | torch.SymBool) else torch.int64)
 
 
-def bounded(
+def while_as_scan(
     condition: Body, body: Body, state: Sequence[Any], others: Sequence[Any], bound: Bound, unrolls: bool
 ) -> list[Any]:
-    """A ``while_loop``."""
+    """Compute a ``while_loop`` as a ``scan`` of ``bound.steps`` steps."""
     is_number = [not isinstance(item, torch.Tensor) for item in state]
     count = len(state)
 
@@ -71,14 +74,15 @@ def bounded(
             return advance(*values)
         goes_on = as_tensor(condition(*as_traced(values))[0])
         if unrolls:
-            return selected(goes_on, advance, stay, values)
+            return select_results(goes_on, advance, stay, values)
         with marking(OURS):
             return list(torch_compat.COND(goes_on, advance, stay, values))
 
     results = list(map(as_tensor, state))
     if steps := bound.steps:
         results = list(torch_compat.SCAN(step, results, [torch.zeros(steps, dtype=torch.bool)], tuple(others)))
-    if bound.reads_sizes:  # If it is not done, this reads past the end, so the call fails and gives no wrong result.
+    # If the loop has not finished, this indexes past the end, so the call fails instead of returning a wrong result.
+    if bound.reads_sizes:
         place = as_tensor(condition(*as_traced([*results, *others]))[0]).long().reshape(1)
         results = [result[None].index_select(0, place)[0] for result in results]
     return as_traced(results)

@@ -1,4 +1,4 @@
-"""Make the bodies of a ``cond`` or a ``scan`` programs of their own, with their weights inside."""
+"""Turn the bodies of a ``cond`` or a ``scan`` into programs of their own, each with its weights."""
 
 from __future__ import annotations
 
@@ -18,19 +18,20 @@ from etx.graph.nodes import is_tensor, same_size, shape
 from etx.graph.tracing import constant_value, trace
 
 aten = torch.ops.aten
-# The mark of a branch that etx has written.
+# This marks a branch that etx has inserted, as opposed to one of the model's.
 OURS = "etx_own_control_flow"
 
-# Rewrites a body as it has been traced, and gives the control flow inside it.
+# A function that rewrites a freshly traced body, and returns it with the control flow inside it.
 Finish = Callable[[ExportedProgram], tuple[ExportedProgram, Sequence[ControlFlow]]]
 
 
 def body_of(node: Any, position: int) -> GraphModule:
+    """Return the graph module that is the node's argument at ``position``."""
     return node.graph.owning_module.get_submodule(node.args[position].target)
 
 
 def outline(node: Node, constants: Constants, finish: Finish) -> tuple[ControlFlow, list[Node]]:
-    """Cut out the bodies of ``node``, and return them with the results of the call that stands for them."""
+    """Cut out the bodies of ``node``. Return them, and the results of the call that stands in for them."""
     add, args = Builder(node), list[Any](node.args)
     is_cond = node.target is torch_compat.COND
     state, sequences = ([], []) if is_cond else (list(args[1]), list(args[2]))
@@ -42,7 +43,7 @@ def outline(node: Node, constants: Constants, finish: Finish) -> tuple[ControlFl
     with torch_compat.fake_mode(node.graph):
         for index in range(len(state), len(state) + len(sequences)):
             examples[index] = examples[index].new_empty(examples[index].shape[1:])
-    finished = [finish(_exported(operands.around(module, node), examples)) for module in modules]
+    finished = [finish(_export_body(operands.wrap_body(module, node), examples)) for module in modules]
     flow = ControlFlow(site, tuple(body for body, _ in finished), tuple(item for _, own in finished for item in own))
     first = [_predicate(add, args[0])] if is_cond else []
 
@@ -60,13 +61,17 @@ def _predicate(add: Builder, value: Any) -> Node:
 
 
 class _Operands:
-    """``passed`` are the nodes that the call is given: real tensors, with no constant among the last ones."""
+    """The operands of the bodies, sorted into those that are passed and those that move into the bodies.
+
+    ``passed`` holds the nodes that the call receives, all of which are real tensors. Of ``others``, the constants
+    become weights of the bodies and are not passed.
+    """
 
     def __init__(
         self, add: Builder, constants: Constants, first: list[Node], others: list[Any], modules: list[GraphModule]
     ) -> None:
         self._add, self.passed, self._weights = add, list[Node](), dict[str, torch.Tensor]()
-        # Each makes one of a body's inputs, given the new graph and its placeholders.
+        # Each function builds one input of a body, given the new graph and its placeholders.
         self._sources = list[Any](map(self._tensor, first))
         placeholders = [module.graph.find_nodes(op="placeholder")[len(first) :] for module in modules]
         tensors = [operand for operand in others if is_tensor(operand)]
@@ -89,7 +94,7 @@ class _Operands:
         return lambda graph, inputs: inputs[index]
 
     def _number(self, node: Node, tensors: Sequence[Node]) -> Callable[[Graph, list[Node]], Node]:
-        """A size is passed as the length of a tensor, and any other number as the value of one."""
+        """Pass a size as the length of a tensor, and any other number as the value of a tensor."""
         value = node.meta["val"]
         sizes = (size for tensor in tensors for size in shape(tensor))
         if isinstance(value, torch.SymInt) and (
@@ -101,8 +106,8 @@ class _Operands:
         source = self._tensor(self._add(aten.scalar_tensor.default, node, dtype=dtype))
         return lambda graph, inputs: graph.call_function(aten.item.default, (source(graph, inputs),))
 
-    def around(self, module: GraphModule, origin: Node) -> GraphModule:
-        """The body as a module that takes what is passed, and returns a tuple of real tensors."""
+    def wrap_body(self, module: GraphModule, origin: Node) -> GraphModule:
+        """Return the body as a module that takes the ``passed`` tensors, and returns a tuple of real tensors."""
         graph, owner = Graph(), torch.nn.Module()
         inputs = [graph.placeholder(f"operand_{index}") for index in range(len(self.passed))]
         pairs = zip(module.graph.find_nodes(op="placeholder"), self._sources, strict=True)
@@ -127,8 +132,8 @@ class _Operands:
         return GraphModule(owner, graph)
 
 
-def _exported(module: GraphModule, values: Sequence[torch.Tensor]) -> ExportedProgram:
-    """Traced afresh, so that its sizes have symbols of their own."""
+def _export_body(module: GraphModule, values: Sequence[torch.Tensor]) -> ExportedProgram:
+    """Trace the body again, so that its sizes get symbols of their own."""
     example = tuple(
         torch.zeros(list(map(torch_compat.typical_size, value.shape)), dtype=value.dtype) for value in values
     )

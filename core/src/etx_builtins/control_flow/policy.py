@@ -1,4 +1,4 @@
-"""What a recipe asks of control flow."""
+"""Derive from a recipe how control flow must be rewritten."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from etx.spec.recipe import ExportRecipe, LoweringRecipe
 
 @dataclass(frozen=True)
 class ControlFlowPolicy:
-    """No gradient passes through a body, so training has none."""
+    """Whether loops are unrolled, and whether the graph will be trained.
+
+    No gradient passes through a body that was cut out, so training unrolls every loop.
+    """
 
     unrolls: bool
     will_train: bool

@@ -1,4 +1,4 @@
-"""Rewrite each operator that has a graph inside: inline it, unroll it, or cut its bodies out."""
+"""Rewrite each operator that contains a graph: inline it, unroll it, or cut its bodies out."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from etx_builtins.control_flow.outline import body_of, outline
 from etx_builtins.control_flow.policy import ControlFlowPolicy
 
 aten = torch.ops.aten
-# A loop of no more steps is unrolled for any backend, since each step of a real one is a call of the delegate.
+# A loop with at most this many steps is always unrolled, since each step of a real loop calls the delegate once.
 _FEW_STEPS = 4
 _WITH_BODIES = (
     torch_compat.COND,
@@ -38,56 +38,61 @@ _WITH_BODIES = (
 
 
 def create_rewrite(recipe: ExportRecipe) -> CaptureRewrite:
+    """Return the capture rewrite that handles control flow for ``recipe``."""
     return CaptureRewrite(_WITH_BODIES, functools.partial(_rewrite, ControlFlowPolicy.of(recipe)))
 
 
-def _rewrite(target: ControlFlowPolicy, call: CapturedCall) -> Any:
+def _rewrite(policy: ControlFlowPolicy, call: CapturedCall) -> Any:
     """Return the nodes that replace the call, or None if it is left to ExecuTorch."""
     node, constants, args = call.node, call.constants, list[Any](call.node.args)
     if node.target in (torch_compat.GRAD_MODE, torch_compat.AUTOCAST):
-        # An autocast that has an effect is gone with the other 16-bit floats.
+        # An autocast that has an effect was already removed, when the 16-bit floats were converted.
         position = 1 if node.target is torch_compat.GRAD_MODE else 4
-        if target.will_train and position == 1:
+        if policy.will_train and position == 1:
             return None
         return insert(Builder(node), constants, body_of(node, position), args[position + 1 :])
     if node.target is torch_compat.WHILE_LOOP:
-        condition, body = (loops.interpreted(body_of(node, position)) for position in (0, 1))
-        return call.trace(loops.bounded, condition, body, *args[2:], bounds.bound_of(node, constants), target.unrolls)
+        condition, body = (loops.as_function(body_of(node, position)) for position in (0, 1))
+        return call.trace(
+            loops.while_as_scan, condition, body, *args[2:], bounds.bound_of(node, constants), policy.unrolls
+        )
     if node.target is torch_compat.MAP:
-        return call.trace(loops.mapped, loops.interpreted(body_of(node, 0)), *args[1:])
-    if node.target is torch_compat.SCAN and _is_unrolled(node, target):
-        return call.trace(loops.unrolled, loops.interpreted(body_of(node, 0)), *args[1:])
+        return call.trace(loops.map_as_scan, loops.as_function(body_of(node, 0)), *args[1:])
+    if node.target is torch_compat.SCAN and _is_unrolled(node, policy):
+        return call.trace(loops.unroll, loops.as_function(body_of(node, 0)), *args[1:])
     if not _can_be_outlined(node):
         return None
-    if target.will_train and not is_marked(node, EXACT):
-        return call.trace(loops.selected, args[0], *(loops.interpreted(body_of(node, n)) for n in (1, 2)), args[3])
+    if policy.will_train and not is_marked(node, EXACT):
+        return call.trace(
+            loops.select_results, args[0], *(loops.as_function(body_of(node, n)) for n in (1, 2)), args[3]
+        )
     flow, results = outline(node, constants, lambda body: rewrite(name_modules(flatten(body)), call.rewrites))
     call.control_flow.append(flow)
     return results
 
 
-def _is_unrolled(node: Node, target: ControlFlowPolicy) -> bool:
+def _is_unrolled(node: Node, policy: ControlFlowPolicy) -> bool:
     length = shape(list[Any](node.args)[2][0])[0]
     if is_marked(node, EXACT):
         return False
-    if not isinstance(length, int) and target.will_train:
+    if not isinstance(length, int) and policy.will_train:
         raise UsageError(
             f"Training unrolls each loop, and this one has a dynamic length ({source_lines.quoted(node)}).",
             "Export with a fixed length, or without the qat option.",
             code="static-shapes-only",
         )
-    return isinstance(length, int) and (target.unrolls or length <= _FEW_STEPS)
+    return isinstance(length, int) and (policy.unrolls or length <= _FEW_STEPS)
 
 
 def _can_be_outlined(node: Node) -> bool:
-    """Not if a body writes to an operand, or gives a number or a size that depends on values."""
+    """Tell whether the bodies write to no operand, and return only tensors whose sizes do not depend on data."""
     bodies = [body_of(node, position) for position in ((1, 2) if node.target is torch_compat.COND else (0,))]
     gives_tensors = all(map(is_tensor, node.users)) and not node.meta.get("unbacked_bindings")
     return gives_tensors and not any(writes.written_placeholders(body.graph) for body in bodies)
 
 
 def name_modules(program: ExportedProgram) -> ExportedProgram:
-    """Give each node inside a body the module of its weights, since torch records no module there."""
+    """Assign each node inside a body to the module that owns its weights, since torch records no module there."""
     pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     owners = {node: spec.target.rpartition(".")[0] for node, spec in pairs if spec.target and "." in spec.target}
     _name_modules(program.graph_module, owners)
