@@ -18,7 +18,7 @@ from etx.spec.records import Model
 
 
 class Digits(nn.Module):
-    """Logits of the ten digits for 8x8 images with values from 0 to 1. Every backend takes its operators."""
+    """A classifier of 8x8 images of digits, with pixel values from 0 to 1. Every backend supports its operators."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,6 +37,7 @@ class Digits(nn.Module):
 
 
 def stored() -> dict[str, torch.Tensor]:
+    """Return the stored weights and samples."""
     return safetensors.torch.load(resources.files(__package__).joinpath("digits.safetensors").read_bytes())
 
 
@@ -44,7 +45,7 @@ def load(name: str) -> Model:
     if name != "digits":
         raise UsageError(f"There is no model demo:{name}.", "Did you mean demo:digits?", code="bad-model")
     tensors = stored()
-    with torch.device("meta"):  # No random initialization, which would advance the caller's generator.
+    with torch.device("meta"):  # A random initialization would advance the caller's random generator.
         module = Digits()
     weights = {key.removeprefix("weights."): value for key, value in tensors.items() if key.startswith("weights.")}
     module.load_state_dict(weights, assign=True)
