@@ -1,4 +1,4 @@
-"""A model that is loaded and traced once, for the simulations of many recipes."""
+"""Load and trace a model once, and share the result among the simulations of many recipes."""
 
 from __future__ import annotations
 
@@ -14,12 +14,16 @@ from etx.steps.capture.capture import capture_sources
 from etx.steps.capture.load import load
 from etx_builtins.control_flow.policy import ControlFlowPolicy
 
-# Two recipes share a capture only if the same plugins have these hooks.
+# Two recipes share a capture only if the same plugins implement these hooks.
 _HOOKS = ("export_scope", "tracing_scope", "get_capture_rewrites", "finish_step", "create_output_aligners")
 
 
 class Captures:
-    """It holds the latest model. Nodes that are added to a copy may get other names, so no copy is ever lowered."""
+    """The most recently loaded model, and its captured methods.
+
+    Each caller gets a copy. Nodes that are added to a copy may get different names than in an export, so a copy is
+    never lowered.
+    """
 
     def __init__(self) -> None:
         self._request: Request | None = None
@@ -27,6 +31,7 @@ class Captures:
         self._methods: dict[Hashable, list[Method]] = {}
 
     def methods(self, plan: Plan, recorder: Recorder) -> list[Method]:
+        """Return the captured methods for ``plan``. The model is loaded or traced again only if the plan needs that."""
         request = replace(plan.request, recipe=None, options={}, passes=(), skip_passes=())
         if request != self._request:
             self._sources, self._methods = load(plan, recorder), {}

@@ -1,4 +1,4 @@
-"""Find the float weight or bias that a quantized graph's constant was made from."""
+"""Find the float weight or bias from which a constant of a quantized graph was made."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from etx.steps.supplies import float_weights
 
 
 class FloatWeights:
-    """``method`` is as the quantizer gets it. The weights that a source transform has replaced are in its module.
+    """The float weights of a method, taken just before it is quantized.
 
-    Tracing renames nodes, so a constant is known by its module, its shape and its values.
+    Tracing renames nodes, so a constant is identified by its module, its shape and its values. A weight that a source
+    transform has replaced is looked up in the original model.
     """
 
     def __init__(self, method: Method) -> None:
@@ -39,12 +40,13 @@ class FloatWeights:
         self._weights = float_weights(method)
 
     def of_layer(self, layer: Node, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[Any, Any]:
-        """The float weight and bias. A pass that has rescaled the layer has left a function that gives them."""
+        """Return the layer's float weight and bias. A pass that rescaled the layer has left a function for that."""
         if fitted := layer.meta.get("float_layer"):
             return fitted(self._weights)
         return self.nearest(layer, weight), None if bias is None else self.nearest(layer, bias)
 
     def nearest(self, reader: Node, value: torch.Tensor) -> torch.Tensor | None:
+        """Return the float tensor of the reader's module that has the shape of ``value`` and is closest to it."""
         name = module_globs.module_name(reader)
         found = [item for item in self._by_module[name] if item.shape == value.shape]
         if len(found) > 1:

@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 
 class LazyStudy:
-    """``etx.Draft`` documents the members. ``original`` is the study that this one is a variant of, or None."""
+    """The implementation of ``etx.Draft``, which documents the members.
+
+    ``original`` is the study of which this one is a variant, or None.
+    """
 
     def __init__(self, request: Request, progress: Callable[[str], None], original: Any) -> None:
         self._request, self._progress = request, progress
@@ -34,7 +37,7 @@ class LazyStudy:
 
     @functools.cached_property
     def captures(self) -> Captures:
-        """The captures that this study's variants share."""
+        """Return the captures that this study's variants share."""
         from etx_builtins.drafts.captures import Captures
 
         return self._shared or Captures()
@@ -103,6 +106,7 @@ class LazyStudy:
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
+        """Record the files that are read inside this context."""
         with watch.watching() as watched:
             yield
         self._read_in_study = watched.files() | self._read_in_study

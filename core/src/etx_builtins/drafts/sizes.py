@@ -1,4 +1,4 @@
-"""How many bytes a graph's weights need, before it is lowered."""
+"""Estimate how many bytes a graph's weights need, before it is lowered."""
 
 from __future__ import annotations
 
@@ -15,13 +15,17 @@ from etx.graph.nodes import arguments, op_name, short_name
 
 
 def bits_of(conversion: Node) -> int:
+    """Return the number of bits of the integers that a quantize or dequantize node uses."""
     given = arguments(conversion)
     lowest, highest = given.get("quant_min"), given.get("quant_max")
     return 8 if lowest is None or highest is None else math.ceil(math.log2(highest - lowest + 1))
 
 
 def weight_bytes(programs: Iterable[ExportedProgram]) -> int:
-    """Of the tensors with two or more axes, without their scales. What may be stored once is counted once."""
+    """Return the bytes of all weights with two or more dimensions, without their scales.
+
+    A weight that can be stored once, such as an embedding that is tied to a linear layer, is counted once.
+    """
     layers: dict[tuple[str, int], int] = {}
     tables: set[tuple[int, int]] = set()
     for program in (part for whole in programs for part in with_bodies(whole)):

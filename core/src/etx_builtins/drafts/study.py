@@ -1,4 +1,4 @@
-"""The first half of the pipeline, kept in memory so that it can be measured again and again."""
+"""Keep the first half of the pipeline in memory, so that its result can be measured many times."""
 
 from __future__ import annotations
 
@@ -52,7 +52,10 @@ def capture(plan: Plan, recorder: Recorder, shared: Captures | None) -> list[Met
 
 
 class Study:
-    """It takes the very steps of an export, which can therefore go on from where it has stopped."""
+    """A captured model that is quantized on demand.
+
+    It runs the same steps as an export, so an export can continue from where it has stopped.
+    """
 
     def __init__(self, plan: Plan, methods: Sequence[Method], recorder: Recorder) -> None:
         self._plan, self._methods, self._recorder = plan, methods, recorder
@@ -79,7 +82,7 @@ class Study:
     @functools.cached_property
     def _quantized(self) -> _Quantized:
         with exporting(self._plan):
-            methods, graphs = zip(*map(self._switchable, self._methods), strict=True)
+            methods, graphs = zip(*map(self._quantize_method, self._methods), strict=True)
         self._prepared = list(methods)
         self._method = next(method for method in methods if method.name == self._method.name)
         reports = (report for method in methods for report in method.pass_reports)
@@ -89,7 +92,8 @@ class Study:
             list(dict.fromkeys(report.name for report in reports if report.status == "changed")),
         )
 
-    def _switchable(self, method: Method) -> tuple[Method, SwitchableGraph]:
+    def _quantize_method(self, method: Method) -> tuple[Method, SwitchableGraph]:
+        """Quantize the method, and return it with its switchable graph."""
         failure = "The quantized graph could not be simulated"
         method = pipeline.rewrite(method, self._plan, self._recorder)
         with boundary(failure, code="quantization-failed"):
@@ -101,9 +105,12 @@ class Study:
             return method, SwitchableGraph(method.program, floats, owners, method.state)
 
     def hand_over(self) -> tuple[Plan, list[Method]] | None:
-        """The quantized methods, if they have been made. Lowering edits them, so they are given only once."""
+        """Return the plan and the quantized methods, if there are any.
+
+        Lowering edits them, so they are returned only once.
+        """
         methods, self._prepared = self._prepared, []
-        # This process has computed by now, and a fork of it would hang in OpenMP.
+        # This process has already computed with torch, so a fork of it would hang in OpenMP.
         return (replace(self._plan, is_first=False), methods) if methods else None
 
     @property
@@ -122,15 +129,15 @@ class Study:
         return {name: dict(counts) for graph in self._graphs.values() for name, counts in graph.modules.items()}
 
     def accuracy(self, in_float: Collection[str], count: int | None) -> Accuracy:
-        return self._scored(self._graphs[self._method.name].function(in_float), count)
+        return self._measure_function(self._graphs[self._method.name].function(in_float), count)
 
     def accuracy_of(self, result: ExportResult) -> Accuracy:
         name = self._method.name
         with Child() as child:
             run = child.load(runner_for(result.manifest), result.buffer, name)
-            return self._scored(functools.partial(signatures_of(result.manifest)[name].run, run), None)
+            return self._measure_function(functools.partial(signatures_of(result.manifest)[name].run, run), None)
 
-    def _scored(self, function: Function, count: int | None) -> Accuracy:
+    def _measure_function(self, function: Function, count: int | None) -> Accuracy:
         totals = ErrorTotals(self._method, self._plan.floors)
         metrics = self._plan.request.metrics if count is None else ()
         scorer = OutputScorer(self._method, metrics, self._plan.context)
@@ -139,7 +146,7 @@ class Study:
                 totals.add(sample, expected, actual := function(sample.tensors))
             if metrics:
                 scorer.add(sample, expected, actual)
-        # A floor also holds for the parts that the whole would hide.
+        # A floor also applies to each part of an output whose error the whole output would hide.
         judged = [*totals.whole, *(part.stats for parts in totals.parts for part in parts if part.is_hidden)]
         return {
             "sqnr_db": min((stats.sqnr_db for stats in judged if stats.elements), default=None),

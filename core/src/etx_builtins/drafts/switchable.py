@@ -1,4 +1,4 @@
-"""A quantized graph in which any module can be put back in float, without calibrating or fitting again."""
+"""Simulate a quantized graph in which any module can be switched to float, without calibrating or fitting again."""
 
 from __future__ import annotations
 
@@ -21,12 +21,13 @@ from etx_builtins.drafts.sizes import bits_of
 from etx_builtins.precision.rounding import rounded_by_row
 
 
-def _is(node: Any, kind: str) -> bool:
+def _is_operator(node: Any, kind: str) -> bool:
+    """Tell whether the node calls an operator of this ``kind``, which is ``quantize`` or ``dequantize``."""
     return isinstance(node, Node) and node.op == "call_function" and f".{kind}_" in op_name(node)
 
 
 class ConversionOwners:
-    """The modules that a conversion is there for. Only the quantizer's own graph, ``annotated``, says so."""
+    """The modules for which each activation is quantized. Only ``annotated``, the quantizer's own graph, shows them."""
 
     def __init__(self, annotated: GraphModule | None) -> None:
         self._readers: dict[tuple[str, str], str] = {}
@@ -41,13 +42,14 @@ class ConversionOwners:
         return module_globs.module_name(node), short_name(node).replace("view", "reshape")
 
     def between(self, writer: Node, reader: Node) -> list[str]:
+        """Return the modules that need the tensor between ``writer`` and ``reader`` to be quantized."""
         found = [self._readers.get(self._key(reader)), self._writers.get(self._key(writer))]
         fallback = [module_globs.module_name(reader)] * (reader.op == "call_function")
         return [name for name in found if name] or fallback
 
 
 class _Choice(torch.nn.Module):
-    """Gives the rounded value while any of its owners is quantized, and otherwise the exact one."""
+    """A switch that returns the rounded value while any of its owners is quantized, and otherwise the exact value."""
 
     def __init__(self, owners: Collection[str]) -> None:
         super().__init__()
@@ -58,7 +60,7 @@ class _Choice(torch.nn.Module):
 
 
 class _Conversion(torch.nn.Module):
-    """An operator that is passed over while nothing reads its result."""
+    """A quantization operator that is skipped while nothing reads its result."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -69,7 +71,10 @@ class _Conversion(torch.nn.Module):
 
 
 class SwitchableGraph:
-    """``program`` is as the ``quantized`` passes left it."""
+    """A quantized graph with a switch before each reader of a rounded value.
+
+    ``program`` is the graph after the ``quantized`` passes.
+    """
 
     def __init__(
         self, program: ExportedProgram, floats: FloatWeights, owners: ConversionOwners, state: Collection[str]
@@ -83,8 +88,8 @@ class SwitchableGraph:
         for node in [node for node in module.graph.nodes if short_name(node) == "_assert_tensor_metadata"]:
             module.graph.erase_node(node)
         self._values = self._constants()
-        for node in [node for node in module.graph.nodes if _is(node, "dequantize")]:
-            readers = [reader for reader in node.users if not _is(reader, "quantize")]
+        for node in [node for node in module.graph.nodes if _is_operator(node, "dequantize")]:
+            readers = [reader for reader in node.users if not _is_operator(reader, "quantize")]
             if node in self._values:
                 self._switch_constant(node, readers, floats)
             else:
@@ -92,11 +97,11 @@ class SwitchableGraph:
         del self._values
         module.graph.eliminate_dead_code()
         for node in list(filter(_converts, module.graph.nodes)):
-            self._as_part(node, _Conversion(node.target))
+            self._replace_with_module(node, _Conversion(node.target))
         module.recompile()
 
     def _constants(self) -> dict[Node, Any]:
-        """With the rounded weights, which would otherwise be computed for every sample."""
+        """Return the value of each constant node, so that the rounded weights are computed only once."""
         runner = torch.fx.Interpreter(self._module)
         for node in self._module.graph.nodes:
             is_step = any(part in op_name(node) for part in ("quantize_", "access_subclass_inner_tensor"))
@@ -108,16 +113,16 @@ class SwitchableGraph:
 
     def _switch_constant(self, node: Node, readers: Sequence[Node], floats: FloatWeights) -> None:
         value, source = self._values[node], _unrounded(node)
-        rounded = self._stored(node, value)
+        rounded = self._store(node, value)
         for reader in readers:
             owners, given = self._owners.between(source, reader), arguments(reader)
-            if given.get("bias") is node and _is(given.get("weight"), "dequantize"):
+            if given.get("bias") is node and _is_operator(given.get("weight"), "dequantize"):
                 continue  # It will be switched with the weight.
             if given.get("weight") is node and "bias" in given:
                 self._switch_layer(reader, node, rounded, floats, owners)
             else:
                 exact = self._values[source] if source is not node else floats.nearest(reader, value)
-                self._choose(reader, node, rounded, rounded if exact is None else self._stored(node, exact), owners)
+                self._choose(reader, node, rounded, rounded if exact is None else self._store(node, exact), owners)
             if owners and value.dim() > 1 and is_tensor(reader):
                 products = programs.example_count(reader.meta["val"]) * value[0].numel()
                 size = value.numel() * bits_of(node) // 8
@@ -126,15 +131,15 @@ class SwitchableGraph:
     def _switch_layer(
         self, layer: Node, weight: Node, rounded: Node, floats: FloatWeights, owners: Sequence[str]
     ) -> None:
-        """With its bias, which a pass may have changed or added to make up for the rounding."""
+        """Switch the layer's weight and its bias. A pass may have changed or added the bias to offset the rounding."""
         bias = arguments(layer)["bias"]
         plain_weight, plain_bias = floats.of_layer(layer, self._values[weight], self._values.get(bias))
         self._choose(
-            layer, weight, rounded, rounded if plain_weight is None else self._stored(layer, plain_weight), owners
+            layer, weight, rounded, rounded if plain_weight is None else self._store(layer, plain_weight), owners
         )
         if bias in self._values:
             plain_bias = torch.zeros_like(self._values[bias]) if plain_bias is None else plain_bias
-            self._choose(layer, bias, self._stored(layer, self._values[bias]), self._stored(layer, plain_bias), owners)
+            self._choose(layer, bias, self._store(layer, self._values[bias]), self._store(layer, plain_bias), owners)
 
     def _switch_activation(self, node: Any, readers: Sequence[Node]) -> None:
         if (exact := _unrounded(node)) is node:
@@ -145,7 +150,8 @@ class SwitchableGraph:
                 reader.replace_input_with(node, exact)
                 continue
             rounded = node
-            # PT2E writes one dynamic range for a tensor, where the kernels of a linear take one for each row.
+            # PT2E computes one dynamic range for a whole tensor, but the kernels of a linear layer use one for each
+            # row.
             if short_name(reader) == "linear" and _has_dynamic_range(node):
                 given = arguments(node)
                 with self._module.graph.inserting_before(node):
@@ -154,7 +160,8 @@ class SwitchableGraph:
                     )
             self._choose(reader, node, rounded, exact, self._owners.between(exact, reader))
 
-    def _stored(self, before: Node, value: torch.Tensor) -> Node:
+    def _store(self, before: Node, value: torch.Tensor) -> Node:
+        """Store ``value`` as a buffer, and return a new node that reads it."""
         name = f"stored_{len(self._values)}_{before.name}"
         self._module.register_buffer(name, value.detach())
         with self._module.graph.inserting_before(before):
@@ -163,20 +170,24 @@ class SwitchableGraph:
         return node
 
     def _choose(self, reader: Node, old: Node, rounded: Node, exact: Node, owners: Sequence[str]) -> None:
+        """Make ``reader`` take a choice between ``rounded`` and ``exact`` in place of ``old``."""
         with self._module.graph.inserting_before(reader):
             choice = self._module.graph.call_function(max, (rounded, exact))
-        self._as_part(choice, _Choice(owners))
+        self._replace_with_module(choice, _Choice(owners))
         reader.replace_input_with(old, choice)
         for owner in owners:
             self.modules[owner].update(weights=0, products=0, bytes=0)
 
-    def _as_part(self, node: Node, part: torch.nn.Module) -> None:
+    def _replace_with_module(self, node: Node, part: torch.nn.Module) -> None:
         node.op, node.target = "call_module", f"switch_{len(self._parts)}"
         self._module.add_module(node.target, part)
         self._parts[node] = part
 
     def function(self, in_float: Collection[str]) -> Function:
-        """From the initial state. It takes the place of the one before."""
+        """Return the graph as a function, in its initial state and with the modules ``in_float`` not quantized.
+
+        All such functions share one module, so a new one invalidates the previous one.
+        """
         module, names, needed = self._module, set(in_float), set[Any]()
         for node in reversed(module.graph.nodes):
             part = self._parts.get(node)
@@ -200,7 +211,8 @@ class SwitchableGraph:
 
 
 def _unrounded(node: Any) -> Node:
-    while _is(node, "dequantize") and _is(node.args[0], "quantize"):
+    """Return the node whose value ``node`` rounds, by going back through pairs of quantize and dequantize nodes."""
+    while _is_operator(node, "dequantize") and _is_operator(node.args[0], "quantize"):
         node = node.args[0].args[0]
     return node
 
