@@ -1,6 +1,7 @@
-"""ExecuTorch's attention operator for language models, in PyTorch, for the graphs that an export runs.
+"""Implement ExecuTorch's attention operator for language models in PyTorch, for the graphs that an export runs.
 
-Its own eager form is the very kernel that verification is to check, and prints a line for each call.
+The operator's own eager implementation is the very kernel that verification must check, and it prints a line on each
+call.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ def custom_sdpa(
     is_causal: bool = False,
     scale: float | None = None,
 ) -> torch.Tensor:
-    """With no mask it reads the keys up to the last query's position, causal or not."""
+    """Compute attention. Without a mask, it reads the keys up to the last query's position, whether causal or not."""
     mask: Any = attn_mask
     if mask is None:
         end = start_pos + query.shape[1]

@@ -1,4 +1,7 @@
-"""Notice a pass that edits a borrowed parameter in place. The float reference would then share the program's fault."""
+"""Detect a pass that edits a borrowed parameter in place.
+
+A borrowed parameter is shared with the float reference, which would then have the same fault as the program.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,14 @@ _at_capture: weakref.WeakKeyDictionary[torch.nn.Module, list[torch.Tensor]] = we
 
 
 def remember(method: Method) -> None:
+    """Record some values of each parameter, if the method borrows its weights."""
     if method.group.is_borrowed:
         module = method.model.module
         _at_capture.setdefault(module, [_some_values(parameter) for parameter in module.parameters()])
 
 
 def check_unchanged(method: Method) -> None:
+    """Raise an error if a parameter differs from the values that ``remember`` recorded."""
     if not method.group.is_borrowed:
         return
     module = method.model.module
@@ -32,5 +37,8 @@ def check_unchanged(method: Method) -> None:
 
 
 def _some_values(parameter: torch.Tensor) -> torch.Tensor:
-    """A write through ``data`` leaves no other trace."""
+    """Return a copy of some of the values.
+
+    Values are compared because a write through ``data`` leaves no other trace.
+    """
     return parameter.detach().flatten()[:: 101 if parameter.numel() > 100_000 else 1].nan_to_num()

@@ -1,4 +1,4 @@
-"""Refuse a model that generates, or a budget for one, if they do not fit the request."""
+"""Refuse a request that does not fit a generating model, and a KL budget for a model that does not generate."""
 
 from __future__ import annotations
 

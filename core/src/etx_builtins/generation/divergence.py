@@ -1,4 +1,4 @@
-"""The arithmetic of comparing sequences of outputs, among which may be logits."""
+"""Compute the differences between two sequences of outputs, some of which may be logits."""
 
 from __future__ import annotations
 
@@ -16,26 +16,33 @@ from etx.verification import alignment
 from etx.verification.error_stats import ErrorStats, compare
 from etx.verification.measure import check_shapes, score
 
-# What NaN scores: strict JSON has no infinity.
+# A divergence that is NaN or infinite is reported as this, since strict JSON has neither.
 MOST_KL = 1e6
 
 
 def kl_divergence(expected: torch.Tensor, actual: torch.Tensor) -> float:
-    """In nats, from the model's distribution to the program's, summed over the rows."""
+    """Return the KL divergence of the program's distribution from the model's, in nats, summed over the rows."""
     wanted, got = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
     total = float(torch.where(wanted.isneginf(), 0, wanted.exp() * (wanted - got)).sum())
     return min(max(total, 0), MOST_KL) if math.isfinite(total) else MOST_KL
 
 
-def _centred(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """An offset changes no probability, and as signal it would hide errors. Tokens that are ruled out do not count."""
+def _centre(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Subtract from each row its mean over the tokens that ``expected`` does not rule out.
+
+    An offset changes no probability, and would hide errors if it counted as signal.
+    """
     likely = expected > expected.amax(-1, keepdim=True) - 1000
     return logits - torch.where(likely, logits, 0).sum(-1, keepdim=True) / likely.sum(-1, keepdim=True)
 
 
 @dataclass
 class Differences:
-    """By method and output. ``worst`` is the lowest score of any one call, with where that was."""
+    """The accumulated errors of some calls.
+
+    ``outputs`` is keyed by the names of the method and the output. ``worst`` holds the lowest score of any single call,
+    and a description of where it occurred.
+    """
 
     outputs: dict[tuple[str, str], ErrorStats] = field(default_factory=dict)
     logits: ErrorStats = field(default_factory=ErrorStats)
@@ -60,7 +67,7 @@ class Differences:
         check_shapes(method, Sample(call.label, []), expected, actual)
         for index, (spec, wanted, got) in enumerate(zip(method.signature.outputs, expected, actual, strict=True)):
             if method.name == method.group.model.logits_method and index == 0:
-                stats = compare(_centred(wanted, wanted), _centred(got, wanted), -1)
+                stats = compare(_centre(wanted, wanted), _centre(got, wanted), -1)
                 self.logits += stats
                 self.kl_sum += kl_divergence(wanted, got)
             else:
@@ -77,12 +84,15 @@ class Differences:
 
     @property
     def kl(self) -> float | None:
-        """For one token."""
+        """Return the mean KL divergence per token, or None if there were no logits."""
         return self.kl_sum / self.logits.decisions if self.logits.decisions else None
 
     @property
     def judged(self) -> list[ErrorStats]:
-        """Where there are logits, any other output matters only through them."""
+        """Return the statistics that decide the verdict.
+
+        If there are logits, other outputs matter only through them.
+        """
         return [self.logits] if self.logits.decisions else [stats for stats in self.outputs.values() if stats.elements]
 
     @property
@@ -91,5 +101,5 @@ class Differences:
 
     @property
     def noise(self) -> float:
-        """As a share of the signal's power."""
+        """Return the error's power as a fraction of the signal's power."""
         return 10 ** (-self.sqnr_db / 10)

@@ -13,7 +13,10 @@ from etx.job.group import Function, MethodGroup, set_state
 
 
 class EagerMethods:
-    """The methods as functions in PyTorch, from their initial state. Each has its ``module``, which holds that."""
+    """The methods of a model as PyTorch functions that start in their initial state, and pass shared state on.
+
+    Each function has an attribute ``module``, which holds its state.
+    """
 
     def __init__(self, group: MethodGroup, starts: Mapping[str, Callable[[], Function]]) -> None:
         self._group, self._starts = group, starts
@@ -21,7 +24,7 @@ class EagerMethods:
         self._state: dict[str, torch.Tensor] = {}
 
     def state_for(self, method: str) -> dict[str, torch.Tensor]:
-        """The shared buffers as the calls so far have left them, by this method's names."""
+        """Return the current values of the shared buffers, keyed by their names in ``method``."""
         names = self._group.shared.get(method, {})
         return {own: self._state[name] for own, name in names.items() if name in self._state}
 
@@ -36,14 +39,14 @@ class EagerMethods:
         return outputs
 
     def checked(self, call: BoundCall, inputs: list[torch.Tensor]) -> Outputs:
-        """For the float model, whose failure is the sample's."""
+        """Make the call on the float model, and report a failure as a fault of the sample."""
         remedy = "Remove or correct that sample."
         with boundary(f"The float model itself fails on {call.label}", remedy, UsageError, code="bad-samples"):
             return self(call, self._group.signatures[call.method].check(inputs))
 
 
 def expected_outputs(group: MethodGroup, sequence: CallSequence) -> Iterator[Outputs]:
-    """What each call should give. The float model is run only where the samples do not say."""
+    """Yield the reference outputs of each call. The float model runs only where the sample does not supply them."""
     needed = {call.method for call in sequence.calls if call.expected is None}
     floats = EagerMethods(group, group.references)
 

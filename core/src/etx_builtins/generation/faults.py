@@ -1,4 +1,4 @@
-"""Tell a fault from the loss that quantization is bound to bring, and find the step that has it."""
+"""Tell a fault from the loss that quantization always brings, and find the step that caused the fault."""
 
 from __future__ import annotations
 
@@ -15,30 +15,34 @@ from etx.verification import blame
 from etx_builtins.generation.divergence import Differences
 from etx_builtins.generation.eager_methods import EagerMethods
 
-# Two graphs with the same integers round their activations differently. One may have this many times the other's noise,
-# and this share of the signal besides.
+# Two graphs with the same integer weights still round their activations differently. One may have this many times the
+# other's noise, plus this fraction of the signal.
 _NOISE_FACTOR, _SPARE_NOISE = 2.0, 0.003
 
 
 def is_within(found: Differences, baseline: Differences) -> bool:
+    """Tell whether ``found`` is about as accurate as ``baseline``, or more so."""
     return found.noise <= _NOISE_FACTOR * baseline.noise + _SPARE_NOISE
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One sequence, with what its calls should give, on which to run the graphs in PyTorch."""
+    """One sequence and its reference outputs, on which the graphs of the export's stages are run in PyTorch."""
 
     methods: Sequence[Method]
     sequence: CallSequence
     expected: Sequence[Outputs]
-    # For a graph in which nothing is quantized.
+    # The SQNR floor of a graph in which nothing is quantized.
     float_floor: float
 
     def differences(self, actual: Sequence[Outputs]) -> Differences:
         return Differences.between(self.methods, self.sequence.calls, self.expected, actual)
 
-    def simulated(self, stages: Mapping[str, StageGraph]) -> Differences | None:
-        """None if a graph cannot be run: a backend's own operators may not run in PyTorch."""
+    def simulate(self, stages: Mapping[str, StageGraph]) -> Differences | None:
+        """Run the graphs of ``stages``, and return their errors.
+
+        The result is None if a graph cannot run, as may happen with a backend's own operators.
+        """
         starts = {m.name: functools.partial(programs.eager, stages[m.name].program, m.state) for m in self.methods}
         try:
             with boundary("The graph fails in PyTorch"):
@@ -47,21 +51,23 @@ class Trial:
             return None
 
     def looks_right(self, program: Differences) -> bool:
-        """For a quantized program, from the first graph that is quantized."""
-        first = {m.name: next((s for s in m.stages if _amount(s)[0]), m.stages[-1]) for m in self.methods}
-        return (baseline := self.simulated(first)) is not None and is_within(program, baseline)
+        """Tell whether a quantized program is about as accurate as the first quantized graph."""
+        first = {m.name: next((s for s in m.stages if _quantization_level(s)[0]), m.stages[-1]) for m in self.methods}
+        return (baseline := self.simulate(first)) is not None and is_within(program, baseline)
 
-    def fault(self, program: Differences) -> VerificationError | None:
-        """Each step in turn must keep the accuracy of the one before, unless it quantizes something."""
+    def find_fault(self, program: Differences) -> VerificationError | None:
+        """Return an error that blames the first step which lost accuracy without quantizing anything, or None."""
         current = {method.name: method.stages[0] for method in self.methods}
         steps = [(method.name, stage) for method in self.methods for stage in method.stages[1:]]
         baseline: Differences | None = None
         for name, stage in [(self.methods[0].name, self.methods[0].stages[0]), *sorted(steps, key=_is_quantized)]:
             is_first = stage is current[name]
             quantizes = (
-                any(_amount(s)[0] for s in current.values()) if is_first else _amount(stage) > _amount(current[name])
+                any(_quantization_level(s)[0] for s in current.values())
+                if is_first
+                else _quantization_level(stage) > _quantization_level(current[name])
             )
-            if (found := self.simulated(current | {name: stage})) is None:
+            if (found := self.simulate(current | {name: stage})) is None:
                 continue
             current[name] = stage
             if quantizes:
@@ -75,10 +81,11 @@ class Trial:
 
 
 def _is_quantized(step: tuple[str, StageGraph]) -> bool:
-    return _amount(step[1])[0]
+    return _quantization_level(step[1])[0]
 
 
-def _amount(stage: StageGraph) -> tuple[bool, float]:
+def _quantization_level(stage: StageGraph) -> tuple[bool, float]:
+    """Return whether the graph is quantized, and a number that grows as fewer of its weights remain in float."""
     count = weights.count(stage.program)
     is_quantized = weights.is_quantized(stage.program) or count.quantized > 0
     return is_quantized, -(count.total - count.quantized) if is_quantized else -float("inf")

@@ -1,6 +1,6 @@
-"""Keep a large model's tensors in a temporary file, once lowering and verification only have to read them.
+"""Keep a large model's tensors in a temporary file, from the point where they are only read.
 
-The float model, the graph of each stage and the program would otherwise be in memory together.
+The float model, the graph of each stage and the program would otherwise all be in memory at once.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from etx.spec.context import Context
 from etx.steps.environment import trim_heap
 from etx.steps.quantize.slices import InSlices
 
-# Below this, the libraries take more memory than the model does.
+# Below this size, the libraries take more memory than the model does.
 _FEWEST_BYTES = 1_000_000_000
 _MOST_RESIDENT_BYTES = 100_000_000
 _ALIGNMENT = 64
@@ -27,7 +27,7 @@ _MAPPING = "generation/offloaded"
 
 
 def evicting(context: Context) -> contextlib.AbstractContextManager[Any]:
-    """Inside this context manager, what PyTorch has read of the offloaded tensors soon leaves memory again."""
+    """Return a context in which the pages of offloaded tensors are released soon after PyTorch has read them."""
     mapping = context.state.get(_MAPPING)
     return _Evicting(mapping) if mapping and hasattr(mmap, "MADV_DONTNEED") else contextlib.nullcontext()
 
@@ -48,7 +48,7 @@ def offload(methods: Sequence[Method], context: Context) -> None:
                 places.append((file.tell(), file.write(content.numpy().data)))
             file.flush()
             mapping = mmap.mmap(file.fileno(), 0)
-    except OSError:  # With no room on the disk, they stay where they are.
+    except OSError:  # If the disk has no room, the tensors stay in memory.
         return
     for tensors, (offset, count) in zip(by_storage.values(), places, strict=True):
         storage = torch.frombuffer(mapping, dtype=torch.uint8, count=count, offset=offset).untyped_storage()
@@ -73,6 +73,8 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Evicting(InSlices):
+    """A torch function mode that releases the mapped pages whenever enough of them have been read."""
+
     def __init__(self, mapping: mmap.mmap) -> None:
         super().__init__()
         start = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
@@ -83,6 +85,6 @@ class _Evicting(InSlices):
             self._mapping.madvise(mmap.MADV_DONTNEED)
             trim_heap()
             self._read = 0
-        # As float32, since a quantized graph makes such a copy of each weight in turn.
+        # Count each weight as float32, since a quantized graph makes a float32 copy of each weight in turn.
         self._read += sum(4 * item.numel() for item in args if _is_plain(item) and item.data_ptr() in self._addresses)
         return super().__torch_function__(function, types, args, kwargs)

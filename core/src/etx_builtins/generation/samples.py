@@ -1,4 +1,4 @@
-"""Read samples that are sequences of calls, across methods."""
+"""Read samples that are sequences of calls to one or more methods."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from etx.spec.metrics import Caller, Kind, Labelled
 from etx.spec.records import Call, Model
 from etx_builtins.generation.eager_methods import EagerMethods
 
-# Under an emulator, only so many are verified on unless the user sets a limit. Each has dozens of calls.
+# Under an emulator, only this many sequences are verified unless the user sets a limit. Each has dozens of calls.
 EMULATED_SEQUENCES = 2
 
 
@@ -37,7 +37,7 @@ class LabelledSequence(CallSequence):
 
 
 class SequenceSource(SampleSource):
-    """The source of a model whose samples are lists of ``etx.Call``."""
+    """The sample source of a model whose samples are lists of ``etx.Call``."""
 
     def __init__(self, borrows_weights: bool) -> None:
         self.borrows_weights = borrows_weights
@@ -48,7 +48,7 @@ class SequenceSource(SampleSource):
         return _stream(role, given, method.group.signatures, method.group.model, context, for_passes, scored_as)
 
     def calls(self, method: Method, sample: CallSequence) -> list[Sample]:
-        """The float model supplies what the method's calls take from those of other methods."""
+        """Return the sequence's calls of ``method``. The float model computes what they take from other calls."""
         return _calls_in(sample, method.name, method.group)
 
 
@@ -57,7 +57,7 @@ def has_sequences(method: Method) -> bool:
 
 
 def probes_of(group: MethodGroup, context: Context) -> Iterator[LabelledSequence]:
-    """Read the model's own probes, which for one that generates fill the whole context."""
+    """Read the model's own probes. Those of a generating model fill its whole context."""
     if group.model.probes is None:
         return iter(())
     given = group.model.probes(samples.described(next(iter(group.signatures.values()))))
@@ -78,7 +78,7 @@ def _stream(
     condensed: bool = False,
     scored_as: Kind | None = None,
 ) -> Iterator[LabelledSequence]:
-    """The sequences of ``source``, one at a time. There is at least one."""
+    """Yield the sequences of ``source`` one at a time, and raise an error if there is none."""
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         if (source := samples.from_plugin(path, model, next(iter(signatures.values())), context, scored_as)) is None:
@@ -88,25 +88,26 @@ def _stream(
                 code="bad-samples",
             )
     number = -1
-    for number, item in enumerate(_guarded(role, source)):
+    for number, item in enumerate(_read_guarded(role, source)):
         label, sample = f"{role} sequence {number}", item if isinstance(item, Labelled) else Labelled(item)
-        if scored_as == "text" and sample.generate:  # It makes its own calls.
+        if scored_as == "text" and sample.generate:  # The ``generate`` function makes its own calls.
             calls: Sequence[BoundCall] = ()
         else:
-            calls = _bound(label, model.condensed(sample.inputs) if condensed else sample.inputs, signatures).calls
+            calls = _bind_calls(label, model.condensed(sample.inputs) if condensed else sample.inputs, signatures).calls
         yield LabelledSequence(label, calls, sample.labels, sample.generate)
     if number < 0:
         raise UsageError(f"The {role} data is empty.", "Give at least one sample.", code="bad-samples")
 
 
-def _guarded(role: str, source: Iterable[Any]) -> Iterator[Any]:
+def _read_guarded(role: str, source: Iterable[Any]) -> Iterator[Any]:
     with boundary(
         f"The {role} samples could not be read", "Correct the code that yields them.", UsageError, code="bad-samples"
     ):
         yield from source
 
 
-def _bound(label: str, calls: Any, signatures: Mapping[str, Signature]) -> CallSequence:
+def _bind_calls(label: str, calls: Any, signatures: Mapping[str, Signature]) -> CallSequence:
+    """Check a list of ``etx.Call``, and bind each call's arguments to the inputs of its method."""
     if not is_sequence(calls) or not all(isinstance(call, Call) for call in calls):
         raise UsageError(
             f"The {label} is not a list of etx.Call.",
@@ -129,6 +130,7 @@ def _bound(label: str, calls: Any, signatures: Mapping[str, Signature]) -> CallS
 
 
 def _inputs(call: Call, signatures: Mapping[str, Signature], earlier: Mapping[Call, int]) -> list[torch.Tensor | int]:
+    """Return the call's flat inputs. An input that is the output of an earlier call is given as that call's number."""
     signature, stand_ins = signatures[call.method], dict[torch.Tensor, int]()
 
     def stand_in(source: Call) -> torch.Tensor:

@@ -25,40 +25,45 @@ from etx_builtins.generation.divergence import Differences
 from etx_builtins.generation.eager_methods import expected_outputs
 from etx_builtins.generation.faults import Trial, is_within
 
-# In nats a token.
+# Both are in nats per token.
 DEFAULT_MAX_KL, _WARNING_KL = 0.25, 0.1
-# Logits that are all but even have a low divergence however wrong they are.
+# Nearly uniform logits have a low divergence however wrong they are, so their SQNR has a floor too.
 LOGITS_FLOOR_DB = 3.0
-# A quantized graph is slow in PyTorch, so this many calls are tried first.
+# A quantized graph is slow in PyTorch, so only this many calls are tried at first.
 _FIRST_CALLS = 5
-# In one call, at the sizes that were traced.
+# A model counts as large above this many multiplications in one call, at the sizes that were traced.
 _LARGE_PRODUCTS = 1e7
 
-# Loads the program anew, as ``Program.reset`` does.
+# A function that loads the program again, as ``Program.reset`` does.
 Load = Callable[[], Player]
 
 
 @dataclass(frozen=True)
 class SequenceResults:
-    """``total`` is over the samples. ``repeated`` calls were made again after a reset."""
+    """The results of verifying sequences.
+
+    ``total`` covers the samples, and not the probes. ``repeated`` is the number of calls that were made again after a
+    reset.
+    """
 
     total: Differences
     samples: int
     probes: int
     repeated: int
-    # Of the graph before quantization, in its worst call.
+    # The SQNR of the graph before quantization, in its worst call.
     float_sqnr_db: float | None
 
 
 def floor_of(methods: Sequence[Method], floors: Floors) -> float:
+    """Return the SQNR floor for sequences: the user's, or else the default for these methods."""
     if floors.min_sqnr is not None:
         return floors.min_sqnr
     usual = min(default_floor(method, floors) for method in methods)
     return min(usual, LOGITS_FLOOR_DB) if generates(methods[0]) and _is_quantized(methods) else usual
 
 
-def made_up(methods: Sequence[Method]) -> list[CallSequence]:
-    """Every method after every other, on its example with other values each time."""
+def sequences_from_examples(methods: Sequence[Method]) -> list[CallSequence]:
+    """Return one sequence that calls every method after every other, each time on a variation of its example."""
     order = [method for pair in itertools.permutations(methods, 2) for method in pair][:64]
     calls = []
     for number, method in enumerate(order, 1):
@@ -75,7 +80,11 @@ def check_sequences(
     floors: Floors,
     recorder: Recorder,
 ) -> SequenceResults:
-    """A generating program starts anew at position 0, so like its runners, this does not load it for each sequence."""
+    """Run the samples and the ``further`` probes, raise an error on a fault, and return the results.
+
+    The program is loaded again for each sequence, unless it generates. A generating program restarts at position 0, and
+    its real runners do not load it again either.
+    """
     group, checker = methods[0].group, _Checker(methods, floors)
     total, count, extra, player = Differences(), 0, 0, load()
     is_large = sum(programs.products(method.first_graph) for method in methods) > _LARGE_PRODUCTS
@@ -84,9 +93,10 @@ def check_sequences(
     for sequence, is_sample in labelled:
         recorder.progress(f"Verifying, {sequence.label}")
         player = load() if first and not generates(methods[0]) else player
-        actual = _played(player, sequence)
+        actual = _play(player, sequence)
         first = first or (sequence, actual)
-        # In float, a large model gets the probes, which reach the positions that no sample does, and one sample.
+        # To save time, a large model's float graph runs only on one sample and on the probes. The probes reach the
+        # positions that no sample does.
         float_calls = len(sequence.calls)
         if is_large and is_sample and count:
             float_calls = 0
@@ -99,12 +109,12 @@ def check_sequences(
     assert first is not None
     recorder.progress("Verifying after a reset")
     release_memory(methods[0].program)
-    if checker.trial(first[0], first[1]).differences(_played(load(), first[0])).worst[0] < FLOAT_FLOOR_DB:
+    if checker.trial(first[0], first[1]).differences(_play(load(), first[0])).worst[0] < FLOAT_FLOOR_DB:
         raise _failure(f"{first[0].label} gives other results after a reset", blame.of_lowering())
     return SequenceResults(total, count, extra, len(first[0].calls), checker.float_sqnr_db)
 
 
-def _played(player: Player, sequence: CallSequence) -> list[Outputs]:
+def _play(player: Player, sequence: CallSequence) -> list[Outputs]:
     try:
         return player(sequence)
     except RunError as error:
@@ -112,7 +122,11 @@ def _played(player: Player, sequence: CallSequence) -> list[Outputs]:
 
 
 class _Checker:
-    """Looks for faults. A quantized program's first sequence is simulated, and any later one that is less accurate."""
+    """A search for faults in the program's outputs.
+
+    A quantized program is compared with its simulation on the first sequence, and on any later one that is less
+    accurate.
+    """
 
     def __init__(self, methods: Sequence[Method], floors: Floors) -> None:
         self._methods = methods
@@ -137,23 +151,29 @@ class _Checker:
         return Trial(self._methods, sequence, expected, self._float_floor)
 
     def check(self, sequence: CallSequence, actual: Sequence[Outputs], float_calls: int) -> Differences:
-        """The graph before quantization makes only the first ``float_calls``."""
+        """Check the program's outputs, and return their errors.
+
+        The float graph makes only the first ``float_calls``.
+        """
         expected = list(expected_outputs(self._methods[0].group, sequence))
         if self._floats and (head := sequence.head(float_calls)).calls:
             self._check_float_graph(Trial(self._floats, head, expected, self._floor_in_float))
         return self._check_program(sequence, expected, actual)
 
     def _check_float_graph(self, trial: Trial) -> None:
-        """The last that PyTorch can run. A pass may bring in operators that it cannot."""
+        """Check the last graph before quantization, or the captured graph if PyTorch cannot run that one.
+
+        A pass may introduce operators that PyTorch cannot run.
+        """
         first = self._floats[0].stages[0]
         choices = ({method.name: method.stages[place] for method in self._floats} for place in (-1, 0))
-        if (found := next(filter(None, map(trial.simulated, choices)), None)) is None:
+        if (found := next(filter(None, map(trial.simulate, choices)), None)) is None:
             raise _failure(f"the captured graph fails on {trial.sequence.label}", blame.of_stage(first))
         sqnr, where = found.worst
         self.float_sqnr_db = min(sqnr, self.float_sqnr_db or sqnr)
         if sqnr < trial.float_floor:
             problem = f"before quantization, {where} has an SQNR of {sqnr:.1f} dB (floor {trial.float_floor:g} dB)"
-            raise _failure(problem, trial.fault(found) or blame.of_stage(first))
+            raise _failure(problem, trial.find_fault(found) or blame.of_stage(first))
 
     def _check_program(
         self, sequence: CallSequence, expected: Sequence[Outputs], actual: Sequence[Outputs]
@@ -163,10 +183,12 @@ class _Checker:
         if not _is_quantized(self._methods):
             if found.worst[0] < self._float_floor:
                 problem = f"{found.worst[1]} has an SQNR of {found.worst[0]:.1f} dB (floor {self._float_floor:g} dB)"
-                raise _failure(problem, blame.of_saved() if is_saved else whole.fault(found) or blame.of_lowering())
+                raise _failure(
+                    problem, blame.of_saved() if is_saved else whole.find_fault(found) or blame.of_lowering()
+                )
         elif not is_saved and (self._explained is None or not is_within(found, self._explained)):
             quick = whole if self._explained else self.trial(sequence.head(_FIRST_CALLS), expected)
-            if not quick.looks_right(quick.differences(actual)) and (cause := whole.fault(found)):
+            if not quick.looks_right(quick.differences(actual)) and (cause := whole.find_fault(found)):
                 problem = f"{sequence.label} has an SQNR of {found.sqnr_db:.1f} dB, less than quantization explains"
                 raise _failure(problem, cause)
             is_new = self._explained is None
@@ -179,6 +201,7 @@ class _Checker:
 def check_budgets(
     checked: SequenceResults, methods: Sequence[Method], data: str, floors: Floors, context: Context
 ) -> None:
+    """Raise an error if the KL divergence, the top-1 agreement or the SQNR misses its budget."""
     total, floor = checked.total, floor_of(methods, floors)
     kl, agreement = total.kl, total.logits.agreement
     most = DEFAULT_MAX_KL if floors.max_kl is None else floors.max_kl

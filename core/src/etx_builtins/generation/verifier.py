@@ -1,4 +1,4 @@
-"""Verify a program on sequences of calls, and write the figures for its manifest."""
+"""Verify a program on sequences of calls, and compute the figures for its manifest."""
 
 from __future__ import annotations
 
@@ -16,18 +16,19 @@ from etx_builtins.generation.sequences import (
     check_budgets,
     check_sequences,
     floor_of,
-    made_up,
+    sequences_from_examples,
 )
 
 
 def verify(job: Verification) -> dict[str, Any]:
+    """Verify the program, and return the fields to add to the manifest's ``verification``."""
     methods, floors = job.methods, job.floors
     for method in methods:
         borrowing.check_unchanged(method)
     if samples.has_sequences(methods[0]):
         data, sequences = job.samples.whole_for_verification(methods[0], samples.EMULATED_SEQUENCES)
     else:
-        data, sequences = "example", made_up(methods)
+        data, sequences = "example", sequences_from_examples(methods)
     with offload.evicting(job.context):
         checked = check_sequences(methods, job.load_all, sequences, _probes(job), floors, job.recorder)
     check_budgets(checked, methods, data, floors, job.context)
@@ -48,7 +49,7 @@ def _probes(job: Verification) -> Iterable[CallSequence]:
 
 
 def _figures(checked: SequenceResults, data: str, floor: float, floors: Floors) -> dict[str, Any]:
-    """The figures are those of the logits, without their offset."""
+    """Return the manifest's figures for a generating model. They describe the logits after subtracting their mean."""
     total = checked.total
     return {
         "samples": checked.samples,
