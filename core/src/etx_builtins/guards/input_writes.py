@@ -1,4 +1,4 @@
-"""A model may use an input as scratch space. It may not keep state there, since a program changes no input."""
+"""Allow a model to use an input as scratch space, but not to keep state there, since a program changes no input."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from etx.spec.context import Context
 
 
 def protect(program: ExportedProgram, specs: Sequence[TensorSpec], context: Context) -> None:
+    """Raise an error if the model keeps state in an input. Otherwise make it write to a copy, and warn."""
     names = {node: spec.name for node, spec in zip(programs.user_inputs(program), specs, strict=True)}
     for node in (node for node in writes.written_placeholders(program.graph) if node in names):
         if _is_lost_state(node, program):
@@ -34,7 +35,11 @@ def protect(program: ExportedProgram, specs: Sequence[TensorSpec], context: Cont
 
 
 def _is_lost_state(given: Node, program: ExportedProgram) -> bool:
-    """Scratch space, as in ``x /= 255``, is a float input that is changed by itself alone, for a result's sake."""
+    """Tell whether the writes to the input ``given`` are state that the caller would lose, and not scratch work.
+
+    ``x /= 255`` is scratch work: the input is a float tensor, no other input flows into it, and the new values serve to
+    compute an output.
+    """
     views = reached([given], lambda node: (user for user in node.users if writes.aliased(user) is node))
     wholes = reached([given], lambda node: (user for user in node.users if node in writes.written(user)))
     writers = {user for node in views for user in node.users if node in writes.written(user)}
@@ -51,5 +56,5 @@ def _is_lost_state(given: Node, program: ExportedProgram) -> bool:
 
 
 def _data_of(node: Node) -> Iterable[Node]:
-    """Without the tensors of which only a size is read."""
+    """Return the nodes whose values ``node`` reads. A tensor of which only a size is read does not count."""
     return node.all_input_nodes if is_tensor(node) or isinstance(node.meta.get("val"), list | tuple) else ()

@@ -1,8 +1,8 @@
-"""Bring NaN and Inf to the places where a model looks for them, as with ``nan_to_num`` or ``isnan``.
+"""Make NaN and Inf reach the operators at which a model looks for them, such as ``nan_to_num`` and ``isnan``.
 
-Integers cannot hold them, and a delegate's kernels clamp a NaN to a number. So each operator through which one can
-reach such a place stays on the CPU, in float. A layer with weights would be far too slow there: it is given only the
-finite values, and the others are put back into its result.
+Integers cannot hold these values, and a delegate's kernels clamp a NaN to a number. So each operator through which they
+can reach such a check stays on the CPU, in float. A layer with weights would be far too slow there. It receives only
+the finite values, and the others are put back into its result.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from etx.graph.tracing import trace
 from etx.job.method import Method
 from etx.job.plan import Plan
 
-# They are finite on positive values, and not on all others.
+# These operators are finite for positive values, but not for all others.
 _NEED_POSITIVE = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "pow", "float_power"}
 _DIVISIONS = {"div", "true_divide", "floor_divide", "remainder", "fmod"}
 _UNBOUNDED = {
@@ -35,15 +35,15 @@ _UNBOUNDED = {
     *("prod", "cumprod", "addcdiv", "nanmean", "nanmedian", "nanquantile", "lgamma", "digamma"),
 }
 _NEVER_NEGATIVE = {"abs", "square", "relu", "exp", "sigmoid", "softplus", "var", "std", "norm", "linalg_vector_norm"}
-# They make a NaN of an Inf.
+# These operators turn an Inf into a NaN.
 _NORMS = {"layer_norm", "rms_norm", "group_norm", "instance_norm", "softmax"}
 _LAYERS = {"linear", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
-# So many are not worth a warning when they stay on the CPU.
+# Up to this many operators may stay on the CPU without a warning.
 _FEW_OPERATORS = 32
 
 
 def protect_method(method: Method, plan: Plan) -> Method:
-    """Protect a captured method, and warn if that keeps much of it from the backend."""
+    """Protect a captured method, and warn if that keeps many of its operators from the backend."""
     flows = list(method.control_flow)
     program, kept = protect(method.program, flows, method.model.module, plan.will_train)
     if kept > _FEW_OPERATORS:
@@ -58,20 +58,27 @@ def protect_method(method: Method, plan: Plan) -> Method:
 def protect(
     program: ExportedProgram, flows: list[ControlFlow], model: Any, will_train: bool
 ) -> tuple[ExportedProgram, int]:
-    """The program, and how many operators stay on the CPU. ``flows`` gains the branches and loops that are remade."""
+    """Return the protected program, and the number of operators that were kept in float.
+
+    Each branch or loop that had to be replaced by an exact one is appended to ``flows``.
+    """
     if not checks_in(program):
         return program, 0
     program = writes.without_writes(program)
     constants, upstream = Constants(program), carriers(program)
-    makers = [node for node in upstream if _makes_them(node, constants)]
+    makers = [node for node in upstream if _can_create_non_finite(node, constants)]
     with_nan = _spread(makers, upstream, {"nan_to_num"})
     with_inf = _spread(makers, upstream, {"nan_to_num", *_NORMS})
     kept = [node for node in program.graph.nodes if node.op == "call_function" and node in upstream]
     kept = [node for node in kept if with_nan.intersection((node, *node.all_input_nodes)) and not is_torchaos(node)]
     bodies = dict(control_flow.found_in(program))
     for node in kept:
-        if short_name(node) in _LAYERS and not will_train and (weight := _weight(node, constants, model)) is not None:
-            _bypass(node, weight, constants, node.args[0] in with_inf)
+        if (
+            short_name(node) in _LAYERS
+            and not will_train
+            and (weight := _finite_weight(node, constants, model)) is not None
+        ):
+            _bypass_non_finite(node, weight, constants, node.args[0] in with_inf)
             continue
         keep_on_cpu(node)
         if flow := bodies.get(node):
@@ -84,14 +91,16 @@ def protect(
 
 
 def _spread(makers: Iterable[Node], upstream: Collection[Node], stops: Collection[str]) -> set[Node]:
+    """Return the nodes in ``upstream`` that ``makers`` reach without passing an operator in ``stops``."""
+
     def readers(node: Node) -> Iterable[Node]:
         return (user for user in node.users if user in upstream and short_name(user) not in stops)
 
     return reached(makers, readers)
 
 
-def _makes_them(node: Node, constants: Constants) -> bool:
-    """Whether its result can hold NaN or Inf though no tensor that it reads does."""
+def _can_create_non_finite(node: Node, constants: Constants) -> bool:
+    """Tell whether the node's result can hold NaN or Inf even if all tensors that it reads are finite."""
     name, args = short_name(node), list[Any](node.args)
     if node.op == "placeholder":
         return node not in constants or not constants[node].isfinite().all()
@@ -104,7 +113,7 @@ def _makes_them(node: Node, constants: Constants) -> bool:
 
 
 def _is_positive(x: Any, constants: Constants, or_zero: bool = False) -> bool:
-    """Whether the graph shows that it is, as for a variance plus an epsilon."""
+    """Tell whether the graph proves ``x`` to be positive, as it does for a variance plus an epsilon."""
     if not is_tensor(x) or x in constants:
         lowest = constants[x].min() if is_tensor(x) else x if isinstance(x, int | float) else -1
         return bool(lowest > 0 or (or_zero and lowest == 0))
@@ -118,30 +127,31 @@ def _is_positive(x: Any, constants: Constants, or_zero: bool = False) -> bool:
     return or_zero and (name in _NEVER_NEGATIVE or (name == "pow" and args[1] == 2))
 
 
-def _weight(layer: Node, constants: Constants, model: Any) -> torch.Tensor | None:
-    """Its values, if they and the bias are constant and finite."""
+def _finite_weight(layer: Node, constants: Constants, model: Any) -> torch.Tensor | None:
+    """Return the layer's float weight if the weight and the bias are constant and finite, and None otherwise."""
     weight, bias = (arguments(layer)[name] for name in ("weight", "bias"))
     stored = weight.all_input_nodes if is_torchaos(weight) else [weight]
     if not all(node in constants and constants[node].isfinite().all() for node in filter(None, [*stored, bias])):
         return None
     if weight in constants:
         return constants[weight]
-    # Rounding has made zeros of the small ones, whose signs count too.
+    # Quantization has rounded small weights to zero, but their signs matter too.
     return model.get_submodule(next(reversed(module_globs.module_paths(layer)), "")).weight.detach().float()
 
 
-def _bypass(layer: Node, weight: torch.Tensor, constants: Constants, may_be_infinite: bool) -> None:
+def _bypass_non_finite(layer: Node, weight: torch.Tensor, constants: Constants, may_be_infinite: bool) -> None:
+    """Give the layer only finite values, and put NaN and Inf back into the outputs that they would have reached."""
     x, readers, users = layer.all_input_nodes[0], {layer}, list(layer.users)
     while is_torchaos(x):
         x = x.all_input_nodes[0]
         readers = set(filter(is_torchaos, x.users))
-    on_cpu = functools.partial(_traced_for_cpu, min(readers), constants)
-    finite, is_missing = on_cpu(_split, x)
+    on_cpu = functools.partial(_trace_on_cpu, min(readers), constants)
+    finite, is_missing = on_cpu(_split_non_finite, x)
     for reader in readers:
         reader.replace_input_with(x, finite)
 
     def through(name: str, values: Node, weights: torch.Tensor) -> Node:
-        """The layer with other weights and no bias, in float."""
+        """Insert a float copy of the layer that has other weights and no bias."""
         stored = constants.add(name, weights, is_weight=False)
         mark(node := Builder(layer, prefer_float=True)(layer.target, values, stored, None, *layer.args[3:]), EXACT)
         return node
@@ -149,12 +159,13 @@ def _bypass(layer: Node, weight: torch.Tensor, constants: Constants, may_be_infi
     is_grouped, axis = arguments(layer).get("groups", 1) > 1, int("transpose" in op_name(layer))
     counts = through("ones", is_missing, torch.ones_like(weight if is_grouped else weight.narrow(axis, 0, 1)))
     signs = through("signs", on_cpu(_signs_of_infinities, x), weight.sign()) if may_be_infinite else None
-    result = _traced_for_cpu(layer.next, constants, _joined, layer, counts, signs, origin=layer)
+    result = _trace_on_cpu(layer.next, constants, _restore_non_finite, layer, counts, signs, origin=layer)
     for user in users:
         user.replace_input_with(layer, result)
 
 
-def _traced_for_cpu(before: Node, constants: Constants, function: Any, *args: Any, origin: Node | None = None) -> Any:
+def _trace_on_cpu(before: Node, constants: Constants, function: Any, *args: Any, origin: Node | None = None) -> Any:
+    """Trace ``function`` into the graph before the node ``before``, and keep the new nodes on the CPU."""
     last = before.prev
     results = trace(Builder(before), constants, function, *args)
     while (last := last.next) is not before:
@@ -163,7 +174,8 @@ def _traced_for_cpu(before: Node, constants: Constants, function: Any, *args: An
     return results
 
 
-def _split(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _split_non_finite(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return ``x`` with zeros in place of NaN and Inf, and a mask of those elements."""
     is_finite = x.abs() < math.inf
     return torch.where(is_finite, x, x.new_zeros(())), is_finite.logical_not().to(x.dtype)
 
@@ -172,8 +184,11 @@ def _signs_of_infinities(x: torch.Tensor) -> torch.Tensor:
     return (x == math.inf).to(x.dtype) - (x == -math.inf).to(x.dtype)
 
 
-def _joined(result: torch.Tensor, counts: torch.Tensor, signs: torch.Tensor | None) -> torch.Tensor:
-    """A sum is infinite if all its terms that are not finite are infinities of one sign, and otherwise NaN."""
+def _restore_non_finite(result: torch.Tensor, counts: torch.Tensor, signs: torch.Tensor | None) -> torch.Tensor:
+    """Put NaN and Inf back into a layer's result. ``counts`` says how many non-finite terms each sum had.
+
+    A sum is infinite if all those terms are infinities of the same sign, and NaN otherwise.
+    """
     missing = result.new_full((), math.nan)
     if signs is not None:
         missing = torch.where(signs.abs() > counts - 0.5, signs * math.inf, missing)

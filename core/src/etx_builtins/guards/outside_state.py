@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 _COLLECTIONS = (list, dict, set, collections.deque)
-# A cache has been filled by then.
+# A cache stops changing within this many calls.
 _CALLS = 3
 
 
 def summary(module: torch.nn.Module) -> dict[str, Any]:
-    """By name, each such number, and the length and the numbers of each collection."""
+    """Return a snapshot of the outside variables by name: each number, and each collection's length and numbers."""
     return {
         name: (len(value), [item for item in _items(value) if type(item) in (int, float, bool)])
         if isinstance(value, _COLLECTIONS)
@@ -27,7 +27,7 @@ def summary(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def still_changing(module: torch.nn.Module, before: dict[str, Any], call: Callable[[], object]) -> list[str]:
-    """The names of those that have changed since ``before``, and change again with each further call."""
+    """Return the names of the variables that have changed since ``before``, and change again on each further call."""
     names = list(before)
     for number in range(_CALLS):
         if number:
@@ -44,6 +44,7 @@ def _items(value: Any) -> Any:
 
 
 def _variables(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """Yield the attributes of the model's classes, and the globals and closure variables of its functions."""
     classes = dict.fromkeys(kind for layer in module.modules() for kind in type(layer).__mro__)
     classes = {kind: None for kind in classes if not kind.__module__.startswith(("torch.", "builtins"))}
     members = [(f"{kind.__name__}.{name}", value) for kind in classes for name, value in vars(kind).items()]
@@ -53,5 +54,5 @@ def _variables(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
         code, known = function.__code__, function.__globals__
         yield from ((name, known[name]) for name in code.co_names if name in known)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # It has no value yet.
+            with contextlib.suppress(ValueError):  # The cell has no value yet.
                 yield name, cell.cell_contents

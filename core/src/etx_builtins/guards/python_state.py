@@ -1,6 +1,7 @@
-"""Refuse state that a model keeps in plain Python attributes: tracing freezes it at its first value.
+"""Refuse state that a model keeps in plain Python attributes, since tracing freezes it at its first value.
 
-A table that is cached once is fine, and so is what each call overwrites without reading it, such as an attention map.
+A table that is cached once is allowed. So is an attribute that each call overwrites without reading it, such as an
+attention map.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
 from etx_builtins.guards import _compat, outside_state
 
-_TORCHS_OWN = set(vars(torch.nn.Module()))
+_MODULE_ATTRIBUTES = set(vars(torch.nn.Module()))
 KEEPS_CHANGING = "keeps changing from call to call, and may change any later result"
 _CALLS, _MOST_DEPTH = 4, 4
 _PLAIN = (numbers.Number, str, bytes, enum.Enum)
@@ -44,7 +45,7 @@ def refusing_state(module: torch.nn.Module, original: torch.nn.Module, example: 
     try:
         yield
     except Exception:
-        refuse(original, example)  # Such state may be why tracing has failed.
+        refuse(original, example)  # Such state may be the reason why tracing failed.
         raise
     finally:
         watch.stop()
@@ -56,7 +57,10 @@ def refusing_state(module: torch.nn.Module, original: torch.nn.Module, example: 
 
 
 class Watch:
-    """Tells which attributes the last call of ``module`` changed. It works under tracing too, and so costs no call."""
+    """Forward hooks that record which attributes the last call of ``module`` changed.
+
+    They also work during tracing, so no extra call of the model is needed.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.changed: list[Attribute] | None = None
@@ -71,25 +75,26 @@ class Watch:
             hook.remove()
 
     def _begin(self, module: torch.nn.Module, _args: Any) -> None:
-        self.changed, self._before = None, _contents(module)
+        self.changed, self._before = None, _snapshot(module)
 
     def _end(self, module: torch.nn.Module, _args: Any, _output: Any) -> None:
-        after = _contents(module)
+        after = _snapshot(module)
         self.changed = [key for key in after if not _are_same(self._before.get(key, []), after[key])]
         self._before = {}
 
 
-def _contents(module: torch.nn.Module) -> dict[Attribute, list[Any]]:
+def _snapshot(module: torch.nn.Module) -> dict[Attribute, list[Any]]:
+    """Return a snapshot of each attribute: the objects in it, and how often each tensor has been written to."""
     known: dict[int, list[Any]] = {}
     found = {}
     for path, owner in module.named_modules():
         for name, value in vars(owner).items():
-            if name not in _TORCHS_OWN:
+            if name not in _MODULE_ATTRIBUTES:
                 if id(value) not in known:
                     leaves = list(_leaves(value, _MOST_DEPTH))
                     known[id(value)] = [*leaves, *map(torch_compat.write_count, leaves)]
                 found[path, name] = known[id(value)]
-        # A buffer that starts as None is no input of the graph.
+        # A buffer that starts as None is not an input of the graph.
         found |= {(path, name): [is_set] for name, is_set in _compat.buffer_slots(owner).items()}
     return found
 
@@ -112,7 +117,7 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
 
 
 def _as_value(leaf: Any) -> Any:
-    """What changes in place is read now."""
+    """Return a snapshot of an object that changes in place, and any other object as it is."""
     if isinstance(leaf, np.ndarray | array.array | bytearray):
         return np.asarray(leaf).tobytes()
     return repr(leaf) if isinstance(leaf, itertools.count) else leaf
@@ -125,7 +130,7 @@ def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 def refuse(original: torch.nn.Module, example: Example) -> None:
-    """Call the model on several inputs, and see whether its attributes alter the next result, or gather a history."""
+    """Call the model on several inputs, and refuse it if its attributes change a later result or keep a history."""
     used = copy_for_inference(original, share_parameters=True)
     watch, changed, gathering = Watch(used), list[Attribute](), list[Attribute]()
     for number in range(_CALLS):
@@ -133,7 +138,7 @@ def refuse(original: torch.nn.Module, example: Example) -> None:
             x + noise(x.shape, x.dtype, number).abs() if number and x.is_floating_point() else x
             for x in example.tensors.values()
         ]
-        trial = functools.partial(_trial, original, copy.deepcopy(_buffers(used)), example, tensors)
+        trial = functools.partial(_run_copy, original, copy.deepcopy(_buffers(used)), example, tensors)
         first, fresh = trial({}) if changed else (None, None)
         if first is not None:
             state = {key: _get(used, key) for key in changed}
@@ -142,9 +147,11 @@ def refuse(original: torch.nn.Module, example: Example) -> None:
                 raise refusal(list(map(_name, alone or changed)), "changes the result of a later call")
         if _result(used, example, tensors) is None or not watch.changed:
             return
-        if first is not None and (unlike := [key for key in watch.changed if not _hold_the_same(used, fresh, key)]):
-            again = trial({})[1]  # A time stamp differs between two first calls too.
-            gathering += [key for key in unlike if _hold_the_same(fresh, again, key)]
+        if first is not None and (
+            unlike := [key for key in watch.changed if not _have_equal_attribute(used, fresh, key)]
+        ):
+            again = trial({})[1]  # A time stamp also differs between two first calls.
+            gathering += [key for key in unlike if _have_equal_attribute(fresh, again, key)]
         changed = list(dict.fromkeys([*changed, *watch.changed]))
     if gathering := [key for key in watch.changed or () if key in gathering]:
         raise refusal(list(map(_name, gathering)), KEEPS_CHANGING)
@@ -154,14 +161,14 @@ def _buffers(module: torch.nn.Module) -> dict[Any, torch.Tensor]:
     return {tuple(name.rpartition(".")[::2]): buffer for name, buffer in module.named_buffers()}
 
 
-def _trial(
+def _run_copy(
     original: torch.nn.Module,
     buffers: dict[Attribute, torch.Tensor],
     example: Example,
     tensors: Sequence[torch.Tensor],
     state: dict[Attribute, Any],
 ) -> tuple[list[torch.Tensor] | None, Any]:
-    """The result of a new copy that has these buffers and attributes, and that copy."""
+    """Run a new copy of the model that has these buffers and attributes. Return its outputs and the copy."""
     module = copy_for_inference(original, share_parameters=True)
     shared: dict[int, Any] = {id(parameter): parameter for parameter in original.parameters()}
     for (path, name), value in ({key: buffers[key] for key in _buffers(module)} | state).items():
@@ -169,8 +176,8 @@ def _trial(
     return _result(module, example, tensors), module
 
 
-def _hold_the_same(first: Any, second: Any, key: Attribute) -> bool:
-    """By value, as far as the attribute's contents have one."""
+def _have_equal_attribute(first: Any, second: Any, key: Attribute) -> bool:
+    """Tell whether the attribute is equal in both modules. Objects that have no plain value are compared by type."""
 
     def are_equal(a: Any, b: Any) -> bool:
         if type(a) is not type(b):

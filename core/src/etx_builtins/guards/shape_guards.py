@@ -1,4 +1,4 @@
-"""Shape guards: what tracing assumed about sizes, which ExecuTorch never checks."""
+"""Find the sizes at which a shape guard fails. Guards are tracing's assumptions, which ExecuTorch never checks."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from etx.graph import programs
 from etx.program.signature import Axis, TensorSpec
 from etx_builtins.guards import _compat
 
-# A guard is worked out at every point of a box of sizes that has no more than these, in up to this many boxes.
+# A guard is evaluated at every point of a box of sizes. These limit the points in a box, and the number of boxes.
 _BOX_POINTS, _MOST_BOXES = 1 << 18, 1 << 11
-# A branch may do nothing at one size, so each guard is tried at several, and at more where a call is cheap.
+# A branch may have no effect at one size, so each guard is tried at several sizes, and at more if a call is cheap.
 _FEW_SIZES, _MANY_SIZES, _CHEAP_PRODUCTS, _CHEAP_ELEMENTS = 3, 24, 1e6, 1e5
-# torch's own functions in a guard, on arrays.
+# The NumPy equivalent of each function that torch uses in a guard.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), np.floor_divide),
     **dict.fromkeys(("Mod", "PythonMod"), np.mod),
@@ -45,9 +45,10 @@ Box = dict[Any, tuple[int, int]]
 
 
 def suspect_sizes(program: ExportedProgram, inputs: Sequence[TensorSpec]) -> list[dict[str, int]]:
-    """For each guard that is false somewhere in the declared ranges, several such sizes, as steps along the axes.
+    """Return several sizes for each guard that is false somewhere in the declared ranges.
 
-    Most guards concern only strides, so they are tested by verification and not refused.
+    Each size is given as a number of steps from the dimension's minimum. Most guards concern only strides, so
+    verification tests these sizes, and the model is not refused.
     """
     names, ranges, traced, guards = {}, {}, {}, []
     for spec, node in zip(inputs, programs.user_inputs(program), strict=True):
@@ -60,14 +61,14 @@ def suspect_sizes(program: ExportedProgram, inputs: Sequence[TensorSpec]) -> lis
                 traced[symbol] = first + ((torch_compat.size_hint(size) or axis.max) - axis.min) // axis.step
                 guards = _compat.guards(size)
     guards = [guard for guard in dict.fromkeys(guards) if guard.free_symbols and guard.free_symbols <= set(names)]
-    # These are tried anyway.
+    # Verification tries the smallest and the largest sizes anyway.
     bounds = [{symbol: ends[end] for symbol, ends in ranges.items()} for end in (0, 1)]
     points = list(bounds)
     elements = sum(math.prod(spec.largest) for spec in inputs)
     is_cheap = guards and elements < _CHEAP_ELEMENTS and programs.products(program) < _CHEAP_PRODUCTS
     wanted = _MANY_SIZES if is_cheap else _FEW_SIZES
     for index, guard in enumerate(guards):
-        # The model comes to this branch only if it has taken the earlier ones as it did when it was traced.
+        # The model reaches this branch only if it takes the earlier branches as it did when it was traced.
         detours = functools.partial(_count_false, guards[:index])
         known = [point for point in points if not _holds(guard, point)]
         found, is_settled = _counterexamples(guard, ranges, traced, detours, wanted, 1 if known else _MOST_BOXES)
@@ -91,9 +92,10 @@ def _unproved(guard: Any) -> ExportError:
 def _counterexamples(
     guard: Any, ranges: Box, traced: dict[Any, int], detours: Callable[[dict[Any, Any]], Any], count: int, boxes: int
 ) -> tuple[list[dict[Any, int]], bool]:
-    """Up to ``count`` sizes at which the guard is false; and whether so many ``boxes`` covered the whole range.
+    """Return about ``count`` sizes at which the guard is false, and whether the search reached a decision.
 
-    The nearest to the example's comes first, and the others are spread evenly from the farthest back to it.
+    It reaches none if the first ``boxes`` boxes hold no such size and do not cover the whole range. The size nearest to
+    the example's comes first. The others are spread evenly from the farthest back to it.
     """
     symbols = sorted(guard.free_symbols, key=str)
     undecided = _undecided_boxes(guard, {symbol: ranges[symbol] for symbol in symbols}, traced)
@@ -111,7 +113,10 @@ def _counterexamples(
 
 
 def _undecided_boxes(guard: Any, box: Box, traced: dict[Any, int]) -> Iterator[Box]:
-    """Halve the box until it is small or interval arithmetic proves the guard on it. The example's side comes first."""
+    """Yield the small boxes on which the guard must be evaluated, starting on the example's side.
+
+    A box is halved until it is small, or until interval arithmetic proves the guard on it.
+    """
     if math.prod(high - low + 1 for low, high in box.values()) <= _BOX_POINTS:
         yield box
     elif not _compat.is_always_true(guard, box):
@@ -128,11 +133,11 @@ def _count_false(guards: Sequence[Any], sizes: dict[Any, Any]) -> Any:
 
 def _holds(guard: Any, sizes: dict[Any, Any]) -> Any:
     with np.errstate(all="ignore"):
-        return np.asarray(_value(guard, sizes), dtype=bool)
+        return np.asarray(_evaluate(guard, sizes), dtype=bool)
 
 
-def _value(expression: Any, sizes: dict[Any, Any]) -> Any:
-    """An expression of sympy's, on numbers or arrays."""
+def _evaluate(expression: Any, sizes: dict[Any, Any]) -> Any:
+    """Evaluate a sympy expression on numbers or arrays."""
     if expression.is_Symbol:
         return sizes[expression]
     if expression.is_Atom:
@@ -143,7 +148,7 @@ def _value(expression: Any, sizes: dict[Any, Any]) -> Any:
             if expression.is_number
             else bool(expression)
         )
-    values = [_value(argument, sizes) for argument in expression.args]
+    values = [_evaluate(argument, sizes) for argument in expression.args]
     if (function := _FUNCTIONS.get(type(expression).__name__)) is None:
         exact = np.vectorize(
             lambda *numbers: float(expression.func(*(number.item() for number in map(np.asarray, numbers))))
