@@ -18,7 +18,7 @@ from etx.spec.options import describe_options
 @output.json_flag
 def recipes(name: str | None, as_json: bool) -> None:
     """List the installed recipes, or show the options and passes of one."""
-    listed = [_recipe(entry) for entry in ([catalog.find_recipe(name)] if name else catalog.all_recipes())]
+    listed = [_describe_recipe(entry) for entry in ([catalog.find_recipe(name)] if name else catalog.all_recipes())]
     if not name:
         output.mention_broken_plugins()
     if as_json:
@@ -40,32 +40,32 @@ def recipes(name: str | None, as_json: bool) -> None:
 @output.json_flag
 def runners(name: str | None, as_json: bool) -> None:
     """List the runners that --runner takes, with what a missing one needs, or show the options of one."""
-    listed = [_offer(entry) for entry in ([find_runner(name)] if name else all_runners())]
+    listed = [_describe_entry(entry) for entry in ([find_runner(name)] if name else all_runners())]
     if not name:
         output.mention_broken_plugins()
     if as_json:
         output.print_json(listed)
     elif name:
         click.echo(f"{listed[0]['name']}: {listed[0]['summary']}")
-        output.print_rows([("unavailable", need) for need in _needs(listed[0])], indent="  ")
+        output.print_rows([("unavailable", need) for need in _missing_requirements(listed[0])], indent="  ")
         _print_options(listed[0], "-R")
     else:
         rows = []
         for item in listed:
             rows.append((item["name"], item["summary"] + ("" if item["available"] else " (unavailable)")))
-            rows += [("", f"  {need}") for need in _needs(item)]
+            rows += [("", f"  {need}") for need in _missing_requirements(item)]
         output.print_rows(rows)
 
 
-def _recipe(entry: catalog.RecipeEntry) -> dict[str, Any]:
-    return _offer(entry) | {"passes": list(entry.spec.passes), "aliases": list(entry.spec.aliases)}
+def _describe_recipe(entry: catalog.RecipeEntry) -> dict[str, Any]:
+    return _describe_entry(entry) | {"passes": list(entry.spec.passes), "aliases": list(entry.spec.aliases)}
 
 
-def _needs(item: dict[str, Any]) -> list[str]:
+def _missing_requirements(item: dict[str, Any]) -> list[str]:
     return [f"{check['name']}: {check['detail']} {check['remedy']}" for check in item["missing"]]
 
 
-def _offer(entry: catalog.RecipeEntry | RunnerEntry) -> dict[str, Any]:
+def _describe_entry(entry: catalog.RecipeEntry | RunnerEntry) -> dict[str, Any]:
     missing = [check for check in entry.checks() if not check.ok]
     return {
         "name": entry.name,
@@ -80,7 +80,7 @@ def _offer(entry: catalog.RecipeEntry | RunnerEntry) -> dict[str, Any]:
 def _print_recipe(item: dict[str, Any]) -> None:
     click.echo(f"{item['name']}: {item['summary']}")
     rows = [("passes", ", ".join(item["passes"]) or "none"), ("aliases", ", ".join(item["aliases"]) or "none")]
-    output.print_rows([*rows, *(("unavailable", need) for need in _needs(item))], indent="  ")
+    output.print_rows([*rows, *(("unavailable", need) for need in _missing_requirements(item))], indent="  ")
     _print_options(item, "-O")
 
 
