@@ -17,7 +17,10 @@ _ONE_CLASS = "all the samples are of one class"
 
 
 def judge_metrics(scores: Scores, data: str, methods: Sequence[Method], context: Context) -> dict[str, Any]:
-    """The manifest's ``verification.metrics``. ``data`` names the samples."""
+    """Raise an error if a metric misses its budget, and otherwise return the manifest's ``verification.metrics``.
+
+    ``data`` says which kind of samples were scored.
+    """
     found = scores.with_intervals()
     for metric in scores.metrics:
         figures = found[metric.name]
@@ -25,12 +28,12 @@ def judge_metrics(scores: Scores, data: str, methods: Sequence[Method], context:
         reason = _ONE_CLASS if is_one_class else scores.chance[metric.name].reason(figures["float"])
         figures["at_chance"] = reason is not None
         if reason and metric.max_drop is not None:
-            raise _meaningless(metric, figures, reason)
+            raise _at_chance_error(metric, figures, reason)
         if reason and not is_one_class:
             context.note(f"{metric.name} says little of the program: {reason}.")
         _refuse_unmissable(metric, figures["float"])
         if not (math.isfinite(figures["drop"]) and metric.allows(figures["drop"])):
-            raise _missed(metric, figures, data, any(method.is_quantized for method in methods))
+            raise _over_budget_error(metric, figures, data, any(method.is_quantized for method in methods))
         if metric.max_drop is not None and not figures["enough_samples"]:
             span = figures["drop_interval"]
             reach = f" The drop may be up to {span[1]:.3g}." if span and not metric.allows(span[1]) else ""
@@ -49,7 +52,7 @@ def judge_metrics(scores: Scores, data: str, methods: Sequence[Method], context:
     return found
 
 
-def _meaningless(metric: Metric, figures: Mapping[str, Any], reason: str) -> UsageError:
+def _at_chance_error(metric: Metric, figures: Mapping[str, Any], reason: str) -> UsageError:
     remedy = (
         "Check that the labels are these samples' own, that classes are counted from 0 in the model's order, and that "
         "the samples are prepared as the model expects. If all of that is so, give more samples."
@@ -63,6 +66,7 @@ def _meaningless(metric: Metric, figures: Mapping[str, Any], reason: str) -> Usa
 
 
 def _refuse_unmissable(metric: Metric, of_float: float) -> None:
+    """Raise an error if the budget is so large that a program with a score of 0 would keep it."""
     if metric.is_from_0_to_1 and metric.higher_is_better and metric.max_drop and metric.allows(of_float):
         raise UsageError(
             f"No program could miss the budget of {metric.name}: it is {metric.max_drop:g}, "
@@ -72,7 +76,7 @@ def _refuse_unmissable(metric: Metric, of_float: float) -> None:
         )
 
 
-def _missed(metric: Metric, figures: Mapping[str, Any], data: str, is_quantized: bool) -> VerificationError:
+def _over_budget_error(metric: Metric, figures: Mapping[str, Any], data: str, is_quantized: bool) -> VerificationError:
     cause = (
         f"Verification failed: {metric.name} is {figures['program']:.4g}, and in float {figures['float']:.4g}, "
         f"on {figures['samples']} {data} sample{'s' * (figures['samples'] > 1)}."

@@ -1,4 +1,4 @@
-"""Whether the float model scores nothing. No program could then score much less, and any budget would hold."""
+"""Detect a float model that scores at chance. No program could then score much less, so any budget would hold."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ from etx_builtins.metrics.entries import Entry, computed
 from etx_builtins.metrics.resolve import Metric
 
 _SHUFFLES = 30
-# Of the float model's outputs, about this many values are kept, and this many decisions of one sample.
+# At most about this many values of the float model's outputs are kept, and this many decisions of each sample.
 _MOST_VALUES, _MOST_DECISIONS = 1_000_000, 64
-# With this many labels, a score must be better than chance by this many of chance's standard deviations.
+# With at least this many labels, a score must beat chance by this many standard deviations of the shuffled scores.
 _ENOUGH_LABELS, _DEVIATIONS = 30, 2.5
-# Shares of the way from chance to a perfect score. Less than the first is nothing, and more than the second is skill.
+# Both are fractions of the way from chance to a perfect score. A gain below the first counts as chance, and a gain
+# above the second as skill.
 _LEAST_GAIN, _SURE_GAIN = 0.05, 0.5
 
 
 class Chance:
-    """Chance is what the float model scores when the labels are shuffled."""
+    """A test of whether the float model beats chance, which is its score when the labels are shuffled."""
 
     def __init__(self, metric: Metric) -> None:
         self._metric, self._random = metric, np.random.default_rng(0)
@@ -33,7 +34,7 @@ class Chance:
         self._values, self._share = 0, 1.0
 
     def add(self, entry: Entry) -> None:
-        """A random part of the samples is kept, which is halved whenever it has grown too large."""
+        """Keep a random subset of the samples. The subset is halved whenever it grows too large."""
         has_labels = entry.labels is not None and entry.labels is not entry.of_float
         if not has_labels or self._metric.spec.takes == "tokens" or self._random.random() >= self._share:
             return
@@ -47,7 +48,7 @@ class Chance:
             self._values = sum(_count(kept.of_float) for kept in self._kept)
 
     def reason(self, of_float: float) -> str | None:
-        """Why the float model's figure shows no skill, if it does not."""
+        """Return the reason why the float model's score shows no skill, or None if it shows some."""
         metric = self._metric
         with contextlib.suppress(EtxError), warnings.catch_warnings(action="ignore"):
             if self._kept and self._is_shifted():
@@ -58,19 +59,22 @@ class Chance:
         return None
 
     def _is_shifted(self) -> bool:
-        """Neighbouring classes are often alike, so labels that are off by one score more than chance."""
+        """Tell whether the labels seem to be off by one class.
+
+        Neighbouring classes are often similar, so such labels still score better than chance.
+        """
         if not (self._metric.spec.takes == "classes" and self._metric.spec.is_share and self._metric.higher_is_better):
             return False
         labels, classes = self._labels(), self._kept[0].of_float.shape[1]
-        shifted = max(self._scored((labels + step) % classes) for step in (-1, 1))
-        return len(labels) >= _ENOUGH_LABELS and shifted > max(2 * self._scored(labels), 0.5 / classes + 0.25)
+        shifted = max(self._score_with((labels + step) % classes) for step in (-1, 1))
+        return len(labels) >= _ENOUGH_LABELS and shifted > max(2 * self._score_with(labels), 0.5 / classes + 0.25)
 
     def _is_at_chance(self) -> bool:
         metric, labels = self._metric, self._labels()
         if len(labels) < 2:
             return False
-        own, orders = self._scored(labels), (self._random.permutation(len(labels)) for _ in range(_SHUFFLES))
-        shuffled = [self._scored(labels[o] if torch.is_tensor(labels) else [labels[n] for n in o]) for o in orders]
+        own, orders = self._score_with(labels), (self._random.permutation(len(labels)) for _ in range(_SHUFFLES))
+        shuffled = [self._score_with(labels[o] if torch.is_tensor(labels) else [labels[n] for n in o]) for o in orders]
         chance, deviation = float(np.mean(shuffled)), float(np.std(shuffled))
         if not metric.is_from_0_to_1:
             is_blind = math.isclose(min(shuffled), max(shuffled), rel_tol=1e-6)  # A function may ignore its labels.
@@ -83,11 +87,11 @@ class Chance:
         return gain < _SURE_GAIN * room and gain <= max(margin, _LEAST_GAIN * room)
 
     def _labels(self) -> Any:
-        """One for each decision if they are classes, and else one for each sample."""
+        """Return the kept labels: one for each decision if they are classes, and otherwise one for each sample."""
         found = [entry.labels for entry in self._kept]
         return torch.cat(found) if self._metric.spec.takes == "classes" else found
 
-    def _scored(self, labels: Any) -> float:
+    def _score_with(self, labels: Any) -> float:
         if torch.is_tensor(labels):
             labels = labels.split([len(entry.labels) for entry in self._kept])
         entries = [replace(entry, labels=label) for entry, label in zip(self._kept, labels, strict=True)]

@@ -23,7 +23,7 @@ from etx_builtins.metrics.outputs import OutputScorer
 
 
 def check_labels(model: Model, request: Request, first_samples: Mapping[str, Sequence[Any]]) -> None:
-    """Refuse what can be told before the model is captured. An iterator's samples can be looked at only here."""
+    """Refuse missing labels before the model is captured. An iterator's samples can be inspected only at this point."""
     needy = [metric.name for metric in request.metrics if metric.needs_labels]
     if not needy or (isinstance(model.module, Mapping) and model.logits_method is None):
         return
@@ -35,7 +35,7 @@ def check_labels(model: Model, request: Request, first_samples: Mapping[str, Seq
 
 
 def scored_method(methods: Sequence[Method]) -> Method:
-    """Of methods that do not generate, the one that the metrics are of."""
+    """Return the method on which the metrics are measured, for a model that does not generate."""
     found = [method for method in methods if method.model.evaluation is not None] if len(methods) > 1 else methods
     if len(found) != 1 or has_sequences(methods[0]):
         raise UsageError(
@@ -47,18 +47,19 @@ def scored_method(methods: Sequence[Method]) -> Method:
 
 
 def check_metrics(methods: Sequence[Method], request: Request, context: Context, recorder: Recorder) -> None:
+    """Read the samples ahead of the export, and raise an error if a metric cannot be measured on them."""
     recorder.progress("Checking the labels")
     selection, group = Selection(request, context), methods[0].group
     if generates(methods[0]):
         for metric in {generated.kind_of(metric): metric for metric in request.metrics}.values():
             if role := _role(group.model, request):
                 found = Selection(request, context, generated.kind_of(metric)).stream(role, methods[0])
-                for sequence in _ahead(found, getattr(group.model, role)):
+                for sequence in _rereadable(found, getattr(group.model, role)):
                     generated.check(group, metric, sequence)
         return
     method = scored_method(methods)
     if role := _role(method.model, request):
-        samples = _ahead(selection.stream(role, method), getattr(method.model, role))
+        samples = _rereadable(selection.stream(role, method), getattr(method.model, role))
         scorer = OutputScorer(method, request.metrics, context)
         for sample in itertools.islice(samples, 1):
             remedy = "Remove or correct that sample."
@@ -70,14 +71,17 @@ def check_metrics(methods: Sequence[Method], request: Request, context: Context,
 
 
 def _role(model: Model, request: Request) -> str | None:
-    """The samples that verification will use, or some of which it will. None are the built-in ones or the example."""
+    """Return the role of the samples that verification will use, or None for the built-in samples or the example."""
     role = next((role for role in ("evaluation", "calibration") if getattr(model, role) is not None), None)
     if not role and (needy := [metric.name for metric in request.metrics if metric.needs_labels]):
         raise UsageError(f"{needy[0]} needs samples with labels, and none were given.", LABEL_FORMS, code="no-labels")
     return role
 
 
-def _ahead(found: Iterator[Any], source: Any) -> Iterator[Any]:
-    """Those that can be read now, and again later. An iterator's first was looked at when the model was loaded."""
+def _rereadable(found: Iterator[Any], source: Any) -> Iterator[Any]:
+    """Return the samples that can be read now and again later.
+
+    An iterator has none. Its first sample was already checked when the model was loaded.
+    """
     is_stored = isinstance(source, str | os.PathLike | list | tuple)
     return itertools.islice(found, None if is_stored else 0 if isinstance(source, Iterator) else 1)

@@ -18,7 +18,11 @@ _MOST_LISTED = 12
 
 
 class Classes:
-    """A label is a name, in any case, or one of the names between a name's commas; else it is a class's number."""
+    """The classes of a model, and the ways in which a label may name one.
+
+    A label is a class's name in upper or lower case, one of the comma-separated parts of a name, or else the class's
+    number.
+    """
 
     def __init__(self, names: Sequence[str], count: int, context: Context) -> None:
         if names and len(names) != count:
@@ -31,12 +35,12 @@ class Classes:
         self._tables: list[dict[str, set[int]]] = [collections.defaultdict(set) for _ in range(3)]
         for index, name in enumerate(self._names):
             self._tables[0][name].add(index)
-            self._tables[1][_key(name)].add(index)
+            self._tables[1][_normalize(name)].add(index)
             for part in name.split(","):
-                self._tables[2][_key(part)].add(index)
+                self._tables[2][_normalize(part)].add(index)
 
     def numbers(self, label: Any) -> torch.Tensor:
-        """Of a label, or of an array of them, in which -100 is a place that does not count."""
+        """Return the class numbers of a label or an array of labels. In an array, -100 marks an element to ignore."""
         if isinstance(label, list):
             return torch.cat([self.numbers(item) for item in label])
         if not isinstance(label, torch.Tensor) or label.numel() == 1:
@@ -48,7 +52,7 @@ class Classes:
     def _number(self, label: Any) -> int:
         label = label.decode(errors="replace") if isinstance(label, bytes) else label
         if isinstance(label, str):
-            return self._named(label)
+            return self._number_by_name(label)
         if not isinstance(label, numbers.Real) or label not in range(self._count):
             raise UsageError(
                 f"The label {label} is no class of the model.",
@@ -57,8 +61,8 @@ class Classes:
             )
         return int(float(label))
 
-    def _named(self, label: str) -> int:
-        keys = (label, _key(label), _key(label))
+    def _number_by_name(self, label: str) -> int:
+        keys = (label, _normalize(label), _normalize(label))
         found = next((table[key] for table, key in zip(self._tables, keys, strict=True) if key in table), set())
         if len(found) == 1:
             return next(iter(found))
@@ -69,7 +73,7 @@ class Classes:
         if re.fullmatch(r"[-+]?[0-9]{1,15}([.,]00?|\.[0-9]+[eE]\+?[0-9]{1,2})?", label.strip()):
             value = float(label.replace(",", "."))
             if (digits := f"{value:.0f}") != label and value.is_integer() and digits in self._tables[0]:
-                return self._named(digits)
+                return self._number_by_name(digits)
             if not any(name.strip().isdecimal() for name in self._names):
                 number = self._number(int(value) if value.is_integer() else value)
                 if self._names:
@@ -82,9 +86,9 @@ class Classes:
                 code="bad-labels",
             )
         listed = f"Its labels are: {', '.join(self._names[:_MOST_LISTED])}{', ...' * (self._count > _MOST_LISTED)}."
-        remedy = listed if self._count <= _MOST_LISTED else suggest(_key(label), self._tables[2], listed)
+        remedy = listed if self._count <= _MOST_LISTED else suggest(_normalize(label), self._tables[2], listed)
         raise UsageError(f"The label {label} is not one of the model's.", remedy, code="bad-labels")
 
 
-def _key(name: str) -> str:
+def _normalize(name: str) -> str:
     return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFKC", name).casefold()).strip()

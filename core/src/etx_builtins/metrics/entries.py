@@ -1,4 +1,4 @@
-"""One sample's part of a metric, and the metric over several of those."""
+"""Hold each sample's contribution to a metric, and compute the metric over several samples."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from etx_builtins.metrics.resolve import Metric
 
 @dataclass(frozen=True)
 class Entry:
-    """One sample's part of the predictions and the labels. ``size`` counts its decisions, tokens or words."""
+    """One sample's predictions and labels. ``size`` is the number of its decisions, tokens or words."""
 
     of_float: Any
     of_program: Any
@@ -22,15 +22,18 @@ class Entry:
 
 
 def computed(metric: Metric, entries: Sequence[Entry], side: str) -> float:
-    """The figure of ``of_float`` or of ``of_program``. Each gets labels of its own, since it may write to them."""
+    """Return the metric for one ``side`` of the entries, which is ``of_float`` or ``of_program``.
+
+    The labels are joined again on each call, since a metric's function may write to them.
+    """
     parts = ([getattr(entry, name) for entry in entries] for name in (side, "labels"))
-    return metric.compute(*(_joined(items, metric.spec.takes in ("classes", "tokens")) for items in parts))
+    return metric.compute(*(_join(items, metric.spec.takes in ("classes", "tokens")) for items in parts))
 
 
-def _joined(items: Sequence[Any], has_decisions: bool) -> Any:
-    """One tensor where the samples' shapes allow, and else a list."""
+def _join(items: Sequence[Any], has_decisions: bool) -> Any:
+    """Join the samples' values into one tensor if their shapes allow that, and otherwise into a list."""
     if isinstance(items[0], dict):
-        return {name: _joined([item[name] for item in items], has_decisions) for name in items[0]}
+        return {name: _join([item[name] for item in items], has_decisions) for name in items[0]}
     if has_decisions:
         return torch.cat(list(items))
     if all(isinstance(item, torch.Tensor) and item.shape == items[0].shape for item in items):

@@ -1,4 +1,4 @@
-"""How each of the built-in metrics is computed."""
+"""Compute the built-in metrics."""
 
 from __future__ import annotations
 
@@ -40,12 +40,15 @@ def _f1(scores: Any, labels: Any) -> Any:
 def _wer(texts: Any, labels: Any) -> Any:
     import jiwer
 
-    return jiwer.wer(list(map(_words, labels)), list(map(_words, texts)))
+    return jiwer.wer(list(map(_normalize_text, labels)), list(map(_normalize_text, texts)))
 
 
 @functools.lru_cache(1 << 16)
-def _words(text: str) -> str:
-    """As Whisper's ``BasicTextNormalizer``: what is in brackets goes, and a mark or a symbol parts words."""
+def _normalize_text(text: str) -> str:
+    """Normalize a text as Whisper's ``BasicTextNormalizer`` does.
+
+    Text in brackets is removed, and a mark, a symbol or punctuation separates words.
+    """
     text = re.sub(r"\([^)]+?\)", "", re.sub(r"[<\[][^>\]]*[>\]]", "", text.lower()))
     kept = (" " if unicodedata.category(item)[0] in "MSP" else item for item in unicodedata.normalize("NFKC", text))
     return " ".join("".join(kept).lower().split())

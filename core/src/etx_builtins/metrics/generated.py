@@ -1,4 +1,4 @@
-"""Score a model that generates: on the text that it really produces, or on each token of a given one."""
+"""Score a generating model, on the text that it really produces or on each token of a given text."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from etx_builtins.metrics.outputs import log_probabilities, text_entry
 from etx_builtins.metrics.resolve import Metric
 from etx_builtins.metrics.scores import Scores
 
-# Makes the calls, from the state that the last ones left.
+# A function that makes a sequence's calls, starting from the state that earlier calls left.
 Play = Callable[[CallSequence], Iterable[Outputs]]
-# The logits of a long text would take gigabytes at once.
+# The logits of all calls of a long text would take gigabytes.
 _CALLS_AT_A_TIME = 64
 
 
 def kind_of(metric: Metric) -> Kind:
-    """A function of the user's gets texts."""
+    """Return whether the metric is measured on tokens or on text. A user's own function receives texts."""
     if metric.spec.takes in ("classes", "vectors"):
         raise UsageError(
             f"{metric.name} does not apply to a model that generates.",
@@ -66,7 +66,9 @@ def _score(
         for number, sequence in enumerate(samples(kind), 1):
             progress(f"Measuring {own[0].name}, sample {number}")
             check(group, own[0], sequence)
-            entry = _of_tokens(group, sequence, play) if kind == "tokens" else _of_text(group, sequence, play, floats)
+            entry = (
+                _score_tokens(group, sequence, play) if kind == "tokens" else _score_text(group, sequence, play, floats)
+            )
             for metric in own:
                 scores.record(metric, entry)
     return scores
@@ -87,7 +89,9 @@ def check(group: MethodGroup, metric: Metric, sequence: LabelledSequence) -> Non
         raise UsageError(f"{metric.name} needs labels, and {sequence.label} has none.", LABEL_FORMS, code="no-labels")
 
 
-def _of_text(group: MethodGroup, sequence: LabelledSequence, play: Play, floats: EagerMethods) -> Entry:
+def _score_text(group: MethodGroup, sequence: LabelledSequence, play: Play, floats: EagerMethods) -> Entry:
+    """Generate a text with the float model and with the program, and return both with the label."""
+
     def call(play: Play, method: str, inputs: Sequence[Any]) -> Outputs:
         bound = BoundCall(sequence.label, method, group.signatures[method].check(inputs))
         return next(iter(play(CallSequence(sequence.label, [bound]))))
@@ -99,7 +103,8 @@ def _of_text(group: MethodGroup, sequence: LabelledSequence, play: Play, floats:
     return text_entry(of_float, of_program, sequence.targets)
 
 
-def _of_tokens(group: MethodGroup, sequence: LabelledSequence, play: Play) -> Entry:
+def _score_tokens(group: MethodGroup, sequence: LabelledSequence, play: Play) -> Entry:
+    """Return the log-probabilities that the float model and the program assign to the right tokens."""
     right = _right_tokens(group, sequence)
 
     def scored(results: Iterable[Outputs]) -> torch.Tensor:
@@ -115,11 +120,14 @@ def _of_tokens(group: MethodGroup, sequence: LabelledSequence, play: Play) -> En
         f"The tokens of {sequence.label} do not fit the logits", "Correct them.", UsageError, code="bad-labels"
     ):
         of_float = scored(expected_outputs(group, sequence))
-    return Entry(of_float, scored(_in_parts(sequence, play)), tokens, len(right))
+    return Entry(of_float, scored(_play_in_batches(sequence, play)), tokens, len(right))
 
 
 def _right_tokens(group: MethodGroup, sequence: LabelledSequence) -> dict[int, int]:
-    """By the number of the call whose logits should give it. With no labels, it is the next such call's first token."""
+    """Return the right token for each call that returns logits, keyed by the call's number.
+
+    Without labels, the right token is the first input token of the next such call.
+    """
     numbers = [number for number, call in enumerate(sequence.calls) if call.method == group.model.logits_method]
     if sequence.targets is not None and not isinstance(sequence.targets, str):
         if len(sequence.targets) != len(numbers):
@@ -142,7 +150,8 @@ def _right_tokens(group: MethodGroup, sequence: LabelledSequence) -> dict[int, i
     return right
 
 
-def _in_parts(sequence: LabelledSequence, play: Play) -> Iterator[Outputs]:
+def _play_in_batches(sequence: LabelledSequence, play: Play) -> Iterator[Outputs]:
+    """Make the calls in batches, unless a call takes the output of an earlier one."""
     is_linked = any(isinstance(item, int) for call in sequence.calls for item in call.inputs)
     step = len(sequence.calls) if is_linked else _CALLS_AT_A_TIME
     for start in range(0, len(sequence.calls), step):

@@ -1,4 +1,4 @@
-"""Score a model that answers in one call: turn each row of its outputs into what a metric takes."""
+"""Score a model that answers in one call, by turning each row of its outputs into what a metric takes."""
 
 from __future__ import annotations
 
@@ -26,14 +26,16 @@ from etx_builtins.metrics.scores import Scores
 from etx_builtins.models.detections import detections_of
 
 _IGNORED = -100
-# With no labels, the float model's boxes that have this share of its best score are the right ones.
-_SURE = 0.5
+# Without labels, the reference boxes are those of the float model that have at least this fraction of its best score.
+_REFERENCE_SCORE_SHARE = 0.5
 
 # One row of the inputs or the outputs, by name.
 _Row = dict[str, torch.Tensor]
 
 
 class OutputScorer(Scores, Scorer):
+    """A scorer that measures the user's metrics on the outputs of one method."""
+
     def __init__(self, method: Method, metrics: Sequence[Metric], context: Context) -> None:
         super().__init__(metrics)
         self._model, self._signature, self._context = method.model, method.signature, context
@@ -42,7 +44,7 @@ class OutputScorer(Scores, Scorer):
         self._detections = detections_of(method)
 
     def add(self, sample: Sample, expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]) -> None:
-        """Rows that only fill the batch are left out."""
+        """Score each row of the sample. Rows that only pad the batch are left out."""
         batch = row_labels.rows_in(sample.tensors, self._signature)
         columns = [
             (self._signature.inputs, sample.tensors),
@@ -53,20 +55,25 @@ class OutputScorer(Scores, Scorer):
             entries: dict[Any, Entry] = {}
             for metric in self.metrics:
                 if (key := (metric.spec.takes, metric.needs_labels)) not in entries:
-                    with _located(sample):
+                    with _naming_the_sample(sample):
                         given = label if metric.needs_labels or metric.spec.takes in ("vectors", "boxes") else None
-                        entries[key] = getattr(self, f"_of_{metric.spec.takes}")(metric, inputs, wanted, got, given)
+                        entries[key] = getattr(self, f"_entry_for_{metric.spec.takes}")(
+                            metric, inputs, wanted, got, given
+                        )
                 self.record(metric, entries[key])
 
     def report(self, data: str) -> dict[str, Any]:
         return {"metrics": judge_metrics(self, data, [self._method], self._context)}
 
     def check(self, sample: Sample) -> None:
-        """Refuse its labels as ``add`` would, but for their shapes. One sample must have been added."""
+        """Check the sample's labels as ``add`` would, except for their shapes.
+
+        One sample must already have been added.
+        """
         for label in self._labels(sample):
-            with _located(sample):
+            with _naming_the_sample(sample):
                 if isinstance(label, Mapping) and any(metric.spec.takes == "boxes" for metric in self.metrics):
-                    self._right_boxes(label)
+                    self._labelled_boxes(label)
                 elif self._classes:
                     self._classes.numbers(label)
 
@@ -85,18 +92,18 @@ class OutputScorer(Scores, Scorer):
             for spec, part in zip(specs, parts, strict=True)
         }
 
-    def _chosen(self, metric: Metric, outputs: _Row, pattern: str) -> str:
-        """The float output whose name has ``pattern``, or else the first."""
+    def _choose_output(self, metric: Metric, outputs: _Row, pattern: str) -> str:
+        """Return the name of the first float output that matches ``pattern``, or else of the first float output."""
         names = [name for name, tensor in outputs.items() if tensor.is_floating_point() and tensor.dim()]
         if not names:
-            raise _unfit(metric, "has no output of several floats")
+            raise _not_applicable(metric, "has no output of several floats")
         name = next((name for name in names if re.search(pattern, name, re.IGNORECASE)), names[0])
         if len(names) > 1:
             self._context.note(f"{metric.name} is of the output {name}.")
         return name
 
-    def _real(self, name: str, inputs: _Row, count: int) -> torch.Tensor:
-        """Which of an output's positions are not padding."""
+    def _unpadded_mask(self, name: str, inputs: _Row, count: int) -> torch.Tensor:
+        """Return a mask of the positions in an output that are not padding."""
         mask = inputs.get(self._model.padding.get(name, ""))
         return (
             mask.flatten() != 0 if mask is not None and mask.numel() == count else torch.ones(count, dtype=torch.bool)
@@ -106,14 +113,14 @@ class OutputScorer(Scores, Scorer):
         self._classes = self._classes or Classes(self._model.class_names, count, self._context)
         return self._classes.numbers(label)
 
-    def _of_classes(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
-        name = self._chosen(metric, wanted, "logit|prob|score")
+    def _entry_for_classes(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
+        name = self._choose_output(metric, wanted, "logit|prob|score")
         shape, count = wanted[name].shape, len(label) if isinstance(label, list) else 1
         count = label.numel() if isinstance(label, torch.Tensor) else count
-        # The classes come last, but in images first.
+        # The class dimension is usually the last, but in an image it is the first.
         axes = [axis for axis in ((0, -1) if len(shape) == 3 else (-1, 0)) if shape.numel() == count * shape[axis]]
         if max(shape) == 1:
-            raise _unfit(metric, "gives one number, and not a score for each class")
+            raise _not_applicable(metric, "gives one number, and not a score for each class")
         if not (axes := [axis for axis in axes if shape[axis] > 1]):
             raise UsageError(
                 f"A row has {count} labels, which do not fit the output {name} of shape {list(shape)}.",
@@ -121,12 +128,12 @@ class OutputScorer(Scores, Scorer):
                 code="bad-labels",
             )
         numbers = self._numbers(label, shape[axes[0]])
-        kept = self._real(name, inputs, count) & (numbers != _IGNORED)
+        kept = self._unpadded_mask(name, inputs, count) & (numbers != _IGNORED)
         self.classes_seen.update(numbers[kept].tolist())
         first, second = (side[name].movedim(axes[0], -1).reshape(count, -1)[kept] for side in (wanted, got))
         return Entry(first, second, numbers[kept], int(kept.sum()))
 
-    def _of_text(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
+    def _entry_for_text(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
         if (decode := self._model.decode) is None:
             raise UsageError(
                 f"{metric.name} compares texts, and this model gives none.",
@@ -134,40 +141,42 @@ class OutputScorer(Scores, Scorer):
                 code="bad-metric",
             )
         with boundary("The model's decode failed", "Correct it.", UsageError, code="bad-model"):
-            return text_entry(decode(_alone(wanted)), decode(_alone(got)), label)
+            return text_entry(decode(_unwrap_single(wanted)), decode(_unwrap_single(got)), label)
 
-    def _of_tokens(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
-        name, tokens = self._chosen(metric, wanted, "logit"), next(iter(inputs.values()), torch.tensor(0.0))
+    def _entry_for_tokens(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
+        name, tokens = self._choose_output(metric, wanted, "logit"), next(iter(inputs.values()), torch.tensor(0.0))
         shape = wanted[name].shape
         if tokens.is_floating_point() or shape[:-1] != tokens.shape or tokens.dim() != 1 or tokens.max() >= shape[-1]:
-            raise _unfit(metric, "does not give the next token's logits at each position of its first input")
-        real = self._real(name, inputs, len(tokens))
+            raise _not_applicable(metric, "does not give the next token's logits at each position of its first input")
+        real = self._unpadded_mask(name, inputs, len(tokens))
         kept = real[:-1] & real[1:]
         following = tokens[1:][kept].long()
         first, second = (log_probabilities(side[name][:-1][kept], following) for side in (wanted, got))
         return Entry(first, second, following, len(following))
 
-    def _of_vectors(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
-        name = self._chosen(metric, wanted, "embed|pool")
-        first, second = (side[name][self._real(name, inputs, len(side[name]))].flatten() for side in (wanted, got))
+    def _entry_for_vectors(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
+        name = self._choose_output(metric, wanted, "embed|pool")
+        first, second = (
+            side[name][self._unpadded_mask(name, inputs, len(side[name]))].flatten() for side in (wanted, got)
+        )
         if isinstance(label, torch.Tensor) and label.is_floating_point() and label.shape == wanted[name].shape:
             self._context.note(f"{metric.name} is against the labels, which have the shape of {name}.")
-            return Entry(first, second, label[self._real(name, inputs, len(label))].flatten())
+            return Entry(first, second, label[self._unpadded_mask(name, inputs, len(label))].flatten())
         return Entry(first, second, first)
 
-    def _of_boxes(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
+    def _entry_for_boxes(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
         if not self._detections:
-            raise _unfit(metric, "has no output named boxes, with four values a row")
+            raise _not_applicable(metric, "has no output named boxes, with four values a row")
         first, second = (self._detections[0].read(list(side.values())) for side in (wanted, got))
         if np.isnan(first.scores).any():
-            raise _unfit(metric, "has no output with a score for each box")
+            raise _not_applicable(metric, "has no output with a score for each box")
         if label is not None:
-            return Entry(first, second, self._right_boxes(label))
+            return Entry(first, second, self._labelled_boxes(label))
         self._context.note(f"There are no labelled boxes, so {metric.name} is against the float model's best ones.")
-        kept = first.scores >= _SURE * first.scores.max(initial=0)
+        kept = first.scores >= _REFERENCE_SCORE_SHARE * first.scores.max(initial=0)
         return Entry(first, second, Boxes(*(column[kept] for column in vars(first).values())))
 
-    def _right_boxes(self, label: Any) -> Boxes:
+    def _labelled_boxes(self, label: Any) -> Boxes:
         remedy = 'Give {"boxes": [[left, top, right, bottom], ...], "labels": [...]} for each image.'
         with boundary("The label is not an image's boxes", remedy, UsageError, code="bad-labels"):
             boxes, names = np.asarray(label["boxes"], np.float64), np.asarray(label["labels"], object).tolist()
@@ -179,12 +188,12 @@ class OutputScorer(Scores, Scorer):
         numbers = np.array([int(self._numbers(name, count)) for name in names], np.int64)
         return Boxes(boxes, numbers, np.ones(len(names)), is_crowd)
 
-    def _of_outputs(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
+    def _entry_for_outputs(self, metric: Metric, inputs: _Row, wanted: _Row, got: _Row, label: Any) -> Entry:
         if isinstance(label, str) and len(names := self._model.class_names) > 1:
             label = int(self._numbers(label, len(names)))
         elif isinstance(label, str) and not self._model.decode:
             label = _as_number(label)
-        return Entry(_alone(wanted), _alone(got), label)
+        return Entry(_unwrap_single(wanted), _unwrap_single(got), label)
 
 
 def log_probabilities(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
@@ -200,7 +209,7 @@ def text_entry(of_float: Any, of_program: Any, label: Any) -> Entry:
 
 
 def _as_number(text: str) -> Any:
-    """A cell of a table, where it holds one."""
+    """Return the number that a table's cell holds, or the text itself if it is not a number."""
     if re.fullmatch(r"[-+]?[0-9.]*,[0-9.,]+%?|[-+]?[0-9.]+ ?%", text):
         raise UsageError(
             f"The label {text} is a number with a comma or a percent sign.", "Write it as in 0.5.", code="bad-labels"
@@ -210,11 +219,12 @@ def _as_number(text: str) -> Any:
     return float(text) if re.fullmatch(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", text) else text
 
 
-def _alone(outputs: _Row) -> Any:
+def _unwrap_single(outputs: _Row) -> Any:
+    """Return the only output as a tensor, and several outputs as they are."""
     return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
 
-def _unfit(metric: Metric, reason: str) -> UsageError:
+def _not_applicable(metric: Metric, reason: str) -> UsageError:
     return UsageError(
         f"{metric.name} does not apply: the model {reason}.",
         "Choose another from `etx metrics`, or give a function of your own, as --metric file.py:function.",
@@ -223,7 +233,8 @@ def _unfit(metric: Metric, reason: str) -> UsageError:
 
 
 @contextlib.contextmanager
-def _located(sample: Sample) -> Iterator[None]:
+def _naming_the_sample(sample: Sample) -> Iterator[None]:
+    """Add the sample's name to an error about its labels."""
     try:
         yield
     except UsageError as error:

@@ -1,4 +1,4 @@
-"""Resolve the user's metrics and their budgets. It imports no torch, and a function's file only when asked to."""
+"""Resolve the user's metrics and their budgets. This imports no torch, and imports a function's file only on demand."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _FUNCTION = MetricSpec("function", "")
 
 @dataclass(frozen=True)
 class Metric:
-    """``source`` is the plugin that lists it, a function, or a function's ``file.py:name``."""
+    """A metric with its optional budget.
+
+    ``source`` is the plugin that provides it, a function, or a function's location as ``file.py:name``.
+    """
 
     name: str
     spec: MetricSpec
@@ -36,7 +39,7 @@ class Metric:
 
     @functools.cached_property
     def _parameters(self) -> list[str]:
-        """Those that get the outputs and the labels."""
+        """Return the names of the parameters that receive the outputs and the labels."""
         if isinstance(self.source, discovery.Plugin):
             return ["predictions", "labels"]
         with boundary(f"The metric {self.name} has no signature", "Wrap it.", UsageError, code="bad-metric"):
@@ -52,7 +55,7 @@ class Metric:
         return needed
 
     def load(self) -> None:
-        """Import a function's file, and refuse what is no metric."""
+        """Import the function's file, and raise an error if the function cannot be a metric."""
         assert self._parameters
 
     @property
@@ -61,18 +64,21 @@ class Metric:
 
     @property
     def higher_is_better(self) -> bool | None:
-        """None for a function that does not say."""
+        """Tell whether a higher value is better. The result is None for a function that does not declare it."""
         if isinstance(self.source, discovery.Plugin):
             return self.spec.higher_is_better
         return getattr(self._function, "higher_is_better", None)
 
     @property
     def is_from_0_to_1(self) -> bool:
-        """An error rate may pass 1, where nothing is right."""
+        """Tell whether the metric runs from 0 to 1.
+
+        An error rate counts, though it can exceed 1 if nothing is right.
+        """
         return self.spec.is_share or (self.name == "map" and self.spec.takes == "boxes")
 
     def drop(self, of_float: float, of_program: float) -> float:
-        """How much worse the program is. Where it is not known which way is worse, either is."""
+        """Return how much worse the program is. If it is unknown which direction is worse, any change counts."""
         if self.higher_is_better is None:
             return abs(of_float - of_program)
         return of_float - of_program if self.higher_is_better else of_program - of_float
@@ -100,7 +106,7 @@ def all_metrics() -> list[Metric]:
 
 
 def resolve(given: Any, max_drop: Mapping[str, float]) -> tuple[Metric, ...]:
-    """A budget for a metric that was not given adds it."""
+    """Return the ``given`` metrics with their budgets. A budget for a metric that was not given adds that metric."""
     if not isinstance(max_drop, Mapping):
         raise UsageError(f"max_drop is {max_drop!r}.", 'Give a dict, as in {"accuracy": 0.01}.', code="bad-metric")
     found: dict[str, Metric] = {}
@@ -133,7 +139,7 @@ def resolve(given: Any, max_drop: Mapping[str, float]) -> tuple[Metric, ...]:
 
 
 def scored_as(metrics: Sequence[Metric]) -> Kind | None:
-    """What a reader of samples is told. With ``vectors`` it need not look for labels."""
+    """Return the kind of labels that a reader of samples should look for. For ``vectors`` it need not look for any."""
     kinds = {metric.spec.takes for metric in metrics if metric.needs_labels or metric.spec.takes in ("tokens", "boxes")}
     order: tuple[Kind, ...] = ("boxes", "classes", "text", "outputs", "tokens")
     return next((kind for kind in order if kind in kinds), "vectors") if metrics else None
