@@ -1,4 +1,7 @@
-"""Pair a detector's boxes with the model's by their overlap, since near-ties change which come, and in what order."""
+"""Pair the program's boxes with the model's by their overlap.
+
+Nearly equal scores can change which boxes a detector returns, and in what order.
+"""
 
 from __future__ import annotations
 
@@ -14,21 +17,28 @@ from etx.spec.metrics import Boxes
 from etx_builtins.models.detections import Detections
 from etx_builtins.models.overlaps import overlaps
 
-# The overlap from which two boxes are one, for a float32 program and for any other.
-_SAME_EXACT, _SAME_COARSE = 0.99, 0.5
-# Float32 scores that are this near, as a share, may change places.
+# Two boxes count as the same from this IoU on: in a float32 program, and in any other.
+_IOU_EXACT, _IOU_COARSE = 0.99, 0.5
+# Float32 scores that differ by less than this fraction of the best score may swap positions.
 _TIE = 2e-5
-# In less precision that is as far as the pairs' scores are off, up to this share, lest a worse program be excused more.
+# In lower precision, the tolerance follows the errors of the paired scores. It is capped at this fraction of the best
+# score, so that a worse program is not excused more.
 _WIDEST_TIE = 0.1
-# In less precision, only boxes with this share of the best score count.
+# In lower precision, only boxes with at least this fraction of the best score count.
 _CONFIDENT = 0.3
-# A list of this many is taken to have been cut at a count, so that its last place is open to a box that was left out.
-_LONG = 8
+# A list with at least this many boxes is assumed to be cut at a fixed count. Its last box may then be swapped for one
+# that was left out.
+_TRUNCATED_LENGTH = 8
 
 
 @dataclass(frozen=True)
 class Pairing:
-    """The rows of each pair, and the model's that have no partner: ``missed``, or ``tied`` with a box that has won."""
+    """The result of pairing two lists of boxes.
+
+    ``pairs`` holds the model's row and the program's row of each pair. A row of the model without a partner is ``tied``
+    if it may have lost a tie, and ``missed`` otherwise. ``spurious`` counts the program's boxes that have no partner
+    and no such excuse.
+    """
 
     pairs: np.ndarray
     missed: np.ndarray
@@ -37,12 +47,12 @@ class Pairing:
 
     @property
     def wrong(self) -> int:
-        """A box that has moved or changed its class is both missed and spurious, and counts once."""
+        """Return the number of wrong boxes. One that moved or changed class is missed and spurious, but counts once."""
         return max(len(self.missed), self.spurious)
 
 
 class BoxAligner(OutputAligner):
-    """Aligns the outputs of one ``group`` of a detector: its boxes, and their scores, labels and the like."""
+    """An aligner for one ``group`` of a detector's outputs: its boxes, and their scores, labels and the like."""
 
     row_name = "boxes"
 
@@ -68,13 +78,16 @@ class BoxAligner(OutputAligner):
 
 
 def pair(group: Detections, expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor], exact: bool) -> Pairing:
+    """Pair the boxes of ``actual`` with those of ``expected``. ``exact`` says that the program computes in float32."""
     wanted, got = group.read(expected), group.read(actual)
-    likeness = _likeness(wanted, got) * (_images(expected[group.boxes])[:, None] == _images(actual[group.boxes]))
+    likeness = _similarity(wanted, got) * (
+        _image_indices(expected[group.boxes])[:, None] == _image_indices(actual[group.boxes])
+    )
     gaps = np.nan_to_num(abs(wanted.scores[:, None] - got.scores))
-    pairs = _greedy(likeness >= (_SAME_EXACT if exact else _SAME_COARSE), likeness - gaps)
+    pairs = _pair_greedily(likeness >= (_IOU_EXACT if exact else _IOU_COARSE), likeness - gaps)
     if exact:
         tolerance = _TIE * abs(wanted.scores).max(initial=0)
-        # A box may leave its place only for that of an equal score.
+        # A box may move only to the position of a box with an equal score.
         if len(wanted.scores) == len(got.scores):
             moved = abs(wanted.scores[pairs[:, 0]] - wanted.scores[pairs[:, 1]])
             pairs = pairs[(pairs[:, 0] == pairs[:, 1]) | (moved <= 2 * tolerance)]
@@ -83,7 +96,7 @@ def pair(group: Detections, expected: Sequence[torch.Tensor], actual: Sequence[t
         tolerance = min(tolerance, _WIDEST_TIE * abs(wanted.scores).max(initial=0))
     lone = [np.setdiff1d(np.arange(len(side.scores)), rows) for side, rows in zip((wanted, got), pairs.T, strict=True)]
     is_open = [
-        _is_open(side.scores[rows], wanted.scores, got.scores, tolerance, exact)
+        _may_be_tied(side.scores[rows], wanted.scores, got.scores, tolerance, exact)
         for side, rows in zip((wanted, got), lone, strict=True)
     ]
     if not exact:
@@ -94,12 +107,16 @@ def pair(group: Detections, expected: Sequence[torch.Tensor], actual: Sequence[t
     return Pairing(pairs, lone[0][~is_open[0]], lone[0][is_open[0]], int((~is_open[1]).sum()))
 
 
-def _images(boxes: torch.Tensor) -> np.ndarray:
+def _image_indices(boxes: torch.Tensor) -> np.ndarray:
+    """Return, for each box, the index of its image in the batch."""
     return np.arange(boxes.shape[:-2].numel()).repeat(boxes.shape[-2])
 
 
-def _likeness(wanted: Boxes, got: Boxes) -> np.ndarray:
-    """Boxes with no area, or in another form than corners, are alike by their distance."""
+def _similarity(wanted: Boxes, got: Boxes) -> np.ndarray:
+    """Return the similarity of each pair of boxes, which is 0 for different classes.
+
+    It is mostly their IoU. Boxes that have no area, or that are not given as corners, are compared by their distance.
+    """
     with np.errstate(all="ignore"):
         distance = abs(wanted.boxes[:, None] - got.boxes).max(-1) / max(abs(wanted.boxes).max(initial=0), 1e-30)
         is_same = (np.isnan(wanted.boxes[:, None]) == np.isnan(got.boxes)).all(-1) & ~(distance > 0)
@@ -107,8 +124,8 @@ def _likeness(wanted: Boxes, got: Boxes) -> np.ndarray:
     return alike * (wanted.labels[:, None] == got.labels)
 
 
-def _greedy(fits: np.ndarray, quality: np.ndarray) -> np.ndarray:
-    """The best pair first, and of equal ones that whose rows are nearest."""
+def _pair_greedily(fits: np.ndarray, quality: np.ndarray) -> np.ndarray:
+    """Choose pairs greedily, best first. Among equally good pairs, the one whose rows are closest comes first."""
     rows, columns = fits.nonzero()
     chosen: dict[int, int] = {}
     taken: set[int] = set()
@@ -119,9 +136,11 @@ def _greedy(fits: np.ndarray, quality: np.ndarray) -> np.ndarray:
     return np.array(sorted(chosen.items()), np.int64).reshape(-1, 2)
 
 
-def _is_open(scores: np.ndarray, wanted: np.ndarray, got: np.ndarray, tolerance: float, exact: bool) -> np.ndarray:
-    """Whether rounding may have decided on each of these boxes."""
-    is_cut = len(wanted) == len(got) >= _LONG or (not exact and min(len(wanted), len(got)) >= _LONG)
+def _may_be_tied(scores: np.ndarray, wanted: np.ndarray, got: np.ndarray, tolerance: float, exact: bool) -> np.ndarray:
+    """Tell for each of these boxes whether rounding may have decided that it was kept."""
+    is_cut = len(wanted) == len(got) >= _TRUNCATED_LENGTH or (
+        not exact and min(len(wanted), len(got)) >= _TRUNCATED_LENGTH
+    )
     at_the_cut = is_cut & (abs(scores - wanted.min(initial=np.inf)) <= tolerance)
     equals = (abs(scores[:, None] - wanted) <= tolerance).sum(1)
     return at_the_cut | (exact & (equals > 1) & (len(got) > 0))
@@ -130,7 +149,7 @@ def _is_open(scores: np.ndarray, wanted: np.ndarray, got: np.ndarray, tolerance:
 def paired_rows(
     group: Detections, pairing: Pairing, expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Both sides with only the rows that are pairs."""
+    """Return both lists of outputs with only the paired rows."""
     sides = list(expected), list(actual)
     for side, rows in zip(sides, torch.from_numpy(pairing.pairs).T, strict=True):
         batch = side[group.boxes].dim() - 2
@@ -142,7 +161,10 @@ def paired_rows(
 def in_model_order(
     group: Detections, expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor], exact: bool
 ) -> list[torch.Tensor]:
-    """``actual`` with each box in its partner's row, or as it is if an exact program has found others."""
+    """Return ``actual`` with each box in its partner's row. A row without a partner takes the model's values.
+
+    If an exact program has found wrong boxes, ``actual`` is returned unchanged.
+    """
     pairing, result = pair(group, expected, actual, exact), list(actual)
     if not exact or not pairing.wrong:
         batch, (rows, own) = expected[group.boxes].dim() - 2, torch.from_numpy(pairing.pairs).T
@@ -153,7 +175,7 @@ def in_model_order(
 
 
 def can_pair(group: Detections, expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]) -> bool:
-    """Whether the two differ in nothing but their number of boxes."""
+    """Tell whether the outputs have the same types and shapes, except for the number of boxes."""
     axis = expected[group.boxes].dim() - 2
 
     def form(side: Sequence[torch.Tensor]) -> list[object]:

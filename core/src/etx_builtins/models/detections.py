@@ -1,4 +1,4 @@
-"""Which of a method's outputs are a detector's boxes, and which belong to them."""
+"""Find which outputs of a method are a detector's boxes, and which other outputs belong to them."""
 
 from __future__ import annotations
 
@@ -17,14 +17,18 @@ from etx.graph.nodes import same_shape, shape, short_name
 from etx.job.method import Method
 from etx.spec.metrics import Boxes
 
-_CHOICES = ("topk", "sort", "argsort", "nonzero", "masked_select")
-# A row of one output may go on with a score, and then with a class.
+_SELECTING_OPERATORS = ("topk", "sort", "argsort", "nonzero", "masked_select")
+# The four coordinates in a row may be followed by a score, and then by a class.
 _WIDTHS = (4, 5, 6)
 
 
 @dataclass(frozen=True)
 class Detections:
-    """Numbers of outputs. Each of the ``members`` has a row for each box, after a batch axis if the boxes have one."""
+    """The indices of the outputs that together describe one list of boxes.
+
+    Each of the ``members`` has a row for each box, after a batch dimension if the boxes have one. ``is_chosen`` says
+    that the boxes are selected or sorted by value, so that their order can vary.
+    """
 
     boxes: int
     members: tuple[int, ...]
@@ -33,7 +37,7 @@ class Detections:
     is_chosen: bool
 
     def read(self, outputs: Sequence[torch.Tensor]) -> Boxes:
-        """Of all images in a batch, in turn."""
+        """Return the boxes of all images in the batch, one image after another."""
         rows = outputs[self.boxes].flatten(0, -2).double().numpy()
 
         def column(output: int | None, place: int, otherwise: float) -> np.ndarray:
@@ -46,14 +50,14 @@ class Detections:
 
 
 def detections_of(method: Method) -> list[Detections]:
-    """Boxes are known by their name, or by a count that a suppression has left. ``is_chosen`` if their order varies."""
+    """Return the method's lists of boxes. An output holds boxes if its name says so, or if it comes from NMS."""
     program = method.first_graph
     nodes, names = programs.user_outputs(program), [spec.name for spec in method.signature.outputs]
     candidates = [index for index, node in enumerate(nodes) if len(shape(node)) in (2, 3) and _holds_boxes(node)]
     suppressions = {node for node, flow in control_flow.found_in(program) if flow.site.is_exact} if candidates else ()
     found: list[Detections] = []
     for index in candidates:
-        sources, rows = set(_sources(nodes[index])), shape(nodes[index])[:-1]
+        sources, rows = set(_ancestors(nodes[index])), shape(nodes[index])[:-1]
         is_named = re.search("box", names[index], re.IGNORECASE) and shape(nodes[index])[-1] == 4
         if (is_named or not sources.isdisjoint(suppressions)) and all(index not in other.members for other in found):
             prefix = names[index].rpartition(".")[0]
@@ -64,12 +68,12 @@ def detections_of(method: Method) -> list[Detections]:
             ]
             columns = [number for number in members if len(shape(nodes[number])) == len(rows)]
             floats = [number for number in columns if nodes[number].meta["val"].is_floating_point()]
-            scores = _first(floats, names, "score|conf|prob")
-            labels = _first(
+            scores = _first_matching(floats, names, "score|conf|prob")
+            labels = _first_matching(
                 [n for n in columns if n not in floats or re.search("label|class", names[n])], names, "label"
             )
             is_chosen = torch_compat.depends_on_values(nodes[index].meta["val"]) or any(
-                node in suppressions or short_name(node) in _CHOICES for node in sources
+                node in suppressions or short_name(node) in _SELECTING_OPERATORS for node in sources
             )
             found.append(Detections(index, tuple(members), None if scores == labels else scores, labels, is_chosen))
     return found
@@ -80,17 +84,22 @@ def _holds_boxes(node: Node) -> bool:
 
 
 def _has_rows(node: Node, rows: Sequence[Any]) -> bool:
-    """Counts that are read from values may be equal without tracing knowing it."""
+    """Tell whether the node's shape starts with ``rows``.
+
+    Any two data-dependent counts are taken as equal, since tracing may not know that they are.
+    """
     own = shape(node)[: len(rows)]
     is_counted = len(own) == len(rows) and all(torch_compat.depends_on_values(sizes[-1]) for sizes in (own, rows))
     return is_counted or same_shape(own, rows)
 
 
-def _first(numbers: Sequence[int], names: Sequence[str], pattern: str) -> int | None:
+def _first_matching(numbers: Sequence[int], names: Sequence[str], pattern: str) -> int | None:
+    """Return the first of the output ``numbers`` whose name matches ``pattern``, or else the first of them."""
     return min(numbers, key=lambda number: not re.search(pattern, names[number], re.IGNORECASE), default=None)
 
 
-def _sources(node: Node) -> Iterator[Node]:
+def _ancestors(node: Node) -> Iterator[Node]:
+    """Yield the node and everything that it is computed from."""
     seen, waiting = {node}, [node]
     while waiting:
         yield (node := waiting.pop())

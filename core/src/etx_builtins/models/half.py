@@ -1,6 +1,6 @@
-"""A float16 or bfloat16 model as a float32 graph, with its own types at its inputs and outputs.
+"""Convert a float16 or bfloat16 model to a float32 graph whose inputs and outputs keep their types.
 
-Every recipe starts from float32, and ExecuTorch's 16-bit kernels add in 16 bits, which ruins norms and sums.
+Every recipe starts from float32. ExecuTorch's 16-bit kernels also accumulate in 16 bits, which ruins norms and sums.
 """
 
 from __future__ import annotations
@@ -28,12 +28,12 @@ def _is_half(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in _HALVES
 
 
-def _widened(value: Any) -> Any:
+def _widen_value(value: Any) -> Any:
     return torch_compat.map_tensors(lambda x: x.float() if _is_half(x) else x, value)
 
 
 def to_float32(method: Method, context: Context) -> Method | None:
-    """Widen a traced method if it has 16-bit floats."""
+    """Convert a traced method to float32 and return it, or return None if it has no 16-bit floats."""
     if not widen(method.program):
         return None
     context.note("The model has 16-bit floats. The recipe starts from a float32 copy, and its edges keep their types.")
@@ -41,7 +41,10 @@ def to_float32(method: Method, context: Context) -> Method | None:
 
 
 def widen(program: ExportedProgram) -> bool:
-    """Whether it had such an input or weight, or ran under autocast. A float32 model's own casts to 16 bits stay."""
+    """Convert the program in place if it has a 16-bit input or weight, or ran under autocast. Tell whether it did.
+
+    A float32 model's own casts to 16 bits are kept.
+    """
     graph = program.graph
     parts = [part for part in program.graph_module.modules() if isinstance(part, GraphModule)]
     regions = [
@@ -58,14 +61,14 @@ def widen(program: ExportedProgram) -> bool:
     nodes = [node for part in parts for node in part.graph.nodes if node not in inputs]
     bit_casts = {node: node.args[0].meta["val"].dtype for node in nodes if node.target is aten.view.dtype}
     for node in nodes:
-        _state_defaults(node)
+        _make_defaults_explicit(node)
     with torch_compat.fake_mode(graph):
         for node in (node for node in nodes if node not in bit_casts):
             node.args, node.kwargs = torch_compat.map_instances(
                 torch.dtype, lambda dtype: torch.float32 if dtype in _HALVES else dtype, (node.args, dict(node.kwargs))
             )
             if "val" in node.meta:
-                node.meta["val"] = _widened(node.meta["val"])
+                node.meta["val"] = _widen_value(node.meta["val"])
     for store in (program.state_dict, program.constants):
         for name, value in store.items():
             if _is_half(value):
@@ -93,8 +96,8 @@ def _cast(before: Node, node: Any, dtype: torch.dtype) -> Node:
     return cast
 
 
-def _state_defaults(node: Node) -> None:
-    """Those that depend on the type."""
+def _make_defaults_explicit(node: Node) -> None:
+    """Write out the default arguments that depend on the dtype, before the dtype changes."""
     if is_tensor(node) and _is_half(node.meta["val"]) and op_name(node).startswith("aten.nan_to_num"):
         limits = torch.finfo(node.meta["val"].dtype)
         for name, value in (("posinf", limits.max), ("neginf", limits.min)):

@@ -1,6 +1,7 @@
-"""Selection by a mask, and by the positions that a ranking has given, as ``index_select``.
+"""Rewrite indexing by a mask, or by the indices from a sort, a top-k or NMS, as ``index_select``.
 
-That copies whole rows, and all that one mask selects then has one count, which is much quicker to trace.
+That operator copies whole rows. All tensors that one mask selects from then also share one count, which is much faster
+to trace.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ aten = torch.ops.aten
 
 
 def create_rewrite() -> CaptureRewrite:
-    """Make the rewrite for one capture. It remembers the positions of each mask."""
+    """Return the rewrite for one capture. It remembers the indices that it has computed for each mask."""
     return CaptureRewrite([aten.index.Tensor], functools.partial(_rewrite, {}), where=_is_selection)
 
 
@@ -43,7 +44,7 @@ def _rewrite(positions: dict[Node, Node], call: CapturedCall) -> Node:
 
 
 def _may_be_empty(source: Any, axis: int) -> bool:
-    """The runtime's ``index_select`` refuses an empty tensor."""
+    """Tell whether the dimension may have size 0, which the runtime's ``index_select`` refuses."""
     return not torch_compat.size_range(shape(source)[axis])[0]
 
 
@@ -53,12 +54,12 @@ def _is_selection(node: Node) -> bool:
         return False
     is_mask = index.meta["val"].dtype == torch.bool
     return torch_compat.depends_on_values(node.meta["val"]) and (
-        is_mask or (_is_from_0(index) and not _may_be_empty(node.args[0], len(skipped)))
+        is_mask or (_is_never_negative(index) and not _may_be_empty(node.args[0], len(skipped)))
     )
 
 
-def _is_from_0(node: Any) -> bool:
-    """``index_select`` takes no position that counts from the end."""
+def _is_never_negative(node: Any) -> bool:
+    """Tell whether the indices are known not to be negative, as ``index_select`` requires."""
     while node.target is aten.slice.Tensor:
         node = node.args[0]
     is_ranking = node.target is operator.getitem and op_name(node.args[0]).startswith(("aten.topk.", "aten.sort."))

@@ -1,4 +1,4 @@
-"""How much boxes overlap."""
+"""Compute how much boxes overlap."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import numpy as np
 
 
 def overlaps(first: np.ndarray, second: np.ndarray, is_crowd: np.ndarray | bool = False) -> np.ndarray:
-    """Intersection over union of each pair of boxes. With a crowd, it is over the first box alone."""
+    """Return the intersection over union of each pair of boxes.
+
+    Against a crowd, the divisor is the first box's area.
+    """
     sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
     shared = sides.clip(min=0).prod(-1)
     own, other = ((boxes[:, 2:] - boxes[:, :2]).prod(-1) for boxes in (first, second))
