@@ -1,4 +1,4 @@
-"""Calibrate a graph, and give no fixed range to a value that real use would take out of it."""
+"""Calibrate a graph, without fixing the range of any tensor that would exceed that range in real use."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from etx_builtins.precision.gaps import CalibrationGap, gaps_of
 def calibrate_known_ranges(
     method: Method, plan: Plan, selection: Selection, recorder: Recorder
 ) -> tuple[Method, GraphModule]:
-    """Prepare and calibrate the graph again each time that more of its ranges turn out to be unknown."""
+    """Prepare and calibrate the graph, and repeat that whenever more of its ranges turn out to be unknown."""
     precise, unknown = dict(method.precise), dict[str, str]()
     gaps: list[CalibrationGap] | None = None
     while True:

@@ -1,4 +1,7 @@
-"""Measure ranges after a clamp. What it will cut off may as well saturate, and should take none of the steps."""
+"""Observe ranges as they are after a clamp.
+
+Values that a clamp will cut off may as well saturate, so no quantization levels should be spent on them.
+"""
 
 from __future__ import annotations
 
@@ -14,20 +17,20 @@ from etx.graph import writes
 from etx.graph.nodes import arguments, short_name
 from etx.steps.quantize.calibrate import range_observers
 
-# Backends limit the ratio of a layer's scales, so a range is narrowed by no more than this.
+# Backends limit the ratio of a layer's scales, so a range is narrowed by at most this factor.
 _MOST_NARROWING = 128
-# A clamp gives the same before and after each of these, as it does for a view.
+# A clamp has the same effect before and after each of these operators, as it has for a view.
 _COMMUTING = {"clone", "max_pool1d", "max_pool2d", "max_pool3d", "cat", "upsample_nearest2d", "pixel_shuffle"}
 _ANYTHING = (-math.inf, math.inf)
 
 
 @contextlib.contextmanager
 def observed_after_clamps(module: GraphModule) -> Iterator[None]:
-    """Inside this context, an observer of values that only clamps read sees them clamped."""
+    """Inside this context, an observer sees its values clamped if only clamps read them."""
 
     @functools.cache
     def needed(node: Node) -> tuple[float, float]:
-        """The values of ``node`` that its readers tell apart."""
+        """Return the interval of values of ``node`` that its readers can tell apart."""
         ends = [through(user, node) for user in node.users] or [_ANYTHING]
         return min(low for low, _ in ends), max(high for _, high in ends)
 
@@ -55,11 +58,13 @@ def observed_after_clamps(module: GraphModule) -> Iterator[None]:
 
 
 def clamped(x: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    """Clamp ``x``, but to no less than ``1 / _MOST_NARROWING`` of its largest magnitude."""
     least = float(x.detach().abs().max()) / _MOST_NARROWING if x.numel() else 0.0
     return x.clamp(low, high) if max(-low, high) >= least else x.clamp(min(low, -least * (low < 0)), max(high, least))
 
 
 def _bounds(node: Node) -> tuple[float, float] | None:
+    """Return the constant bounds of a clamp or a ReLU, or None for any other node."""
     name, given = short_name(node), arguments(node)
     if name in ("relu", "relu6"):
         return 0.0, 6.0 if name == "relu6" else math.inf

@@ -1,4 +1,4 @@
-"""How far each sample's outputs are above the default floors, as one number by which to compare two graphs."""
+"""Measure how far each sample's outputs are above the default floors, as one number for comparing two graphs."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from etx_builtins.generation.divergence import kl_divergence
 from etx_builtins.generation.sequences import DEFAULT_MAX_KL
 
 Outputs = Sequence[torch.Tensor]
-# Logits whose differences from each other have this SQNR keep about the agreement that the floor asks for.
+# If the differences between logits have this SQNR, the top-1 agreement is about what its floor requires.
 _LOGITS_DB = 13.0
 
 
 class FloorMargins:
-    """``expected`` has the float outputs of each of ``samples``."""
+    """The margins of outputs above the default floors. ``expected`` holds the float outputs for each of ``samples``."""
 
     def __init__(self, method: Method, samples: Sequence[Sample], expected: Sequence[Outputs], floors: Floors) -> None:
         self._method, self._samples, self._expected, self._floors = method, samples, expected, floors
@@ -34,18 +34,18 @@ class FloorMargins:
         self._each = totals.each
 
     def of(self, numbers: Sequence[int], actual: Sequence[Outputs]) -> list[float]:
-        """In decibels, for the samples of these numbers."""
+        """Return the margin in decibels of each sample in ``numbers``, given its ``actual`` outputs."""
         pairs = list(zip(numbers, actual, strict=True))
-        if generates(self._method):  # Its floor holds for the mean.
+        if generates(self._method):  # The KL budget applies to the mean over the samples.
             total = sum(kl_divergence(self._expected[number][0], outputs[0]) for number, outputs in pairs)
             return [decibels(DEFAULT_MAX_KL * len(pairs), total)] * len(pairs)
-        return [self._of_one(number, outputs) for number, outputs in pairs]
+        return [self._margin_of_sample(number, outputs) for number, outputs in pairs]
 
-    def _of_one(self, number: int, actual: Outputs) -> float:
+    def _margin_of_sample(self, number: int, actual: Outputs) -> float:
         expected = self._expected[number]
         stats, lowest = ErrorTotals(self._method, self._floors).add(self._samples[number], expected, actual)
         around_mean = list(self._each.of_other(number, expected, actual, stats))
-        # One sample's own SQNR says little of an output that may be near 0 by chance.
+        # The SQNR of a single sample says little about a small output, which may be near 0 by chance.
         is_small = bool(around_mean) and all(0 < item.elements < FEWEST_SAMPLES for item in stats)
         found = [value - QUANTIZED_FLOOR_DB for value in (*around_mean, *([] if is_small else [lowest]))]
         for axis, wanted, got in zip(class_axes(self._method, self._floors), expected, actual, strict=True):

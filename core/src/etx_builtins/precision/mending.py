@@ -1,4 +1,4 @@
-"""Keep the few layers more precise for which a quantized program has missed a default floor."""
+"""Mend a quantized program that missed a default floor, by keeping the few layers that caused it more precise."""
 
 from __future__ import annotations
 
@@ -28,11 +28,12 @@ from etx_builtins.precision import observers
 from etx_builtins.precision.margins import FloorMargins
 from etx_builtins.precision.rounding import PartlyRoundedGraph
 
-# The search stops this far above the floors, and takes nothing that gains less than the second in all.
+# The search stops this far above the floors. It rejects a choice whose total gain is less than the second value.
 _GOAL_DB, _LEAST_GAIN_DB = 10.0, 3.0
-# Of two choices, the one with fewer layers may be this much worse.
+# Of two choices, the one with fewer layers is preferred unless it is worse by more than this.
 _AS_GOOD_DB = 1.5
-# More in float would make the recipe another: a share of the layers and of their weights, or in a small model these.
+# At most this fraction of the layers and of their weights may be in float, since more would amount to another recipe. A
+# small model may always have the given numbers of layers and weights in float.
 _FLOAT_SHARE, _FEWEST_LAYERS, _FEWEST_WEIGHTS = 0.25, 2, 20_000
 _RANKED_ON, _CALLS = 2, 8
 
@@ -40,10 +41,10 @@ _RANKED_ON, _CALLS = 2, 8
 def lower_and_mend(
     methods: list[Method], finish: Callable[[], ExportResult], plan: Plan, recorder: Recorder
 ) -> ExportResult:
-    """Call ``finish``, which lowers and verifies ``methods``. Mend one that misses a default floor, and call it again.
+    """Call ``finish``, which lowers and verifies ``methods``. If one misses a default floor, mend it and try again.
 
-    Each method is mended once. If that fails too, the first error is raised, because its remedy is for the export as
-    the user asked for it.
+    Each method is mended at most once. If that does not help, the first error is raised, because its remedy applies to
+    the export as the user requested it.
     """
     context, first = plan.context, None
     unquantized = {method.name: method.unquantized for method in methods if method.unquantized}
@@ -51,31 +52,34 @@ def lower_and_mend(
     while True:
         try:
             if first:
-                methods[:] = map(_restarted, unquantized.values())
+                methods[:] = map(_restart, unquantized.values())
                 pipeline.quantize_all(methods, plan, recorder, is_rewritten=True)
             return finish()
         except EtxError as error:
             first, missed = first or error, error._missed if isinstance(error, VerificationError) else None
-        # A search that has held samples out for its proof must not have the export fitted to them.
+        # If a search has held samples out to validate its result, the export must not be fitted to them.
         if not missed or plan.request.hold_out or unquantized[missed[0]].precise:
             raise first
         for name, value in before_lowering.items():
             setattr(context, name, copy.copy(value))
         mended = None
         with contextlib.suppress(EtxError):
-            mended = _mended(_restarted(unquantized[missed[0]]), missed[1], plan, recorder)
+            mended = _mended(_restart(unquantized[missed[0]]), missed[1], plan, recorder)
         if mended is None:
             raise first
         unquantized[mended.name], before_lowering["notes"] = mended, list(context.notes)
 
 
-def _restarted(method: Method) -> Method:
-    """With a graph of its own, since later steps have edited the one that it had."""
+def _restart(method: Method) -> Method:
+    """Return the method with a fresh copy of its last recorded graph, since later steps have edited its own."""
     return replace(method, program=programs.copied(method.stages[-1].program))
 
 
 def _mended(method: Method, samples: Sequence[Sample], plan: Plan, recorder: Recorder) -> Method | None:
-    """``method`` has yet to be quantized. None if no few layers are to blame for its loss on ``samples``."""
+    """Return the unquantized ``method`` with some layers marked as more precise.
+
+    The result is None if its loss on ``samples`` cannot be blamed on a few layers.
+    """
     recipe = plan.recipe.quantization_recipe
     if not recipe or not recipe.quantizers or recipe.is_qat or recipe.ao_quantization_configs:
         return None
@@ -84,23 +88,26 @@ def _mended(method: Method, samples: Sequence[Sample], plan: Plan, recorder: Rec
     selection, aside = Selection(plan.request, context), replace(plan, context=context)
     with boundary("The quantized graph could not be simulated", code="quantization-failed"):
         graph = PartlyRoundedGraph(pt2e.observe(method, aside, selection, recorder)[1], method)
-        if graph.fewest_steps < 2**7:  # Under 8 bits, the recipe's own budget says which layers get more.
+        if graph.fewest_steps < 2**7:  # Below 8 bits, the recipe's own budget decides which layers get more.
             return None
         offered = pt2e.prepare(method, aside, list, {layer.name: DYNAMIC for layer in graph.layers})
         dynamic = {node.name for node in offered.graph.nodes if reads_integers(node)}
         search = _Search(graph, method, samples or selection.for_search(method)[:_CALLS], plan)
         chosen = search.choose({layer for layer in graph.layers if layer.name in dynamic and needs_a_range(layer)})
         takes_all = all(layer in chosen for layer in graph.layers if graph.weights_of(layer))
-        # The whole model would be another recipe's, where better samples to calibrate on are what it needs.
+        # Changing every layer would amount to another recipe. If the samples are clipped, the model needs better
+        # calibration samples instead.
         if not chosen or (takes_all and graph.clips(samples)):
             return None
     for how, words in ((FLOAT, "left in float"), (DYNAMIC, "quantized as the program runs")):
-        if names := observers.named(layer for layer in graph.layers if chosen.get(layer) == how):
+        if names := observers.describe_modules(layer for layer in graph.layers if chosen.get(layer) == how):
             plan.context.note(f"To keep the accuracy, these are {words}: {names}.")
     return replace(method, precise={layer.name: how for layer, how in chosen.items()})
 
 
 class _Search:
+    """A search for the fewest layers that must be more precise."""
+
     def __init__(self, graph: PartlyRoundedGraph, method: Method, samples: Sequence[Sample], plan: Plan) -> None:
         self._graph, self._samples, self._in_float = graph, samples, dict.fromkeys(graph.layers, FLOAT)
         self._margins = FloorMargins(method, samples, graph.outputs(samples, self._in_float), plan.floors)
@@ -111,19 +118,19 @@ class _Search:
         self._worst = range(max(worst) + 1) if method.state else worst
 
     def choose(self, can_be_dynamic: set[Node]) -> dict[Node, str]:
-        """More and more layers, the most harmful first, until the goal is met or no more may be in float."""
+        """Choose layers, the most harmful first, until the goal is met or no more may be in float."""
         goal = max(_GOAL_DB, self._start + 2 * _LEAST_GAIN_DB)
         chosen, tried = dict[Node, str](), [(self._start, dict[Node, str]())]
         for layer, alone in self._worst_first():
             if alone > goal + 10 * math.log10(len(self._graph.layers)):
-                break  # Even all the rest together do no harm.
-            as_dynamic = self._alone({layer: DYNAMIC}) if layer in can_be_dynamic else -math.inf
+                break  # Even all remaining layers together do no harm.
+            as_dynamic = self._margin_if_only_rounding({layer: DYNAMIC}) if layer in can_be_dynamic else -math.inf
             if as_dynamic < goal + _LEAST_GAIN_DB and self._is_affordable(chosen | {layer: FLOAT}):
                 chosen[layer] = FLOAT
             elif as_dynamic > alone:
                 chosen[layer] = DYNAMIC
             elif alone < 0:
-                return {}  # This one would miss the floor by itself.
+                return {}  # This layer alone would miss the floor.
             if len(chosen) > len(tried[-1][1]) * 1.25:
                 tried.append((self._margin(chosen, self._every), dict(chosen)))
                 if tried[-1][0] >= goal:
@@ -135,7 +142,10 @@ class _Search:
         return next(choice for margin, choice in tried if margin >= best - _AS_GOOD_DB * (margin > _LEAST_GAIN_DB))
 
     def _worst_first(self) -> Iterator[tuple[Node, float]]:
-        """Each with the margin that it leaves alone. Halving finds the first few without a trial of every layer."""
+        """Yield the layers, the most harmful first, each with the margin that remains if only it is rounded.
+
+        Bisection finds the first few without trying every layer.
+        """
         order = itertools.count()
         waiting = [(self._start, next(order), self._graph.layers)]
         while waiting:
@@ -144,9 +154,10 @@ class _Search:
                 yield layers[0], margin
                 continue
             for half in (layers[: len(layers) // 2], layers[len(layers) // 2 :]):
-                heapq.heappush(waiting, (self._alone(dict.fromkeys(half, "")), next(order), half))
+                heapq.heappush(waiting, (self._margin_if_only_rounding(dict.fromkeys(half, "")), next(order), half))
 
-    def _alone(self, rounded: Mapping[Node, str]) -> float:
+    def _margin_if_only_rounding(self, rounded: Mapping[Node, str]) -> float:
+        """Return the margin on the worst samples when only the layers in ``rounded`` are quantized."""
         return self._margin(self._in_float | dict(rounded), self._worst)
 
     def _margin(self, precise: Mapping[Node, str], numbers: Sequence[int]) -> float:

@@ -1,6 +1,6 @@
-"""Find the tensors that hold values of very different sizes, for which one scale would erase the smaller.
+"""Find the tensors that hold values of very different magnitudes, so that one scale would erase the smaller values.
 
-Those are a ``cat`` of boxes and scores, say, or logits with a mask added. They are left in float.
+Examples are a ``cat`` of boxes and scores, and logits with a mask added. Such tensors are left in float.
 """
 
 from __future__ import annotations
@@ -21,25 +21,29 @@ from etx.spec.decibels import decibels
 from etx.steps.quantize.keep_float import ANNOTATION
 
 _MASKS = {"add", "sub", "masked_fill", "where"}
-# Float is used where the shared scale alone takes a part, or an output, under the first, and costs it the second.
+# A tensor stays in float if the shared scale alone takes a part of it, or an output, below the first SQNR, and costs at
+# least the second value compared with separate scales.
 _HARM_DB, _HARM_MARGIN_DB = 25.0, 10.0
-# Inside a model, each trial takes whole runs, so one is made only where a part's range is this many times smaller.
-_FAR = 8
+# For a tensor inside the model, a trial needs whole runs. It is made only if a part's range is this many times smaller.
+_LEAST_RANGE_RATIO = 8
 _KEPT_VALUES = 1 << 14
 
 
 def in_float(
     model: GraphModule, samples: Callable[[], Sequence[Sample]], integer_outputs: bool, context: Context
 ) -> set[Node]:
-    """``model`` is annotated, and has no observers yet. It is run only if it has a node that could be such a tensor."""
+    """Return the nodes that must stay in float.
+
+    ``model`` is annotated, and has no observers yet. It is run only if it has a node that could mix ranges.
+    """
     varying = _varying(model)
     reach = {
-        node: _reach(node, varying)
+        node: _carriers_and_readers(node, varying)
         for node in model.graph.nodes
-        if node in varying and _may_mix(node, varying) and _steps(node)
+        if node in varying and _may_mix(node, varying) and _level_count(node)
     }
     is_final = {node: any(reader.op == "output" for reader in readers) for node, (_, readers) in reach.items()}
-    # An output that must be an integer has one scale, and verification then says what that costs.
+    # An output that must be an integer can have only one scale. Verification then reports what that costs.
     candidates = [node for node in reach if (not integer_outputs if is_final[node] else short_name(node) in JOINS)]
     if not candidates or not (first := samples()):
         return set()
@@ -47,7 +51,7 @@ def in_float(
     watched = {*candidates, *(source for node in candidates for source in _floats(node, varying))}
 
     def keep(node: Node, value: Any) -> Any:
-        """Some of its values, with the lowest and the highest."""
+        """Record some of the node's values, including the lowest and the highest."""
         if node in watched and value.numel():
             flat = value.flatten().nan_to_num(0.0).double()
             some = flat[:: (len(flat) // _KEPT_VALUES) | 1]
@@ -61,7 +65,7 @@ def in_float(
         if not (harmed := [part for part in parts if _is_erased(part, seen[node], node)]):
             continue
         largest, smallest = float(seen[node].abs().max()), min(float(part.abs().max()) for part in harmed)
-        if not is_final[node] and largest < smallest * _FAR:
+        if not is_final[node] and largest < smallest * _LEAST_RANGE_RATIO:
             continue
         carriers, readers = reach[node]
         layers = {reader for reader in readers if reader.op != "output"}
@@ -78,7 +82,7 @@ def in_float(
 
 
 def _varying(model: GraphModule) -> set[Node]:
-    """The tensors that depend on the inputs."""
+    """Return the nodes whose tensors depend on the values of the inputs."""
     found: set[Node] = set()
     for node in model.graph.nodes:
         is_tensors = isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
@@ -99,8 +103,8 @@ def _may_mix(node: Node, varying: set[Node]) -> bool:
     return short_name(node) in JOINS or (short_name(node) in _MASKS and len(_floats(node, varying)) == 1)
 
 
-def _steps(node: Node) -> int:
-    """How many the result would have; 0 if no calibrated scale is put on it."""
+def _level_count(node: Node) -> int:
+    """Return the number of quantization levels of the node's result, or 0 if it gets no calibrated scale."""
     from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 
     specs = [getattr(node.meta.get(ANNOTATION), "output_qspec", None)]
@@ -116,8 +120,8 @@ def _steps(node: Node) -> int:
     return 0
 
 
-def _reach(start: Node, varying: set[Node]) -> tuple[set[Node], set[Node]]:
-    """The nodes that carry the values of ``start`` on, unmixed with others, and the nodes that read those."""
+def _carriers_and_readers(start: Node, varying: set[Node]) -> tuple[set[Node], set[Node]]:
+    """Return the nodes that pass on the values of ``start`` without mixing in others, and the nodes that read those."""
     carriers, readers, waiting = {start}, set[Node](), [start]
     while waiting:
         node = waiting.pop()
@@ -141,23 +145,23 @@ def _carries(user: Node, source: Node, varying: set[Node]) -> bool:
 def _is_harmful(
     model: GraphModule, join: Node, sample: Sample, expected: Sequence[torch.Tensor], sharing: Sequence[Node]
 ) -> bool:
-    """Whether the step of ``join`` on the nodes in ``sharing`` costs much more than a step of its own on each part."""
+    """Tell whether the step of ``join`` for the nodes in ``sharing`` loses much more than a step for each part."""
     steps: dict[Node, float] = {}
 
     def apart(node: Node, value: Any) -> Any:
         if (node is join or node in join.all_input_nodes) and value.numel():
-            steps[node] = _step(value, join)
-        return value if node is join else _rounded(value, steps.get(node))
+            steps[node] = _step_size(value, join)
+        return value if node is join else _round_to_step(value, steps.get(node))
 
     def shared(node: Node, value: Any) -> Any:
-        return _rounded(value, steps.get(join)) if node in sharing else value
+        return _round_to_step(value, steps.get(join)) if node in sharing else value
 
     results = [_run(model, sample, change) for change in (apart, shared)]
     return any(_loses(*outputs) for outputs in zip(expected, *results, strict=True))
 
 
 def _is_erased(part: torch.Tensor, whole: torch.Tensor, node: Node) -> bool:
-    return _loses(part, _rounded(part, _step(part, node)), _rounded(part, _step(whole, node)))
+    return _loses(part, _round_to_step(part, _step_size(part, node)), _round_to_step(part, _step_size(whole, node)))
 
 
 def _loses(wanted: torch.Tensor, apart: torch.Tensor, together: torch.Tensor) -> bool:
@@ -166,12 +170,12 @@ def _loses(wanted: torch.Tensor, apart: torch.Tensor, together: torch.Tensor) ->
     return _decibels(wanted, together) < min(_HARM_DB, _decibels(wanted, apart) - _HARM_MARGIN_DB)
 
 
-def _step(values: torch.Tensor, like: Node) -> float:
-    """For as many steps as ``like`` has. A range always holds 0."""
-    return (max(float(values.max()), 0.0) - min(float(values.min()), 0.0)) / _steps(like)
+def _step_size(values: torch.Tensor, like: Node) -> float:
+    """Return the quantization step for ``values``, with as many levels as ``like`` has. A range always includes 0."""
+    return (max(float(values.max()), 0.0) - min(float(values.min()), 0.0)) / _level_count(like)
 
 
-def _rounded(value: torch.Tensor, step: float | None) -> torch.Tensor:
+def _round_to_step(value: torch.Tensor, step: float | None) -> torch.Tensor:
     return (value / step).round() * step if step else value
 
 
@@ -181,7 +185,7 @@ def _decibels(expected: torch.Tensor, actual: torch.Tensor) -> float:
 
 
 def _run(model: GraphModule, sample: Sample, change: Callable[[Node, Any], Any]) -> Sequence[torch.Tensor]:
-    """From the initial state, which is left as it is. Each tensor goes through ``change``."""
+    """Run the model on the sample without changing its state, passing each tensor through ``change``."""
     state = {target for node in model.graph.nodes for target in writes.written(node)}
 
     class Watching(torch.fx.Interpreter):

@@ -1,4 +1,4 @@
-"""Read a graph that has observers, and run it without letting them observe."""
+"""Inspect a graph that has observers, and run it without letting them observe."""
 
 from __future__ import annotations
 
@@ -16,31 +16,32 @@ _MOST_NAMES = 3
 
 
 def observer_of(node: Any) -> Any:
-    """None for any other node."""
+    """Return the observer that the node calls, or None for any other node."""
     if not isinstance(node, Node) or node.op != "call_module":
         return None
     called = node.graph.owning_module.get_submodule(node.target)  # type: ignore[union-attr,arg-type]
     return called if hasattr(called, "calculate_qparams") else None
 
 
-def _is_on_the_way(node: Node) -> bool:
+def _is_observer_or_clamp(node: Node) -> bool:
     return node.target is clamped or observer_of(node) is not None
 
 
 def source_of(node: Node) -> Node:
-    """The node whose value an observer is shown."""
-    while _is_on_the_way(node):
+    """Return the node whose value an observer receives."""
+    while _is_observer_or_clamp(node):
         node = node.all_input_nodes[0]
     return node
 
 
 def readers_of(node: Node) -> Iterator[Node]:
+    """Yield the nodes that read the node's value, skipping observers and the clamps before them."""
     for user in node.users:
-        yield from readers_of(user) if _is_on_the_way(user) else [user]
+        yield from readers_of(user) if _is_observer_or_clamp(user) else [user]
 
 
 class Unobserved(torch.fx.Interpreter):
-    """Each observer passes its value on unseen. The inputs are left as they are."""
+    """An interpreter in which each observer passes its value on without recording it. The inputs are not changed."""
 
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
@@ -54,11 +55,11 @@ class Unobserved(torch.fx.Interpreter):
         return value.clone() if n.op == "placeholder" else value
 
     def look_at(self, node: Node, observer: Any, value: torch.Tensor) -> None:
-        """For a subclass."""
+        """Do nothing. A subclass overrides this to inspect the value that reaches an observer."""
 
 
-def named(nodes: Iterable[Node]) -> str:
-    """For a note: their modules, or in the model's own ``forward`` their operators."""
+def describe_modules(nodes: Iterable[Node]) -> str:
+    """Return a short list of the nodes' modules for a note. A node in the root ``forward`` is named by its operator."""
     found = ((module_globs.module_name(node), short_name(node)) for node in nodes if node.op == "call_function")
     names = list(dict.fromkeys(operator if module == module_globs.ROOT else module for module, operator in found))
     rest = len(names) - _MOST_NAMES

@@ -1,4 +1,4 @@
-"""Run a calibrated graph with only some of its layers rounded, to learn which of them do the harm."""
+"""Run a calibrated graph with only some of its layers rounded, to learn which of them cause the loss."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ from etx.steps.quantize.keep_float import ANNOTATION, fused_head, is_stored, rea
 from etx_builtins.precision import observers, unknown_ranges
 from etx_builtins.precision.gaps import CalibrationGap
 
-# Tells of the observers on a node's arguments, and of the one on its result.
+# The observers of a node's arguments, and the observer of its result.
 _Observers = tuple[dict[Node, Any], Any]
 
 
 def rounded_by_row(values: torch.Tensor, lowest: int, highest: int) -> torch.Tensor:
+    """Return ``values`` after dynamic quantization and dequantization, with one range for each row."""
     low, high = values.amin(-1, keepdim=True).clamp_max(0), values.amax(-1, keepdim=True).clamp_min(0)
     scale = ((high - low) / (highest - lowest)).clamp_min(torch.finfo(values.dtype).tiny)
     zero = (lowest - low / scale).round()
@@ -31,17 +32,23 @@ def rounded_by_row(values: torch.Tensor, lowest: int, highest: int) -> torch.Ten
 
 
 class PartlyRoundedGraph(observers.Unobserved):
-    """A layer is an operator with those that the quantizer fused with it. ``layers`` has each by its first node."""
+    """A calibrated graph in which each layer can be rounded or left in float.
+
+    A layer is an operator together with those that the quantizer fused with it. ``layers`` lists the first node of
+    each.
+    """
 
     def __init__(self, module: GraphModule, method: Method) -> None:
         super().__init__(module)
         programs.mute_assertions(module)
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
-        self._observers = {node: _around(node) for node in calls if reads_integers(node) or writes_integers(node)}
+        self._observers = {
+            node: _observers_around(node) for node in calls if reads_integers(node) or writes_integers(node)
+        }
         self._heads = {node: fused_head(node) for node in self._observers}
         self.layers = list(dict.fromkeys(self._heads.values()))
         self._initial = {name: value for name, value in module.named_buffers() if name in method.state}
-        for name, value in self._initial.items():  # The method's other graphs share them.
+        for name, value in self._initial.items():  # The method's other graphs share these tensors.
             owner, _, leaf = name.rpartition(".")
             setattr(module.get_submodule(owner), leaf, value.clone())
         self._precise: Mapping[Node, str] = {}
@@ -50,17 +57,18 @@ class PartlyRoundedGraph(observers.Unobserved):
         self._weights: dict[Node, torch.Tensor] = {}
 
     def weights_of(self, layer: Node) -> int:
+        """Return the number of elements in the layer's weights."""
         stored = (source for source in map(observers.source_of, self._observers[layer][0]) if is_stored(source))
         return sum(math.prod(shape(source)) for source in stored if "val" in source.meta and len(shape(source)) > 1)
 
     @property
     def fewest_steps(self) -> int:
-        """Of any grid."""
+        """Return the smallest number of quantization levels that any layer's input has."""
         used = (observer for inputs, _ in self._observers.values() for observer in inputs.values())
         return min((item.quant_max - item.quant_min + 1 for item in used if _rounds(item)), default=0)
 
     def outputs(self, samples: Sequence[Sample], precise: Mapping[Node, str]) -> list[Sequence[torch.Tensor]]:
-        """From the initial state. A layer that is not in ``precise`` is rounded as the quantizer has asked."""
+        """Run the samples from the initial state. Layers that are not in ``precise`` are rounded as annotated."""
         self._precise, results = precise, list[Sequence[torch.Tensor]]()
         set_state(self.module, self._initial)
         with torch.no_grad():
@@ -70,7 +78,7 @@ class PartlyRoundedGraph(observers.Unobserved):
         return results
 
     def clips(self, samples: Sequence[Sample]) -> bool:
-        """Whether the samples leave the ranges that were calibrated."""
+        """Tell whether the samples exceed the calibrated ranges."""
         set_state(self.module, self._initial)
         return bool(unknown_ranges.by_trial(self.module, [CalibrationGap("", samples)]))
 
@@ -84,16 +92,16 @@ class PartlyRoundedGraph(observers.Unobserved):
             if source not in inputs or source in writes.written(n):
                 return value
             if not is_stored(observers.source_of(source)):
-                return self._rounded(value, inputs[source], how == DYNAMIC)
+                return self._round(value, inputs[source], how == DYNAMIC)
             if source not in self._weights:
-                self._weights[source] = self._rounded(value, inputs[source], False)
+                self._weights[source] = self._round(value, inputs[source], False)
             return self._weights[source]
 
         args, kwargs = torch.fx.map_arg((n.args, n.kwargs), given)
         result = n.target(*args, **kwargs)  # type: ignore[operator]
-        return result if how == DYNAMIC or of_result is None else self._rounded(result, of_result, False)
+        return result if how == DYNAMIC or of_result is None else self._round(result, of_result, False)
 
-    def _rounded(self, value: Any, observer: Any, by_row: bool) -> Any:
+    def _round(self, value: Any, observer: Any, by_row: bool) -> Any:
         if not (_rounds(observer) and isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel()):
             return value
         lowest, highest = observer.quant_min, observer.quant_max
@@ -106,12 +114,12 @@ class PartlyRoundedGraph(observers.Unobserved):
 
 
 def _rounds(observer: Any) -> bool:
-    """A bias has 32 bits, or none of its own."""
+    """Tell whether the observer quantizes to at most 16 bits. A bias has 32 bits, or no range of its own."""
     is_narrow = not observer.dtype.is_floating_point and observer.dtype.itemsize <= 2
     return is_narrow and getattr(observer, "quant_min", None) is not None
 
 
-def _around(node: Node) -> _Observers:
+def _observers_around(node: Node) -> _Observers:
     asked = {source for source, spec in node.meta[ANNOTATION].input_qspec_map.items() if spec}
     seen = {source: observers.observer_of(source) for source in node.all_input_nodes}
     inputs = {

@@ -1,6 +1,6 @@
-"""Find the nodes whose calibrated range real use would leave, given the gaps in the samples.
+"""Find the nodes whose calibrated range would be exceeded in real use, given the gaps in the samples.
 
-Each function gives them by name, with the gap's reason.
+``by_structure`` and ``by_trial`` both return a mapping from a node's name to the reason of its gap.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ from etx.steps.quantize.keep_float import fused_head, reads_integers, writes_int
 from etx_builtins.precision import observers
 from etx_builtins.precision.gaps import CalibrationGap
 
-# A range is too narrow if what it cuts off has this share of a tensor's power.
+# A range is too narrow if the part that it clips has more than this fraction of the tensor's power.
 _MOST_CLIPPED = 0.01
 
 
 def by_structure(module: GraphModule, gaps: Sequence[CalibrationGap]) -> dict[str, str]:
-    """All that follows a branch whose results the samples do not show."""
+    """Return the quantized nodes that depend on a branch whose results the samples do not show."""
     found: dict[str, str] = {}
     for gap in (gap for gap in gaps if gap.is_total or gap.sides):
         sites = {site for site, _ in gap.sides}
@@ -38,9 +38,9 @@ def by_structure(module: GraphModule, gaps: Sequence[CalibrationGap]) -> dict[st
 
 
 def by_trial(module: GraphModule, gaps: Sequence[CalibrationGap]) -> dict[str, str]:
-    """``module`` has been calibrated."""
+    """Run the gaps' made-up samples on the calibrated ``module``, and return the nodes whose ranges clip them."""
     found: dict[str, str] = {}
-    # Its state, and before training the statistics of its batch norms.
+    # The buffers hold the model's state and, before training, the statistics of its batch norms.
     state = {name: value.clone() for name, value in module.named_buffers()} if gaps else {}
     for gap in gaps:
         trial = _Clipping(module)
@@ -55,12 +55,15 @@ def by_trial(module: GraphModule, gaps: Sequence[CalibrationGap]) -> dict[str, s
 
 
 class _Clipping(observers.Unobserved):
+    """An interpreter that collects the observers whose calibrated range clips too much."""
+
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
         self.clipped: set[Node] = set()
 
     def look_at(self, node: Node, observer: Any, value: torch.Tensor) -> None:
-        observer = getattr(observer, "activation_post_process", observer)  # For training, it is inside another.
+        # For training, a fake quantizer wraps the observer.
+        observer = getattr(observer, "activation_post_process", observer)
         low, high = getattr(observer, "min_val", None), getattr(observer, "max_val", None)
         if low is None or high is None or low.numel() != 1 or low > high or not value.is_floating_point():
             return
@@ -71,17 +74,20 @@ class _Clipping(observers.Unobserved):
 
 
 def report(module: GraphModule, unknown: Mapping[str, str], context: Context) -> tuple[str, ...]:
-    """The reasons, each of which gets a note."""
+    """Add a note for each reason why ranges are unknown, and return the reasons."""
     reasons = tuple(dict.fromkeys(unknown.values()))
     for reason in reasons:
-        if names := observers.named(node for node in module.graph.nodes if unknown.get(node.name) == reason):
+        if names := observers.describe_modules(node for node in module.graph.nodes if unknown.get(node.name) == reason):
             context.note(f"No fixed range is used for {names}, because {reason}.")
     return reasons
 
 
 @contextlib.contextmanager
 def explaining(reasons: Sequence[str]) -> Iterator[None]:
-    """A backend that has only integers takes nothing of a model that was left in float, and does not know why."""
+    """Explain a ``nothing-delegated`` error by the unknown ranges.
+
+    A backend that has only integers takes nothing from a model that was left in float, and cannot know the reason.
+    """
     try:
         yield
     except ExportError as error:
