@@ -1,4 +1,4 @@
-"""Quantization-aware training, through the user's function."""
+"""Run quantization-aware training with the user's function."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from etx_builtins.precision.clamps import observed_after_clamps
 
 
 class Trainable(torch.nn.Module):
-    """The prepared graph, called like the user's model and with a working ``train()`` and ``eval()``."""
+    """A wrapper of the prepared graph that is called like the user's model, and supports ``train()`` and ``eval()``."""
 
     def __init__(self, graph: GraphModule, signature: Signature) -> None:
         super().__init__()
@@ -86,15 +86,15 @@ def _train(
             "Training left NaN or Inf in the weights.", "Lower the learning rate.", code="training-failed"
         )
     trainable.eval().zero_grad()
-    for buffer in module.buffers():  # State that the model has computed with gradients.
+    for buffer in module.buffers():  # The model may have computed its state with gradients.
         buffer.detach_()
     reset_state()
 
-    # The user's own model no longer has these weights, so it is not what the program should match.
+    # The user's own model does not have the trained weights, so it cannot be the reference.
     trained = _without_quantization(module)
     context.note("The program is compared with the trained weights in float, not with the model before training.")
     calibration = replace(method.calibration or Calibration(""), source="training")
-    return replace(method, reference=lambda: _function(copy.deepcopy(trained)), stages=(), calibration=calibration)
+    return replace(method, reference=lambda: _as_function(copy.deepcopy(trained)), stages=(), calibration=calibration)
 
 
 def _without_quantization(module: GraphModule) -> GraphModule:
@@ -108,7 +108,7 @@ def _without_quantization(module: GraphModule) -> GraphModule:
     return result
 
 
-def _function(module: GraphModule) -> Function:
+def _as_function(module: GraphModule) -> Function:
     def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         with torch.no_grad():
             return [output.clone() for output in module(*inputs)]
