@@ -1,6 +1,7 @@
-"""Python's arithmetic on sizes, and PyTorch's on integers and NaN, where the runtime's kernels compute otherwise.
+"""Rewrite the operators for which the runtime's kernels compute other results than Python and PyTorch do.
 
-Their remainders have C's sign, and some take an integer through a float. Each is rewritten into kernels that are exact.
+This concerns arithmetic on sizes, on integers and on NaN. For example, the kernels' remainders have C's sign, and some
+kernels convert an integer to a float. Each such operator is rewritten into kernels that are exact.
 """
 
 from __future__ import annotations
@@ -37,36 +38,36 @@ def make_exact(program: ExportedProgram) -> None:
 
 def _replacement(node: Node) -> Node | None:
     if not is_tensor(node):
-        return _of_sizes(node)
+        return _rewrite_size_arithmetic(node)
     name = short_name(node)
-    if name == "sum" and (is_integer(node) or _type(node) == torch.float64):
+    if name == "sum" and (is_integer(node) or _dtype(node) == torch.float64):
         return _sum(_Kernels(node), **arguments(node))
     if is_float(node) and stays_on_cpu(node):
-        return _with_missing_values(_Kernels(node), node)
+        return _rewrite_for_non_finite(_Kernels(node), node)
     if name in COMPARISONS and all(map(is_integer, node.args)):
         return _comparison(node)
-    if name == "scalar_tensor" and _type(node) == torch.int32:
+    if name == "scalar_tensor" and _dtype(node) == torch.int32:
         return _size_as_tensor(node)
     rewrite = _ON_INTEGERS.get(name) if is_integer(node) else None
     return rewrite(_Kernels(node), *node.args, **node.kwargs) if rewrite else None
 
 
-def _type(node: Any) -> torch.dtype:
+def _dtype(node: Any) -> torch.dtype:
     return node.meta["val"].dtype
 
 
-def _of_sizes(node: Node) -> Node | None:
+def _rewrite_size_arithmetic(node: Node) -> Node | None:
     add, args = Builder(node), list[Any](node.args)
     if node.target is operator.mod:
-        # Not a - a // b * b: memory is planned from the bounds of a size, and that form has far wider ones.
+        # Memory is planned from the bounds of a size, and the usual a - a // b * b has far wider bounds.
         return add(operator.mod, add(operator.add, add(operator.mod, *args), args[1]), args[1])
-    if node.target is math.floor:  # It has no kernel.
+    if node.target is math.floor:  # The runtime has no kernel for it.
         return add(operator.neg, add(math.ceil, add(operator.neg, *args)))
     return None
 
 
 def _size_as_tensor(node: Node) -> Node | None:
-    """ExecuTorch hands a size to an operator as an int32, whatever has been computed from it."""
+    """Convert a size to an int64 tensor if it may not fit the int32 that ExecuTorch always uses for one."""
     size: Any = node.args[0]
     if not isinstance(size, Node) or not all(op_name(user).startswith(("aten.", "dim_order")) for user in node.users):
         return None
@@ -77,36 +78,40 @@ def _size_as_tensor(node: Node) -> Node | None:
 
 
 class _Kernels:
-    """``add("mul.Tensor", a, b)`` inserts that operator of the Edge dialect before ``node``."""
+    """A builder of Edge operators: ``add("mul.Tensor", a, b)`` inserts that operator before ``node``."""
 
     def __init__(self, node: Node, dtype: torch.dtype | None = None) -> None:
-        self._add, self.dtype = Builder(node), dtype or _type(node)
+        self._add, self.dtype = Builder(node), dtype or _dtype(node)
 
     def __call__(self, name: str, *args: Any, **kwargs: Any) -> Node:
         return self._add(executorch_compat.edge_operator("aten", *name.split(".")), *args, **kwargs)
 
     def typed(self, value: Any) -> Node:
-        """A number or a tensor, as a tensor of the result's type."""
+        """Return a number or a tensor as a tensor of the result's dtype."""
         if not is_tensor(value):
             return self("full", [], value, dtype=self.dtype)
-        return value if _type(value) == self.dtype else self("_to_copy", value, dtype=self.dtype)
+        return value if _dtype(value) == self.dtype else self("_to_copy", value, dtype=self.dtype)
 
 
 def _sum(add: _Kernels, self: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node | None:
-    """Over one axis, the optimized kernel adds in float32. It leaves a sum over two axes to the exact one."""
-    if len(dim or ()) != 1 or not shape(self) or _type(self) != add.dtype:
+    """Rewrite a sum over one dimension as a sum over two.
+
+    The optimized kernel accumulates a sum over one dimension in float32. It leaves a sum over two to the exact kernel.
+    """
+    if len(dim or ()) != 1 or not shape(self) or _dtype(self) != add.dtype:
         return None
     axis = dim[0] % len(shape(self))
     total = add("sum.dim_IntList", add("unsqueeze_copy", self, axis), [axis, axis + 1], dtype=dtype)
     return add("unsqueeze_copy", total, axis) if keepdim else total
 
 
-def _with_missing_values(add: _Kernels, node: Node) -> Node | None:
-    """The kernels that treat NaN or Inf otherwise than PyTorch's."""
+def _rewrite_for_non_finite(add: _Kernels, node: Node) -> Node | None:
+    """Rewrite an operator whose kernel treats NaN or Inf differently than PyTorch does."""
     name, (x, *others) = short_name(node), list[Any](node.args) or [None]
-    if name == "sign":  # That of NaN is 0.
+    if name == "sign":  # In PyTorch, the sign of NaN is 0.
         return add("sub.Tensor", *(add.typed(add(test, x, 0)) for test in ("gt.Scalar", "lt.Scalar")))
-    if name == "pow" and isinstance(others[0], float) and abs(others[0]) == 0.5:  # That of -Inf is NaN.
+    # In PyTorch, this power of -Inf is NaN.
+    if name == "pow" and isinstance(others[0], float) and abs(others[0]) == 0.5:
         return add("sqrt" if others[0] > 0 else "rsqrt", x)
     if node.target is operator.getitem and short_name(x) == "max_pool2d_with_indices":
         nan, build = add("full", [], math.nan, dtype=add.dtype), Builder(node)
@@ -116,20 +121,20 @@ def _with_missing_values(add: _Kernels, node: Node) -> Node | None:
 
 
 def _comparison(node: Node) -> Node | None:
-    """PyTorch casts a tensor that has no axis to the other's type, even a narrower one."""
+    """Cast a 0-dimensional operand to the other operand's dtype, even a narrower one, as PyTorch does."""
     a, b = node.all_input_nodes[0], node.all_input_nodes[-1]
-    if _type(a) == _type(b) or bool(shape(a)) == bool(shape(b)):
+    if _dtype(a) == _dtype(b) or bool(shape(a)) == bool(shape(b)):
         return None
-    add = _Kernels(node, _type(a if shape(a) else b))
+    add = _Kernels(node, _dtype(a if shape(a) else b))
     return Builder(node)(node.target, add.typed(a), add.typed(b))
 
 
-def _floored(add: _Kernels, a: Node, b: Node) -> Node:
+def _floor_divide(add: _Kernels, a: Node, b: Node) -> Node:
     return add("div.Tensor_mode", a, b, rounding_mode="floor")
 
 
-def _truncated(add: _Kernels, a: Node, b: Node) -> Node:
-    quotient = _floored(add, a, b)
+def _truncating_divide(add: _Kernels, a: Node, b: Node) -> Node:
+    quotient = _floor_divide(add, a, b)
     is_inexact = add("ne.Tensor", add("mul.Tensor", quotient, b), a)
     return add("add.Tensor", quotient, add.typed(add("logical_and", is_inexact, add("lt.Scalar", quotient, 0))))
 
@@ -141,11 +146,11 @@ def _remainder(divide: Callable[..., Node], add: _Kernels, a: Any, b: Any) -> No
 
 def _quotient(add: _Kernels, a: Any, b: Any, rounding_mode: str) -> Node | None:
     is_exact = rounding_mode == "floor" or add.dtype != torch.int64
-    return None if is_exact else _truncated(add, add.typed(a), add.typed(b))
+    return None if is_exact else _truncating_divide(add, add.typed(a), add.typed(b))
 
 
 def _power(add: _Kernels, base: Any, exponent: Any) -> Node:
-    """By repeated squaring."""
+    """Compute an integer power by repeated squaring."""
     base = add.typed(base)
     result = add("full_like", base, 1)
     if isinstance(exponent, int):
@@ -154,7 +159,7 @@ def _power(add: _Kernels, base: Any, exponent: Any) -> Node:
             result = add("mul.Tensor", result, base) if bit == "1" else result
         return result
     exponent = add.typed(exponent)
-    # A negative power is 0, but for those of 1 and -1.
+    # A negative power is 0, unless the base is 1 or -1.
     is_whole = add("logical_or", add("ge.Scalar", exponent, 0), add("eq.Scalar", add("abs", base), 1))
     for place in reversed(range(torch.iinfo(add.dtype).max.bit_length())):
         result = add("mul.Tensor", result, result)
@@ -164,13 +169,13 @@ def _power(add: _Kernels, base: Any, exponent: Any) -> Node:
 
 
 def _shift(direction: str, add: _Kernels, a: Any, b: Any) -> Node:
-    """The runtime has these only under their other names."""
+    """Rewrite a shift as ``bitwise_left_shift`` or ``bitwise_right_shift``, the only names that the runtime has."""
     return add(f"bitwise_{direction}_shift.Tensor", add.typed(a), add.typed(b))
 
 
 _ON_INTEGERS: dict[str, Callable[..., Node | None]] = {
-    "remainder": functools.partial(_remainder, _floored),
-    "fmod": functools.partial(_remainder, _truncated),
+    "remainder": functools.partial(_remainder, _floor_divide),
+    "fmod": functools.partial(_remainder, _truncating_divide),
     "div": _quotient,
     "pow": _power,
     "__lshift_": functools.partial(_shift, "left"),

@@ -1,8 +1,8 @@
-"""Take the batch norms after layers out of the hands of torchao and the backends, where they would fold them wrongly.
+"""Fold or replace the batch norms that torchao or a backend would fold wrongly.
 
-torchao overwrites the layer's weight, whoever else reads that or the layer's result, and drops the second of two norms.
-The backends give all calls of a layer the first call's norm. A detector's frozen norm, which is a product and a sum,
-would be quantized as two more operators.
+torchao overwrites the layer's weight even if other nodes read that weight or the layer's result, and it drops the
+second of two norms. The backends give all calls of a layer the norm of the first call. A detector's frozen norm is a
+product and a sum, and would be quantized as two more operators.
 """
 
 from __future__ import annotations
@@ -25,14 +25,17 @@ from etx.spec.recipe import QuantizationRecipe
 
 aten = torch.ops.aten
 _STEP = "folding batch norms"
-# The second takes the place of the first once in-place writes are removed, as in a model with state.
+# The second form replaces the first once in-place writes are removed, as in a model with state.
 _NORMS = (aten.batch_norm.default, torch_compat.FUNCTIONAL_BATCH_NORM)
 _PARAMETERS = ("running_mean", "running_var", "weight", "bias")
 _LAYERS = ("aten.linear.", "aten.conv1d.", "aten.conv2d.", "aten.conv3d.", "aten.conv_transpose")
 
 
 def fold(method: Method, recipe: QuantizationRecipe | None, context: Context, recorder: Recorder) -> Method:
-    """Before quantization all are folded here, where verification can tell a fault from the loss of precision."""
+    """Fold the batch norms that are at risk, and return the method.
+
+    If the method will be quantized, all are folded here, where verification can tell a fault from a loss of precision.
+    """
     nodes, will_quantize = method.program.graph.nodes, bool(recipe and recipe.quantizers)
     if not any(node.target in _NORMS or (will_quantize and _may_be_frozen(node)) for node in nodes):
         return method
@@ -48,7 +51,7 @@ def fold(method: Method, recipe: QuantizationRecipe | None, context: Context, re
 
 
 def _may_be_frozen(node: Any) -> bool:
-    """Whether it is ``convolution(x) * a + b``."""
+    """Tell whether the node computes ``convolution(x) * a + b``."""
     if node.target is not aten.add.Tensor or getattr(node.args[0], "target", None) is not aten.mul.Tensor:
         return False
     return isinstance(layer := node.args[0].args[0], Node) and op_name(layer).startswith("aten.conv")
@@ -75,7 +78,10 @@ def _fold_frozen(match: Match) -> Node | None:
 
 
 def _weights(match: Match) -> dict[str, Node]:
-    """Those of the layer before the norm; none if it is no layer, or they are computed."""
+    """Return the weight and bias of the layer before the norm.
+
+    The result is empty without a layer or constant weights.
+    """
     given = arguments(match["input"]) if op_name(match["input"]).startswith(_LAYERS) else {}
     found = {name: given[name] for name in ("weight", "bias") if given.get(name) is not None}
     return found if all(node in match.constants for node in found.values()) else {}
@@ -93,7 +99,7 @@ def _can_fold(match: Match) -> bool:
     layer, weights = match["input"], _weights(match)
     if not weights or len(layer.users) > 1 or (_is_transposed(layer) and arguments(layer)["groups"] > 1):
         return False
-    return len(shape(layer)) == len(shape(weights["weight"]))  # Else the norm's channels are not the layer's.
+    return len(shape(layer)) == len(shape(weights["weight"]))  # Otherwise the norm has other channels than the layer.
 
 
 def _is_at_risk(match: Match, will_quantize: bool) -> bool:
@@ -104,7 +110,7 @@ def _is_at_risk(match: Match, will_quantize: bool) -> bool:
 
 
 def _untie(match: Match) -> None:
-    """Training needs the norm, and folds it afterwards."""
+    """Give the layer its own copy of its weights. Training needs the norm, and folds it afterwards."""
     copies = {name: match.constants[node].clone() for name, node in _weights(match).items()}
     _set_weights(match, copies, trainable=True)
 
@@ -117,21 +123,25 @@ def _replace(match: Match) -> None:
         for result in results:
             editor.replace(result, new)
         if not is_tensor(norm) and not norm.users:
-            editor.graph.erase_node(norm)  # The next norm counts the layer's readers.
+            editor.graph.erase_node(norm)  # The next norm counts the layer's users.
 
 
 def _without_norm(match: Match) -> Node:
+    """Fold the norm into its layer if possible, or else insert other operators. Return the node with the result."""
     if _can_fold(match):
         old = {name: match.constants[node] for name, node in _weights(match).items()}
         weight, bias = _fused(match, old["weight"], old.get("bias"), _is_transposed(match["input"]))
         if weight.isfinite().all() and bias.isfinite().all():
             _set_weights(match, {"weight": weight, "bias": bias})
             return match["input"]
-    return _as_a_layer(match)
+    return _insert_as_operators(match)
 
 
-def _as_a_layer(match: Match) -> Node:
-    """A depthwise convolution where there is one of that rank: each channel then has its own scale in integers."""
+def _insert_as_operators(match: Match) -> Node:
+    """Compute the norm as a depthwise convolution if one of that rank exists, and otherwise as a product and a sum.
+
+    With a convolution, each channel gets its own scale when it is quantized.
+    """
     x = match["input"]
     channels, *places = shape(x)[1:]
     constant = functools.partial(match.constants.add, match.node.name, is_weight=False)

@@ -1,4 +1,4 @@
-"""Work around ExecuTorch's faults in what no backend took. This comes last, so that no pass can undo it."""
+"""Work around ExecuTorch's faults in the operators that no backend took. This runs last, so no pass can undo it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from etx.graph.nodes import arguments, calls, op_name, shape
 from etx.registry import versions
 from etx_builtins.workarounds import arithmetic
 
-# The runtime may give these the memory of their argument, or drop them.
+# The runtime may let the results of these operators share their argument's memory, or may drop them.
 _MAY_SHARE = (
     *("aten.view_copy.", "aten.alias", "aten.slice_copy.", "aten.select_copy.", "aten.squeeze_copy."),
     *("aten.unsqueeze_copy.", "aten.expand_copy.", "aten.clone.", "aten._to_copy.", "dim_order_ops."),
@@ -26,19 +26,22 @@ _MAY_SHARE = (
 
 
 def mend(program: ExportedProgram) -> None:
-    for step in (arithmetic.make_exact, cut_by_slices, shape_empty_joins, copy_old_state, centre_norms):
+    for step in (arithmetic.make_exact, replace_negative_padding, reshape_empty_cats, copy_old_state, centre_norms):
         step(program)
 
 
 def owner_of(node: Any) -> Any:
-    """The node in whose memory the result of this one may lie."""
+    """Return the node whose memory the result of ``node`` may share."""
     while isinstance(node, Node) and node.op == "call_function" and op_name(node).startswith(_MAY_SHARE):
         node = node.args[0]
     return node
 
 
 def copy_old_state(program: ExportedProgram) -> None:
-    """Buffers are written back one after another, so a value that lies in one of them may be gone when it is read."""
+    """Copy each output that may share memory with a mutated buffer.
+
+    The runtime writes buffers back one after another, so such a value may be overwritten before it is read.
+    """
     signature, output = program.graph_signature, program.graph.output_node()
     written = set(signature.buffers_to_mutate.values())
     results: Any = output.args[0]
@@ -52,14 +55,14 @@ def copy_old_state(program: ExportedProgram) -> None:
         programs.repair(program)
 
 
-def cut_by_slices(program: ExportedProgram) -> None:
-    """The kernel of ``constant_pad_nd`` refuses the negative amounts by which PyTorch's cuts."""
+def replace_negative_padding(program: ExportedProgram) -> None:
+    """Replace negative padding with slices. PyTorch crops by a negative amount, but the runtime's kernel refuses it."""
     for node in [node for node in calls(program.graph_module) if op_name(node) == "aten.constant_pad_nd.default"]:
         x, pads = list[Any](node.args[:2])
         cuts = [-size if isinstance(size, int) and size < 0 else 0 for size in pads]
         if any(cuts):
             add = Builder(node)
-            # After the padding, since a cut may reach into that of the other side.
+            # The slices come after the padding, since a crop may reach into the padding of the other side.
             result = add(
                 node.target, x, [0 if cut else size for size, cut in zip(pads, cuts, strict=True)], *node.args[2:]
             )
@@ -77,8 +80,11 @@ def cut_by_slices(program: ExportedProgram) -> None:
             programs.repair(program)
 
 
-def shape_empty_joins(program: ExportedProgram) -> None:
-    """The kernel of ``cat`` counts no empty tensor, so it makes of two with no rows one with no columns either."""
+def reshape_empty_cats(program: ExportedProgram) -> None:
+    """Restore the shape of a ``cat`` whose operands may be empty.
+
+    The kernel ignores empty tensors, so two tensors without rows yield a tensor that has no columns either.
+    """
     for node in [node for node in calls(program.graph_module) if op_name(node) == "aten.cat.default"]:
         sizes, given = shape(node), arguments(node)
         axis = given["dim"] % len(sizes)
@@ -99,7 +105,10 @@ def _total(add: Builder, sizes: list[Any]) -> Any:
 
 
 def centre_norms(program: ExportedProgram) -> None:
-    """The kernels of the norms take the variance as E[x²] - E[x]², which is lost where the mean is far from 0."""
+    """Subtract the mean before each affected norm.
+
+    The kernels compute the variance as E[x²] - E[x]², which loses all precision if the mean is far from 0.
+    """
     norms = [node for node in calls(program.graph_module) if _reduced_axes(node) is not None and _ignores_mean(node)]
     for node in norms:
         x: Any = node.args[0]
@@ -115,6 +124,7 @@ def centre_norms(program: ExportedProgram) -> None:
 
 
 def _reduced_axes(node: Node) -> list[int] | None:
+    """Return the dimensions that a norm reduces, or None if the node is not a norm with that fault."""
     name = op_name(node)
     if name == "aten.native_group_norm.default":
         return [-1]
@@ -129,11 +139,14 @@ def _reduced_axes(node: Node) -> list[int] | None:
 
 @functools.cache
 def _has_old_norms() -> bool:
-    """ExecuTorch 1.6 has mended all but group norm, and a program needs a runtime as new as its exporter."""
+    """Tell whether ExecuTorch is older than 1.6, which fixed all norms except group norm.
+
+    The installed version decides, since a program needs a runtime that is as new as its exporter.
+    """
     return (versions.installed("executorch") or "").startswith("1.5.")
 
 
 def _ignores_mean(node: Node) -> bool:
-    """A norm's second result is the mean, which would now be 0."""
+    """Tell whether the norm is in float32 and nothing reads its second result, the mean, which would become 0."""
     is_unread = all(user.target is operator.getitem and (user.args[1] != 1 or not user.users) for user in node.users)
     return is_unread and node.all_input_nodes[0].meta["val"].dtype == torch.float32

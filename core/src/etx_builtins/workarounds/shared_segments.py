@@ -1,7 +1,7 @@
-"""Store once what both a backend and a CPU kernel read, such as a language model's tied embedding table.
+"""Store only once the data that both a backend and a CPU kernel read, such as a tied embedding table.
 
-ExecuTorch writes each side's data apart. The runtime finds a segment by its offset and size alone, so a backend's
-segment can be pointed at the same bytes among the CPU's constants, and its own copy dropped.
+ExecuTorch writes each side's data separately. The runtime finds a segment by its offset and size alone. So a backend's
+segment can point at the same bytes among the CPU's constants, and its own copy can be dropped.
 """
 
 from __future__ import annotations
@@ -9,11 +9,12 @@ from __future__ import annotations
 from etx_builtins.workarounds import _compat
 
 _WORTH_SHARING = 1 << 16
-# That of ExecuTorch's own segments.
+# ExecuTorch aligns its own segments to this many bytes.
 _ALIGNMENT = 128
 
 
 def share_segments(program: bytes) -> bytes:
+    """Return the program without the backend segments that duplicate constants of the CPU."""
     layout = _compat.segment_layout(program)
     if layout is None:
         return program
