@@ -1,6 +1,6 @@
 """Passes that suit any backend. They ship with the core, and are a plugin like any other.
 
-Each is in the file of its name, which has ``run(program, context)``.
+Each pass is in the module of the same name, which defines ``run(program, context)``.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 ETX_API = 1
 
-# In the order in which they work best.
+# The passes are listed in the order in which they work best.
 _PASSES = [
     etx.PassSpec("dft", "As common/complex, with Fourier transforms as matrix products", before=["common/complex"]),
     etx.PassSpec("complex", "Complex values, the FFT family, stft and istft on pairs of real tensors"),

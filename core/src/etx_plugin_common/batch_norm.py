@@ -1,4 +1,4 @@
-"""``common/batch-norm``: a batch norm folded into the layer before it, so that later passes see one layer."""
+"""``common/batch-norm``: fold a batch norm into the layer before it, so that later passes see one layer."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""``common/complex``: complex values as pairs of real tensors.
+"""``common/complex``: represent complex values as pairs of real tensors.
 
-ExecuTorch has next to no kernels for them, and no backend takes one. A complex input or output keeps its type.
+ExecuTorch has almost no kernels for complex values, and no backend takes them. A complex input or output keeps its
+dtype.
 """
 
 from __future__ import annotations
@@ -19,9 +20,9 @@ from etx.graph import Builder, Editor, PassResult, arguments, make_pass, op_name
 from etx_plugin_common.pairs import arithmetic, fourier, spectrograms
 from etx_plugin_common.pairs.arithmetic import Pair
 
-# Up to here, a matrix product is faster than the FFT's kernel and the copies around it.
+# Up to this length, a matrix product is faster than the FFT kernel and the copies around it.
 _LONGEST_MATRIX = 64
-# What may lie between a spectrum and its logarithm: a power, a bank of filters, and a floor.
+# The operators that may lie between a spectrum and its logarithm, as in a power, a filter bank and a floor.
 _BEFORE_LOGARITHM = {
     *("pow", "square", "mul", "div", "add", "sqrt", "sum", "mean", "clamp", "clamp_min", "maximum", "to", "contiguous"),
     *("slice", "transpose", "permute", "t", "reshape", "squeeze", "unsqueeze"),
@@ -48,10 +49,12 @@ def _is_rewritten(node: Node) -> bool:
 
 
 class _Rewriter:
+    """A rewriter that replaces each complex operator of one graph with its form for pairs."""
+
     def __init__(self, editor: Editor, longest_matrix: int) -> None:
         self._editor, transforms = editor, fourier.Fourier(longest_matrix)
         self._forms = arithmetic.FORMS | fourier.forms(transforms) | spectrograms.forms(transforms)
-        # The parts of each complex node, and those nodes that are gone from the result and have only parts.
+        # The real and imaginary parts of each complex node, and the nodes that now exist only as those parts.
         self._pairs: dict[Node, Any] = {}
         self._replaced: set[Node] = set()
 
@@ -65,13 +68,17 @@ class _Rewriter:
             else:
                 parts = functools.partial(self._parts, node)
                 values = torch.fx.map_arg(tuple(arguments(node).values()), parts)
-                self._finish(node, self._trace(node, functools.partial(form, node.target), *_plain(values)))
+                self._finish(node, self._trace(node, functools.partial(form, node.target), *_with_plain_lists(values)))
 
     def _trace(self, before: Node, function: Any, *values: Any) -> Any:
-        # In integers, a spectrum's weak frequencies would be lost beside its strong ones.
+        # Quantization would lose a spectrum's weak frequencies beside its strong ones.
         return trace(Builder(before, prefer_float=True), self._editor.constants, function, *values)
 
     def _parts(self, reader: Node, node: Node) -> Any:
+        """Return a complex node as a pair, splitting it before ``reader`` if needed.
+
+        Any other node is returned as it is.
+        """
         constants = self._editor.constants
         if _is_complex(node) and node not in self._pairs:
             if node in constants:
@@ -91,19 +98,22 @@ class _Rewriter:
             node.replace_all_uses_with(result)
 
     def _leave(self, node: Node) -> None:
+        """Keep a node as it is, and join the pairs that it reads back into complex tensors."""
         if node.op != "output" and node.target is not operator.getitem:
             self._editor.decline(node, f"{op_name(node)} has no form for pairs")
         for source in self._replaced.intersection(node.all_input_nodes):
-            node.replace_input_with(source, self._trace(node, arithmetic.joined, self._pairs[source]))
+            node.replace_input_with(source, self._trace(node, arithmetic.to_complex, self._pairs[source]))
 
 
-def _plain(value: Any) -> Any:
-    """With ordinary lists for those of fx."""
-    return value if isinstance(value, Pair) or not isinstance(value, list | tuple) else list(map(_plain, value))
+def _with_plain_lists(value: Any) -> Any:
+    """Return ``value`` with ordinary lists in place of fx's immutable ones."""
+    return (
+        value if isinstance(value, Pair) or not isinstance(value, list | tuple) else list(map(_with_plain_lists, value))
+    )
 
 
 def _up_to_a_logarithm(node: Node, depth: int = 12) -> Iterator[Node]:
-    """A mel spectrogram spans many orders of magnitude until then."""
+    """Yield the nodes from ``node`` to a logarithm, in which a mel spectrogram spans many orders of magnitude."""
     for user in node.users if depth else ():
         if _name(user) in ("log", "log10", "log2", "log1p"):
             yield user

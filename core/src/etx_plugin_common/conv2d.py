@@ -1,6 +1,6 @@
-"""``common/conv2d``: one-dimensional and transposed convolutions as plain two-dimensional ones.
+"""``common/conv2d``: rewrite one-dimensional and transposed convolutions as plain two-dimensional ones.
 
-An NPU tends to take only those, and only with short strides. A longer stride is moved into the channels.
+NPUs tend to take only those, and only with short strides. A longer stride is moved into the channels.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from torch.fx import Node
 from torch.nn.functional import pad
 
 from etx.graph import Match, Rule, make_pass, shape, trace
-from etx_plugin_common.transposed import by_phase, check, is_plain, pair
+from etx_plugin_common.transposed import check, is_plain, pair, rewrite_by_phase
 
 aten = torch.ops.aten
-_OF_IMAGES: dict[Any, Any] = {
+_TWO_DIMENSIONAL: dict[Any, Any] = {
     aten.conv1d.default: aten.conv2d.default,
     aten.conv1d.padding: aten.conv2d.padding,
     aten.conv_transpose1d.default: aten.conv_transpose2d.input,
@@ -24,13 +24,13 @@ _OF_IMAGES: dict[Any, Any] = {
 _LONGEST_STRIDE = 3
 
 
-def _as_image(match: Match) -> Node | None:
+def _rewrite_as_2d(match: Match) -> Node | None:
     add, given = match.add, dict(match.arguments)
     given["input"] = add(aten.unsqueeze.default, given["input"], -2)
     given["weight"] = match.constants.add(given["weight"].name, match.constants[given["weight"]][:, :, None])
     for name in (name for name, value in given.items() if isinstance(value, list)):
         given[name] = [0 if "padding" in name else 1, *given[name]]
-    result, axis = add(_OF_IMAGES[match.node.target], *given.values()), len(shape(match.node)) - 1
+    result, axis = add(_TWO_DIMENSIONAL[match.node.target], *given.values()), len(shape(match.node)) - 1
     return match.after_clamp(result, lambda result: add(aten.squeeze.dim, result, axis))
 
 
@@ -40,8 +40,8 @@ def _has_phases(match: Match) -> bool:
     return is_plain(match) and max(strides) > 1 and not is_taken
 
 
-def _in_blocks(match: Match) -> Node:
-    """The values of each stride of a row as the channels of one place."""
+def _move_stride_to_channels(match: Match) -> Node:
+    """Rewrite a long stride as stride 1, by moving the values within each stride into the channels."""
     stride, edge, weight = pair(match, "stride")[1], pair(match, "padding")[1], match.constants[match["weight"]]
     taps = pad(weight, (0, -weight.shape[3] % stride)).unflatten(3, (-1, stride)).permute(0, 4, 1, 2, 3).flatten(1, 2)
     length = (shape(match.node)[3] + taps.shape[3] - 1) * stride
@@ -61,7 +61,7 @@ def _is_a_row_with_a_long_stride(match: Match) -> bool:
 
 
 run = make_pass(
-    Rule(list(_OF_IMAGES), _as_image, check=check),
-    Rule(aten.conv_transpose2d.input, by_phase, where=_has_phases, check=check),
-    Rule(aten.conv2d.default, _in_blocks, where=_is_a_row_with_a_long_stride, check=check),
+    Rule(list(_TWO_DIMENSIONAL), _rewrite_as_2d, check=check),
+    Rule(aten.conv_transpose2d.input, rewrite_by_phase, where=_has_phases, check=check),
+    Rule(aten.conv2d.default, _move_stride_to_channels, where=_is_a_row_with_a_long_stride, check=check),
 )

@@ -1,6 +1,6 @@
-"""``common/conv3d``: a three-dimensional convolution as a two-dimensional one, which ExecuTorch has a kernel for.
+"""``common/conv3d``: rewrite a three-dimensional convolution as a two-dimensional one, which ExecuTorch can run.
 
-The frames that each result reads become channels, and the results' frames a batch.
+The input frames that each output frame reads become channels, and the output frames become the batch.
 """
 
 from __future__ import annotations
@@ -13,12 +13,13 @@ from torch.nn.functional import conv2d, pad
 from etx.graph import Match, Rule, make_pass, shape, trace
 
 
-def _by_frames(match: Match) -> Node:
+def _rewrite_as_2d(match: Match) -> Node:
     stride, padding, dilation = (
         list(match[name]) * (3 // len(match[name])) for name in ("stride", "padding", "dilation")
     )
     weight, taps, frames = match["weight"], shape(match["weight"])[2], shape(match.node)[-3]
-    if weight in match.constants and not match.editor.context.will_train:  # Quantizers take only a weight itself.
+    # A quantizer needs the weight itself, not a view.
+    if weight in match.constants and not match.editor.context.will_train:
         weight = match.constants.add(weight.name, match.constants[weight].flatten(1, 2))
 
     def convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -37,4 +38,4 @@ def _check(match: Match) -> str | None:
     return None if isinstance(shape(match.node)[-3], int) else "its number of frames is dynamic"
 
 
-run = make_pass(Rule(torch.ops.aten.conv3d.default, _by_frames, check=_check), functional=False)
+run = make_pass(Rule(torch.ops.aten.conv3d.default, _rewrite_as_2d, check=_check), functional=False)

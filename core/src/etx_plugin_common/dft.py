@@ -1,6 +1,6 @@
-"""``common/dft``: as ``common/complex``, with Fourier transforms as matrix products.
+"""``common/dft``: do what ``common/complex`` does, and compute Fourier transforms as matrix products.
 
-A microcontroller's runtime has no kernel for the FFT, and an NPU takes a product.
+A microcontroller's runtime has no FFT kernel, and an NPU can take a matrix product.
 """
 
 from __future__ import annotations
@@ -9,5 +9,5 @@ import functools
 
 from etx_plugin_common import complex
 
-# Its two matrices have four million values.
+# At this length, the two matrices have four million values.
 run = functools.partial(complex.run, longest_matrix=2048)

@@ -1,7 +1,8 @@
-"""``common/equalize``: for layers whose activations have fixed ranges, as in a mobile convolutional network.
+"""``common/equalize``: reduce the error of layers with static activation ranges, as in a mobile convolutional network.
 
-Channels that share a range or a weight's scale are made alike in size across layers (Nagel and others, 2019). Then,
-layer by layer, each range is chosen by its error, and each bias takes the mean of the error that is left.
+First, channels that share a range or a weight scale are rescaled to similar magnitudes across layers (Nagel and others,
+2019). Then each range is chosen by its error. Finally each bias absorbs the mean of the remaining error, layer by
+layer.
 """
 
 from __future__ import annotations
@@ -22,8 +23,8 @@ from etx_plugin_common.simulation.samples import Samples
 _POWERS = (0.25, 0.5, 0.75)
 _WIDEST_FACTOR = 16
 _COSTS_OF_CLIPPING = (64, 1)
-# Narrower ranges clip more of the inputs that calibration did not see, so they must gain much: this share of a
-# layer's error, and these decibels at the outputs.
+# Narrower ranges clip more of the inputs that calibration did not see, so a change must gain a lot: this fraction of a
+# layer's error, and this many decibels at the outputs.
 _LEAST_SHARE, _LEAST_GAIN_DB = 0.5, 1.0
 _ROWS, _FEWEST_SAMPLES = 4096, 48
 

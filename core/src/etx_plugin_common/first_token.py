@@ -1,7 +1,7 @@
-"""``common/first-token``: where only one position of a result is read, compute only that position.
+"""``common/first-token``: if only one position of a result is read, compute only that position.
 
-A classifier reads the first token of its last layer, and a language model's sampler the last. All of that layer but
-its keys and values is then needed for one token.
+A classifier reads the first token of its last layer, and a language model's sampler reads the last token. Apart from
+its keys and values, that layer is then needed for only one token.
 """
 
 from __future__ import annotations
@@ -30,22 +30,23 @@ aten = torch.ops.aten
 _ATTENTION = aten.scaled_dot_product_attention.default
 
 _DEQUANTIZE = "torchao.dequantize_affine.default"
-# An axis, counted from the end, and the position on it.
+# A dimension, counted from the end, and an index into it.
 Position = tuple[int, int]
 
 
 @make_pass
 def run(editor: Editor) -> None:
     graph = editor.graph
-    # Going backwards: the nodes of which one position is enough, and what each reader then needs of its sources.
+    # Walk backwards. ``wanted`` holds the nodes of which one position is enough, and ``needs`` holds the positions that
+    # each reader then needs of its inputs.
     wanted: dict[Node, Position] = {}
     needs: dict[Node, dict[Node, Position]] = {}
-    layer_of = {step: node for node in graph.nodes for step in _rounding(node)}
+    layer_of = {step: node for node in graph.nodes for step in _quantization_nodes(node)}
     for node in reversed(graph.nodes):
         asked = {needs.get(layer_of.get(user, user), {}).get(node) for user in node.users}
-        if len(asked) == 1 and (position := asked.pop()) and (sources := _sources(node, position)) is not None:
+        if len(asked) == 1 and (position := asked.pop()) and (sources := _needed_inputs(node, position)) is not None:
             wanted[node], needs[node] = position, sources
-        elif (position := _picked(node)) is not None and editor.may_change(node):
+        elif (position := _selected_position(node)) is not None and editor.may_change(node):
             needs[node] = {node.all_input_nodes[0]: position}
     if not any(node.target is aten.linear.default for node in wanted):
         return
@@ -58,12 +59,13 @@ def run(editor: Editor) -> None:
                 narrow[source, (axis, index)] = add(aten.slice.Tensor, source, axis + len(shape(source)), index, end)
         given = {source: narrow.get((source, position)) for source, position in needs[node].items()}
         if node in wanted:
-            narrow[node, wanted[node]] = _narrowed(add, node, wanted[node], given)
+            narrow[node, wanted[node]] = _narrow(add, node, wanted[node], given)
         elif (source := node.all_input_nodes[0]) in wanted:
             node.args = (given[source], node.args[1], *((0,) if node.target is aten.select.int else (0, 1)))
 
 
-def _picked(node: Node) -> Position | None:
+def _selected_position(node: Node) -> Position | None:
+    """Return the position that the node selects, or None if it does not select a single one."""
     if node.target not in (aten.select.int, aten.slice.Tensor) or len(node.all_input_nodes) > 1 or len(node.args) < 3:
         return None
     axis: Any
@@ -78,8 +80,11 @@ def _picked(node: Node) -> Position | None:
     return axis % len(source) - len(source), index
 
 
-def _rounding(node: Node) -> list[Node]:
-    """The steps, in order, by which torchao rounds each row of a linear's input. They move with the linear."""
+def _quantization_nodes(node: Node) -> list[Node]:
+    """Return, in order, the nodes with which torchao quantizes each row of a linear's input.
+
+    They move with the linear.
+    """
     if node.target is not aten.linear.default or op_name(last := node.all_input_nodes[0]) != _DEQUANTIZE:
         return []
     quantize, *parts = last.all_input_nodes
@@ -89,8 +94,11 @@ def _rounding(node: Node) -> list[Node]:
     return [parts[0].all_input_nodes[0], *parts, quantize, last]
 
 
-def _sources(node: Node, position: Position) -> dict[Node, Position] | None:
-    """The sources of which one position gives that of ``node``. The others are needed whole."""
+def _needed_inputs(node: Node, position: Position) -> dict[Node, Position] | None:
+    """Return the inputs of which one position is enough to compute ``position`` of ``node``.
+
+    The other inputs are needed whole. The result is None if the node cannot be narrowed.
+    """
     if node.op != "call_function" or not is_tensor(node):
         return None
     axis, index = position
@@ -101,9 +109,9 @@ def _sources(node: Node, position: Position) -> dict[Node, Position] | None:
         given = arguments(node)
         is_plain = len(shape(given["weight"])) == 2 if node.target is aten.linear.default else True
         is_once = list(given.values()).count(first) == 1
-        if steps := _rounding(node):
+        if steps := _quantization_nodes(node):
             first = steps[0].args[0]
-        elif "dequantize" in op_name(first):  # A slice after it would part the layer from its integers.
+        elif "dequantize" in op_name(first):  # A slice after it would separate the layer from its integers.
             return None
         return {first: position} if axis < -len(given.get("normalized_shape", [0])) and is_plain and is_once else None
     if node.target is aten.mean.dim and axis < -1 and node.args[1:] == ([-1], True):
@@ -131,9 +139,10 @@ def _varies(node: Node, axis: int) -> bool:
     return is_tensor(node) and len(shape(node)) >= -axis and not same_size(shape(node)[axis], 1)
 
 
-def _narrowed(add: Builder, node: Node, position: Position, sources: dict[Node, Any]) -> Node:
+def _narrow(add: Builder, node: Node, position: Position, sources: dict[Node, Any]) -> Node:
+    """Insert a copy of the node that computes only ``position``, and return it."""
     axis, index = position
-    for step in (*_rounding(node), node):
+    for step in (*_quantization_nodes(node), node):
         args, kwargs = torch.fx.map_arg((step.args, step.kwargs), lambda source: sources.get(source, source))
         if step is not node:
             sources[step] = add(step.target, *args, **kwargs)

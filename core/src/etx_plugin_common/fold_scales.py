@@ -1,7 +1,7 @@
-"""``common/fold-scales``: constant scales and shifts folded into the weights beside them.
+"""``common/fold-scales``: fold constant scales and shifts into the weights beside them.
 
-It takes a layer scale or any other constant after a layer, attention's scale, and a scale before a convolution, as in
-an image's normalization.
+The pass handles a layer scale or any other constant after a layer, attention's scale, and a scale before a convolution,
+as in an image's normalization.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from etx.graph import (
 )
 
 aten = torch.ops.aten
-# Each operator's constant, as a scale and a shift.
+# For each operator, a function that turns its constant into a scale and a shift.
 _AFFINE: dict[Any, Any] = {
     aten.mul.Tensor: lambda value: (value, None),
     aten.div.Tensor: lambda value: (1 / value, None),
@@ -38,14 +38,14 @@ _AFFINE: dict[Any, Any] = {
 def run(editor: Editor) -> None:
     for node in list(editor.graph.nodes):
         if node.target in _AFFINE and not node.kwargs:
-            _after_a_layer(node, editor)
+            _fold_after_layer(node, editor)
         elif node.target is aten.scaled_dot_product_attention.default:
-            _attention_scale(node, editor.constants)
+            _fold_attention_scale(node, editor.constants)
         elif node.target is aten.conv2d.default and layer_weights(node, editor.constants):
-            _before_a_convolution(node, editor)
+            _fold_before_convolution(node, editor)
 
 
-def _after_a_layer(node: Node, editor: Editor) -> None:
+def _fold_after_layer(node: Node, editor: Editor) -> None:
     x: Any
     constants, (x, other) = editor.constants, node.args
     if x in constants and node.target in (aten.mul.Tensor, aten.add.Tensor):
@@ -59,7 +59,7 @@ def _after_a_layer(node: Node, editor: Editor) -> None:
 
 
 def _layer_behind(x: Any, value: torch.Tensor, constants: Constants) -> Node | None:
-    """The layer of which ``x`` is the only use, if ``value`` varies along nothing but its channels."""
+    """Return the layer whose only use is ``x``, provided that ``value`` varies only along that layer's channels."""
     axes = [axis - value.dim() for axis, size in enumerate(value.shape) if size != 1]
     while len(x.users) == 1 and len(axes) <= 1:
         if layer_weights(x, constants):
@@ -73,8 +73,11 @@ def _layer_behind(x: Any, value: torch.Tensor, constants: Constants) -> Node | N
     return None
 
 
-def _before_a_convolution(layer: Node, editor: Editor) -> None:
-    """A shift cannot be folded too: the padding would have to be shifted with it."""
+def _fold_before_convolution(layer: Node, editor: Editor) -> None:
+    """Fold a scale before a convolution into its weight.
+
+    A shift is not folded, since it would also shift the padding.
+    """
     constants, given, moves = editor.constants, arguments(layer), list[Any]()
     x = given["input"]
     while len(x.users) == 1 and x.target in (aten.permute.default, aten.reshape.default):
@@ -96,7 +99,7 @@ def _before_a_convolution(layer: Node, editor: Editor) -> None:
         editor.replace(x, source)
 
 
-def _attention_scale(node: Node, constants: Constants) -> None:
+def _fold_attention_scale(node: Node, constants: Constants) -> None:
     given = arguments(node)
     query, width = given["query"], shape(given["query"])[-1]
     if given["scale"] == 1 or isinstance(given["scale"], Node) or not isinstance(width, int):

@@ -1,7 +1,7 @@
-"""``common/gelu``: a GELU that is written out as a formula, as one operator.
+"""``common/gelu``: replace a GELU that is written out as a formula with one operator.
 
-Few backends take its ``erf`` or its cube, and the steps between lose much in int8.
-A formula is known by its values, not by its spelling.
+Few backends take its ``erf`` or its cube, and the intermediate results lose much precision in int8. A formula is
+recognized by its values, not by how it is written.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from etx.graph import (
 )
 
 aten = torch.ops.aten
-# All are smooth, so a formula of them that equals GELU on a dense grid does so between its points too.
+# All these operators are smooth, so a formula that equals GELU on a dense grid also equals it between the points.
 _CURVES = (aten.erf.default, aten.tanh.default)
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.pow.Tensor_Scalar)
 _MOST_STEPS = 14
@@ -36,14 +36,14 @@ def run(editor: Editor) -> None:
         if node.target not in (aten.mul.Tensor, aten.div.Tensor) or not node.users or not is_tensor(node):
             continue
         steps, sources = list[Node](), {node}
-        # Back through the formula, latest step first, trying each point at which it has one input.
+        # Walk back through the formula, and test it at each point where it has a single input.
         while len(steps) < _MOST_STEPS and sources and (step := max(sources)).target in (*_CURVES, *_ARITHMETIC):
             steps.append(step)
             sources = {source for source in (*sources, *step.all_input_nodes) if not _is_scalar(source, constants)}
             sources.discard(step)
             if len(sources) == 1 and any(other.target in _CURVES for other in steps):
                 x = next(iter(sources))
-                if form := _form(x, steps, constants):
+                if form := _matching_approximation(x, steps, constants):
                     editor.replace(node, Builder(node, prefer_float=True)(aten.gelu.default, x, approximate=form))
                     break
 
@@ -52,7 +52,8 @@ def _is_scalar(node: Node, constants: Constants) -> bool:
     return node in constants and constants[node].numel() == 1 and constants[node].dim() <= 1
 
 
-def _form(x: Node, steps: list[Node], constants: Constants) -> str | None:
+def _matching_approximation(x: Node, steps: list[Node], constants: Constants) -> str | None:
+    """Return the ``approximate`` argument of the GELU that ``steps`` compute from ``x``, or None if there is none."""
     if not is_tensor(x) or not x.meta["val"].dim() or any(n.meta["val"].dtype != torch.float32 for n in (x, *steps)):
         return None
     far = torch.logspace(1, 6, 50, dtype=torch.float64)

@@ -1,7 +1,7 @@
-"""``common/gptq``: round each layer's weights so that their errors cancel on the samples, on the backend's own grid.
+"""``common/gptq``: round each layer's weights on the backend's own grid, so that their errors cancel on the samples.
 
-Layers are taken in order. Each is fitted to give the float model's results from the inputs that the layers before it,
-as they have been rounded, really give it.
+The layers are fitted in order. Each is fitted to reproduce the float model's results from the inputs that it really
+receives from the rounded layers before it.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _ROWS_PER_INPUT, _FEWEST_SAMPLES = 16, 12
 # With 8 bits there is less to gain.
 _MOST_ROWS, _MOST_ROWS_FOR_INT8 = 32768, 8192
 _ROWS_PER_IMAGE = 1024
-_MOST_REFEREED = 16
+_MOST_SCORED_SAMPLES = 16
 _PROBES_SHARE = 0.05
 # The moments of a wider layer would take gigabytes.
 _WIDEST = 16384
@@ -41,7 +41,7 @@ def run(network: Network) -> None:
     most = _MOST_ROWS if any(layer.rounded and layer.rounded.grid.bits < 8 for layer in fitted) else _MOST_ROWS_FOR_INT8
     samples = Samples(network, min(_ROWS_PER_INPUT * max(map(_width, fitted)), most), _FEWEST_SAMPLES)
     promotion.promote(network, fitted, samples)
-    with HeldOutScorer(network, samples, samples.judged[:_MOST_REFEREED]).only_if_better("fitting"):
+    with HeldOutScorer(network, samples, samples.judged[:_MOST_SCORED_SAMPLES]).only_if_better("fitting"):
         _fit_in_turn(network, fitted, samples)
 
 
@@ -59,11 +59,11 @@ def _fit_in_turn(network: Network, fitted: Sequence[Layer], samples: Samples) ->
         left = list(layers)
         if products := [layer for layer in layers if layer in fitted]:
             seen, judged = _moments(layers[0], samples, exact, rounded)
-            for together in _alike(products) if seen.count else ():
+            for together in _group_fittable(products) if seen.count else ():
                 tolerances = {layer: Tolerance(layer, samples, exact, rounded) for layer in together}
                 changed = _fit(network, tolerances, seen, judged)
                 left = [layer for layer in left if layer not in changed]
-        # An earlier correction was for errors that the layers before no longer make.
+        # An earlier bias correction was for errors that the preceding layers no longer make.
         for layer in left:
             biases.correct(layer, samples, exact, rounded)
 
@@ -83,7 +83,7 @@ def _width(layer: Layer) -> int:
 
 
 def _moments(layer: Layer, samples: Samples, exact: Stream, rounded: Stream) -> tuple[Moments, Moments]:
-    """Of the samples to fit on, and of those set aside."""
+    """Return the moments of the samples to fit on, and those of the held-out samples."""
     seen, judged = Moments(_width(layer)), Moments(_width(layer))
     pairs = zip(*(samples.of(stream, layer.source, layer.axis) for stream in (exact, rounded)), strict=True)
     for (is_judged, x), (_, given) in pairs:
@@ -92,7 +92,7 @@ def _moments(layer: Layer, samples: Samples, exact: Stream, rounded: Stream) -> 
 
 
 def _rows(layer: Layer, x: torch.Tensor) -> torch.Tensor:
-    """Each is multiplied by the whole of the weight."""
+    """Return the input as rows, each of which the layer multiplies by its whole weight."""
     if layer.is_linear:
         return x.reshape(-1, x.shape[-1])
     assert layer.base is not None
@@ -102,8 +102,8 @@ def _rows(layer: Layer, x: torch.Tensor) -> torch.Tensor:
     return rows[:: len(rows) // _ROWS_PER_IMAGE | 1]
 
 
-def _alike(layers: Sequence[Layer]) -> list[list[Layer]]:
-    """Layers that can be fitted as one, with the rows of all."""
+def _group_fittable(layers: Sequence[Layer]) -> list[list[Layer]]:
+    """Group the layers that can be fitted as one matrix, which has the rows of all their weights."""
     found: dict[object, list[Layer]] = {}
     for layer in layers:
         assert layer.rounded is not None
@@ -114,11 +114,16 @@ def _alike(layers: Sequence[Layer]) -> list[list[Layer]]:
 
 
 def _fit(network: Network, tolerances: Mapping[Layer, Tolerance], seen: Moments, judged: Moments) -> list[Layer]:
-    """The layers that it changed. One whose fit is poor on the probes is fitted again to those too, and to no mean."""
-    changed, refused = _try(network, tolerances, seen, judged, shifts_bias=True)
+    """Fit the layers, and return those that changed.
+
+    A layer that does poorly on the probes is fitted again, this time also to the probes and without shifting its bias.
+    """
+    changed, refused = _fit_once(network, tolerances, seen, judged, shifts_bias=True)
     if refused:
         both = _with_probes(seen, refused[0], tolerances[refused[0]])
-        more, refused = _try(network, {layer: tolerances[layer] for layer in refused}, both, judged, shifts_bias=False)
+        more, refused = _fit_once(
+            network, {layer: tolerances[layer] for layer in refused}, both, judged, shifts_bias=False
+        )
         changed += more
     for layer in refused:
         network.editor.decline(layer.node, "plain rounding did far better on inputs unlike the samples")
@@ -126,7 +131,7 @@ def _fit(network: Network, tolerances: Mapping[Layer, Tolerance], seen: Moments,
 
 
 def _with_probes(seen: Moments, layer: Layer, tolerance: Tolerance) -> Moments:
-    """However small a probe's values are, it gets the same share of the weight."""
+    """Return the moments with the probes added. Each probe gets the same weight, however small its values are."""
     both = copy.deepcopy(seen)
     for pair in tolerance.inputs:
         given, exact = (_rows(layer, x) for x in pair)
@@ -136,10 +141,10 @@ def _with_probes(seen: Moments, layer: Layer, tolerance: Tolerance) -> Moments:
     return both
 
 
-def _try(
+def _fit_once(
     network: Network, tolerances: Mapping[Layer, Tolerance], seen: Moments, judged: Moments, shifts_bias: bool
 ) -> tuple[list[Layer], list[Layer]]:
-    """The layers that it changed, and those that only the probes kept it from changing."""
+    """Fit the layers once. Return those that changed, and those whose fit only the probes rejected."""
     layers = list(tolerances)
     weights, first = [layer.exact().flatten(1) for layer in layers], layers[0]
     assert first.rounded is not None

@@ -1,6 +1,6 @@
-"""``common/linears``: a product with a constant matrix as a linear layer, which is what quantizers look for.
+"""``common/linears``: rewrite a product with a constant matrix as a linear layer, which is what quantizers look for.
 
-GPT-2's ``Conv1D`` is one: it keeps its weight transposed, and calls ``addmm`` between two reshapes.
+GPT-2's ``Conv1D`` is an example: it stores its weight transposed, and calls ``addmm`` between two reshapes.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
 
     def as_linear(match: Match) -> None:
         bias, x, matrix = _operands(match)
-        if (weight := _stored(match)) is matrix:
+        if (weight := _stored_matrix(match)) is matrix:
             if matrix not in transposed:
                 values, trainable = match.constants[matrix].t(), matrix.name.startswith("p_")
                 transposed[matrix] = match.constants.add(f"{matrix.name}_t", values, trainable=trainable)
@@ -40,22 +40,22 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
         source, result = _without_reshapes(x, match.node)
         match.editor.replace(result, match.add(aten.linear.default, source, weight, bias))
 
-    rule = Rule(_PRODUCTS, as_linear, where=lambda match: _stored(match) in match.constants, check=_check)
+    rule = Rule(_PRODUCTS, as_linear, where=lambda match: _stored_matrix(match) in match.constants, check=_check)
     return make_pass(rule, functional=False)(program, context)
 
 
 def _operands(match: Match) -> Any:
-    """The bias or None, the input, and the matrix."""
+    """Return the bias or None, the input, and the matrix."""
     return (None, *match.node.args)[-3:]
 
 
-def _stored(match: Match) -> Node:
+def _stored_matrix(match: Match) -> Node:
     matrix = _operands(match)[2]
     return matrix.args[0] if matrix.target in _TRANSPOSES else matrix
 
 
 def _check(match: Match) -> str | None:
-    (bias, x, matrix), values = _operands(match), match.constants[_stored(match)]
+    (bias, x, matrix), values = _operands(match), match.constants[_stored_matrix(match)]
     if values.dim() != 2 or len(shape(x)) < 2:
         return "it is not a product of rows with one matrix"
     if values.dtype != torch.float32:
@@ -68,7 +68,10 @@ def _check(match: Match) -> str | None:
 
 
 def _without_reshapes(x: Node, product: Node) -> tuple[Node, Node]:
-    """A linear takes any leading axes, and under dynamic shapes a reshape would leave the partition."""
+    """Return the product's input and result, skipping the reshapes around it if possible.
+
+    A linear layer takes any leading dimensions, and under dynamic shapes a reshape would fall out of the partition.
+    """
     after = next(iter(product.users), None)
     if after is not None and len(product.users) == 1 and x.target is after.target is aten.reshape.default:
         before = x.all_input_nodes[0]

@@ -1,4 +1,4 @@
-"""``common/missing-kernels``: operators that ExecuTorch's runtime has no kernel for, made of ones that it has."""
+"""``common/missing-kernels``: build each operator that has no kernel in ExecuTorch's runtime from those that do."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SUBSTITUTES = {
 
 def _substitute(editor: Editor) -> None:
     for node in [node for node in editor.graph.nodes if op_name(node) in _SUBSTITUTES and node.users]:
-        # Positions and counts are exact, and stay so only in float.
+        # Indices and counts must be exact, and quantization would round them.
         add = Builder(node, prefer_float=op_name(node) not in experts.SUBSTITUTES)
         result = trace(add, editor.constants, _SUBSTITUTES[op_name(node)], **arguments(node))
         if isinstance(result, Node):

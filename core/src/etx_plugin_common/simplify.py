@@ -1,6 +1,6 @@
-"""``common/simplify``: no constant arithmetic, no repeated work, no casts or copies that change nothing.
+"""``common/simplify``: remove constant arithmetic, repeated work, and casts or copies that change nothing.
 
-Each of those would run on a portable kernel, and cut a backend's partition in two.
+Each of those would run on a portable kernel, and would cut a backend's partition in two.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from etx.graph import (
 )
 
 aten = torch.ops.aten
-# With the shape and the type of their first argument, these have its values too.
+# If these operators keep the shape and dtype of their first argument, they also keep its values.
 _COPIES = {
     *("alias", "clone", "contiguous", "detach", "lift_fresh_copy", "to", "_to_copy", "type_as", "repeat"),
     *("expand", "expand_as", "reshape", "reshape_as", "flatten", "slice", "squeeze"),
@@ -42,34 +42,37 @@ def _drop_copies(editor: Editor) -> None:
         dtype, add = node.meta["val"].dtype, Builder(node)
         if packet_name(node) in _COPIES:
             if dtype == source.meta["val"].dtype and same_shape(shape(source), shape(node)):
-                if all(user.op != "output" for user in node.users):  # There, a copy settles the layout.
+                if all(user.op != "output" for user in node.users):  # A copy fixes an output's memory layout.
                     editor.replace(node, source)
             elif node.target is aten.expand_as.default and all(isinstance(size, int) for size in shape(node)):
                 editor.replace(node, add(aten.expand.default, source, list(shape(node))))
         elif node.target in _FILLS:
             editor.replace(node, add(aten.full.default, node.args[1], _FILLS[node.target], dtype=dtype))
-        elif node.target is aten.ge.Scalar and node.args[1] == 0 and (count := _positions(source)) is not None:
-            # How Hugging Face writes "every position", which under dynamic shapes is no constant.
+        elif node.target is aten.ge.Scalar and node.args[1] == 0 and (count := _arange_length(source)) is not None:
+            # Hugging Face writes "every position" like this, which is not a constant under dynamic shapes.
             sizes = [size if isinstance(size, int) else count for size in shape(node)]
             editor.replace(
                 node, add(aten.expand.default, editor.constants.add("true", torch.ones(1, dtype=torch.bool)), sizes)
             )
 
 
-def _positions(node: Any) -> Any:
-    """The ``n`` of a node that is ``arange(n)`` with more axes."""
+def _arange_length(node: Any) -> Any:
+    """Return ``n`` if the node is ``arange(n)`` with added dimensions, and None otherwise."""
     while node.target is aten.unsqueeze.default or (node.target is aten.add.Tensor and node.args[1] == 0):
         node = node.args[0]
     return node.args[0] if node.target is aten.arange.default else None
 
 
-def _plain_global_pooling(editor: Editor) -> None:
-    """Of an image that lies channels last, PyTorch would decompose it into a mean and an ``as_strided``."""
+def _rewrite_global_pooling(editor: Editor) -> None:
+    """Rewrite global pooling of a channels-last image as a mean.
+
+    PyTorch's decomposition would add an ``as_strided``.
+    """
     for node in editor.graph.find_nodes(op="call_function", target=aten.adaptive_avg_pool2d.default):
         source = node.all_input_nodes[0]
         if node.args[1] in ([1], [1, 1]) and same_size(source.meta["val"].stride(-3), 1) and len(shape(node)) == 4:
             mean = Builder(node)(aten.mean.dim, source, [2, 3], True)
-            # A quantizer that goes by a module's class would expect the pooling in it.
+            # A quantizer that selects by a module's class would expect a pooling operator in that module.
             stack = node.meta.get("nn_module_stack", {})
             mean.meta["nn_module_stack"] = {key: (path, "torch.nn.Module") for key, (path, _) in stack.items()}
             editor.replace(node, mean)
@@ -80,7 +83,7 @@ def _merge_repeats(editor: Editor) -> None:
     seen: dict[tuple[Any, str], Node] = {}
     for node in list(editor.graph.nodes):
         if node.op == "call_function" and is_pure(node) and not _is_random(node):
-            # As text, 1, 1.0 and True differ, as they do to an operator.
+            # Compared as text, 1, 1.0 and True differ, as they do for an operator.
             if (first := seen.setdefault((node.target, repr((node.args, node.kwargs))), node)) is not node:
                 editor.replace(node, first)
 
@@ -89,4 +92,4 @@ def _is_random(node: Node) -> bool:
     return bool(arguments(node).get("train") or arguments(node).get("dropout_p"))
 
 
-run = make_pass(_drop_copies, fold_constants, drop_neutral, _plain_global_pooling, _merge_repeats)
+run = make_pass(_drop_copies, fold_constants, drop_neutral, _rewrite_global_pooling, _merge_repeats)

@@ -1,6 +1,6 @@
 """``common/smooth``: move the outliers and the means of a linear's input channels into its weights and its bias.
 
-A few channels of a transformer are far larger than the rest. They take up the steps of the quantized input, and
+A few channels of a transformer are far larger than the rest. They use up the quantization levels of the input, and
 multiply the rounding error of their weights.
 """
 
@@ -19,7 +19,7 @@ from etx_plugin_common.simulation.samples import Samples
 
 _POWERS = (0.15, 0.3, 0.5)
 _WIDEST_FACTOR, _LEAST_SHARE = 32, 0.05
-# A channel that is quiet in the samples must not become an outlier when it is not.
+# A channel that is small in the samples must not become an outlier on inputs where it is large.
 _MOST_GROWTH = 4
 _ROWS, _FEWEST_SAMPLES = 2048, 12
 

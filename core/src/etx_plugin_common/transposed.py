@@ -1,4 +1,4 @@
-"""``common/transposed``: transposed convolutions as plain ones, for a backend that takes none."""
+"""``common/transposed``: rewrite transposed convolutions as plain ones, for a backend that takes none."""
 
 from __future__ import annotations
 
@@ -26,18 +26,18 @@ def is_plain(match: Match) -> bool:
     return max(match["dilation"]) == 1 and len(shape(match.node)) == 4
 
 
-def by_phase(match: Match) -> Node | None:
-    """The results at each place within a stride are those of a small convolution. They are then interleaved."""
+def rewrite_by_phase(match: Match) -> Node | None:
+    """Compute each phase, an offset within the stride, with a small convolution, and interleave the results."""
     (down, across), weight, constants = pair(match, "stride"), match.constants[match["weight"]], match.constants
     weight = pad(weight, (0, -weight.shape[3] % across, 0, -weight.shape[2] % down))
     groups = match["groups"]
-    # A kernel for each phase. Without groups, they are one layer.
+    # There is one kernel for each phase. Without groups, they are joined into one layer.
     weight = weight.unflatten(3, (-1, across)).unflatten(2, (-1, down)).unflatten(0, (groups, -1))
     taps = weight.permute(4, 6, 0, 2, 1, 3, 5).flatten(2, 3).flatten(0, 1).flip(-2, -1)
     taps = taps if groups > 1 else taps.flatten(0, 1)[None]
     repeats = down * across // len(taps)
     count, channels, height, width = shape(match.node)
-    # Of all results, with a ring of zeros around the input, those that the layer gives.
+    # Pad the input so that the phases cover every output of the layer. The surplus is cut off at the end.
     starts, strides = pair(match, "padding"), (down, across)
     pads = []
     for axis in (1, 0):
@@ -61,4 +61,4 @@ def by_phase(match: Match) -> Node | None:
     return match.after_clamp(result, lambda result: trace(match.add, constants, interleaved, result))
 
 
-run = make_pass(Rule(aten.conv_transpose2d.input, by_phase, where=is_plain, check=check))
+run = make_pass(Rule(aten.conv_transpose2d.input, rewrite_by_phase, where=is_plain, check=check))

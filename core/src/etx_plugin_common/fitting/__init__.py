@@ -1,1 +1,1 @@
-"""How weights, biases and ranges are chosen from the samples."""
+"""Choose weights, biases and ranges from the samples."""

@@ -1,4 +1,4 @@
-"""Choose factors and shifts for sets of channels, by the error that their readers then make on samples set aside."""
+"""Choose factors and shifts for sets of channels, by the error that their readers then make on held-out samples."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from etx_plugin_common.fitting.channels import Channels
-from etx_plugin_common.fitting.layer_errors import Judge, Trial, is_per_tensor, writers_noise
+from etx_plugin_common.fitting.layer_errors import ErrorEstimator, Trial, is_per_tensor, writers_noise
 from etx_plugin_common.fitting.statistics import ActivationStatistics, Change, Statistics
 from etx_plugin_common.simulation.layers import Layer
 from etx_plugin_common.simulation.network import Network
@@ -26,9 +26,11 @@ Candidates = Callable[[Channels, ActivationStatistics], Iterator[Change]]
 def balance(
     network: Network, groups: Sequence[Channels], samples: Samples, candidates: Candidates, least_gain: float, step: str
 ) -> None:
-    """A change must take the share ``least_gain`` off the error, and not be much worse than none on a probe.
+    """Apply the best of the ``candidates`` to each group of channels.
 
-    The float model goes over the samples once. Changes are made at its end, since they would upset it.
+    A change must reduce the error by the fraction ``least_gain``, and must not be much worse than no change on any
+    probe. The float model runs over the samples once. The changes are applied afterwards, since they would disturb that
+    run.
     """
     statistics = {group: ActivationStatistics() for group in groups}
     rounded = ((unrounded(node), group) for group in groups for item in group.static_ranges for node in item.nodes)
@@ -63,7 +65,7 @@ def balance(
         if group and all(layer.source in statistics[group].judged for layer in group.readers):
             if all(layer.node <= layers[0].node or layer in layers for layer in group.readers):
                 found = statistics.pop(group)
-                if found.inputs.count and (best := _best(group, found, energies, candidates, least_gain)):
+                if found.inputs.count and (best := _best_change(group, found, energies, candidates, least_gain)):
                     chosen.append((group, *best))
     for group, change, growths in chosen:
         if change.shift is not None:
@@ -82,19 +84,23 @@ def _keep(kept: list[torch.Tensor], x: torch.Tensor, layer: Layer, samples: int)
 
 
 def _rows(x: torch.Tensor, samples: int) -> torch.Tensor:
-    """One sample's share of those that a linear is judged on."""
+    """Return one sample's share of the rows on which a linear layer is judged."""
     rows = x.reshape(-1, x.shape[-1])
     return rows[:: max(1, math.ceil(len(rows) * samples / _JUDGED_ROWS))].clone()
 
 
-def _best(
+def _best_change(
     group: Channels,
     statistics: ActivationStatistics,
     energies: dict[Node, Statistics],
     candidates: Candidates,
     least_gain: float,
 ) -> tuple[Change, dict[Range, float]] | None:
-    judges = [Judge(layer, statistics.judged[layer.source], statistics.probed[layer.source]) for layer in group.readers]
+    """Return the best acceptable change of the group with the growth of its ranges, or None."""
+    judges = [
+        ErrorEstimator(layer, statistics.judged[layer.source], statistics.probed[layer.source])
+        for layer in group.readers
+    ]
 
     def trial(change: Change, growths: dict[Range, float]) -> Trial:
         return Trial(change, growths, writers_noise(group, statistics, energies, change, growths))
@@ -115,7 +121,7 @@ def _best(
 
 
 def _growths(group: Channels, statistics: ActivationStatistics, change: Change) -> dict[Range, float] | None:
-    """How much each static range must grow to clip no more than before. None if one of them cannot change."""
+    """Return the factor by which each static range must grow to clip no more than before, or None if one cannot."""
     growths: dict[Range, float] = {}
     if change.factors is None:
         return growths
@@ -133,6 +139,9 @@ def _growths(group: Channels, statistics: ActivationStatistics, change: Change) 
 
 
 def normalized(factors: torch.Tensor, widest: float) -> torch.Tensor:
-    """Around 1, and at most ``widest`` times that either way: a channel may be dead only in the samples."""
+    """Scale the factors to a median of 1, and limit them to ``widest`` times that in either direction.
+
+    The limit is needed because a channel may be dead only in the samples.
+    """
     logs = factors.log().nan_to_num(0.0, math.nan, math.nan)
     return (logs - logs.nanmedian()).nan_to_num(0.0).clamp(-math.log(widest), math.log(widest)).exp()

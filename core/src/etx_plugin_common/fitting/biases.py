@@ -1,4 +1,4 @@
-"""Let a layer's bias take the mean of the error in its results."""
+"""Let a layer's bias absorb the mean error of its results."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from etx_plugin_common.simulation.layers import Layer
 from etx_plugin_common.simulation.samples import Samples
 from etx_plugin_common.simulation.stream import Stream
 
-# Of a correction that is too much for the probes. Half of one still takes off three quarters of the error.
+# These fractions of a correction are tried if the whole is too much for the probes. Half of a correction still removes
+# three quarters of the error.
 _SHARES = (0.5, 0.25)
 
 
 def correct(layer: Layer, samples: Samples, exact: Stream, rounded: Stream) -> None:
-    """Both streams have been run up to the layer."""
+    """Correct the layer's bias if that helps on the held-out samples. Both streams must have run up to the layer."""
     if layer.rounded is None or layer.bias is None:
         return
     seen, judged, weights = Statistics(), Statistics(), (layer.exact(), layer.weight())

@@ -1,7 +1,7 @@
-"""Find the tensors whose channels can be rescaled with no change to the float model's results.
+"""Find the tensors whose channels can be rescaled without changing the float model's results.
 
-A factor for each channel goes into whatever writes them, and its inverse into the layers that read them. Between the
-two there may only be operators that commute with a positive factor. ReLU6 and GELU do not.
+A factor for each channel goes into whatever writes the tensors, and its inverse goes into the layers that read them.
+Every operator in between must commute with a positive factor. ReLU6 and GELU do not.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _SAME_VALUES = {"clone", "contiguous", "alias", "detach", "to", "_to_copy"}
 _RESHAPES = {"reshape", "view_copy", "flatten", "squeeze", "unsqueeze", "squeeze_copy", "unsqueeze_copy"}
 _SELECTIONS = {"slice", "slice_copy", "select", "select_copy"}
 _RECTIFIERS = {"relu", "leaky_relu"}
-# By the number of last axes that they work on.
+# Each pooling operator, with the number of trailing dimensions that it works on.
 _POOLS = {"max_pool1d": 1, "avg_pool1d": 1, "adaptive_avg_pool1d": 1}
 _POOLS |= dict.fromkeys(("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "upsample_nearest2d"), 2)
 _NORMS = {"layer_norm", "rms_norm"}
@@ -31,9 +31,10 @@ _NORMS = {"layer_norm", "rms_norm"}
 
 @dataclass(eq=False)
 class Channels:
-    """``members`` are the tensors, each with the axis of its channels, counted from the end.
+    """A set of tensors whose channels must be rescaled together.
 
-    ``writers`` are layers, and ``constants`` the arguments of other nodes that hold a value for each channel.
+    ``members`` maps each tensor to its channel dimension, counted from the end. ``readers`` and ``writers`` are layers.
+    ``constants`` are the arguments of other writing nodes that hold one value for each channel.
     """
 
     members: dict[Node, int] = field(default_factory=dict)
@@ -41,7 +42,7 @@ class Channels:
     writers: list[Layer] = field(default_factory=list)
     constants: list[tuple[Node, str]] = field(default_factory=list)
     static_ranges: list[Range] = field(default_factory=list)
-    # Whether a constant that is added to the channels reaches the readers as it is.
+    # Whether a constant that is added to the channels reaches the readers unchanged.
     can_shift: bool = True
 
     @property
@@ -69,15 +70,16 @@ class Channels:
 
 
 def find(network: Network) -> Iterator[Channels]:
-    """Those that a quantized layer reads."""
+    """Yield each set of channels that a quantized layer reads."""
     seen: set[Node] = set()
     for layer in network.layers.values():
-        if layer.rounded and layer.source not in seen and (found := _around(network, layer)):
+        if layer.rounded and layer.source not in seen and (found := _channels_around(network, layer)):
             seen.update(found.members)
             yield found
 
 
-def _around(network: Network, first: Layer) -> Channels | None:
+def _channels_around(network: Network, first: Layer) -> Channels | None:
+    """Return the set of channels that contains the input of ``first``, or None if it cannot be rescaled."""
     found, waiting = Channels(), [(first.source, first.axis)]
     count = shape(first.source)[first.axis]
     while waiting:
@@ -92,7 +94,7 @@ def _around(network: Network, first: Layer) -> Channels | None:
             return None
         found.members[node] = axis
         if not _add_writer(network, found, node, axis):
-            if (carried := _carried(network, node, axis)) is None:
+            if (carried := _operands_to_scale(network, node, axis)) is None:
                 return None
             waiting += carried
             found.can_shift &= node in network.ranges or packet_name(node) in (*_SAME_VALUES, *_RESHAPES, *_SELECTIONS)
@@ -104,7 +106,7 @@ def _around(network: Network, first: Layer) -> Channels | None:
                 found.can_shift &= layer.is_linear and not layer.is_static
             elif packet_name(user) != "sym_size":
                 axes = range(-len(shape(user)), 0) if is_tensor(user) else ()
-                onward = [(user, own) for own in axes if (node, axis) in (_carried(network, user, own) or ())]
+                onward = [(user, own) for own in axes if (node, axis) in (_operands_to_scale(network, user, own) or ())]
                 if not onward or _is_writer(network, user, onward[0][1]):
                     return None
                 waiting.append(onward[0])
@@ -120,6 +122,7 @@ def _is_writer(network: Network, node: Node, axis: int) -> bool:
 
 
 def _add_writer(network: Network, found: Channels, node: Node, axis: int) -> bool:
+    """Add the node to ``found`` if it can absorb a factor for each channel, and tell whether it can."""
     if layer := network.layers.get(node):
         if layer.axis == axis:
             found.writers.append(layer)
@@ -142,8 +145,8 @@ def _add_writer(network: Network, found: Channels, node: Node, axis: int) -> boo
     return bool(names)
 
 
-def _carried(network: Network, node: Node, axis: int) -> list[tuple[Node, int]] | None:
-    """The operands, with their axes, whose channels must be scaled for those of ``node`` to be."""
+def _operands_to_scale(network: Network, node: Node, axis: int) -> list[tuple[Node, int]] | None:
+    """Return the operands, each with its channel dimension, that must be scaled in order to scale ``node``."""
     name, given = packet_name(node), arguments(node)
     x: Any = network.sources[node][0] if network.sources[node] else None
     if not is_tensor(x) or node in network.layers:
@@ -157,7 +160,7 @@ def _carried(network: Network, node: Node, axis: int) -> list[tuple[Node, int]] 
     if (order := permutation(node)) is not None:
         return [(x, order[axis] - len(order))]
     if name in _RESHAPES:
-        return _reshaped(x, node, axis)
+        return _axis_before_reshape(x, node, axis)
     if name in _SELECTIONS or (name == "mean" and given.get("dim")):
         rank = len(shape(x))
         touched = {dim % rank - rank for dim in (given["dim"] if name == "mean" else [given["dim"]])}
@@ -168,7 +171,7 @@ def _carried(network: Network, node: Node, axis: int) -> list[tuple[Node, int]] 
         is_fit = all(is_tensor(item) and len(shape(item)) >= -axis for item in operands)
         return [(item, axis) for item in operands] if is_fit else None
     if op_name(node) == "aten.mul.Tensor" and operands[0] is not operands[1]:
-        # Of a gate and what it gates, the latter.
+        # In a product of a gate and a value, scale the value.
         gated = [item for item in operands if is_tensor(item) and _follows_a_layer(network, item, axis)]
         others = [item for item in operands if item not in gated[:1]]
         return [(gated[0], axis)] if gated and not _follows_a_layer(network, others[0], axis) else None
@@ -181,7 +184,7 @@ def _follows_a_layer(network: Network, node: Any, axis: int) -> bool:
     return node in network.layers and network.layers[node].axis == axis
 
 
-def _reshaped(x: Node, node: Node, axis: int) -> list[tuple[Node, int]] | None:
+def _axis_before_reshape(x: Node, node: Node, axis: int) -> list[tuple[Node, int]] | None:
     before, after = shape(x), shape(node)
     for own in range(-len(before), 0):
         inner = [math.prod(sizes[len(sizes) + place + 1 :]) for sizes, place in ((before, own), (after, axis))]

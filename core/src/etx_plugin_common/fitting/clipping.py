@@ -1,4 +1,4 @@
-"""Choose each static range by its error: smaller steps for all values, against the clipping of a few."""
+"""Choose each static range by its error, trading smaller steps for all values against clipping a few."""
 
 from __future__ import annotations
 
@@ -17,14 +17,15 @@ from etx_plugin_common.simulation.samples import Samples
 _WIDEST = 2.0
 _FACTORS = _WIDEST ** torch.linspace(-1, 1, 17, dtype=torch.float64)
 _BINS = 1024
-# A change must take off this share of the error.
+# A change must reduce the error by this fraction.
 _LEAST_GAIN = 0.1
 
 
 def histograms(network: Network, samples: Samples) -> dict[Range, torch.Tensor]:
-    """Of how far each value goes towards the end of its range, up to the widest that may be chosen.
+    """Return, for each adjustable range, histograms of the values as fractions of the range's end.
 
-    The first row is for the samples, and each probe has its own.
+    They reach up to the widest range that may be chosen. The first row is for the samples, and each probe has a row of
+    its own.
     """
     shape = (1 + len(samples.probes), _BINS)
     found = {item: torch.zeros(shape, dtype=torch.float64) for item in network.ranges.values() if item.is_adjustable}
@@ -43,7 +44,11 @@ def histograms(network: Network, samples: Samples) -> dict[Range, torch.Tensor]:
 
 
 def best_factor(item: Range, counts: torch.Tensor, cost_of_clipping: float) -> float:
-    """Errors of rounding cancel when later layers sum them, and those of clipping do not, so they may cost more."""
+    """Return the factor for the range that minimizes the error, or 1 if no factor gains enough.
+
+    Rounding errors cancel when later layers sum them, and clipping errors do not. ``cost_of_clipping`` therefore
+    weights the latter more.
+    """
     reach = (torch.arange(_BINS) + 0.5) * (_WIDEST / _BINS)
     step = _FACTORS / max(item.high - item.zero, item.zero - item.low)
     rounding = counts.sum(1, keepdim=True) * step**2 / 12
@@ -56,7 +61,7 @@ def best_factor(item: Range, counts: torch.Tensor, cost_of_clipping: float) -> f
 
 
 def _clamp_after(network: Network, node: Node) -> tuple[float, float]:
-    """What it cuts off may as well saturate."""
+    """Return the bounds of the clamp that follows the node. Values that it cuts off may as well saturate."""
     if len(users := network.users[node]) == 1:
         name, given = packet_name(users[0]), arguments(users[0])
         if name in ("relu", "relu6"):

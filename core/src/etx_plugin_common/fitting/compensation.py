@@ -1,4 +1,4 @@
-"""The arithmetic of GPTQ (Frantar and others, 2022), towards the float model's results from rounded inputs."""
+"""Implement GPTQ (Frantar and others, 2022), aiming at the float model's results although the inputs are rounded."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import torch
 from etx_plugin_common.simulation.grids import Grid, Rounded
 
 _BLOCK = 128
-_DAMPING, _DOUBT = 0.01, 0.3
-# The share of the earlier layers' error that a layer makes up for (Arai and Ichikawa, 2025). All of it overfits.
-_MADE_UP = 0.5
+_DAMPING, _FEW_ROWS_DAMPING = 0.01, 0.3
+# A layer compensates this fraction of the earlier layers' error (Arai and Ichikawa, 2025). All of it would overfit.
+_COMPENSATED_SHARE = 0.5
 _SHRINKS = torch.linspace(0.7, 1.1, 17)
 
 
 class Moments:
-    """Sums over the rows ``x`` that a layer is given, and over their differences ``d`` from the float model's."""
+    """Sums over a layer's input rows ``x``, and over their differences ``d`` from the float model's rows."""
 
     def __init__(self, width: int) -> None:
         self.count = 0
@@ -30,30 +30,30 @@ class Moments:
         self.dx.addmm_(difference.T, given)
 
     def error(self, weight: torch.Tensor, change: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
-        """Each output's squared error with ``weight + change`` and ``shift`` more bias, less that without both."""
+        """Return how each output's squared error grows if the weight gains ``change`` and the bias ``shift``."""
         drift = 2 * (change @ self.x - weight @ self.d) + self.count * shift
         return ((change @ self.xx - 2 * weight @ self.dx) * change).sum(1) + shift * drift
 
 
 def fit(weight: torch.Tensor, grid: Grid, moments: Moments, has_bias: bool) -> tuple[Rounded, torch.Tensor] | None:
-    """The codes for a matrix, and what to add to its bias. None if the moments are of no use, as when not finite."""
+    """Return the rounded matrix and the amount to add to its bias, or None if the moments are unusable."""
     width, count = weight.shape[1], moments.count
     hessian, drift = moments.xx.clone(), moments.dx
     if has_bias:
         hessian.addr_(moments.x, moments.x, alpha=-1 / count)
         drift = drift.addr(moments.d, moments.x, alpha=-1 / count)
-    # With few rows, chance correlations must count for less. A few huge channels must not drown the rest.
+    # With few rows, chance correlations must count for less. A few huge channels must not drown out the rest.
     diagonal = hessian.diagonal()
-    doubt = _DOUBT * width / count
+    doubt = _FEW_ROWS_DAMPING * width / count
     diagonal += (_DAMPING + doubt) * diagonal.median() + doubt * diagonal + 1e-6 * diagonal.mean()
     order = _order(diagonal, grid)
-    # The inverse's upper factor is the inverse of the factor in the opposite order.
+    # The upper Cholesky factor of the inverse is the inverse of the lower factor in the reversed order.
     lower, failed = torch.linalg.cholesky_ex(hessian[order.flip(0)][:, order.flip(0)])
     if failed or not lower.isfinite().all() or not drift.isfinite().all():
         return None
     upper = torch.linalg.solve_triangular(lower, torch.eye(width), upper=False).flip(0, 1)
-    target = weight[:, order] + _MADE_UP * (weight @ drift)[:, order] @ upper.T @ upper
-    codes, scales = _rounded_in_turn(target.T.contiguous(), upper, grid)
+    target = weight[:, order] + _COMPENSATED_SHARE * (weight @ drift)[:, order] @ upper.T @ upper
+    codes, scales = _round_columns(target.T.contiguous(), upper, grid)
     back = order.argsort()
     groups = (order[:: grid.group] // grid.group).argsort() if grid.group else slice(None)
     rounded = Rounded(grid, codes[back].T.contiguous(), scales[groups].T[..., None].contiguous())
@@ -62,34 +62,37 @@ def fit(weight: torch.Tensor, grid: Grid, moments: Moments, has_bias: bool) -> t
 
 
 def _order(sizes: torch.Tensor, grid: Grid) -> torch.Tensor:
-    """The largest inputs first, as far as the columns of a group stay together."""
+    """Return the columns in order of decreasing input magnitude, keeping the columns of each group together."""
     groups = sizes.reshape(-1, grid.group or len(sizes))
     within = groups.argsort(dim=1, descending=True, stable=True) + torch.arange(len(groups))[:, None] * groups.shape[1]
     return within[groups.amax(1).argsort(descending=True, stable=True)].flatten()
 
 
-def _rounded_in_turn(columns: torch.Tensor, upper: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each column's error is made up for by those after it. A group's scales are chosen when its turn comes."""
+def _round_columns(columns: torch.Tensor, upper: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+    """Round the columns one by one, and let the later columns compensate the error of each.
+
+    A group's scales are chosen when its first column is reached. The result is the codes and the scales.
+    """
     width = len(columns)
     group, pivots = grid.group or width, upper.diagonal()
     spread = upper / pivots[:, None]
     codes, scales = torch.empty_like(columns), []
     for first in range(0, width, group):
         part = slice(first, first + group)
-        scales.append(steps := _searched_scales(columns[part], pivots[part] ** -2, grid, width))
+        scales.append(steps := _search_scales(columns[part], pivots[part] ** -2, grid, width))
         for start in range(first, first + group, _BLOCK):
             end = min(start + _BLOCK, first + group)
             for index in range(start, end):
                 column = columns[index]
                 torch.div(column, steps, out=codes[index]).round_().clamp_(grid.low, grid.high)
-                column.addcmul_(codes[index], steps, value=-1)  # It now holds its error.
+                column.addcmul_(codes[index], steps, value=-1)  # The column now holds its error.
                 columns[index + 1 : end].addr_(spread[index, index + 1 : end], column, alpha=-1)
             columns[end:].addmm_(spread[start:end, end:].T, columns[start:end], alpha=-1)
     return codes, torch.stack(scales)
 
 
-def _searched_scales(columns: torch.Tensor, costs: torch.Tensor, grid: Grid, width: int) -> torch.Tensor:
-    """Smaller steps for all can be worth clipping the largest weight."""
+def _search_scales(columns: torch.Tensor, costs: torch.Tensor, grid: Grid, width: int) -> torch.Tensor:
+    """Return the scales with the least weighted error. Smaller steps can be worth clipping the largest weight."""
     covering = grid.covering_scales(columns.T)[:, 0]
     covering = covering.amax(0, keepdim=True) if grid.group is None else covering
     best, least = covering, torch.full_like(covering, torch.inf)

@@ -1,4 +1,4 @@
-"""The error that the layers around a set of channels would make, were it changed."""
+"""Estimate the error that the layers around a set of channels would make after a change of those channels."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from etx_plugin_common.fitting import tolerance
 from etx_plugin_common.fitting.channels import Channels
 from etx_plugin_common.fitting.statistics import ActivationStatistics, Change, Statistics
 from etx_plugin_common.simulation.grids import Grid
-from etx_plugin_common.simulation.layers import Layer, rescaled
+from etx_plugin_common.simulation.layers import Layer, rescale_weight
 from etx_plugin_common.simulation.ranges import Range
 
 _JUDGED_OUTPUTS = 2048
@@ -21,7 +21,7 @@ _JUDGED_OUTPUTS = 2048
 
 @dataclass(frozen=True)
 class Trial:
-    """A change, with how much it makes each static range grow, and with what ``writers_noise`` gives for it."""
+    """A candidate change, with the growth of each static range and the result of ``writers_noise`` for it."""
 
     change: Change
     growths: dict[Range, float]
@@ -39,12 +39,12 @@ def writers_noise(
     change: Change,
     growths: dict[Range, float],
 ) -> torch.Tensor:
-    """The mean square of each channel's error before the readers round it, as far as the factors bear on it."""
+    """Return the mean square error of each channel before the readers round it, as far as the factors affect it."""
     factors = torch.ones_like(statistics.inputs.mean) if change.factors is None else change.factors
     noise = torch.zeros_like(factors)
     for layer in filter(is_per_tensor, group.writers):
         assert layer.rounded is not None
-        weight = rescaled(layer.exact(), factors, None)
+        weight = rescale_weight(layer.exact(), factors, None)
         wrong = layer.rounded.grid.nearest(weight).values() - weight
         noise += wrong.flatten(1).square().sum(1) * energies[layer.source].rms().square()
     read = {layer.rounding for layer in group.readers}
@@ -53,37 +53,40 @@ def writers_noise(
     return noise / factors.square()
 
 
-class Judge:
-    """One reader's error, as a share of its result's variance. Of a very wide layer, some outputs stand for all."""
+class ErrorEstimator:
+    """An estimator of one reading layer's error, as a fraction of the variance of its result.
+
+    In a very wide layer, a subset of the outputs stands in for all.
+    """
 
     def __init__(self, layer: Layer, inputs: list[torch.Tensor], probes: list[torch.Tensor]) -> None:
         self._layer, self._inputs = layer, [torch.cat(inputs)] if layer.is_linear else inputs
         weight, self._probes = layer.exact(), probes
         self._outputs = slice(None, None, math.ceil(len(weight) / _JUDGED_OUTPUTS) if layer.is_linear else 1)
         self._weight = weight[self._outputs]
-        # A grouped layer makes small outputs of small channels, and they may matter as much as any.
-        self._worth = 1 / _sizes(layer, inputs, weight) if layer.groups > 1 else None
-        weighed = rescaled(self._weight, self._worth, None)
+        # A grouped layer turns small channels into small outputs, which may matter as much as any others.
+        self._output_weights = 1 / _sizes(layer, inputs, weight) if layer.groups > 1 else None
+        weighed = rescale_weight(self._weight, self._output_weights, None)
         self._results = [layer.apply(x, weighed) for x in self._inputs]
-        self._places = sum(y.numel() // len(self._weight) for y in self._results)
+        self._positions = sum(y.numel() // len(self._weight) for y in self._results)
         self._gains = layer.input_gains(weighed)
         found = Statistics()
         for y in self._results:
-            # Most of the variance of logits is common to a row, and means nothing.
+            # Most of the variance of logits is an offset of the whole row, which has no effect.
             found.add(y - y.mean(-1, keepdim=True) if layer.lookups else y, layer.axis)
         is_varied = found.count > 1
-        self._size = float(found.rms(is_varied).square().sum()) * self._places if found.count else 0.0
+        self._size = float(found.rms(is_varied).square().sum()) * self._positions if found.count else 0.0
 
     def error(self, trial: Trial) -> float:
         return sum(self._errors(trial, self._inputs, self._results)) / self._size if self._size else 0.0
 
     def admits(self, trial: Trial, unchanged: Trial) -> bool:
-        """Whether it is not much worse on any probe."""
+        """Tell whether the trial is not much worse than ``unchanged`` on any probe."""
         layer = self._layer
         if not self._probes:
             return True
-        weight, bias = rescaled(self._weight, self._worth, None), layer.origin.bias
-        bias = None if bias is None else rescaled(bias[self._outputs], self._worth, None)
+        weight, bias = rescale_weight(self._weight, self._output_weights, None), layer.origin.bias
+        bias = None if bias is None else rescale_weight(bias[self._outputs], self._output_weights, None)
         results = [layer.apply(x, weight) for x in self._probes]
         sizes = (tolerance.energy(layer.apply(x, weight, bias)) for x in self._probes)
         new, old = (self._errors(item, self._probes, results) for item in (trial, unchanged))
@@ -91,17 +94,17 @@ class Judge:
 
     def _errors(self, trial: Trial, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> Iterator[float]:
         layer, factors, shift = self._layer, trial.change.factors, trial.change.shift
-        weight = rescaled(self._weight, None, None if factors is None else 1 / factors)
+        weight = rescale_weight(self._weight, None, None if factors is None else 1 / factors)
         at_each_place = float(self._gains @ trial.noise)
-        if layer.lookups:  # A table has 8 bits, and its lookups suffer from the factors too.
+        if layer.lookups:  # An embedding table has 8 bits, and the factors also affect its lookups.
             weight = Grid(-127, 127, weight.shape[1]).nearest(weight).values()
-            wrong = rescaled(weight, None, factors) - self._weight
+            wrong = rescale_weight(weight, None, factors) - self._weight
             at_each_place += (
-                self._size / max(self._places, 1) * float(wrong.square().sum() / self._weight.square().sum())
+                self._size / max(self._positions, 1) * float(wrong.square().sum() / self._weight.square().sum())
             )
         elif layer.rounded:
             weight = layer.rounded.grid.nearest(weight).values()
-        weight = rescaled(weight, self._worth, None)
+        weight = rescale_weight(weight, self._output_weights, None)
         for x, y in zip(inputs, results, strict=True):
             x = x if shift is None else x + shift
             x = x if factors is None else x * factors.reshape(-1, *[1] * (-1 - layer.axis))

@@ -1,4 +1,4 @@
-"""Give 8 bits to the layers of a 4-bit recipe whose rounding harms the outputs most, for each byte that it costs."""
+"""In a 4-bit recipe, give 8 bits to the layers whose rounding harms the outputs most per extra byte."""
 
 from __future__ import annotations
 
@@ -15,16 +15,19 @@ _ROWS = 256
 
 
 def promote(network: Network, layers: Sequence[Layer], samples: Samples) -> None:
-    """The recipe's option ``int8_budget`` says that its backend can mix the two, and by what share they may grow."""
+    """Give some layers 8 bits, within the recipe's option ``int8_budget``.
+
+    That option says that the backend can mix both widths, and by what fraction the weights may grow.
+    """
     narrow = [layer for layer in layers if layer.is_linear and layer.rounded and layer.rounded.grid.bits < 8]
     room = getattr(network.context.options, "int8_budget", 0) * sum(_bytes(layer, _grid(layer)) for layer in narrow)
-    costs = {layer: _bytes(layer, _wide(layer)) - _bytes(layer, _grid(layer)) for layer in narrow}
+    costs = {layer: _bytes(layer, _int8_grid(layer)) - _bytes(layer, _grid(layer)) for layer in narrow}
     harms = _harms(network, [layer for layer in narrow if costs[layer] <= room], samples)
     chosen = []
     for layer in sorted(harms, key=lambda layer: -harms[layer] / max(costs[layer], 1)):
         if harms[layer] > 0 and costs[layer] <= room:
             room -= costs[layer]
-            layer.rounded = _wide(layer).nearest(layer.exact()).packed()
+            layer.rounded = _int8_grid(layer).nearest(layer.exact()).packed()
             chosen.append(module_name(layer.node))
     if chosen:
         more = f" and {len(chosen) - 3} more" if len(chosen) > 3 else ""
@@ -36,7 +39,7 @@ def _grid(layer: Layer) -> Grid:
     return layer.rounded.grid
 
 
-def _wide(layer: Layer) -> Grid:
+def _int8_grid(layer: Layer) -> Grid:
     assert layer.base is not None
     return Grid(-127, 127, layer.base.shape[1])
 
@@ -47,7 +50,7 @@ def _bytes(layer: Layer, grid: Grid) -> float:
 
 
 def _harms(network: Network, layers: Sequence[Layer], samples: Samples) -> dict[Layer, float]:
-    """The error of the model's outputs with each layer rounded, and all else in float."""
+    """Return, for each layer, the error of the model's outputs when only that layer is rounded."""
     if not layers:
         return {}
     scorer = HeldOutScorer(network, samples, samples.first(_ROWS))

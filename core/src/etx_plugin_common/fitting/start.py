@@ -1,4 +1,4 @@
-"""What a pass that fits a network checks first, and does last."""
+"""Provide the checks that every fitting pass makes first, and write its result to the graph at the end."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from etx_plugin_common.simulation.stream import state_is_local
 
 
 def fitting_pass(fit: Callable[[Network], None]) -> Callable[[ExportedProgram, etx.Context], PassResult]:
+    """Turn ``fit``, which changes a ``Network``, into a pass. The pass declines a graph that cannot be fitted."""
+
     def run(program: ExportedProgram, context: etx.Context) -> PassResult:
         def step(editor: Editor) -> None:
             network = Network(program, editor, context)

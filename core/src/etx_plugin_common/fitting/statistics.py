@@ -1,4 +1,4 @@
-"""What the samples show of a set of channels, and what may be done to it."""
+"""Hold the statistics of a set of channels, and describe a change to those channels."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.fx import Node
 
 @dataclass
 class Statistics:
-    """Of each channel of a tensor."""
+    """Running statistics of each channel of a tensor."""
 
     count: int = 0
     total: Any = 0.0
@@ -37,10 +37,11 @@ class Statistics:
 
 @dataclass
 class ActivationStatistics:
-    """``inputs`` are the statistics of all that the readers read, on the samples that are not set aside.
+    """What the samples show about one set of channels.
 
-    ``judged`` has some of the others by reader, ``probed`` the probes likewise, and ``rounded`` the statistics of each
-    member with a static range.
+    ``inputs`` covers everything that the readers receive, on the samples that are not held out. ``judged`` keeps some
+    held-out values for each tensor that is read, and ``probed`` does the same for the probes. ``rounded`` covers each
+    member that has a static range.
     """
 
     inputs: Statistics = field(default_factory=Statistics)
@@ -51,7 +52,7 @@ class ActivationStatistics:
 
 @dataclass(frozen=True)
 class Change:
-    """The channels become ``(x + shift) * factors``."""
+    """A change that turns the channels ``x`` into ``(x + shift) * factors``."""
 
     factors: torch.Tensor | None = None
     shift: torch.Tensor | None = None

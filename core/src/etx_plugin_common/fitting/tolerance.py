@@ -1,4 +1,4 @@
-"""How much worse than plain rounding a fitted layer may be on the probes."""
+"""Limit how much worse than plain rounding a fitted layer may be on the probes."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from etx_plugin_common.simulation.samples import Samples
 from etx_plugin_common.simulation.stream import Stream
 
 _TIMES_WORSE = 3
-# Rounding may be exact, as on zeros. An error 45 dB under the result is no more than 8 bits make elsewhere.
+# Plain rounding may be exact, as on zeros. An error 45 dB below the result is no more than 8 bits cause elsewhere.
 _NEGLIGIBLE = 10**-4.5
 
 
 def allowed(of_rounding: float, result: float = 0.0) -> float:
-    """The largest squared error, from that of rounding and the square of the exact result."""
+    """Return the largest squared error to accept, given that of plain rounding and the energy of the exact result."""
     return _TIMES_WORSE * of_rounding + _NEGLIGIBLE * result
 
 
@@ -23,9 +23,9 @@ def energy(x: torch.Tensor) -> float:
 
 
 class Tolerance:
-    """For one layer's weights and bias. Both streams have been run up to the layer.
+    """The error limits on the probes for one layer. Both streams must have run up to the layer.
 
-    ``inputs`` has each probe as the layer is given it, and as the float model's is.
+    ``inputs`` holds two tensors for each probe: the input of the quantized layer, and that of the float layer.
     """
 
     def __init__(self, layer: Layer, samples: Samples, exact: Stream, rounded: Stream) -> None:
@@ -40,9 +40,10 @@ class Tolerance:
         for given, x in self.inputs:
             result = layer.apply(x, weight, bias)
             own, total = (energy(layer.apply(item, plain, bias) - result) for item in (layer.given(x), given))
-            # Only the layer's own share may grow, or the allowance would multiply from layer to layer.
+            # Only the layer's own part of the error may grow, or the allowance would multiply from layer to layer.
             self._limits.append((result, total - own + allowed(own, energy(result))))
 
     def admits(self, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+        """Tell whether this weight and bias stay within the limit on every probe."""
         pairs = zip(self.inputs, self._limits, strict=True)
         return all(energy(self._layer.apply(x, weight, bias) - result) <= limit for (x, _), (result, limit) in pairs)

@@ -1,1 +1,1 @@
-"""Complex values as pairs of real tensors. These functions are traced, by ``common/complex`` and ``common/dft``."""
+"""Compute with complex values as pairs of real tensors. ``common/complex`` and ``common/dft`` trace this code."""

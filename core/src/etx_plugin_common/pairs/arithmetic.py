@@ -1,4 +1,4 @@
-"""A complex tensor as its two parts, and the operators on it by their names."""
+"""Represent a complex tensor as two real tensors, and implement each operator on such pairs."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# An operator's form for pairs. It is given the operator, and its arguments in the schema's order.
+# An operator's implementation for pairs. It receives the operator, and then its arguments in the schema's order.
 Form = Callable[..., Any]
 
 
 class Pair(NamedTuple):
+    """The real and the imaginary part of a complex value."""
+
     real: Any
     imag: Any
 
@@ -38,13 +40,16 @@ def is_complex(value: Any) -> bool:
 
 
 def split(pairs: Tensor) -> Pair:
-    """Of a tensor whose last axis has the two parts. Slices along the first axis are the fastest."""
+    """Split a tensor whose last dimension holds the two parts. Slices along the first dimension are the fastest."""
     parts = pairs.permute(-1, *range(pairs.dim() - 1))
     return Pair(parts[:1].reshape(pairs.shape[:-1]), parts[1:].reshape(pairs.shape[:-1]))
 
 
-def joined(z: Pair) -> Tensor:
-    """A complex tensor. Only the FFT's kernel can make one, and this is a transform's second value."""
+def to_complex(z: Pair) -> Tensor:
+    """Return the pair as a complex tensor.
+
+    Only the FFT kernel can create one, so the result is the second value of a transform of length 4.
+    """
     real, imag = z.real[..., None], z.imag[..., None]
     zeros = torch.zeros_like(real)
     return torch.ops.aten._fft_r2c(torch.cat([real, zeros, zeros, imag], -1), [z.real.dim()], 0, True)[..., 1]
@@ -55,6 +60,7 @@ def _real_type(value: Any) -> Any:
 
 
 def call(target: Any, *values: Any) -> Any:
+    """Call an operator with ``values`` in its schema's order, using the real dtype in place of each complex one."""
     declared = target._schema.arguments
     named = {item.name: _real_type(value) for item, value in zip(declared, values, strict=True) if item.kwarg_only}
     return target(*map(_real_type, values[: len(values) - len(named)]), **named)
@@ -67,7 +73,10 @@ def _part(value: Any, index: int) -> Any:
 
 
 def _by_parts(*positions: int) -> Form:
-    """For an operator that moves or adds values. Those at ``positions`` are among them, also if they are real."""
+    """Return the form of an operator that only moves or adds values, and so applies to each part separately.
+
+    The arguments at ``positions`` are treated as complex even if they are real.
+    """
 
     def form(target: Any, *values: Any) -> Any:
         given = list(values)
@@ -81,7 +90,7 @@ def _by_parts(*positions: int) -> Form:
 
 
 def product(function: Callable[..., Any], operands: Sequence[Any]) -> Pair:
-    """For a function that is linear in each operand: a term for each choice of parts."""
+    """Apply a function that is linear in each operand, by summing one term for each choice of parts."""
     choices = [list(enumerate(as_pair(item))) if is_complex(item) else [(0, item)] for item in operands]
     sums: list[Any] = [None, None]
     for chosen in itertools.product(*choices):
@@ -95,7 +104,8 @@ def product(function: Callable[..., Any], operands: Sequence[Any]) -> Pair:
 
 
 def multiply(first: Any, second: Any) -> Pair:
-    if isinstance(second, complex) and not second.real:  # As in 1j * phase, where 0 times an infinity would be NaN.
+    # In 1j * phase, the real part 0 times an infinity would be NaN.
+    if isinstance(second, complex) and not second.real:
         z = as_pair(first)
         return Pair(z.imag * -second.imag, z.real * second.imag)
     return product(operator.mul, (first, second))
@@ -110,12 +120,12 @@ def add(first: Any, second: Any, alpha: Any = 1) -> Pair:
     return Pair(real, imag.to(real.dtype).expand_as(real) if isinstance(imag, Tensor) else torch.full_like(real, imag))
 
 
-def _power(z: Pair) -> Any:
+def _squared_magnitude(z: Pair) -> Any:
     return z.real * z.real + z.imag * z.imag
 
 
 def magnitude(z: Pair) -> Tensor:
-    return _power(z).sqrt()
+    return _squared_magnitude(z).sqrt()
 
 
 def divide(first: Any, second: Any) -> Pair:
@@ -123,10 +133,10 @@ def divide(first: Any, second: Any) -> Pair:
         return first.each(lambda part: part / second)
     if isinstance(second, complex):
         return multiply(first, 1 / second)
-    # Scaled, since the square of a small divisor is 0.
+    # Scale the divisor first, since the square of a small one underflows to 0.
     size = second.real.abs() + second.imag.abs()
     unit = second.each(lambda part: part / size)
-    return multiply(first, Pair(unit.real, -unit.imag)).each(lambda part: part / (_power(unit) * size))
+    return multiply(first, Pair(unit.real, -unit.imag)).each(lambda part: part / (_squared_magnitude(unit) * size))
 
 
 def polar(size: Any, angle: Tensor) -> Pair:
@@ -171,12 +181,12 @@ def _cast(target: Any, x: Any, *settings: Any) -> Any:
     types += [item for item in settings if isinstance(item, torch.dtype)]
     is_real = types and not (types[0].is_complex or isinstance(settings[0], Pair))
     if is_real:
-        return _power(x) != 0 if types[0] == torch.bool else x.real.to(types[0])
+        return _squared_magnitude(x) != 0 if types[0] == torch.bool else x.real.to(types[0])
     return as_pair(x).each(lambda part: part.to(types[0].to_real())) if types else x
 
 
-def _filled(target: Any, *values: Any) -> Any:
-    """For ``zeros``, ``ones_like``, ``full`` and their like."""
+def _fill(target: Any, *values: Any) -> Any:
+    """Implement ``zeros``, ``ones_like``, ``full`` and similar operators."""
     names = [item.name for item in target._schema.arguments]
     real, dtype = call(target, *_part(values, 0)), values[names.index("dtype")]
     fill = complex(values[names.index("fill_value")]).imag if "fill_value" in names else 0
@@ -203,7 +213,7 @@ FORMS: dict[str, Form] = {
     **dict.fromkeys(("copy", "fill", "slice_scatter", "select_scatter"), _by_parts(0, 1)),
     **dict.fromkeys(("masked_fill", "constant_pad_nd", "index_put"), _by_parts(0, 2)),
     **{"where": _by_parts(1, 2), "pad": _by_parts(0, 3)},
-    **dict.fromkeys(_FILLS.split(), _filled),
+    **dict.fromkeys(_FILLS.split(), _fill),
     **dict.fromkeys(_LAYERS.split(), _layer),
     **dict.fromkeys(("to", "_to_copy", "type_as"), _cast),
     **dict.fromkeys(

@@ -1,4 +1,7 @@
-"""The FFT family on pairs. Each transform is made of real ones: by the runtime's kernel, or by a matrix product."""
+"""Implement the FFT family on pairs.
+
+Each is built from real transforms, by the runtime's kernel or a matrix product.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,18 @@ from etx_plugin_common.pairs.arithmetic import Form, Pair, as_pair, split
 
 @dataclass(frozen=True)
 class Fourier:
-    """Transforms along one axis, not normalized. One of at most ``longest_matrix`` values is a matrix product."""
+    """Unnormalized Fourier transforms along one dimension.
+
+    Up to the length ``longest_matrix`` they are matrix products.
+    """
 
     longest_matrix: int
 
     def _matrices(self, length: Any, like: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
-        """The cosines and sines, with a row for each frequency up to the highest."""
+        """Return the cosine and sine matrices, with a row for each non-negative frequency.
+
+        Return None to use the kernel.
+        """
         if not isinstance(length, int) or length > self.longest_matrix:
             return None
         turns = np.outer(np.arange(length // 2 + 1), np.arange(length)) % length / length
@@ -31,7 +40,7 @@ class Fourier:
         return tuple(wave(2 * np.pi * turns).round(14).astype(dtype) for wave in (np.cos, np.sin))  # type: ignore[return-value]
 
     def of_real(self, x: Tensor, axis: int) -> Pair:
-        """The frequencies up to the highest."""
+        """Transform a real tensor, and return its non-negative frequencies."""
         x = x.movedim(axis, -1)
         if matrices := self._matrices(x.shape[-1], x):
             parts = Pair(linear(x, torch.from_numpy(matrices[0])), linear(x, torch.from_numpy(0 - matrices[1])))
@@ -40,34 +49,35 @@ class Fourier:
         return split(pairs.movedim(-2, axis % x.dim()))
 
     def to_real(self, z: Pair, axis: int, length: Any, scale: Any = 1) -> Tensor:
-        """The inverse. The runtime's kernel for that takes a complex tensor, which is slow to make."""
-        z = z.each(lambda part: resized(part, axis, length // 2 + 1))
+        """Invert ``of_real``. The runtime's kernel for that is not used, since its complex input is slow to create."""
+        z = z.each(lambda part: resize(part, axis, length // 2 + 1))
         if matrices := self._matrices(length, z.real):
             counts = np.where(2 * np.arange(length // 2 + 1) % length == 0, 1, 2).astype(matrices[0].dtype)
             cosines, sines = (torch.from_numpy(np.ascontiguousarray(item.T * counts)) for item in matrices)
             z = z.each(lambda part: part.movedim(axis, -1))
             return scaled((linear(z.real, cosines) - linear(z.imag, sines)).movedim(-1, axis), scale)
-        # The Hartley transform is its own inverse, and is a Fourier transform's real part less its imaginary one.
+        # The Hartley transform is its own inverse, and equals a Fourier transform's real part minus its imaginary part.
         is_inner = (2 * torch.arange(length // 2 + 1) % length != 0).to(z.real.dtype)
         z = Pair(z.real, z.imag * is_inner.reshape(-1, *[1] * (z.real.dim() - 1 - axis % z.real.dim())))
         return scaled(_hartley(self.of_real(_hartley(z, axis, length), axis), axis, length), scale)
 
     def of_any(self, z: Pair | Tensor, axis: int, inverse: bool) -> Pair:
+        """Transform a real or complex tensor, and return all its frequencies."""
         if isinstance(z, Tensor):
             half, length = self.of_real(z, axis), z.shape[axis]
-            whole = Pair(_mirrored(half.real, half.real, axis, length), _mirrored(half.imag, -half.imag, axis, length))
+            whole = Pair(_mirror(half.real, half.real, axis, length), _mirror(half.imag, -half.imag, axis, length))
             return Pair(whole.real, -whole.imag) if inverse else whole
         if inverse:
             return Pair(*self.of_any(Pair(*z[::-1]), axis, False)[::-1])
         a, b, length = self.of_real(z.real, axis), self.of_real(z.imag, axis), z.real.shape[axis]
         return Pair(
-            _mirrored(a.real - b.imag, a.real + b.imag, axis, length),
-            _mirrored(b.real + a.imag, b.real - a.imag, axis, length),
+            _mirror(a.real - b.imag, a.real + b.imag, axis, length),
+            _mirror(b.real + a.imag, b.real - a.imag, axis, length),
         )
 
 
-def _mirrored(low: Tensor, high: Tensor, axis: int, length: Any) -> Tensor:
-    """``low`` up to the highest frequency, and then ``high`` backwards."""
+def _mirror(low: Tensor, high: Tensor, axis: int, length: Any) -> Tensor:
+    """Return a full spectrum: ``low`` for the non-negative frequencies, and then ``high`` in reverse."""
     if isinstance(length, int) and length < 3:
         return low
     places = torch.arange(length)
@@ -76,11 +86,11 @@ def _mirrored(low: Tensor, high: Tensor, axis: int, length: Any) -> Tensor:
 
 
 def _hartley(z: Pair, axis: int, length: Any) -> Tensor:
-    return _mirrored(z.real - z.imag, z.real + z.imag, axis, length)
+    return _mirror(z.real - z.imag, z.real + z.imag, axis, length)
 
 
-def resized(x: Tensor, axis: int, length: Any) -> Tensor:
-    """Cut, or padded with zeros."""
+def resize(x: Tensor, axis: int, length: Any) -> Tensor:
+    """Return ``x`` cut or padded with zeros to ``length`` along ``axis``."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     if statically_known_true(x.shape[axis] == length):
@@ -106,7 +116,7 @@ def scale_of(norm: str | None, inverse: bool, length: Any, like: Tensor) -> Any:
 def _transform(
     fourier: Fourier, kind: str, _target: Any, z: Any, sizes: Any, axes: Any, norm: str | None
 ) -> Pair | Tensor:
-    """``kind`` is the function's name without its rank, such as ``irfft``."""
+    """Implement one function of ``torch.fft``. ``kind`` is its name without the rank, such as ``irfft``."""
     z = z if isinstance(z, Pair) or z.is_floating_point() else z.float()
     like = z.real if isinstance(z, Pair) else z
     sizes, axes = ([item] if isinstance(item, int | torch.SymInt) else item for item in (sizes, axes))
@@ -120,7 +130,7 @@ def _transform(
     steps: Sequence[Any] = list(zip(axes, sizes, strict=True))
     scale = scale_of(norm, inverse, math.prod(sizes), like)
     for axis, size in steps[: len(steps) - gives_real]:
-        fit = functools.partial(resized, axis=axis, length=size)
+        fit = functools.partial(resize, axis=axis, length=size)
         z = z.each(fit) if isinstance(z, Pair) else fit(z)
     if takes_real:
         z = fourier.of_real(z, axes[-1])

@@ -1,4 +1,4 @@
-"""``stft`` and ``istft`` on pairs."""
+"""Implement ``stft`` and ``istft`` on pairs."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from etx_plugin_common.pairs.arithmetic import Form, Pair, multiply, split
-from etx_plugin_common.pairs.fourier import Fourier, resized, scaled
+from etx_plugin_common.pairs.fourier import Fourier, resize, scaled
 
-# With more overlap than this, a slice for each would cost more than the runtime's own ``unfold``.
+# If more frames than this overlap, one slice for each costs more than the runtime's own ``unfold``.
 _MOST_SLICES = 16
 
 
@@ -25,12 +25,12 @@ def _window(window: Any, width: int | None, size: int, like: Tensor) -> Any:
 
 
 def _frames(x: Tensor, size: int, hop: int) -> Tensor:
-    """Backends take slices, and not ``unfold``."""
+    """Split a signal into overlapping frames, with slices where possible, since backends do not take ``unfold``."""
     parts, length = -(-size // hop), x.shape[-1]
     if not isinstance(length, int) or parts > _MOST_SLICES:
         return x.unfold(-1, size, hop)
     count = (length - size) // hop + 1
-    rows = resized(x, -1, (count + parts - 1) * hop).unflatten(-1, (-1, hop))
+    rows = resize(x, -1, (count + parts - 1) * hop).unflatten(-1, (-1, hop))
     return torch.cat([rows[..., n : n + count, : min(hop, size - n * hop)] for n in range(parts)], -1)
 
 
@@ -58,13 +58,16 @@ def _stft(fourier: Fourier, target: Any, *values: Any) -> Pair | Tensor:
     return z if gives_complex else torch.stack(z, -1)
 
 
-def _overlapped(frames: Tensor, hop: int) -> Tensor:
-    """The sum of the frames, which are columns, each ``hop`` after the last. Each round adds two halves of the rows."""
+def _overlap_add(frames: Tensor, hop: int) -> Tensor:
+    """Overlap and add the frames, which are the columns, each ``hop`` samples after the previous one.
+
+    Each round adds the second half of the rows to the first.
+    """
     while (parts := -(-frames.shape[-2] // hop)) > 1:
         shift = (parts + 1) // 2
-        first, second = frames[..., : shift * hop, :], resized(frames[..., shift * hop :, :], -2, shift * hop)
+        first, second = frames[..., : shift * hop, :], resize(frames[..., shift * hop :, :], -2, shift * hop)
         frames = pad(first, (0, shift)) + pad(second, (shift, 0))
-    return resized(frames, -2, hop).transpose(-1, -2).flatten(-2)
+    return resize(frames, -2, hop).transpose(-1, -2).flatten(-2)
 
 
 def _istft(
@@ -88,12 +91,12 @@ def _istft(
     start = size // 2 if center else 0
     whole = size + hop * (count - 1) - start
     length = whole - start if length is None else length
-    # Past the last frame, and where the window is 0, this is 0 and so is the sum.
-    envelope = _overlapped((window * window).expand(size, count), hop)[start:]
-    envelope = resized(envelope, -1, length).clamp(min=torch.finfo(envelope.dtype).tiny)
+    # The envelope is 0 past the last frame and where the window is 0. The sum of the frames is also 0 there.
+    envelope = _overlap_add((window * window).expand(size, count), hop)[start:]
+    envelope = resize(envelope, -1, length).clamp(min=torch.finfo(envelope.dtype).tiny)
 
     def signal(frames: Tensor) -> Tensor:
-        return resized(_overlapped(frames * weights, hop)[..., start:], -1, length) / envelope
+        return resize(_overlap_add(frames * weights, hop)[..., start:], -1, length) / envelope
 
     return fourier.of_any(z, -2, True).each(signal) if return_complex else signal(fourier.to_real(z, -2, size))
 

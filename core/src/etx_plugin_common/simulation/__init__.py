@@ -1,1 +1,1 @@
-"""A quantized graph that can be run on the samples, with or without its rounding, and given other weights."""
+"""Simulate a quantized graph on the samples, with or without its rounding, and with changed weights."""

@@ -1,4 +1,4 @@
-"""The integers that a backend stores a weight in, as its dequantizing node tells."""
+"""Read and write the integers in which a backend stores a weight, as its dequantize node describes them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _SMALLEST_SCALE = 2**-40
 
 @dataclass(frozen=True)
 class Grid:
-    """Symmetric codes from ``low`` to ``high``. ``group`` weights of a row share a scale, or all if it is None."""
+    """A symmetric quantization grid with codes from ``low`` to ``high``.
+
+    ``group`` consecutive weights of a row share one scale. If it is None, the whole tensor shares one.
+    """
 
     low: int
     high: int
@@ -30,18 +33,23 @@ class Grid:
         return (self.high - self.low).bit_length()
 
     def grouped(self, matrix: torch.Tensor) -> torch.Tensor:
-        """As rows, groups and the weights of a group."""
+        """Reshape a matrix to three dimensions: rows, groups, and the weights of a group."""
         return matrix.reshape(1, 1, -1) if self.group is None else matrix.reshape(len(matrix), -1, self.group)
 
     def storable(self, scales: torch.Tensor, width: int) -> torch.Tensor:
-        """Backends keep the scales of groups in 16 bits, and bfloat16 has the fewest digits of those."""
+        """Round the scales to what a backend stores.
+
+        Group scales have 16 bits, of which bfloat16 is the coarsest form.
+        """
         scales = scales.clamp_min(self.smallest_scale)
         return scales.bfloat16().float() if self.group and self.group < width else scales
 
     def covering_scales(self, groups: torch.Tensor) -> torch.Tensor:
+        """Return the smallest scale for each group that clips none of its weights."""
         return torch.maximum(groups.amax(-1, keepdim=True) / self.high, groups.amin(-1, keepdim=True) / self.low)
 
     def nearest(self, weight: torch.Tensor) -> Rounded:
+        """Round the weight to the nearest codes."""
         groups = self.grouped(weight)
         scales = self.storable(self.covering_scales(groups), weight[0].numel())
         return Rounded(self, (groups / scales).round_().clamp_(self.low, self.high).reshape(weight.shape), scales)
@@ -49,7 +57,10 @@ class Grid:
 
 @dataclass(frozen=True)
 class Rounded:
-    """``codes`` have the weight's shape, and ``scales`` that of ``Grid.grouped`` with a last size of 1."""
+    """A weight on a grid.
+
+    ``codes`` has the weight's shape, and ``scales`` that of ``Grid.grouped`` with a last size of 1.
+    """
 
     grid: Grid
     codes: torch.Tensor
@@ -62,7 +73,7 @@ class Rounded:
         return replace(self, codes=self.codes.to(dtype))
 
     def is_rounding_of(self, weight: torch.Tensor) -> bool:
-        """Judged by a few rows from all over it."""
+        """Tell whether the codes are ``weight`` rounded to nearest, judging by a few evenly spaced rows."""
         if weight.shape != self.codes.shape:
             return False
         rows = slice(None, None, max(1, len(weight) // 8))
@@ -72,7 +83,10 @@ class Rounded:
 
 
 def read(node: Any, constants: Constants) -> Rounded | None:
-    """None unless ``node`` dequantizes a constant, symmetrically and by its first axis, to float32."""
+    """Return the weight that ``node`` dequantizes, or None.
+
+    It must be a constant that is dequantized symmetrically to float32, with one scale or with scales for each row.
+    """
     name = op_name(node) if isinstance(node, Node) else ""
     if name not in (PER_TENSOR, _PER_CHANNEL, _IN_GROUPS) or node.meta["val"].dtype != torch.float32:
         return None
@@ -95,7 +109,7 @@ def read(node: Any, constants: Constants) -> Rounded | None:
 
 
 def write(rounded: Rounded, like: Node, reader: Node, constants: Constants) -> Node:
-    """A new node before ``reader`` that dequantizes ``rounded`` with the operator of ``like``."""
+    """Insert a node before ``reader`` that dequantizes ``rounded`` with the operator of ``like``, and return it."""
     given, name, grid = arguments(like), op_name(like), rounded.grid
     old = given["input"]
 

@@ -1,4 +1,4 @@
-"""The error of a network's outputs, by which a change that only helped single layers is taken back."""
+"""Measure the error of a network's outputs, and undo a change that helped only single layers."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from etx_plugin_common.simulation.spool import Spool
 from etx_plugin_common.simulation.stream import Stream
 
 STRIDE = 8
-# An output with this many values a row is taken for the logits of a vocabulary.
+# An output with at least this many values per row is taken for the logits of a vocabulary.
 _FEWEST_LOGITS = 8192
 
 
 class HeldOutScorer:
-    """``numbers`` are the samples that it judges on."""
+    """A scorer that compares the network's outputs with the float model's, on the samples in ``numbers``."""
 
     def __init__(self, network: Network, samples: Samples, numbers: Sequence[int]) -> None:
         self._network, self._samples, self._numbers = network, samples, numbers
@@ -35,6 +35,7 @@ class HeldOutScorer:
 
     @contextlib.contextmanager
     def only_if_better(self, what: str, by_db: float = 0.0) -> Iterator[None]:
+        """Undo the changes made inside this context, unless they reduce the error by at least ``by_db``."""
         network = self._network
         before = network.snapshot()
         least = self.error(self.stream(exact=False)) if self._least is None else self._least

@@ -1,4 +1,4 @@
-"""A linear or a convolution, with the float weights that it was rounded from."""
+"""Represent a linear layer or a convolution together with the float weights from which it was rounded."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ from etx_plugin_common.simulation.ranges import Range
 
 aten = torch.ops.aten
 TARGETS = (aten.linear.default, aten.conv1d.default, aten.conv2d.default, aten.conv1d.padding, aten.conv2d.padding)
-# An int32 bias, in steps of the input's times the weight's, must leave room for the sum that it is added to.
+# An int32 bias is stored in units of the input's scale times the weight's. It must leave room for the layer's sum.
 _LARGEST_BIAS = 2**30
 ORIGIN = "float_layer"
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The float layer: one of ``context.float_weights()`` with factors for its output and input channels, and its bias.
+    """The float layer, as an index into ``context.float_weights()``, factors for its channels, and its bias.
 
-    It stays in the node's ``meta["float_layer"]`` for later passes, and for a draft that puts the layer back in float.
-    It is small, so that no second copy of a model's weights is held.
+    It is kept in the node's ``meta["float_layer"]`` for later passes, and for a draft that puts the layer back in
+    float. It holds an index so that no second copy of the model's weights is needed.
     """
 
     index: int | None
@@ -36,10 +36,11 @@ class Origin:
 
     def __call__(self, floats: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None]:
         assert self.index is not None
-        return rescaled(floats[self.index], self.outputs, self.inputs), self.bias
+        return rescale_weight(floats[self.index], self.outputs, self.inputs), self.bias
 
 
-def rescaled(weight: torch.Tensor, outputs: torch.Tensor | None, inputs: torch.Tensor | None) -> torch.Tensor:
+def rescale_weight(weight: torch.Tensor, outputs: torch.Tensor | None, inputs: torch.Tensor | None) -> torch.Tensor:
+    """Return the weight multiplied by a factor for each output channel and a factor for each input channel."""
     if outputs is not None:
         weight = weight * outputs.reshape(-1, *[1] * (weight.dim() - 1))
     if inputs is not None:
@@ -54,10 +55,11 @@ def _by_input(weight: torch.Tensor, groups: int) -> torch.Tensor:
 
 @dataclass(eq=False, kw_only=True)
 class Layer:
-    """``source`` is its input before ``rounding``. ``rounded`` is None for a layer in float.
+    """A linear layer or a convolution whose weight and bias a pass may change.
 
-    Only a layer that ``is_own`` may get other weights: a changed copy of shared ones would take more room. The
-    exception is an output layer that shares only the table of some ``lookups``, which can be rescaled with it.
+    ``source`` is its input before ``rounding``. ``rounded`` is None for a layer in float. Only a layer that ``is_own``
+    may get other weights, since a changed copy of shared weights would take more space. The exception is an output
+    layer that shares its weight only with the table of some ``lookups``, which can be rescaled with it.
     """
 
     node: Node
@@ -88,7 +90,7 @@ class Layer:
 
     @property
     def axis(self) -> int:
-        """That of the channels, in its input and in its result, counted from the end."""
+        """Return the channel dimension of the layer's input and result, counted from the end."""
         return channel_axis(self.node)
 
     @property
@@ -96,22 +98,25 @@ class Layer:
         return int(arguments(self.node).get("groups", 1))
 
     def exact(self) -> torch.Tensor:
+        """Return the float weight, or the dequantized weight if the float one is not known."""
         if self.base is None:
             assert self.rounded is not None
             return self.rounded.values()
-        return rescaled(self.base, self.origin.outputs, self.origin.inputs)
+        return rescale_weight(self.base, self.origin.outputs, self.origin.inputs)
 
     def weight(self) -> torch.Tensor:
+        """Return the weight that the program will compute with."""
         return self.exact() if self.rounded is None else self.rounded.values()
 
     def input_gains(self, weight: torch.Tensor) -> torch.Tensor:
-        """For each input channel, the sum of the squares of its weights."""
+        """Return the sum of the squared weights of each input channel."""
         return _by_input(weight, self.groups).square().sum((1, 3)).flatten()
 
     def apply(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return self.node.target(x, weight, bias, *list(arguments(self.node).values())[3:])  # type: ignore[operator]
 
     def given(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the input as the layer receives it, after rounding."""
         return self.rounding.round(x) if self.rounding else x
 
     def rescale(self, outputs: torch.Tensor | None = None, inputs: torch.Tensor | None = None) -> None:
@@ -125,12 +130,12 @@ class Layer:
             self.rounded = self.rounded.grid.nearest(self.exact()).packed()
 
     def shift(self, amount: torch.Tensor) -> None:
-        """Add to the float layer's result, and so to the rounded one's."""
+        """Add ``amount`` to the result of both the float layer and the rounded layer."""
         self.origin = replace(self.origin, bias=amount if self.origin.bias is None else self.origin.bias + amount)
         self.bias = amount if self.bias is None else self.bias + amount
 
     def write(self, constants: Constants) -> None:
-        """Put what has changed into the graph."""
+        """Write the layer's changes into the graph."""
         (origin, rounded, bias), given = self._read, arguments(self.node)
         new: dict[str, Any] = {}
         moved = self.rounding.factor if self.rounding else 1.0
@@ -159,7 +164,7 @@ class Layer:
             self.node.args, self.node.kwargs = tuple((given | new).values()), {}
 
     def _write_table(self, constants: Constants, before: torch.Tensor | None) -> None:
-        """It stays equal to the weight, so that one copy is stored, and the rows that are looked up are scaled back."""
+        """Rescale the embedding table like the weight, so that one copy is stored, and scale its lookups back."""
         assert self.origin.inputs is not None
         name = self.lookups[0].all_input_nodes[0].name
         table = constants.add(name, self.exact())
@@ -170,6 +175,7 @@ class Layer:
             lookup.replace_all_uses_with(add(aten.mul.Tensor, rows, factors))
 
     def _make_room_for_bias(self) -> None:
+        """Enlarge the weight's scales where the bias would not fit into an int32 otherwise."""
         if self.rounded is None or self.bias is None or self.rounding is None or self.rounding.scale is None:
             return
         old, least = self.rounded, self.bias.abs() / (self.rounding.scale * self.rounding.factor * _LARGEST_BIAS)

@@ -1,4 +1,4 @@
-"""A quantized graph as layers, ranges and the nodes between them, which can be run with or without its rounding."""
+"""Read a quantized graph as layers, ranges and the nodes between them, so that it can run with or without rounding."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from etx_plugin_common.simulation.layers import Layer, Origin
 
 # Backends limit the ratio of a static layer's scales.
 _SMALLEST_STATIC_SCALE = 2**-16
-_FREE = {
+_TAKE_ANY_RANGE = {
     *("relu", "relu6", "hardtanh", "clamp", "leaky_relu", "hardswish", "silu", "gelu", "add", "sub", "mul", "mean"),
     *("max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "pad"),
     *("reshape", "view_copy", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "slice", "slice_copy", "cat"),
@@ -28,21 +28,22 @@ _FREE = {
 
 
 class CannotFitError(Exception):
-    """The text is the reason, for the manifest."""
+    """The graph cannot be fitted. The message is the reason that the manifest records."""
 
 
 class Network:
-    """A pass changes the ``layers`` and the ``ranges``, and then calls ``write``.
+    """A view of a quantized graph. A pass changes its ``layers`` and ``ranges``, and then calls ``write``.
 
-    ``steps`` are the nodes to run, in order, and ``sources`` what each reads. A layer or a range stands for the nodes
-    that quantize and dequantize for it. ``state`` has each buffer that is written to, with its new value if a node is.
+    ``steps`` lists the nodes to run, in order, and ``sources`` lists what each of them reads. A layer or a range stands
+    for its quantize and dequantize nodes too. ``state`` maps each mutated buffer to the node with its new value, if
+    there is one.
     """
 
     def __init__(self, program: ExportedProgram, editor: Editor, context: etx.Context) -> None:
         self.program, self.editor, self.context, self.constants = program, editor, context, editor.constants
         graph, signature = editor.graph, program.graph_signature
         self.ranges = ranges.find(graph)
-        found = (self._layer(node) for node in graph.nodes if node.target in layers.TARGETS)
+        found = (self._read_layer(node) for node in graph.nodes if node.target in layers.TARGETS)
         self.layers = {layer.node: layer for layer in found if layer}
 
         specs = dict(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
@@ -74,7 +75,7 @@ class Network:
             item.is_adjustable = item.is_adjustable and all(map(self._takes_any_range, item.nodes))
 
     def by_input(self) -> list[list[Layer]]:
-        """The layers, in order, with those together that are of one kind and read one tensor, rounded alike."""
+        """Return the layers in order, grouping the linear layers that read the same tensor with the same rounding."""
         found: dict[Any, list[Layer]] = collections.defaultdict(list)
         for node, layer in self.layers.items():
             rounding = layer.rounding and (layer.rounding.scale, layer.rounding.zero, layer.rounding.high)
@@ -87,7 +88,7 @@ class Network:
         return self.constants[node]
 
     def set_constant(self, node: Node, name: str, value: torch.Tensor) -> None:
-        """Give one argument of ``node`` another value, and leave the old one to its other readers."""
+        """Give one argument of ``node`` a new constant value. Other readers keep the old one."""
         given = arguments(node)
         given[name] = self.constants.add(given[name].name, value, is_weight=False)
         node.args = tuple(given.values())[: len(node.args)]
@@ -95,7 +96,7 @@ class Network:
         self.sources[node] = node.all_input_nodes
 
     def snapshot(self) -> list[tuple[Any, str, Any]]:
-        """Everything that a pass changes, as objects, names of attributes and their values."""
+        """Return everything that a pass may change, as triples of an object, an attribute's name and its value."""
         parts: list[tuple[Any, tuple[str, ...]]] = [(item, ("factor",)) for item in self.ranges.values()]
         parts += [(layer, ("origin", "rounded", "bias")) for layer in self.layers.values()]
         parts += [(node, ("args", "kwargs")) for node in self.steps]
@@ -117,15 +118,20 @@ class Network:
             item.write()
 
     def _is_final_write(self, node: Any) -> bool:
-        """Tracing leaves the write of a buffer's new value at the end of the graph."""
+        """Tell whether the node writes a buffer's new value, which tracing places at the end of the graph."""
         if node.target is not torch.ops.aten.copy_.default or node.args[0] not in self.state or node.users:
             return False
         return is_tensor(node.args[1]) and max(node.args[0].users) is node
 
     def _takes_any_range(self, node: Node) -> bool:
-        """Backends fix the ranges around some operators. Those of the inputs and the outputs stay as calibrated."""
+        """Tell whether the range at ``node`` may change.
+
+        Backends fix the ranges around some operators, and the ranges of the inputs and outputs stay as calibrated.
+        """
         beside = (ranges.unrounded(node), *self.users[node])
-        is_known = (other in self.layers or other in self.ranges or packet_name(other) in _FREE for other in beside)
+        is_known = (
+            other in self.layers or other in self.ranges or packet_name(other) in _TAKE_ANY_RANGE for other in beside
+        )
         return node not in self.outputs and all(is_known)
 
     def _sources(self, node: Node) -> list[Node]:
@@ -133,7 +139,7 @@ class Network:
             return [self.layers[node].source]
         return [ranges.unrounded(node)] if node in self.ranges else node.all_input_nodes
 
-    def _layer(self, node: Node) -> Layer | None:
+    def _read_layer(self, node: Node) -> Layer | None:
         given, constants = arguments(node), self.constants
         weight, rounded, integer_bias = (
             given["weight"],
@@ -165,14 +171,14 @@ class Network:
             bias=bias,
             is_own=is_own,
         )
-        if is_own and rounded and (copies := self._in_float(layer)):
+        if is_own and rounded and (copies := self._float_copies(layer)):
             lookups = [user for copy in copies for user in copy.users]
             is_table = all(user.target is torch.ops.aten.embedding.default for user in lookups)
             layer.is_own, layer.lookups = False, lookups if is_table and len(self.context.methods) <= 1 else []
         return layer
 
-    def _in_float(self, layer: Layer) -> list[Node]:
-        """The constants that have its weight too, as the embedding table has an output layer's."""
+    def _float_copies(self, layer: Layer) -> list[Node]:
+        """Return the float constants that equal the layer's weight, such as an embedding table that is tied to it."""
         assert layer.base is not None
         alike = (node for node, other in self.constants.items() if node.users and other.shape == layer.base.shape)
         floats = (node for node in alike if self.constants[node].dtype == torch.float32)
@@ -184,7 +190,7 @@ def _stored(weight: Node) -> Node:
 
 
 def _index_in(floats: Sequence[torch.Tensor], rounded: grids.Rounded) -> int | None:
-    """None if no tensor fits, or two different ones do."""
+    """Return the index of the float tensor that was rounded, or None if none fits or two different ones do."""
     fitting = [index for index, weight in enumerate(floats) if rounded.is_rounding_of(weight)]
     is_sure = fitting and all(torch.equal(floats[index], floats[fitting[0]]) for index in fitting[1:])
     return fitting[0] if is_sure else None

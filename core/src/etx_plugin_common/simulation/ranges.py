@@ -1,4 +1,4 @@
-"""How a graph rounds its activations: to a range from calibration, or to each row's own as it runs."""
+"""Read how a graph rounds its activations: to a calibrated range, or dynamically to each row's own range."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ _DYNAMIC = {
 
 @dataclass(eq=False)
 class Range:
-    """Tensors that the backend gave the same scale and zero point must keep doing so, and have one of these.
+    """One activation range. Tensors to which the backend gave the same scale and zero point must keep sharing it.
 
-    ``scale`` is None for a dynamic one. ``nodes`` dequantize. A pass sets ``factor``, by which the scale is to grow.
+    ``scale`` is None for a dynamic range. ``nodes`` are its dequantize nodes. A pass sets ``factor``, by which the
+    scale will be multiplied.
     """
 
     low: int
@@ -49,19 +50,19 @@ class Range:
 
     def write(self) -> None:
         if self.scale is not None and self.factor != 1:
-            scale = float(torch.tensor(self.scale * self.factor))  # As float32 has it.
+            scale = float(torch.tensor(self.scale * self.factor))  # Round it to float32.
             for node in self.nodes:
                 for part in (node, node.all_input_nodes[0]):
                     part.update_arg(1, scale)
 
 
 def unrounded(node: Node) -> Node:
-    """The tensor that one of a range's nodes gives rounded."""
+    """Return the node whose value is quantized and then dequantized by ``node``."""
     return arguments(node.all_input_nodes[0]).get("input", node)
 
 
 def find(graph: Graph) -> dict[Node, Range]:
-    """By each node that dequantizes what has just been quantized."""
+    """Return the range of each dequantize node that directly follows its quantize node."""
     found, static, other_scales = dict[Node, Range](), dict[tuple[float, ...], Range](), set[float]()
     for node in graph.nodes:
         name, given = op_name(node), arguments(node)

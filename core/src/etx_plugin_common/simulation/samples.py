@@ -1,4 +1,4 @@
-"""As many of the calibration samples as a pass can use, with some set aside to judge its result on."""
+"""Take as many calibration samples as a pass can use, and hold some out to judge its result on."""
 
 from __future__ import annotations
 
@@ -17,14 +17,15 @@ from etx_plugin_common.simulation.spool import Spool
 from etx_plugin_common.simulation.stream import Stream, Watcher
 
 _JUDGED_SHARE, _GOLDEN_RATIO = 1 / 6, (1 + 5**0.5) / 2
-# Each step of a decoder brings the whole of what its encoder gave.
+# Samples can be large: each step of a decoder carries the whole output of its encoder.
 _MOST_SAMPLES, _MOST_BYTES = 400, 2**30
 
 
 class Samples:
-    """At least ``fewest`` if there are that many, and then more until a typical layer has been given ``rows`` rows.
+    """The samples of a fitting pass, split into ``fitted`` and held-out ``judged`` ones.
 
-    Their numbers go up to ``count``. Those of the ``probes`` follow.
+    At least ``fewest`` are taken if there are that many, and then more until a typical layer has received ``rows``
+    rows. The samples are numbered from 0 to ``count - 1``, and the ``probes`` follow.
     """
 
     def __init__(self, network: Network, rows: int, fewest: int) -> None:
@@ -50,7 +51,7 @@ class Samples:
         self._masks = masks
         runs = [range(*ends) for ends in itertools.pairwise([*starts, self.count])]
         runs = runs if len(runs) > 1 else [range(number, number + 1) for number in range(self.count)]
-        # At uneven steps, since samples often come in a cycle of classes. Of very few, the last is set aside.
+        # Hold out at uneven steps, since samples often cycle through classes. Of very few, the last is held out.
         aside = [run for place, run in enumerate(runs, 1) if place * _GOLDEN_RATIO % 1 < _JUDGED_SHARE]
         self.judged = [number for run in aside or runs[-1:] for number in run]
         self.fitted = [number for number in range(self.count) if number not in self.judged]
@@ -65,34 +66,37 @@ class Samples:
     def stream(
         self, exact: bool, stride: int = 0, watch: Watcher | None = None, numbers: Sequence[int] | None = None
     ) -> Stream:
-        """Of all the samples and the probes, unless it is given ``numbers``."""
+        """Return a stream of the samples in ``numbers``, or by default of all samples and probes."""
         numbers = numbers or range(self.count + len(self.probes))
         return Stream(self._network, self._inputs, numbers, exact, stride, watch)
 
     def first(self, rows: int) -> list[int]:
-        """The numbers of as many samples as have that many rows, or nearly."""
+        """Return the numbers of the first samples that together have ``rows`` rows, or nearly that many."""
         enough = (count for count, total in enumerate(itertools.accumulate(self._rows), 1) if total >= 0.75 * rows)
         return list(range(next(enough, self.count)))
 
     def unpadded(self, number: int, x: torch.Tensor, axis: int = -1) -> torch.Tensor:
-        """Without the positions that an attention mask hides, which are often most and count for nothing."""
+        """Return ``x`` without the positions that an attention mask hides.
+
+        They are often the majority, and do not matter.
+        """
         for index in self._masks if axis == -1 else ():
             if (mask := self._inputs[index][number]).shape == x.shape[:-1]:
                 return x[mask.bool()]
         return x
 
     def of(self, stream: Stream, node: Node, axis: int) -> Iterator[tuple[bool, torch.Tensor]]:
-        """For each sample, whether it is set aside, and the node's value."""
+        """Yield, for each sample, whether it is held out and the node's value."""
         for number, value in zip(range(self.count), stream.values(node), strict=False):
             yield number in self.judged, self.unpadded(number, value, axis)
 
     def probed(self, stream: Stream, node: Node, axis: int) -> list[torch.Tensor]:
-        """The node's value for each probe."""
+        """Return the node's value for each probe."""
         pairs = zip(self.probes, stream.values(node, self.count), strict=True)
         return [self.unpadded(number, value, axis) for number, value in pairs]
 
     def _continues(self, sample: Sequence[torch.Tensor]) -> bool:
-        """Whether it is at a later position than the first, and so reads what the one before it left in a cache."""
+        """Tell whether the sample has a later position than the first, and so reads its predecessor's cache."""
         is_position = (tensor.dim() < 2 and tensor.numel() == 1 and not tensor.is_floating_point() for tensor in sample)
         places = itertools.compress(zip(sample, self._inputs, strict=True), is_position)
         return bool(self._network.state) and any(tensor > spool[0] for tensor, spool in places)

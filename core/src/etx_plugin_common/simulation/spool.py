@@ -1,4 +1,4 @@
-"""One value for each sample, in a temporary file, so that memory does not grow with their number."""
+"""Keep one value for each sample in a temporary file, so that memory does not grow with the number of samples."""
 
 from __future__ import annotations
 
@@ -13,14 +13,16 @@ from torch.fx.node import map_aggregate
 
 
 @dataclass(frozen=True)
-class _Place:
+class _StoredTensor:
+    """The offset of a tensor in the file, with its shape and dtype."""
+
     offset: int
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 class Spool:
-    """A value is a tensor, a number or a tuple of those."""
+    """An append-only list in a temporary file. Each value is a tensor, a number or a tuple of those."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="etx-")  # noqa: SIM115  It lives as long as this object.
@@ -36,13 +38,13 @@ class Spool:
     def _store(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        place = _Place(self._file.seek(0, os.SEEK_END), tuple(value.shape), value.dtype)
+        place = _StoredTensor(self._file.seek(0, os.SEEK_END), tuple(value.shape), value.dtype)
         is_packed = value.is_contiguous() and value.dim() > 0 and value.stride(-1) == 1
         self._file.write(_bytes_of(value if is_packed else torch.empty(place.shape, dtype=value.dtype).copy_(value)))
         return place
 
     def _load(self, value: Any) -> Any:
-        if not isinstance(value, _Place):
+        if not isinstance(value, _StoredTensor):
             return value
         tensor = torch.empty(value.shape, dtype=value.dtype)
         self._file.seek(value.offset)

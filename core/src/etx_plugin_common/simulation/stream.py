@@ -1,4 +1,4 @@
-"""Take all samples through a network one layer at a time. Between layers their activations wait on disk."""
+"""Run all samples through a network one layer at a time, keeping the activations on disk between layers."""
 
 from __future__ import annotations
 
@@ -15,16 +15,18 @@ from etx_plugin_common.simulation.spool import Spool
 
 aten = torch.ops.aten
 Watcher = Callable[[Node, int, Any], None]
-# So many are in float at a time.
+# At most about this many weights are held in float at a time.
 _WEIGHTS_AT_ONCE = 2**23
 
 
 class Stream:
-    """An ``exact`` stream is the float model's; any other has the network's present weights and ranges.
+    """A run of the network on several samples that can stop before any node.
 
-    A language model computes its last layers for the last position alone, though each position is the last of some
-    text. With a ``stride``, they are computed for positions that far apart, along a new first axis.
-    ``watch`` is shown each node's value, with the number of the sample.
+    An ``exact`` stream computes the float model. Any other uses the network's current weights and ranges. ``watch`` is
+    called with each node, the number of the sample, and the node's value.
+
+    A language model computes its last layers only for the last position, although every position is the last of some
+    text. With a ``stride``, those layers are computed for positions that far apart, along a new first dimension.
     """
 
     def __init__(
@@ -37,29 +39,30 @@ class Stream:
         watch: Watcher | None = None,
     ) -> None:
         self._network, self._numbers, self._exact, self._stride, self._watch = network, numbers, exact, stride, watch
-        self._places = {node: place for place, node in enumerate(network.steps)}
+        self._step_numbers = {node: place for place, node in enumerate(network.steps)}
         self._selections, self._spread = _last_position(network) if stride else ({}, set())
         self._next = 0
         self._live: dict[Node, Any] = {
-            node: _Chosen(spool, numbers) for node, spool in zip(network.inputs, inputs, strict=True)
+            node: _SpoolView(spool, numbers) for node, spool in zip(network.inputs, inputs, strict=True)
         }
-        # Weights to use in the place of a layer's own.
+        # These weights are used in place of a layer's own.
         self.weights: dict[Node, torch.Tensor] = {}
 
     def fork(self) -> Stream:
+        """Return a copy that continues from the same point without affecting this stream."""
         other = copy.copy(self)
         other._live, other.weights = dict(self._live), {}
         return other
 
     def values(self, node: Node, start: int = 0) -> Iterator[torch.Tensor]:
-        """Those of a node that has been run, and that a later one reads."""
+        """Yield the node's value for each sample. The node must have run, and a later node must read it."""
         is_constant = node not in self._live
         for index in range(start, len(self._numbers)):
             yield self._network.constant(node) if is_constant else self._live[node][index]
 
     def run(self, until: Node | None = None) -> None:
-        """Run the nodes before ``until``, or all."""
-        end, held = len(self._places) if until is None else self._places[until], 0
+        """Run the nodes before ``until``, or all remaining nodes."""
+        end, held = len(self._step_numbers) if until is None else self._step_numbers[until], 0
         for place in range(self._next, end):
             if layer := self._network.layers.get(self._network.steps[place]):
                 if held and held + layer.size > _WEIGHTS_AT_ONCE:
@@ -73,7 +76,7 @@ class Stream:
         steps, self._next = network.steps[self._next : end], max(end, self._next)
 
         def is_read_later(node: Node) -> bool:
-            return node in network.outputs or any(self._places[user] >= end for user in network.users[node])
+            return node in network.outputs or any(self._step_numbers[user] >= end for user in network.users[node])
 
         last_readers = {source: node for node in steps for source in network.sources[node]}
         overwritten = [target for node in steps for target in written(node) if target in self._live]
@@ -126,7 +129,9 @@ class Stream:
         )
 
 
-class _Chosen:
+class _SpoolView:
+    """A view of the values in a spool that have the given ``numbers``."""
+
     def __init__(self, spool: Spool, numbers: Sequence[int]) -> None:
         self._spool, self._numbers = spool, numbers
 
@@ -140,7 +145,10 @@ def _call(node: Node, values: dict[Node, Any]) -> Any:
 
 
 def _last_position(network: Network) -> tuple[dict[Node, int], set[Node]]:
-    """The nodes that take the last place of a dynamic axis, with that axis, and all nodes from them on."""
+    """Find the nodes that select the last position of a dynamic dimension.
+
+    The result maps each of them to that dimension, and also has the set of these nodes and all that depend on them.
+    """
     selections, spread, sizes = dict[Node, int](), set[Node](), set[str]()
     for node in network.steps:
         given, sources = arguments(node), network.sources[node]
@@ -161,7 +169,7 @@ def _last_position(network: Network) -> tuple[dict[Node, int], set[Node]]:
 
 
 def state_is_local(network: Network) -> bool:
-    """Whether no layer lies between a buffer's first reader and its update, as with a key-value cache."""
+    """Tell whether no layer lies between a buffer's first reader and its update, as is true of a key-value cache."""
     stage, stages = 0, dict[Node, int]()
     for node in network.steps:
         stage += node in network.layers

@@ -1,1 +1,1 @@
-"""Operators in terms of others. These functions are traced, by ``common/missing-kernels``."""
+"""Express operators in terms of other operators. ``common/missing-kernels`` traces this code."""

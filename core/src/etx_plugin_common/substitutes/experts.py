@@ -1,4 +1,4 @@
-"""The grouped product of a mixture of experts."""
+"""Implement the grouped matrix product of a mixture of experts."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from torch import Tensor
 
 
 def _grouped(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Each expert is a linear layer on all rows, which a backend takes and quantizes. A row keeps its own expert's."""
+    """Run each expert as a linear layer on all rows, and keep for each row the result of its own expert.
+
+    A backend can take and quantize such a linear layer.
+    """
     rows, result = torch.arange(x.shape[0])[:, None], x.new_zeros(1, 1)
     for expert in reversed(range(weights.shape[0])):
         result = torch.where(rows < ends[expert], torch.nn.functional.linear(x, weights[expert].t()), result)

@@ -1,4 +1,4 @@
-"""Operators that are a short formula of others."""
+"""Implement the operators that are a short formula of other operators."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def _is_negative(x: Tensor) -> Tensor:
-    return (x < 0) | (1 / x < 0)  # Also -0.
+    return (x < 0) | (1 / x < 0)  # The second test finds -0.
 
 
 def _hypot(self: Tensor, other: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Sorting, searching, counting and running results."""
+"""Implement sorting, searching, counting and cumulative operators."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-# Doublings that cover an axis of any dynamic length that etx allows.
+# This many doublings cover a dimension of any dynamic length that etx allows.
 _MOST_DOUBLINGS = 25
 
 
-def _along(x: Tensor, dim: int) -> Tensor:
-    """The positions on an axis, shaped to broadcast."""
+def _indices_along(x: Tensor, dim: int) -> Tensor:
+    """Return the indices along ``dim``, shaped to broadcast against ``x``."""
     return torch.arange(x.shape[dim]).reshape(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
 
 
@@ -25,15 +25,15 @@ def _doublings(size: Any) -> int:
     return next((n for n in range(_MOST_DOUBLINGS) if statically_known_true(size <= 1 << n)), _MOST_DOUBLINGS)
 
 
-def _shifted(x: Tensor, dim: int, steps: int, fill: float) -> Tensor:
+def _shift(x: Tensor, dim: int, steps: int, fill: float) -> Tensor:
     return pad(x, [0, 0] * (x.dim() - 1 - dim % x.dim()) + [steps, 0], value=fill).narrow(dim, 0, x.shape[dim])
 
 
 def sort(self: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> tuple[Tensor, Tensor]:
-    """``topk`` leaves equal values in any order, so their positions are sorted again."""
+    """Sort stably. ``topk`` leaves equal values in any order, so their indices are sorted again."""
     size = self.shape[dim]
     values, indices = (self.long() if self.dtype == torch.bool else self).topk(size, dim, descending)
-    before = _shifted(values, dim, 1, 0)
+    before = _shift(values, dim, 1, 0)
     is_new = (values != before) & ~(values.isnan() & before.isnan()) if values.is_floating_point() else values != before
     starts = is_new.long().cumsum(dim) * size
     return values.to(self.dtype), (starts + indices).topk(size, dim, False).values - starts
@@ -54,26 +54,27 @@ def median(self: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     return values.masked_fill(has_nan > 0, math.nan), torch.where(has_nan > 0, first, indices)
 
 
-def _running(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
-    """Each round combines a value with one twice as far back."""
+def _cumulative(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
+    """Compute a cumulative ``combine``. Each round combines every value with one twice as far back as before."""
     for steps in (1 << n for n in range(_doublings(x.shape[dim]))):
-        x = torch.where(_along(x, dim) >= steps, combine(x, _shifted(x, dim, steps, 0)), x)
+        x = torch.where(_indices_along(x, dim) >= steps, combine(x, _shift(x, dim, steps, 0)), x)
     return x
 
 
-def _running_end(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    values = _running(combine, x, dim)
-    return values, _running(torch.maximum, torch.where((x == values) | (x != x), _along(x, dim), 0), dim)
+def _cumulative_extreme(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Return the cumulative maximum or minimum, with its indices."""
+    values = _cumulative(combine, x, dim)
+    return values, _cumulative(torch.maximum, torch.where((x == values) | (x != x), _indices_along(x, dim), 0), dim)
 
 
 def cumprod(self: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    return _running(torch.mul, self.to(dtype or (self.dtype if self.is_floating_point() else torch.int64)), dim)
+    return _cumulative(torch.mul, self.to(dtype or (self.dtype if self.is_floating_point() else torch.int64)), dim)
 
 
 def searchsorted(
     sorted_sequence: Tensor, self: Any, out_int32: bool, right: bool, side: str | None = None, sorter: Any = None
 ) -> Tensor:
-    """By bisection."""
+    """Implement ``torch.searchsorted`` by bisection."""
     rows = sorted_sequence if sorter is None else sorted_sequence.gather(-1, sorter)
     values = self if isinstance(self, Tensor) else torch.full((), self)
     wanted, size = values.reshape(-1) if rows.dim() == 1 else values, rows.shape[-1]
@@ -107,9 +108,9 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "aten.msort.default": lambda self: sort(self, 0)[0],
     "aten.kthvalue.default": lambda self, k, dim, keepdim: _nth(self, k - 1, dim, keepdim),
     "aten.cumprod.default": cumprod,
-    "aten.cummax.default": lambda self, dim: _running_end(torch.maximum, self, dim),
-    "aten.cummin.default": lambda self, dim: _running_end(torch.minimum, self, dim),
-    "aten.logcumsumexp.default": lambda self, dim: _running(torch.logaddexp, self, dim),
+    "aten.cummax.default": lambda self, dim: _cumulative_extreme(torch.maximum, self, dim),
+    "aten.cummin.default": lambda self, dim: _cumulative_extreme(torch.minimum, self, dim),
+    "aten.logcumsumexp.default": lambda self, dim: _cumulative(torch.logaddexp, self, dim),
     "aten.bucketize.Tensor": lambda self, boundaries, **rest: searchsorted(boundaries, self, **rest),
     "aten.histc.default": histc,
     "aten.nonzero_static.default": nonzero_static,

@@ -1,4 +1,4 @@
-"""Pooling in three dimensions, and over windows of unequal size, one axis at a time."""
+"""Implement three-dimensional pooling and adaptive pooling as several pools over fewer dimensions."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def _in_two_steps(pool: Callable[..., Tensor], x: Tensor, idle: Sequence[int], *settings: Sequence[int]) -> Tensor:
-    """Over each plane, and then through the planes. ``idle`` has the value of each setting that changes nothing."""
+    """Pool within each plane, and then across the planes. ``idle`` holds the neutral value of each setting."""
     each = [list(setting) * (3 // len(setting)) for setting in settings]
     planes = pool(x.flatten(-4, -3), *(setting[1:] for setting in each))
     planes = planes.unflatten(-3, x.shape[-4:-2])
@@ -38,7 +38,7 @@ def avg_pool3d(
 
 
 def _windows(size: Any, count: int) -> list[tuple[Any, Any]]:
-    """The start and the length of each."""
+    """Return the start and the length of each window of an adaptive pool."""
     return [(n * size // count, ((n + 1) * size + count - 1) // count - n * size // count) for n in range(count)]
 
 

@@ -1,4 +1,4 @@
-"""torchvision's ``roi_align``."""
+"""Implement torchvision's ``roi_align``."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# With a step of more than half a pixel, no more samples than this lie within one pixel of another.
+# With a step of more than half a pixel, at most this many sampling points lie within one pixel of a given pixel.
 _SAMPLES_NEAR = 6
 
 
@@ -22,17 +22,21 @@ def roi_align(
     aligned: bool,
 ) -> Tensor:
     def bins(column: int, count: int) -> tuple[Tensor, Tensor]:
-        """Where each starts, and their size."""
+        """Return the start of each bin, and the size of the bins."""
         start, end = (rois[:, n : n + 1] * spatial_scale - (0.5 if aligned else 0.0) for n in (column, column + 2))
         size = (end - start if aligned else (end - start).clamp(min=1)) / count
         return start + torch.arange(count, dtype=rois.dtype) * size, size
 
     axes, images = (bins(2, pooled_height), bins(1, pooled_width)), rois[:, :1].long()
-    return _gathered(input, images, axes, sampling_ratio) if sampling_ratio > 0 else _weighted(input, images, axes)
+    return (
+        _pool_by_gathering(input, images, axes, sampling_ratio)
+        if sampling_ratio > 0
+        else _pool_by_weights(input, images, axes)
+    )
 
 
-def _gathered(x: Tensor, images: Tensor, axes: Any, ratio: int) -> Tensor:
-    """A bin has a fixed number of samples, and each is made of four pixels."""
+def _pool_by_gathering(x: Tensor, images: Tensor, axes: Any, ratio: int) -> Tensor:
+    """Pool with a fixed number of sampling points per bin, each of which is interpolated from four pixels."""
     channels, height, width = x.shape[1:]
     pixels = x.permute(0, 2, 3, 1).reshape(-1, channels)
     rows, columns = (
@@ -49,15 +53,15 @@ def _gathered(x: Tensor, images: Tensor, axes: Any, ratio: int) -> Tensor:
 
 
 def _taps(places: Tensor, length: Any) -> list[tuple[Tensor, Tensor]]:
-    """The two pixels beside each place, with their weights. More than one pixel outside the image, those are 0."""
+    """Return the two pixels beside each coordinate with their weights, which are 0 over one pixel outside the image."""
     is_inside = (places >= -1) & (places <= length)
     places = torch.where(is_inside, places, 0).clamp(0, length - 1)
     low, share = places.long(), places - places.floor()
     return [(low, torch.where(is_inside, 1 - share, 0)), ((low + 1).clamp(max=length - 1), share)]
 
 
-def _weighted(x: Tensor, images: Tensor, axes: Any) -> Tensor:
-    """A bin has as many samples as pixels, so it is a weighted sum of all rows, and then of all columns."""
+def _pool_by_weights(x: Tensor, images: Tensor, axes: Any) -> Tensor:
+    """Pool with about one sampling point per pixel, as a weighted sum over all rows and then over all columns."""
     count, channels, height, width = x.shape
     rows, columns = (
         _weights(starts, size, length) for (starts, size), length in zip(axes, (height, width), strict=True)
@@ -70,7 +74,7 @@ def _weighted(x: Tensor, images: Tensor, axes: Any) -> Tensor:
 
 
 def _weights(starts: Tensor, size: Tensor, length: Any) -> Tensor:
-    """By box, bin and pixel."""
+    """Return the weight of each pixel along one dimension, indexed by box, bin and pixel."""
     starts, size = starts[:, :, None, None], size[:, :, None, None]
     count, pixels = size.ceil(), torch.arange(length, dtype=size.dtype)[:, None]
     step = (size / count.clamp(min=1)).clamp(min=1e-6)
