@@ -1,4 +1,4 @@
-"""``etx.export`` and ``etx.known_answers``."""
+"""This module defines the public functions ``etx.export`` and ``etx.known_answers``."""
 
 from __future__ import annotations
 
@@ -115,11 +115,11 @@ def export(
 def known_answers(
     path: str | os.PathLike[str], inputs: str | os.PathLike[str] | None = None, runner: str | Runner | None = None
 ) -> list[Call]:
-    """Make a few calls of a saved program, in turn from its initial state, and return each with its outputs.
+    """Run a few calls of a saved program in order, from its initial state, and return each call with its outputs.
 
-    Inputs and outputs are flat tuples of tensors, in the program's own types. The calls are the first four samples of
-    the file ``inputs``, and two made-up ones for each other method. Where the program cannot run, the outputs are those
-    that its export recorded. If there are none, ``UnavailableError`` is raised.
+    Inputs and outputs are flat tuples of tensors in the program's own dtypes. The calls are the first four samples in
+    the file ``inputs``, and two made-up calls for each other method. If the program cannot run here, the outputs are
+    those that its export recorded. If it recorded none, ``UnavailableError`` is raised.
     """
     buffer, manifest = manifests.read_artifact(Path(path))
     catalog.require("ExecuTorch", versions.checks())

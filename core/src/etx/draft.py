@@ -1,4 +1,4 @@
-"""``etx.Draft``: an export that a tool can look into before it is lowered."""
+"""``etx.Draft`` is an export that a tool can inspect before it is lowered."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 
 class Draft:
-    """An export, given as the arguments of ``etx export`` without ``-o``.
+    """A draft is an export that runs on demand. It takes the arguments of ``etx export`` without ``-o``.
 
-    Making one checks the arguments, and imports no torch. The model is loaded when something first needs it. With
-    ``hold_out`` the samples are split: ``samples`` and ``accuracy`` see one part, and ``export`` verifies on the other.
-    ``progress`` is told the name of each step.
+    Creating a draft checks the arguments, and does not import torch. The model is loaded when it is first needed. With
+    ``hold_out``, the samples are split: ``samples`` and ``accuracy`` use one part, and ``export`` verifies on the
+    other. ``progress`` is called with the name of each step.
     """
 
     def __init__(
@@ -33,24 +33,26 @@ class Draft:
         given = {"request": request, "progress": progress, "original": original}
         self._study: Any = active_plugins(request).wrap("create_study", lambda: None, **given)
         self._hold_out = hold_out
-        #: After ``export``, the checksums of the files that it read besides the samples, a ``.pt2`` and pip's.
+        #: After ``export``, this has the checksums of the files that the export read. It leaves out the samples, a
+        #: ``.pt2`` file, and the files that pip installed.
         self.files_read: dict[str, str] = {}
 
     def variant(self, arguments: Sequence[str], *, progress: Callable[[str], None] = lambda step: None) -> Draft:
-        """A draft with other arguments. Variants that differ only in recipe, options and passes share one capture."""
+        """Return a draft with other arguments. If only recipe, options and passes differ, the two share a capture."""
         other = Draft.__new__(Draft)
         other._begin(arguments, self._hold_out, progress, self._study)
         return other
 
     @property
     def fingerprint(self) -> str:
-        """It changes with the recipe, the flags and the installed tools, but not with the model or the samples."""
+        """A string that changes with the recipe, the flags and the installed tools, but not the model or samples."""
         return self._study.fingerprint
 
     def export(self) -> ExportResult:
-        """The whole export. Its warnings are in the manifest.
+        """Run the whole export and return its result. The warnings are in the result's manifest.
 
-        It goes on from the graph that ``accuracy`` has quantized. Otherwise, and in a variant, it uses the cache.
+        If ``accuracy`` has quantized a graph, the export continues from it. Otherwise, and always in a variant, the
+        export uses the cache.
         """
         result = self._study.export()
         self.files_read = self._study.files_read
@@ -58,9 +60,9 @@ class Draft:
 
     @property
     def program(self) -> ExportedProgram:
-        """The model as it was captured, before any pass. It takes and returns flat tuples of tensors.
+        """The captured model, before any pass. It takes and returns flat tuples of tensors.
 
-        Of several methods, it is the one that gives the logits, or else the first.
+        If the model has several methods, this is the method that returns the logits, or else the first.
         """
         return self._study.program
 
@@ -71,27 +73,30 @@ class Draft:
 
     @property
     def modules(self) -> dict[str, dict[str, int]]:
-        """The modules with quantized operators of their own: ``weights``, their ``bytes``, and ``products`` a call."""
+        """The modules that have quantized operators of their own, by name.
+
+        Each entry has the number of ``weights``, their size in ``bytes``, and the ``products`` that one call computes.
+        """
         return self._study.modules
 
     @property
     def weight_bytes(self) -> int:
-        """About the least that the program's weights need, unless the backend compresses them."""
+        """An estimate of the fewest bytes that the program's weights need, unless the backend compresses them."""
         return self._study.weight_bytes
 
     @property
     def changed_by(self) -> list[str]:
-        """The passes before lowering that changed the graph."""
+        """The names of the passes that changed the graph before lowering."""
         return self._study.changed_by
 
     def accuracy(self, in_float: Collection[str] = (), samples: int | None = None) -> dict[str, Any]:
-        """The worst ``sqnr_db`` and ``top1_agreement`` of the quantized graph in PyTorch, on the first samples.
+        """Run the quantized graph in PyTorch, and return its worst ``sqnr_db`` and ``top1_agreement``.
 
-        ``in_float`` are keys of ``modules`` to leave unquantized; a module does not stand for those inside it.
-        ``samples`` limits their number. docs/plugins.md lists the further figures of some kinds of model.
+        ``in_float`` lists keys of ``modules`` to leave unquantized. A key does not include the module's submodules. If
+        ``samples`` is given, only that many are used. docs/plugins.md lists the extra figures of some kinds of model.
         """
         return self._study.accuracy(in_float, samples)
 
     def accuracy_of(self, result: ExportResult) -> dict[str, Any]:
-        """The same figures for a lowered program of this model, on its runner."""
+        """Return the figures of ``accuracy`` for a lowered program of this model, measured on its runner."""
         return self._study.accuracy_of(result)

@@ -1,4 +1,4 @@
-"""The errors of etx: each has a code, a cause, a remedy and an exit code."""
+"""These are the exceptions of etx. Each has a code, a cause, a remedy and an exit code."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ OWN_FOLDERS = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in ("
 
 
 class EtxError(Exception):
-    """Base of every error that etx raises. Its text is the cause, then the remedy.
+    """The base class of every error that etx raises. Its text is the cause, followed by the remedy.
 
-    The words may change between releases, and ``code`` does not: decide by that. ``pass_name`` is the full name of
-    the pass that is to blame, if one is.
+    The wording may change between releases and ``code`` does not, so tell errors apart by their code. If a pass caused
+    the error, ``pass_name`` is the full name of that pass.
     """
 
     exit_code = 1
@@ -63,12 +63,12 @@ class VerificationError(EtxError):
 
     exit_code = 3
     code = "verification-failed"
-    #: Whether the program is as its recipe makes it, and merely not accurate enough.
+    #: This is true if no step has a fault, and quantization alone has made the program too inaccurate.
     is_quantization_loss = False
-    #: An ``.npz`` file with the input that shows the failure, if one does.
+    #: The ``.npz`` file that holds the input which reproduces the failure, if there is one.
     inputs_path: Path | None = None
     _calls: Sequence[Mapping[str, Any]] = ()
-    # If quantization has cost a default floor: the method's name, and samples that show it.
+    # If quantization loss broke a default floor, this holds the method's name and the samples that show the loss.
     _missed: tuple[str, Sequence[Any]] | None = None
 
 
@@ -80,7 +80,7 @@ class UnavailableError(EtxError):
 
 
 class EtxWarning(UserWarning):
-    """The work was done, but something about it needs the user's attention. ``code`` is as an error's."""
+    """The work was done, but something needs the user's attention. ``code`` identifies the kind of warning."""
 
     code = "other"
 
@@ -91,7 +91,7 @@ class EtxWarning(UserWarning):
 
 
 def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
-    """A remedy for a misspelled name: the nearest one, else ``otherwise``, else all of them."""
+    """Return a remedy for a misspelled name: the closest known name, else ``otherwise``, else a list of all names."""
     choices = {choice.lower(): choice for choice in known}
     if nearest := difflib.get_close_matches(name.lower(), choices, n=1):
         return f"Did you mean {choices[nearest[0]]}?"
@@ -99,7 +99,7 @@ def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
 
 
 def chain(error: BaseException) -> list[BaseException]:
-    """``error`` and its explicit causes, outermost first."""
+    """Return ``error`` and its explicit causes, outermost first."""
     links = [error]
     while links[-1].__cause__ is not None and links[-1].__cause__ not in links:
         links.append(links[-1].__cause__)
@@ -107,7 +107,7 @@ def chain(error: BaseException) -> list[BaseException]:
 
 
 def describe(error: BaseException) -> str:
-    """A foreign exception in one line, with the user's file and line where the traceback has them."""
+    """Describe an exception from outside etx in one line, with the user's file and line if the traceback has them."""
     # ExecuTorch's pass managers wrap the real error in a bare Exception.
     real = next((link for link in chain(error) if type(link) is not Exception), error)
     if isinstance(real, SyntaxError) and real.filename:
@@ -124,11 +124,11 @@ def describe(error: BaseException) -> str:
 
 
 def _lines(error: BaseException) -> list[str]:
-    """Its message, and the output of the program whose failure is behind it."""
+    """Return the distinct lines of an exception's message, and of the output of any subprocess that caused it."""
     text = str(error).strip()
     frames = traceback.extract_tb(error.__traceback__)
     if frames and "torch" in Path(frames[-1].filename).parts:
-        text = text.partition("\n\n")[0]  # Then come graphs, and advice on debugging torch.
+        text = text.partition("\n\n")[0]  # The rest is graphs, and advice on debugging torch.
     for link in (*chain(error), error.__context__):
         if isinstance(link, subprocess.CalledProcessError | subprocess.TimeoutExpired):
             if link is error and isinstance(link.cmd, list | tuple):  # The arguments would fill the line.
@@ -140,7 +140,10 @@ def _lines(error: BaseException) -> list[str]:
 
 
 def _abridged(lines: list[str], room: int = 600) -> str:
-    """A compiler starts with a banner, and gives its reason in a line that says "error", or else near the end."""
+    """Join the most informative lines into about ``room`` characters.
+
+    A compiler starts with a banner, and gives its reason in a line that says "error", or else near the end.
+    """
     flagged = [index for index, line in enumerate(lines) if re.search(r"(error|fatal)\b", line, re.IGNORECASE)]
     flagged = [index for index in flagged if index][:3]
     wanted = [0, *flagged[:1], len(lines) - 1, *flagged, *(index + 1 for index in flagged), 1]
@@ -154,6 +157,7 @@ def _abridged(lines: list[str], room: int = 600) -> str:
 
 
 def is_user_code(filename: str) -> bool:
+    """Tell whether a file may hold the user's code, as opposed to that of etx, a framework or Python itself."""
     path = Path(filename)
     if filename.startswith(("<", *OWN_FOLDERS)) or not path.is_file():
         return False
@@ -168,7 +172,7 @@ def is_user_code(filename: str) -> bool:
 def boundary(
     what: str, remedy: str = "", kind: type[EtxError] = ExportError, *, code: str | None = None
 ) -> Iterator[None]:
-    """Turn whatever foreign code raises (the user's, a plugin's, a library's) into a short ``kind``."""
+    """Turn any exception from the user's, a plugin's or a library's code into a short error of the class ``kind``."""
     try:
         yield
     except EtxError:

@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md. Each is checked before the memory or the time that it guards is taken."""
+"""These are the limits of docs/limits.md. Each is checked before the memory or time that it guards is spent."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from etx.errors import UsageError
 
 @dataclass(frozen=True)
 class Limit:
+    """A limit allows at most ``most`` of ``what``. Its ``remedy`` is shown when the limit is exceeded."""
+
     most: int
     what: str
     remedy: str
@@ -51,7 +53,7 @@ def check_input(subject: str, shape: Sequence[int]) -> None:
 
 
 def check_inputs(shapes: Iterable[tuple[str, Sequence[int]]]) -> None:
-    """The inputs of one call, each with how an error should refer to it."""
+    """Check the sizes of one call's inputs. Each shape is paired with the name that an error should use for it."""
     total = 0
     for subject, shape in shapes:
         check_input(subject, shape)
@@ -60,7 +62,7 @@ def check_inputs(shapes: Iterable[tuple[str, Sequence[int]]]) -> None:
 
 
 def check_nesting(subject: str, value: Any, limit: Limit = NESTING) -> None:
-    """Of dicts, lists and tuples. It goes level by level, so no depth overflows the stack."""
+    """Check how deeply dicts, lists and tuples are nested. This does not recurse, so no depth overflows the stack."""
     level = [value]
     for _ in range(limit.most + 1):
         nested = {id(item): item for item in level if isinstance(item, Mapping | list | tuple)}.values()

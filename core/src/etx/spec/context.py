@@ -1,4 +1,4 @@
-"""What a hook may know about, and say to, the export that is running."""
+"""The ``Context`` tells a hook about the running export, and collects the hook's warnings and notes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PassInputs:
-    """What the pipeline lends to the passes of one method."""
+    """The data and the progress callback that ``Context`` offers to the passes of one method."""
 
     samples: Callable[[], Iterator[tuple[torch.Tensor, ...]]] = lambda: iter(())
     float_weights: Sequence[torch.Tensor] = ()
@@ -28,20 +28,21 @@ class PassInputs:
 
 @dataclass(kw_only=True)
 class Context:
-    """One export, as hooks see it.
+    """A context describes one export to its hooks, and collects their warnings and notes.
 
-    ``recipe`` is the full name and ``options`` its validated options. ``passes`` names every pass of this
-    export. ``method`` is the method being transformed, or None inside a backend's lowering. ``will_train`` is
-    set for a pass whose graph is yet to be trained, and so needs its dropout and its parameters. ``state`` is
-    scratch space that lives as long as the export; key it by your prefix. Once the methods are lowered,
-    ``fallback`` lists the operators that stayed on the CPU, as the manifest does.
-
-    A pass is also told the names of all ``methods``, and whether another has some of this one's layers or state:
-    with ``shares_tensors``, weights that were fitted to each method's samples would be stored twice. With
-    ``came_quantized``, the user has quantized the graph with PT2E, and a pass must keep its numbers.
-
-    Verification tries an input with one value ``largest_outlier`` times the rest. A pass or a backend that is known
-    to spread the rounding of such a value to results that do not read it lowers that, and the manifest then says so.
+    - ``recipe`` is the recipe's full name, and ``options`` are its validated options.
+    - ``passes`` names every pass of this export.
+    - ``method`` names the method that is being transformed. It is None inside a backend's lowering.
+    - ``will_train`` is true if the pass's graph will be trained, and so must keep its dropout and its parameters.
+    - ``keep_float`` and ``keep_on_cpu`` are the user's globs of modules.
+    - ``state`` is scratch space that lives as long as the export. Use your plugin's prefix as the key.
+    - ``fallback`` lists the operators that stayed on the CPU, as the manifest does. It is filled by lowering.
+    - ``largest_outlier`` is how many times larger than the rest one value is in verification's outlier probe. Lower it
+      if your pass or backend spreads such a value's rounding error to unrelated results. The manifest records that.
+    - ``methods`` gives a pass the names of all methods.
+    - ``shares_tensors`` tells a pass that another method shares some of this method's layers or state. Weights that
+      were fitted to each method's own samples would then be stored twice.
+    - ``came_quantized`` tells a pass that the user has quantized the graph with PT2E. The pass must keep its numbers.
     """
 
     recipe: str = "custom"
@@ -65,41 +66,42 @@ class Context:
     _without_private: dict[str, str] = field(default_factory=dict, repr=False)
 
     def samples(self) -> Iterator[tuple[torch.Tensor, ...]]:
-        """For an ``aten`` or ``quantized`` pass: calibration inputs, each as the graph takes them, read one at a time.
+        """Yield the calibration samples, as flat inputs of the graph, to an ``aten`` or ``quantized`` pass.
 
-        Each call starts again, and leaves out those that are held out to verify on. It gives the example only if
-        the user has asked to calibrate on that.
+        Samples are read one at a time, and each call starts from the first. Those held out for verification are left
+        out. The example input is yielded only if the user has asked to calibrate on it.
         """
         return self._supplies.samples()
 
     def example(self) -> tuple[torch.Tensor, ...]:
-        """For the same passes: the input that the graph was traced with. It may be made up."""
+        """Return the input that the graph was traced with, to an ``aten`` or ``quantized`` pass. It may be made up."""
         return self._supplies.example
 
     def float_weights(self) -> Sequence[torch.Tensor]:
-        """For a ``quantized`` pass: the tensors from which the graph's integers were rounded, among others."""
+        """Return, to a ``quantized`` pass, float tensors that include the originals of the quantized weights."""
         return self._supplies.float_weights
 
     def progress(self, step: str, done: int, total: int) -> None:
-        """Tell the user how far a long step is."""
+        """Show the user that ``done`` of the ``total`` parts of a long step are finished."""
         self._supplies.progress(step, done, total)
 
     def keeps_float(self, node: Node) -> bool:
-        """Whether the user's ``keep_float`` globs name this node. A pass that quantizes must then leave it."""
+        """Tell whether the user's ``keep_float`` globs match ``node``. If so, a pass must not quantize it."""
         from etx.graph import module_globs
 
         return module_globs.in_modules(node, self.keep_float)
 
     def keeps_on_cpu(self, node: Node) -> bool:
-        """The same for ``keep_on_cpu``. A pass must then not give it an operator that only the backend can run."""
+        """Tell whether ``node`` must stay on the CPU. If so, a pass must not give it a backend-only operator."""
         from etx.graph import module_globs, stays_on_cpu
 
         return stays_on_cpu(node) or module_globs.in_modules(node, self.keep_on_cpu)
 
     def warn(self, message: str, *, code: str = EtxWarning.code, private: str = "") -> None:
-        """Warn the user once, and record it in the manifest. Start a code of your own with your prefix and a slash.
+        """Warn the user once, and record the warning in the manifest.
 
-        The manifest is shipped. So put the names of the user's files in ``private``, which only the user is shown.
+        Start a ``code`` of your own with your plugin's prefix and a slash. The manifest is shipped with the program, so
+        put the names of the user's files in ``private``, which is shown only to the user.
         """
         if (shown := f"{message} {private}" if private else message) not in self.warnings:
             self.warnings.append(shown)
@@ -116,10 +118,10 @@ delegate_stage: ContextVar[DelegateStage | None] = ContextVar("delegate_stage", 
 
 
 def run_delegate_passes(program: ExportedProgram, only: Sequence[str] | None = None) -> ExportedProgram:
-    """Run this export's ``delegate`` passes on one partition. A backend calls it from its own lowering.
+    """Run this export's ``delegate`` passes on one partition. A backend calls this from its own lowering.
 
-    ``only`` narrows the call to these full names, for a backend that runs different passes at different
-    points. Outside an etx export the program is returned as it is.
+    If ``only`` is given, just the passes with those full names run, so a backend can run different passes at different
+    points. Outside an etx export, the program is returned unchanged.
     """
     run = delegate_stage.get()
     return run(program, only) if run else program

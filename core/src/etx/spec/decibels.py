@@ -1,15 +1,15 @@
-"""The ratio of a signal to its noise, in decibels."""
+"""Compute a signal-to-noise ratio in decibels."""
 
 import math
 
-# Equal outputs score this, and a NaN scores its negative, because strict JSON has no infinity.
+# Strict JSON has no infinity, so equal outputs score this value, and a NaN scores its negative.
 CEILING_DB = 200.0
 
 
 def decibels(signal: float, noise: float) -> float:
     """Return the ratio of two powers, such as sums of squares, in decibels from -200 to 200.
 
-    No noise gives 200. Noise that is infinite or NaN gives -200, and so does noise without a signal.
+    The result is 200 if there is no noise. It is -200 if the noise is infinite or NaN, or if there is no signal.
     """
     if noise == 0:
         return CEILING_DB

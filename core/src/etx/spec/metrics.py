@@ -1,4 +1,4 @@
-"""The records of metrics, and of the samples that they are measured on. None of them needs torch."""
+"""These records describe metrics and the samples that they are measured on. None of them needs torch."""
 
 from __future__ import annotations
 
@@ -8,25 +8,25 @@ from typing import Any, Literal, get_args
 
 from etx.spec.records import _check_name
 
-# What a metric compares: see ``MetricSpec``.
+# The kind of data that a metric compares. ``MetricSpec`` describes each kind.
 Kind = Literal["classes", "text", "tokens", "vectors", "outputs", "boxes"]
-# Calls a method of a program, or of its float model, by name: flat inputs in, flat outputs out.
+# A function that calls a method of a program or of its float model by name. Its inputs and outputs are flat.
 Caller = Callable[[str, Sequence[Any]], Sequence[Any]]
 
 
 @dataclass(frozen=True)
 class MetricSpec:
-    """A metric as it is listed. ``takes`` says what ``compute_metric`` gets as predictions and as labels.
+    """The declaration of a metric. ``takes`` decides which predictions and labels ``compute_metric`` receives.
 
-    - ``classes``: scores shaped [decisions, classes], and each decision's right class.
-    - ``text``: the texts that were produced, and the right ones.
-    - ``tokens``: the log-probability that each next token was given, and those tokens.
-    - ``vectors``: an output as [samples, values], and the float model's, or labels of that shape.
-    - ``outputs``: the model's outputs with a first axis of samples, and the labels as they were given.
-    - ``boxes``: the ``Boxes`` that were found in each image, and the right ones or else the float model's.
+    - ``classes``: scores shaped [decisions, classes], and the correct class of each decision.
+    - ``text``: the texts that were produced, and the correct texts.
+    - ``tokens``: the log-probability that the model gave to each next token, and those tokens.
+    - ``vectors``: an output shaped [samples, values], and the float model's output or labels of that shape.
+    - ``outputs``: the model's outputs with samples along the first axis, and the labels as the user gave them.
+    - ``boxes``: the ``Boxes`` found in each image, and the labelled boxes or else those of the float model.
 
-    ``is_share`` says that it counts right or wrong answers, from 0 to 1. ``is_mean`` says that it is the mean of what
-    it gives for each sample alone, which makes its interval much quicker to find.
+    Set ``is_share`` if the metric is the fraction of right or wrong answers, from 0 to 1. Set ``is_mean`` if it is the
+    mean of its values on single samples, which makes its confidence interval much quicker to compute.
     """
 
     name: str
@@ -45,7 +45,7 @@ class MetricSpec:
 
 @dataclass(frozen=True, eq=False)
 class Boxes:
-    """Those of one image, as NumPy arrays with a row for each. ``boxes`` are left, top, right and bottom."""
+    """The boxes of one image, as NumPy arrays with one row per box. A row of ``boxes`` is left, top, right, bottom."""
 
     boxes: Any
     labels: Any
@@ -55,13 +55,13 @@ class Boxes:
 
 @dataclass(frozen=True, eq=False)
 class Labelled:
-    """A sample with its right answers. ``inputs`` are the sample as it would be without them.
+    """A sample together with its correct answers.
 
-    ``labels`` has one entry for each row of the batch: a class's name or number, a text, an array, or a dict of
-    ``boxes`` and ``labels``. A batch may be shorter than the program's.
-
-    For a list of ``Call``, it is the right text, or else each logits' right token or None;
-    ``generate(call)`` then gives the text that is produced, where ``call(method, inputs)`` gives a method's outputs.
+    - ``inputs`` is the sample as it would be given without labels. Its batch may be shorter than the program's.
+    - ``labels`` has one entry per row of the batch: a class's name or number, a text, an array, or a dict of ``boxes``
+      and ``labels``. For a list of ``Call``, it is the correct text, or the correct token (or None) for each logits output.
+    - ``generate(call)`` returns the text that is produced from a list of ``Call``. Its argument ``call(method,
+      inputs)`` runs a method and returns the outputs.
     """
 
     inputs: Any

@@ -17,11 +17,11 @@ from etx.spec.records import Options
 
 
 class Text(str):
-    """A value typed on the command line, whose type only the option knows."""
+    """An option's value as typed on the command line. It is converted once the option's type is known."""
 
 
 def parse_options(owner: str, model: type[Options], given: Mapping[str, Any], listing: str = "recipes") -> Options:
-    """``owner`` is the name of a recipe or a runner, and ``listing`` the command that shows it."""
+    """Validate the options given to ``owner``, a recipe or a runner. Errors point to the command ``etx LISTING``."""
     fields = model.model_fields
     values = {}
     for key, value in given.items():
@@ -57,7 +57,7 @@ def _help(listing: str, model: type[Options], key: str) -> str:
 
 
 def _from_text(text: str, annotation: Any) -> Any:
-    """The first reading that the option's type accepts: as typed, as JSON, as a comma-separated list."""
+    """Convert ``text`` to the first form that the option's type accepts: a string, JSON, or a comma-separated list."""
     readings: list[Any] = [str(text)]
     with contextlib.suppress(ValueError):
         readings.append(json.loads(text))
@@ -101,7 +101,7 @@ def _type_name(annotation: Any) -> str:
 
 
 def options_to_json(options: Options) -> dict[str, Any]:
-    """Options as the manifest holds them. An absolute path is cut to its last part."""
+    """Return the options as the manifest stores them. An absolute path is reduced to its last component."""
     return {key: _to_json(value) for key, value in options.model_dump().items()}
 
 

@@ -1,4 +1,4 @@
-"""Recipe types. Field names follow ExecuTorch's, whose own types are experimental and change."""
+"""These classes make up a recipe. Their fields follow ExecuTorch's own, which are experimental and may change."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from etx.spec.records import Options
 
 
 class Mode(enum.StrEnum):
-    """``DEBUG`` checks the graph after each pass, and keeps every stage's graph and an ETRecord."""
+    """The mode of an export. ``DEBUG`` checks the graph after each pass, and keeps every graph and an ETRecord."""
 
     RELEASE = "release"
     DEBUG = "debug"
@@ -21,7 +21,7 @@ class Mode(enum.StrEnum):
 
 @dataclass
 class AOQuantizationConfig:
-    """A torchao configuration, and a ``filter_fn(module, name)`` for the layers it takes (default: linears)."""
+    """A torchao configuration. ``filter_fn(module, name)`` selects its layers; by default those are the linears."""
 
     ao_base_config: Any
     filter_fn: Callable[[Any, str], bool] | None = None
@@ -29,11 +29,13 @@ class AOQuantizationConfig:
 
 @dataclass(kw_only=True)
 class QuantizationRecipe:
-    """How to quantize: torchao source transforms first, then PT2E ``quantizers``.
+    """The part of a recipe that says how to quantize.
 
-    Without ``fold_quantize``, weights stay float, each with its quantize operator, for a backend that converts
-    them itself. With ``quantized_io`` the program takes and returns integers. ``remedy`` is shown when nothing in
-    a model could be quantized; say there which recipe fits instead.
+    - ``ao_quantization_configs`` are torchao source transforms. They run first, and the PT2E ``quantizers`` follow.
+    - ``is_qat`` asks for quantization-aware training.
+    - ``fold_quantize=False`` keeps each weight as a float with a quantize operator, for a backend that converts it.
+    - ``quantized_io`` makes the program take and return integers.
+    - ``remedy`` is shown when nothing in a model could be quantized. Say there which recipe fits instead.
     """
 
     quantizers: Sequence[Any] | None = None
@@ -46,22 +48,21 @@ class QuantizationRecipe:
 
 @dataclass(kw_only=True)
 class LoweringRecipe:
-    """How to reach the backend.
+    """The part of a recipe that says how to lower a graph to the backend.
 
-    ``check_ir_validity``, if set, overrides ``edge_compile_config``'s choice. With ``static_shapes``, a
-    dynamic axis is refused. With ``may_fall_back``, a program of which the partitioners take nothing gets no
-    warning. ``scope(context)`` gives a context manager that is held while the methods are
-    lowered: use it to set and restore a backend's process-wide state.
-
-    With ``unrolls_loops``, a loop becomes a copy of its body for each step. That is the
-    default with ``static_shapes``. Otherwise the runtime loops, and each body is lowered as a program of its own.
-
-    With ``converts_in_blocks``, layers that are alike are converted to the Edge dialect once, which is much faster for
-    a deep model. The partitioners' ``ops_to_not_decompose`` then sees one layer at a time.
-
-    Each of ``cpu_passes`` takes a program, as the partitioners have left it, and the context, and gives a program. A
-    backend that is a library of kernels brings its operators in there. If it names their namespaces in
-    ``kernel_libraries``, they count as delegated.
+    - ``partitioners``, ``edge_transform_passes`` and ``edge_compile_config`` are as in ExecuTorch.
+    - ``check_ir_validity``, if set, overrides the same setting of ``edge_compile_config``.
+    - ``static_shapes`` makes a dynamic axis an error.
+    - ``may_fall_back`` turns off the warning for a program in which the partitioners delegate nothing.
+    - ``converts_in_blocks`` converts identical layers to the Edge dialect only once, which is much faster for a deep
+      model. The partitioners' ``ops_to_not_decompose`` then sees one layer at a time.
+    - ``scope(context)`` returns a context manager that is active while the methods are lowered. Use it to set and
+      restore a backend's process-wide state.
+    - ``cpu_passes`` run after the partitioners. Each takes a program and the context, and returns a program. A backend
+      that is a library of kernels inserts its operators here.
+    - ``kernel_libraries`` names the namespaces of such operators, which then count as delegated.
+    - ``unrolls_loops`` replaces a loop with one copy of its body per step, and defaults to ``static_shapes``. Without
+      it, the runtime loops, and each body is lowered as a separate program.
     """
 
     partitioners: Sequence[Any] | None = None
@@ -79,7 +80,7 @@ class LoweringRecipe:
 
 @dataclass(kw_only=True)
 class ExportRecipe:
-    """Everything that decides how a model is exported. An empty one gives a program of portable kernels.
+    """A recipe holds everything that decides how a model is exported. An empty recipe uses only portable kernels.
 
     ``min_sqnr`` replaces verification's default floor, for a backend that runs a float32 graph in less precision.
     """
@@ -91,8 +92,8 @@ class ExportRecipe:
     executorch_backend_config: Any = None
     mode: Mode = Mode.RELEASE
     min_sqnr: float | None = None
-    # Set by get_recipe, so that a recipe which the user then edits keeps its passes and its runner.
+    # get_recipe sets this, so that a recipe which the user then edits keeps its passes and its runner.
     _origin: tuple[str, Options] | None = field(default=None, repr=False, compare=False)
-    # Two points at which ExecuTorch's recipes run passes, and ours have no field.
+    # These hold the passes of a converted ExecuTorch recipe that run at points for which etx has no public field.
     _after_quantization: Sequence[Any] = field(default=(), repr=False)
     _after_lowering: Sequence[Any] = field(default=(), repr=False)

@@ -1,4 +1,4 @@
-"""The records that plugins hand to the core. None of them needs torch."""
+"""Plugins hand these records to the core. None of them needs torch."""
 
 from __future__ import annotations
 
@@ -14,17 +14,18 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 class Options(pydantic.BaseModel):
-    """Base of the options of a recipe or a runner: frozen, and unknown keys are refused."""
+    """The base class for the options of a recipe or a runner. Instances are frozen, and unknown keys are refused."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 @dataclass(frozen=True)
 class RecipeSpec:
-    """A recipe as it is listed.
+    """The declaration of a recipe, from which etx lists it and resolves its name.
 
-    ``name`` has no prefix. ``passes`` are the full names of the passes that run unless skipped, and
-    ``aliases`` are further complete names under which the recipe resolves.
+    - ``name`` is the recipe's name without the plugin's prefix.
+    - ``passes`` are the full names of the passes that run unless the user skips them.
+    - ``aliases`` are other complete names that resolve to this recipe.
     """
 
     name: str
@@ -43,9 +44,9 @@ class RecipeSpec:
 
 @dataclass(frozen=True)
 class PassSpec:
-    """A pass as it is listed.
+    """The declaration of a pass, from which etx lists it and decides when it runs.
 
-    ``before`` and ``after`` hold full names. They order passes that were both asked for, and never add one.
+    ``before`` and ``after`` hold the full names of other passes. They only order passes, and never add one.
     """
 
     name: str
@@ -63,7 +64,10 @@ class PassSpec:
 
 @dataclass(frozen=True)
 class Check:
-    """One thing that must be on this machine: whether it is, what was found, and how to get it."""
+    """The result of checking one requirement on this machine.
+
+    ``ok`` says whether the requirement is met, ``detail`` says what was found, and ``remedy`` says how to meet it.
+    """
 
     name: str
     ok: bool
@@ -73,7 +77,7 @@ class Check:
 
 @dataclass(frozen=True)
 class RunnerSpec:
-    """A runner that users choose by name, as it is listed. ``name`` has no prefix, and ``options`` are those of -R."""
+    """The declaration of a runner that users choose by name. ``name`` has no prefix, and -R sets the ``options``."""
 
     name: str
     summary: str
@@ -86,22 +90,24 @@ class RunnerSpec:
 
 @dataclass(frozen=True)
 class Runner:
-    """A way to execute programs.
+    """A runner executes programs.
 
-    ``load(program_bytes, method_name)`` returns a function from the method's input tensors, as a list, to its
-    output tensors. It is called in a child process, so it must be picklable: a module-level function, or a
-    ``functools.partial`` of one. It raises ``UnavailableError`` if it cannot run on this machine. ``note``
-    goes into the manifest and the summary; use it when something other than the saved bytes is run.
+    Its functions are called in a child process, so each must be picklable: a module-level function, or a
+    ``functools.partial`` of one. Only ``name`` and ``load`` are required.
 
-    The function may have two attributes: ``figures``, a dict of numbers such as timings, which goes into the
-    manifest after the last call, and ``close()``, which is called at the end, also after Ctrl-C.
+    - ``load(program_bytes, method_name)`` returns a function from the list of the method's input tensors to its output
+      tensors. It raises ``UnavailableError`` if it cannot run on this machine.
+    - ``note`` goes into the manifest and the summary. Use it when something other than the saved bytes is run.
+    - ``load_all(program_bytes, method_names, shares_state)`` returns such a function for each name, all from one loaded
+      program. Methods that share state need it.
+    - ``measure(program_bytes, method_name, inputs, threads, seconds)`` returns the figures for ``etx bench``.
+    - ``note_for(program_bytes)`` returns text to add to the note.
+    - ``is_emulated`` says that the runner is an emulator. It is given fewer samples, and is never timed.
+    - ``is_host`` says that the runner runs ExecuTorch on this machine's own processor. If this runner and the recipe's
+      both run on the host, the manifest keeps the recipe's note.
 
-    The other fields are optional, and their functions must be picklable too.
-    ``load_all(program_bytes, method_names, shares_state)`` gives such a function for each name, all from one loaded
-    program; methods that share state need it. ``measure(program_bytes, method_name, inputs, threads, seconds)`` gives
-    the figures of ``etx bench``. ``note_for(program_bytes)`` adds to the note. A runner that ``is_emulated`` is given
-    fewer samples, and is never timed. One that ``is_host`` runs ExecuTorch on this machine's own processor, so what a
-    recipe notes of one such runner is said of any.
+    The function that ``load`` returns may have two attributes. ``figures`` is a dict of numbers, such as timings, that
+    goes into the manifest after the last call. ``close()`` is called at the end, also after Ctrl-C.
     """
 
     name: str
@@ -117,10 +123,10 @@ class Runner:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One call in a sample that is a list of calls, as for a model with state.
+    """One call of a method, in a sample that is a list of calls. A model with state needs such samples.
 
-    ``inputs`` are a tuple or a dict, as an example is. Among them, an earlier call of the list stands for its output.
-    ``expected`` is the right result, or a function that gives it, where the float module is not the best judge.
+    - ``inputs`` is a tuple or a dict, like an example. An earlier ``Call`` of the list stands for that call's output.
+    - ``expected`` is the correct result, or a function that returns it. Set it if the float module is a poor reference.
     """
 
     method: str
@@ -130,25 +136,25 @@ class Call:
 
 @dataclass(frozen=True)
 class Model:
-    """A module with what it brings along. A factory or a plugin's scheme may return one.
+    """A module together with its example, samples and metadata. A factory or a plugin's scheme may return one.
 
-    ``calibration`` and ``evaluation`` are used when the user gives none. ``source`` is copied into the
-    manifest, so it must be JSON.
-
-    ``builtin_samples(inputs)`` gives a few natural samples for inputs as the manifest describes them. They are used
-    when there is no data at all. A model that has them also has some calibration samples held back for verification.
-    ``builtin_calibration(inputs)`` gives others, and more: passes read them after the user's, and verification never.
-    The inputs in ``same_shape`` follow each other when one is resized or made dynamic. ``padding`` gives, by output
-    name, the input that is 0 at that output's padded positions, which then do not count towards accuracy.
-
-    ``constant_methods`` become methods that return a number, a truth value, a text or a list of those. ``files`` are
-    saved beside the program, by name. ``logits_method`` names the method whose first output is the next token's logits:
-    the program is then verified as one that generates, on samples that are lists of ``Call`` and start from position 0.
-    ``probes(inputs)`` gives further such lists, which are checked for faults and count towards no figure.
-
-    ``class_names`` are those of the output's classes, in order, to which a metric's labels are matched. ``decode(row)``
-    gives the text in one row of the output, for a metric of texts. ``preprocess(item)`` makes a sample of one image,
-    text or waveform, so that a plugin's readers can give files of those; ``reader_options`` are for that plugin.
+    - ``calibration`` and ``evaluation`` are the samples to use when the user gives none.
+    - ``source`` is copied into the manifest, so it must be JSON.
+    - ``builtin_samples(inputs)`` returns a few natural samples, given the inputs as the manifest describes them. They
+      are used when there is no data at all. A model with them has some calibration samples held out to verify on.
+    - ``builtin_calibration(inputs)`` returns a larger set of other samples. Passes read them after the user's samples,
+      and verification never reads them.
+    - ``same_shape`` names inputs that change together when one of them is resized or made dynamic.
+    - ``padding`` maps an output's name to the input that is 0 at its padded positions. Accuracy ignores those.
+    - ``constant_methods`` become methods that return a number, a boolean, a string or a list of those.
+    - ``files`` maps names to the contents of files that are saved beside the program.
+    - ``logits_method`` names the method whose first output is the next token's logits. The program is then verified as
+      one that generates, on samples that are lists of ``Call`` and start from position 0.
+    - ``probes(inputs)`` returns more such lists. They are checked for faults, and count towards no figure.
+    - ``class_names`` names the output's classes in order. A metric's labels are matched to these names.
+    - ``decode(row)`` returns the text in one row of the output, for a metric that compares texts.
+    - ``preprocess(item)`` turns one image, text or waveform into a sample, so that a plugin can read such files.
+    - ``reader_options`` are passed to the plugin that reads those files.
     """
 
     module: Any
@@ -172,11 +178,11 @@ class Model:
     reader_options: Mapping[str, Any] = field(default_factory=dict)
 
     def condensed(self, calls: Sequence[Call]) -> Sequence[Call]:
-        """A sample as passes read it. Override it where fewer calls show the layers the same values."""
+        """Return a sample as passes should read it. Override this if fewer calls show the layers the same values."""
         return calls
 
     def source_for(self, inputs: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-        """The manifest's ``source``. Override it where that depends on the program's inputs, such as their sizes."""
+        """Return the manifest's ``source``. Override this if it depends on the inputs, such as on their sizes."""
         return self.source
 
 

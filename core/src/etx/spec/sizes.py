@@ -11,7 +11,7 @@ from etx.errors import UsageError
 
 
 def parse_size(text: str | int) -> int:
-    """The bytes in a text such as ``500kB``, ``2 GiB`` or ``4096``. Anything else is a ``UsageError``."""
+    """Return the number of bytes in a text such as ``500kB``, ``2 GiB`` or ``4096``, or raise ``UsageError``."""
     if re.fullmatch(r"\s*[0-9]*\.?[0-9]+\s*[A-Za-z]*\s*", str(text)):  # pydantic would stop reading at a separator.
         with contextlib.suppress(pydantic.ValidationError):
             return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(str(text)))
