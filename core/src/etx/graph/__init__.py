@@ -1,7 +1,7 @@
-"""The toolkit for writing graph passes. Importing it imports torch, so do that inside the hook that needs it.
+"""This is the toolkit for writing graph passes. It imports torch, so import it inside the hook that needs it.
 
-A ``Rule`` is a pattern, a check and a rewrite, and ``make_pass`` turns rules into what ``transform_graph`` calls.
-``etx.testing.check_pass`` compares a pass's results before and after.
+A ``Rule`` holds a pattern, a check and a rewrite. ``make_pass`` turns rules into a function for ``transform_graph`` to
+call. ``etx.testing.check_pass`` compares the results before and after a pass.
 """
 
 from etx.graph.builder import Builder, prefer_float, prefers_dynamic, prefers_float, stays_on_cpu

@@ -1,4 +1,4 @@
-"""Add nodes to a graph, each with its value and with the origin of the node that it replaces."""
+"""Add nodes to a graph, each with its fake value and with the module and source line of the node that it replaces."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from etx.graph.nodes import same_shape, shape
 aten = torch.ops.aten
 PREFERS_FLOAT = "etx_prefers_float"
 PREFERS_DYNAMIC = "etx_prefers_dynamic"
-# The mark of a node that no quantizer may take.
+# No quantizer may quantize a node with this mark.
 EXACT = "etx_exact"
-# The mark of a node that no partitioner may take either.
+# No partitioner may delegate a node with this mark.
 _ON_CPU = "etx_on_cpu"
 
 
 def mark(node: Node, name: str) -> None:
-    """Only the ``custom`` metadata survives another tracing."""
+    """Set a mark on ``node``. Marks are kept in the ``custom`` metadata, because only that survives retracing."""
     node.meta["custom"] = {**node.meta.get("custom", {}), name: True}
 
 
 def marking(*names: str) -> AbstractContextManager[None]:
-    """Marks each node that is traced inside it."""
+    """Return a context manager that sets these marks on every node that is traced inside it."""
     return torch.fx.traceback.annotate(dict.fromkeys(names, True))
 
 
@@ -37,38 +37,38 @@ def is_marked(node: Node, name: str) -> bool:
 
 
 def prefer_float(node: Node) -> None:
-    """Tell quantizers that this node loses much in integers. One whose backend can run it in float should leave it."""
+    """Mark ``node`` as inaccurate in integers. A quantizer should skip it if the backend can run it in float."""
     mark(node, PREFERS_FLOAT)
 
 
 def prefers_float(node: Node) -> bool:
-    """Whether ``prefer_float`` has marked the node, or the one that it replaced."""
+    """Tell whether ``prefer_float`` has marked ``node``, or the node that it replaced."""
     return is_marked(node, PREFERS_FLOAT)
 
 
 def prefers_dynamic(node: Node) -> bool:
-    """For a quantizer: whether no calibrated range suits this node.
+    """Tell a quantizer whether ``node`` needs dynamic quantization, because no calibrated range suits it.
 
-    One that can choose the range as the program runs should annotate the node so. Otherwise etx leaves it in float.
+    A quantizer that can choose ranges at run time should annotate the node that way. Otherwise etx leaves it in float.
     """
     return is_marked(node, PREFERS_DYNAMIC)
 
 
 def keep_on_cpu(node: Node) -> None:
-    """Only the runtime's own kernels may compute the node, or what a pass makes of it, and in its own type."""
+    """Mark ``node`` so that it, and any node that replaces it, runs unquantized on the runtime's own kernels."""
     for name in (PREFERS_FLOAT, EXACT, _ON_CPU):
         mark(node, name)
 
 
 def stays_on_cpu(node: Node) -> bool:
-    """Whether etx keeps the node from every backend, lest it lose a NaN, an Inf or the low bits of an integer."""
+    """Tell whether etx keeps ``node`` from all backends, which could lose a NaN, an Inf or an integer's low bits."""
     return is_marked(node, _ON_CPU)
 
 
 class Builder:
-    """``add = Builder(origin)``, and ``add(aten.relu.default, x)`` inserts a call before ``origin``.
+    """A builder inserts nodes: after ``add = Builder(origin)``, ``add(aten.relu.default, x)`` goes before ``origin``.
 
-    Each new node belongs to the module of ``origin``, and has its shape and type worked out at once.
+    Each new node belongs to the module of ``origin``. Its shape and dtype are computed at once.
     """
 
     def __init__(self, origin: Node, *, prefer_float: bool = False) -> None:
@@ -105,14 +105,14 @@ class Builder:
             return self._graph.get_attr(name)
 
     def size(self, node: Node, axis: int) -> int | Node:
-        """A size of ``node`` as an operator's argument: a number, or a new node if it is dynamic."""
+        """Return a size of ``node`` for use as an argument: an int, or a new node if the size is dynamic."""
         size = shape(node)[axis]
         return size if isinstance(size, int) else self(aten.sym_size.int, node, axis % len(shape(node)))
 
     def reshape(self, node: Node, sizes: Sequence[int | tuple[Node, int]]) -> Node:
-        """Each size is a number, or a node and one of its axes.
+        """Return ``node`` reshaped to ``sizes``. Each size is an int, or a pair of a node and one of its axes.
 
-        Backends tend to take a reshape only if its sizes are numbers, so a lone dynamic size is written as -1.
+        Backends tend to delegate a reshape only if its sizes are constants, so a single dynamic size is written as -1.
         """
         known = [size if isinstance(size, int) else shape(size[0])[size[1]] for size in sizes]
         if same_shape(known, shape(node)):

@@ -21,9 +21,9 @@ def is_weight(placeholder: Node) -> bool:
 
 
 class Constants(Mapping[Any, torch.Tensor]):
-    """The values of the parameters, buffers and constants that no call can change, by their placeholder nodes.
+    """A mapping from placeholder nodes to the values of the parameters, buffers and constants that no call changes.
 
-    Other graphs share these tensors, so never write to one: ``add`` a changed copy.
+    Other graphs share these tensors, so never write to one. Use ``add`` to store a changed copy.
     """
 
     def __init__(self, program: ExportedProgram) -> None:
@@ -46,12 +46,12 @@ class Constants(Mapping[Any, torch.Tensor]):
         return len(self._values)
 
     def add(self, name: str, tensor: torch.Tensor, *, trainable: bool = False, is_weight: bool = True) -> Node:
-        """A new placeholder for ``tensor``, with a name made from ``name``.
+        """Store ``tensor`` in the program, and return its new placeholder, whose name is derived from ``name``.
 
-        Without ``is_weight``, it does not count towards the manifest's share of quantized weights.
+        If ``is_weight`` is false, the tensor does not count towards the manifest's share of quantized weights.
         """
         program = self._program
-        tensor = tensor.resolve_conj().resolve_neg()  # These are flags, which would not be saved.
+        tensor = tensor.resolve_conj().resolve_neg()  # The conjugate and negative bits would not be saved.
         # ExecuTorch saves a tensor's whole storage, and infers its layout from the strides, even of axes of size 1.
         is_packed = tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
         if not is_packed or tensor.untyped_storage().nbytes() != tensor.nbytes:
@@ -81,7 +81,7 @@ class Constants(Mapping[Any, torch.Tensor]):
         program.graph.eliminate_dead_code()
         unused = {node.name: node for node in self if not node.users}
         specs = program.graph_signature.input_specs
-        # Two placeholders may stand for one stored tensor.
+        # Two placeholders may refer to the same stored tensor.
         needed = {spec.target for spec in specs if spec.arg.name not in unused}
         for target in {spec.target for spec in specs} - needed:
             program.state_dict.pop(target or "", None)

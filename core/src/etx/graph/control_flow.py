@@ -1,7 +1,7 @@
-"""A branch or a loop as one operator, whose bodies are programs of their own.
+"""Represent a branch or a loop as one operator call, whose bodies are separate programs.
 
-Passes, quantizers and partitioners read only a program's top graph. So each body goes through them by itself, with its
-own weights, while the graph around it has a call that they leave alone. This is for the core, and not in the toolkit.
+Passes, quantizers and partitioners read only a program's top-level graph. So each body goes through them separately,
+with its own weights, and they leave the call in the outer graph alone. This module is not part of the public toolkit.
 """
 
 from __future__ import annotations
@@ -26,17 +26,17 @@ from etx.graph.nodes import calls, op_name
 
 _NAME = "etx.control_flow.default"
 _numbers = itertools.count()
-# A graph names its control flow by a key. Its method keeps that alive.
+# A graph refers to its control flow by a key in this table. The ``Method`` holds the strong reference.
 _known: weakref.WeakValueDictionary[str, ControlFlow] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """What stays the same while bodies are rewritten.
+    """A site describes a branch or a loop, and stays the same while its bodies are rewritten.
 
-    A ``cond`` takes its predicate and then the operands of its two bodies. A ``scan`` takes ``carries`` tensors of
-    state, ``sequences`` to step through, and then others. ``place`` is set for a branch that the user wrote. A site
-    that ``is_exact`` gets no pass and no quantization.
+    A ``cond`` takes its predicate, and then the operands of its two bodies. A ``scan`` takes ``carries`` state tensors,
+    then ``sequences`` tensors to step through, and then other operands. ``place`` locates a branch that the user wrote.
+    If ``is_exact`` is set, the bodies get no passes and no quantization.
     """
 
     kind: Literal["cond", "scan"]
@@ -48,7 +48,10 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class ControlFlow:
-    """``inner`` holds the control flow inside the bodies. A body is never edited: a step makes a new one of these."""
+    """A branch or a loop with its bodies. ``inner`` holds the control flow that is nested in the bodies.
+
+    A body is never edited. A step that changes one creates a new ``ControlFlow``.
+    """
 
     site: Site
     bodies: tuple[ExportedProgram, ...]
@@ -63,13 +66,14 @@ class ControlFlow:
         return [programs.eager(body).module.forward for body in self.bodies]  # type: ignore[attr-defined]
 
 
-# Is told of each call of a body: its site, its number there, and its inputs.
+# A listener is told of each call of a body. It receives the site, the body's index, and the inputs.
 Listener = Callable[[Site, int, Sequence[torch.Tensor]], None]
 _listener: ContextVar[Listener] = ContextVar("listener", default=lambda site, number, inputs: None)
 
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    """Tell ``listener`` of every call of a body while the block runs."""
     token = _listener.set(listener)
     try:
         yield
@@ -78,11 +82,12 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 def found_in(program: ExportedProgram) -> list[tuple[Node, ControlFlow]]:
+    """Return each branch or loop in the program's own graph, with the node that calls it."""
     return [(node, _known[str(node.args[0])]) for node in calls(program.graph_module) if op_name(node) == _NAME]
 
 
 def with_bodies(program: ExportedProgram) -> list[ExportedProgram]:
-    """The program, and the bodies inside it at any depth."""
+    """Return the program and all the bodies inside it, at any depth."""
     return [program, *(part for _, flow in found_in(program) for body in flow.bodies for part in with_bodies(body))]
 
 
@@ -95,7 +100,7 @@ def sites_in(program: ExportedProgram) -> list[Site]:
 
 
 def sites_at(node: Node) -> list[Site]:
-    """The node's own, if it is such a call, and those inside it."""
+    """Return the site that ``node`` calls and the sites nested in it. The list is empty for any other node."""
     if node.op != "call_function" or op_name(node) != _NAME:
         return []
     flow = _known[str(node.args[0])]
@@ -103,7 +108,7 @@ def sites_at(node: Node) -> list[Site]:
 
 
 def without_keys(text: str) -> str:
-    """A graph's text, the same in every export."""
+    """Remove the keys of control flow from a graph's text, so that the text is the same in every export."""
     return re.sub(r"etx-body-[0-9]+", "", text)
 
 
@@ -133,7 +138,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def parts_of(site: Site, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """A scan's state, its sequences, and the rest."""
+    """Split a scan's inputs into its state, its sequences, and the other operands."""
     end = site.carries + site.sequences
     return list(inputs[: site.carries]), list(inputs[site.carries : end]), list(inputs[end:])
 

@@ -1,4 +1,4 @@
-"""One run of a pass: what it needs of a graph before it starts, the bookkeeping afterwards, and its report."""
+"""Run a pass: prepare the graph, give the steps an ``Editor``, tidy up afterwards, and report what changed."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from etx.graph.nodes import arguments
 
 aten = torch.ops.aten
 _DROPOUTS = (aten.dropout.default, aten.feature_dropout.default, aten.alpha_dropout.default)
-# A view fails on some layouts, which a rewrite may bring about.
+# A rewrite may change a tensor's strides, and a view fails on some strides where a reshape does not.
 _RESHAPE_FOR = {
     aten.view.default: aten.reshape.default,
     torch_compat.UNSAFE_VIEW: aten.reshape.default,
@@ -29,7 +29,7 @@ _MOST_PLACES = 3
 
 
 class PassContext(Protocol):
-    """An ``etx.Context``, as far as passes use it."""
+    """The part of an ``etx.Context`` that passes use."""
 
     options: Any
     will_train: bool
@@ -44,7 +44,7 @@ class PassContext(Protocol):
 
 @dataclass(frozen=True)
 class PassResult:
-    """What ``transform_graph`` returns to say what it did. ``declined`` has the reasons for what it left alone."""
+    """The result of ``transform_graph``. ``declined`` gives the reasons why the pass left some matches alone."""
 
     program: ExportedProgram
     changed: bool
@@ -52,14 +52,14 @@ class PassResult:
 
     @property
     def status(self) -> str:
-        """``changed``, ``declined`` or ``unchanged``, as in the manifest."""
+        """The outcome as the manifest states it: ``changed``, ``declined`` or ``unchanged``."""
         return "changed" if self.changed else "declined" if self.declined else "unchanged"
 
 
 class Editor:
-    """The ``graph`` that a pass is working on, with its ``constants`` and the export's ``context``.
+    """An editor gives a pass its ``graph``, the graph's ``constants`` and the export's ``context``.
 
-    ``make_pass`` makes one for each run.
+    ``make_pass`` creates one for each run of the pass.
     """
 
     def __init__(self, program: ExportedProgram, context: PassContext) -> None:
@@ -76,14 +76,17 @@ class Editor:
         self._declined.setdefault(reason, {})[module_name(node)] = None
 
     def may_change(self, node: Node) -> bool:
-        """Ask before editing a node in place. If ``as_strided`` or its like reads its layout, it is declined."""
+        """Tell whether ``node`` may be edited in place. Call this before every such edit.
+
+        If an operator such as ``as_strided`` reads the node's memory layout, the node is declined and this is false.
+        """
         reader = self._layouts.protected.get(node)
         if reader and not self._layouts.has_added(node):
             self.decline(node, f"{reader} depends on how its result lies in memory")
         return not reader
 
     def replace(self, node: Node, new: Node) -> None:
-        """Have the readers of ``node`` read ``new``, which has the same values, unless ``may_change`` says no."""
+        """Replace the uses of ``node`` with ``new``, which must have the same values, if ``may_change`` allows it."""
         if self.may_change(node):
             _replace(node, new)
 
@@ -100,11 +103,11 @@ class Editor:
 def make_pass(
     *steps: Callable[[Editor], None], functional: bool = True
 ) -> Callable[[ExportedProgram, PassContext], PassResult]:
-    """A function of a program and a context, for ``transform_graph`` to call, that runs the steps in turn.
+    """Return a function of a program and a context that runs ``steps`` in order, for ``transform_graph`` to call.
 
-    A step is a ``Rule``, or any function of an ``Editor``. Steps see every ``view`` as a ``reshape``. With
-    ``functional`` they also see no in-place operator and no dropout, and a graph that is yet to be trained is declined.
-    Afterwards, the nodes and constants that nothing reads are removed.
+    A step is a ``Rule``, or any function that takes an ``Editor``. Every ``view`` becomes a ``reshape`` first. With
+    ``functional``, in-place operators and dropout are removed too, and a graph that will be trained is declined. After
+    the steps, unused nodes and constants are removed.
     """
 
     def run(program: ExportedProgram, context: PassContext) -> PassResult:
@@ -129,7 +132,7 @@ def reshape_for_view(graph: Graph) -> None:
 
 
 def _replace(node: Any, new: Node) -> None:
-    """An output stays, unless ``new`` is fit to be one."""
+    """Replace the uses of ``node``. The graph's output keeps it, unless ``new`` is a call that is not yet an output."""
     is_fit = new.op == "call_function" and not any(user.op == "output" for user in new.users)
     node.replace_all_uses_with(new, lambda user: user is not new and (is_fit or user.op != "output"))
     if not node.users:

@@ -1,4 +1,4 @@
-"""Compute at export what does not depend on the inputs, and drop arithmetic that changes nothing."""
+"""Precompute the results that do not depend on the inputs, and drop arithmetic that changes nothing."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from etx.graph.nodes import is_pure, is_tensor, op_name, same_shape, shape
 
 aten = torch.ops.aten
 _MOST_ELEMENTS = 1 << 24
-# A result may be this much larger than the constants that it frees.
+# A folded result may be this many bytes larger than the constants that it replaces.
 _SPARE_BYTES = 1 << 18
-# The constant with which an operator gives back its other operand, and whether it may stand first.
+# Each operator maps to its identity element, and to whether that element may also be the first operand.
 _NEUTRAL: dict[Any, tuple[int, bool]] = {
     aten.add.Tensor: (0, True),
     aten.sub.Tensor: (0, False),
@@ -29,19 +29,19 @@ _NEUTRAL: dict[Any, tuple[int, bool]] = {
     aten.logical_and.default: (True, True),
 }
 _BROADCASTING = {*_NEUTRAL, aten.where.self, aten.maximum.default, aten.minimum.default}
-# Adding 0 turns -0 into 0, which these tell apart.
+# Adding 0 turns -0 into 0, and these operators tell the two apart.
 _SIGN_OF_ZERO = ("aten.atan2.", "aten.arctan2.", "aten.angle.", "aten.copysign.", "aten.signbit.")
 
 
 def fold_constants(editor: Editor) -> None:
-    """A step that stores each result which does not depend on the inputs, unless the program would grow by much."""
+    """Store each result that does not depend on the inputs, unless the program would grow much. Use it as a step."""
     graph, constants = editor.graph, editor.constants
     values: dict[Node, Any] = dict(constants)
     for node in graph.nodes:
         if node.op == "call_function" and is_pure(node) and all(source in values for source in node.all_input_nodes):
             if not is_tensor(node) or _is_small(node):
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                # What fails here, such as an index out of range, is left to fail where the model does.
+                # A call that fails here, such as on an index out of range, stays and fails at run time.
                 with contextlib.suppress(RuntimeError, IndexError), torch.no_grad():
                     values[node] = node.target(*args, **kwargs)
     for node in reversed(list(graph.nodes)):
@@ -49,7 +49,7 @@ def fold_constants(editor: Editor) -> None:
             continue
         if all(user in values for user in node.users):
             continue
-        value = values.pop(node)  # If it is not stored, its sources are considered in turn.
+        value = values.pop(node)  # If it is not stored, its inputs are considered next.
         if isinstance(value, torch.Tensor) and all(user.op != "output" for user in node.users):
             is_broadcast = all(user.target in _BROADCASTING or _is_mask_of(user, node) for user in node.users)
             stored = _narrowed(value) if is_broadcast else value
@@ -69,7 +69,7 @@ def _is_mask_of(user: Node, node: Node) -> bool:
 
 
 def _narrowed(value: torch.Tensor) -> torch.Tensor:
-    """Without the repeats along any axis."""
+    """Return ``value`` with size 1 on every axis along which it only repeats itself."""
     for axis, size in enumerate(value.shape):
         if size > 1 and torch.equal(value, value.narrow(axis, 0, 1).expand_as(value)):
             value = value.narrow(axis, 0, 1)
@@ -83,7 +83,7 @@ def _freed_bytes(node: Node, constants: Constants) -> int:
 
 
 def drop_neutral(editor: Editor) -> None:
-    """A step that drops ``x + 0``, ``x * 1`` and their like, and an ``expand`` whose reader broadcasts anyway."""
+    """Drop ``x + 0``, ``x * 1`` and the like, and any ``expand`` whose user broadcasts anyway. Use it as a step."""
     sees_sign = any(op_name(node).startswith(_SIGN_OF_ZERO) for node in editor.graph.nodes)
     for node in list(editor.graph.nodes):
         if node.target not in _BROADCASTING or node.kwargs or (sees_sign and node.target is aten.add.Tensor):
@@ -104,6 +104,7 @@ def drop_neutral(editor: Editor) -> None:
 
 
 def _beside_neutral(node: Node, constants: Constants) -> Node | None:
+    """Return the operand that ``node`` passes through because the other is its identity element, or None."""
     neutral, commutes = _NEUTRAL.get(node.target, (None, False))
     for kept, other in [node.args[:2], node.args[1::-1]][: 1 + commutes] if neutral is not None else ():
         while isinstance(other, Node) and other.target is aten.expand.default:
@@ -117,7 +118,7 @@ def _beside_neutral(node: Node, constants: Constants) -> Node | None:
 
 
 def _sizes(add: Builder, node: Node) -> list[Any] | None:
-    """The sizes of ``node``'s result, from its operands."""
+    """Return the sizes of ``node``'s result as arguments for ``expand``, or None if its operands do not give them."""
     sizes: list[Any] = []
     for axis, size in enumerate(shape(node), -len(shape(node))):
         owners = [

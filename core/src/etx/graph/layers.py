@@ -1,4 +1,4 @@
-"""Linears and convolutions with weights of their own, and folding a scale and a shift into them."""
+"""Find linears and convolutions that have their own weights, and fold a scale and a shift into them."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ _LAYERS = (aten.linear.default, aten.conv1d.default, aten.conv2d.default, aten.c
 
 
 def layer_weights(node: Any, constants: Constants) -> tuple[torch.Tensor, torch.Tensor | None] | None:
-    """The weight and the bias of a linear, or of a convolution of one or two dimensions.
+    """Return the weight and the bias of a linear, or of a 1D or 2D convolution.
 
-    None for any other node, and unless the weight is a float32 constant with no other reader: a changed copy of a
-    shared one would take more room.
+    Return None for any other node, or unless the weight is a float32 constant that only this node uses. A changed copy
+    of a shared weight would make the program larger.
     """
     if not isinstance(node, Node) or node.target not in _LAYERS:
         return None
@@ -33,16 +33,16 @@ def layer_weights(node: Any, constants: Constants) -> tuple[torch.Tensor, torch.
 
 
 def channel_axis(layer: Node) -> int:
-    """The axis of the channels in such a layer's result, counted from the end."""
+    """Return the channel axis in the result of a linear or a convolution, as a negative index."""
     return -1 if layer.target is aten.linear.default else 1 - len(shape(arguments(layer)["weight"]))
 
 
 def fold_into_layer(
     layer: Node, constants: Constants, scale: torch.Tensor | None = None, shift: torch.Tensor | None = None
 ) -> bool:
-    """Have ``layer`` give ``result * scale + shift``. Each has one value, or one for each channel.
+    """Change ``layer`` to compute ``result * scale + shift``. Each of the two has one value, or one per channel.
 
-    False, with no change, if ``layer_weights`` does not take the layer or the new values overflow.
+    Return False and change nothing if ``layer_weights`` rejects the layer, or if the new values overflow.
     """
     found = layer_weights(layer, constants)
     if found is None:

@@ -1,7 +1,7 @@
-"""Protect the few operators, such as ``as_strided``, whose result depends on how a tensor lies in memory.
+"""Protect the few operators, such as ``as_strided``, whose result depends on a tensor's memory layout.
 
-A rewrite keeps values, but it may change the strides of everything that follows it. So the views that lead to such an
-operator are left alone, and the tensor behind them is copied to its old layout if anything before it has changed.
+A rewrite keeps values, but it may change the strides of everything after it. So the views that lead to such an operator
+are left alone, and their base tensor is copied to its old layout if any earlier node has changed.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _READERS = (
 
 
 class LayoutGuard:
-    """``protected`` has each node that must stay as it is, with the name of the operator that reads its layout."""
+    """A guard finds the nodes that must not change. ``protected`` maps each to the operator that reads its layout."""
 
     def __init__(self, module: GraphModule) -> None:
         self.protected: dict[Node, str] = {}
@@ -57,6 +57,7 @@ class LayoutGuard:
         return node in self._copies.values()
 
     def drop_needless_copies(self, before: Snapshot) -> None:
+        """Remove each protective copy whose source the pass has not affected."""
         if not self._copies:
             return
         affected: set[Node] = set()
@@ -70,7 +71,7 @@ class LayoutGuard:
 
 
 def _reader_in(module: GraphModule, node: Node) -> str | None:
-    """A branch or a loop body that holds a reader may apply it to any of its operands."""
+    """Return the name of a layout-reading operator that is ``node`` or is in one of its bodies, or None."""
     bodies = [getattr(module, str(source.target), None) for source in node.all_input_nodes if source.op == "get_attr"]
     for call in (node, *(inner for body in bodies if isinstance(body, GraphModule) for inner in calls(body))):
         # The Edge dialect has no views, so there every tensor is contiguous.
@@ -84,7 +85,7 @@ def _holds_tensors(node: Node) -> bool:
 
 
 def _is_contiguous(node: Node) -> bool:
-    """For every input. ``Tensor.is_contiguous`` would add a guard on dynamic sizes."""
+    """Tell whether the result is contiguous for every input. ``Tensor.is_contiguous`` would guard on dynamic sizes."""
     if not is_tensor(node):
         return False
     value, expected = node.meta["val"], 1

@@ -1,4 +1,4 @@
-"""Which of the user's modules a node came from, and which nodes a glob such as ``encoder.layer.5.*`` names."""
+"""Find the user's module that a node came from, and match nodes against globs such as ``encoder.layer.5.*``."""
 
 from __future__ import annotations
 
@@ -14,28 +14,28 @@ ROOT = "(model)"
 
 
 def module_paths(node: Node) -> list[str]:
-    """The modules that ``node`` came from, as ``named_modules()`` names them, outermost first, without the model."""
+    """Return the ``named_modules()`` names of the modules around ``node``, outermost first and without the model."""
     stack = (node.meta.get("nn_module_stack") or {}).values()
     return [path for path, _ in stack if path and not path.startswith("_empty_nn_module_stack")]
 
 
 def module_name(node: Node) -> str:
-    """The innermost of ``module_paths``, or ``(model)``."""
+    """Return the name of the innermost module that ``node`` came from, or ``(model)``."""
     return [ROOT, *module_paths(node)][-1]
 
 
 def _with_containers(paths: Iterable[str]) -> list[str]:
-    """A container such as ModuleList is never called, so it is in no node's stack."""
+    """Add each path's ancestors. A container such as ModuleList is never called, so no node's stack has it."""
     return [path.rsplit(".", cut)[0] for path in paths for cut in range(path.count("."), -1, -1)] or [ROOT]
 
 
 def names_any(paths: Iterable[str], globs: Iterable[str]) -> bool:
-    """Whether a glob names one of these modules, or one that holds it."""
+    """Tell whether a glob matches one of these modules, or a module that contains one."""
     return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in globs for name in _with_containers(paths))
 
 
 def in_modules(node: Node, globs: Iterable[str]) -> bool:
-    """Whether ``node`` is a call inside a module that one of the globs names, as ``--keep-float`` reads them."""
+    """Tell whether ``node`` is a call inside a module that a glob matches. Globs work as in ``--keep-float``."""
     return node.op == "call_function" and names_any(module_paths(node), globs)
 
 

@@ -1,4 +1,4 @@
-"""Where a graph looks for NaN or Inf, and what leads there. This is for the core, and not in the toolkit."""
+"""Find where a graph checks for NaN or Inf, and which nodes feed the checks. This is not in the public toolkit."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _CHECKS = {
 
 
 def checks_in(program: ExportedProgram) -> list[Node]:
-    """The nodes that look for NaN or Inf, and the branches and loops that have one."""
+    """Return the nodes that check for NaN or Inf, and the branches and loops that contain such a node."""
     flows = control_flow.found_in(program)
     inside = [node for node, flow in flows if any(map(checks_in, flow.bodies))]
     return [node for node in program.graph.nodes if _is_check(node)] + inside
@@ -33,13 +33,13 @@ def _is_check(node: Node) -> bool:
     x: Any = node.args[0]
     if name in _CHECKS or not is_float(x):
         return is_float(x)
-    # Attention that has been decomposed looks for rows that are masked throughout, and -Inf does reach it.
+    # Decomposed attention compares with -Inf to find fully masked rows. It does receive -Inf, and is not counted.
     is_attention = any(short_name(user) == "_softmax" for user in x.users)
     return node.args[1] is x or (has_infinite_argument(node) and not is_attention)
 
 
 def carriers(program: ExportedProgram) -> set[Node]:
-    """The nodes through which a value can come to a check, in this call or through state. The checks are among them."""
+    """Return the checks, and the nodes through which a value can reach one, in this call or through the state."""
     signature, results = program.graph_signature, program.graph.output_node().all_input_nodes
     written = {signature.buffers_to_mutate.get(node.name): node for node in results}
 
@@ -51,13 +51,13 @@ def carriers(program: ExportedProgram) -> set[Node]:
 
 
 def checked_inputs(program: ExportedProgram) -> list[bool]:
-    """For each input, whether a NaN in it can come to a check."""
+    """Tell, for each input, whether a NaN in it can reach a check."""
     found = carriers(program)
     return [node in found for node in programs.user_inputs(program)]
 
 
 def with_gaps(x: torch.Tensor) -> torch.Tensor:
-    """With NaN at every third place."""
+    """Return a copy of ``x`` in which every third element is NaN."""
     return x.masked_fill(torch.arange(x.numel()).reshape(x.shape) % 3 == 0, math.nan)
 
 
@@ -66,7 +66,7 @@ def _can_carry(node: Node) -> bool:
 
 
 def is_torchaos(node: Node) -> bool:
-    """torchao's source transform has put it before a layer, so it is no part of the model."""
+    """Tell whether ``node`` is a torchao operator. A source transform added it, so it is not part of the model."""
     return op_name(node).startswith("torchao.")
 
 

@@ -1,4 +1,4 @@
-"""Copy, repair, watch and run a whole exported program. This is for the core, and not part of the toolkit."""
+"""Copy, repair, compare and run whole exported programs. This module is not part of the public toolkit."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ def user_outputs(program: ExportedProgram) -> list[Any]:
 
 
 def example_count(value: torch.Tensor) -> int:
-    """Its elements, at the sizes that were traced."""
+    """Return the number of elements in ``value``, with dynamic sizes as they were in the example."""
     return math.prod(map(_traced, value.shape))
 
 
 def products(program: ExportedProgram) -> int:
-    """About how many multiplications its layers make in one call, at the sizes that were traced."""
+    """Estimate how many multiplications the program's layers make in one call, at the example's sizes."""
     total = 0
     for node in calls(program.graph_module):
         name, values = op_name(node), list[Any](source.meta.get("val") for source in node.all_input_nodes)
@@ -55,7 +55,7 @@ def _traced(size: Any) -> int:
 
 
 def rebuilt(program: ExportedProgram, module: GraphModule, **changes: Any) -> ExportedProgram:
-    """A program like ``program`` around ``module``. Weights are shared unless ``changes`` replace them."""
+    """Return a program like ``program`` that runs ``module``. Weights are shared unless ``changes`` replace them."""
     fields = {
         "graph_signature": copy.deepcopy(program.graph_signature),
         "state_dict": dict(program.state_dict),
@@ -69,10 +69,10 @@ def rebuilt(program: ExportedProgram, module: GraphModule, **changes: Any) -> Ex
 
 
 def copied(program: ExportedProgram, weights: bool = False) -> ExportedProgram:
-    """A copy of the graph, and on request of the weights."""
+    """Return a program with a copy of the graph. The weights are shared, unless ``weights`` asks to copy them too."""
     changes = copy.deepcopy({"state_dict": program.state_dict, "constants": program.constants}) if weights else {}
     module = copy.deepcopy(program.graph_module)
-    # A copied node may not have the name of a Python builtin, such as input, but the signature refers to it so.
+    # Copying renames a node that has the name of a builtin, such as input, but the signature still uses that name.
     for old, new in zip(program.graph.nodes, module.graph.nodes, strict=True):
         new.name = old.name
     module.recompile()
@@ -80,7 +80,7 @@ def copied(program: ExportedProgram, weights: bool = False) -> ExportedProgram:
 
 
 class Snapshot:
-    """Tells later which nodes have been added or edited. fx gives a node new tuples of arguments on each edit."""
+    """A snapshot shows later which nodes were added or edited. It relies on fx replacing ``args`` at each edit."""
 
     def __init__(self, program: ExportedProgram) -> None:
         self._nodes = {node: (node.target, node.args, node.kwargs) for node in _nodes(program)}
@@ -91,6 +91,7 @@ class Snapshot:
         return before is None or not all(map(operator.is_, before, (node.target, node.args, node.kwargs)))
 
     def differs_from(self, program: ExportedProgram) -> bool:
+        """Tell whether any node or weight of ``program`` was added, removed or edited since the snapshot."""
         nodes, weights = _nodes(program), _weights(program)
         if nodes != list(self._nodes) or any(map(self.has_changed, nodes)) or weights.keys() != self._weights.keys():
             return True
@@ -110,14 +111,14 @@ def _weights(program: ExportedProgram) -> dict[str, Any]:
 
 
 def dynamic_sizes(program: ExportedProgram) -> int:
-    """How many sizes of the inputs are still free."""
+    """Return how many sizes of the inputs are still dynamic."""
     values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     sizes = [size for value in values if isinstance(value, torch.Tensor) for size in value.shape]
     return sum(isinstance(size, torch.SymInt) and not torch_compat.size_expression(size).is_number for size in sizes)
 
 
 def repair(program: ExportedProgram) -> None:
-    """Do the bookkeeping that a pass may leave out: values and origins of new nodes, and output names."""
+    """Do the bookkeeping that a pass may omit: set the values and modules of new nodes, and the output names."""
     with torch_compat.fake_mode(program.graph):
         for node in program.graph.nodes:
             if node.op == "call_function" and "val" not in node.meta and node.users:
@@ -134,7 +135,7 @@ def repair(program: ExportedProgram) -> None:
 
 
 def name_outputs(program: ExportedProgram) -> None:
-    """Have the signature name the nodes that the graph returns."""
+    """Update the signature with the names of the nodes that the graph now returns."""
     results: Any = program.graph.output_node().args[0]
     for result, spec in zip(results, program.graph_signature.output_specs, strict=True):
         if isinstance(result, Node) and isinstance(spec.arg, TensorArgument):
@@ -146,9 +147,10 @@ def _value(program: ExportedProgram, node: Node) -> Any:
 
 
 def mute_assertions(module: GraphModule) -> Callable[[], None]:
-    """Run as the lowered program does: tracing takes a length to be 2 or more, and so refuses a cache's last position.
+    """Turn off the graph's assertions, and return a function that restores them, which retracing needs.
 
-    The result puts them back, which tracing the module again needs.
+    The graph then runs as the lowered program does. Tracing assumes that a length is 2 or more, so the assertions would
+    refuse the last position of a cache.
     """
     nodes = module.graph.find_nodes(op="call_function", target=torch_compat.ASSERT_SCALAR)
 
@@ -166,7 +168,10 @@ def mute_assertions(module: GraphModule) -> Callable[[], None]:
 def eager(
     program: ExportedProgram, state: Collection[str] | None = None
 ) -> Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]:
-    """The program as a function in PyTorch, with state of its own. Given its ``state``, it copies nothing else."""
+    """Return the program as a PyTorch function that has its own copy of the buffers.
+
+    If ``state`` is given, only the buffers that it names are copied, and the graph's assertions are turned off.
+    """
     module = torch_compat.unlift(program)
     if state is not None:
         mute_assertions(module)
@@ -175,11 +180,11 @@ def eager(
             if state is None or f"{path}.{name}".removeprefix(".") in state:
                 setattr(owner, name, buffer.clone())
     for node in filter(_converts_a_weight, list(module.graph.nodes)):
-        if state is None:  # Converting the weights takes as long as the rest of a call.
+        if state is None:  # Dequantize once: it takes as long as the rest of a call.
             values = torch.fx.map_arg(node.args, lambda source: operator.attrgetter(str(source.target))(module))
             module.register_buffer(f"{node.name}_values", node.target(*values, **node.kwargs))
             node.op, node.target, node.args, node.kwargs = "get_attr", f"{node.name}_values", (), {}
-        elif node.users:  # At the top of the graph, where PT2E leaves them, all would be in memory at once.
+        elif node.users:  # PT2E puts them first, where all the float weights would be in memory at once.
             min(node.users).prepend(node)
     for node in filter(_converts_groups, module.graph.nodes):
         node.target, node.args, node.kwargs = _from_groups, node.args[:4], {}
@@ -204,7 +209,7 @@ def _converts_groups(node: Node) -> bool:
 def _from_groups(
     integers: torch.Tensor, block: Sequence[int], scales: torch.Tensor, zeros: torch.Tensor | None
 ) -> torch.Tensor:
-    """torchao's operator makes three copies of the weight, which takes most of the time of a large model's call."""
+    """Dequantize a weight in groups. torchao's operator makes three copies, which dominates a large model's call."""
     values = integers.to(torch.float32, copy=True).view(-1, block[1])
     if zeros is not None and zeros.any():
         values.sub_(zeros.view(-1, 1))

@@ -1,4 +1,4 @@
-"""A rewrite as a rule: a pattern, a check that says why it declines, and the nodes to put in its place."""
+"""A rule describes a rewrite: a pattern, a check that says why it declines, and the nodes that replace a match."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ _CLAMPS = (torch.ops.aten.relu.default, torch.ops.aten.relu6.default, torch.ops.
 
 @dataclass(frozen=True)
 class Match:
-    """One place where a pattern was found. ``node`` gives its result, and ``match["name"]`` is an argument.
+    """One occurrence of a pattern. ``node`` computes its result, and ``match["name"]`` is one of its arguments.
 
-    The names are those in the operator's schema, or of the pattern function's parameters.
+    The arguments are named as in the operator's schema, or after the parameters of the pattern function.
     """
 
     node: Node
@@ -42,7 +42,7 @@ class Match:
 
     @property
     def add(self) -> Builder:
-        """Inserts new nodes before ``node``."""
+        """A ``Builder`` that inserts new nodes before ``node``."""
         return Builder(self.node)
 
     @property
@@ -50,7 +50,10 @@ class Match:
         return self.editor.constants
 
     def after_clamp(self, layer: Node, finish: Callable[[Node], Node]) -> Node | None:
-        """What ``rewrite`` returns for ``finish(layer)``. A ReLU that follows stays next to the layer, to be fused."""
+        """Apply ``finish`` to ``layer``, and return the value that ``rewrite`` should return.
+
+        If a ReLU or a similar clamp follows the match, it moves before ``finish``, so that a backend can fuse it.
+        """
         user, *others = self.node.users
         if others or user.target not in _CLAMPS:
             return finish(layer)
@@ -60,12 +63,13 @@ class Match:
 
 @dataclass(frozen=True)
 class Rule:
-    """A step for ``make_pass``.
+    """A rule replaces each match of a pattern. Pass it to ``make_pass`` as a step.
 
-    ``pattern`` is an operator such as ``aten.gelu.default``, a function that calls such operators on its parameters,
-    or a list of these. ``where(match)`` narrows it: a place for which it is false is no match. ``check(match)`` returns
-    the reason to leave a match alone, which goes into the manifest, or None. ``rewrite(match)`` returns the node that
-    takes the place of ``match.node``, or None if it has edited the graph itself.
+    - ``pattern`` is an operator such as ``aten.gelu.default``, a function that calls such operators on its parameters,
+      or a list of these.
+    - ``rewrite(match)`` returns the node that replaces ``match.node``, or None if it has edited the graph itself.
+    - ``where(match)`` narrows the pattern. If it is false, the match is silently ignored.
+    - ``check(match)`` returns None, or a reason to leave the match alone. The reason goes into the manifest.
     """
 
     pattern: Any
@@ -87,9 +91,9 @@ class Rule:
 
 
 def _matches(patterns: Sequence[Any], editor: Editor) -> Iterator[Match]:
-    """Each is made just before it is used, so that it refers to no node that an earlier rewrite has replaced."""
+    """Yield the matches lazily, so that none refers to a node that an earlier rewrite has replaced."""
     graph = editor.graph
-    # By name, a pattern fits the Edge dialect too.
+    # Operators are matched by name, so that a pattern also fits the Edge dialect.
     present = {target_name(target): target for target in {n.target for n in graph.nodes if n.op == "call_function"}}
     operators = {present.get(target_name(item)) for item in patterns if torch_compat.schema_of(item)}
     for node in [node for node in graph.nodes if node.target in operators]:
@@ -101,7 +105,7 @@ def _matches(patterns: Sequence[Any], editor: Editor) -> Iterator[Match]:
         for node in (node for node in pattern.nodes if node.op == "call_function"):
             node.target = present.get(target_name(node.target), node.target)
         names = [node.target for node in pattern.find_nodes(op="placeholder")]
-        # The last first: its inputs are then still in the graph, and a match that overlaps it has lost its readers.
+        # Going backwards keeps each match's inputs in the graph, and leaves an overlapping match without users.
         for found in reversed(SubgraphMatcher(pattern, remove_overlapping_matches=False).match(graph)):
             if found.returning_nodes[0].users:
                 yield Match(found.returning_nodes[0], dict(zip(names, found.placeholder_nodes, strict=True)), editor)
@@ -127,7 +131,7 @@ def _traced(function: Any) -> Graph:
 
 
 def _check_replacement(old: Node, new: Any) -> None:
-    """The readers keep the shapes and types that they were traced with, so another would go unnoticed."""
+    """Raise unless ``new`` has the shape and dtype of ``old``. Its users are not retraced, so none would notice."""
 
     def described(node: Any) -> str:
         return f"{node.meta['val'].dtype} {list(shape(node))}" if is_tensor(node) else f"a {type(node).__name__}"
@@ -143,7 +147,7 @@ def _check_replacement(old: Node, new: Any) -> None:
 
 
 def _differ(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """Two expressions for one dynamic size cannot always be proved equal, so those are compared at the example."""
+    """Tell whether two shapes differ. Dynamic sizes that cannot be proved equal are compared at the example's size."""
     sizes = [
         [size if isinstance(size, int) else torch_compat.size_hint(size) for size in item] for item in (first, second)
     ]

@@ -1,4 +1,4 @@
-"""The line of the user's code that a node came from."""
+"""Find the line of the user's code that a node came from."""
 
 from __future__ import annotations
 
@@ -13,14 +13,17 @@ from etx.graph.module_globs import module_name, module_paths
 
 
 def place_of(node: Node) -> str:
-    """Such as ``model.py, line 12, in head``."""
+    """Return a short location of ``node``, such as ``model.py, line 12, in head``."""
     found = _innermost(node)
     line = [f"{Path(found[0]).name}, line {found[1]}"] if found else []
     return ", in ".join([*line, *module_paths(node)[-1:]]) or module_name(node)
 
 
 def quoted(node: Node, otherwise: str | None = None) -> str:
-    """For an error: the whole path and the line's text."""
+    """Return the path, number and text of the source line of ``node``, for an error message.
+
+    If the line is unknown, return ``otherwise``, which defaults to the name of the node's module.
+    """
     found = _innermost(node)
     return quoted_line(*found) if found else f"the module {module_name(node)}" if otherwise is None else otherwise
 
@@ -31,7 +34,7 @@ def quoted_line(filename: str, number: int) -> str:
 
 
 def frames_in(text: str) -> list[tuple[str, int]]:
-    """The user's files and lines in the text of a traceback."""
+    """Return the file and line number of each frame of the user's code in the text of a traceback."""
     frames = re.findall(r'File "([^"]+)", line ([0-9]+)', text)
     return [(name, int(number)) for name, number in frames if is_user_code(name)]
 

@@ -1,4 +1,4 @@
-"""Add the operators that a Python function calls, or those of another graph, to a graph."""
+"""Insert into a graph the operators that a Python function calls, or the operators of another graph."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ _ORIGIN = ("nn_module_stack", "stack_trace")
 
 
 def trace(add: Builder, constants: Constants, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Insert the operators that ``function`` calls, and return its result with a node for each tensor.
+    """Insert the operators that ``function`` calls, and return its result with a node in place of each tensor.
 
-    It is given a tensor, with no values, for each node among the arguments. What it makes by ``torch.from_numpy``
-    becomes a constant.
+    The function receives a fake tensor for each node among the arguments. A tensor that it creates with
+    ``torch.from_numpy`` becomes a constant.
     """
     nodes: dict[Node, None] = {}
     torch_compat.map_instances(Node, nodes.setdefault, (args, kwargs))
@@ -41,7 +41,7 @@ def trace(add: Builder, constants: Constants, function: Callable[..., Any], /, *
 
 
 def insert(add: Builder, constants: Constants, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
-    """Insert a copy of the module's graph, and return its results. A node that knows its own origin keeps it."""
+    """Insert a copy of the module's graph, and return its results. Nodes keep their own module and source line."""
     copies: dict[Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in module.graph.nodes:
         if node.op == "get_attr":
@@ -60,12 +60,12 @@ def insert(add: Builder, constants: Constants, module: GraphModule, inputs: Sequ
 
 
 def _is_written(node: Node) -> bool:
-    """Whether an in-place operator takes it, or a view of it."""
+    """Tell whether an in-place operator takes ``node`` or a view of it as an argument."""
     return any(written(user) or (aliased(user) is node and _is_written(user)) for user in node.users)
 
 
 def constant_value(node: Any, constants: Constants) -> Any:
-    """What a node gives, if that is the same in every call. Otherwise None."""
+    """Return the value of ``node`` if it is the same in every call, and otherwise None."""
     if not isinstance(node, Node):
         return node
     needed, waiting = {node}, [node]
@@ -83,7 +83,7 @@ def constant_value(node: Any, constants: Constants) -> Any:
 
 
 def replace_results(node: Node, results: Any) -> None:
-    """Have the readers of ``node`` read ``results``: one node, or one for each of its own."""
+    """Replace the uses of ``node`` with ``results``, which is one node, or one node for each result of ``node``."""
     if isinstance(results, Node):
         node.replace_all_uses_with(results, lambda user: user is not results)
     else:

@@ -1,4 +1,4 @@
-"""In-place operators and views: what a node writes to or shares memory with, and making writes safe to transform."""
+"""Analyze in-place operators and views, and remove the writes that would make a graph unsafe to transform."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from etx.graph.nodes import arguments, op_name
 
 
 def written(node: Node) -> list[Node]:
-    """The arguments that ``node`` writes to."""
+    """Return the arguments that ``node`` writes to."""
     schema = torch_compat.schema(node)
     if schema is None or not schema.is_mutable:
         return []
@@ -29,7 +29,7 @@ def written(node: Node) -> list[Node]:
 
 
 def aliased(node: Node) -> Node | None:
-    """The argument whose memory the result of ``node`` may share, as that of a view or an in-place operator does."""
+    """Return the argument whose memory the result may share, as for a view or an in-place operator, or None."""
     if node.target is operator.getitem:
         source = node.all_input_nodes[0]
         return source if aliased(source) else None
@@ -45,12 +45,13 @@ def _base(node: Node) -> Node:
 
 
 def written_placeholders(graph: Graph) -> list[Node]:
+    """Return the placeholders that the graph writes to, directly or through a view."""
     bases = (_base(target) for node in graph.nodes for target in written(node))
     return [base for base in dict.fromkeys(bases) if base.op == "placeholder"]
 
 
 def protect_inputs(program: ExportedProgram) -> list[Node]:
-    """Have the graph write to copies of its inputs. ExecuTorch would return each written input as an output."""
+    """Make the graph write to copies of its inputs, because ExecuTorch would return each written input as an output."""
     inputs = programs.user_inputs(program)
     changed = [node for node in written_placeholders(program.graph) if node in inputs]
     for node in changed:
@@ -63,10 +64,10 @@ def protect_inputs(program: ExportedProgram) -> list[Node]:
 
 
 def protect_old_state(program: ExportedProgram) -> None:
-    """Copy each result that lies in a buffer which the call then overwrites, as a returned old value does."""
+    """Clone each output that shares memory with a buffer that the call overwrites, such as the buffer's old value."""
     signature, output = program.graph_signature, program.graph.output_node()
     state = set(signature.buffers_to_mutate.values())
-    if not state or program.dialect == "EDGE":  # That has no views, and lowering ends by seeing to the rest.
+    if not state or program.dialect == "EDGE":  # Edge has no views, and the end of lowering handles the rest.
         return
     results: Any = output.args[0]
     copies = list(results)
@@ -86,10 +87,10 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
 
 
 def without_aliased_writes(program: ExportedProgram) -> ExportedProgram:
-    """Remove in-place writes if any is seen through another name.
+    """Return the program without in-place writes, if any write is visible through a view or changes a placeholder.
 
-    A pass or a quantizer that puts a node between a view and the write to it would lose the write. A plain
-    ``relu_`` or ``+=`` on a fresh tensor is harmless, and not worth tracing again.
+    A pass or a quantizer that puts a node between a view and the write to it would lose the write. A plain ``relu_`` or
+    ``+=`` on a fresh tensor is harmless, and not worth retracing.
     """
 
     def is_private(target: Node, writer: Node) -> bool:
@@ -104,7 +105,10 @@ def without_aliased_writes(program: ExportedProgram) -> ExportedProgram:
 
 
 def _with_state_returned(program: ExportedProgram) -> bool:
-    """Where only custom operators write, to whole buffers such as a cache, the graph need not be traced again."""
+    """Turn in-place writes into outputs of the graph without retracing it, and tell whether that was possible.
+
+    It is possible if only custom operators write, and each writes to a whole buffer such as a cache.
+    """
     graph, signature = program.graph, program.graph_signature
     writers = [node for node in graph.nodes if written(node)]
     if any(node.op == "get_attr" for node in graph.nodes) or not all(
@@ -140,18 +144,19 @@ def _only_updates_a_buffer(node: Node, signature: Any) -> bool:
 
 
 def without_writes(program: ExportedProgram) -> ExportedProgram:
-    """Remove the writes that ``without_aliased_writes`` leaves, by tracing again only where that is needed."""
+    """Remove the writes that ``without_aliased_writes`` leaves. The program is retraced only if that is needed."""
     is_done = all(_to_functional(node) for node in list(program.graph.nodes) if written(node))
     return program if is_done else _functional(program)
 
 
 def _to_functional(node: Node) -> bool:
+    """Replace an in-place operator with its functional form if that is safe, and tell whether it was."""
     name, _, overload = node.target.__name__.partition(".")  # type: ignore[union-attr]
     target: Any = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload, None)
     destination = written(node)[0]
     if (
         target is None
-        or destination.op == "placeholder"  # State: after quantization, a copy writes it back.
+        or destination.op == "placeholder"  # After quantization, a copy writes the state back.
         or torch_compat.schema_of(target).is_mutable
         or torch.Tag.nondeterministic_seeded in target.tags
         or any(user > node for user in destination.users)
