@@ -1,6 +1,6 @@
-"""Step a module through a recipe, and check each stage, or check one pass. It needs no test framework.
+"""Test a module at each stage of a recipe, or test one pass. No test framework is needed.
 
-Names follow ExecuTorch's own harness, so that tests move over by changing an import.
+The names follow ExecuTorch's own harness, so that a test moves over by changing its import.
 """
 
 from etx.testing.passes import check_pass

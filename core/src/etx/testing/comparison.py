@@ -1,4 +1,4 @@
-"""The inputs to compare on, and comparing outputs element by element."""
+"""Make the inputs on which the tester compares outputs, and compare those outputs element by element."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def has_half_precision(program: ExportedProgram) -> bool:
 
 
 def output_steps(program: ExportedProgram) -> list[float]:
-    """The size of one quantization step of each output, or 0 for one that is not quantized."""
+    """Return the quantization scale of each output, or 0 for an output that is not quantized."""
     return [
         node.args[1] if op_name(node) == "quantized_decomposed.dequantize_per_tensor.default" else 0.0
         for node in programs.user_outputs(program)

@@ -38,12 +38,13 @@ def check_pass(
     atol: float = 1e-5,
     rtol: float = 1e-4,
 ) -> PassResult:
-    """Run a pass alone on the captured ``module``, and raise ``AssertionError`` if it changes a result.
+    """Capture ``module``, run one pass on it, and raise ``AssertionError`` if the pass changes a result.
 
-    ``graph_pass`` is a full name, or a function of a program and a context. Both graphs run in PyTorch: on the example,
-    at the bounds of dynamic axes, on two shuffles of the example's floats, and on ``samples``. They also run on
-    verification's probes of other values, where only what rounding does not explain counts. ``recipe`` and ``options``
-    only fill the pass's context. The result says what the pass did, and has its program.
+    ``graph_pass`` is a full name, or a function of a program and a context. ``recipe`` and ``options`` only fill that
+    context. The returned ``PassResult`` says what the pass did, and holds its program.
+
+    Both graphs run in PyTorch: on the example, at the bounds of dynamic axes, on two shuffles of the example's floats,
+    and on ``samples``. They also run on verification's probes, where a difference that rounding explains is allowed.
     """
     entry = find_pass(graph_pass) if isinstance(graph_pass, str) else None
     if entry and entry.spec.stage == "delegate":

@@ -1,4 +1,4 @@
-"""The one export that a tester's stages share."""
+"""A session holds the export that a tester's stages share."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from etx.steps.lower.serialize import Serialized
 
 @dataclass
 class Session:
-    """``request`` is what the tester was given; ``plan`` is made from it, and stages then adjust its recipe."""
+    """The state of a tester's export. ``plan`` is made from the tester's ``request``, and stages adjust its recipe."""
 
     request: Request
     plan: Plan
     method: Method | None = None
-    # Whether the quantize stage gave a module that PT2E converted, which the export stage must trace.
+    # This is true if the quantize stage returned a module that PT2E converted, which the export stage must trace.
     is_converted: bool = False
     lowered: Lowered | None = None
     serialized: Serialized | None = None
@@ -42,7 +42,7 @@ class Session:
         self.plan = dataclasses.replace(self.plan, request=dataclasses.replace(self.plan.request, **fields))
 
     def set_lowering(self, **fields: Any) -> None:
-        """None keeps the recipe's own."""
+        """Override fields of the lowering recipe. A field that is given as None keeps the recipe's value."""
         given = {key: value for key, value in fields.items() if value is not None}
         if "edge_compile_config" in given:
             given["check_ir_validity"] = None
@@ -56,7 +56,7 @@ class Session:
         return self.method
 
     def captured(self) -> Method:
-        """A replaced export stage has no part in the pipeline, so the method is then captured beside it."""
+        """Return the captured method. If a custom export stage bypassed the pipeline, capture the method now."""
         if self.method is None:
             self.set_recipe(quantization_recipe=None)
         return self.method or self.capture(self.request.model)

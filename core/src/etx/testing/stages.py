@@ -1,4 +1,4 @@
-"""The stages: each is a step of the pipeline that ``etx.export`` runs."""
+"""Each of the tester's stages runs a step of the same pipeline as ``etx.export``."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class StageType(enum.Enum):
 
 
 class Stage:
-    """To change a stage, subclass it. ``run`` gets a copy of the artifact before it, and sets ``self.artifact``."""
+    """The base class of stages. Override ``run``, which gets a copy of the last artifact and sets ``self.artifact``."""
 
     kind: ClassVar[StageType]
     artifact: Any = None
@@ -55,9 +55,9 @@ class Stage:
 
 @dataclasses.dataclass
 class Quantize(Stage):
-    """Gives a module. With no quantizer it uses the recipe's, and with no samples, the example.
+    """This stage produces a quantized module. By default it uses the recipe's quantizer and calibrates on the example.
 
-    With ``is_qat``, ``train(model)`` trains it; the default only runs the samples through it in training mode.
+    With ``is_qat``, ``train(model)`` trains the model. The default only runs the samples through it in training mode.
     """
 
     kind = StageType.QUANTIZE
@@ -101,7 +101,7 @@ def _run_all(samples: Sequence[Any], model: torch.nn.Module) -> None:
 
 @dataclasses.dataclass
 class Export(Stage):
-    """Gives an ``ExportedProgram`` with flat inputs and outputs, after the ``aten`` and ``quantized`` passes."""
+    """This stage produces a flat ``ExportedProgram``, on which the ``aten`` and ``quantized`` passes have run."""
 
     kind = StageType.EXPORT
     dynamic_shapes: Any = None
@@ -122,7 +122,7 @@ class Export(Stage):
 
 @dataclasses.dataclass
 class ToEdge(Stage):
-    """Gives an ``EdgeProgramManager``, before any ``edge`` pass."""
+    """This stage produces an ``EdgeProgramManager``, on which no ``edge`` pass has run yet."""
 
     kind = StageType.TO_EDGE
     edge_compile_config: Any = None
@@ -137,7 +137,7 @@ class ToEdge(Stage):
 
 @dataclasses.dataclass
 class RunPasses(Stage):
-    """Runs passes on the last graph: full names, pass objects or their classes, and then functions of a program."""
+    """This stage runs ``pass_list`` (full names, pass objects or classes) and then ``pass_functions`` on the graph."""
 
     kind = StageType.RUN_PASSES
     pass_list: Sequence[Any] | None = None
@@ -155,7 +155,7 @@ class RunPasses(Stage):
 
 
 def _instance(item: Any, method: Method) -> Any:
-    """A backend's pass class may want the program."""
+    """Instantiate ``item`` if it is a pass class, with the program if its constructor takes one."""
     if not isinstance(item, type):
         return item
     return item(method.program) if "exported_program" in inspect.signature(item).parameters else item()
@@ -163,7 +163,7 @@ def _instance(item: Any, method: Method) -> Any:
 
 @dataclasses.dataclass
 class ToEdgeTransformAndLower(Stage):
-    """Gives an ``EdgeProgramManager``. None keeps the recipe's own; an empty list means none."""
+    """This stage produces a lowered ``EdgeProgramManager``. None keeps the recipe's setting, and ``[]`` clears it."""
 
     kind = StageType.TO_EDGE_TRANSFORM_AND_LOWER
     partitioners: Sequence[Any] | None = None
@@ -186,7 +186,7 @@ class ToEdgeTransformAndLower(Stage):
 
 @dataclasses.dataclass
 class Partition(Stage):
-    """Runs the recipe's ``edge`` passes, and then its partitioners or the one given."""
+    """This stage runs the recipe's ``edge`` passes, and then ``partitioner`` or else the recipe's partitioners."""
 
     kind = StageType.PARTITION
     partitioner: Any = None
@@ -209,7 +209,7 @@ class Partition(Stage):
 
 @dataclasses.dataclass
 class ToExecutorch(Stage):
-    """Gives an ``ExecutorchProgramManager``."""
+    """This stage produces an ``ExecutorchProgramManager``."""
 
     kind = StageType.TO_EXECUTORCH
     config: Any = None
@@ -227,7 +227,7 @@ class ToExecutorch(Stage):
 
 @dataclasses.dataclass
 class Serialize(Stage):
-    """Gives the program's bytes."""
+    """This stage produces the program's bytes."""
 
     kind = StageType.SERIALIZE
 
@@ -236,7 +236,7 @@ class Serialize(Stage):
 
 
 def copy_of(artifact: Any) -> Any:
-    """Stages, ExecuTorch's own among them, change the graphs that they are given."""
+    """Return a copy of an artifact, because stages, including ExecuTorch's, change the graphs that they are given."""
     if isinstance(artifact, ExportedProgram):
         return programs.copied(artifact, weights=True)
     if isinstance(artifact, EdgeProgramManager):

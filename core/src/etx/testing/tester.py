@@ -1,4 +1,4 @@
-"""The chainable harness."""
+"""``Tester`` is a test harness whose stages and checks can be chained."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from etx.testing.stages import Stage, StageType
 from etx.verification.verify import choose_runner
 
 _T = StageType
-# What must come just before each stage. Passes leave a graph as far along as it was.
+# Each stage maps to the stages that may come just before it. After run_passes, the stage before it still counts.
 _AFTER: dict[StageType, tuple[StageType | None, ...]] = {
     _T.QUANTIZE: (None,),
     _T.EXPORT: (None, _T.QUANTIZE),
@@ -53,17 +53,17 @@ _DUMP = FileKind(description="a program or a graph's code", recognizes=_is_dump,
 
 
 class _OrderError(UsageError, AssertionError):
-    """An assertion too, as in ExecuTorch's harness."""
+    """The stages were called in the wrong order. This is also an ``AssertionError``, as in ExecuTorch's harness."""
 
 
 class Tester:
-    """Steps ``module`` through ``recipe``. Each stage and check returns the tester.
+    """A tester takes ``module`` through ``recipe`` one stage at a time. Each stage and check returns the tester.
 
-    A stage's method takes a stage object, or that stage's arguments. ``stage_classes`` replaces the classes that
-    are built from arguments. Without ``quantize()``, the module is exported in float, whatever the recipe.
+    The method for a stage takes a stage object, or the arguments to build one. ``stage_classes`` replaces the classes
+    that are built from arguments. Without ``quantize()``, the module is exported in float, whatever the recipe.
     """
 
-    __test__ = False  # Not a class of tests, though its name looks like one to pytest.
+    __test__ = False  # Otherwise pytest would collect this class because of its name.
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class Tester:
 
     @property
     def warnings(self) -> list[str]:
-        """What an export would have warned of so far."""
+        """The warnings that an export would have issued so far."""
         return list(self._session.plan.context.warnings)
 
     def quantize(self, *stage: Any, **arguments: Any) -> Self:
@@ -138,7 +138,7 @@ class Tester:
         stage._session = self._session
         request = self._session.request
         with exporting(self._session.plan):
-            # The pipeline copies the module itself, and a replaced stage may not.
+            # The pipeline copies the module itself, but a custom stage might not.
             is_ours = type(stage).__module__ == stages.__name__
             module = request.model if is_ours or self._artifacts else copy_for_inference(request.model)
             stage.run(stages.copy_of(self.get_artifact()) if self._artifacts else module, inputs=request.example_inputs)
@@ -148,14 +148,14 @@ class Tester:
         return self
 
     def get_artifact(self, stage: StageType | str | None = None) -> Any:
-        """What a stage gave; by default the last one."""
+        """Return the artifact that a stage produced. The default is the last stage."""
         kind = next(reversed(self._artifacts), _T.EXPORT) if stage is None else _kind(stage)
         if kind not in self._artifacts:
             raise _OrderError(f"{kind.value}() has not run.", f"Call {kind.value}() first.")
         return self._artifacts[kind]
 
     def dump_artifact(self, path: str | os.PathLike[str] | None = None, stage: StageType | str | None = None) -> Self:
-        """Print a stage's graph, or write it to ``path``. After ``serialize()``, what is written is the program."""
+        """Print a stage's graph, or write it to ``path``. After ``serialize()``, the file holds the program."""
         artifact = self.get_artifact(stage)
         if path is None:
             print(self._graph(stage).code)
@@ -165,18 +165,20 @@ class Tester:
         return self
 
     def check(self, texts: Iterable[str] | str) -> Self:
-        """Each text is in the code of the last graph."""
+        """Assert that each text occurs in the code of the last graph."""
         missing = [text for text in _listed(texts) if text not in self._graph().code]
         return self._require([f"{text} is not in the graph" for text in missing])
 
     def check_not(self, texts: Iterable[str] | str) -> Self:
+        """Assert that none of the texts occurs in the code of the last graph."""
         return self._require([f"{text} is in the graph" for text in _listed(texts) if text in self._graph().code])
 
     def check_count(self, counts: Mapping[str, int]) -> Self:
+        """Assert how often each text occurs in the code of the last graph."""
         return self._require_counts(counts, {text: self._graph().code.count(text) for text in counts})
 
     def check_node_count(self, counts: Mapping[Any, int]) -> Self:
-        """By operator, or by a name such as ``aten.add.Tensor``, which is the same in every dialect."""
+        """Assert how often each operator is called. A key may be a name like ``aten.add.Tensor``, in any dialect."""
         calls = [node for node in self._graph().graph.nodes if node.op == "call_function"]
         found = collections.Counter([*(node.target for node in calls), *map(op_name, calls)])
         return self._require_counts(counts, found)
@@ -208,11 +210,12 @@ class Tester:
         *,
         against_float: bool = False,
     ) -> Self:
-        """Run a stage, by default the last: a program on the recipe's runner, and a graph in PyTorch.
+        """Run a stage's artifact, by default the last, and assert that its outputs match the reference outputs.
 
-        The reference is the module or, once quantized, the export stage's graph, unless ``against_float``.
-        ``qtol`` adds that many steps of a quantized output to ``atol``. Without ``inputs``, it runs on the example,
-        at the bounds of dynamic axes, and on ``num_runs - 1`` shuffles of the example's floats.
+        A program runs on the recipe's runner, and a graph in PyTorch. The reference is the module. After ``quantize()``
+        it is the export stage's graph, unless ``against_float`` is set. ``qtol`` adds that many quantization steps of
+        an output to ``atol``. Without ``inputs``, the comparison runs on the example, at the bounds of dynamic axes,
+        and on ``num_runs - 1`` shuffles of the example's floats.
         """
         artifact, exported = self.get_artifact(stage), self.get_artifact(_T.EXPORT)
         with exporting(self._session.plan):
@@ -245,7 +248,7 @@ class Tester:
 
 
 def _kind(stage: Any) -> StageType:
-    """By name, so that ExecuTorch's own ``StageType`` will do."""
+    """Return the ``StageType`` with the same name as ``stage``, so that ExecuTorch's own enum is accepted too."""
     name = getattr(stage, "name", str(stage)).upper()
     if name not in StageType.__members__:
         raise UsageError(f"There is no stage {stage}.", f"The stages are: {', '.join(k.value for k in StageType)}.")
