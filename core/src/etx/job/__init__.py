@@ -1,1 +1,1 @@
-"""What an export works on: the request, its plan, its methods and their samples."""
+"""This package holds what an export works on: the request, its plan, its methods and their samples."""

@@ -1,4 +1,4 @@
-"""The arguments of ``etx export``, which ``etx.Draft`` takes too, and those of them that ``etx verify`` takes."""
+"""Define the arguments of ``etx export``. ``etx.Draft`` takes them too, and ``etx verify`` takes some of them."""
 
 from __future__ import annotations
 
@@ -75,12 +75,12 @@ _OF_EXPORT = [
 
 
 def options(command: Any) -> Any:
-    """A decorator that gives a command the arguments of ``etx export``."""
+    """Decorate a click command with the arguments of ``etx export``."""
     return _with(_OF_EXPORT, command)
 
 
 def verify_options(command: Any) -> Any:
-    """The same for the flags of the model, its data and its budgets."""
+    """Decorate a click command with only the flags for the model, its data and its verification."""
     return _with([*_OF_THE_MODEL, *_OF_VERIFICATION], command)
 
 
@@ -91,7 +91,7 @@ def _with(decorators: Sequence[Any], command: Any) -> Any:
 
 
 def parse(arguments: Sequence[str]) -> Request:
-    """Return the request in a command line that has no ``-o``."""
+    """Parse the arguments of ``etx export``, given without ``-o``, into a request."""
     command = click.command()(options(lambda: None))
     try:
         fields = command.make_context("etx export", ["-o", "unused", *map(str, arguments)]).params

@@ -42,9 +42,9 @@ def options(texts: Sequence[str], flag: str = "-O") -> dict[str, Text]:
 
 
 def runner_flags(command: Any) -> Any:
-    """Give a click command ``--runner`` and ``-R``, as its arguments ``runner`` and ``runner_options``.
+    """Decorate a click command with ``--runner`` and ``-R``, which it receives as ``runner`` and ``runner_options``.
 
-    ``runner`` is None without the flag. Else ``etx.get_runner(runner, **runner_options)`` gives the runner.
+    ``runner`` is None if the flag is absent. Otherwise ``etx.get_runner(runner, **runner_options)`` returns the runner.
     """
 
     def parsed(context: click.Context, _: click.Parameter, texts: Sequence[str]) -> dict[str, Text]:
@@ -126,7 +126,7 @@ def dynamic_axes(texts: Sequence[str]) -> list[DynamicAxis]:
 
 
 def check_upper_bounds(shapes: Sequence[InputShape], axes: Sequence[DynamicAxis]) -> None:
-    """Of the inputs that both flags name. Any other can be checked only once the model is loaded."""
+    """Check the largest size of each input that ``--input`` names. Other inputs are checked after the model loads."""
     largest = {shape.name: list(shape.shape) for shape in shapes if shape.name}
     for axis in axes:
         if -len(sizes := largest.get(axis.name, [])) <= axis.axis < len(sizes):

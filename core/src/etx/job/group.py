@@ -1,4 +1,4 @@
-"""What the methods of one program have in common."""
+"""A group holds what the methods of one program have in common."""
 
 from __future__ import annotations
 
@@ -17,26 +17,26 @@ Function = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 @dataclass(frozen=True)
 class MethodGroup:
-    """``model`` is the one that the user gave, around all methods.
+    """The data that all methods of a program share. ``model`` is the user's ``Model``, which contains all of them.
 
-    ``references`` build each method's float model. ``shared`` has, by method, each buffer that another method has too,
-    with one name for all of them.
+    ``references`` maps each method to a function that builds its float model. ``shared`` maps each method to the
+    buffers that another method also uses, and each of those to the one name that it has in the program.
     """
 
     model: Model = field(default_factory=lambda: Model(None))
     signatures: Mapping[str, Signature] = field(default_factory=dict)
     references: Mapping[str, Callable[[], Function]] = field(default_factory=dict)
     shared: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    # The methods that have a layer's weight in common with another.
+    # These methods share a layer's weight with another method.
     sharing_layers: frozenset[str] = frozenset()
-    # A plugin's reader of the samples, if they belong to the whole program and not to each method.
+    # A plugin's reader of the samples, if the samples belong to the whole program and not to each method.
     source: SampleSource | None = None
-    # Whether the export uses the model's very parameters, because a copy could be too large for the memory.
+    # This is true if the export uses the model's parameters without copying them, because a copy might not fit.
     is_borrowed: bool = False
 
     @property
     def constant_methods(self) -> dict[str, Any]:
-        """A program that shares state says so itself, for a caller that has no manifest."""
+        """The model's constant methods, plus ``shares_state`` if that holds, for a caller that has no manifest."""
         return {**self.model.constant_methods, **({"shares_state": True} if self.shared else {})}
 
     @property

@@ -1,4 +1,4 @@
-"""One method of the program, on its way through the pipeline."""
+"""A ``Method`` holds one method of the program on its way through the pipeline."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from etx.program.signature import Signature
 from etx.spec.extensions import OutputAligner
 from etx.spec.records import Model
 
-# The two ways in which a layer can be more precise than with a calibrated range.
+# A layer that a calibrated range does not suit can be quantized dynamically, or be left in float.
 DYNAMIC, FLOAT = "dynamic", "float"
 
 
 @dataclass(frozen=True)
 class MethodSource:
-    """A method as the user gave it, with the user's choices already laid over the model's own."""
+    """A method before capture. The user's settings have already overridden the model's own."""
 
     name: str
     model: Model
@@ -40,14 +40,14 @@ class MethodSource:
 
 @dataclass(frozen=True)
 class StageGraph:
-    """The graph as a step left it. ``pass_name`` is set if the step is a named pass."""
+    """The graph as one step left it. ``pass_name`` is set if the step is a named pass."""
 
     step: str
     program: ExportedProgram
     pass_name: str | None = None
 
     def start(self, has_state: bool) -> Function:
-        """The graph as a function in PyTorch, in its initial state. One with no state need not be made again."""
+        """Return the graph as a PyTorch function in its initial state. A function without state is reused."""
         return programs.eager(self.program) if has_state else self._function
 
     @functools.cached_property
@@ -57,7 +57,7 @@ class StageGraph:
 
 @dataclass(frozen=True)
 class PassReport:
-    """What one run of a named pass did, as ``PassResult`` has it."""
+    """The outcome of one run of a named pass. ``status`` and ``declined`` come from its ``PassResult``."""
 
     name: str
     status: str
@@ -66,21 +66,21 @@ class PassReport:
 
 @dataclass(frozen=True)
 class Calibration:
-    """What ranges were measured on. Samples for verification are kept, because an iterator cannot be read again."""
+    """The data that ranges were measured on. It keeps samples for verification, since an iterator is read only once."""
 
     source: str
     count: int = 0
     first_samples: Sequence[Sample] = ()
     held_out: Sequence[Sample] = ()
-    # Made-up inputs that real use may bring, and of which the samples have none.
+    # These are made-up inputs of a kind that real use may bring and that the samples lack.
     probes: Sequence[Sample] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    """From capture on, ``program`` takes and returns flat tuples of tensors; ``signature`` has the rest.
+    """One captured method. ``program`` takes and returns flat tuples; ``signature`` has their names and nesting.
 
-    A step returns a new method, and may have edited the old one's program.
+    A step returns a new ``Method``, and may have edited the program of the old one.
     """
 
     name: str
@@ -88,45 +88,45 @@ class Method:
     signature: Signature
     program: ExportedProgram
     example: list[torch.Tensor]
-    # Builds the float model that the program must match, in its initial state.
+    # This builds the float model that the program must match, in its initial state.
     reference: Callable[[], Function]
-    # Buffers that the method writes to.
+    # The names of the buffers that the method writes to.
     state: frozenset[str] = frozenset()
-    # Those of them that it writes back unchanged until it is lowered, because another method writes to them.
+    # The buffers in ``state`` that only another method changes. This method writes them back unchanged until lowering.
     only_read: frozenset[str] = frozenset()
     group: MethodGroup = field(default_factory=MethodGroup)
-    # Sizes of dynamic axes, by axis name, that break a shape guard from tracing.
+    # Combinations of dynamic sizes, by axis name, that violate a shape guard which tracing recorded.
     suspect_sizes: Sequence[dict[str, int]] = ()
     # The graph after each step that changed it, so that a wrong result can be traced to the step that caused it.
     stages: tuple[StageGraph, ...] = ()
     pass_reports: tuple[PassReport, ...] = ()
     calibration: Calibration | None = None
-    # The quantized graph, which PyTorch can run: it has the quantization loss and no lowering fault.
+    # The quantized graph, which PyTorch can run. It shows the quantization loss without any fault of lowering.
     simulation: ExportedProgram | None = None
-    # Whether the quantizer was shown a layer that it is expected to take. Later passes may add ones that it is not.
+    # This is true if the quantizer saw a layer that it should quantize. Layers that later passes add do not count.
     has_layers: bool = False
-    # For a saved program that is checked again. Of its graphs, only the model's own can be had.
+    # This is true when a saved program is verified again. Only the model's own graph is then available.
     is_saved: bool = False
     was_quantized: bool = False
-    # Whether it is verified under an emulator.
+    # This is true if the method is verified under an emulator.
     is_emulated: bool = False
-    # Whether the model has weights of 16 bits, which the graph has as float32.
+    # This is true if the model has 16-bit weights, which the graph holds as float32.
     was_half: bool = False
-    # The branches and loops that its graphs call, which live as long as something holds them.
+    # The branches and loops that the method's graphs call. This reference keeps them alive.
     control_flow: tuple[ControlFlow, ...] = ()
-    # If there are any, the graph as it was captured, which shows what their bodies are given.
+    # If there is control flow, this is the graph as captured, which shows the inputs that the bodies receive.
     captured: ExportedProgram | None = None
-    # They undo the differences between two right results, before outputs are compared.
+    # Before outputs are compared, these remove the ways in which two correct results may differ.
     aligners: tuple[OutputAligner, ...] = ()
-    # Whether the runtime reads the caller's tensors where they lie, and does not copy them into planned memory.
+    # This is true if the runtime reads the caller's tensors in place, without copying them into planned memory.
     reads_inputs_in_place: bool = False
-    # Whether it is such a body. Its inputs are the model's own values, and none of them is a mistake of the user's.
+    # This is true for the body of a branch or a loop. The model computes its inputs, so none is a user's mistake.
     is_body: bool = False
-    # By a node's name, how the quantizer is to treat those that a floor was missed for: ``DYNAMIC`` or ``FLOAT``.
+    # This maps the nodes that caused a missed floor, by name, to their new precision: ``DYNAMIC`` or ``FLOAT``.
     precise: Mapping[str, str] = field(default_factory=dict)
-    # Why layers were left in float for want of a range.
+    # The reasons why some layers have no usable range, and were therefore left in float.
     unknown_ranges: tuple[str, ...] = ()
-    # If it is to be verified: the method as the quantizer was given it. Its graphs are its ``stages``.
+    # The method as the quantizer received it, kept only for verification. Its graphs are in its ``stages``.
     unquantized: Method | None = None
 
     @property
@@ -135,11 +135,12 @@ class Method:
 
     @property
     def is_half(self) -> bool:
+        """This is true if the model has 16-bit floats in its inputs, outputs or weights."""
         return self.signature.is_half or self.was_half
 
     @property
     def first_graph(self) -> ExportedProgram:
-        """The earliest that has been kept."""
+        """The earliest graph that has been kept."""
         return self.stages[0].program if self.stages else self.program
 
     def record_stage(
@@ -150,7 +151,7 @@ class Method:
         pass_name: str | None = None,
         changed: bool = True,
     ) -> Method:
-        """This method with the graph that ``step`` gave."""
+        """Return this method with the graph that ``step`` produced, and record that graph."""
         recorder.dump(f"{self.name}-{step}", step, program)
         stages = self.stages
         if changed and recorder.keeps_stages:

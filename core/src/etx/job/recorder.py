@@ -1,4 +1,4 @@
-"""Where the steps say what they are doing."""
+"""The steps report their progress and their debug files to a ``Recorder``."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Recorder:
-    """``progress`` is told each step's name. With ``debug``, ``files`` gathers what goes into the debug folder.
+    """A recorder passes each step's name to ``progress``. With ``debug``, it collects the debug folder's ``files``.
 
-    With ``keeps_stages``, a method keeps a copy of each graph, for verification to find the step that is to blame.
+    With ``keeps_stages``, a method keeps a copy of each graph, so that verification can find the step at fault.
     """
 
     debug: bool
@@ -27,7 +27,7 @@ class Recorder:
     _pace: Pace = field(default_factory=Pace, repr=False, compare=False)
 
     def advance(self, step: str, done: int, total: int) -> None:
-        """Say that ``done`` of the ``total`` parts of ``step`` are finished. ``progress`` gets the time left too."""
+        """Report that ``done`` of the ``total`` parts of ``step`` are finished, with an estimate of the time left."""
         self.progress(self._pace.describe(step, done, total))
 
     def dump(self, label: str, step: str, program: ExportedProgram, validate: bool = True) -> None:

@@ -1,4 +1,4 @@
-"""What the user asked for."""
+"""A ``Request`` holds what the user asked for."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any
 
 from etx.spec.metrics import Kind
 
-# In place of calibration samples, this word asks for the example alone.
+# Given in place of calibration samples, this word asks to calibrate on the example alone.
 EXAMPLE = "example"
 
 
 @dataclass(frozen=True)
 class InputShape:
-    """An ``--input`` flag. With no dtype, it keeps that of the model's own example, else it is float32."""
+    """One ``--input`` flag. If ``dtype`` is None, the input has the dtype of the model's example, or else float32."""
 
     name: str | None
     shape: tuple[int, ...]
@@ -55,21 +55,21 @@ class Request:
     min_sqnr: float | None = None
     min_agreement: float | None = None
     max_kl: float | None = None
-    # Names or functions. The built-in that scores them replaces each with a record that has its ``max_drop``.
+    # These are names or functions. The built-in that scores them replaces each with a record that has a ``max_drop``.
     metrics: Sequence[Any] = ()
     max_drop: Mapping[str, float] = field(default_factory=dict)
-    # What the metrics take, which decides the labels that a reader of samples looks for.
+    # The kind of data that the metrics take, which decides the labels that a reader of samples looks for.
     scored_as: Kind | None = None
-    # A name, with its options, or a ``Runner``. None leaves the choice to the recipe.
+    # This is a runner's name or a ``Runner``. None leaves the choice to the recipe.
     runner: Any = None
     runner_options: Mapping[str, Any] = field(default_factory=dict)
     input_shapes: Sequence[InputShape] = ()
     dynamic_axes: Sequence[DynamicAxis] = ()
     debug: bool = False
     use_cache: bool = False
-    # Where the command line will save the program.
+    # The path at which the command line will save the program.
     destination: Path | None = None
-    # Verify only on the samples that a search is not shown.
+    # If this is true, verification uses only the samples that were held out from a search.
     hold_out: bool = False
     # The methods whose ``calibration`` was ``EXAMPLE``. None stands for all.
     calibrated_on_example: tuple[str | None, ...] = ()
@@ -90,7 +90,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Floors:
-    """The least accuracy that passes: as the user set it, and the recipe's SQNR for when the user did not."""
+    """The least accuracy that passes, as the user set it. ``recipe_sqnr`` applies if the user set no ``min_sqnr``."""
 
     min_sqnr: float | None = None
     min_agreement: float | None = None

@@ -1,1 +1,1 @@
-"""A saved program: its signature, its manifest, and its files."""
+"""This package describes, reads and writes a saved program: its signature, its manifest and its files."""

@@ -1,4 +1,4 @@
-"""The result of an export, and saving it with its manifest and side files."""
+"""``ExportResult`` holds the result of an export, and saves it with its manifest and side files."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from etx.program.saving import sets
 
 @dataclass(frozen=True)
 class ExportResult:
-    """A program's bytes and its manifest, a dict of JSON values, and its side files by name."""
+    """The result of an export: the program's bytes, its manifest as a JSON dict, and its side files by name."""
 
     buffer: bytes = field(repr=False)
     manifest: dict[str, Any]
@@ -27,7 +27,7 @@ class ExportResult:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> ExportResult:
-        """What ``save`` wrote, checked against its manifest."""
+        """Read the files that ``save`` wrote, and check them against the manifest."""
         buffer, manifest, files = manifests.read_with_files(Path(path))
         if manifest is None:
             missing = manifests.path_for(Path(path))
@@ -40,17 +40,18 @@ class ExportResult:
     def destination(
         path: str | os.PathLike[str], model: str = "", inputs: Iterable[str | os.PathLike[str] | None] = ()
     ) -> Path:
-        """The file that ``save`` would write. Call it before slow work: it raises ``UsageError`` if ``save`` would.
+        """Return the file that ``save`` would write, or raise the same ``UsageError``. Call this before slow work.
 
-        A ``path`` with a final slash is a folder, in which the file is named after the MODEL string ``model``. A file
-        that is the model's or among the ``inputs`` is refused.
+        A ``path`` with a final slash is a folder, in which the file is named after the MODEL string ``model``. The
+        model's own file and the files in ``inputs`` are refused.
         """
         return destination.choose(path, model, inputs)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the program to ``path`` with its manifest and side files, all or none, making folders as needed.
+        """Write the program to ``path`` with its manifest and side files, all or none, creating folders as needed.
 
-        Only a program and a manifest are replaced. A link is replaced too, and what it led to is kept.
+        Existing files are replaced only if they are a program and a manifest. A symbolic link is replaced, and its
+        target is kept.
         """
         target, names = destination.choose(path), self.manifest.get("files") or {}
         folder = side_files.folder_for(target).name
@@ -59,7 +60,7 @@ class ExportResult:
 
         def changes() -> sets.Changes:
             destination.check_side_files(destination.choose(target), beside)
-            # Those of the export that this one replaces would pass for its own. One that was edited is the user's.
+            # Remove the replaced export's side files, which would look like ours. Keep any that the user has edited.
             earlier = side_files.read_intact(target, {"files": side_files.listed_for(target)})
             return {
                 target.name: self.buffer,
@@ -73,10 +74,10 @@ class ExportResult:
         return target
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
-        """In IPython and notebooks, the summary that ``etx export`` prints."""
+        """Show the summary that ``etx export`` prints, in IPython and in notebooks."""
         headline = summary.headline(self.manifest)
         rows = [*summary.rows(self.manifest), *(("warning", text) for text in self.manifest["warnings"])]
         width = max(len(label) for label, _ in rows)
         text = "\n".join([headline, *(f"  {label.ljust(width)}  {value}" for label, value in rows)])
-        # In a pre, which MathJax passes over.
+        # MathJax leaves the text in a <pre> element alone.
         return {"text/plain": text, "text/html": f'<pre style="white-space:pre-wrap">{html.escape(text)}</pre>'}

@@ -1,4 +1,4 @@
-"""The folder ``OUT.pte.debug/``, with each stage's graph and an ETRecord."""
+"""Write the folder ``OUT.pte.debug/``, which holds each stage's graph and an ETRecord."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from etx.program.saving import guard, sets
 
 
 def save(program: Path, files: Mapping[str, bytes]) -> Path:
-    """They are the owner's alone, since a record holds the example's values."""
+    """Write the debug files and return their folder. They are private, as an ETRecord holds the example's values."""
     folder = program.with_name(f"{program.name}.debug")
 
     def changes() -> sets.Changes:
-        # Graphs of an earlier export would pass for stages of this one.
+        # Remove the graphs of an earlier export, which would look like stages of this one.
         earlier = [path.name for path in (*folder.glob("[0-9][0-9]-*.txt"), *folder.glob("etrecord.bin"))]
         return {f"{folder.name}/{name}": content for name, content in {**dict.fromkeys(earlier), **files}.items()}
 

@@ -1,4 +1,4 @@
-"""Where a program may be saved: over a program and its manifest, and over nothing else."""
+"""Decide where a program may be saved. It may replace a program and its manifest, and nothing else."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _HEADER_BYTES = 8
 
 
 def choose(given: guard.Place, model: str = "", inputs: Iterable[guard.Place | None] = ()) -> Path:
-    """The program's path. ``model`` is a MODEL string, which names the file when a folder is given."""
+    """Return the checked path of the program. If ``given`` is a folder, the MODEL string ``model`` names the file."""
     source, _, last = model.rpartition(":")
     path, inputs = guard.file_in(given, f"{_name(source, last)}.pte"), [model, source, *inputs]
     guard.check_file(path, "an ExecuTorch program", _is_program, inputs)
@@ -25,7 +25,7 @@ def choose(given: guard.Place, model: str = "", inputs: Iterable[guard.Place | N
 
 
 def _name(source: str, last: str) -> str:
-    """``digits`` for demo:digits, ``Name`` for hf:org/Name, and ``kws-small`` for kws.py:small."""
+    """Return a file stem: ``digits`` for demo:digits, ``Name`` for hf:org/Name, ``kws-small`` for kws.py:small."""
     name = f"{Path(source).stem}-{last}" if source.endswith(".py") else Path(last).name.removesuffix(".pt2")
     return re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model"
 
@@ -36,7 +36,10 @@ def _header(path: Path, size: int = _HEADER_BYTES) -> bytes:
 
 
 def _is_program(path: Path) -> bool:
-    """A damaged one counts too: it is cut short within its header, or has the size that its manifest gives."""
+    """Tell whether the file is an ExecuTorch program.
+
+    A damaged program counts too, if it is cut short within its header or has the size that its manifest gives.
+    """
     if len(header := _header(path)) < _HEADER_BYTES:
         return path.suffix == ".pte"
     size = (side_files.unchecked_manifest(path) or {}).get("bytes")
@@ -44,14 +47,14 @@ def _is_program(path: Path) -> bool:
 
 
 def _has_manifest(program: Path) -> bool:
-    """A damaged one counts too: it stands beside a program, and starts as a manifest does."""
+    """Tell whether the program has a manifest. A damaged one counts if it is beside a program and starts like one."""
     if side_files.unchecked_manifest(program) is not None:
         return True
     return program.is_file() and bool(re.match(rb'\{\s*"format": ?[0-9]', _header(manifests.path_for(program), 32)))
 
 
 def check_side_files(program: Path, files: Mapping[str, bytes]) -> None:
-    """Refuse to replace a file that the user has put among the side files of the program that is there."""
+    """Refuse to replace a file that the user has put among the side files of the existing program."""
     folder = side_files.folder_for(program)
     if folder.is_symlink() or side_files.unchecked_manifest(program) is None:
         return

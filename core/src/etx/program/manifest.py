@@ -1,4 +1,4 @@
-"""The manifest that stands beside a program: checking it, and reading it."""
+"""Validate and read the manifest that is saved beside a program."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _REMEDY = "Restore it or export again. Without a manifest the program runs unche
 
 
 def validate(fields: Any) -> dict[str, Any]:
-    """A complete manifest of plain JSON values. Raises ValueError or TypeError if there can be none."""
+    """Return ``fields`` as a complete manifest of plain JSON values, or raise ValueError or TypeError."""
     manifest = Manifest.model_validate(json.loads(to_text(fields)))
     return manifest.model_dump(exclude=Manifest.model_fields.keys() - manifest.model_fields_set)
 
@@ -38,16 +38,17 @@ def path_for(program: Path) -> Path:
 
 
 def missing(program: Path) -> str:
+    """Return the warning for a program that has no manifest."""
     return f"{path_for(program)} is missing, so the program is not checked for damage and has no input names."
 
 
 def read_artifact(path: Path) -> tuple[bytes, dict[str, Any] | None]:
-    """A program's bytes, and its manifest if it has one. The two have been checked against each other."""
+    """Return a program's bytes and its manifest, which is None if absent. The two are checked against each other."""
     return _read_whole(path, None)[:2]
 
 
 def read_with_files(path: Path, *, may_be_damaged: bool = False) -> Whole:
-    """As ``read_artifact``, with the side files. If they ``may_be_damaged``, one that is damaged is left out."""
+    """Return what ``read_artifact`` does, and the side files. With ``may_be_damaged``, damaged ones are left out."""
     return _read_whole(path, side_files.read_intact if may_be_damaged else side_files.read_all)
 
 
@@ -83,7 +84,7 @@ def _read_pair(path: Path) -> tuple[bytes, dict[str, Any] | None]:
 
 
 def checked(fields: Any, subject: str) -> dict[str, Any]:
-    """As ``validate``, for a manifest that the user gave."""
+    """Validate a manifest that the user gave, and raise a ``UsageError`` that names ``subject`` if it is invalid."""
     limits.check_nesting(subject, fields, limits.MANIFEST_NESTING)
     if isinstance(fields, dict) and isinstance(fields.get("format"), int) and fields["format"] != FORMAT:
         raise UsageError(

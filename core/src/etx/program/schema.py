@@ -1,4 +1,4 @@
-"""What a manifest must hold."""
+"""These pydantic models define what a manifest must hold."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class _Method(_Section):
 
 
 def _tensors(structure: Any) -> Iterator[int]:
-    """The indices in a structure, provided that it has a form that ``structure.py`` describes."""
+    """Yield the tensor indices in a structure. Raise ValueError unless it has a form that ``structure.py`` lists."""
     match structure:
         case {"tensor": int(index)} if not isinstance(index, bool):
             yield index

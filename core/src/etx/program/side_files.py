@@ -1,4 +1,4 @@
-"""The files in ``OUT.pte.files/``, such as a tokenizer. The manifest has each one's checksum."""
+"""Read and check the side files in ``OUT.pte.files/``, such as a tokenizer. The manifest has their checksums."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 from etx import limits
 from etx.errors import UsageError
 
-# One name on every file system: no folder, and nothing hidden.
+# A side file's name must work on every file system. It has no folder, and is not hidden.
 NAME = r"^[A-Za-z0-9_]([A-Za-z0-9_.-]{0,99}[A-Za-z0-9_])?$"
 _REMEDY = "Copy the program again with its manifest and that folder, or export again."
 
@@ -40,6 +40,7 @@ def checksums(files: Mapping[str, bytes]) -> dict[str, str]:
 
 
 def checked(name: str, content: bytes | None, manifest: Mapping[str, Any], where: str) -> bytes:
+    """Return a side file's content. Raise ``UsageError`` if it is missing or does not match its checksum."""
     if content is None:
         raise UsageError(f"The side file {where} is missing.", _REMEDY, code="bad-side-file")
     if hashlib.sha256(content).hexdigest() != manifest["files"][name]:
@@ -64,7 +65,7 @@ def read_all(program: Path, manifest: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 def read_intact(program: Path, manifest: Mapping[str, Any]) -> dict[str, bytes]:
-    """Those that are there and unaltered."""
+    """Return the side files that exist and match their checksums."""
     found = {}
     for name in manifest.get("files") or ():
         with contextlib.suppress(UsageError):
@@ -73,7 +74,10 @@ def read_intact(program: Path, manifest: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 def unchecked_manifest(program: Path) -> dict[str, Any] | None:
-    """The manifest of an export that may be replaced, of any release. None if that file is absent or something else."""
+    """Return the manifest of an export that may be replaced, whichever release wrote it and without validation.
+
+    Return None if that file is absent, or is something other than a manifest.
+    """
     path = program.with_name(f"{program.name}.json")
     with contextlib.suppress(OSError, ValueError, RecursionError, UsageError):
         limits.MANIFEST_BYTES.check(str(path), path.stat().st_size)
@@ -84,13 +88,13 @@ def unchecked_manifest(program: Path) -> dict[str, Any] | None:
 
 
 def listed_for(program: Path) -> dict[str, Any]:
-    """The checksums of the side files that the manifest beside ``program`` lists."""
+    """Return the checksums of the side files that the manifest beside ``program`` lists."""
     listed = (unchecked_manifest(program) or {}).get("files")
     return {name: listed[name] for name in listed if re.fullmatch(NAME, name)} if isinstance(listed, dict) else {}
 
 
 def program_of(path: Path) -> Path | None:
-    """The program of which ``path`` is a side file, if there is one."""
+    """Return the program that has ``path`` as a side file, or None."""
     for folder in (path.parent, Path(os.path.realpath(path.parent))):
         if folder.suffix == ".files" and path.name in listed_for(program := folder.with_suffix("")):
             return program

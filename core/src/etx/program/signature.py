@@ -1,4 +1,4 @@
-"""How a method is called: its tensors, their shapes, and where they sit in the model's arguments."""
+"""A signature says how a method is called: its tensors, their shapes, and their nesting in the model's arguments."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from etx.program.structure import Structure
 
 @dataclass(frozen=True)
 class Axis:
-    """A dynamic axis, of sizes ``min``, ``min + step``, ... ``max``. Axes of one name step together."""
+    """A dynamic axis with the sizes ``min``, ``min + step``, ... ``max``. Axes with the same name vary together."""
 
     name: str
     min: int
@@ -34,7 +34,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Encoding:
-    """How the program holds what is a float to the model: as ``round(x / scale) + zero_point``, clamped."""
+    """The program holds a float input or output ``x`` as the integer ``round(x / scale) + zero_point``, clamped."""
 
     dtype: str
     scale: float
@@ -52,7 +52,7 @@ class Encoding:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or output, as the model has it. In an output's shape, None is a size that depends on the inputs."""
+    """The dtype and shape of a model's input or output. None in an output's shape is a size that depends on inputs."""
 
     name: str
     dtype: str
@@ -71,13 +71,14 @@ class TensorSpec:
         return cls(item["name"], "float32", shape, encoding)
 
     def to_json(self) -> dict[str, Any]:
-        """As the program has it: an encoding's type takes the place of the model's."""
+        """Return the manifest's entry for this tensor. If it has an encoding, the entry has the encoding's dtype."""
         fields = dataclasses.asdict(self)
         encoding = fields.pop("encoding")
         return fields | (encoding or {})
 
     @property
     def largest(self) -> list[int]:
+        """The shape with every dynamic axis at its upper bound."""
         return [axis.max if isinstance(axis, Axis) else axis or 0 for axis in self.shape]
 
     def fits(self, shape: Sequence[int]) -> bool:
@@ -101,6 +102,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Signature:
+    """A method's flat ``inputs`` and ``outputs``, and how they nest in the model's arguments and result."""
+
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     parameters: tuple[Parameter, ...]
@@ -123,19 +126,19 @@ class Signature:
         return any("float16" in spec.dtype for spec in (*self.inputs, *self.outputs))
 
     def encode(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
-        """Inputs in the program's own types."""
+        """Return the inputs in the program's own dtypes, quantizing the floats that have an encoding."""
         pairs = zip(self.inputs, tensors, strict=True)
         return [s.encoding.encode(t) if s.encoding and t.is_floating_point() else t for s, t in pairs]
 
     def run(self, function: Callable[[list[Any]], Sequence[Any]], tensors: Sequence[torch.Tensor]) -> list[Any]:
-        """Call a program. If it has integer edges, floats give floats, and its own integers give its integers."""
+        """Call a program. With quantized I/O, float inputs give float outputs, and integer inputs give integers."""
         results, pairs = list(function(self.encode(tensors))), zip(self.inputs, tensors, strict=True)
         if len(results) != len(self.outputs) or any(s.encoding and not t.is_floating_point() for s, t in pairs):
             return results
         return [s.encoding.decode(t) if s.encoding else t for s, t in zip(self.outputs, results, strict=True)]
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-        """The tensors of a call, in the program's order. Their types and shapes are not checked."""
+        """Return the tensors of a call in the program's order. Their dtypes and shapes are not checked."""
         names = [parameter.name for parameter in self.parameters]
         takes = f"The inputs are: {', '.join(names) or '(none)'}."
         by_position = {parameter.position: parameter.name for parameter in self.parameters}
@@ -166,7 +169,10 @@ class Signature:
         return [tensors[index] for index in range(len(self.inputs))]
 
     def check(self, tensors: Sequence[torch.Tensor], copies: bool = True) -> list[torch.Tensor]:
-        """``tensors`` as the runtime needs them, provided that they fit. Without ``copies``, some are the same."""
+        """Check the tensors against the inputs' dtypes and shapes, and return them in the runtime's memory layout.
+
+        Each is copied, unless ``copies`` is false and the tensor has that layout already.
+        """
         steps: dict[str, tuple[int, str]] = {}
         for spec, tensor in zip(self.inputs, tensors, strict=True):
             if dtype_name(tensor.dtype) not in (spec.dtype, spec.encoding and spec.encoding.dtype) or not spec.fits(
@@ -203,17 +209,17 @@ def _is_packed(tensor: torch.Tensor) -> bool:
 
 
 def packed(tensor: torch.Tensor) -> torch.Tensor:
-    """A row-major copy.
+    """Return a row-major copy of ``tensor``.
 
-    The runtime reads a channels-last tensor as if it were row-major. ``contiguous()`` is not enough: it keeps
-    odd strides on axes of size 1, from which ExecuTorch then infers the wrong layout.
+    The runtime reads a channels-last tensor as if it were row-major. ``contiguous()`` is not enough: it keeps odd
+    strides on axes of size 1, from which ExecuTorch then infers the wrong layout.
     """
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
 
 
 def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """``tensor`` cut or repeated to ``shape``, so that it holds only values that the model is known to take."""
-    # Cuts come first, so that nothing on the way is larger than both ends.
+    """Return ``tensor`` cut or repeated to ``shape``, so that it holds only values that the model is known to take."""
+    # Axes are cut before others grow, so that no intermediate tensor is larger than both the input and the result.
     for axis, size in sorted(enumerate(shape), key=lambda item: item[1] > tensor.shape[item[0]]):
         if size != tensor.shape[axis]:
             tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
@@ -221,7 +227,10 @@ def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 
 def noise(shape: Sequence[int], dtype: torch.dtype, seed: int) -> torch.Tensor:
-    """Integers are 0 or 1, which is valid as an index and as a mask; the first is 1, so that no mask is empty."""
+    """Return seeded random values of this shape and dtype.
+
+    Integers are 0 or 1, which is valid as an index and as a mask. Each row starts with 1, so that no mask is empty.
+    """
     generator = torch.Generator().manual_seed(seed)
     if dtype.is_floating_point:
         return torch.randn(tuple(shape), generator=generator).to(dtype)
@@ -231,6 +240,6 @@ def noise(shape: Sequence[int], dtype: torch.dtype, seed: int) -> torch.Tensor:
 
 
 def made_up(spec: TensorSpec, seed: int) -> torch.Tensor:
-    """An input at its largest size."""
+    """Return a random input for ``spec`` at its largest size."""
     limits.check_input(f"Input {spec.name} at its largest", spec.largest)
     return noise(spec.largest, getattr(torch, spec.dtype), seed)

@@ -1,4 +1,4 @@
-"""Which options may be read back from a manifest.
+"""Decide which options may be read back from a manifest.
 
 Anyone can write a manifest, so nothing in one may make etx run code, open a file, reach a host or skip a guard.
 """
@@ -12,7 +12,7 @@ from typing import Any
 
 from etx.registry.discovery import Plugin
 
-# Words in the name of an option that may grant trust, say what to run or where, or hold a secret.
+# An option with one of these words in its name may grant trust, say what to run or where, or hold a secret.
 _GUARDED = re.compile(
     r"trust|safe|secur|allow|permit|sandbox|verify|remote|pickle|passw|secret|credential|"
     r"(^|_)(code|exec|executable|script|cmd|command|module|import|loader|plugin|program|binary|runner|simulator|"
@@ -25,7 +25,10 @@ _SWITCHES = ("true", "false", "yes", "no", "on", "off")
 
 
 def of_model(options: Mapping[str, Any], owner: Plugin, scheme: str) -> dict[str, Any]:
-    """Those that the scheme's plugin lists. If it has no list, plain settings that are not switches."""
+    """Return the model options that may be stored in a manifest and read back.
+
+    Those are the options that the scheme's plugin lists. If it has no list, they are the plain values except switches.
+    """
     listed = owner.call("get_reusable_model_options", scheme=scheme)
     names = None if listed is None else set(listed)
 
@@ -38,11 +41,11 @@ def of_model(options: Mapping[str, Any], owner: Plugin, scheme: str) -> dict[str
 
 
 def of_recipe(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that the runner of a saved program is given."""
+    """Return the recipe options that may be passed to the runner of a saved program."""
     return {name: value for name, value in options.items() if _is_plain(name, value)}
 
 
 def _is_plain(name: str, value: Any) -> bool:
-    """Whether it holds only numbers and single words, under a name that grants nothing."""
+    """Tell whether an option holds only numbers and single words, and has a name that grants nothing."""
     items = value if isinstance(value, list) else [value]
     return not _GUARDED.search(name) and all(_NUMBER_OR_WORD.fullmatch(str(item)) for item in items)

@@ -1,4 +1,4 @@
-"""Nested values as a list of tensors and a JSON description of the nesting, and back.
+"""Convert nested values to a list of tensors and a JSON description of the nesting, and back.
 
 A structure is one of ``{"tensor": index}``, ``{"constant": value}``, ``{"tuple" | "list": [structure]}``, or
 ``{"dict" | "namedtuple" | "record": [[key, structure]], "type": name}``.
@@ -25,7 +25,7 @@ _KINDS = ("tensor", "constant", "tuple", "list", "dict", "namedtuple", "record")
 
 
 class Record:
-    """Stands in for the model's own output class: fields by attribute, by name or by position."""
+    """A record stands in for the model's own output class. Its fields are read by attribute, name or position."""
 
     def keys(self) -> list[str]:
         return list(vars(self))
@@ -49,6 +49,7 @@ def children(structure: Structure) -> list[tuple[Any, Structure]]:
 
 
 def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
+    """Return a container's kind and its keys and items, or None if ``value`` is not a known container."""
     if isinstance(value, Mapping):
         return "record" if dataclasses.is_dataclass(value) else "dict", list(value.items())
     if isinstance(value, Record):
@@ -64,7 +65,7 @@ def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
 
 
 def flatten(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Structure:
-    """Describe ``value``, and add its tensors to ``tensors`` under dotted names that start with ``name``."""
+    """Return the structure of ``value``, and add its tensors to ``tensors`` under dotted names that extend ``name``."""
     try:
         return _flatten(value, name, tensors, limits.NESTING.most)
     except RecursionError:
@@ -87,7 +88,7 @@ def _flatten(value: Any, name: str, tensors: dict[str, torch.Tensor], levels: in
             code="unsupported-model",
         )
     if not levels:
-        raise RecursionError  # As torch does, where it looks into a registered class.
+        raise RecursionError  # torch raises the same when it flattens a registered class.
     kind, items = parts
     prefix = f"{name}." if name else ""
     described = [[key, _flatten(item, f"{prefix}{key}", tensors, levels - 1)] for key, item in items]
@@ -97,11 +98,12 @@ def _flatten(value: Any, name: str, tensors: dict[str, torch.Tensor], levels: in
 
 
 def _constant(value: Any) -> Any:
-    """Strict JSON has no NaN or Infinity."""
+    """Return a constant as JSON. NaN and infinities are wrapped in a dict, because strict JSON lacks them."""
     return {"float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def rebuild(structure: Structure, tensors: Sequence[Any]) -> Any:
+    """Return the nested value that ``structure`` describes, with ``tensors`` filled in by index."""
     kind = kind_of(structure)
     if kind == "tensor":
         return tensors[structure["tensor"]]
@@ -123,7 +125,7 @@ def _class(kind: str, name: str, fields: tuple[str, ...]) -> Any:
 
 
 def match(structure: Structure, value: Any, name: str) -> Iterator[tuple[int, torch.Tensor]]:
-    """The tensors of ``value``, each with its index, provided that it is nested as ``structure`` says."""
+    """Yield each tensor in ``value`` with its index. Raise ``UsageError`` unless it is nested as ``structure`` says."""
     kind = kind_of(structure)
     if kind == "tensor":
         yield structure["tensor"], as_input(value, name)
@@ -151,7 +153,7 @@ def match(structure: Structure, value: Any, name: str) -> Iterator[tuple[int, to
 
 
 def as_input(value: Any, name: str) -> torch.Tensor:
-    """A broadcast array has taken no memory yet, and its copy would."""
+    """Convert an input to a tensor. Its size is checked first, since copying a broadcast array allocates all of it."""
     if isinstance(value, torch.Tensor | np.ndarray):
         limits.check_input(f"Input {name}", value.shape)
     return as_tensor(value, name)

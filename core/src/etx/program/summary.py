@@ -1,4 +1,4 @@
-"""A manifest in a few lines."""
+"""Summarize a manifest in a few lines."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ def headline(manifest: Mapping[str, Any]) -> str:
 
 
 def rows(manifest: Mapping[str, Any], name: str = "OUT.pte") -> list[tuple[str, str]]:
-    """What stands under the headline, for a program in the file ``name``."""
+    """Return the label and text of each line under the headline, for a program in the file ``name``."""
     found = [("delegation", _delegation(manifest["delegation"]))]
     quantization = manifest["quantization"]
     if quantization["weight_share"]:
@@ -32,7 +32,7 @@ def rows(manifest: Mapping[str, Any], name: str = "OUT.pte") -> list[tuple[str, 
 def verification_rows(
     checked: Mapping[str, Any], notes: Sequence[str], between: Sequence[tuple[str, str]] = ()
 ) -> list[tuple[str, str]]:
-    """The verdict and its metrics come first, and its details after ``between``."""
+    """Return the rows for the verdict and its metrics, then those in ``between``, and then the details and notes."""
     metrics = [(key, _metric(figures)) for key, figures in checked.get("metrics", {}).items()]
     found = [_verification(checked), *metrics, *between]
     if figures := checked.get("figures"):

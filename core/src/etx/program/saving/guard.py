@@ -1,4 +1,4 @@
-"""Refuse a place that cannot be written, or where writing would destroy something."""
+"""Refuse a path that cannot be written, or where writing would destroy something."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ Place = str | os.PathLike[str]
 
 
 def file_in(given: Place, default_name: str) -> Path:
-    """``given``, or a file in it if it ends with a slash."""
+    """Return ``given`` as a path. If it ends with a slash, return the file ``default_name`` inside it."""
     return Path(given, default_name) if os.fspath(given).endswith(("/", os.sep)) else Path(given)
 
 
 def check_file(path: Path, kind: str, recognizes: Callable[[Path], bool], inputs: Iterable[Place | None] = ()) -> None:
-    """What is at ``path`` must be nothing, an empty file, or a file that ``recognizes`` takes for a ``kind``."""
+    """Raise ``UsageError`` unless ``path`` is writable and is absent, empty, or a file that ``recognizes`` accepts."""
     # /dev/stdout is a link, and may lead to a file.
     is_device = (real := Path(os.path.realpath(path.parent))) == Path("/dev") or real.is_relative_to("/proc")
     if is_device or (os.path.exists(path) and not os.path.isfile(path)):
@@ -43,7 +43,7 @@ def check_file(path: Path, kind: str, recognizes: Callable[[Path], bool], inputs
 
 
 def check_folder(folder: str | os.PathLike[str]) -> None:
-    """Raise ``UsageError`` unless the folder is writable or can be made. Call it before slow work."""
+    """Raise ``UsageError`` unless the folder is writable or can be created. Call this before slow work."""
     _check_writable(Path(folder), Path(folder))
 
 

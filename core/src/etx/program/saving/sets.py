@@ -13,15 +13,15 @@ from etx.errors import ExportError, UsageError
 from etx.program.saving import guard, system, turns
 from etx.program.saving.switch import CannotSwapFolderError, Switch
 
-# By a path inside a folder, written with "/": the content, a file to copy, or None to remove what is there.
+# This maps each relative path, written with "/", to its content, to a file to copy, or to None to remove the file.
 Changes = Mapping[str, bytes | str | Path | None]
 
 
 def save_folder(folder: str | os.PathLike[str], changes: Callable[[], Changes]) -> Path:
-    """Make a folder, or change files in one, all or none. Its other files stay, and no link in it is written through.
+    """Create a folder or change its files, all or none. Other files stay, and no link in it is written through.
 
-    ``changes`` is called while no other save of the folder runs, so it may look at what is there, and raise to refuse.
-    It maps each path inside the folder to bytes, text, the ``Path`` of a file to copy, or None to remove the file.
+    ``changes`` is called while no other save of the folder runs, so it may inspect the folder, and raise to refuse. It
+    maps each relative path to bytes, text, the ``Path`` of a file to copy, or None to remove the file.
     """
     target = Path(folder)
     guard.check_folder(target)
@@ -41,9 +41,9 @@ def save_folder(folder: str | os.PathLike[str], changes: Callable[[], Changes]) 
 
 
 def save(path: Path, changes: Callable[[], Changes], *, own_folder: str = "", is_private: bool = False) -> None:
-    """As ``save_folder`` for the folder of ``path``, in the turn of that name.
+    """Apply ``changes`` to the folder of ``path`` as ``save_folder`` does, holding only the lock for that name.
 
-    ``own_folder`` is a subfolder that belongs to the set. If it is a link, nothing is taken over from where it leads.
+    ``own_folder`` is a subfolder that belongs to the set. If it is a link, the files in its target are not copied.
     """
     with _reported(path), contextlib.ExitStack() as stack:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,11 +67,11 @@ class _Save:
         }
 
     def run(self, turn: contextlib.ExitStack) -> None:
-        """It ends the ``turn`` itself, since a signal that it held back may end the process."""
+        """Apply the changes. This releases the lock in ``turn`` itself, as a deferred signal may end the process."""
         if not self._changes:
             return
         own = [name for name in self._changes if name.startswith(f"{self._own_folder}/")]
-        # Swapped as one, the folder never lists a name of the other set.
+        # If the names change, the subfolder is swapped as a whole, so that it never lists a file of the other set.
         has_other_names = any(self._changes[name] is None or not (self._root / name).exists() for name in own)
         with contextlib.ExitStack() as signals:
             try:
@@ -95,7 +95,7 @@ class _Save:
             raise
         try:
             switch.settle()
-        except OSError:  # The save has happened, so it is not given up at the first refusal.
+        except OSError:  # The new files are already visible, so one more attempt is worthwhile.
             self._settle_again(switch)
         self._remove_emptied(self._root)
 
@@ -110,7 +110,7 @@ class _Save:
             ) from error
 
     def _entry(self, name: str, whole: str) -> str:
-        """What is replaced to change that file: the first folder above it that is absent or a link, else itself."""
+        """Return the entry to replace for a file: its outermost parent that is absent or a link, or else the file."""
         above = (str(parent) for parent in reversed(PurePosixPath(name).parents[:-1]))
         return next((place for place in above if place == whole or not system.is_folder(self._root / place)), name)
 

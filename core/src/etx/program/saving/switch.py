@@ -1,16 +1,16 @@
-"""Replace several entries of a folder at one instant.
+"""Replace several entries of a folder atomically.
 
 No system call renames two files at once, so for a moment each entry is a link through one more link, ``current``::
 
     a.pte      -> HIDDEN/current/a.pte            HIDDEN/current -> old, and after one rename -> new
     a.pte.json -> HIDDEN/current/a.pte.json
 
-First each entry becomes such a link to its own old content. Then one rename turns ``current``, and then the new files
-take the links' places. Whenever the process is killed, any program that opens the entries finds all the old content or
-all the new, and ``settle`` makes them ordinary files again.
+First each entry becomes such a link to its own old content. Then one rename points ``current`` to the new content, and
+then the new files replace the links. Whenever the process is killed, any program that opens the entries finds all the
+old content or all the new, and ``settle`` makes them ordinary files again.
 
-Where the file system has no links, an entry is absent for that moment. The first entry is then the first to go and the
-last to come, so it is never found with another set's files.
+If the file system has no links, an entry is absent for that moment. The first entry is then removed first and restored
+last, so it is never found with another set's files.
 """
 
 from __future__ import annotations
@@ -26,25 +26,25 @@ from etx.program.saving import system
 
 
 class CannotSwapFolderError(OSError):
-    """The file system cannot replace a folder in one step, so its files must be replaced each by itself."""
+    """The file system cannot replace a folder in one step, so the files in it must be replaced one by one."""
 
 
 class Switch:
-    """A hidden folder beside the entries. The caller fills ``new``; an entry that it lacks is removed."""
+    """A switch replaces entries through a hidden folder. The caller fills ``new``; entries not in it are removed."""
 
     def __init__(self, hidden: Path) -> None:
         self.hidden, self.new = hidden, hidden / "new"
         self._root, self._current, self._journal = hidden.parent, hidden / "current", hidden / "entries"
-        # What each entry held, and for an entry that was a link of the user's, that link as it was written.
+        # These keep each entry's old content and, if the entry was a link of the user's, that link as it was written.
         self._old, self._old_links = hidden / "old", hidden / "old-links"
 
     @property
     def is_turned(self) -> bool:
-        """Whether the entries have their new content."""
+        """This is true once the entries have their new content."""
         return os.readlink(self._current) == "new" if self._current.is_symlink() else self._current.exists()
 
     def turn(self, names: Sequence[str]) -> None:
-        """Give the entries their new content. Whether it succeeds or not, ``settle`` must follow."""
+        """Give the entries their new content. Call ``settle`` afterwards, whether or not this succeeds."""
         if len(names) == 1 and self._rename_does_it(names[0]):
             os.replace(self.new / names[0], self._root / names[0])
             return
@@ -63,9 +63,9 @@ class Switch:
         os.replace(self.hidden / "next", self._current)
 
     def settle(self) -> None:
-        """Put the content that the entries have now in their places, and remove the hidden folder.
+        """Replace the links with the content that they now lead to, and remove the hidden folder.
 
-        It can be killed and run again. An entry that something else has replaced since is left alone.
+        This can be killed and run again. An entry that something else has replaced since is left alone.
         """
         sides = [self.new] if self.is_turned else [self._old_links, self._old]
         for name in reversed(self._names()):
@@ -108,7 +108,10 @@ class Switch:
         os.replace(self.hidden / "link", path)
 
     def _names(self) -> list[str]:
-        """There are none before the journal is whole. A folder may come from anywhere, so none leads out of it."""
+        """Return the names in the journal, or none if the journal is incomplete.
+
+        The folder may come from anywhere, so a name that leads out of it is dropped.
+        """
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
             root = self._root.resolve()
             names = [name for name in json.loads(self._journal.read_bytes()) if ".." not in PurePath(name).parts]

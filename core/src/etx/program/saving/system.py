@@ -1,4 +1,4 @@
-"""What a save needs from the operating system."""
+"""These are the operating-system calls that a save needs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _AT_FDCWD, _EXCHANGE = -100, 2  # The flag is the same for Linux's renameat2 and
 
 
 def exchange(first: Path, second: Path) -> bool:
-    """Swap two names in one step, as no rename can if only one is a folder. False if the file system will not."""
+    """Swap two paths atomically, even a file and a folder, which no rename can. Return False if that is unsupported."""
     if sys.platform not in ("linux", "darwin"):
         return False
     library, one, other = ctypes.CDLL(None), os.fsencode(first), os.fsencode(second)
@@ -34,7 +34,7 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 
 
 def create(path: Path, content: bytes, mode: int | None = None) -> None:
-    """Write a new file through to the disk. With a ``mode``, it is at no time open to anyone whom that excludes."""
+    """Write a new file and flush it to disk. With a ``mode``, the file is never open to anyone whom that excludes."""
     first = 0o666 if mode is None else stat.S_IRUSR | stat.S_IWUSR
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, first)) as file:
         file.write(content)
@@ -46,13 +46,13 @@ def create(path: Path, content: bytes, mode: int | None = None) -> None:
 
 
 def is_folder(path: Path) -> bool:
-    """Whether it is a folder itself, and not a link to one."""
+    """Tell whether ``path`` is a folder, and not a link to one."""
     return path.is_dir() and not path.is_symlink()
 
 
 @contextlib.contextmanager
 def signals_deferred() -> Iterator[None]:
-    """A signal that asks the process to stop takes effect when the block ends."""
+    """Defer the signals that ask the process to stop until the block ends."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

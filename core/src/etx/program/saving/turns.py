@@ -1,4 +1,4 @@
-"""Saves to one name take turns. Each holds a lock, by which a later one also tells whether it was killed."""
+"""Saves to the same name run one at a time. Each holds a lock, which also shows a later save whether it was killed."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from etx.program.saving.switch import Switch
 _T = TypeVar("_T")
 _HIDDEN = re.compile(r"(\.etx-[0-9a-f]{8})(-[0-9]+\.(new|old)|\.lock)")
 _OLD_SECONDS = 3600
-# How long a reader that found something amiss waits for a save to end.
+# A reader that finds inconsistent files waits this long for a running save to end.
 _PATIENCE_SECONDS = 60
 
 
 @contextlib.contextmanager
 def taken(folder: Path, name: str, timeout: float = -1) -> Iterator[None]:
-    """Wait for any other save of ``name`` in ``folder``, and clear away what killed saves have left there."""
+    """Hold the lock for ``name`` in ``folder``, after waiting for other saves and cleaning up after killed ones."""
     with _locked(folder, _prefix(name), timeout) as is_held:
         if is_held:
             _clear(folder, _prefix(name))
@@ -34,7 +34,7 @@ def taken(folder: Path, name: str, timeout: float = -1) -> Iterator[None]:
 
 
 def hidden_folder(folder: Path, name: str) -> Path:
-    """A new name that no other save removes during the turn of ``name``."""
+    """Return a new hidden path, which no other save removes while the lock for ``name`` is held."""
     return folder / f"{_prefix(name)}-{secrets.randbits(32)}.new"
 
 
@@ -45,9 +45,9 @@ def is_hidden(path: Path) -> bool:
 def tidy(folder: Path, but: str = "") -> None:
     """Finish or undo the saves in ``folder`` that were killed."""
     for prefix in {found[1] for path in folder.glob(".etx-*") if (found := _HIDDEN.fullmatch(path.name))} - {but}:
-        with contextlib.suppress(OSError):  # It has just ended, or is another user's.
+        with contextlib.suppress(OSError):  # The save has just ended, or is another user's.
             paths = list(folder.glob(f"{prefix}*"))
-            # Only age can tell for files with no lock, and for a lock with no files, which may be about to be taken.
+            # Files without a lock, and a lock without files, may belong to a live save. Only their age can tell.
             if _lock_path(folder, prefix) in paths and len(paths) > 1:
                 with _locked(folder, prefix, timeout=0) as is_held:
                     if is_held:
@@ -59,7 +59,7 @@ def tidy(folder: Path, but: str = "") -> None:
 
 
 def read_whole(path: Path, read: Callable[[], _T], is_whole: Callable[[_T], bool]) -> _T:
-    """Call ``read``, which checks the files of ``path`` against each other, so that no save comes between them."""
+    """Return ``read()``. If it finds the files of ``path`` inconsistent, call it again while no save is running."""
     if path.is_symlink():
         tidy(path.parent)
     with contextlib.suppress(EtxError):
@@ -70,7 +70,7 @@ def read_whole(path: Path, read: Callable[[], _T], is_whole: Callable[[_T], bool
 
 
 def is_taken(path: Path) -> bool:
-    """Whether a save of ``path`` is running, or was killed."""
+    """Tell whether a save of ``path`` is running, or was killed."""
     return _lock_path(path.parent, _prefix(path.name)).exists()
 
 
@@ -99,7 +99,7 @@ def _locked(folder: Path, prefix: str, timeout: float) -> Iterator[bool]:
         yield lock.is_locked
     finally:
         if lock.is_locked:
-            with contextlib.suppress(OSError):  # While it is held: whoever waits for it then makes a new one.
+            with contextlib.suppress(OSError):  # Remove it while it is held, so that a waiter creates a new one.
                 path.unlink()
             lock.release()
 
