@@ -1,4 +1,4 @@
-"""Carry ExecuTorch's own recipes over. A field with no place in etx is an error, never dropped."""
+"""Convert ExecuTorch's own recipes to etx's. A field that etx cannot represent is an error, and is never dropped."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ _INSTEAD = {
 
 
 def from_provider(provider: Any, name: str, options: Options | None = None) -> ExportRecipe:
-    """The recipe ``name`` of an ``executorch.export.BackendRecipeProvider``, for ``create_recipe`` to return.
+    """Return the recipe ``name`` of an ``executorch.export.BackendRecipeProvider``, for use in ``create_recipe``.
 
-    ``fp32`` finds the recipe type ``coreml_fp32``. Options that are not None become the provider's arguments.
+    The name ``fp32`` finds the recipe type ``coreml_fp32``. Options that are not None become the provider's arguments.
     """
     prefix = f"{provider.backend_name}_"
     kinds = {kind.value.removeprefix(prefix).replace("_", "-"): kind for kind in provider.get_supported_recipes()}
@@ -37,14 +37,14 @@ def from_provider(provider: Any, name: str, options: Options | None = None) -> E
 
 
 def converted(recipe: Any) -> Any:
-    """An ExecuTorch recipe as one of ours. Anything else is returned as it is."""
+    """Convert an ExecuTorch recipe to an etx recipe. Any other value is returned unchanged."""
     if not any(
         cls.__name__ == "ExportRecipe" and cls.__module__.startswith("executorch.") for cls in type(recipe).__mro__
     ):
         return recipe
     from executorch.exir.backend.backend_api import validation_disabled
 
-    # How the model is traced, strictly or not, is no part of the program.
+    # ``strict`` is accepted and ignored, because the way in which the model is traced is not part of the program.
     simple = ("name", "mode", "executorch_backend_config", "strict")
     passes = ("aten_transform_passes", "pre_edge_transform_passes")
     _refuse_others(recipe, *simple, *passes, "quantization_recipe", "lowering_recipe")
@@ -69,13 +69,13 @@ def converted(recipe: Any) -> Any:
                 code="unsupported-recipe",
             )
         result._after_lowering = fields.pop("edge_manager_transform_passes") or ()
-        # As in ExecuTorch's own pipeline, on which a partitioner that edits the graph relies.
+        # ExecuTorch's own pipeline disables validation too, and a partitioner that edits the graph relies on that.
         result.lowering_recipe = LoweringRecipe(**fields, scope=lambda context: validation_disabled())
     return result
 
 
 def _refuse_others(part: Any, *carried: str) -> dict[str, Any]:
-    """Going by the fields that ``part`` has, so that one which a later release adds is refused too."""
+    """Return the ``carried`` fields of ``part``. Raise if any other is set, even one that a later release adds."""
     for field in dataclasses.fields(part):
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         value = getattr(part, field.name)

@@ -16,7 +16,7 @@ _FORMS = "Write file.py:function or package.module:function."
 
 
 def find_function(text: str, forms: str = _FORMS, code: str = "bad-model") -> Any:
-    """The callable named by ``file.py:name`` or ``package.module:name``. ``forms`` is the remedy for other text."""
+    """Return the callable that ``file.py:name`` or ``package.module:name`` names. ``forms`` is a remedy for errors."""
     place, _, name = text.rpartition(":")
     if not place or not name:
         raise UsageError(f"{text} does not name a function.", _FORMS, code=code)
@@ -35,7 +35,7 @@ def find_function(text: str, forms: str = _FORMS, code: str = "bad-model") -> An
 def _import_file(path: Path, code: str) -> ModuleType:
     must_exist(path)
     path = path.resolve()
-    _search_first(path.parent)  # As for a script, its neighbours can be imported.
+    _search_first(path.parent)  # The file can then import its neighbours, as a script can.
     name = path.stem
     while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
         name += "_"

@@ -16,12 +16,12 @@ def select_passes(defaults: Sequence[str], added: Sequence[str], skipped: Sequen
                 f"The pass {name} is both asked for and skipped.", "Drop one of the two.", code="pass-conflict"
             )
         if name not in defaults:
-            find_pass(name)  # A misspelling would otherwise skip nothing, in silence.
+            find_pass(name)  # This raises for a misspelled name, which would silently skip nothing.
     return order([find_pass(name) for name in dict.fromkeys([*defaults, *added]) if name not in skipped])
 
 
 def order(requested: Sequence[PassEntry]) -> list[PassEntry]:
-    """Sort by stage, then by ``before`` and ``after``, then as requested."""
+    """Sort the passes by stage, then by ``before`` and ``after``, and otherwise keep the requested order."""
 
     def precedes(first: PassEntry, second: PassEntry) -> bool:
         return (

@@ -20,11 +20,11 @@ class RunnerEntry:
     spec: RunnerSpec
 
     def checks(self, options: Options | None = None) -> list[Check]:
-        """What the runner needs on this machine, with ``options`` or else its defaults."""
+        """Check what the runner needs on this machine, with ``options`` or else with its defaults."""
         return catalog.checks_of(self.name, self.plugin, "check_runner", self.spec, options)
 
     def checked_options(self, given: Mapping[str, Any]) -> Options:
-        """Provided that the runner is available with them."""
+        """Validate the options and return them. Raise if the runner is not available with these options."""
         options = parse_options(self.name, self.spec.options, given, listing="runners")
         catalog.require(self.name, self.checks(options))
         return options
@@ -43,7 +43,7 @@ class RunnerEntry:
         return replace(runner, name=self.name)
 
 
-# The core's own, which ``runtime`` creates.
+# This is the core's own runner, which the ``runtime`` package creates.
 HOST = RunnerEntry(
     "executorch",
     Plugin("etx", "etx-core", ""),

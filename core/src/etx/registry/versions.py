@@ -1,7 +1,7 @@
-"""Which releases of ExecuTorch, torch and torchao work together, read from metadata without importing them.
+"""Check that the installed ExecuTorch, torch and torchao work together, from metadata and without importing them.
 
-ExecuTorch's native modules link against one torch ABI. With another, importing them fails on an undefined
-symbol, and executorch 1.5.1 does not tell pip so.
+ExecuTorch's native modules link against one torch ABI. With another, importing them fails on an undefined symbol, and
+executorch 1.5.1 does not tell pip so.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ class _Server(Process):
         super().__init__("The runtime", remedy, ["The runner failed", server.__name__, "executorch.runtime"], fork)
 
     def begin(self) -> None:
-        """Send only the variables that have changed since the server started, so that it keeps what its imports set."""
+        """Start a use of the server. Only changed variables are sent, so that it keeps those that its imports set."""
         changed = {name for name, _ in self._variables.items() ^ os.environ.items()}
         self.call(server.begin, sys.path, {name: os.environ.get(name) for name in changed}, os.getcwd())
 
@@ -43,7 +43,7 @@ def _start_settings() -> tuple[Any, ...]:
     return os.getpid(), variables
 
 
-# Importing the runtime takes seconds, so a process that exports again and again keeps its server for a while.
+# Importing the runtime takes seconds, so a process that exports repeatedly keeps its server for a while.
 _idle: list[_Server] = []
 _idle_lock = threading.Lock()
 _uses = itertools.count()
@@ -57,7 +57,7 @@ def _stop_idle() -> None:
 
 
 class Child:
-    """A child is a process that has run nothing yet. It starts at once, so its imports overlap with the caller's work.
+    """A child is a fresh process for running programs. It starts at once, so its imports overlap the caller's work.
 
     A caller that has imported ExecuTorch and done nothing else may set ``fork``, which saves importing it again.
     ``keep`` says that another child will be needed soon, so the server should stay.
@@ -97,7 +97,7 @@ class Child:
     def load(
         self, runner: Runner, program: bytes, method: str, after: Sequence[str] = ()
     ) -> Callable[[list[Any]], Sequence[Any]]:
-        """Load a method in the child, in place of the one before. The methods in ``after`` are loaded first."""
+        """Load a method in the child, replacing the previous one. The methods in ``after`` are loaded first."""
         self.call(server.load, runner, program, method, after)
         return lambda inputs: self.call(server.run, inputs)
 
@@ -107,7 +107,7 @@ class Child:
         return lambda sequence: self.call(server.play, sequence.without_expected(), signatures)
 
     def figures(self) -> dict[str, Any]:
-        """Return what the loaded method has measured."""
+        """Return the figures, such as timings, that the loaded method has measured."""
         return self.call(server.figures)
 
     def _begin(self) -> None:

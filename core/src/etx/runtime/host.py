@@ -1,4 +1,4 @@
-"""The runner for the ExecuTorch runtime that pip installed."""
+"""This is the runner for the ExecuTorch runtime that pip installed."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from etx.spec.records import Runner
 NAME = "executorch"
 DAMAGED = "If the file is damaged, copy it again. Otherwise export again, or with another recipe."
 
-# From ExecuTorch's runtime/core/error.h.
+# These codes come from ExecuTorch's runtime/core/error.h.
 _NOT_FOUND = 0x20
 _CODES = {
     0x01: "an internal error, in the runtime or a backend",
@@ -58,13 +58,13 @@ def runtime() -> Any:
 
 
 def registered() -> set[str]:
-    """The backends and kernels that this process has."""
+    """Return the names of the backends and kernels that are registered in this process."""
     loaded = runtime()
     return {*loaded.backend_registry.registered_backend_names, *executorch_compat.kernel_names()}
 
 
 def load_llm_kernels() -> None:
-    """Attention and cache updates, which Android's and iOS's libraries for language models have too."""
+    """Load the kernels for attention and cache updates. Android's and iOS's libraries for LLMs have them too."""
     with boundary("ExecuTorch's kernels for language models could not be loaded", "Install it again.", RunError):
         importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
 
@@ -87,7 +87,7 @@ def _load_delegates(backends: Iterable[str], plugin: str | None) -> set[str]:
 def _load_all(
     program: bytes, names: Sequence[str], shares_state: bool, load: Callable[..., HostMethod]
 ) -> dict[str, HostMethod]:
-    """Loading a method sets the state that it shares to its initial value, so all are loaded before any is called."""
+    """Load all methods before any is called, because loading one resets the state that it shares with others."""
     first = load(program, names[0])
     return {names[0]: first} | {name: load(program, name, beside=first if shares_state else None) for name in names[1:]}
 
@@ -108,7 +108,7 @@ def _open(program: bytes) -> Any:
 
 
 class HostMethod:
-    """One loaded method. It shares its memory with the one that it is loaded ``beside``."""
+    """One loaded method. If ``beside`` is another method, the two share a loaded program and its memory."""
 
     def __init__(
         self,
@@ -134,15 +134,15 @@ class HostMethod:
                 "Run it on a runtime that links one.",
                 code="no-kernel",
             )
-        # A method keeps neither its program nor the bytes alive. Methods of one loaded program also share
-        # their memory, and so overwrite each other's state: each gets a program of its own.
+        # A method keeps neither its program nor the bytes alive. Methods of one loaded program share their memory and
+        # would overwrite each other's state, so by default each gets a program of its own.
         self._bytes = program
         self._program: Any = beside._program if beside else _open(program)
         with _in_words(f"The method {name} could not be loaded"):
             try:
                 self._method = self._program.load_method(name)
             except RuntimeError as error:
-                # Without a manifest only the file names its backends, and it is slow to read.
+                # Without a manifest, only the program names its backends. Parsing it is slow, so it is done last.
                 if executorch_compat.runtime_error_number(error) != _NOT_FOUND or _load_delegates(
                     _backends_in(program), plugin
                 ):
@@ -161,7 +161,10 @@ class Declared(NamedTuple):
     outputs: int
 
     def signature(self) -> Signature:
-        """With no names. Not for a child to call: on ExecuTorch 1.6.0 the types take seconds to import."""
+        """Return a signature for the method, with made-up names.
+
+        Do not call this in a child process. On ExecuTorch 1.6.0, the dtypes take seconds to import.
+        """
         with boundary("The program has an input of no known type", DAMAGED, RunError):
             dtypes = [dtype_name(executorch_compat.scalar_type(code)) for code, _ in self.inputs]
         inputs = tuple(
@@ -182,7 +185,7 @@ class Declared(NamedTuple):
 
 
 def read_methods(program: bytes) -> dict[str, Declared]:
-    """For a program with no manifest. Call it in a child: damage can abort the process."""
+    """Read the methods of a program that has no manifest. Call this in a child, as damage can abort the process."""
     methods = {}
     with boundary("The program could not be read", DAMAGED, RunError):
         loaded = _open(program)
@@ -198,6 +201,7 @@ def read_methods(program: bytes) -> dict[str, Declared]:
 
 @contextlib.contextmanager
 def _in_words(what: str, remedy: str = DAMAGED) -> Iterator[None]:
+    """Turn a numbered error of the runtime into a ``RunError`` that explains it and quotes the runtime's log."""
     with log.listening() as heard:
         try:
             yield

@@ -1,4 +1,4 @@
-"""Follow the instructions of a saved method, in the memory that was planned for it."""
+"""Interpret the instructions of a saved method in Python, using the memory plan that the program has."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Backends = Mapping[str, Callable[[bytes], Function]]
 
 
 class Plan:
-    """One loaded method. ``_values`` is the program's table of values, which instructions refer to by index."""
+    """One method, loaded for interpretation. Instructions refer by index to ``_values``, the table of values."""
 
     def __init__(self, program: bytes, method: str, backends: Backends) -> None:
         self._file = executorch_compat.read_program(program)
@@ -71,7 +71,7 @@ class Plan:
         return None if isinstance(value, schema.Null) else value  # A list of indices is looked up on use.
 
     def _placed(self, declared: Any, sizes: Sequence[int]) -> torch.Tensor:
-        """The tensor's memory, at its present size."""
+        """Return a tensor of these sizes in the memory that was planned for ``declared``."""
         dtype, count = get_scalar_type(ScalarType(declared.scalar_type)), math.prod(sizes)
         is_static = declared.shape_dynamism == schema.TensorShapeDynamism.STATIC
         if (

@@ -1,4 +1,4 @@
-"""PyTorch's stand-ins for the CPU kernels of a saved program."""
+"""Run the CPU kernels of a saved program with the equivalent PyTorch operators."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from executorch.runtime import Runtime
 from etx._compat import torch_compat
 from etx.errors import RunError, UnavailableError
 
-# The runtime's own operators, with how many arguments each reads.
+# These are the runtime's own operators, each with the number of arguments that it reads.
 _PRIMITIVES: dict[str, tuple[int, Callable[..., Any]]] = {
     "executorch_prim::et_view": (2, torch.reshape),
     "aten::sym_size": (2, torch.Tensor.size),
@@ -34,7 +34,7 @@ _PRIMITIVES: dict[str, tuple[int, Callable[..., Any]]] = {
 
 @dataclass(frozen=True)
 class Kernel:
-    """An instruction lists ``inputs`` values to read, and then those to which the results go."""
+    """A simulated kernel. It reads the first ``inputs`` values of an instruction, and its results go to the rest."""
 
     inputs: int
     run: Callable[[list[Any]], Sequence[Any]]
@@ -59,7 +59,7 @@ def _kernel(name: str, overload: str) -> Kernel:
     namespace, _, short = name.partition("::")
     found = torch_compat.functional_variant(namespace, short, overload)
     if found is None and short in ("quantize_per_tensor", "dequantize_per_tensor"):
-        # A vendor's own kernel for the usual conversion.
+        # This is a vendor's own kernel for the standard conversion.
         convert = getattr(torch.ops.quantized_decomposed, short)
         return Kernel(6, lambda values: [convert(*values[:5], get_scalar_type(ScalarType(values[5])))])
     if found is None:

@@ -1,4 +1,4 @@
-"""Hear what the runtime logs. Its bindings write that to whatever ``sys.stderr`` is when they are called."""
+"""Capture the runtime's log. Its bindings write the log to whatever ``sys.stderr`` is when they are called."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from etx._compat import executorch_compat
 
 
 class _Tee:
-    """Stands for ``sys.stderr`` while any thread listens. All that is written still reaches the stream."""
+    """This replaces ``sys.stderr`` while any thread listens. Everything that is written still reaches the stream."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
@@ -31,7 +31,7 @@ _lock = threading.Lock()
 
 @contextlib.contextmanager
 def listening() -> Iterator[list[str]]:
-    """What this thread writes. ``contextlib.redirect_stderr`` would restore the wrong stream when threads overlap."""
+    """Collect what this thread writes to stderr. ``redirect_stderr`` would restore the wrong stream across threads."""
     with _lock:
         tee: Any = sys.stderr if isinstance(sys.stderr, _Tee) else _Tee(sys.stderr)
         heard = tee.heard[threading.get_ident()] = list[str]()
@@ -46,5 +46,5 @@ def listening() -> Iterator[list[str]]:
 
 
 def reason(heard: Sequence[str]) -> str:
-    """The first line has the cause, and the second often the operator or the backend."""
+    """Return the log's first two lines. The first has the cause, and the second often the operator or backend."""
     return "; ".join(line.strip().rstrip(".")[:200] for line in executorch_compat.runtime_log_lines("".join(heard))[:2])

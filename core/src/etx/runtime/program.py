@@ -1,4 +1,4 @@
-"""A saved program, called like the model that it came from."""
+"""Load a saved program, and call it like the model that it came from."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _Run = Callable[[list[torch.Tensor]], Sequence[Any]]
 
 
 class Program:
-    """A loaded program. Call it as you would the model; ``method(name)`` gives its other methods."""
+    """A loaded program. Call it as you would call the model, or use ``method(name)`` for its other methods."""
 
     def __init__(
         self,
@@ -57,11 +57,11 @@ class Program:
             self._load = self._shared.load
 
     def file(self, name: str) -> bytes:
-        """The content of a side file, checked against the manifest."""
+        """Return the content of a side file, checked against the manifest."""
         if self.manifest is None or name not in (names := self.manifest.get("files") or {}):
             remedy = suggest(name, names) if self.manifest else "Keep the manifest beside the program."
             raise UsageError(f"The program has no side file {name}.", remedy, code="bad-side-file")
-        if self._path and name not in self._files:  # It was damaged, and this says how.
+        if self._path and name not in self._files:  # The file was damaged. Reading it again raises the reason.
             return side_files.read(self._path, self.manifest, name)
         return side_files.checked(name, self._files.get(name), self.manifest, name)
 
@@ -70,7 +70,7 @@ class Program:
         return tuple(self._signatures)
 
     def method(self, name: str) -> Callable[..., Any]:
-        """The method ``name`` as a function. It keeps its state from call to call."""
+        """Return the method ``name`` as a function, which keeps its state from call to call."""
         if name in (constants := (self.manifest or {}).get("constant_methods") or {}):
             return lambda: constants[name]
         name = choose_method(self._signatures, name)
@@ -80,9 +80,9 @@ class Program:
             return self._methods[name]
 
     def reset(self) -> None:
-        """Put the state of every method back to what it was when loaded, also for functions from ``method``.
+        """Restore the initial state of every method, including the functions that ``method`` has returned.
 
-        It waits for calls that are running. Each method is loaded again by its next call.
+        This waits for running calls to finish. Each method is loaded again by its next call.
         """
         with self._lock:
             methods = list(self._methods.values())
@@ -97,7 +97,7 @@ class Program:
 
 
 class _Shared:
-    """Methods that share their memory, and so are loaded together and take turns."""
+    """The methods that share their memory. They are loaded together, and only one of them runs at a time."""
 
     def __init__(self, runner: Runner, program: bytes, names: Sequence[str]) -> None:
         self._load = lambda: dict(zip(names, load_all(runner, program, names, shares_state=True), strict=True))
@@ -122,7 +122,7 @@ class _Shared:
 class _Method:
     def __init__(self, name: str, signature: Signature, load: Callable[[str], _Run]) -> None:
         self._name, self._signature, self._load = name, signature, load
-        self._lock = threading.Lock()  # A method has one set of buffers.
+        self._lock = threading.Lock()  # A method has one set of buffers, so calls cannot overlap.
         self._run: _Run | None = self._loaded()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -144,9 +144,9 @@ class _Method:
 
 
 def load(path: str | os.PathLike[str], *, runner: str | Runner | None = None) -> Program:
-    """Read a program and its side files into memory, and check them against the manifest beside it.
+    """Load a program and its side files into memory, and check them against the manifest beside the program.
 
-    ``runner`` is where it runs: a runner's name, or what ``get_runner`` gives.
+    ``runner`` says where the program runs. It is a runner's name, or a runner from ``get_runner``.
     """
     buffer, manifest, files = manifests.read_with_files(Path(path), may_be_damaged=True)
     if manifest is None:
@@ -161,6 +161,7 @@ def signatures_of(manifest: Mapping[str, Any]) -> dict[str, Signature]:
 
 
 def choose_method(signatures: Mapping[str, Signature], name: str | None) -> str:
+    """Return the name of the method to call. The default is the only method, or else ``forward``."""
     if name is None and len(signatures) == 1:
         return next(iter(signatures))
     name = name or "forward"

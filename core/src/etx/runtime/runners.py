@@ -14,12 +14,13 @@ from etx.spec.records import Runner
 
 
 def get_runner(name: str, /, **options: Any) -> Runner:
-    """The runner with this full name, ready for use. The first use of one may have to build it."""
+    """Return the runner with this full name, ready for use. Some runners are built the first time they are used."""
     with Progress() as progress:
         return _created(name, options, progress)
 
 
 def named(choice: Any, options: Mapping[str, Any], progress: Callable[[str], None]) -> Runner | None:
+    """Return the runner that the user chose by name or as an object, or None if the user chose none."""
     if isinstance(choice, str):
         return _created(choice, options, progress)
     if not isinstance(choice, Runner | None):
@@ -38,7 +39,7 @@ def _created(name: str, options: Mapping[str, Any], progress: Callable[[str], No
 
 
 def runner_for(manifest: Mapping[str, Any] | None) -> Runner:
-    """The runner of the plugin that made a saved program, else the host's."""
+    """Return the runner of the plugin that exported a saved program, or else the host's runner."""
     from etx.runtime import host
 
     if manifest is None:
@@ -48,7 +49,7 @@ def runner_for(manifest: Mapping[str, Any] | None) -> Runner:
         model = plugin.recipes[name].options
         given = stored_options.of_recipe(manifest["options"])
         stored = {key: value for key, value in given.items() if key in model.model_fields}
-        # Not validated again: that may need a tool that was only on the exporting machine.
+        # The options are not validated again, because that may need a tool that only the exporting machine had.
         options = model.model_construct(**stored)
         if runner := plugin.call("create_runner", RunError, name=name, options=options, context=None):
             return runner
@@ -56,7 +57,7 @@ def runner_for(manifest: Mapping[str, Any] | None) -> Runner:
 
 
 def chosen(named: Runner | None, own: Callable[[], Runner], program: bytes) -> Runner:
-    """The runner that the user named, else the recipe's ``own``. What that says of this machine holds for both."""
+    """Return the user's runner, else the recipe's ``own``. If both run on the host, the recipe's note is kept."""
     if named is None:
         return own()
     if named.is_host and (usual := own()).is_host:
@@ -67,7 +68,7 @@ def chosen(named: Runner | None, own: Callable[[], Runner], program: bytes) -> R
 def load_all(
     runner: Runner, program: bytes, names: Sequence[str], shares_state: bool
 ) -> Iterator[Callable[[list[Any]], Sequence[Any]]]:
-    """Each method as soon as it is loaded, so that the caller can close it if the next one fails."""
+    """Yield each method as soon as it is loaded, so that the caller can close it if the next one fails to load."""
     if runner.load_all:
         return map(runner.load_all(program, names, shares_state).__getitem__, names)
     if shares_state:

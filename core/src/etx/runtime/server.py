@@ -1,4 +1,4 @@
-"""The functions that a ``Child`` calls in the runner's process, which imports the runtime once for many uses."""
+"""A ``Child`` calls these functions in the runner's process, which imports the runtime once for many uses."""
 
 from __future__ import annotations
 
@@ -61,15 +61,15 @@ def figures() -> dict[str, Any]:
 
 def _close() -> None:
     while _current:
-        with contextlib.suppress(EtxError), boundary("Closing the runner failed"):  # The results stand.
+        with contextlib.suppress(EtxError), boundary("Closing the runner failed"):  # The results are still valid.
             getattr(_current.pop(), "close", lambda: None)()
 
 
 def begin(import_path: list[str], variables: Mapping[str, str | None], folder: str) -> None:
-    """Start a use of the server, with the caller's settings. A variable that is None is removed.
+    """Start one use of the server with the caller's import path, variables and folder. None removes a variable.
 
-    Where it can, the server forks a worker, which answers this call and the later ones. The server waits meanwhile,
-    and its own return from here answers the call of ``end``.
+    If it can, the server forks a worker, which answers this call and the later ones. The server waits for the worker,
+    and its own return from this function is then the reply to the call of ``end``.
     """
     if CAN_FORK:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""A runner for a backend that the host's ExecuTorch runtime does not have."""
+"""Build a runner for a backend that the host's ExecuTorch runtime does not have."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ if TYPE_CHECKING:
 
 
 def simulator(name: str, backends: Backends, note: str = "") -> Runner:
-    """A runner that follows the saved program's instructions: partitions on your code, the rest in PyTorch.
+    """Return a runner that interprets the saved program. Partitions run on your code, and the rest in PyTorch.
 
-    ``backends`` has a function for each backend's id. Given the bytes that the backend's ``preprocess`` made, it
-    returns a function that runs that partition. As on the device, that gets one list: the inputs, and then tensors
-    shaped like the outputs. It returns the outputs, as tensors, arrays or raw bytes. As for any runner, the
-    function in ``backends`` must be picklable, and raises ``UnavailableError`` if it cannot run on this machine.
+    ``backends`` maps each backend's id to a loader, which takes the bytes from the backend's ``preprocess`` and returns
+    a function that runs the partition. As on the device, that function receives one list: the inputs, and then tensors
+    shaped like the outputs. It returns the outputs as tensors, arrays or raw bytes. A loader must be picklable, and
+    raises ``UnavailableError`` if it cannot run on this machine.
     """
     return Runner(name, functools.partial(_load, backends=dict(backends)), note)
 

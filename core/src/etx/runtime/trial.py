@@ -1,4 +1,4 @@
-"""A program that no checksum vouches for. Damage can abort the runtime, so a child process goes first."""
+"""Try a program that has no checksum in a child process first, because a damaged program can abort the runtime."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from etx.runtime.child import Child
 
 
 class Trial:
-    """The child has read the program and loaded each method. It also makes each method's first call.
+    """A trial has a child process read the program, load each method, and make each method's first call.
 
-    The program then runs in this process, which is faster, and may have kernels or backends that its user loaded.
+    The program then runs in this process, which is faster and may have kernels or backends that the user loaded.
     """
 
     def __init__(self, program: bytes) -> None:
@@ -47,7 +47,7 @@ def _load_each(program: bytes, names: Sequence[str]) -> dict[str, EtxError | Non
 
 
 def _attempt(program: bytes, name: str, inputs: list[Any] | None = None) -> EtxError | None:
-    """The method is also freed here, which is when writes out of bounds tend to show."""
+    """Load, optionally run, and free a method, and return any error. Writes out of bounds tend to show on freeing."""
     try:
         with boundary(f"The method {name} failed", host.DAMAGED, RunError):
             method = host.HostMethod(program, name)

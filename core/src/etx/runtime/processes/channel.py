@@ -1,4 +1,4 @@
-"""The child's side of a ``Process``: it reads calls from standard input, and writes results to standard output."""
+"""This is the child's side of a ``Process``. It reads calls from stdin, and writes their results to stdout."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ cleanups = contextlib.ExitStack()
 def serve(failure: str, *preload: str) -> NoReturn:
     """Import the modules in ``preload``, and then answer calls until the parent closes the pipe.
 
-    An exception is sent back as an ``EtxError``. One of another type gets a cause that starts with ``failure``.
+    An ``EtxError`` is sent back as it is. Any other exception becomes a ``RunError`` that starts with ``failure``.
     """
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -48,11 +48,11 @@ def serve(failure: str, *preload: str) -> NoReturn:
 
 
 def serve_in_fork(streams: tuple[int, ...], *arguments: str) -> NoReturn:
-    """Make a forked process like a new one that has ``streams`` as its standard streams, and then ``serve``."""
+    """Reset a forked process so that it is like a new one with these standard ``streams``, and then ``serve``."""
     try:
         os.setsid()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        # This lets go of the parent's pipes and locks. Their numbers stay taken, because objects still refer to them.
+        # Release the parent's pipes and locks. Their descriptors stay in use, because objects still refer to them.
         nowhere = os.open(os.devnull, os.O_RDWR)
         for number in sorted(map(int, os.listdir("/proc/self/fd"))):
             os.dup2(streams[number] if number < len(streams) else nowhere, number)

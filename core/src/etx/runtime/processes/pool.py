@@ -53,7 +53,7 @@ class _Running:
 class WorkerPool:
     """A pool is a context manager for up to ``jobs`` processes. The default is one for each core, up to eight.
 
-    ``memory`` limits all of them together, in bytes; the default is most of what is free. ``variables`` are added to
+    ``memory`` limits their total memory in bytes, and defaults to most of what is free. ``variables`` are added to
     their environment. Each task gets a new process unless ``reuse`` is set. A process's first task gets
     ``startup_seconds`` more time, for its imports. The workers end when this process does, even if it is killed.
     """
@@ -85,7 +85,7 @@ class WorkerPool:
         """Yield each task's index and its result or ``EtxError`` as it ends. Once ``until()`` is true, drop the rest.
 
         A lost task gives a ``RunError`` with the code ``crashed``, ``killed``, ``timeout`` or ``out-of-memory``. Over
-        the memory limit, the newest task is stopped and later runs alone. A task that somebody killed runs once more.
+        the memory limit, the newest task is stopped and later runs alone. A task that is killed is retried once.
         """
         waiting, alone, retried = collections.deque(range(len(tasks))), set[int](), set[int]()
         running: dict[int, _Running] = {}

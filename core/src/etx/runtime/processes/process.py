@@ -1,4 +1,4 @@
-"""The parent's side of a child process that calls functions, so that a crash there becomes an error here."""
+"""This is the parent's side of a child process that calls functions. A crash there becomes an exception here."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ _GRACE_SECONDS, _POLL_SECONDS = 5, 0.005
 # Pebble and the other libraries on multiprocessing do not fit here. They run a user's script again unless it has a
 # __main__ guard, cannot start in a daemonic process such as a Dask worker, and leave a worker's own children running.
 class Process:
-    """A process is a new interpreter with ``variables`` added to its environment, or with ``fork`` a copy of this one.
+    """A child process: a new interpreter with ``variables`` added to its environment, or with ``fork`` a copy of this.
 
-    ``title`` and ``remedy`` are for the error when it crashes. ``serving`` are the arguments of ``channel.serve``.
+    ``title`` and ``remedy`` go into the error if it crashes. ``serving`` holds the arguments for ``channel.serve``.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Process:
                 stdout=stdout,
                 stderr=self._log,
                 env={**os.environ, **(variables or {})},
-                start_new_session=True,  # By its own process group, its children are found even after it has died.
+                start_new_session=True,  # The process group finds its children even after it has died.
             )
         os.close(stdin)
         os.close(stdout)
@@ -76,7 +76,7 @@ class Process:
         return result
 
     def memory(self) -> int:
-        """Return the bytes that it and its children use, without the libraries' pages, which all processes share."""
+        """Return the bytes that the process and its children use, without the library pages that processes share."""
         total = 0
         for member in self._family():
             with contextlib.suppress(psutil.Error):
@@ -90,7 +90,7 @@ class Process:
             self._signal([], kill=True)
 
     def stop(self) -> None:
-        """End the process and all that it started. A runner that is cleaning up gets a moment to finish."""
+        """End the process and all of its children. A runner that is cleaning up gets a moment to finish."""
         family = self._family()
         for kill in (False, True) if not self.has_ended else ():
             self._signal(family, kill)
@@ -113,7 +113,7 @@ class Process:
             return []
 
     def _signal(self, family: list[psutil.Process], kill: bool) -> None:
-        """Signal the group, and those who have left it. A second signal to a process would interrupt its cleanup."""
+        """Signal the process group, and each child that has left it. A second signal would interrupt a cleanup."""
         has_groups = hasattr(os, "killpg")
         for member in family:
             with contextlib.suppress(psutil.Error, OSError):
@@ -138,7 +138,7 @@ class Process:
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """Return whether it still runs. psutil counts a zombie as running, and an orphan may stay one for ever."""
+    """Tell whether the process still runs. psutil counts a zombie as running, and an orphan may stay one for ever."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
