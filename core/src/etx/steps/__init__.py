@@ -1,1 +1,1 @@
-"""The steps of an export. Each takes what it needs, and returns what it made."""
+"""This package holds the steps of an export. Each takes what it needs, and returns what it made."""

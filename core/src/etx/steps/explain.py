@@ -1,4 +1,4 @@
-"""Name the model's line behind a fixed size or a missing kernel, with a rewrite that works."""
+"""Find the line of the model that fixed a size or needs a missing kernel, and suggest a rewrite that works."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from etx.graph.nodes import op_name
 
 _STEPS = "Loop with `torch.while_loop` while `step < x.shape[0]`, use a layer that loops by itself, or fix the size."
 _OUTSIDE = "Do that step outside the model, and pass in its result; or write it with other operators."
-# By the names of operators that have no kernel.
+# These are remedies for operators that have no kernel, by a part of the operator's name.
 _INSTEAD = {
     "unique": "For whole numbers under n, write `(x[:, None] == torch.arange(n)).any(0).nonzero()[:, 0]`.",
     "embedding_bag": "Use `nn.Embedding`, and then `sum` or `mean` over each bag.",
@@ -22,7 +22,7 @@ _INSTEAD = {
 
 
 def fixed_size(place: tuple[str, int] | None) -> tuple[str, str] | None:
-    """For a dynamic axis that this line has fixed: the end of the cause, and the remedy if it is a loop."""
+    """Return the text of the user's line that fixed a dynamic axis, with a remedy if it is a loop, or else None."""
     if place is None or not is_user_code(place[0]):
         return None
     is_loop = re.search(r"\b(while|for)\b", linecache.getline(*place))
@@ -30,7 +30,7 @@ def fixed_size(place: tuple[str, int] | None) -> tuple[str, str] | None:
 
 
 def lines_of(nodes: Iterable[Node]) -> dict[str, str]:
-    """By an operator's name without its overload, such as ``aten.sort``, where the model first calls it."""
+    """Map each operator's name without overload, such as ``aten.sort``, to the model's line that first calls it."""
     first: dict[str, Node] = {}
     for node in nodes:
         first.setdefault(op_name(node).rpartition(".")[0], node)
@@ -38,7 +38,7 @@ def lines_of(nodes: Iterable[Node]) -> dict[str, str]:
 
 
 def no_kernel(cause: str, lines: Mapping[str, str]) -> ExportError:
-    """``cause`` names the kernels as the runtime does."""
+    """Return the error for a missing kernel, with the model's line. ``cause`` names kernels as the runtime does."""
     names = [f"{namespace}.{name}" for namespace, name in re.findall(r"(\w+)::(\w+)", cause)]
     where = next((f" The model calls it at {lines[name]}." for name in names if name in lines), "")
     remedy = next((text for word, text in _INSTEAD.items() if any(word in name for name in names)), _OUTSIDE)

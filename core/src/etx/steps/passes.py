@@ -24,7 +24,7 @@ from etx.spec.context import Context
 def run_passes(
     method: Method, passes: Iterable[Any], context: Context, recorder: Recorder, will_train: bool = False
 ) -> Method:
-    """Each of ``passes`` is a ``PassEntry``, a full name, or a pass object."""
+    """Run the passes in order and return the new method. Each is a ``PassEntry``, a full name, or a pass object."""
     context.method, context.will_train = method.name, will_train
     try:
         for item in passes:
@@ -52,7 +52,7 @@ def _run_one(method: Method, item: Any, context: Context, recorder: Recorder) ->
                 "Skip that pass, or export with static shapes.",
                 code="pass-failed",
             )
-        # Whatever the pass reported: verification must be able to blame one that is mistaken about itself too.
+        # The pass's own report is ignored here, so that verification can also blame a pass that reports no change.
         return method.record_stage(f"the pass {name}", program, recorder, pass_name, before.differs_from(program))
 
 
@@ -75,7 +75,7 @@ def _run_named(
 
 
 def as_result(returned: Any, before: programs.Snapshot, name: str, remedy: str) -> PassResult:
-    """What ``transform_graph`` returned, checked, and with the bookkeeping that a pass may leave out."""
+    """Check what ``transform_graph`` returned, repair its bookkeeping, and return it as a ``PassResult``."""
     result = PassResult(returned, before.differs_from(returned)) if isinstance(returned, ExportedProgram) else returned
     if not isinstance(result, PassResult) or not isinstance(result.program, ExportedProgram):
         kind = type(getattr(result, "program", result)).__name__
@@ -116,7 +116,7 @@ def _apply(item: Any, method: str, program: ExportedProgram) -> ExportedProgram:
 
 
 class DelegateStage:
-    """Runs the ``delegate`` passes when a backend asks. ``reports`` has one for each run."""
+    """A backend calls this to run the ``delegate`` passes. ``reports`` has an entry for each run of a pass."""
 
     def __init__(self, entries: Sequence[PassEntry], context: Context, recorder: Recorder) -> None:
         self._entries, self._context, self._recorder = entries, context, recorder

@@ -1,4 +1,4 @@
-"""Lend a method's samples and float weights to its passes, through the context."""
+"""Make a method's samples and float weights available to its passes, through the context."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from etx.spec.context import Context, PassInputs
 def supplied(
     method: Method, selection: Selection, context: Context, recorder: Recorder, weights: Sequence[torch.Tensor] = ()
 ) -> Iterator[None]:
-    """``method`` is as it was before etx's own PT2E quantization."""
+    """Give the context this method's data during the block. ``method`` is from before etx's PT2E quantization."""
     group = method.group
 
     def samples() -> Iterator[tuple[torch.Tensor, ...]]:
         for number, sample in enumerate(selection.for_passes(method)):
-            if number == 1 and selection.verifies_on_what_passes_see(method):  # Nothing is fitted to one.
+            if number == 1 and selection.verifies_on_what_passes_see(method):  # Passes fit nothing to one sample.
                 context.note(
                     "Passes saw the samples that the program is verified on, so it may do worse on others. "
                     "Give some with --eval."
@@ -44,7 +44,10 @@ def supplied(
 
 
 def float_weights(method: Method) -> list[torch.Tensor]:
-    """Those of the graph before PT2E, and those of the module, which a source transform has rounded before capture."""
+    """Return the float weights of the graph before PT2E, and those of the original module.
+
+    The module's weights are included because a source transform has already quantized the graph's before capture.
+    """
     program = method.program
     found = (*program.state_dict.values(), *program.constants.values(), *method.model.module.parameters())
     plain = (value for value in found if type(value) in (torch.Tensor, torch.nn.Parameter))

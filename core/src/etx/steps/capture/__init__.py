@@ -1,1 +1,1 @@
-"""From what the user named to a flat ``ExportedProgram`` for each method."""
+"""Capture turns the model that the user named into a flat ``ExportedProgram`` for each method."""

@@ -1,4 +1,4 @@
-"""Dynamic axes: what was asked for, and what the traced graph really allows."""
+"""Read the dynamic axes that the user asked for, and compare them with what the traced graph allows."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ from etx.program import structure
 from etx.program.signature import Axis, TensorSpec, dtype_name, resized
 from etx.steps.capture.inputs import Example
 
-# Dims by input name and axis.
+# This maps an input's name and one of its axes to a ``torch.export.Dim``.
 Dims = dict[tuple[str, int], Any]
 
 
 def requested(example: Example, dynamic_shapes: Any, flags: Sequence[DynamicAxis] = ()) -> Dims:
-    """Unlike ``torch.export``, static inputs may be left out, and a nested tensor named by its dotted name."""
+    """Return the dynamic axes that ``dynamic_shapes`` and the ``--dynamic`` flags ask for.
+
+    Unlike in ``torch.export``, static inputs may be left out, and a nested tensor may be given by its dotted name.
+    """
     entries = [(flag.name, {flag.axis: Dim.DYNAMIC(min=flag.min, max=flag.max)}) for flag in flags]
     if isinstance(dynamic_shapes, Mapping):
         entries += dynamic_shapes.items()
@@ -125,7 +128,7 @@ def _unbounded(name: str, axis: int) -> UsageError:
 
 
 def carried_over(example: Example, dims: Dims) -> Dims:
-    """``dims``, also on the same axis of each other input that has the same size there."""
+    """Return ``dims``, extended to the same axis of every other input that has the same size on that axis."""
     more = dict(dims)
     for (source, axis), dim in dims.items():
         for name, tensor in example.tensors.items():
@@ -135,7 +138,7 @@ def carried_over(example: Example, dims: Dims) -> Dims:
 
 
 def for_tracing(example: Example, dims: Dims) -> Example:
-    """The example with each dynamic size in range and at least 2: torch treats a size of 1 as a constant."""
+    """Resize the example so that each dynamic size is in range and at least 2, as torch treats 1 as a constant."""
     _check_requested(example, dims)  # Axes may have been added to those that were asked for.
     shapes = {name: list(tensor.shape) for name, tensor in example.tensors.items()}
     chosen: dict[Any, int] = {}
@@ -160,7 +163,7 @@ def torch_shapes(example: Example, dims: Dims) -> Any:
 
 
 def without_names(dims: Dims) -> Dims | None:
-    """None if they have no name, or one is derived from another, which only names can say."""
+    """Return ``dims`` as unnamed ranges, or None if none has a name, or if one is derived and so needs its name."""
     if all(map(torch_compat.dim_hint, dims.values())) or any(hasattr(dim, "root") for dim in dims.values()):
         return None
     ranges = {place: _bounds(dim) for place, dim in dims.items() if not torch_compat.dim_hint(dim)}
@@ -168,7 +171,7 @@ def without_names(dims: Dims) -> Dims | None:
 
 
 def keeps_apart(program: ExportedProgram, example: Example, dims: Dims) -> bool:
-    """Whether each axis is a symbol that no axis of another name has."""
+    """Tell whether each named axis was traced as a symbol that no axis with another name shares."""
     values = [node.meta["val"] for node in programs.user_inputs(program)]
     shapes = dict(zip(example.tensors, (x.shape for x in values if isinstance(x, torch.Tensor)), strict=True))
     owners: dict[Any, Any] = {}
@@ -182,7 +185,7 @@ def keeps_apart(program: ExportedProgram, example: Example, dims: Dims) -> bool:
 
 
 def again(inputs: Sequence[TensorSpec]) -> Any:
-    """The ``dynamic_shapes`` with which to trace a flat program a second time."""
+    """Return the ``dynamic_shapes`` with which to trace a flat program a second time."""
     shapes = tuple(
         {
             index: Dim.DYNAMIC(min=axis.min, max=axis.max)
@@ -195,7 +198,7 @@ def again(inputs: Sequence[TensorSpec]) -> Any:
 
 
 def traced_inputs(program: ExportedProgram, names: Sequence[str], dims: Dims) -> tuple[TensorSpec, ...]:
-    """The inputs as the graph has them, provided that each axis has the range that was asked for."""
+    """Return the specs of the traced inputs. Raise if an axis does not have the range that was asked for."""
     labels: dict[Any, str] = {}
     specs = []
     for name, node in zip(names, programs.user_inputs(program), strict=True):

@@ -1,4 +1,4 @@
-"""Give a captured program the one calling convention of later steps: tensors in, a tuple of tensors out."""
+"""Give a captured program the calling convention of the later steps: it takes tensors and returns a tuple of them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from etx.steps.capture.inputs import Example
 
 
 def _stand_ins(values: Sequence[Any], what: str) -> list[Any]:
-    """A distinct tensor for each tensor, by which to find its place in the nesting; constants as they are."""
+    """Replace each tensor with a distinct empty one, which marks its position in the nesting. Constants are kept."""
     values = [value.meta.get("val") if isinstance(value, Node) else value for value in values]
     if any(isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) for value in values):
         raise UsageError(
@@ -31,7 +31,7 @@ def _stand_ins(values: Sequence[Any], what: str) -> list[Any]:
 
 
 def call_of(program: ExportedProgram) -> Example:
-    """How an exported program is called, with stand-ins for its tensors."""
+    """Return the call that an exported program expects, with stand-ins for its tensors."""
     nodes = programs.user_inputs(program)
     specs = [spec for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
     leaves = _stand_ins([getattr(spec.arg, "value", node) for node, spec in zip(nodes, specs, strict=True)], "inputs")
@@ -43,6 +43,7 @@ def call_of(program: ExportedProgram) -> Example:
 
 
 def returns_of(program: ExportedProgram) -> tuple[structure.Structure, list[str]]:
+    """Return the structure of the program's result, and the dotted name of each tensor in it."""
     tensors: dict[str, torch.Tensor] = {}
     leaves = _stand_ins(programs.user_outputs(program), "outputs")
     returns = structure.flatten(torch_compat.unflatten(leaves, program.call_spec.out_spec), "", tensors)
@@ -50,7 +51,7 @@ def returns_of(program: ExportedProgram) -> tuple[structure.Structure, list[str]
 
 
 def flatten(program: ExportedProgram) -> ExportedProgram:
-    """Drop constant inputs and outputs, and checks that only matter in Python. ``program`` is used up."""
+    """Return a flat program, without constant inputs and outputs or Python-only checks. This consumes ``program``."""
     graph, old = program.graph, copy.deepcopy(program.graph_signature)
     for node in graph.find_nodes(op="call_function", target=torch_compat.ASSERT_METADATA):
         graph.erase_node(node)
@@ -65,7 +66,7 @@ def flatten(program: ExportedProgram) -> ExportedProgram:
                 )
             graph.erase_node(node)
         else:
-            if hasattr(builtins, node.name):  # Such as input. Each copy of a graph would rename it.
+            if hasattr(builtins, node.name):  # Copying the graph would rename a node called input, say.
                 node.name = node.target = spec.arg.name = f"{node.name}_argument"
             input_specs.append(spec)
     output = graph.output_node()

@@ -21,7 +21,7 @@ from etx.program.signature import Parameter, noise, packed, resized
 
 @dataclass(frozen=True)
 class Example:
-    """A call of the model, and its tensors by name."""
+    """One call of the model, together with the tensors in its arguments by name."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -29,7 +29,7 @@ class Example:
     tensors: dict[str, torch.Tensor]
 
     def call_with(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The same call on other tensors."""
+        """Return the arguments of the same call, with ``tensors`` in place of the example's."""
         swap = {id(old): new for old, new in zip(self.tensors.values(), tensors, strict=True)}
         return torch_compat.map_tensors(lambda tensor: swap[id(tensor)], (self.args, self.kwargs))
 
@@ -39,7 +39,7 @@ class Example:
 
 
 def describe(args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) -> Example:
-    """``names`` are the parameters that can be passed by position, in order."""
+    """Return a call as an ``Example``. ``names`` lists the parameters that can be passed by position, in order."""
     named = [names[index] if index < len(names) else f"args_{index - len(names)}" for index in range(len(args))]
     positions = {name: index for index, name in (*enumerate(names), *enumerate(named))}
     tensors: dict[str, torch.Tensor] = {}
@@ -53,6 +53,7 @@ def describe(args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) 
 def check_example(
     module: torch.nn.Module, given: Any, shapes: Sequence[InputShape] = (), linked: Sequence[str] = ()
 ) -> Example:
+    """Check ``given`` against the module's ``forward``, apply the ``--input`` shapes, and return the example."""
     declared = inspect.signature(module.forward)
     by_position = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     names = [name for name, parameter in declared.parameters.items() if parameter.kind in by_position]
@@ -77,10 +78,10 @@ def check_example(
     kwargs = dict(sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order))))
     args = tuple(_from_numpy(value, f"number {index + 1}") for index, value in enumerate(args))
     kwargs = {name: _from_numpy(value, name) for name, value in kwargs.items()}
-    # Before the copies: an expanded tensor has taken no memory yet.
+    # Check the limits before copying, because copying an expanded tensor allocates all of it.
     limits.check_inputs((f"Input {name}", item.shape) for name, item in describe(args, kwargs, names).tensors.items())
 
-    # One tensor that is passed twice would be traced as one input.
+    # Each tensor is copied, because a tensor that is passed twice would be traced as one input.
     copies: list[torch.Tensor] = []
     args, kwargs = torch_compat.map_tensors(lambda tensor: copies.append(packed(tensor)) or copies[-1], (args, kwargs))  # type: ignore[func-returns-value]
     example = describe(args, kwargs, names)
@@ -106,7 +107,7 @@ def _made_up(shapes: Sequence[InputShape]) -> tuple[tuple[Any, ...], dict[str, A
 
 
 def _reshaped(example: Example, shapes: Sequence[InputShape], linked: Sequence[str]) -> Example:
-    """Lay ``--input`` over the model's own example, keeping its values where they can be kept."""
+    """Apply the ``--input`` shapes to the model's own example, keeping its values where possible."""
     tensors, names = dict(example.tensors), list(example.tensors)
     for index, item in enumerate(shapes):
         name = item.name or (names[index] if index < len(names) else f"number {index + 1}")

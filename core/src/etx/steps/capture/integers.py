@@ -1,6 +1,6 @@
-"""Tell the integers that a model computes with from its indices and masks, and keep that arithmetic exact.
+"""Tell the integers that a model computes with apart from its indices and masks, and keep that arithmetic exact.
 
-Delegates tend to hold an int64 in 32 bits, and to divide and add up in float.
+Delegates tend to hold an int64 in 32 bits, and to divide and sum in floating point.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from etx.graph.nodes import is_float, is_integer, op_name, reached, short_name
 _DIVISIONS = {"remainder", "fmod", "div", "floor_divide", "pow", "square", "prod"}
 _SUMS = {"sum", "cumsum", "mm", "bmm", "matmul", "dot"}
 _ARITHMETIC = {*_DIVISIONS, *_SUMS, "add", "sub", "rsub", "mul"}
-# Whatever they are given, their result is small.
+# The result of these operators is small, however large their input is.
 _BOUNDING = {"remainder", "fmod", "clamp", "clip", "bitwise_and", "__and_", "sign", "argmax", "argmin"}
 _INDEXING = ("embedding", "index", "gather", "scatter", "take", "one_hot", "item", "repeat_interleave", "bincount")
 _CASTS = {"to", "_to_copy", "type_as"}
@@ -28,7 +28,7 @@ _CASTS = {"to", "_to_copy", "type_as"}
 
 @dataclass(frozen=True)
 class Use:
-    """What becomes of an integer tensor. ``nodes`` are the integers that are computed from it."""
+    """A summary of how a graph uses an integer tensor. ``nodes`` are the integer tensors computed from it."""
 
     nodes: set[Node]
     is_index: bool
@@ -58,7 +58,7 @@ def use_of(source: Node) -> Use:
 
 
 def _takes_as_index(user: Node, node: Node) -> bool:
-    """Another library's operator may take it for one, and not check it."""
+    """Tell whether ``user`` may index with ``node``. Any operator outside ATen may, and might not check the index."""
     if torch_compat.schema(user) and not op_name(user).startswith("aten."):
         return True
     is_data = user.args[0] is node and is_integer(user) and len(user.all_input_nodes) > 1
@@ -70,7 +70,7 @@ def is_mask(x: torch.Tensor) -> bool:
 
 
 def keep_exact(program: ExportedProgram, example: Sequence[torch.Tensor] | None) -> None:
-    """Mark for the CPU what is computed from the integers that may be large: inputs, state, and casts of floats.
+    """Keep on the CPU the arithmetic on integers that may be large: inputs, state, and casts from floats.
 
     The body of a branch or a loop has no ``example``, so any of its inputs may be a mask.
     """
@@ -97,7 +97,7 @@ def keep_exact(program: ExportedProgram, example: Sequence[torch.Tensor] | None)
 
 
 def exact_outputs(program: ExportedProgram) -> list[int]:
-    """The positions of the outputs that no float leads to."""
+    """Return the indices of the outputs that do not depend on any floating-point value."""
     floats = [node for node in program.graph.nodes if is_float(node)]
     rounded = reached(floats, lambda node: node.users)
     return [index for index, node in enumerate(programs.user_outputs(program)) if node not in rounded]

@@ -1,4 +1,4 @@
-"""Copies of the user's model, so that nothing an export does can reach the original."""
+"""Copy the user's model, so that nothing an export does can change the original."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from etx.errors import UsageError, boundary
 
 
 def copy_for_inference(module: torch.nn.Module, share_parameters: bool = False) -> torch.nn.Module:
-    """A copy in eval mode. Buffers are never shared, because running a model may write to them."""
+    """Return a copy of ``module`` in eval mode. Buffers are never shared, because running a model may change them."""
     tensors = [*module.parameters(), *module.buffers()]
     if any(map(torch.nn.parameter.is_lazy, tensors)):
         raise UsageError(
@@ -29,14 +29,14 @@ def copy_for_inference(module: torch.nn.Module, share_parameters: bool = False) 
     memo: dict[int, Any] = {id(parameter): parameter for parameter in module.parameters()} if share_parameters else {}
     for owner in module.modules():
         for value in (*vars(owner).values(), *owner.buffers(recurse=False)):
-            if isinstance(value, torch.Tensor) and not value.is_leaf:  # weight_norm keeps one; deepcopy refuses it.
+            if isinstance(value, torch.Tensor) and not value.is_leaf:  # As after weight_norm. deepcopy refuses it.
                 memo[id(value)] = value.detach().clone()
     with boundary("The model could not be copied", "Remove what copy.deepcopy cannot copy.", code="unsupported-model"):
         try:
             result = copy.deepcopy(module, dict(memo))
         except TypeError:
             result = copy.deepcopy(module, memo | _uncopyable(module))
-        with contextlib.suppress(NotImplementedError):  # Exported graphs refuse it; their flags are set later.
+        with contextlib.suppress(NotImplementedError):  # Exported graphs refuse this; their mode is set later.
             result.eval()
     if not share_parameters:
         for tensor in (*result.parameters(), *result.buffers()):
@@ -48,7 +48,7 @@ def copy_for_inference(module: torch.nn.Module, share_parameters: bool = False) 
 
 
 def _uncopyable(module: torch.nn.Module) -> dict[int, Any]:
-    """Attributes such as locks and open files, which the copy then shares."""
+    """Return, by id, the attributes that cannot be copied, such as locks and open files. The copy shares them."""
     own = set(vars(torch.nn.Module()))
     shared = {}
     for owner in module.modules():

@@ -27,7 +27,7 @@ _FORMS = "MODEL is demo:digits, file.py:factory, package.module:factory, model.p
 
 
 def load(plan: Plan, recorder: Recorder) -> list[MethodSource]:
-    """Load the model, and return each of its methods with the user's choices laid over the model's own."""
+    """Load the model, and return each of its methods. The user's settings override the model's own."""
     request, context = plan.request, plan.context
     recorder.progress("Loading the model")
     given = {

@@ -1,4 +1,4 @@
-"""Training and eval mode of a graph, where the mode is an argument of each operator and no longer a flag."""
+"""Switch a graph between training and eval mode. In a graph, the mode is an argument of each operator."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def set_training(module: GraphModule, training: bool) -> None:
 
 
 def to_eval(module: GraphModule) -> list[Node]:
-    """Put a graph in eval mode, and return the nodes that were not."""
+    """Put a graph in eval mode, and return the nodes that were in training mode."""
     changed = [node for node, name in _switches(module) if arguments(node).get(name)]
     if any("legit_functional" in op_name(node) for node in changed):
         raise UsageError(

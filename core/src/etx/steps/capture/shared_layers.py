@@ -1,4 +1,4 @@
-"""Find the methods that have a layer's weight in common, which the program stores once."""
+"""Find the methods that share a layer's weight, which the program stores only once."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _COMPARED_VALUES = 256
 
 
 def find(methods: Sequence[Method]) -> frozenset[str]:
-    """Weights are told by their values, because each method has its own copy of the module."""
+    """Return the methods that share a weight. Values are compared, as each method has its own copy of the module."""
     holders: dict[Hashable, set[str]] = collections.defaultdict(set)
     for method in methods if len(methods) > 1 else ():
         for weight in _weights(method.program):

@@ -17,7 +17,7 @@ from etx.job.method import Method
 
 
 def find(methods: Sequence[Method]) -> dict[str, dict[str, str]]:
-    """By method, its name for each such buffer, and one name for all."""
+    """Return, for each method, a mapping from its name for each shared buffer to the buffer's common name."""
     holders: dict[int, list[tuple[Method, str]]] = collections.defaultdict(list)
     for method in methods:
         module, targets = method.model.module, method.program.graph_signature.inputs_to_buffers
@@ -35,7 +35,7 @@ def find(methods: Sequence[Method]) -> dict[str, dict[str, str]]:
 
 
 def as_state(method: Method, names: Sequence[str]) -> Method:
-    """Have the method write each buffer that it only reads back unchanged, so that no step takes it for a constant."""
+    """Make the method write back, unchanged, the named buffers that it only reads, so that no step folds them."""
     if not (unwritten := [name for name in names if name not in method.state]):
         return method
     program = writes.without_writes(method.program)

@@ -1,4 +1,4 @@
-"""torchao's source transforms, which replace the weights of modules before capture."""
+"""Apply torchao's source transforms, which replace the weights of modules before capture."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ def _configs(quantization: QuantizationRecipe | None) -> list[Any]:
 
 
 def refuse_graph(recipe: QuantizationRecipe | None, context: Context) -> None:
+    """Raise ``UsageError`` if the recipe has source transforms, which cannot be applied to an exported graph."""
     if _configs(recipe):
         raise UsageError(
             f"{context.recipe} quantizes the layers of a module, and an exported graph no longer has layers.",
@@ -36,7 +37,7 @@ def refuse_graph(recipe: QuantizationRecipe | None, context: Context) -> None:
 def source_transform(
     module: torch.nn.Module, recipe: QuantizationRecipe | None, context: Context, recorder: Recorder
 ) -> None:
-    """``module`` is changed in place."""
+    """Apply the recipe's torchao configurations to ``module``, in place."""
     if isinstance(module, torch.fx.GraphModule) and not any(
         node.op == "call_module" and "guards" not in node.name for node in module.graph.nodes
     ):
@@ -52,7 +53,7 @@ def source_transform(
                 for name, layer in module.named_modules()
                 if not module_globs.names_any([name or module_globs.ROOT], context.keep_float) and takes(layer, name)
             }
-        # One at a time, so that a failure can name its layer. The largest is first, while there is the most room.
+        # Layers go one at a time, so that an error can name its layer. The largest is first, while memory is free.
         for name, layer in sorted(layers.items(), key=lambda item: -sum(map(torch.numel, item[1].parameters()))):
             with boundary(
                 f"The layer {name or '(model)'} could not be quantized",

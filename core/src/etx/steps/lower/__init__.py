@@ -1,1 +1,1 @@
-"""From the ATen dialect to the program's bytes."""
+"""Lowering takes a graph from the ATen dialect to the program's bytes."""

@@ -1,4 +1,4 @@
-"""What the backends took, and where each operator that they left came from."""
+"""Report which operators the backends took, and where each operator that they left came from."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from etx.steps.explain import lines_of
 
 @dataclass
 class Reasons:
-    """Why partitioners refused nodes. Graphs are copied on the way, so a node is known by what survives that."""
+    """This records why partitioners refused nodes. Lowering copies graphs, so the key of a node survives copying."""
 
     has_partitioners: bool
     kept: Sequence[str] = ()
@@ -31,6 +31,7 @@ class Reasons:
         self._given.setdefault(self._key(node), " ".join(str(reason).split()).rstrip("."))
 
     def of(self, node: Node) -> str:
+        """Return the reason why ``node`` stayed on the CPU."""
         if not self.has_partitioners:
             return "the recipe has no backend"
         if op_name(node).startswith("quantized_decomposed."):
@@ -47,7 +48,7 @@ class Reasons:
 
 
 def _operators(module: GraphModule) -> list[Node]:
-    """Calls that compute tensors: not size arithmetic, unpacking or control flow."""
+    """Return the calls that compute tensors, leaving out size arithmetic, ``getitem`` and control flow."""
     return [
         node
         for node in calls(module)
@@ -58,7 +59,7 @@ def _operators(module: GraphModule) -> list[Node]:
 
 
 def summarize(programs: Iterable[ExportedProgram], reasons: Reasons, libraries: Sequence[str] = ()) -> dict[str, Any]:
-    """``libraries`` are the namespaces of a backend's own kernels."""
+    """Return the manifest's ``delegation`` section. Operators in the namespaces ``libraries`` count as delegated."""
     from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 
     partitions, stretches = [], []
@@ -88,7 +89,7 @@ def summarize(programs: Iterable[ExportedProgram], reasons: Reasons, libraries: 
 
 
 def _stretches(module: GraphModule) -> list[dict[str, Any]]:
-    """Each partition, and each run of CPU operators between two, in the order in which they run."""
+    """Describe each partition, and each run of CPU operators between partitions, in the order of execution."""
     found: list[tuple[str | None, list[Node]]] = []
     on_cpu = set(_operators(module))
     for node in _in_order(module):
@@ -102,7 +103,7 @@ def _stretches(module: GraphModule) -> list[dict[str, Any]]:
     stretches = []
     for backend, nodes in found:
         placed = [node for node in nodes if module_globs.module_paths(node)]
-        # A weight may be converted long before its layer runs.
+        # A weight may be dequantized long before its layer runs, so that node says little about the position.
         placed = [node for node in placed if "dequantize_per_channel" not in op_name(node)] or placed
         names = list(map(module_globs.module_name, placed)) or [module_globs.ROOT]
         stretches.append({"backend": backend, "ops": len(nodes), "from": names[0], "to": names[-1]})
@@ -110,7 +111,7 @@ def _stretches(module: GraphModule) -> list[dict[str, Any]]:
 
 
 def _in_order(module: GraphModule) -> Iterator[Any]:
-    """With the nodes of each body before the branch or loop that has it."""
+    """Yield the graph's nodes, with the nodes of each body before the branch or loop that calls it."""
     for node in module.graph.nodes:
         for source in node.all_input_nodes:
             if source.op == "get_attr" and isinstance(body := getattr(module, source.target, None), GraphModule):
@@ -119,12 +120,12 @@ def _in_order(module: GraphModule) -> Iterator[Any]:
 
 
 def lines(programs: Iterable[ExportedProgram]) -> dict[str, str]:
-    """Where the model calls each operator that was left to the CPU."""
+    """Map each operator that was left on the CPU to the model's line that calls it."""
     return lines_of(node for program in programs for node in _operators(program.graph_module))
 
 
 def with_modules(text: str, fallback: Sequence[dict[str, Any]]) -> str:
-    """``text`` with the user's modules after each kernel that it names: ``aten::sort.values (in head.rank)``."""
+    """Add the user's modules after each kernel that ``text`` names, as in ``aten::sort.values (in head.rank)``."""
 
     def described(kernel: re.Match[str]) -> str:
         prefix = f"{kernel[1]}.{kernel[2]}."

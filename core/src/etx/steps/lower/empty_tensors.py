@@ -1,6 +1,6 @@
-"""In ExecuTorch 1.5, the Edge dialect's ``empty`` takes only fixed sizes, so it would fix a dynamic axis.
+"""Replace ``empty`` operators with ``zeros`` where the Edge dialect cannot represent them.
 
-``empty_like`` becomes an operator that has no kernel.
+In ExecuTorch 1.5, ``empty`` would fix a dynamic axis, and ``empty_like`` becomes an operator that has no kernel.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ _ZEROS: dict[Target, Target] = {
 
 
 def as_zeros(program: ExportedProgram) -> None:
+    """Replace each ``empty_like``, and each ``empty`` or ``new_empty`` of a dynamic size, in place."""
     found = [node for node in calls(program.graph_module) if node.target in _ZEROS]
     for node in found:
         if node.target is not aten.empty_like.default and all(isinstance(size, int) for size in shape(node)):

@@ -1,4 +1,4 @@
-"""Drop the conversions at a lowered method's edges, so that it takes and returns integers."""
+"""Remove the conversions at a lowered method's inputs and outputs, so that it takes and returns integers."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from etx.program.signature import Encoding, Signature, TensorSpec, dtype_name
 
 
 def strip(program: ExportedProgram, signature: Signature) -> Signature:
-    """Change ``program`` in place, and return its signature with each tensor's encoding."""
+    """Remove the conversions from ``program`` in place, and return its signature with each tensor's encoding."""
     inputs, outputs = list(signature.inputs), list(signature.outputs)
     for index, node in enumerate(programs.user_inputs(program)):
         if "float" in inputs[index].dtype and (conversions := list(node.users)):

@@ -1,4 +1,4 @@
-"""Keep chosen nodes from any backend's partitioner, by showing it an operator that no backend knows."""
+"""Hide chosen nodes from any backend's partitioner, by disguising them as an operator that no backend knows."""
 
 from __future__ import annotations
 
@@ -30,12 +30,14 @@ def is_kept(node: Node, globs: Sequence[str]) -> bool:
 
 
 class KeepOnCpuPartitioner(Partitioner):
+    """This wraps a partitioner, and hides from it the modules in ``globs`` and the nodes marked for the CPU."""
+
     def __init__(self, partitioner: Any, globs: Sequence[str]) -> None:
         super().__init__()
         self._partitioner, self._globs = partitioner, globs
 
     def _is_kept(self, node: Node) -> bool:
-        # A conversion belongs to whichever side needs it.
+        # A quantize or dequantize node is never kept, so that it can go to whichever side needs it.
         is_operator = torch_compat.schema(node) is not None and "quantize" not in op_name(node)
         return is_operator and "choose_qparams" not in op_name(node) and is_kept(node, self._globs)
 
@@ -62,7 +64,7 @@ class KeepOnCpuPartitioner(Partitioner):
 
 
 def _split(result: Any, tag: str, kept: set[Node]) -> None:
-    """For a partitioner that takes even what it does not know: its partition is cut at each kept node."""
+    """Split a partition at each kept node. This is needed if a partitioner takes even unknown operators."""
     spec, part = result.partition_tags.pop(tag), 0
     for node in result.tagged_exported_program.graph.nodes:
         part += node in kept

@@ -1,4 +1,4 @@
-"""Where a program's state and inputs lie in memory."""
+"""Decide where a program's state and inputs are placed in memory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from etx.job.method import Method
 
 
 def planned(config: Any, methods: Sequence[Method], programs: dict[str, ExportedProgram]) -> Any:
-    """A copy of the recipe's configuration, for ``programs``, which are changed in place."""
+    """Return a copy of the recipe's backend configuration with memory planning set up. This edits ``programs``."""
     config = copy.copy(config) if config else ExecutorchBackendConfig()
     for program in programs.values():
         signature = program.graph_signature
@@ -59,7 +59,7 @@ def _drop_writes(program: ExportedProgram, names: frozenset[str]) -> None:
 
 
 def _rename_buffers(program: ExportedProgram, method: Method) -> None:
-    """ExecuTorch takes all buffers of one name for one, in whichever methods they are."""
+    """Give only shared buffers a common name, because ExecuTorch merges same-named buffers across methods."""
     signature, shared = program.graph_signature, method.group.shared.get(method.name, {})
     names = {name: shared.get(name, f"{method.name}.{name}") for name in signature.buffers}
     for store in (program.state_dict, program.constants):

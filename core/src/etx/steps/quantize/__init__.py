@@ -1,1 +1,1 @@
-"""PT2E quantization: calibration or training, and then conversion."""
+"""This package does PT2E quantization: calibration or training, and then conversion."""

@@ -21,7 +21,7 @@ _FIRST_SAMPLES = 4
 
 
 class CalibrationSamples:
-    """They are read once, and only if something needs them. The first few can be looked at beforehand."""
+    """A method's calibration samples. They are read once and on demand, and the first few can be previewed."""
 
     def __init__(self, method: Method, selection: Selection) -> None:
         self._method, self._selection = method, selection
@@ -30,7 +30,7 @@ class CalibrationSamples:
     @functools.cached_property
     def _opened(self) -> tuple[str, list[Sample], Iterator[Sample]]:
         source, data = self._selection.for_calibration(self._method, self.held_out)
-        # A body's inputs are the model's own values, and a model may look for NaN in an input.
+        # NaN and Inf are allowed in a body's inputs, which the model computes, and in inputs that the model checks.
         exempt = [self._method.is_body or is_checked for is_checked in nan_checks.checked_inputs(self._method.program)]
         checked = (_refuse_non_finite(self._method, sample, exempt) for sample in data)
         return source, list(itertools.islice(checked, _FIRST_SAMPLES)), checked
@@ -39,16 +39,16 @@ class CalibrationSamples:
         return self._opened[1]
 
     def read(self) -> tuple[str, Iterator[Sample]]:
-        """Their name in the manifest, and all of them."""
+        """Return the manifest's name for the source of the samples, and an iterator over all of them."""
         return self._opened[0], itertools.chain(*self._opened[1:])
 
 
 def calibrate(
     module: GraphModule, method: Method, samples: CalibrationSamples, recorder: Recorder
 ) -> Calibration | None:
-    """None if no range depends on the inputs."""
+    """Run the samples through the observers, and describe the data. Return None if no range depends on the inputs."""
     if not range_observers(module):
-        _run(module, Sample("the example", method.example))  # Only the weights are observed, and any input shows them.
+        _run(module, Sample("the example", method.example))  # Only weights are observed, so any input will do.
         return None
     count, first = 0, list[Sample]()
     source, data = samples.read()
@@ -60,7 +60,7 @@ def calibrate(
         if source == "samples" and method.model.evaluation is None and len(first) < VERIFIED_SAMPLES:
             first.append(sample)
 
-    # Beside other inputs, a mask or a state may well be zero throughout.
+    # One input, such as a mask or a state, may well be all zeros. It is an error only if every input is.
     if always_zero and len(always_zero) == len(method.example):
         where = sample.label if count == 1 else f"every calibration sample, from sample 0 to sample {count - 1}"
         raise UsageError(
@@ -72,7 +72,7 @@ def calibrate(
 
 
 def range_observers(module: GraphModule) -> list[Node]:
-    """The observers that measure a range which depends on the inputs."""
+    """Return the observers that measure a range which depends on the inputs."""
     from torchao.quantization.pt2e import FixedQParamsObserver, PlaceholderObserver
 
     varying, observers = set(), []
@@ -92,7 +92,7 @@ def _refuse_non_finite(method: Method, sample: Sample, exempt: Sequence[bool]) -
     for spec, tensor, example, _ in (item for item in inputs if not item[-1]):
         bad = ~tensor.isfinite()
         if tensor.is_floating_point() and example.isneginf().any() and example[example.isfinite()].eq(0).all():
-            bad &= ~tensor.isneginf()  # An additive mask.
+            bad &= ~tensor.isneginf()  # The input is an additive mask.
         if bad.any():
             kind = "NaN" if tensor.isnan().any() else "Inf"
             raise UsageError(

@@ -1,4 +1,4 @@
-"""Leave chosen nodes in float under any backend's quantizer, by taking its annotations off them again."""
+"""Leave chosen nodes in float under any backend's quantizer, by removing the quantizer's annotations from them."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ ANNOTATION = "quantization_annotation"
 
 
 class KeepFloatQuantizer(pt2e.Quantizer):
-    """``globs`` name modules, and ``choose`` gives further nodes of the annotated graph.
+    """This wraps a quantizer, and leaves in float the modules in ``globs`` and the nodes that ``choose`` returns.
 
-    ``precise`` has nodes by name. One that is to be ``DYNAMIC`` is left in float unless the quantizer makes it so.
+    ``precise`` maps node names to ``FLOAT`` or ``DYNAMIC``. A ``DYNAMIC`` node is left in float too, unless the wrapped
+    quantizer annotates it for dynamic quantization.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class KeepFloatQuantizer(pt2e.Quantizer):
             if isinstance(part, GraphModule):
                 _remove_annotations(part, lambda node: module_globs.in_modules(node, self._globs))
         if spared := {node for node in model.graph.nodes if _gains_nothing(node) or self._is_spared(node)}:
-            for node in spared:  # Its neighbour, such as the output, may have the annotation.
+            for node in spared:  # A neighbour, such as the output, may hold the annotation.
                 node.meta.setdefault(ANNOTATION, pt2e.QuantizationAnnotation())
             _remove_annotations(model, spared.__contains__)
         if chosen := self._choose(model):
@@ -60,14 +61,17 @@ class KeepFloatQuantizer(pt2e.Quantizer):
         return wanted is not None and node.op != "output"
 
     def validate(self, model: GraphModule) -> None:
-        """Done before the annotations were changed."""
+        """Do nothing, because ``annotate`` has validated the graph before it removed any annotation."""
 
     def prepare_obs_or_fq_callback(self, model: GraphModule, observers: dict[Any, Any]) -> None:
         self._quantizer.prepare_obs_or_fq_callback(model, observers)
 
 
 def _gains_nothing(node: Node) -> bool:
-    """No backend takes a size that depends on values, so integers there gain only in a layer's weights."""
+    """Tell whether quantizing ``node`` is pointless, or is forbidden by its ``EXACT`` mark.
+
+    No backend takes a tensor whose size depends on the data. Quantization then gains only in a layer's weights.
+    """
     is_layer = short_name(node).startswith(("linear", "conv")) or fused_head(node) is not node
     return is_marked(node, EXACT) or (
         torch_compat.depends_on_values(node.meta.get("val")) and is_tensor(node) and not is_layer
@@ -75,12 +79,12 @@ def _gains_nothing(node: Node) -> bool:
 
 
 def is_stored(node: Node) -> bool:
-    """A weight or a constant, as opposed to a buffer that the model writes to."""
+    """Tell whether ``node`` is a weight or a constant, as opposed to a buffer that the model writes to."""
     return node.op == "get_attr" and not any(node in writes.written(user) for user in node.users)
 
 
 def needs_a_range(node: Node) -> bool:
-    """False for a layer of which only the weights, and perhaps the input as the program runs, are quantized."""
+    """Tell whether ``node`` needs calibration. A weight-only or dynamically quantized layer does not."""
     specs = getattr(node.meta.get(ANNOTATION), "input_qspec_map", {}).items()
     of_inputs = [spec for source, spec in specs if spec and not is_stored(source)]
     is_dynamic = all(getattr(spec, "is_dynamic", False) for spec in of_inputs)
@@ -96,7 +100,7 @@ def writes_integers(node: Node) -> bool:
 
 
 def fused_head(node: Node) -> Node:
-    """The layer that the quantizer fused ``node`` with, as a ReLU with a convolution; else the node itself."""
+    """Return the layer that the quantizer fused ``node`` with, such as the convolution before a ReLU, or ``node``."""
     while node.op == "call_function" and not reads_integers(node) and node.args and isinstance(node.args[0], Node):
         source = node.args[0]
         if source.op != "call_function" or writes_integers(source) or len(source.users) > 1:
@@ -120,7 +124,7 @@ def _remove_annotations(model: GraphModule, is_named: Callable[[Node], bool]) ->
     # Some quantizers annotate the model's inputs, weights and outputs on their own, and casts of integers to float.
     sources = (node for node in nodes if node.op != "call_function" or _is_cast_to_float(node))
     in_float |= {node for node in sources if node.users and set(node.users) <= in_float}
-    # An input's own integers would have lost the NaN that the model looks for.
+    # Quantizing such an input would lose the NaN that the model checks for.
     in_float |= {
         node
         for node in nodes
@@ -136,7 +140,7 @@ def _remove_annotations(model: GraphModule, is_named: Callable[[Node], bool]) ->
             removed[node] = node.meta.pop(ANNOTATION).output_qspec
 
     def resolved(place: Any, spec: Any) -> Any:
-        """What shared its range with a node that is now float takes that node's place."""
+        """Return ``spec``. If it shares the range of a node that is now float, ``place`` takes over that range."""
         while isinstance(spec, pt2e.SharedQuantizationSpec) and (shared := spec.edge_or_node) in removed:
             spec, removed[shared] = removed[shared], pt2e.SharedQuantizationSpec(place)
         return spec

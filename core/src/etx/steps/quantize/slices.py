@@ -1,7 +1,7 @@
 """Quantize and dequantize a large weight a few rows at a time.
 
-PyTorch's operators work in 64 bits and hold five times the float32 weight. For an output layer, that would be the peak
-of the whole export.
+PyTorch's operators work in 64 bits, and need five times the memory of the float32 weight. For an output layer, that
+would be the peak memory of the whole export.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _MOST_ELEMENTS = 100_000
 
 
 class InSlices(TorchFunctionMode):
-    """Inside, those operators give the same values with little more memory than their result."""
+    """In this mode, per-channel conversions give the same values, and need little more memory than their result."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

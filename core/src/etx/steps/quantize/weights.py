@@ -15,17 +15,17 @@ from etx.graph.nodes import op_name
 
 _WEIGHTED = ("aten.linear.", "aten.conv", "aten.addmm.")
 _EMBEDDING = "aten.embedding.default"
-# Changes of shape, and the unpacking of a weight that torchao has wrapped with its scales.
+# A weight is followed through changes of shape, and through the unpacking of torchao's tensor subclasses.
 _TRANSPARENT = ("aten.view.", "aten.reshape.", "aten.permute.", "aten.t.", "aten.transpose.", "export.access_subclass")
 
 
 @dataclass(frozen=True)
 class WeightCount:
-    """Elements of tensors with two or more axes: biases and norms stay in float under every recipe."""
+    """Counts of weight elements. Only tensors with two or more axes count, as biases and norms always stay float."""
 
     quantized: int
     total: int
-    # Whether some weight goes straight into a linear or a convolution, which quantizers are expected to take.
+    # This is true if a float weight goes straight into a linear or a convolution, which quantizers should take.
     has_layers: bool
 
 
@@ -54,9 +54,9 @@ def _count(program: ExportedProgram) -> WeightCount:
         value = node.meta.get("val")
         if node in inputs or node.name in state or not isinstance(value, torch.Tensor) or value.dim() < 2:
             continue
-        # A scale or a zero point is a later argument of a conversion, and no weight.
+        # A conversion's later arguments are scales and zero points, which are not weights.
         uses = [(user, source) for user, source in _uses(node) if not _converts(user) or user.args[0] is source]
-        uses = [use for use in uses if use[0].target is not control_flow.CALL]  # A loop's first state.
+        uses = [use for use in uses if use[0].target is not control_flow.CALL]  # This is a loop's initial state.
         is_table = value.dtype in (torch.int8, torch.uint8) and any(op_name(user) == _EMBEDDING for user, _ in uses)
         if is_table or any(_converts(user) for user, _ in uses):
             quantized += value.numel()
@@ -68,7 +68,7 @@ def _count(program: ExportedProgram) -> WeightCount:
 
 
 def left_in_float(program: ExportedProgram) -> int:
-    """Of a lowered program: the weights that count as quantized, and are stored as floats beside their conversion."""
+    """Count the weight elements that count as quantized, but that a lowered program stores as floats after all."""
     inputs, found = programs.user_inputs(program), 0
     for node in program.graph.find_nodes(op="placeholder"):
         value = node.meta.get("val")
@@ -84,7 +84,7 @@ def _state(program: ExportedProgram) -> Collection[str]:
 
 
 def _uses(node: Node) -> list[tuple[Node, Node]]:
-    """Who reads ``node``, and under which node."""
+    """Return each user of ``node``, looking through changes of shape, with the node that it reads directly."""
     uses = []
     for user in node.users:
         uses += _uses(user) if op_name(user).startswith(_TRANSPARENT) else [(user, node)]
