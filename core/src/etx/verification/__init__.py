@@ -1,1 +1,1 @@
-"""Verification: run the bytes that will be saved, and compare them with the float model."""
+"""Verification runs the bytes that will be saved, and compares their outputs with those of the float model."""

@@ -1,4 +1,4 @@
-"""Name the step that made a result wrong, by running the graph of each in PyTorch."""
+"""Find the step that made a result wrong, by running each step's graph in PyTorch."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ def failure(
     is_wrong: Callable[[Start], bool],
     stages: Sequence[StageGraph] | None = None,
 ) -> VerificationError:
-    """``calls`` show the problem, and ``is_wrong`` says whether a graph has it. ``stages`` are the suspects."""
+    """Return the error for a failed verification, with the step that caused it.
+
+    ``calls`` reproduce the ``problem``, and ``is_wrong`` tells whether a graph has it too. ``stages`` are the graphs to
+    try in order, and default to all of the method's.
+    """
     suspects = method.stages if stages is None else stages
     error = of_saved() if method.is_saved else _blame(suspects, is_wrong, any_loss=stages is None)
     name = "" if method.name == "forward" else f" of {method.name}"
@@ -32,6 +36,7 @@ def failure(
 
 
 def with_inputs(error: VerificationError, method: Method, calls: Sequence[Sample]) -> VerificationError:
+    """Attach the inputs of ``calls`` to ``error``, so that they can be saved to reproduce the failure."""
     names = [spec.name for spec in method.signature.inputs]
     error._calls = [dict(zip(names, call.tensors, strict=True)) for call in calls]
     return error
@@ -64,6 +69,7 @@ def of_quantization() -> VerificationError:
 
 
 def of_stage(stage: StageGraph) -> VerificationError:
+    """Return the error that blames the capture or the pass that produced ``stage``."""
     if stage.step == "capture":
         return VerificationError(
             "The captured graph differs from the model already.",
@@ -78,6 +84,7 @@ def of_stage(stage: StageGraph) -> VerificationError:
 
 
 def of_saved() -> VerificationError:
+    """Return the error for a saved program, whose steps are not available to blame."""
     return VerificationError(
         "The program is another model's, or less accurate on this data or this runner than its floor allows.",
         "Check MODEL and its options. `etx export` with the same flags names the step that is to blame.",

@@ -1,4 +1,4 @@
-"""Run a model with other rounding, to learn which of its results no implementation could be expected to repeat."""
+"""Run a model with different rounding, to learn which of its results no implementation can be expected to match."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ import torch
 from etx._compat import torch_compat
 from etx.graph.nodes import target_name
 
-# Which of equal values these pick is not laid down.
+# These operators do not define which of several equal values they pick.
 _BREAK_TIES = {"topk", "sort", "argsort", "kthvalue", "median", "mode", "argmax", "argmin", "max", "min"}
-# In units of the type's last place.
+# The size of the perturbation, in units in the last place (ULPs).
 _ROUNDING = 8
 _DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
 
 
 @contextlib.contextmanager
 def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
-    """Each operator gets its floats off by a few last places, or by the share ``least`` and half an int8 step.
+    """Perturb each operator's float inputs by a few ULPs, or by the fraction ``least`` and half an int8 step.
 
-    Odd trials err the other way from the one before, so one of each two crosses any step that is near. Without
-    ``least``, a value with a short mantissa is left as it is: it was most likely computed without any rounding.
+    An odd trial reverses the signs of the trial before it, so one of the two crosses any nearby threshold. Without
+    ``least``, a value with a short mantissa is left unchanged, because it was most likely computed exactly.
     """
     generator = torch.Generator().manual_seed(trial // 2)
     sign = -1 if trial % 2 else 1
@@ -40,7 +40,7 @@ def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
         if breaks_ties:
             return result.where(result.isfinite(), x) + shares * limits.tiny
         is_exact = x.frexp().mantissa.mul(2**12).frac() == 0 if not least and x.element_size() > 2 else False
-        # Most kernels flush what is under the normal range.
+        # Most kernels flush subnormal values to zero.
         return result.where(result.isfinite() & ~torch.as_tensor(is_exact), x).masked_fill_(x.abs() < limits.tiny, 0)
 
     def call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -50,7 +50,7 @@ def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
         result = operator(*args, **kwargs)
         if least and target_name(operator) == _DEQUANTIZE:
             scale, _, low, high = args[1:5]
-            # Also for 16 bits, whose tables interpolate over so wide a stretch.
+            # 16-bit values get half an int8 step too, because their lookup tables interpolate over that width.
             result += shares_like(result) * (scale * (high - low) / 256 / 2 if high - low < 2**16 else 0)
         return result
 
@@ -60,7 +60,7 @@ def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
 
 @contextlib.contextmanager
 def wider_arithmetic() -> Iterator[None]:
-    """Each operator works in float64. That shows where a kernel of PyTorch's own gives mere rounding, as for 0."""
+    """Run each operator in float64. This reveals results of PyTorch's kernels that are only rounding error."""
 
     def call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         types: set[torch.dtype] = set()
@@ -72,7 +72,7 @@ def wider_arithmetic() -> Iterator[None]:
         if _computes(operator) and operator.namespace == "aten" and "dtype" not in kwargs:
             wide = torch_compat.map_tensors(widened, (args, kwargs))
             if torch.float32 in types and torch.float64 not in types:
-                with contextlib.suppress(RuntimeError):  # It has no such kernel.
+                with contextlib.suppress(RuntimeError):  # The operator has no float64 kernel.
                     result = operator(*wide[0], **wide[1])
                     return torch_compat.map_tensors(lambda x: x.float() if x.dtype == torch.float64 else x, result)
         return operator(*args, **kwargs)
@@ -82,6 +82,6 @@ def wider_arithmetic() -> Iterator[None]:
 
 
 def _computes(operator: Any) -> bool:
-    """A view and an in-place operator must get the very tensor that they were given."""
+    """Tell whether an operator's inputs may be replaced. A view or an in-place operator needs the original tensor."""
     schema = torch_compat.schema_of(operator)
     return not schema.is_mutable and not any(result.alias_info for result in schema.returns)

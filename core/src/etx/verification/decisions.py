@@ -1,4 +1,4 @@
-"""Top-1 agreement where the model has made up its mind. At a near tie, any rounding may choose the other class."""
+"""Measure top-1 agreement on confident predictions only. At a near tie, any rounding may choose the other class."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import torch
 
 from etx.verification.error_stats import ErrorStats
 
-# The best two are a near tie if they are closer than this share of the logits' usual spread, and than this many nats.
+# The top two logits are a near tie if their gap is under both this share of the usual spread and this many nats.
 _SHARE_OF_SPREAD, _NATS = 0.2, 0.5
 # A class that is this far below the best has been masked.
 _MASKED_NATS = 1000
@@ -14,10 +14,10 @@ _MOST_ROWS, _MOST_CLASSES = 4096, 1024
 
 
 class Decisions:
-    """Gathers one output of logits or probabilities over any number of samples."""
+    """This collects the top-1 decisions of one output of logits or probabilities, over any number of samples."""
 
     def __init__(self) -> None:
-        # Each has a row for the gap between the best two, the spread, and whether the program agrees.
+        # Each tensor has three rows: the gap between the top two, the spread, and whether the program agrees.
         self._seen: list[torch.Tensor] = []
 
     def add(self, expected: torch.Tensor, actual: torch.Tensor, class_axis: int) -> None:
@@ -35,7 +35,7 @@ class Decisions:
         self._seen.append(torch.stack([best - second, spread, agrees]))
 
     def clear(self) -> ErrorStats:
-        """The count of the decisions that are no near tie, and of those in which the program agrees."""
+        """Return the number of decisions that are not near ties, and how many of those the program agrees with."""
         if not self._seen:
             return ErrorStats()
         gaps, spreads, agrees = torch.cat(self._seen, 1)

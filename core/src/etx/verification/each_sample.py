@@ -1,4 +1,4 @@
-"""The figures that a sum over all samples would hide: the weakest sample, and agreement on the clear decisions."""
+"""Compute the figures that a sum over all samples would hide: the weakest sample, and agreement on clear decisions."""
 
 from __future__ import annotations
 
@@ -16,15 +16,16 @@ from etx.verification.error_stats import ErrorStats, compare, without_padding
 from etx.verification.output_layout import OutputLayout
 from etx.verification.variation import Variation
 
-# With fewer, neither the samples' mean nor a share of them says much.
+# With fewer samples than this, neither their mean nor a share of them is reliable.
 FEWEST_SAMPLES = 8
-# So few columns may each be a quantity of its own. One is judged alone if its offset has this many times its power.
+# In an output with so few columns, each column may be a separate quantity. A column is judged alone if it has a large
+# offset, which means that its power is this many times its variance.
 _MOST_COLUMNS, _OFFSET_POWER = 8, 64
 _RANKINGS = ("topk", "sort", "argsort")
 
 
 class Series(NamedTuple):
-    """An output by its number, or one column of its last axis."""
+    """A series is one output, given by its index, or one column of that output's last axis."""
 
     output: int
     column: int | None
@@ -34,7 +35,7 @@ class Series(NamedTuple):
 
 
 class Weakest(NamedTuple):
-    """``sqnr_db`` is around the mean that all samples share."""
+    """The SQNR of one series in one sample. The signal is measured around the mean of all samples."""
 
     sqnr_db: float
     sample: int
@@ -42,7 +43,10 @@ class Weakest(NamedTuple):
 
 
 class EachSample:
-    """``class_axes`` has the axis of each output that holds logits. Those in ``boxes`` have a row for each box."""
+    """This collects the errors of each sample separately.
+
+    ``class_axes`` has the class axis of each output that holds logits. The outputs in ``boxes`` have one row per box.
+    """
 
     def __init__(self, method: Method, class_axes: Sequence[int | None], boxes: Collection[int]) -> None:
         self._method, self._axes, self._variations = method, class_axes, dict[Series, Variation]()
@@ -53,7 +57,7 @@ class EachSample:
             for column in (None, *range(width if 1 < width <= _MOST_COLUMNS else 0)):
                 self._variations[Series(index, column)] = Variation(shape)
         self._decisions = {index: Decisions() for index in judged if class_axes[index] is not None}
-        # By sample, and then by output or by series.
+        # These are indexed by sample, and then by output or by series.
         self.stats: list[Sequence[ErrorStats]] = []
         self._of_series: list[dict[Series, ErrorStats]] = []
 
@@ -77,7 +81,7 @@ class EachSample:
 
     @functools.cached_property
     def _signals(self) -> dict[Series, list[float | None]]:
-        """For each sample, the mean square around the mean that the samples share."""
+        """For each series and sample, the mean square distance from the mean of all samples."""
         if len(self.stats) < FEWEST_SAMPLES:
             return {}
         found = {series: self._variations[series].signals() for series in self._of_series[0]}
@@ -90,7 +94,7 @@ class EachSample:
 
     @functools.cached_property
     def by_weakness(self) -> list[Weakest]:
-        """Each series of each sample, the weakest first."""
+        """The SQNR of each series in each sample, lowest first."""
         found = (
             Weakest(decibels(signal, self._of_series[sample][series].rms_error ** 2), sample, series)
             for series, signals in self._signals.items()
@@ -102,16 +106,17 @@ class EachSample:
     def of_other(
         self, sample: int, expected: Sequence[Any], actual: Sequence[Any], stats: Sequence[ErrorStats]
     ) -> Iterator[float]:
-        """The SQNR of each series, if that sample had given ``actual``."""
+        """Yield the SQNR that each series would have if this sample had produced ``actual``."""
         for series, signals in self._signals.items():
             if signal := signals[sample]:
                 yield decibels(signal, _stats(series, expected, actual, stats).rms_error ** 2)
 
     @functools.cached_property
     def clear_decisions(self) -> dict[int, ErrorStats]:
-        """By output. Of integers and boxes it is not known which were near ties, so all of them count.
+        """The agreement of each output without its near ties. For integers and paired rows, all decisions count.
 
-        The later places of a ranking are nearly always such, and the integers of a model that ranks are left out.
+        Their near ties are not known. The later positions of a ranking are nearly always near ties, so the integer
+        outputs of a model that ranks are left out.
         """
         if len(self.stats) < FEWEST_SAMPLES:
             return {}

@@ -1,4 +1,4 @@
-"""The arithmetic of comparing outputs."""
+"""Compute the error statistics of an output against its reference output."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ import torch
 
 from etx.spec.decibels import decibels
 
-# From here on, a value stands for infinity, as the most negative float does in a mask.
+# A value of this magnitude or more counts as infinite, like the most negative float in a mask.
 HUGE = 1e30
-# A mask is at least 2^6, and stands 2^5 above all other values. Beside fewer than 16 others, that could be chance.
+# The values of a mask are at least 2^6, and 2^5 times as large as all the other values. With fewer than 16 other values
+# such a gap could be chance, so the gap must then be 2^9.
 _LEAST_MASK, _GAP, _SURE_GAP, _FEWEST_OTHERS = 6, 5, 9, 16
 
 
 @dataclass(frozen=True)
 class ErrorStats:
-    """Sums over one output of any number of samples."""
+    """The sums of signal, error and agreement for one output, over any number of samples."""
 
     signal: float = 0.0
     noise: float = 0.0
@@ -25,7 +26,7 @@ class ErrorStats:
     max_error: float = 0.0
     agreed: int = 0
     decisions: int = 0
-    # Of the rows that an aligner pairs: how many count as decisions, and how many a tie has left without a partner.
+    # For rows that an aligner pairs: the number that count as decisions, and the number that a tie left unpaired.
     rows: int = 0
     tied: int = 0
 
@@ -39,7 +40,7 @@ class ErrorStats:
         return decibels(self.signal, self.noise)
 
     def sqnr_db_among(self, others: ErrorStats) -> float:
-        """The SQNR, unless this signal is weaker than that of ``others``: a chance zero is no fault."""
+        """Return the SQNR with a signal at least as strong as in ``others``, since a chance zero is not a fault."""
         return decibels(max(self.signal, others.rms**2 * self.elements), self.noise)
 
     @property
@@ -60,10 +61,13 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def masked_places(wanted: torch.Tensor) -> torch.Tensor | None:
-    """The values that stand far above all others, as those of a mask do. As signal, they would hide any error."""
+    """Return which elements are far larger than all the others, as those of a mask are, or None if none is.
+
+    If such elements counted as signal, they would hide any error in the rest.
+    """
     if not wanted.numel():
         return None
-    # A gap among all values is one among a few of them too, and most outputs have none.
+    # A gap among all values also shows in a subsample, and most outputs have no gap, so try a subsample first.
     few = torch.cat([wanted.flatten()[:: wanted.numel() // 4096 + 1], torch.stack(wanted.aminmax())])
     if (few.abs() < HUGE).all() and not _gap_below(torch.cat([few.abs(), few.new_ones(_FEWEST_OTHERS) * 1e-30])):
         return None
@@ -72,7 +76,7 @@ def masked_places(wanted: torch.Tensor) -> torch.Tensor | None:
 
 
 def _gap_below(sizes: torch.Tensor) -> float | None:
-    """The lowest power of two that has such a gap under it."""
+    """Return the lowest power of two that separates mask values from the other ``sizes``, or None."""
     exponents = sizes[(sizes > 0) & (sizes < HUGE)].frexp().exponent
     below, previous = 0, int(exponents.min()) if exponents.numel() else 0
     for exponent, count in enumerate((exponents - previous).bincount().tolist(), previous):
@@ -84,9 +88,9 @@ def _gap_below(sizes: torch.Tensor) -> float | None:
 
 
 def compare(expected: torch.Tensor, actual: torch.Tensor, class_axis: int | None = None) -> ErrorStats:
-    """Compare two tensors of one shape. Integers and booleans are decisions: each agrees or does not.
+    """Compare two tensors of the same shape. Each integer or boolean is a decision, which agrees or does not.
 
-    Infinities and NaN must match. Masked places are left out: they are judged apart, as a part of their own.
+    Infinities and NaN must match. Masked elements are left out of the sums, because ``Parts`` judges them separately.
     """
     if not (expected.is_floating_point() or expected.is_complex()):
         return ErrorStats(agreed=int((expected == actual).sum()), decisions=expected.numel())
@@ -113,9 +117,9 @@ def compare(expected: torch.Tensor, actual: torch.Tensor, class_axis: int | None
 def without_padding(
     expected: torch.Tensor, actual: torch.Tensor, class_axis: int | None, real: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor, int | None]:
-    """The arguments of ``compare``, at the positions along the first axes at which ``real`` is true."""
+    """Return the arguments for ``compare`` without padding. ``real`` covers the first axes, and is false at padding."""
     if real is None:
         return expected, actual, class_axis
-    if expected.dim() == real.dim() and class_axis is not None:  # The positions are the classes, as in a span.
+    if expected.dim() == real.dim() and class_axis is not None:  # The positions are the classes, as for a span.
         return expected.masked_fill(~real, -math.inf), actual.masked_fill(~real, -math.inf), class_axis
     return expected[real], actual[real], None if class_axis is None else -1

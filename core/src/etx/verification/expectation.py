@@ -1,4 +1,4 @@
-"""What a probe should give, place by place. An SQNR would not do: one large value hides all the others."""
+"""Check a probe's outputs element by element. An SQNR would not do, because one large value hides all the others."""
 
 from __future__ import annotations
 
@@ -20,25 +20,27 @@ from etx.verification.conditioning import other_rounding, wider_arithmetic
 from etx.verification.error_stats import HUGE, as_real
 from etx.verification.output_layout import OutputLayout, layouts_of
 
-# A place may be off by this many times what other rounding does to the model itself, in up to this many trials.
+# An element's error may be this many times the change that other rounding causes in the model, over this many trials.
 _MARGIN, _TRIALS = 8, 6
-# A program that is within this of what other rounding does to the whole output is as right as the model.
+# A program passes if its whole output is within this many decibels of the model's own under other rounding.
 _AS_GOOD_DB = 10.0
-# No one place counts as more wrong than this.
+# The relative error of one element is capped at this value.
 _MOST_RELATIVE_ERROR = 10.0
 
-# Gives a function in its initial state.
+# Calling a ``Start`` returns a model, a graph or a program as a function, in its initial state.
 Start = Callable[[], Function]
 Results = list[Sequence[torch.Tensor]]
 
 
 @dataclass(frozen=True)
 class Expectation:
-    """What is compared with, and how nearly. Errors are relative to a place's own size plus its output's usual one.
+    """The reference that a probe's outputs are compared with, and the tolerances of that comparison.
 
-    For each output, that size is at least ``least_sizes``, and an error up to ``usual_errors`` is none. ``rounding``
-    is how far values may be off on their way, as a share, where that is more than their type's last places. A program
-    may also be anywhere between ``reference`` and ``alternative``.
+    - ``floor_db`` applies to errors relative to an element's magnitude plus the typical magnitude of its output.
+    - ``least_sizes`` has a lower bound on that typical magnitude for each output.
+    - ``usual_errors`` has an absolute error for each output, up to which a difference is ignored.
+    - ``rounding`` is the relative error of intermediate values, if that is more than a few ULPs.
+    - ``alternative`` is a second reference. A program may be anywhere between the two.
     """
 
     name: str
@@ -51,7 +53,7 @@ class Expectation:
 
 
 def results_of(start: Start, calls: Sequence[Sample]) -> Results | None:
-    """None if the function refuses one of the calls."""
+    """Make the calls in order from the initial state, and return their outputs, or None if one call fails."""
     try:
         with boundary("A probe was refused"):
             function = start()
@@ -61,7 +63,7 @@ def results_of(start: Start, calls: Sequence[Sample]) -> Results | None:
 
 
 class ExpectedResults:
-    """The results of ``calls``, made in turn from the initial state."""
+    """The reference outputs of ``calls``, made in order from the initial state, with a tolerance for each element."""
 
     def __init__(self, method: Method, expectation: Expectation, calls: Sequence[Sample], results: Results) -> None:
         self._method, self._expectation, self._calls = method, expectation, calls
@@ -84,7 +86,7 @@ class ExpectedResults:
         self._trials += [self._under(way) for way in (*ways[:2], wider_arithmetic, *ways[2:])]
 
     def fault(self, results: Results) -> tuple[int, str] | None:
-        """The first call whose result is wrong, and how. Trials of other rounding are run only to explain one."""
+        """Return the index and description of the first wrong call, or None. Rounding trials run only if needed."""
         results = self._in_order(results)
         while (found := self._first_fault(results)) and self._trials:
             other = self._in_order(results_of(self._trials.pop(0), self._calls) or [])
@@ -112,7 +114,7 @@ class ExpectedResults:
     def _first_fault(self, results: Results) -> tuple[int, str] | None:
         for number, (outputs, found) in enumerate(zip(self._outputs, results, strict=True)):
             for spec, output, got in zip(self._method.signature.outputs, outputs, found, strict=True):
-                # Under coarse rounding, integer outputs flip near ties.
+                # Under coarse rounding, integer outputs flip at near ties, so they are not checked.
                 if not self._expectation.rounding or "float" in spec.dtype:
                     if problem := output.fault(got, self._expectation):
                         return number, f"{spec.name}{problem}"
@@ -126,12 +128,12 @@ class _Output:
         self._allowed = torch.tensor(usual_error, dtype=torch.float64)
         self._is_float = expected.is_floating_point() or expected.is_complex()
         self._sizes = self._wanted.abs().add_(self._typical_size(least_size))
-        # The worst that a trial of other rounding did.
+        # The lowest score that the model itself has had in a trial of other rounding.
         self._own_db = math.inf
         self._is_settled = True
 
     def _typical_size(self, least: float) -> torch.Tensor:
-        """Of each piece."""
+        """Return the typical magnitude for each element: the median of its piece, but no less than ``least``."""
         sizes, typical = self._wanted.abs(), torch.tensor(max(least, 1e-30), dtype=torch.float64)
         usable = self._counted & (sizes > 0)
         for members in [True] if self._pieces is None else (self._pieces == n for n in self._pieces.unique()):
@@ -141,7 +143,7 @@ class _Output:
         return typical
 
     def allow(self, other: torch.Tensor | None) -> None:
-        """Take ``other`` to be right too. None is a result that the model could not even give."""
+        """Widen the tolerance so that ``other`` passes. None means that the model failed, so anything passes."""
         if other is None or other.shape != self._expected.shape:
             self._is_settled = False
             return

@@ -1,4 +1,4 @@
-"""The graph as it was before quantization. Compared with the model, it shows the faults that rounding would hide."""
+"""Recover the graph from before quantization. Comparing it with the model shows faults that rounding would hide."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ _DEQUANTIZE, _QUANTIZE = "torchao.dequantize_affine.default", "torchao.quantize_
 
 
 def in_float(method: Method) -> Method | None:
-    """The method with only the graphs in which nothing is rounded. A model that came quantized has none."""
+    """Return the method with only its unquantized graphs, or None if it has none, as when the model came quantized."""
     if (before := method.unquantized) is None:
         return None
-    # Training leaves the method another reference, and none of its earlier graphs.
+    # After training, the method has a different reference and has lost its earlier graphs.
     every = method.stages if method.reference is before.reference else before.stages
     stages = tuple(itertools.takewhile(lambda stage: not _is_rounded(stage.program), every))
     # A backend that computes in 16 bits may have narrowed the graph in any pass.
@@ -41,7 +41,10 @@ def in_float(method: Method) -> Method | None:
 
 
 def runnable(method: Method, sample: Sample) -> tuple[Method, Function]:
-    """Up to the last graph that PyTorch can run, with that graph. A pass may bring in operators that it cannot."""
+    """Return the method up to the last stage that PyTorch can run, and that stage's graph as a function.
+
+    A pass may insert operators that only a backend implements.
+    """
     for count in range(len(method.stages), 0, -1):
         start = functools.partial(method.stages[count - 1].start, bool(method.state))
         if results_of(start, [sample]) is not None:
@@ -58,15 +61,15 @@ def _as_program(function: Function) -> Function:
 
 
 def floors_in_float(usual_db: float, floors: Floors) -> Floors:
-    """As in float32, unless the user has asked for less than ``usual_db``, which is the program's default floor."""
+    """Return the floors for a float32 graph. The user's ``min_sqnr`` applies only if it is under ``usual_db``."""
     is_lowered = floors.min_sqnr is not None and floors.min_sqnr < usual_db
     return Floors(min_sqnr=floors.min_sqnr if is_lowered else None)
 
 
 def with_float_stages(methods: Sequence[Method], capture_in_float: Callable[[], Sequence[Method]]) -> list[Method]:
-    """For a source transform, which rounds the layers before capture, so that no graph of the export is in float.
+    """Return the methods with float graphs as their first stages, after a source transform has quantized the model.
 
-    The graphs get the model's own weights back. Where that cannot be done, the model is captured once more.
+    The captured graphs get the model's own weights back. If that is not possible, the model is captured again in float.
     """
     restored = [_restored(method) for method in methods]
     if all(restored):
@@ -100,7 +103,7 @@ def _is_rounded(program: ExportedProgram) -> bool:
 
 
 def _with_float_weights(program: ExportedProgram, model: Any) -> ExportedProgram | None:
-    """None if something stays rounded."""
+    """Return a copy of the program with the model's float weights, or None if something in it stays quantized."""
     program = programs.copied(program)
     for node in [node for node in program.graph.nodes if node.op == "call_function" and op_name(node) == _DEQUANTIZE]:
         source = node.all_input_nodes[0]

@@ -1,4 +1,4 @@
-"""The least accuracy that passes when the user sets no floor."""
+"""These are the default floors: the least accuracy that passes when the user sets none."""
 
 from __future__ import annotations
 
@@ -22,6 +22,6 @@ def default_floor(method: Method, floors: Floors) -> float:
 
 
 def floor_for_probes(method: Method, floors: Floors) -> float:
-    """A probe is no real input, so a floor that the user raised does not apply to it."""
+    """Return the SQNR floor for probes. A probe is not a real input, so the user can lower this but not raise it."""
     usual = default_floor(method, floors)
     return usual if floors.min_sqnr is None else min(usual, floors.min_sqnr)

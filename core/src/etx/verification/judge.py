@@ -1,4 +1,4 @@
-"""Hold a measurement to its floors."""
+"""Judge a measurement against its floors, and raise an error or warn if it falls short."""
 
 from __future__ import annotations
 
@@ -26,15 +26,17 @@ from etx.verification.floors import (
 from etx.verification.measure import ErrorTotals, Measurement
 from etx.verification.missed_floors import ZERO_TOLERANCE, MissedFloor, low_agreement, low_sqnr, named, under
 
-# A backend rounds differently from PyTorch, but stays near the quantized graph or else above this.
+# A backend rounds differently from PyTorch. Its SQNR should still be within the margin of the quantized graph's, or
+# else above the safe level.
 _LOWERING_MARGIN_DB, _LOWERING_SAFE_DB = 10.0, 30.0
-# On fewer values than this, a gap of that size can be chance.
+# With fewer elements than this, a gap as large as the margin can be chance.
 _LOWERING_ELEMENTS = 64
-# The layers to blame for a loss are looked for on this many of the first samples, and of the weakest.
+# The search for the layers that cause a loss uses this many of the first samples, and this many of the weakest.
 _FIRST_SHOWN, _WEAKEST_SHOWN = 14, 2
 
 
 def judge(measured: Measurement, floors: Floors, context: Context) -> None:
+    """Raise an error if the measurement misses a floor or compared nothing, and warn if its accuracy is low."""
     method = measured.method
     if all(not (stats.elements or stats.decisions or stats.noise) for stats in measured.totals):
         if any(stats.tied for stats in measured.totals):
@@ -51,7 +53,7 @@ def judge(measured: Measurement, floors: Floors, context: Context) -> None:
         )
     zeros = _rounded_zeros(measured, floors, context)
     miss = low_sqnr(measured, floors, zeros) or low_agreement(measured, floors)
-    if not miss or miss.is_of_one:  # A fault of the backend is named before the loss that it causes in a sample.
+    if not miss or miss.is_of_one:  # Report a backend's fault before the loss that it causes in one sample.
         _judge_lowering(measured, floors, context)
     if miss:
         error = _failure(method, floors, miss)
@@ -74,7 +76,7 @@ def judge(measured: Measurement, floors: Floors, context: Context) -> None:
 def _with_remedies(
     error: VerificationError, measured: Measurement, floors: Floors, zeros: Collection[int], miss: MissedFloor
 ) -> VerificationError:
-    """The flags with which this program passes. If it has missed a default floor, the export may yet mend it."""
+    """Add to ``error`` the flags with which the program would pass. A missed default floor is noted for mending."""
     flags = []
     if low_sqnr(measured, floors, zeros):
         lower = range(math.ceil(floors.min_sqnr or QUANTIZED_FLOOR_DB) - 1, -100, -1)
@@ -95,7 +97,7 @@ def _with_remedies(
 
 
 def _showing(measured: Measurement, miss: MissedFloor) -> Sequence[Sample]:
-    """Samples on which to look for the cause of a loss. A model with state needs them in their order."""
+    """Return the samples on which to look for the cause of a loss. For a model with state, they stay in order."""
     first = measured.kept[:_FIRST_SHOWN]
     if measured.method.state:
         return max(miss.calls, first, key=len)
@@ -105,7 +107,7 @@ def _showing(measured: Measurement, miss: MissedFloor) -> Sequence[Sample]:
 
 
 def _rounded_zeros(measured: Measurement, floors: Floors, context: Context) -> list[int]:
-    """The outputs that are nothing but rounding in the model too, as the mean of centred values is."""
+    """Return the outputs that are zero up to rounding in the model too, such as the mean of centred values."""
     method = measured.method
     tiny = [
         index
@@ -137,6 +139,7 @@ def _warn_of_agreement(spec: TensorSpec, stats: ErrorStats, rows: str, context: 
 
 
 def _judge_lowering(measured: Measurement, floors: Floors, context: Context) -> None:
+    """Raise or warn if the program is much less accurate than the quantized graph is in PyTorch."""
     method = measured.method
     for spec, simulated, real in zip(
         method.signature.outputs, measured.simulated, measured.beside_simulated, strict=True

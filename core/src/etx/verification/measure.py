@@ -25,23 +25,23 @@ from etx.verification.probes import Probe
 
 # The quantized graph is slow in PyTorch, and a few samples show whether the program follows it.
 _SIMULATED_SAMPLES, _SIMULATED_IF_SLOW = 8, 2
-# To find the step to blame, samples are kept until their outputs have this many values.
+# To find the step at fault, samples are kept until their outputs have this many elements in all.
 _KEPT_VALUES = 4096
 _KEPT_BYTES = 100_000_000
 SCORER_FAILED = "A plugin's scorer failed"
 
 
 class ErrorTotals:
-    """The differences over any number of samples: of each output as a whole, and of its parts.
+    """This accumulates the errors of each output and of its parts, over any number of samples.
 
-    With ``is_of_samples`` ``each`` is filled too.
+    With ``is_of_samples``, it also keeps the figures of each sample in ``each``.
     """
 
     def __init__(self, method: Method, floors: Floors, is_of_samples: bool = False) -> None:
         self._method, self._class_axes = method, class_axes(method, floors)
         self._is_exact = is_exact(method, floors)
         self.whole = [ErrorStats()] * len(method.signature.outputs)
-        # An axis of paired rows has no channels, and is as long as there are pairs.
+        # An axis of paired rows is not a channel axis, and its length is the number of pairs.
         outputs = method.signature.outputs
         self._rows = alignment.row_axes(method)
         self._parts = [
@@ -51,7 +51,7 @@ class ErrorTotals:
         self.each, self._is_of_samples = EachSample(method, self._class_axes, self._rows), is_of_samples
 
     def add(self, sample: Sample, expected: Sequence[Any], actual: Sequence[Any]) -> tuple[list[ErrorStats], float]:
-        """The statistics of this sample alone, and the decibels of its worst output or part, by which to rank it."""
+        """Add a sample. Return its own statistics, and the decibels of its worst output or part, for ranking."""
         expected, actual, counts = alignment.pair(self._method, expected, actual, self._is_exact)
         check_shapes(self._method, sample, expected, actual)
         places = layouts_of(self._method, sample.tensors, expected)
@@ -75,23 +75,23 @@ class ErrorTotals:
 
 @dataclass
 class Measurement:
-    """Each list of statistics has one for each output."""
+    """Everything that ``measure`` found for one method. Each list of statistics has one entry per output."""
 
     method: Method
     data: str
     first: Sample
     totals: list[ErrorStats]
     parts: list[list[Part]]
-    # The quantized graph, and the program on those same samples, each against the float model.
+    # The errors of the quantized graph, and of the program on the same samples, both against the float model.
     simulated: list[ErrorStats]
     beside_simulated: list[ErrorStats]
     samples: int
-    # The worst sample comes last, after the first few or, for a model with state, after all that came before it.
+    # This ends with the worst sample. Before it come the first few samples or, with state, all the earlier ones.
     up_to_worst: list[Sample]
     each: EachSample
-    # The first samples, as far as memory allows.
+    # The first samples, as many as the memory budget allows.
     kept: list[Sample]
-    # Each with the calls that led to it.
+    # For each probe, the calls that end with it, and its errors.
     probes: list[tuple[list[Sample], ErrorTotals]] = field(default_factory=list)
 
     def outputs(self) -> Iterator[tuple[ErrorStats, list[Part]]]:
@@ -112,7 +112,7 @@ def measure(
     scorers: Sequence[Scorer] = (),
     sources: Sequence[ProbeSource] = (),
 ) -> Measurement:
-    """``data`` is the name of ``samples`` in the manifest."""
+    """Compare the program with the model on the samples and on probes. ``data`` names the samples in the manifest."""
     totals, of_simulation = ErrorTotals(method, floors, is_of_samples=method.is_quantized), ErrorTotals(method, floors)
     every, held_bytes = list[Sample](), 0
     reference = method.reference()
@@ -180,7 +180,7 @@ def measure(
                 raise
             wanted = None
         is_guess = not (probe.required or probe.is_resized)
-        # NaN is an answer that integers cannot give.
+        # A quantized program cannot produce NaN or Inf, so an optional probe that expects them is skipped.
         if wanted is None or (is_guess and method.is_quantized and not all(x.isfinite().all() for x in wanted)):
             if method.state:
                 break  # The model's state may have moved on, and the program's has not.
@@ -194,11 +194,11 @@ def measure(
 
 
 def _probes(method: Method, first: Sample, sources: Sequence[ProbeSource]) -> Iterator[Probe]:
-    """Those that are like real inputs, so that the program is held to the model on them."""
-    # Beside other inputs, a flat one may be a mask. And noise would be outside a range that was calibrated on it.
+    """Yield the probes that resemble real inputs, on which the program must therefore match the model."""
+    # A constant input beside others may be a mask, so it gets no noise. Noise would also leave a calibrated range.
     base = probes.varied(first) if all(map(probes.is_flat, first.tensors)) and not method.is_quantized else first
     yield from probes.at_other_sizes(method, base)
-    # Without state, the probes of other values are later calls enough.
+    # Without state, the probes with other values already serve as later calls.
     later = probes.calls_through_state(method) if method.state or not any(probes.with_other_values(first, 1)) else 0
     yield from probes.later_calls(first, later)
     offered = as_samples((inputs for source in sources for inputs in source.realistic(first)), method.signature)
@@ -207,12 +207,12 @@ def _probes(method: Method, first: Sample, sources: Sequence[ProbeSource]) -> It
 
 
 def is_exact(method: Method, floors: Floors) -> bool:
-    """Whether the program computes in float32 throughout."""
+    """Tell whether the program computes in float32 throughout."""
     return not (method.is_quantized or method.is_half or floors.recipe_sqnr is not None)
 
 
 def run_program(method: Method, run: Function, calls: Sequence[Sample], label: str) -> list[Any]:
-    """The outputs of the last of ``calls``. The others have been made already."""
+    """Make the last of ``calls`` and return its outputs. The earlier calls have been made already."""
     try:
         return method.signature.run(run, calls[-1].tensors)  # type: ignore[arg-type]
     except RunError as error:
@@ -224,7 +224,7 @@ def run_program(method: Method, run: Function, calls: Sequence[Sample], label: s
 
 
 def score(stats: ErrorStats) -> float:
-    """The statistics in decibels, by which to rank. Integer outputs that differ rank below any usable float."""
+    """Return a score in decibels for ranking. Integer outputs that differ rank below any usable float output."""
     if stats.rows and stats.agreed < stats.decisions:
         return min(stats.sqnr_db, 0.0)
     return stats.sqnr_db if stats.elements or stats.noise or stats.agreed == stats.decisions else 0.0
@@ -254,16 +254,16 @@ def added(totals: list[ErrorStats], more: list[ErrorStats]) -> list[ErrorStats]:
 
 
 def _channel_axes(shape: Sequence[Any]) -> list[int]:
-    """Where channels may lie: after the batch, or last."""
+    """Return the axes that may hold channels: the second and the last, if their size is static and over 1."""
     axes = {1, len(shape) - 1} & set(range(len(shape)))
     return [axis for axis in sorted(axes) if isinstance(shape[axis], int) and shape[axis] > 1]
 
 
 def class_axes(method: Method, floors: Floors) -> list[int | None]:
-    """For each output that holds logits, the axis of its classes.
+    """Return the class axis of each output that holds logits, and None for each other output.
 
-    Logits are known by their name, or are a model's only output, unnamed and shaped [batch, classes]. If the
-    user set a floor on agreement and there are none, the first output that could be is taken.
+    An output holds logits if its name says so, or if it is the only output, unnamed and shaped [batch, classes]. If
+    none does and the user set a floor on agreement, the first output that could hold logits is taken.
     """
     outputs, forced = method.signature.outputs, floors.min_agreement is not None
     possible = [spec for spec in outputs if "float" in spec.dtype and spec.shape and spec.shape[-1] != 1]

@@ -1,4 +1,4 @@
-"""Find what in a measurement is under its floor."""
+"""Find the figures in a measurement that are under their floors."""
 
 from __future__ import annotations
 
@@ -21,24 +21,28 @@ from etx.verification.floors import (
 from etx.verification.measure import Measurement, is_exact, score
 from etx.verification.parts import MASKED, Part
 
-# A part may be the small difference of large values, so no more than this is asked of it unless the user does.
+# A part may be the small difference of large values, so its floor is at most this unless the user asks for more.
 _PART_FLOOR_DB = 40.0
-# A few values cannot follow a spread of many to this, unless the model's own lie in as many clusters.
+# An output with only a few distinct values cannot reach this SQNR, unless the model's values cluster as much.
 _COLLAPSE_FLOOR_DB = 15.0
-# An output that is 0 but for rounding has no SQNR to speak of, and is held to this error.
+# An output that is zero up to rounding has no meaningful SQNR, so it gets this absolute tolerance.
 ZERO_TOLERANCE = 1e-5
-# With too few samples for the usual floor, integers and paired rows have this one, since they have no SQNR to fail on.
+# Integers and paired rows have no SQNR to fail on, so this floor applies even with too few samples for the usual one.
 _LEAST_AGREEMENT = 0.5
-# A graph that is no more than this better than the program has the program's loss.
+# If a graph is at most this much better than the program, the graph counts as having the same loss.
 _SAME_LOSS_DB = 10.0
 
-# What is wrong with the outputs and their parts, if anything.
+# A test takes the statistics of the outputs and of their parts, and returns a description of the problem or None.
 Test = Callable[[Sequence[ErrorStats], Sequence[Sequence[Part]]], str | None]
 
 
 @dataclass(frozen=True)
 class MissedFloor:
-    """A graph has the problem too if it fails ``test`` on the last of ``calls``, or unless ``only_last``, on all."""
+    """A floor that the program missed, with the means to find the step that is at fault.
+
+    A graph has the same problem if it fails ``test`` on the last of ``calls``. Unless ``only_last`` is set, it also has
+    the problem if it fails on all the calls together.
+    """
 
     problem: str
     calls: Sequence[Sample]
@@ -48,7 +52,7 @@ class MissedFloor:
 
 
 def low_sqnr(measured: Measurement, floors: Floors, zeros: Collection[int]) -> MissedFloor | None:
-    """Of all samples together, of a probe, or of one sample."""
+    """Return the missed SQNR floor of all samples together, of a probe, or of one sample, or None if all pass."""
     method = measured.method
     test = _test(method, floors, zeros)
     if problem := test(measured.totals, measured.parts):
@@ -61,6 +65,7 @@ def low_sqnr(measured: Measurement, floors: Floors, zeros: Collection[int]) -> M
 
 
 def _weak_sample(measured: Measurement, floor: float, zeros: Collection[int]) -> MissedFloor | None:
+    """Return the miss of any one sample that is under ``floor`` once the samples' mean is removed, or None."""
     method = measured.method
     weak = [item for item in measured.each.by_weakness if item.sqnr_db < floor and item.series.output not in zeros]
     if not weak:
@@ -77,7 +82,10 @@ def _weak_sample(measured: Measurement, floor: float, zeros: Collection[int]) ->
 
 
 def low_agreement(measured: Measurement, floors: Floors) -> MissedFloor | None:
-    """The user's floor is for all decisions. The default one leaves out near ties, and forgives one decision."""
+    """Return the floor on agreement that an output has missed, or None.
+
+    The user's floor applies to all decisions. The default floor leaves out near ties, and forgives one wrong decision.
+    """
     clear = measured.each.clear_decisions
     for index, (spec, stats) in enumerate(zip(measured.method.signature.outputs, measured.totals, strict=True)):
         what, given = alignment.row_name(measured.method) if stats.rows else "predictions", floors.min_agreement
@@ -102,13 +110,13 @@ def _on_samples(measured: Measurement) -> str:
 
 
 def _test(method: Method, floors: Floors, zeros: Collection[int], samples: Measurement | None = None) -> Test:
-    """With ``samples`` it is for a probe, whose signal counts as at least theirs."""
+    """Return the SQNR test. With ``samples``, it tests a probe, whose signal counts as no weaker than theirs."""
     lowest = floor_for_probes(method, floors)
     floor = lowest if samples or floors.min_sqnr is None else floors.min_sqnr
     least = min(lowest, _PART_FLOOR_DB)
 
     def of_float(index: int, spec: TensorSpec, whole: ErrorStats, parts: Sequence[Part]) -> Iterator[str | None]:
-        """What the whole would hide comes first, to be named."""
+        """Yield a float output's problems. Parts that the whole would hide come first, so that they get named."""
         usual = {part.name: part.stats for part in samples.parts[index]} if samples else {}
         # A probe is one sample, in which a part can be weak by chance.
         judged = [part for part in parts if not samples or (part.name in usual and not part.values)]
@@ -135,7 +143,7 @@ def _test(method: Method, floors: Floors, zeros: Collection[int], samples: Measu
             if "float" in spec.dtype or "complex" in spec.dtype:
                 if problem := next(filter(None, of_float(index, spec, stats, parts[index])), None):
                     return problem
-            # Integer outputs of a quantized program flip near ties, and are judged together, by their agreement.
+            # Integer outputs of a quantized program flip at near ties, so only their overall agreement is judged.
             elif not method.is_quantized and floors.min_agreement is None and stats.agreed < stats.decisions:
                 return f"{spec.name} differs in {stats.decisions - stats.agreed} of {stats.decisions} values"
         return None
@@ -144,6 +152,7 @@ def _test(method: Method, floors: Floors, zeros: Collection[int], samples: Measu
 
 
 def named(spec: TensorSpec, part: Part) -> str:
+    """Return how a message refers to a part of an output."""
     return f"{spec.name}, in {part.name}," if part.name else f"{spec.name}, without its offset,"
 
 
@@ -157,7 +166,7 @@ def _shortfall(name: str, stats: ErrorStats, usual: Any, floor: float) -> str | 
 
 
 def _collapse(spec: TensorSpec, part: Part, floor: float) -> str | None:
-    """A floor that the user has lowered takes this one down with it."""
+    """Describe a part that has collapsed to a few values, or return None. A lowered ``floor`` lowers this bar too."""
     if part.values is None or part.stats.sqnr_db >= _COLLAPSE_FLOOR_DB + min(floor - QUANTIZED_FLOOR_DB, 0):
         return None
     name = named(spec, part) if part.name else spec.name
@@ -165,4 +174,5 @@ def _collapse(spec: TensorSpec, part: Part, floor: float) -> str | None:
 
 
 def under(floor: float) -> Test:
+    """Return a test that fails if the score of any output is under ``floor``."""
     return lambda wholes, _: "under the floor" if min(map(score, wholes)) < floor else None

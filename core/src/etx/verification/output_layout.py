@@ -1,4 +1,4 @@
-"""Which places of an output count, and which piece of a final ``cat`` or ``stack`` each came from."""
+"""Find which elements of an output are padding, and which piece of a final ``cat`` or ``stack`` each came from."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from etx.graph import programs
 from etx.graph.nodes import JOINS, is_pointwise, is_tensor, op_name, shape
 from etx.job.method import Method
 
-# These move or pick values of their first argument, whatever those are.
+# These operators move or select the elements of their first argument, whatever their values are.
 _MOVES = {
     *("permute", "transpose", "t", "movedim", "moveaxis", "swapaxes", "swapdims", "flip", "roll", "repeat"),
     *("select", "slice", "narrow", "pixel_shuffle", "pixel_unshuffle"),
 }
-# These keep them in order.
+# These operators keep the elements in the same order.
 _RESHAPES = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as", "_unsafe_view"),
     *("contiguous", "clone", "alias", "detach", "dropout", "to", "_to_copy", "type_as"),
@@ -31,18 +31,23 @@ _MOST_STEPS = 32
 
 @dataclass(frozen=True)
 class OutputLayout:
-    """``real`` covers the output's first axes, and is false at padding. ``pieces`` has a number for each place."""
+    """The layout of one output, as far as it matters to a comparison.
+
+    ``real`` covers the output's first axes, and is false at padding. ``pieces`` has each element's piece number.
+    """
 
     real: torch.Tensor | None = None
     pieces: torch.Tensor | None = None
 
     def counted(self, values: torch.Tensor) -> torch.Tensor:
+        """Return a mask in the shape of ``values`` that is true wherever there is no padding."""
         if self.real is None:
             return torch.ones((), dtype=torch.bool).expand(values.shape)
         return self.real[(..., *[None] * (values.dim() - self.real.dim()))].expand(values.shape)
 
 
 def layouts_of(method: Method, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> list[OutputLayout]:
+    """Return the padding and the pieces of each output of one call."""
     named = dict(zip((spec.name for spec in method.signature.inputs), inputs, strict=True))
     program = method.first_graph
     sizes = {
@@ -55,7 +60,7 @@ def layouts_of(method: Method, inputs: Sequence[torch.Tensor], outputs: Sequence
     for spec, node, output in zip(method.signature.outputs, programs.user_outputs(program), outputs, strict=True):
         mask, pieces = named.get(method.model.padding.get(spec.name, "")), None
         if output.is_floating_point():
-            with contextlib.suppress(TypeError):  # A size that depends on values.
+            with contextlib.suppress(TypeError):  # Some size depends on the data.
                 pieces = _Pieces(sizes).of(node, _MOST_STEPS)
         real = mask != 0 if mask is not None and output.shape[: mask.dim()] == mask.shape else None
         found.append(OutputLayout(real, pieces if pieces is not None and pieces.shape == output.shape else None))
@@ -63,7 +68,7 @@ def layouts_of(method: Method, inputs: Sequence[torch.Tensor], outputs: Sequence
 
 
 class _Pieces:
-    """Runs the last steps of a graph on the numbers of the pieces, in place of their values."""
+    """This replays the last operators of a graph on the numbers of the pieces, in place of their values."""
 
     def __init__(self, sizes: dict[Any, int]) -> None:
         import sympy
@@ -86,7 +91,7 @@ class _Pieces:
         if name in JOINS:
             return self._call(node, [self._numbered(part, steps) for part in node.args[0]])
         if is_pointwise(node):
-            # Where two tensors meet, as in a residual sum, the pieces of one are no longer the result's.
+            # When two tensors are combined, as in a residual sum, the pieces of either no longer describe the result.
             sources = [source for source in node.all_input_nodes if source.op == "call_function" and is_tensor(source)]
             found = self.of(sources[0], steps) if len(sources) == 1 else None
             return None if found is None else found.expand(self._shape(node))

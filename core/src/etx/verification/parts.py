@@ -1,4 +1,4 @@
-"""The parts of one float output, whose errors the whole would hide: its pieces, weak channels and masked places."""
+"""Measure the parts of a float output whose errors the whole would hide: pieces, weak channels and masked elements."""
 
 from __future__ import annotations
 
@@ -17,22 +17,26 @@ from etx.verification.output_layout import OutputLayout
 MASKED = "the values far above the rest"
 # One range is far from another if it is this many times smaller.
 _FAR = 16
-# On fewer values than this, a part can be weak by chance.
+# With fewer elements than this, a part can be weak by chance.
 _FEWEST_VALUES = 8
 _MOST_VALUES = 1 << 18
-# A few weak channels are meant if they come first or last, and reach this, as a score beside boxes does.
+# A few weak channels still matter if they come first or last and reach this value, like a score beside a box.
 _LEAST_SCORE = 0.01
-# Beside the whole, what is this small is rounding.
+# A value that is this small relative to the whole output is only rounding error.
 _NEGLIGIBLE = 2.0**-17
-# A collapsed output has no more values than the first, where the model has at least the second.
+# An output has collapsed if it has at most _FEW_VALUES distinct values where the model has at least _MANY_VALUES.
 _FEW_VALUES, _MANY_VALUES = 8, 64
-# An offset is no signal if it is at least the first, and the second times the spread of the values around it.
+# An offset does not count as signal if it reaches _LEAST_OFFSET and is _OFFSET_RATIO times the spread around it.
 _LEAST_OFFSET, _OFFSET_RATIO = 100, 32
 
 
 @dataclass(frozen=True)
 class Part:
-    """``is_hidden``: the SQNR of the whole says nothing of it. ``values`` is set if it has collapsed to that many."""
+    """The error statistics of one part of an output.
+
+    ``is_hidden`` is true if the SQNR of the whole output says nothing about this part. If the part has collapsed to a
+    few distinct values, ``values`` is their number.
+    """
 
     name: str
     stats: ErrorStats
@@ -42,7 +46,7 @@ class Part:
 
 @dataclass(frozen=True)
 class _Sums:
-    """Each field has one number for each group of places."""
+    """The sums from which statistics are made. Each field has one number for each group of elements."""
 
     count: torch.Tensor
     nonzero: torch.Tensor
@@ -54,7 +58,7 @@ class _Sums:
 
     @classmethod
     def of(cls, wanted: torch.Tensor, error: torch.Tensor, counted: torch.Tensor, axis: int | None = None) -> _Sums:
-        """One group, or one for each position on ``axis``. The values are 0 where they do not count."""
+        """Sum all elements as one group, or each position on ``axis`` as a group. Uncounted elements must be 0."""
         if axis is None or wanted.dim() == 1:
             wanted, error, counted = (
                 item.reshape(-1, 1) if axis is None else item[None] for item in (wanted, error, counted)
@@ -76,11 +80,11 @@ class _Sums:
 
 
 class Parts:
-    """Gathers one output over any number of samples. ``channel_axes`` are those whose size is the same in all."""
+    """This accumulates the parts of one output over many samples. ``channel_axes`` have the same size in all."""
 
     def __init__(self, channel_axes: list[int]) -> None:
         self._axes = channel_axes
-        # By name, or for channels by axis. The whole has the empty name.
+        # The key is a part's name, or the axis for channels. The whole output has the empty name.
         self._sums: dict[str | int, _Sums] = {}
         self._values: dict[str, tuple[set[float], set[float]]] = defaultdict(lambda: (set(), set()))
         self._has_negatives = False
@@ -88,7 +92,7 @@ class Parts:
     def of_sample(self, expected: torch.Tensor, actual: torch.Tensor, places: OutputLayout) -> Parts:
         """Add a sample, and return the parts of that sample alone."""
         alone = Parts(self._axes)
-        # Without the padding, whose axes become one. ``axes`` has where each channel axis then lies.
+        # Removing the padding merges its axes into one. ``axes`` maps each channel axis to its new position.
         tensors, joined = [expected, actual, places.pieces], 1
         if places.real is not None:
             tensors, joined = [None if x is None else x[places.real] for x in tensors], places.real.dim()
@@ -98,7 +102,7 @@ class Parts:
         counted = wanted.abs() < HUGE
         if not counted.any():
             return alone
-        # The last bits of a large value are no error in a small difference from it.
+        # An error in the last bits of a large value is forgiven, so that it does not count against a small spread.
         error = (got - wanted).abs_().sub_(wanted.abs(), alpha=4 * torch.finfo(expected.dtype).eps)
         error = error.clamp_(min=0).nan_to_num_(math.inf, math.inf)
         if not counted.all():
@@ -125,7 +129,7 @@ class Parts:
                     seen.update(_some_values(values))
 
     def found(self) -> list[Part]:
-        """The whole is among them only if it has collapsed or has an offset, and then with no name."""
+        """Return the parts to judge. The whole is included, unnamed, only if it has collapsed or has an offset."""
         if "" not in self._sums:
             return []
         masks = self._sums.get(MASKED)
@@ -149,9 +153,9 @@ class Parts:
         return Part(name, stats, stats.rms * _FAR <= loudest) if name else None
 
     def _weak_channels(self, axis: int, sums: _Sums) -> Iterator[Part]:
-        """Those below each wide gap between the channels' ranges.
+        """Yield a part for the channels below each wide gap between the channels' ranges.
 
-        Unlikely classes among probabilities, and a few channels that are nearly dead, are weak and mean nothing.
+        Weak channels that do not matter are skipped: unlikely classes among probabilities, and a few nearly dead ones.
         """
         alive = (sums.nonzero * 2 > sums.count).nonzero()[:, 0]
         ranges, order = sums.largest[alive].sort()
@@ -170,7 +174,10 @@ class Parts:
 
 
 def _thinned(tensors: list[Any], channel_axes: list[int]) -> list[Any]:
-    """Of a large output, every few rows are enough: those of an axis that has no channels, pieces or masked places."""
+    """Return every few rows of a large output, along an axis that has no channels.
+
+    The output is kept whole if it has masked elements, or if its pieces change along that axis.
+    """
     wanted, _, pieces = tensors
     others = [axis for axis in range(wanted.dim()) if axis not in channel_axes]
     if wanted.numel() <= _MOST_VALUES or not others or masked_places(wanted.float()) is not None:
@@ -183,6 +190,7 @@ def _thinned(tensors: list[Any], channel_axes: list[int]) -> list[Any]:
 
 
 def _above_rounding(part: Part, whole: ErrorStats) -> Part:
+    """Return ``part`` with its signal raised, if necessary, to the level of rounding in the whole output."""
     least = (whole.rms * _NEGLIGIBLE) ** 2 * part.stats.elements
     if part.stats.signal >= least:
         return part
@@ -202,6 +210,6 @@ def _span(first: int, last: int) -> str:
 
 
 def _some_values(values: torch.Tensor) -> list[float]:
-    """All that differ, or enough to count as many."""
+    """Return all the distinct values, or enough of them to count as many."""
     distinct = values.flatten()[: _MANY_VALUES * 16].unique()
     return (distinct if len(distinct) >= _MANY_VALUES else values.unique())[:_MANY_VALUES].tolist()

@@ -1,4 +1,4 @@
-"""Inputs that are made from a sample: at other sizes, with other values, and as a sequence of calls."""
+"""Derive probe inputs from a sample: at other sizes, with other values, and as a sequence of calls."""
 
 from __future__ import annotations
 
@@ -30,19 +30,19 @@ _LONGEST_CHAIN = 15
 
 @dataclass(frozen=True)
 class Probe(Sample):
-    """A sample that was made up. ``required`` is False where the model may refuse it."""
+    """A made-up sample. If ``required`` is false, the probe is skipped when the model itself refuses it."""
 
     required: bool = True
     is_resized: bool = False
 
 
 def at_other_sizes(method: Method, sample: Sample) -> Iterator[Probe]:
-    """At the bounds of the dynamic axes, and where a shape guard is false."""
+    """Yield the sample resized to the bounds of the dynamic axes, and to sizes that violate a shape guard."""
     axes = {axis.name: axis for spec in method.signature.inputs for axis in spec.shape if isinstance(axis, Axis)}
     if not axes:
         return
     lowest, highest = dict.fromkeys(axes, 0), dict.fromkeys(axes, -1)
-    # Each axis also goes to its top alone: two that are always equal would hide a mix-up between them.
+    # Each axis also goes to its maximum alone, because two axes that are always equal would hide a mix-up.
     bounds = [lowest, highest, *(lowest | {name: -1} for name in axes if len(axes) > 1)]
     # Tracing takes every size to be more than 1, and records no guard for that.
     bounds += [highest | {name: 0} for name, axis in axes.items() if len(axes) > 2 and axis.min == 1]
@@ -61,12 +61,12 @@ def _resized(method: Method, sample: Sample, steps: Mapping[str, int], required:
 
 
 def is_flat(x: torch.Tensor) -> bool:
-    """Tell whether all of its values are equal."""
+    """Tell whether all the elements of ``x`` are equal."""
     return bool((x.flatten() == x.flatten()[:1]).all())
 
 
 def varied(sample: Sample) -> Sample:
-    """The sample, with noise for each float input that is one value throughout: that would hide most faults."""
+    """Return the sample with noise added to each constant float input, since a constant would hide most faults."""
     flat = [x.is_floating_point() and is_flat(x) for x in sample.tensors]
     tensors = [
         _where_finite(x, x + noise(x.shape, torch.float64, seed).abs() * _unit(x) / 2) if is_noise else x
@@ -76,12 +76,12 @@ def varied(sample: Sample) -> Sample:
 
 
 def calls_through_state(method: Method) -> int:
-    """Enough for a value to pass through every buffer in turn, and come out."""
+    """Return how many calls a value needs to pass through every buffer in turn and reach an output."""
     return min(len(method.state), _LONGEST_CHAIN) + 1
 
 
 def later_calls(sample: Sample, count: int) -> list[Probe]:
-    """Inputs that all differ, and stay within the sample's range: its values, moved along and made smaller."""
+    """Return ``count`` different inputs within the sample's range, made by rolling and shrinking its values."""
     has_data = not all(map(is_mask, sample.tensors))
 
     def changed(x: torch.Tensor, number: int) -> torch.Tensor:
@@ -98,21 +98,21 @@ def later_calls(sample: Sample, count: int) -> list[Probe]:
 
 
 def largest_factor(method: Method, context: Context, computes_in_half: bool = False) -> float:
-    """How many times the sample's size a probe's values may be."""
+    """Return how many times larger than the sample's values a probe's values may be."""
     nodes = calls(method.first_graph.graph_module)
     if any(torch_compat.depends_on_values(node.meta.get("val")) or "while_loop" in op_name(node) for node in nodes):
-        return 1  # Larger ones could take any amount of memory or time.
+        return 1  # Larger values could take any amount of memory or time.
     return _LARGEST_IN_HALF if method.is_half or computes_in_half else context.largest_outlier
 
 
 def is_slow(method: Method) -> bool:
-    """Whether a run takes so long that probes are merged. A quantized graph is many times slower in PyTorch."""
+    """Tell whether a call is so slow that probes should be merged. Quantized graphs are much slower in PyTorch."""
     factor = _EMULATION_FACTOR if method.is_emulated else 8 if method.is_quantized else 1
     return programs.products(method.first_graph) * factor > _SLOW_PRODUCTS
 
 
 def with_other_values(sample: Sample, largest: float, merged: bool = False) -> Iterator[Probe]:
-    """No value is more than ``largest`` times the sample's. Integers take only values that the sample has."""
+    """Yield probes with values up to ``largest`` times the sample's. Integers take only values that the sample has."""
     large, offset = min(largest, 100), min(largest, 1024)
     floats: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
         "tiny values": lambda x: x * 1e-4,
@@ -142,7 +142,7 @@ def with_other_values(sample: Sample, largest: float, merged: bool = False) -> I
 
 
 def with_new_integers(method: Method, sample: Sample, largest: float) -> Iterator[Probe]:
-    """Negative and large values for the integers that the model computes with. Indices and masks keep theirs."""
+    """Yield probes with negative and large values in the integers used for arithmetic. Indices and masks are kept."""
     inputs = programs.user_inputs(method.first_graph)
     uses = {index: integers.use_of(node) for index, node in enumerate(inputs) if is_integer(node) and largest > 1}
     signed, large = list(sample.tensors), list(sample.tensors)
@@ -153,7 +153,7 @@ def with_new_integers(method: Method, sample: Sample, largest: float) -> Iterato
             # No value is 0, which may be a divisor.
             small = (steps * 7 % 23 + 1) * (steps % 3 // 2 * 2 - 1 if x.dtype.is_signed else 1)
             signed[index] = small.to(x.dtype)
-            if not use.becomes_float:  # The probes of floats decide how large those may be.
+            if not use.becomes_float:  # Otherwise the float probes set the limit on size.
                 large[index] = (small + torch.iinfo(x.dtype).max // 61 * (steps % 5 - 1 | 1)).to(x.dtype)
     for label, tensors in {"small integers of either sign": signed, "large integers": large}.items():
         if any(map(operator.is_not, tensors, sample.tensors)):
@@ -161,16 +161,16 @@ def with_new_integers(method: Method, sample: Sample, largest: float) -> Iterato
 
 
 def with_missing_values(method: Method, sample: Sample, infinite: bool) -> Iterator[Probe]:
-    """NaN, and on request Inf, in each input from which the model's own checks can see them."""
+    """Yield probes with NaN, and with Inf if ``infinite``, in each input that reaches one of the model's checks."""
     chosen = nan_checks.checked_inputs(method.first_graph)
-    # By default, nan_to_num makes of Inf the largest float, with which no two kernels compute alike.
+    # By default, nan_to_num turns Inf into the largest float, on which no two kernels compute the same result.
     fills = [arguments(node) for node in method.first_graph.graph.nodes if short_name(node) == "nan_to_num"]
     infinite &= not any(None in (fill["posinf"], fill["neginf"]) for fill in fills)
     values = [math.nan, math.inf, -math.inf] if infinite else [math.nan]
     changes: dict[str, Callable[..., torch.Tensor]] = {
         f"one {value}": functools.partial(_with_outlier, value=value) for value in values
     }
-    # Under coarse rounding, one place would go unnoticed.
+    # Under coarse rounding, a single element would go unnoticed.
     changes["nan at every third place"] = nan_checks.with_gaps
     for label, change in changes.items() if any(chosen) else ():
         pairs = zip(sample.tensors, chosen, strict=True)
@@ -178,7 +178,7 @@ def with_missing_values(method: Method, sample: Sample, infinite: bool) -> Itera
 
 
 def _where_finite(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    """An additive mask keeps its masked places."""
+    """Return ``new`` in the dtype of ``old``, keeping the infinite or huge elements of ``old``, as in a mask."""
     largest = torch.finfo(old.dtype).max
     return packed(torch.where(old.abs() < min(HUGE, largest), new.clamp(-largest, largest).to(old.dtype), old))
 
@@ -188,13 +188,13 @@ def _without_masks(x: torch.Tensor) -> torch.Tensor:
 
 
 def _unit(x: torch.Tensor) -> float:
-    """A power of two near the size of the values. Sums of it are exact, so a constant input has one right answer."""
+    """Return a power of two near the RMS of ``x``. Its sums are exact, so a constant input has one right answer."""
     size = float(_without_masks(x).square().mean().sqrt()) if x.numel() else 0.0
     return 2.0 ** round(math.log2(size)) if size else 1.0
 
 
 def _in_stretches(changes: Sequence[Callable[[torch.Tensor], torch.Tensor]], x: torch.Tensor) -> torch.Tensor:
-    """Side by side along the longest axis."""
+    """Apply each change to its own stretch of ``x``, side by side along the longest axis."""
     if not x.dim():
         return changes[0](x)
     axis = max(range(x.dim()), key=x.size)

@@ -25,18 +25,18 @@ from etx.verification.measure import Measurement, run_program
 
 # A float program may be this much less accurate on a probe than on its samples.
 _PROBE_MARGIN_DB = 10.0
-# Beside an output's usual size, an error on a weaker output is judged as if that had this share of it.
+# The error of a weak output is judged as if that output had at least this fraction of its usual magnitude.
 _LEAST_SHARE = 0.01
-# Coarse arithmetic is taken to be off by this share at each step, and by this many times its usual error at the end.
+# Coarse arithmetic may have this relative error at each step, and this many times its usual error in the output.
 _COARSE_ROUNDING, _USUAL_ERRORS = 2.0**-7, 4
 _FEWEST_CALLS = 8
-# A float program under this may be computing in 16 bits.
+# A float program with an SQNR under this may be computing in 16 bits.
 _FLOAT32_DB = 75.0
 
 
 @dataclass(frozen=True)
 class ProbeCoverage:
-    """The probes of other values that the model took, and the length of the sequence if it has state."""
+    """The labels of the value probes that the model accepted, and the length of the call sequence if it has state."""
 
     values: list[str]
     calls: int
@@ -44,9 +44,9 @@ class ProbeCoverage:
 
 @dataclass(frozen=True)
 class _Check:
-    """``subject`` is a graph, or None for the program. ``suspects`` lie between it and what it is compared with.
+    """One comparison of ``subject``, which is a graph or None for the program, with an expectation.
 
-    With no ``suspects``, any step may be the cause, quantization too.
+    ``suspects`` are the stages between the two. If it is None, any step may be the cause, including quantization.
     """
 
     expectation: Expectation
@@ -63,9 +63,9 @@ def check_unseen(
     recorder: Recorder,
     more: Sequence[Sample] = (),
 ) -> ProbeCoverage:
-    """``load`` puts the program that ``run`` calls back in its initial state, as ``Program.reset`` does.
+    """Check the program on later calls and on probes with other values, including those in ``more``.
 
-    ``more`` are further probes.
+    ``load`` resets the program that ``run`` calls to its initial state, as ``Program.reset`` does.
     """
     method, sample = measured.method, probes.varied(measured.first)
     if method.was_quantized:  # Without its quantized graph, saturation could not be told from a fault.
@@ -119,13 +119,13 @@ def check_unseen(
 
 
 def _copes(method: Method, probe: Sample) -> bool:
-    """Whether the model's checks catch the probe's NaN or Inf on every way to its outputs."""
+    """Tell whether the model's own checks catch the probe's NaN or Inf, so that all its outputs are finite."""
     results = results_of(method.reference, [probe])
     return results is not None and all((as_real(output).abs() < HUGE).all() for output in results[0])
 
 
 def _against_the_model(method: Method, check: _Check) -> list[_Check]:
-    """What a model puts in the place of a NaN is real use, so a quantized program may not saturate on it."""
+    """Return a check against the model. A value that replaces a NaN occurs in real use, so it must not saturate."""
     expectation = replace(check.expectation, name="the model", reference=method.reference, alternative=None)
     return [_Check(expectation, None, None)] if method.simulation else []
 
@@ -138,6 +138,7 @@ def _hold(
     where: Callable[[int], str],
     program: Start,
 ) -> None:
+    """Make the calls on the check's subject, and raise ``VerificationError`` if a result is not as expected."""
     right = ExpectedResults(method, check.expectation, calls, expected)
 
     def fault_in(found: Results) -> tuple[int, str] | None:
@@ -165,7 +166,7 @@ def _hold(
 
 
 def _inexact(method: Method, expected: Results, found: Results) -> tuple[int, str] | None:
-    """An output that no float leads to is exact, whatever the recipe's precision."""
+    """Return the first difference in an output that depends on no float. It must be exact under every recipe."""
     outputs = method.signature.outputs
     exact = integers.exact_outputs(method.first_graph) if any("float" not in spec.dtype for spec in outputs) else []
     for number, index in itertools.product(range(len(expected)), exact):
@@ -176,10 +177,10 @@ def _inexact(method: Method, expected: Results, found: Results) -> tuple[int, st
 
 
 def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
-    """A float program is compared with the model.
+    """Return the comparisons to make on each probe. A float program is compared with the model.
 
-    A quantized one saturates outside its calibrated range, which is no fault. So it is compared with the quantized
-    graph, and the graph that went into quantization with the model.
+    A quantized program saturates outside its calibrated range, which is not a fault. So it is compared with the
+    quantized graph, and the graph that went into quantization is compared with the model.
     """
     method, model = measured.method, measured.method.reference
     floor, stages = floor_for_probes(method, floors), method.stages
@@ -204,7 +205,7 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
     simulated = next(number for number, stage in enumerate(stages) if stage.program is method.simulation)
     amounts = [_how_quantized(stage) for stage in stages[: simulated + 1]]
     first, last = amounts.count((0, 0)), amounts.index(amounts[-1])
-    # Where ranges are chosen as it runs, a backend may take one for each row, and so come nearer to the model.
+    # With dynamic quantization, a backend may choose a range for each row, and so come nearer to the model.
     is_dynamic = any("choose_qparams" in op_name(node) for node in control_flow.all_calls(method.simulation))
     quantized = coarse("the quantized graph", graph(stages[last]), model if is_dynamic else None)
     checks = [_Check(quantized, None, stages[last + 1 :])]

@@ -1,4 +1,4 @@
-"""How one output varies from sample to sample. That is the signal: a constant answer has all the rest."""
+"""Measure how an output varies between samples. Only that is signal, since a constant answer matches the rest."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from etx.verification.error_stats import HUGE, as_real, masked_places
 
 # A larger output is folded into this many numbers, which keeps the distances between samples to within a few percent.
 _SKETCH = 1024
-# A sample that is this many times as far from the others as is usual does not count towards their mean.
+# A sample that is this many times as far from the median as is usual does not count towards the mean.
 _FAR = 8
-# Beside the output's size, a variation of this share is rounding in float32.
+# A variation of this fraction of the output's magnitude is only float32 rounding.
 _NEGLIGIBLE = 2.0**-17
 
 
 @dataclass(frozen=True)
 class _Summary:
-    """One sample. ``rows`` lie along the axes that differ between samples, and ``profile`` is their mean.
+    """The summary of one sample. Its ``rows`` run along the dynamic or padded axes, and ``profile`` is their mean.
 
-    ``scatter`` is the sum of squares around that mean, and ``power`` the sum around 0.
+    ``scatter`` is the sum of squares around that mean, and ``power`` is the sum of squares around 0.
     """
 
     profile: torch.Tensor
@@ -33,7 +33,7 @@ class _Summary:
 
 
 class Variation:
-    """``shape`` is the output's, with no number for a dynamic axis."""
+    """This collects one reference output over many samples. In its ``shape``, a dynamic axis is not an int."""
 
     def __init__(self, shape: Sequence[object]) -> None:
         self._dynamic = {axis for axis, size in enumerate(shape) if not isinstance(size, int)}
@@ -41,7 +41,7 @@ class Variation:
         self._is_probability, self._rounding = True, _NEGLIGIBLE
 
     def add(self, expected: torch.Tensor, real: torch.Tensor | None) -> None:
-        """``real`` covers the first axes, and is false at padding."""
+        """Add one sample's output. ``real`` covers the first axes, and is false at padding."""
         pooled = self._dynamic
         if real is not None:
             expected, pooled = expected[real], {0} | {max(axis - real.dim() + 1, 0) for axis in pooled}
@@ -62,9 +62,9 @@ class Variation:
         self._samples.append(_Summary(_sketch(mean.flatten()), rows, scatter, power, expected.numel()))
 
     def signals(self) -> list[float | None]:
-        """For each sample, the mean square of its distance from the common mean. None where there is none to judge by.
+        """Return each sample's mean square distance from the common mean, or None if there is no variation.
 
-        The odd sample that lies at that mean counts as far from it as the nearer ones of the others.
+        A sample that happens to lie at the mean is given the distance of the nearer ones among the others.
         """
         known = [sample for sample in self._samples if sample]
         if not known:
@@ -73,7 +73,7 @@ class Variation:
 
         def signal(sample: _Summary) -> float:
             around = sample.scatter + sample.rows * float((sample.profile - centre).square().sum())
-            # Loud samples move the mean, and a quiet one's distance from it is then none of its own.
+            # Large samples move the mean, so a small sample's distance from it is capped at the sample's own power.
             return (around if self._is_probability else min(around, sample.power)) / sample.elements
 
         found = sorted({value for value in map(signal, known) if value})
@@ -87,14 +87,14 @@ class Variation:
         return [max(signal(sample), least) if sample else None for sample in self._samples]
 
     def _centre(self, profiles: torch.Tensor) -> torch.Tensor:
-        """Probabilities have a scale of their own, on which the one sample of a rare class is no outlier."""
+        """Return the mean profile without outliers. Probabilities keep theirs, as a rare class is not an outlier."""
         distances = torch.linalg.vector_norm(profiles - profiles.median(0).values, dim=1)
         is_usual = distances <= _FAR * distances.quantile(0.5)
         return (profiles if self._is_probability else profiles[is_usual]).mean(0)
 
 
 def _sketch(values: torch.Tensor) -> torch.Tensor:
-    """A count sketch: the sums of the values with random signs, which are the same for every sample."""
+    """Return a count sketch: sums of the values with random signs, which are the same for every sample."""
     if len(values) <= _SKETCH:
         return values
     padded = torch.nn.functional.pad(values, (0, -len(values) % _SKETCH))
