@@ -1,4 +1,4 @@
-"""The ``etx`` command. Results go to stdout; progress, warnings and errors to stderr."""
+"""This is the ``etx`` command. Results go to stdout, and progress, warnings and errors go to stderr."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from etx.registry import discovery, versions
 
 
 class _Commands(click.Group):
-    """The core's commands, then the built-ins', then the other plugins'. Each are loaded only if they are needed."""
+    """This group finds a command in the core, the built-ins or other plugins, in that order, loading them on demand."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         plugins = [*discovery.built_in_plugins(), *discovery.all_plugins()]
@@ -63,7 +63,7 @@ def etx() -> None:
 
 
 class _WatchedOutput:
-    """Tells whether a command has printed its result, after which a failure must not add a second JSON value."""
+    """This wraps stdout to note whether a result was printed. A failure must then not print a second JSON value."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream, self.is_used = stream, False
@@ -92,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _dispatch(arguments: list[str]) -> tuple[int, EtxError | None]:
-    """The exit code, and the failure, which has been shown on stderr."""
+    """Run the command, and return its exit code and its error, if any. The error has been shown on stderr."""
     try:
         with boundary("Unexpected error", "Run with --debug for the traceback, and report it.", code="internal-error"):
             try:
@@ -103,7 +103,7 @@ def _dispatch(arguments: list[str]) -> tuple[int, EtxError | None]:
                 error.show()
                 kind = UsageError if isinstance(error, click.UsageError) else EtxError
                 return error.exit_code, kind(error.format_message(), "--help lists what the command takes.")
-            except SystemExit as error:  # A plugin's command, or click on a closed pipe.
+            except SystemExit as error:  # This comes from a plugin's command, or from click on a closed pipe.
                 status = error.code
     except EtxError as error:
         if "--debug" in arguments:

@@ -1,4 +1,4 @@
-"""``etx export``."""
+"""This is the command ``etx export``."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def export(path: str, no_cache: bool, as_json: bool, **fields: Any) -> None:
     returns a module, or (module, example_inputs). Samples are a .npz, .npy, .safetensors or .pt file, or a
     folder of them. A plugin may read other kinds, such as images and text.
     """
-    # Before torch is loaded. Threads that spin as they wait make fitting ten times as slow on a busy machine.
+    # Set this before torch loads. Threads that spin while they wait make fitting ten times slower on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     request = export_arguments.to_request(**fields)
     target = ExportResult.destination(path, request.model, (request.calibration, request.evaluation))

@@ -1,4 +1,4 @@
-"""Printing results."""
+"""Print the results of commands."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def print_json(value: Any) -> None:
 
 
 def print_rows(rows: Sequence[Sequence[str]], indent: str = "") -> None:
-    """Aligned columns that are never cut or wrapped, so that names can be copied and searched for."""
+    """Print aligned columns. They are never cut or wrapped, so that names can be copied and searched for."""
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))] if rows else []
     for row in rows:
         click.echo(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

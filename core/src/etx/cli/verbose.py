@@ -1,4 +1,4 @@
-"""``--verbose``: show which hook of which plugin is called."""
+"""The ``--verbose`` flag shows each call of a plugin's hook."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def _listen(context: click.Context, _option: click.Parameter, is_wanted: bool) -
     if not is_wanted or discovery.listeners:
         return
     root = context.find_root()
-    # A stream of its own, because standard error is diverted while the libraries work.
+    # This needs its own stream, because standard error is diverted while the libraries work.
     terminal = root.with_resource(os.fdopen(os.dup(2), "w", buffering=1, errors="replace"))
 
     def show(plugin: str, hook: str, arguments: Mapping[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""Samples: reading them from files, and fitting them to a method's inputs."""
+"""This package reads samples from files, and fits them to a method's inputs."""

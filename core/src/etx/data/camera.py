@@ -1,4 +1,4 @@
-"""A first layer that lets an image model take what a camera gives."""
+"""``CameraInput`` is a first layer that lets an image model take a camera's pixels."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from etx.errors import UsageError
 
 
 class CameraInput(torch.nn.Module):
-    """From uint8 pixels of shape ``[batch, height, width, channels]`` to the usual input of an image model.
+    """This layer converts uint8 pixels of shape ``[batch, height, width, channels]`` to an image model's input.
 
-    That is ``(pixels / 255 - mean) / std``, channels first. ``mean`` and ``std`` have one value, or one for each of the
-    model's channels. With ``reverse_channels``, a model that was trained on BGR takes RGB.
+    It returns ``(pixels / 255 - mean) / std``, channels first. ``mean`` and ``std`` have one value, or one for each of
+    the model's channels. With ``reverse_channels``, a model that was trained on BGR takes RGB.
     """
 
     mean: torch.Tensor

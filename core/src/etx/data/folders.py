@@ -1,4 +1,4 @@
-"""List the files of a user's folder. It imports no torch, so that the cache's keys can list the same ones."""
+"""List the files in a user's folder. This imports no torch, so that the cache's keys can list the same files."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Find the label of each row of a sample. What a label means is for the metrics to say."""
+"""Find the label of each row of a sample. The metrics decide what a label means."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Item = TypeVar("Item")
 
 
 def has_batch(signature: Signature) -> bool:
-    """Whether the first axis of the first input is also that of an output. Otherwise a call is one row."""
+    """Tell whether the first input and some output share their first axis. If not, a call counts as one row."""
     first = signature.inputs[0].shape[:1] if signature.inputs else ()
     alike = [first, (None,)] if first and isinstance(first[0], Axis) else [first]
     return bool(first) and any(spec.shape[:1] in alike for spec in signature.outputs)
@@ -28,7 +28,7 @@ def rows_in(tensors: Sequence[torch.Tensor], signature: Signature) -> int:
 
 
 def by_row(labels: Any, tensors: Sequence[torch.Tensor], signature: Signature) -> list[Any] | None:
-    """Of a sample that was given in Python. Each is a text, a number or a tensor."""
+    """Return one label per row for a sample that was given in Python. Each is a text, a number or a tensor."""
     if labels is None:
         return None
     is_many = isinstance(labels, list | tuple) or getattr(labels, "ndim", 0) > 0
@@ -41,6 +41,7 @@ def by_row(labels: Any, tensors: Sequence[torch.Tensor], signature: Signature) -
 
 
 def plain(label: Any) -> Any:
+    """Return a label as a Python value, or as a tensor if it is an array of numbers."""
     if isinstance(label, list | tuple | np.ndarray | np.generic):
         if (array := np.asarray(label)).dtype.kind in "biuf":
             label = torch.tensor(array.astype(np.int64) if array.dtype.kind != "f" else array)
@@ -50,7 +51,7 @@ def plain(label: Any) -> Any:
 
 
 def spread_classes(labelled: Iterable[tuple[Item, Any]]) -> list[tuple[Item, Any]]:
-    """Reorder ``(item, label)`` pairs so that any first part of them has each class in its proportion.
+    """Reorder ``(item, label)`` pairs so that every prefix of the list has each class in its overall proportion.
 
     The order is the same in every run. It is slightly irregular, so that taking every fifth item skips no class.
     """

@@ -1,4 +1,4 @@
-"""An iterator of samples that can be read again."""
+"""``Replay`` lets an iterator of samples be read more than once."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_BYTES = 1_000_000_000
 
 
 class Replay:
-    """What has been read waits in a temporary file. Beyond a gigabyte, only the first reader gets the rest."""
+    """A replay stores the samples that it reads in a temporary file. Those past a gigabyte are yielded only once."""
 
     def __init__(self, source: Iterator[Any]) -> None:
         self._source, self._places, self._is_full = source, list[int](), False
@@ -34,7 +34,7 @@ class Replay:
             place = self._file.seek(0, os.SEEK_END)
             self._is_full = place > _MOST_BYTES
             if not self._is_full:
-                # A slice would be stored with the whole tensor that it is of.
+                # Tensors are cloned, because pickling a slice would store the whole tensor behind it.
                 pickle.dump(torch_compat.map_instances(torch.Tensor, lambda x: x.detach().clone(), sample), self._file)
                 self._places.append(place)
             yield sample

@@ -23,25 +23,25 @@ from etx.spec.records import Model
 
 @dataclass(frozen=True)
 class Sample:
-    """The flat inputs of one call, and how an error should refer to them."""
+    """The flat inputs of one call. ``label`` is how an error message refers to the sample."""
 
     label: str
     tensors: list[torch.Tensor]
-    # Shared buffers, as other methods have left them.
+    # The values of the shared buffers, as other methods have left them.
     state: Mapping[str, torch.Tensor] = field(default_factory=dict, kw_only=True)
-    # The label of each row that is not there only to fill the batch, or None for a row that has none.
+    # The label of each row, or None for an unlabelled row. Rows that only fill up the batch have no entry.
     targets: Sequence[Any] | None = field(default=None, kw_only=True)
 
 
 def split_call(value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """An example or sample as positional and keyword arguments."""
+    """Split an example or a sample into positional and keyword arguments."""
     if isinstance(value, Mapping):
         return (), dict(value)
     return (tuple(value), {}) if isinstance(value, tuple | list) else ((value,), {})
 
 
 def check_source(role: str, source: Any) -> None:
-    """Refuse what cannot be samples, before any slow step."""
+    """Raise ``UsageError`` if ``source`` cannot be a source of samples. This runs before any slow step."""
     if isinstance(source, str | os.PathLike):
         if not Path(source).exists():
             raise UsageError(f"The {role} samples {source} do not exist.", "Check the path.", code="missing-file")
@@ -57,7 +57,7 @@ def check_source(role: str, source: Any) -> None:
 def stream(
     role: str, source: Any, signature: Signature, model: Model, context: Context, scored_as: Kind | None = None
 ) -> Iterator[Sample]:
-    """The samples of ``source``, one at a time. There is at least one, and each fits ``signature``."""
+    """Yield the samples of ``source``, one at a time. Raise if there is none, or if one does not fit ``signature``."""
     found = False
     if is_path := isinstance(source, str | os.PathLike):
         # The built-in reader takes arrays, and asks the other plugins about the rest.
@@ -79,7 +79,7 @@ def stream(
 
 
 def as_samples(calls: Iterable[Any], signature: Signature) -> Iterator[Sample]:
-    """Check the inputs that a plugin has given, each as a ``Sample`` or in the form of an example."""
+    """Check the inputs that a plugin has given, and yield them as samples. Each is a ``Sample`` or like an example."""
     for number, call in enumerate(calls):
         if not isinstance(call, Sample):
             bound = next(bind_each("plugin's", [call], signature))
@@ -96,19 +96,20 @@ def _checked(sample: Sample, signature: Signature) -> Sample:
 
 
 def located(label: str, error: UsageError) -> UsageError:
+    """Return ``error`` again, with the label of the sample in front of its cause."""
     code = error.code if error.code in ("over-limit", "bad-labels") else "bad-samples"
     return UsageError(f"In {label}: {error.cause}", error.remedy, code=code)
 
 
 def fitted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    """One input alone, as the runtime needs it."""
+    """Check one input against ``spec``, and return it in the dtype and layout that the runtime needs."""
     return Signature((spec,), (), (), {}).check([_converted(tensor, spec)])[0]
 
 
 def _converted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    """Another width of the same kind of number is converted: NumPy's default is float64.
+    """Convert ``tensor`` to the spec's dtype if only the width differs, as it does for NumPy's default float64.
 
-    Integers are not turned into floats, because those are usually pixels that were never normalized.
+    Integers are not converted to floats, because such integers are usually pixels that were never normalized.
     """
     wanted = getattr(torch, spec.dtype)
     if tensor.dtype == wanted or tensor.is_floating_point() != wanted.is_floating_point:
@@ -118,6 +119,7 @@ def _converted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
 
 
 def bind_each(role: str, source: Iterable[Any], signature: Signature) -> Iterator[Sample]:
+    """Yield each item of ``source`` as a sample with flat inputs. Dtypes and shapes are not checked yet."""
     with boundary(
         f"The {role} samples could not be read", "Correct the code that yields them.", UsageError, code="bad-samples"
     ):
@@ -133,7 +135,7 @@ def bind_each(role: str, source: Iterable[Any], signature: Signature) -> Iterato
 
 
 def fill_batch(sample: Sample, signature: Signature, targets: Sequence[Any] | None) -> Sample:
-    """A short last batch is filled by repeating its rows, so that none is dropped."""
+    """Return the sample with its ``targets``. A short last batch is filled by repeating its rows, not dropped."""
     tensors = [_with_enough_rows(tensor, spec) for tensor, spec in zip(sample.tensors, signature.inputs, strict=True)]
     return Sample(sample.label, tensors, targets=targets or [None] * labels.rows_in(sample.tensors, signature))
 
@@ -148,6 +150,7 @@ def _with_enough_rows(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
 
 
 def described(signature: Signature) -> list[dict[str, Any]]:
+    """Return the method's inputs as the manifest describes them."""
     return [spec.to_json() for spec in signature.inputs]
 
 

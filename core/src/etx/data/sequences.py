@@ -1,4 +1,4 @@
-"""A sequence of calls across a program's methods, as a runner plays it."""
+"""A ``CallSequence`` is a list of calls to a program's methods, which a runner makes in order."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Outputs = Sequence[torch.Tensor]
 
 @dataclass(frozen=True)
 class BoundCall:
-    """Each of the flat ``inputs`` is a tensor, or the number of the earlier call whose output it is."""
+    """One call in a sequence. Each of its flat ``inputs`` is a tensor, or the index of the call that produces it."""
 
     label: str
     method: str
@@ -42,7 +42,7 @@ class CallSequence:
         return CallSequence(self.label, [replace(call, expected=None) for call in self.calls])
 
     def play(self, run: Callable[[BoundCall, list[torch.Tensor]], Outputs]) -> Iterator[Outputs]:
-        """Each call's outputs. Only those that a later call takes are kept."""
+        """Make the calls in order, and yield the outputs of each. Only outputs that a later call takes are kept."""
         needed = {item for call in self.calls for item in call.inputs if isinstance(item, int)}
         kept: dict[int, torch.Tensor] = {}
         for number, call in enumerate(self.calls):

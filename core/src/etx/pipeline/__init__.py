@@ -1,1 +1,1 @@
-"""The whole export: ``run`` has the order of the steps, and ``report`` writes the manifest."""
+"""This package runs the whole export. ``run`` has the order of the steps, and ``report`` writes the manifest."""

@@ -13,7 +13,7 @@ _FOLDERS = re.compile(r"(?<![\w.~/-])(?:[\w.~-]*/)+(?=[\w.-])")
 
 
 def removed(value: Any, request: Request) -> Any:
-    """``value`` with no folder in front of a file's name, and with no name of the samples or of a file among them."""
+    """Return ``value`` without the folders in front of file names, and without the names of the samples' files."""
     if isinstance(value, Mapping):
         return {key: removed(item, request) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -31,5 +31,5 @@ def removed(value: Any, request: Request) -> Any:
 
 
 def _is_private(folder: str) -> bool:
-    """A plugin's prefix, as in ``arm/tosa``, may be the name of a folder by chance."""
+    """Tell whether ``folder`` is a real path. One level does not count, as it may be a prefix, as in ``arm/tosa``."""
     return folder.count("/") > 1 and os.path.isdir(os.path.expanduser(folder))

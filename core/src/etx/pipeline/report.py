@@ -22,14 +22,17 @@ from etx.spec.recipe import QuantizationRecipe
 from etx.steps.lower.serialize import Serialized
 from etx.steps.quantize import weights
 
-# With fewer weights than these, a program's size says little about them.
+# With fewer weights than this, a program's size says little. A smaller share of float weights gets no warning.
 _FEWEST_TO_WEIGH, _NOTABLE_SHARE = 100_000, 0.05
-# The sections that hold what the user typed, or what a plugin or a library said.
+# These sections hold text that the user typed, or that came from a plugin or a library.
 _FREE_TEXT = ("options", "pass_notes", "delegation", "verification", "warnings", "notes", "backend")
 
 
 def quantization(methods: Sequence[Method], recipe: QuantizationRecipe | None, context: Context) -> dict[str, Any]:
-    """The manifest's section. A recipe that should quantize and did not is an error, not a float program."""
+    """Return the manifest's ``quantization`` section.
+
+    If the recipe should have quantized a layer and did not, this raises an error instead of allowing a float program.
+    """
     counts = [weights.count(method.program) for method in methods]
     quantized, total = sum(count.quantized for count in counts), sum(count.total for count in counts)
     if recipe and (recipe.quantizers or recipe.ao_quantization_configs) and not quantized:
@@ -65,7 +68,7 @@ def quantization(methods: Sequence[Method], recipe: QuantizationRecipe | None, c
 
 
 def as_stored(section: dict[str, Any], total: int, program: Serialized, context: Context) -> dict[str, Any]:
-    """``section`` without the weights that the program has as floats after all. ``total`` is the number of all."""
+    """Return ``section`` corrected for weights that were stored as floats after all. ``total`` counts all weights."""
     manager, claimed = program.lowered.manager, section["weight_share"] * total
     widened = program.lowered.figures.get("dequantized_weights")
     if widened is None and claimed >= _FEWEST_TO_WEIGH and len(program.buffer) >= 4 * total:
@@ -153,7 +156,7 @@ def manifest(
 
 
 def _model_options(request: Request) -> dict[str, Any]:
-    """For ``etx verify`` to load the model in the same way. Of the other options, only the names are kept."""
+    """Return the options with which ``etx verify`` can load the model again, and only the names of the others."""
     if not (request.model_options and (owner := scheme_owner(request.model))):
         return {}
     scheme = request.model.partition(":")[0]
@@ -163,7 +166,7 @@ def _model_options(request: Request) -> dict[str, Any]:
 
 
 def _passes(names: Sequence[str], reports: Sequence[PassReport]) -> dict[str, Any]:
-    """A pass runs on each method or partition. It has changed the program if it changed any."""
+    """Summarize each pass over all methods and partitions. It counts as ``changed`` if it changed any of them."""
     results, notes = {}, {}
     for name in names:
         own = [report for report in reports if report.name == name]

@@ -1,1 +1,1 @@
-"""How far long work has come, and showing that."""
+"""This package estimates and shows the progress of long work."""

@@ -20,10 +20,9 @@ _QUIET_SECONDS = 2.0
 class Progress:
     """This context manager keeps one line up to date in a terminal or a notebook, and removes it at the end.
 
-    Call it with the name of a step, or with ``""`` to clear the line before you print something else.
-
-    Anywhere else it is silent, unless you give a ``stream``, to which it then logs long steps. With ``plain``, it logs
-    in a terminal too. If ``stream`` is a function, that gets each line and nothing is shown, as suits a worker process.
+    Call it with the name of a step, or with ``""`` to clear the line before you print something else. Elsewhere it is
+    silent, unless you give a ``stream``, to which it logs long steps. With ``plain``, it logs in a terminal too. If
+    ``stream`` is a function, it receives each line and nothing is shown, which suits a worker process.
     """
 
     def __init__(self, stream: TextIO | Callable[[str], None] | None = None, *, plain: bool = False) -> None:

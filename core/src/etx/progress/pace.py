@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import rich.progress
 
-# A shorter step gets no estimate, which would only measure starting up. So a quick export never imports rich.
+# A shorter step gets no estimate, which would only measure its start-up. A quick export thus never imports rich.
 _FEWEST_SECONDS = 1.0
 
 
@@ -23,7 +23,7 @@ def duration(seconds: float) -> str:
 
 
 class Pace:
-    """A pace follows one step at a time. It starts anew when the step's name changes or its count goes back."""
+    """This estimates the time left in one step. It restarts when the step's name changes or its count goes back."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._step, self._done = clock, "", 0

@@ -1,6 +1,6 @@
-"""The places that can show a line of progress: a terminal, a notebook and a log.
+"""These classes show a line of progress in a terminal, a notebook or a log.
 
-Each is called with the line and the seconds since the work began. An empty line clears it.
+Each is called with the line and the seconds since the work began. An empty line clears the display.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ _LONG_STEP_SECONDS, _INTERVAL_SECONDS = 3.0, 30.0
 
 
 class Terminal:
-    """A terminal shows a spinner and one line, which is cut to the terminal's width."""
+    """This shows a spinner and one line in a terminal. The line is cut to the terminal's width."""
 
     def __init__(self, stream: TextIO) -> None:
         from rich.console import Console
@@ -45,7 +45,7 @@ class Terminal:
 
 
 class Notebook:
-    """A notebook shows one output, which is replaced. rich would need ipywidgets for that, which many kernels lack."""
+    """This updates one output of a notebook. rich would need ipywidgets for that, which many kernels lack."""
 
     def __init__(self) -> None:
         self._handle: Any = None
@@ -64,7 +64,7 @@ class Notebook:
 
 
 class Log:
-    """A log gets a line now and then. rich prints nothing to a file until the work has ended."""
+    """This writes an occasional line to a log. rich prints nothing to a file until the work has ended."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._step, self._printed, self._due = stream, "", "", 0.0
