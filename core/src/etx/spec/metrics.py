@@ -59,9 +59,9 @@ class Labelled:
 
     - ``inputs`` is the sample as it would be given without labels. Its batch may be shorter than the program's.
     - ``labels`` has one entry per row of the batch: a class's name or number, a text, an array, or a dict of ``boxes``
-      and ``labels``. For a list of ``Call``, it is the correct text, or the correct token (or None) for each logits output.
-    - ``generate(call)`` returns the text that is produced from a list of ``Call``. Its argument ``call(method,
-      inputs)`` runs a method and returns the outputs.
+      and ``labels``. For a list of ``Call``, it is the correct text, or each logits output's correct token or None.
+    - ``generate(call)`` returns the text that is produced from a list of ``Call``. Its argument
+      ``call(method, inputs)`` runs a method and returns the outputs.
     """
 
     inputs: Any
