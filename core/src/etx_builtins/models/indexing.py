@@ -32,7 +32,9 @@ def create_rewrite() -> CaptureRewrite:
 def _rewrite(positions: dict[Node, Node], call: CapturedCall) -> Node:
     add, (source, (*skipped, index)) = Builder(call.node), list[Any](call.node.args)
     if index.meta["val"].dtype == torch.bool:
-        if index not in positions or any(index in writes.written(user) for user in index.users):
+        # A region that was inlined later may come before the node for which the indices were computed.
+        is_known = index in positions and positions[index] < call.node
+        if not is_known or any(index in writes.written(user) for user in index.users):
             positions[index] = add(aten.reshape.default, add(aten.nonzero.default, index), [-1])
         index = positions[index]
     if _may_be_empty(source, len(skipped)):
