@@ -12,14 +12,16 @@ import torch
 from etx.errors import ExportError
 from etx.job.method import Method
 
-_at_capture: weakref.WeakKeyDictionary[torch.nn.Module, list[torch.Tensor]] = weakref.WeakKeyDictionary()
+# The key is the id of a method's ``Model``, which each load creates anew. A factory may return the same module again
+# after its owner has changed the weights.
+_at_capture: dict[int, list[torch.Tensor]] = {}
 
 
 def remember(method: Method) -> None:
-    """Record some values of each parameter, if the method borrows its weights."""
-    if method.group.is_borrowed:
-        module = method.model.module
-        _at_capture.setdefault(module, [_some_values(parameter) for parameter in module.parameters()])
+    """Record some values of each parameter, if the method borrows its weights and is captured for the first time."""
+    if method.group.is_borrowed and (key := id(method.model)) not in _at_capture:
+        _at_capture[key] = [_some_values(parameter) for parameter in method.model.module.parameters()]
+        weakref.finalize(method.model, _at_capture.pop, key)
 
 
 def check_unchanged(method: Method) -> None:
@@ -27,7 +29,7 @@ def check_unchanged(method: Method) -> None:
     if not method.group.is_borrowed:
         return
     module = method.model.module
-    for (name, parameter), values in zip(module.named_parameters(), _at_capture[module], strict=True):
+    for (name, parameter), values in zip(module.named_parameters(), _at_capture[id(method.model)], strict=True):
         if not torch.equal(_some_values(parameter), values):
             raise ExportError(
                 f"A pass edited {name} in place, and a model that generates shares it with its float reference.",
