@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from etx._compat import torch_compat
 from etx.graph import control_flow, programs
-from etx.graph.nodes import same_shape, shape, short_name
+from etx.graph.nodes import reached, same_shape, shape, short_name
 from etx.job.method import Method
 from etx.spec.metrics import Boxes
 
@@ -57,7 +57,7 @@ def detections_of(method: Method) -> list[Detections]:
     suppressions = {node for node, flow in control_flow.found_in(program) if flow.site.is_exact} if candidates else ()
     found: list[Detections] = []
     for index in candidates:
-        sources, rows = set(_ancestors(nodes[index])), shape(nodes[index])[:-1]
+        sources, rows = reached([nodes[index]], lambda node: node.all_input_nodes), shape(nodes[index])[:-1]
         is_named = re.search("box", names[index], re.IGNORECASE) and shape(nodes[index])[-1] == 4
         if (is_named or not sources.isdisjoint(suppressions)) and all(index not in other.members for other in found):
             prefix = names[index].rpartition(".")[0]
@@ -96,12 +96,3 @@ def _has_rows(node: Node, rows: Sequence[Any]) -> bool:
 def _first_matching(numbers: Sequence[int], names: Sequence[str], pattern: str) -> int | None:
     """Return the first of the output ``numbers`` whose name matches ``pattern``, or else the first of them."""
     return min(numbers, key=lambda number: not re.search(pattern, names[number], re.IGNORECASE), default=None)
-
-
-def _ancestors(node: Node) -> Iterator[Node]:
-    """Yield the node and everything that it is computed from."""
-    seen, waiting = {node}, [node]
-    while waiting:
-        yield (node := waiting.pop())
-        waiting += [source for source in node.all_input_nodes if source not in seen]
-        seen.update(node.all_input_nodes)
