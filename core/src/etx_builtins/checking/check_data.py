@@ -23,8 +23,8 @@ class CheckData:
         self._ranges: made_up.Ranges | None = None
         self._answers: dict[str, Any] = {}
         self._fields: dict[str, Any] = {
-            "model_weights": fingerprint.of_weights(methods),
-            "model_tensors": fingerprint.of_tensors(methods),
+            "model_weights": fingerprint.weights_checksum(methods),
+            "model_tensors": fingerprint.tensor_checksums(methods),
         }
 
     def record_answers(self, job: Verification) -> None:

@@ -36,7 +36,7 @@ class Changes(NamedTuple):
     computed: list[str]
 
 
-def of_weights(methods: Sequence[Method]) -> str:
+def weights_checksum(methods: Sequence[Method]) -> str:
     """Return a checksum of a few thousand values of each parameter.
 
     The parameters' names and order do not affect it.
@@ -50,7 +50,7 @@ def of_weights(methods: Sequence[Method]) -> str:
     return hashlib.sha256(b"".join(sorted(found))).hexdigest()[:16]
 
 
-def of_tensors(methods: Sequence[Method]) -> dict[str, str]:
+def tensor_checksums(methods: Sequence[Method]) -> dict[str, str]:
     """Return the manifest's ``model_tensors``: checksums of all parameters, buffers and tensor attributes, by name."""
     tensors = _sorted_tensors(methods)
     checksum = functools.cache(_checksum)  # Methods may share their weights.
@@ -58,7 +58,7 @@ def of_tensors(methods: Sequence[Method]) -> dict[str, str]:
 
 
 def changes(methods: Sequence[Method], recorded: Mapping[str, str]) -> Changes:
-    """Return the tensors that the methods read and that differ from ``recorded``, the export's ``of_tensors``."""
+    """Return the tensors that the methods read and that differ from ``recorded``, the export's ``tensor_checksums``."""
     tensors, known = _sorted_tensors(methods), textwrap.wrap(recorded["values"], _DIGITS)
     # If layers were renamed, a tensor counts as unchanged when it matches any tensor of the export.
     has_same_names = _names_checksum(tensors) == recorded["names"] and len(known) == len(tensors)

@@ -47,7 +47,7 @@ def measure(
     }
 
 
-def of_generation(path: Path, threads: int, seconds: float) -> dict[str, Any]:
+def measure_generation(path: Path, threads: int, seconds: float) -> dict[str, Any]:
     """Return the generation speed, as measured by the first plugin that can generate with the program."""
     _use_threads(threads)
     program = load(path)

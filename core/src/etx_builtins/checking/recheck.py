@@ -118,7 +118,7 @@ def _changed_tensors(methods: Sequence[Method], manifest: Mapping[str, Any]) -> 
     """
     if recorded := manifest.get("model_tensors"):
         return found if any(found := fingerprint.changes(methods, recorded)) else None
-    is_same = manifest.get("model_weights") in (None, fingerprint.of_weights(methods))
+    is_same = manifest.get("model_weights") in (None, fingerprint.weights_checksum(methods))
     return None if is_same else fingerprint.Changes([], [])
 
 

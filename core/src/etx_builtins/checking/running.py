@@ -29,7 +29,7 @@ def run_on_file(
 ) -> dict[str, np.ndarray]:
     """Return the outputs by name. They are stacked if the inputs were stacked, and concatenated otherwise."""
     with Child() as child:
-        name, signature = method_of(child, program, manifest, method)
+        name, signature = choose_saved_method(child, program, manifest, method)
         plan = calls.plan(path, signature, manifest is not None, warn)
         run = child.load(runner or runner_for(manifest), program, name)
         results = [signature.run(run, signature.check(sample)) for sample in plan.samples()]
@@ -48,7 +48,7 @@ def run_on_file(
     return outputs
 
 
-def method_of(
+def choose_saved_method(
     child: Child, program: bytes, manifest: Mapping[str, Any] | None, name: str | None
 ) -> tuple[str, Signature]:
     """Return the name and the signature of the method to run."""

@@ -14,7 +14,7 @@ from etx.runtime.child import Child
 from etx.spec.records import Runner
 from etx_builtins.checking import calls, profile
 from etx_builtins.checking.made_up import calls as made_up_calls
-from etx_builtins.checking.running import method_of
+from etx_builtins.checking.running import choose_saved_method
 
 
 def time_program(
@@ -44,9 +44,9 @@ def time_program(
         method = manifest["logits_method"]
         if not runner:
             with Child() as child:  # A separate child, so that the next one measures load time and memory afresh.
-                generation = child.call(profile.of_generation, program_path.absolute(), threads, seconds)
+                generation = child.call(profile.measure_generation, program_path.absolute(), threads, seconds)
     with Child() as child:
-        name, signature = method_of(child, program, manifest, method)
+        name, signature = choose_saved_method(child, program, manifest, method)
         if "inputs" in generation:
             sample = generation.pop("inputs")
         elif generates and runner:

@@ -26,7 +26,7 @@ def sides_of(method: Method) -> list[Side]:
     return [(site, number) for site in sites if site.place for number in (0, 1)]
 
 
-def taken_by(run: Function, sample: Sample) -> set[Side]:
+def sides_taken(run: Function, sample: Sample) -> set[Side]:
     """Return the sides that the sample takes when ``run``, the captured graph, is called on it.
 
     The result is empty if the graph refuses the sample or returns NaN.
@@ -43,13 +43,13 @@ def taken_by(run: Function, sample: Sample) -> set[Side]:
     return set()
 
 
-def reaching(method: Method, sample: Sample, side: Side) -> Iterator[Sample]:
+def samples_reaching(method: Method, sample: Sample, side: Side) -> Iterator[Sample]:
     """Yield variants of ``sample`` that take ``side`` in a first call. The most similar variants come first."""
     assert method.captured is not None
     label = f"values that take the {SIDES[side[1]]} branch at {side[0].place}"
     run = programs.eager(method.captured)
     for tensors in _variants(sample.tensors):
-        if side in taken_by(run, candidate := replace(sample, label=label, tensors=tensors)):
+        if side in sides_taken(run, candidate := replace(sample, label=label, tensors=tensors)):
             yield candidate
         run = programs.eager(method.captured) if method.state else run
 

@@ -31,7 +31,7 @@ class BranchCoverage(ProbeSource):
         return [side for side in self._sides if not self._counts[side] and side not in self._probed]
 
     def add(self, sample: Sample, is_probe: bool) -> None:
-        taken = branch_inputs.taken_by(self._run, sample) if self._run else set()
+        taken = branch_inputs.sides_taken(self._run, sample) if self._run else set()
         (self._probed if is_probe else self._counts).update(taken)
 
     def realistic(self, first: Sample) -> list[Sample]:
@@ -46,7 +46,7 @@ class BranchCoverage(ProbeSource):
         run, needed = programs.eager(self._method.captured), 0
         state = {name: self._run.module.get_buffer(name) for name in self._method.state}  # type: ignore[attr-defined]
         for number in range(1, _MOST_CALLS + 1):
-            taken = branch_inputs.taken_by(
+            taken = branch_inputs.sides_taken(
                 run, Sample(sample.label, sample.tensors, state=state if number == 1 else {})
             )
             needed, untaken = number if taken & untaken else needed, untaken - taken
@@ -58,7 +58,7 @@ class BranchCoverage(ProbeSource):
         """Return probes for the sides that nothing has taken yet. Those sides count as taken from now on."""
         found: list[Sample] = []
         for side in self._untaken:
-            own = list(itertools.islice(branch_inputs.reaching(self._method, first, side), 2))
+            own = list(itertools.islice(branch_inputs.samples_reaching(self._method, first, side), 2))
             self._probed |= {side} if own else set()
             found += own
         return found

@@ -18,7 +18,7 @@ from etx.job.method import Function
 from etx.steps.quantize.keep_float import fused_head, reads_integers, writes_integers
 from etx_builtins.drafts.floats import FloatWeights
 from etx_builtins.drafts.sizes import bits_of
-from etx_builtins.precision.rounding import rounded_by_row
+from etx_builtins.precision.rounding import round_by_row
 
 
 def _is_operator(node: Any, kind: str) -> bool:
@@ -156,7 +156,7 @@ class SwitchableGraph:
                 given = arguments(node)
                 with self._module.graph.inserting_before(node):
                     rounded = by_row = by_row or self._module.graph.call_function(
-                        rounded_by_row, (node.args[0].args[0], given["quant_min"], given["quant_max"])
+                        round_by_row, (node.args[0].args[0], given["quant_min"], given["quant_max"])
                     )
             self._choose(reader, node, rounded, exact, self._owners.between(exact, reader))
 
@@ -226,4 +226,4 @@ def _converts(node: Node) -> bool:
     if node.target is operator.getitem:
         return _converts(node.all_input_nodes[0])
     is_step = any(part in op_name(node) for part in (".quantize_", ".dequantize_", ".choose_qparams"))
-    return node.op == "call_function" and (is_step or node.target is rounded_by_row)
+    return node.op == "call_function" and (is_step or node.target is round_by_row)

@@ -16,7 +16,7 @@ from etx.steps.quantize.pt2e import keeping_state, prepare
 from etx_builtins.generation import generates
 from etx_builtins.precision import unknown_ranges
 from etx_builtins.precision.clamps import observed_after_clamps
-from etx_builtins.precision.gaps import CalibrationGap, gaps_of
+from etx_builtins.precision.gaps import CalibrationGap, find_gaps
 
 
 def calibrate_known_ranges(
@@ -28,12 +28,12 @@ def calibrate_known_ranges(
     while True:
         module = prepare(method, plan, CalibrationSamples(method, selection).first, precise)
         if gaps is None:
-            gaps = gaps_of(method, selection) if range_observers(module) else []
-        found = unknown_ranges.by_structure(module, gaps)
+            gaps = find_gaps(method, selection) if range_observers(module) else []
+        found = unknown_ranges.find_by_structure(module, gaps)
         if not found.keys() - precise.keys():
             with keeping_state(module, method), observed_after_clamps(module):
                 calibration = _calibrate(module, method, selection, recorder)
-                found = unknown_ranges.by_trial(module, gaps)
+                found = unknown_ranges.find_by_trial(module, gaps)
         if not (new := found.keys() - precise.keys()):
             break
         unknown |= {name: found[name] for name in new}

@@ -55,11 +55,11 @@ class CalibrationGap:
     is_total: bool = False
 
 
-def gaps_of(method: Method, selection: Selection) -> list[CalibrationGap]:
+def find_gaps(method: Method, selection: Selection) -> list[CalibrationGap]:
     """Return the gaps in the calibration samples of a method, or of a body of its control flow."""
     if not isinstance(selection, BodySelection):
-        return _find_gaps(method, selection.for_calibration(method, [])[1])
-    found = gaps_of(selection.whole, selection.of_whole)
+        return _gaps_in_samples(method, selection.for_calibration(method, [])[1])
+    found = find_gaps(selection.whole, selection.of_whole)
     # Verification runs the whole method, so the probes remain inputs of the whole method.
     probes = [probe for gap in found for probe in gap.probes]
     for gap in (gap for gap in found if selection.side in gap.sides):
@@ -75,7 +75,7 @@ def _reaching_the_body(samples: Iterable[Sample], selection: BodySelection) -> I
             yield from selection.of([sample])
 
 
-def _find_gaps(method: Method, samples: Iterable[Sample]) -> list[CalibrationGap]:
+def _gaps_in_samples(method: Method, samples: Iterable[Sample]) -> list[CalibrationGap]:
     """Return the gaps of a whole method. ``samples`` is read only as far as needed, mostly just the first sample."""
     sides, taken = branch_inputs.sides_of(method), collections.Counter[Side]()
     run = programs.eager(method.captured) if method.captured and sides else None
@@ -86,7 +86,7 @@ def _find_gaps(method: Method, samples: Iterable[Sample]) -> list[CalibrationGap
         values = {index: x.flatten()[0].item() for index, x in real if is_flat(x)}
         constant = {index: value for index, value in values.items() if count == 1 or constant.get(index) == value}
         seen += [sample] if count <= (_KEPT_SAMPLES if has_state else 1) else []
-        taken.update(branch_inputs.taken_by(run, sample) if run else ())
+        taken.update(branch_inputs.sides_taken(run, sample) if run else ())
         if not (constant or run or (has_state and count < _KEPT_SAMPLES)):
             break
     if generates(method) or (count == 1 and len(constant) == len(method.example)):
@@ -187,5 +187,5 @@ class _BufferHistory:
 
 
 def _branch_gap(method: Method, sample: Sample, side: Side) -> CalibrationGap:
-    found = list(itertools.islice(branch_inputs.reaching(method, sample, side), 3))
+    found = list(itertools.islice(branch_inputs.samples_reaching(method, sample, side), 3))
     return CalibrationGap(f"too few samples take a branch at {side[0].place}", found, found[:1], [side])

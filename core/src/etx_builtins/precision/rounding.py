@@ -23,7 +23,7 @@ from etx_builtins.precision.gaps import CalibrationGap
 _Observers = tuple[dict[Node, Any], Any]
 
 
-def rounded_by_row(values: torch.Tensor, lowest: int, highest: int) -> torch.Tensor:
+def round_by_row(values: torch.Tensor, lowest: int, highest: int) -> torch.Tensor:
     """Return ``values`` after dynamic quantization and dequantization, with one range for each row."""
     low, high = values.amin(-1, keepdim=True).clamp_max(0), values.amax(-1, keepdim=True).clamp_min(0)
     scale = ((high - low) / (highest - lowest)).clamp_min(torch.finfo(values.dtype).tiny)
@@ -80,7 +80,7 @@ class PartlyRoundedGraph(observers.Unobserved):
     def clips(self, samples: Sequence[Sample]) -> bool:
         """Tell whether the samples exceed the calibrated ranges."""
         set_state(self.module, self._initial)
-        return bool(unknown_ranges.by_trial(self.module, [CalibrationGap("", samples)]))
+        return bool(unknown_ranges.find_by_trial(self.module, [CalibrationGap("", samples)]))
 
     def run_node(self, n: Node) -> Any:
         if n not in self._observers or (how := self._precise.get(self._heads[n])) == FLOAT:
@@ -106,7 +106,7 @@ class PartlyRoundedGraph(observers.Unobserved):
             return value
         lowest, highest = observer.quant_min, observer.quant_max
         if by_row or getattr(observer, "is_dynamic", False):
-            return rounded_by_row(value, lowest, highest)
+            return round_by_row(value, lowest, highest)
         scale, zero = self._grid(observer)
         sizes = [-1, *[1] * (value.dim() - observer.ch_axis - 1)] if scale.numel() > 1 else []
         scale, zero = scale.reshape(sizes), zero.reshape(sizes)

@@ -1,6 +1,6 @@
 """Find the nodes whose calibrated range would be exceeded in real use, given the gaps in the samples.
 
-``by_structure`` and ``by_trial`` both return a mapping from a node's name to the reason of its gap.
+``find_by_structure`` and ``find_by_trial`` both return a mapping from a node's name to the reason of its gap.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from etx_builtins.precision.gaps import CalibrationGap
 _MOST_CLIPPED = 0.01
 
 
-def by_structure(module: GraphModule, gaps: Sequence[CalibrationGap]) -> dict[str, str]:
+def find_by_structure(module: GraphModule, gaps: Sequence[CalibrationGap]) -> dict[str, str]:
     """Return the quantized nodes that depend on a branch whose results the samples do not show."""
     found: dict[str, str] = {}
     for gap in (gap for gap in gaps if gap.is_total or gap.sides):
@@ -37,7 +37,7 @@ def by_structure(module: GraphModule, gaps: Sequence[CalibrationGap]) -> dict[st
     return found
 
 
-def by_trial(module: GraphModule, gaps: Sequence[CalibrationGap]) -> dict[str, str]:
+def find_by_trial(module: GraphModule, gaps: Sequence[CalibrationGap]) -> dict[str, str]:
     """Run the gaps' made-up samples on the calibrated ``module``, and return the nodes whose ranges clip them."""
     found: dict[str, str] = {}
     # The buffers hold the model's state and, before training, the statistics of its batch norms.
