@@ -112,7 +112,7 @@ def describe(error: BaseException) -> str:
     real = next((link for link in chain(error) if type(link) is not Exception), error)
     if isinstance(real, SyntaxError) and real.filename:
         return f"{type(real).__name__}: {real.msg} ({real.filename}, line {real.lineno})"
-    said = _abridged(_lines(real))
+    said = _abridge(_message_lines(real))
     text = f"{type(real).__name__}: {said}" if said else type(real).__name__
     frames = [
         frame
@@ -123,7 +123,7 @@ def describe(error: BaseException) -> str:
     return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else text
 
 
-def _lines(error: BaseException) -> list[str]:
+def _message_lines(error: BaseException) -> list[str]:
     """Return the distinct lines of an exception's message, and of the output of any subprocess that caused it."""
     text = str(error).strip()
     frames = traceback.extract_tb(error.__traceback__)
@@ -139,7 +139,7 @@ def _lines(error: BaseException) -> list[str]:
     return list(dict.fromkeys(line[:300] for line in lines if re.search(r"\w", line)))
 
 
-def _abridged(lines: list[str], room: int = 600) -> str:
+def _abridge(lines: list[str], room: int = 600) -> str:
     """Join the most informative lines into about ``room`` characters.
 
     A compiler starts with a banner, and gives its reason in a line that says "error", or else near the end.

@@ -17,12 +17,12 @@ from etx.registry import discovery
 def working(debug: bool = False) -> Iterator[Callable[[str], None]]:
     """Yield a function that shows a step's name. The libraries' output is dropped, or with ``debug`` sent to stderr."""
     plain = debug or bool(discovery.listeners)  # Log lines would break the spinner.
-    with _diverted(debug) as terminal, Progress(terminal, plain=plain) as progress:
+    with _divert_output(debug) as terminal, Progress(terminal, plain=plain) as progress:
         yield progress
 
 
 @contextlib.contextmanager
-def _diverted(debug: bool) -> Iterator[TextIO]:
+def _divert_output(debug: bool) -> Iterator[TextIO]:
     """Yield the real stderr, and divert the file descriptors, since native code does not use ``sys.stdout``."""
     _flush()
     saved = {number: os.dup(number) for number in (1, 2)}

@@ -67,7 +67,7 @@ def stream(
         every = bind_each(role, source, signature)
     for read in every:
         found = True
-        yield _checked(replace(read, label=f"{role} {read.label}"), signature)
+        yield _check_sample(replace(read, label=f"{role} {read.label}"), signature)
     if not found:
         names = ", ".join(spec.name for spec in signature.inputs)
         where = f" in {source}" if is_path else ""
@@ -83,13 +83,13 @@ def as_samples(calls: Iterable[Any], signature: Signature) -> Iterator[Sample]:
     for number, call in enumerate(calls):
         if not isinstance(call, Sample):
             bound = next(bind_each("plugin's", [call], signature))
-            call = _checked(replace(bound, label=f"input {number} from a plugin"), signature)
+            call = _check_sample(replace(bound, label=f"input {number} from a plugin"), signature)
         yield call
 
 
-def _checked(sample: Sample, signature: Signature) -> Sample:
+def _check_sample(sample: Sample, signature: Signature) -> Sample:
     try:
-        converted = [_converted(tensor, spec) for tensor, spec in zip(sample.tensors, signature.inputs, strict=True)]
+        converted = [_cast_width(tensor, spec) for tensor, spec in zip(sample.tensors, signature.inputs, strict=True)]
         return replace(sample, tensors=signature.check(converted))
     except UsageError as error:
         raise located(sample.label, error) from None
@@ -103,10 +103,10 @@ def located(label: str, error: UsageError) -> UsageError:
 
 def fitted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     """Check one input against ``spec``, and return it in the dtype and layout that the runtime needs."""
-    return Signature((spec,), (), (), {}).check([_converted(tensor, spec)])[0]
+    return Signature((spec,), (), (), {}).check([_cast_width(tensor, spec)])[0]
 
 
-def _converted(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+def _cast_width(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     """Convert ``tensor`` to the spec's dtype if only the width differs, as it does for NumPy's default float64.
 
     Integers are not converted to floats, because such integers are usually pixels that were never normalized.

@@ -27,7 +27,7 @@ from etx.graph.nodes import calls, op_name
 _NAME = "etx.control_flow.default"
 _numbers = itertools.count()
 # A graph refers to its control flow by a key in this table. The ``Method`` holds the strong reference.
-_known: weakref.WeakValueDictionary[str, ControlFlow] = weakref.WeakValueDictionary()
+_flows_by_key: weakref.WeakValueDictionary[str, ControlFlow] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class ControlFlow:
     key: str = field(init=False, default_factory=lambda: f"etx-body-{next(_numbers)}")
 
     def __post_init__(self) -> None:
-        _known[self.key] = self
+        _flows_by_key[self.key] = self
 
     @functools.cached_property
     def functions(self) -> list[Callable[..., Sequence[torch.Tensor]]]:
@@ -83,7 +83,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 def found_in(program: ExportedProgram) -> list[tuple[Node, ControlFlow]]:
     """Return each branch or loop in the program's own graph, with the node that calls it."""
-    return [(node, _known[str(node.args[0])]) for node in calls(program.graph_module) if op_name(node) == _NAME]
+    return [(node, _flows_by_key[str(node.args[0])]) for node in calls(program.graph_module) if op_name(node) == _NAME]
 
 
 def with_bodies(program: ExportedProgram) -> list[ExportedProgram]:
@@ -103,7 +103,7 @@ def sites_at(node: Node) -> list[Site]:
     """Return the site that ``node`` calls and the sites nested in it. The list is empty for any other node."""
     if node.op != "call_function" or op_name(node) != _NAME:
         return []
-    flow = _known[str(node.args[0])]
+    flow = _flows_by_key[str(node.args[0])]
     return [flow.site, *(site for body in flow.bodies for site in sites_in(body))]
 
 
@@ -113,7 +113,7 @@ def without_keys(text: str) -> str:
 
 
 def _run(key: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    flow, listener = _known[key], _listener.get()
+    flow, listener = _flows_by_key[key], _listener.get()
     site = flow.site
 
     def call(number: int, operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -143,8 +143,8 @@ def parts_of(site: Site, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], l
     return list(inputs[: site.carries]), list(inputs[site.carries : end]), list(inputs[end:])
 
 
-def _shapes(key: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    flow = _known[key]
+def _fake_results(key: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    flow = _flows_by_key[key]
     site, body = flow.site, flow.bodies[0]
     state, sequences, others = parts_of(site, inputs)
     operands = [*state, *(x.new_empty(x.shape[1:]) for x in sequences), *others] if sequences else inputs[1:]
@@ -159,5 +159,5 @@ def _shapes(key: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 torch.library.define("etx::control_flow", "(str key, Tensor[] inputs) -> Tensor[]")
 torch.library.impl("etx::control_flow", "CPU", _run)
-torch.library.register_fake("etx::control_flow", _shapes)
+torch.library.register_fake("etx::control_flow", _fake_results)
 CALL = torch.ops.etx.control_flow.default

@@ -25,7 +25,7 @@ _RESHAPE_FOR = {
     torch_compat.UNSAFE_VIEW: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
 }
-_MOST_PLACES = 3
+_MAX_MODULES_LISTED = 3
 
 
 class PassContext(Protocol):
@@ -96,7 +96,7 @@ class Editor:
         changed = any(map(self._before.has_changed, self.graph.nodes))
         self._layouts.drop_needless_copies(self._before)
         programs.name_outputs(self._program)
-        notes = [f"{_listed(list(places))}: {reason}" for reason, places in self._declined.items()]
+        notes = [f"{_join_module_names(list(places))}: {reason}" for reason, places in self._declined.items()]
         return PassResult(self._program, changed, notes)
 
 
@@ -145,6 +145,6 @@ def _drop_dropout(graph: Graph) -> None:
             _replace(node, node.args[0])
 
 
-def _listed(places: Sequence[str]) -> str:
-    more = f" and {len(places) - _MOST_PLACES} more" if len(places) > _MOST_PLACES else ""
-    return ", ".join(places[:_MOST_PLACES]) + more
+def _join_module_names(places: Sequence[str]) -> str:
+    more = f" and {len(places) - _MAX_MODULES_LISTED} more" if len(places) > _MAX_MODULES_LISTED else ""
+    return ", ".join(places[:_MAX_MODULES_LISTED]) + more

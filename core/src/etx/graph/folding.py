@@ -15,7 +15,7 @@ from etx.graph.editor import Editor
 from etx.graph.nodes import is_pure, is_tensor, op_name, same_shape, shape
 
 aten = torch.ops.aten
-_MOST_ELEMENTS = 1 << 24
+_MAX_ELEMENTS = 1 << 24
 # A folded result may be this many bytes larger than the constants that it replaces.
 _SPARE_BYTES = 1 << 18
 # Each operator maps to its identity element, and to whether that element may also be the first operand.
@@ -52,7 +52,7 @@ def fold_constants(editor: Editor) -> None:
         value = values.pop(node)  # If it is not stored, its inputs are considered next.
         if isinstance(value, torch.Tensor) and all(user.op != "output" for user in node.users):
             is_broadcast = all(user.target in _BROADCASTING or _is_mask_of(user, node) for user in node.users)
-            stored = _narrowed(value) if is_broadcast else value
+            stored = _drop_repeats(value) if is_broadcast else value
             if stored.nbytes <= _freed_bytes(node, constants) + _SPARE_BYTES and editor.may_change(node):
                 new = constants.add(node.name, stored)
                 editor.replace(
@@ -61,14 +61,14 @@ def fold_constants(editor: Editor) -> None:
 
 
 def _is_small(node: Node) -> bool:
-    return all(isinstance(size, int) for size in shape(node)) and math.prod(shape(node)) <= _MOST_ELEMENTS
+    return all(isinstance(size, int) for size in shape(node)) and math.prod(shape(node)) <= _MAX_ELEMENTS
 
 
 def _is_mask_of(user: Node, node: Node) -> bool:
     return user.target is aten.scaled_dot_product_attention.default and node not in user.args[:3]
 
 
-def _narrowed(value: torch.Tensor) -> torch.Tensor:
+def _drop_repeats(value: torch.Tensor) -> torch.Tensor:
     """Return ``value`` with size 1 on every axis along which it only repeats itself."""
     for axis, size in enumerate(value.shape):
         if size > 1 and torch.equal(value, value.narrow(axis, 0, 1).expand_as(value)):
@@ -88,12 +88,12 @@ def drop_neutral(editor: Editor) -> None:
     for node in list(editor.graph.nodes):
         if node.target not in _BROADCASTING or node.kwargs or (sees_sign and node.target is aten.add.Tensor):
             continue
-        if (kept := _beside_neutral(node, editor.constants)) is not None:
+        if (kept := _unchanged_operand(node, editor.constants)) is not None:
             if same_shape(shape(kept), shape(node)):
                 editor.replace(node, kept)
                 continue
             add = Builder(node)
-            if (sizes := _sizes(add, node)) is not None:
+            if (sizes := _result_sizes(add, node)) is not None:
                 editor.replace(node, add(aten.expand.default, kept, sizes))
                 continue
         for source in node.all_input_nodes:
@@ -103,7 +103,7 @@ def drop_neutral(editor: Editor) -> None:
                     node.replace_input_with(source, narrow)
 
 
-def _beside_neutral(node: Node, constants: Constants) -> Node | None:
+def _unchanged_operand(node: Node, constants: Constants) -> Node | None:
     """Return the operand that ``node`` passes through because the other is its identity element, or None."""
     neutral, commutes = _NEUTRAL.get(node.target, (None, False))
     for kept, other in [node.args[:2], node.args[1::-1]][: 1 + commutes] if neutral is not None else ():
@@ -117,7 +117,7 @@ def _beside_neutral(node: Node, constants: Constants) -> Node | None:
     return None
 
 
-def _sizes(add: Builder, node: Node) -> list[Any] | None:
+def _result_sizes(add: Builder, node: Node) -> list[Any] | None:
     """Return the sizes of ``node``'s result as arguments for ``expand``, or None if its operands do not give them."""
     sizes: list[Any] = []
     for axis, size in enumerate(shape(node), -len(shape(node))):

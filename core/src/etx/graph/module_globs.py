@@ -29,14 +29,14 @@ def _with_containers(paths: Iterable[str]) -> list[str]:
     return [path.rsplit(".", cut)[0] for path in paths for cut in range(path.count("."), -1, -1)] or [ROOT]
 
 
-def names_any(paths: Iterable[str], globs: Iterable[str]) -> bool:
+def matches_any(paths: Iterable[str], globs: Iterable[str]) -> bool:
     """Tell whether a glob matches one of these modules, or a module that contains one."""
     return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in globs for name in _with_containers(paths))
 
 
 def in_modules(node: Node, globs: Iterable[str]) -> bool:
     """Tell whether ``node`` is a call inside a module that a glob matches. Globs work as in ``--keep-float``."""
-    return node.op == "call_function" and names_any(module_paths(node), globs)
+    return node.op == "call_function" and matches_any(module_paths(node), globs)
 
 
 def check_globs(option: str, globs: Iterable[str], nodes: Iterable[Node]) -> None:

@@ -30,7 +30,7 @@ def user_outputs(program: ExportedProgram) -> list[Any]:
 
 def example_count(value: torch.Tensor) -> int:
     """Return the number of elements in ``value``, with dynamic sizes as they were in the example."""
-    return math.prod(map(_traced, value.shape))
+    return math.prod(map(_size_hint, value.shape))
 
 
 def products(program: ExportedProgram) -> int:
@@ -40,7 +40,9 @@ def products(program: ExportedProgram) -> int:
         name, values = op_name(node), list[Any](source.meta.get("val") for source in node.all_input_nodes)
         if not is_tensor(node) or len(values) < 2 or not all(isinstance(value, torch.Tensor) for value in values[:2]):
             continue
-        first, second, result = ([_traced(size) for size in value.shape] for value in (*values[:2], node.meta["val"]))
+        first, second, result = (
+            [_size_hint(size) for size in value.shape] for value in (*values[:2], node.meta["val"])
+        )
         if name.startswith(("aten.linear.", "aten.conv")):
             total += math.prod(result) * math.prod(second[1:])
         elif name.startswith(("aten.matmul.", "aten.mm.", "aten.bmm.", "aten.addmm.")):
@@ -50,7 +52,7 @@ def products(program: ExportedProgram) -> int:
     return total
 
 
-def _traced(size: Any) -> int:
+def _size_hint(size: Any) -> int:
     return size if isinstance(size, int) else torch_compat.size_hint(size) or 1
 
 
@@ -179,15 +181,15 @@ def eager(
         for name, buffer in list(owner.named_buffers(recurse=False)):
             if state is None or f"{path}.{name}".removeprefix(".") in state:
                 setattr(owner, name, buffer.clone())
-    for node in filter(_converts_a_weight, list(module.graph.nodes)):
+    for node in filter(_dequantizes_weight, list(module.graph.nodes)):
         if state is None:  # Dequantize once: it takes as long as the rest of a call.
             values = torch.fx.map_arg(node.args, lambda source: operator.attrgetter(str(source.target))(module))
             module.register_buffer(f"{node.name}_values", node.target(*values, **node.kwargs))
             node.op, node.target, node.args, node.kwargs = "get_attr", f"{node.name}_values", (), {}
         elif node.users:  # PT2E puts them first, where all the float weights would be in memory at once.
             min(node.users).prepend(node)
-    for node in filter(_converts_groups, module.graph.nodes):
-        node.target, node.args, node.kwargs = _from_groups, node.args[:4], {}
+    for node in filter(_dequantizes_groups, module.graph.nodes):
+        node.target, node.args, node.kwargs = _dequantize_groups, node.args[:4], {}
     module.recompile()
 
     def run(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -198,7 +200,7 @@ def eager(
     return run
 
 
-def _converts_groups(node: Node) -> bool:
+def _dequantizes_groups(node: Node) -> bool:
     if node.op != "call_function" or op_name(node) != "torchao.dequantize_affine.default" or len(node.args) < 4:
         return False
     block: Any = node.args[1]
@@ -206,7 +208,7 @@ def _converts_groups(node: Node) -> bool:
     return is_stored and len(block) == 2 and block[0] == 1 and node.meta["val"].dtype == torch.float32
 
 
-def _from_groups(
+def _dequantize_groups(
     integers: torch.Tensor, block: Sequence[int], scales: torch.Tensor, zeros: torch.Tensor | None
 ) -> torch.Tensor:
     """Dequantize a weight in groups. torchao's operator makes three copies, which dominates a large model's call."""
@@ -216,6 +218,6 @@ def _from_groups(
     return values.mul_(scales.view(-1, 1)).view(integers.shape)
 
 
-def _converts_a_weight(node: Node) -> bool:
+def _dequantizes_weight(node: Node) -> bool:
     is_conversion = node.op == "call_function" and "dequantize_per_channel" in op_name(node)
     return is_conversion and all(source.op == "get_attr" and len(source.users) == 1 for source in node.all_input_nodes)

@@ -80,7 +80,7 @@ class Rule:
 
     def __call__(self, editor: Editor) -> None:
         patterns = self.pattern if isinstance(self.pattern, list | tuple) else [self.pattern]
-        for match in _matches(patterns, editor):
+        for match in _find_matches(patterns, editor):
             if self.where and not self.where(match):
                 continue
             if reason := self.check and self.check(match):
@@ -90,7 +90,7 @@ class Rule:
                 editor.replace(match.node, new)
 
 
-def _matches(patterns: Sequence[Any], editor: Editor) -> Iterator[Match]:
+def _find_matches(patterns: Sequence[Any], editor: Editor) -> Iterator[Match]:
     """Yield the matches lazily, so that none refers to a node that an earlier rewrite has replaced."""
     graph = editor.graph
     # Operators are matched by name, so that a pattern also fits the Edge dialect.
@@ -101,7 +101,7 @@ def _matches(patterns: Sequence[Any], editor: Editor) -> Iterator[Match]:
             yield Match(node, arguments(node), editor)
     for function in (item for item in patterns if not torch_compat.schema_of(item)):
         pattern = Graph()
-        pattern.output(pattern.graph_copy(_traced(function), {}))
+        pattern.output(pattern.graph_copy(_trace_pattern(function), {}))
         for node in (node for node in pattern.nodes if node.op == "call_function"):
             node.target = present.get(target_name(node.target), node.target)
         names = [node.target for node in pattern.find_nodes(op="placeholder")]
@@ -112,7 +112,7 @@ def _matches(patterns: Sequence[Any], editor: Editor) -> Iterator[Match]:
 
 
 @functools.cache
-def _traced(function: Any) -> Graph:
+def _trace_pattern(function: Any) -> Graph:
     remedy = "Write it with operators such as torch.ops.aten.mul.Tensor, use each parameter, and return one result."
     if not inspect.isfunction(function):
         raise ExportError(f"The pattern {function} is no operator with its overload.", remedy, code="bad-pattern")
@@ -138,7 +138,7 @@ def _check_replacement(old: Node, new: Any) -> None:
 
     if isinstance(new, Node) and not (is_tensor(old) and is_tensor(new)):
         return
-    if not is_tensor(new) or old.meta["val"].dtype != new.meta["val"].dtype or _differ(shape(old), shape(new)):
+    if not is_tensor(new) or old.meta["val"].dtype != new.meta["val"].dtype or _shapes_differ(shape(old), shape(new)):
         raise ExportError(
             f"A rule put {described(new)} in the place of {old.name}, which is {described(old)}.",
             "Return a node of the same shape and type, or decline that case in the rule's check.",
@@ -146,7 +146,7 @@ def _check_replacement(old: Node, new: Any) -> None:
         )
 
 
-def _differ(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def _shapes_differ(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Tell whether two shapes differ. Dynamic sizes that cannot be proved equal are compared at the example's size."""
     sizes = [
         [size if isinstance(size, int) else torch_compat.size_hint(size) for size in item] for item in (first, second)

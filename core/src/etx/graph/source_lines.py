@@ -14,7 +14,7 @@ from etx.graph.module_globs import module_name, module_paths
 
 def place_of(node: Node) -> str:
     """Return a short location of ``node``, such as ``model.py, line 12, in head``."""
-    found = _innermost(node)
+    found = _innermost_user_frame(node)
     line = [f"{Path(found[0]).name}, line {found[1]}"] if found else []
     return ", in ".join([*line, *module_paths(node)[-1:]]) or module_name(node)
 
@@ -24,7 +24,7 @@ def quoted(node: Node, otherwise: str | None = None) -> str:
 
     If the line is unknown, return ``otherwise``, which defaults to the name of the node's module.
     """
-    found = _innermost(node)
+    found = _innermost_user_frame(node)
     return quoted_line(*found) if found else f"the module {module_name(node)}" if otherwise is None else otherwise
 
 
@@ -39,5 +39,5 @@ def frames_in(text: str) -> list[tuple[str, int]]:
     return [(name, int(number)) for name, number in frames if is_user_code(name)]
 
 
-def _innermost(node: Node) -> tuple[str, int] | None:
+def _innermost_user_frame(node: Node) -> tuple[str, int] | None:
     return next(reversed(frames_in(node.meta.get("stack_trace") or "")), None)

@@ -80,7 +80,7 @@ def protect_old_state(program: ExportedProgram) -> None:
         programs.repair(program)
 
 
-def _functional(program: ExportedProgram) -> ExportedProgram:
+def _functionalize(program: ExportedProgram) -> ExportedProgram:
     program = program.run_decompositions({})
     protect_old_state(program)
     return program
@@ -101,10 +101,10 @@ def without_aliased_writes(program: ExportedProgram) -> ExportedProgram:
 
     if all(is_private(target, node) for node in program.graph.nodes for target in written(node)):
         return program
-    return program if _with_state_returned(program) else _functional(program)
+    return program if _try_returning_state(program) else _functionalize(program)
 
 
-def _with_state_returned(program: ExportedProgram) -> bool:
+def _try_returning_state(program: ExportedProgram) -> bool:
     """Turn in-place writes into outputs of the graph without retracing it, and tell whether that was possible.
 
     It is possible if only custom operators write, and each writes to a whole buffer such as a cache.
@@ -145,11 +145,11 @@ def _only_updates_a_buffer(node: Node, signature: Any) -> bool:
 
 def without_writes(program: ExportedProgram) -> ExportedProgram:
     """Remove the writes that ``without_aliased_writes`` leaves. The program is retraced only if that is needed."""
-    is_done = all(_to_functional(node) for node in list(program.graph.nodes) if written(node))
-    return program if is_done else _functional(program)
+    is_done = all(_try_functional_form(node) for node in list(program.graph.nodes) if written(node))
+    return program if is_done else _functionalize(program)
 
 
-def _to_functional(node: Node) -> bool:
+def _try_functional_form(node: Node) -> bool:
     """Replace an in-place operator with its functional form if that is safe, and tell whether it was."""
     name, _, overload = node.target.__name__.partition(".")  # type: ignore[union-attr]
     target: Any = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload, None)

@@ -13,7 +13,7 @@ from etx.job import flags
 from etx.job.request import EXAMPLE, Request
 
 _PATH = click.Path(path_type=Path)
-_OF_THE_MODEL = [
+_MODEL_FLAGS = [
     click.option(
         "-M", "--model-option", "model_options", multiple=True, metavar="KEY=VALUE", help="An option of the scheme."
     ),
@@ -31,7 +31,7 @@ _OF_THE_MODEL = [
     click.option("--dynamic", multiple=True, metavar="NAME:AXIS=MIN..MAX", help="An axis whose size varies."),
     click.option("--plugin", "plugins", multiple=True, metavar="NAME", help="Have this plugin take part too."),
 ]
-_OF_VERIFICATION = [
+_VERIFICATION_FLAGS = [
     click.option("--min-sqnr", type=float, metavar="DB", help="Fail under this signal-to-noise ratio."),
     click.option("--min-agreement", type=float, metavar="SHARE", help="Fail under this top-1 agreement, from 0 to 1."),
     click.option("--max-kl", type=float, metavar="NATS", help="For generation: fail over this KL divergence a token."),
@@ -45,7 +45,7 @@ _OF_VERIFICATION = [
     click.option("--max-drop", multiple=True, metavar="NAME=AMOUNT", help="Fail if this metric gets worse by more."),
     flags.runner_flags,
 ]
-_OF_EXPORT = [
+_EXPORT_FLAGS = [
     click.argument("model"),
     click.option("-r", "--recipe", required=True, metavar="RECIPE", help="A name from `etx recipes`."),
     click.option(
@@ -58,7 +58,7 @@ _OF_EXPORT = [
         help="Where to write the program: a file, or a folder with a final slash.",
     ),
     click.option("-O", "--option", "options", multiple=True, metavar="KEY=VALUE", help="An option of the recipe."),
-    *_OF_THE_MODEL,
+    *_MODEL_FLAGS,
     click.option("--pass", "passes", multiple=True, metavar="PASS", help="Also run this pass."),
     click.option(
         "--skip-pass", "skip_passes", multiple=True, metavar="PASS", help="Leave out this pass of the recipe."
@@ -66,7 +66,7 @@ _OF_EXPORT = [
     click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these modules unquantized."),
     click.option("--keep-on-cpu", multiple=True, metavar="GLOB", help="Leave these modules undelegated."),
     click.option("--train", metavar="FILE.py:FUNCTION", help="The function that trains the model, with -O qat=true."),
-    *_OF_VERIFICATION,
+    *_VERIFICATION_FLAGS,
     click.option("--no-verify", is_flag=True, help="Do not run the program."),
     click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
     click.option("--debug", is_flag=True, help="Show tracebacks and logs; keep each stage's graph in OUT.pte.debug/."),
@@ -76,15 +76,15 @@ _OF_EXPORT = [
 
 def options(command: Any) -> Any:
     """Decorate a click command with the arguments of ``etx export``."""
-    return _with(_OF_EXPORT, command)
+    return _decorate(_EXPORT_FLAGS, command)
 
 
 def verify_options(command: Any) -> Any:
     """Decorate a click command with only the flags for the model, its data and its verification."""
-    return _with([*_OF_THE_MODEL, *_OF_VERIFICATION], command)
+    return _decorate([*_MODEL_FLAGS, *_VERIFICATION_FLAGS], command)
 
 
-def _with(decorators: Sequence[Any], command: Any) -> Any:
+def _decorate(decorators: Sequence[Any], command: Any) -> Any:
     for add in reversed(decorators):
         command = add(command)
     return command

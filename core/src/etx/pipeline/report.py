@@ -23,7 +23,7 @@ from etx.steps.lower.serialize import Serialized
 from etx.steps.quantize import weights
 
 # With fewer weights than this, a program's size says little. A smaller share of float weights gets no warning.
-_FEWEST_TO_WEIGH, _NOTABLE_SHARE = 100_000, 0.05
+_MIN_TO_WEIGH, _NOTABLE_SHARE = 100_000, 0.05
 # These sections hold text that the user typed, or that came from a plugin or a library.
 _FREE_TEXT = ("options", "pass_notes", "delegation", "verification", "warnings", "notes", "backend")
 
@@ -71,7 +71,7 @@ def as_stored(section: dict[str, Any], total: int, program: Serialized, context:
     """Return ``section`` corrected for weights that were stored as floats after all. ``total`` counts all weights."""
     manager, claimed = program.lowered.manager, section["weight_share"] * total
     widened = program.lowered.figures.get("dequantized_weights")
-    if widened is None and claimed >= _FEWEST_TO_WEIGH and len(program.buffer) >= 4 * total:
+    if widened is None and claimed >= _MIN_TO_WEIGH and len(program.buffer) >= 4 * total:
         context.warn(
             "The program is as large as the float model, so the backend may have stored its weights as floats.",
             code="stored-in-float",

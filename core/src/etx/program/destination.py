@@ -16,7 +16,7 @@ _HEADER_BYTES = 8
 def choose(given: guard.Place, model: str = "", inputs: Iterable[guard.Place | None] = ()) -> Path:
     """Return the checked path of the program. If ``given`` is a folder, the MODEL string ``model`` names the file."""
     source, _, last = model.rpartition(":")
-    path, inputs = guard.file_in(given, f"{_name(source, last)}.pte"), [model, source, *inputs]
+    path, inputs = guard.file_in(given, f"{_file_stem(source, last)}.pte"), [model, source, *inputs]
     guard.check_file(path, "an ExecuTorch program", _is_program, inputs)
     guard.check_file(manifests.path_for(path), "a program's manifest", lambda _: _has_manifest(path), inputs)
     if (folder := side_files.folder_for(path)).exists() and not folder.is_symlink():
@@ -24,7 +24,7 @@ def choose(given: guard.Place, model: str = "", inputs: Iterable[guard.Place | N
     return path
 
 
-def _name(source: str, last: str) -> str:
+def _file_stem(source: str, last: str) -> str:
     """Return a file stem: ``digits`` for demo:digits, ``Name`` for hf:org/Name, ``kws-small`` for kws.py:small."""
     name = f"{Path(source).stem}-{last}" if source.endswith(".py") else Path(last).name.removesuffix(".pt2")
     return re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model"

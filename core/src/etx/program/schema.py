@@ -76,10 +76,10 @@ class _Method(_Section):
 
     @pydantic.model_validator(mode="after")
     def _places_each_tensor(self) -> Self:
-        taken = [index for parameter in self.parameters for index in _tensors(parameter.structure)]
+        taken = [index for parameter in self.parameters for index in _tensor_indices(parameter.structure)]
         if sorted(taken) != list(range(len(self.inputs))):
             raise ValueError("parameters must hold each input once")
-        if set(_tensors(self.returns)) != set(range(len(self.outputs))):
+        if set(_tensor_indices(self.returns)) != set(range(len(self.outputs))):
             raise ValueError("returns must hold each output")
         positions = [parameter.position for parameter in self.parameters if parameter.position is not None]
         if len(set(positions)) < len(positions):
@@ -87,7 +87,7 @@ class _Method(_Section):
         return self
 
 
-def _tensors(structure: Any) -> Iterator[int]:
+def _tensor_indices(structure: Any) -> Iterator[int]:
     """Yield the tensor indices in a structure. Raise ValueError unless it has a form that ``structure.py`` lists."""
     match structure:
         case {"tensor": int(index)} if not isinstance(index, bool):
@@ -96,7 +96,7 @@ def _tensors(structure: Any) -> Iterator[int]:
             pass
         case {"tuple": list(items)} | {"list": list(items)}:
             for item in items:
-                yield from _tensors(item)
+                yield from _tensor_indices(item)
         case (
             {"dict": list(pairs)} | {"namedtuple": list(pairs), "type": str()} | {"record": list(pairs), "type": str()}
         ):
@@ -105,7 +105,7 @@ def _tensors(structure: Any) -> Iterator[int]:
             if len(dict(pairs)) < len(pairs):
                 raise ValueError("a structure has one key twice")
             for _, item in pairs:
-                yield from _tensors(item)
+                yield from _tensor_indices(item)
         case _:
             raise ValueError(f"{str(structure)[:60]} is not a structure")
     if len(structure.keys() & {"tensor", "constant", "tuple", "list", "dict", "namedtuple", "record"}) > 1:

@@ -48,7 +48,7 @@ def children(structure: Structure) -> list[tuple[Any, Structure]]:
     return list(enumerate(structure[kind])) if kind in ("tuple", "list") else [tuple(pair) for pair in structure[kind]]
 
 
-def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
+def _container_items(value: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
     """Return a container's kind and its keys and items, or None if ``value`` is not a known container."""
     if isinstance(value, Mapping):
         return "record" if dataclasses.is_dataclass(value) else "dict", list(value.items())
@@ -80,7 +80,7 @@ def _flatten(value: Any, name: str, tensors: dict[str, torch.Tensor], levels: in
         return {"tensor": len(tensors) - 1}
     if value is None or isinstance(value, bool | int | float | str):
         return {"constant": _constant(value)}
-    parts = _parts(value)
+    parts = _container_items(value)
     if parts is None or not all(isinstance(key, str | int) for key, _ in parts[1]):
         raise UsageError(
             f"{name or 'The output'} is a {type(value).__name__}, which a program cannot take or return.",
@@ -113,11 +113,11 @@ def rebuild(structure: Structure, tensors: Sequence[Any]) -> Any:
     items = {key: rebuild(child, tensors) for key, child in children(structure)}
     if kind in ("tuple", "list"):
         return tuple(items.values()) if kind == "tuple" else list(items.values())
-    return items if kind == "dict" else _class(kind, structure["type"], tuple(items))(*items.values())
+    return items if kind == "dict" else _stand_in_class(kind, structure["type"], tuple(items))(*items.values())
 
 
 @functools.cache
-def _class(kind: str, name: str, fields: tuple[str, ...]) -> Any:
+def _stand_in_class(kind: str, name: str, fields: tuple[str, ...]) -> Any:
     # The model's own class is not imported: the app that loads a program need not have it.
     if kind == "namedtuple":
         return collections.namedtuple(name, fields)
@@ -137,7 +137,7 @@ def match(structure: Structure, value: Any, name: str) -> Iterator[tuple[int, to
                 code="bad-input",
             )
     else:
-        expected, parts = children(structure), _parts(value)
+        expected, parts = children(structure), _container_items(value)
         given = dict(parts[1]) if parts else {}
         if parts and {kind, parts[0]} <= {"tuple", "list", "namedtuple"} and len(given) == len(expected):
             given = {key: item for (key, _), item in zip(expected, given.values(), strict=True)}

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import rich.progress
 
 # A shorter step gets no estimate, which would only measure its start-up. A quick export thus never imports rich.
-_FEWEST_SECONDS = 1.0
+_MIN_SECONDS = 1.0
 
 
 def duration(seconds: float) -> str:
@@ -35,7 +35,7 @@ class Pace:
         if step != self._step or done < self._done:
             self._step, self._start, self._done_at_start, self._tracker = step, now, done, None
         self._done, text = done, f"{step}, {done} of {total}"
-        if done >= total or now - self._start < _FEWEST_SECONDS:
+        if done >= total or now - self._start < _MIN_SECONDS:
             return text
         if self._tracker is None:
             from rich.progress import Progress

@@ -10,7 +10,7 @@ from etx.errors import UsageError, suggest
 from etx.spec.recipe import ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
 from etx.spec.records import Options
 
-_INSTEAD = {
+_REMEDIES = {
     "calibration_inputs_fn": "Give the samples as calibration=.",
     "train_fn": "Give the function as train=.",
     "dynamic_batch_size": "Give dynamic_shapes=, with an upper bound.",
@@ -82,7 +82,7 @@ def _refuse_others(part: Any, *carried: str) -> dict[str, Any]:
         if field.name not in carried and value != default and not (default is None and value in ([], ())):
             raise UsageError(
                 f"The ExecuTorch recipe sets {field.name}, which cannot be carried over.",
-                _INSTEAD.get(field.name, "Leave it unset, and do that work in a pass, a quantizer or the model."),
+                _REMEDIES.get(field.name, "Leave it unset, and do that work in a pass, a quantizer or the model."),
                 code="unsupported-recipe",
             )
     return {name: getattr(part, name, None) for name in carried}

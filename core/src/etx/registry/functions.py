@@ -35,7 +35,7 @@ def find_function(text: str, forms: str = _FORMS, code: str = "bad-model") -> An
 def _import_file(path: Path, code: str) -> ModuleType:
     must_exist(path)
     path = path.resolve()
-    _search_first(path.parent)  # The file can then import its neighbours, as a script can.
+    _add_to_import_path(path.parent)  # The file can then import its neighbours, as a script can.
     name = path.stem
     while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
         name += "_"
@@ -51,7 +51,7 @@ def _import_file(path: Path, code: str) -> ModuleType:
 
 
 def _import_module(name: str, forms: str, code: str) -> ModuleType:
-    _search_first(Path.cwd())
+    _add_to_import_path(Path.cwd())
     with boundary(f"{name} could not be imported", "Correct it, so that Python can import it.", UsageError, code=code):
         try:
             return importlib.import_module(name)
@@ -63,7 +63,7 @@ def _import_module(name: str, forms: str, code: str) -> ModuleType:
             ) from None
 
 
-def _search_first(folder: Path) -> None:
+def _add_to_import_path(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
 

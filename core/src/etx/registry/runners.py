@@ -52,16 +52,16 @@ HOST = RunnerEntry(
 
 
 def all_runners() -> list[RunnerEntry]:
-    return [HOST, *(entry for plugin in discovery.all_plugins() for entry in _offered(plugin))]
+    return [HOST, *(entry for plugin in discovery.all_plugins() for entry in _runners_of(plugin))]
 
 
 def find_runner(name: str) -> RunnerEntry:
     prefix = name.partition("/")[0]
-    offered = _offered(discovery.load_plugin(prefix)) if prefix in discovery.entry_points() else []
+    offered = _runners_of(discovery.load_plugin(prefix)) if prefix in discovery.entry_points() else []
     if found := next((entry for entry in (HOST, *offered) if entry.name == name), None):
         return found
     raise catalog.unknown("runner", name, [entry.name for entry in all_runners()])
 
 
-def _offered(plugin: Plugin) -> list[RunnerEntry]:
+def _runners_of(plugin: Plugin) -> list[RunnerEntry]:
     return [RunnerEntry(f"{plugin.name}/{name}", plugin, spec) for name, spec in plugin.runners.items()]

@@ -103,7 +103,7 @@ def _backends_in(program: bytes) -> list[str]:
 def _open(program: bytes) -> Any:
     from executorch.runtime import Verification
 
-    with _in_words("The program could not be loaded"):
+    with _as_run_error("The program could not be loaded"):
         return runtime().load_program(program, verification=Verification.InternalConsistency)
 
 
@@ -138,7 +138,7 @@ class HostMethod:
         # would overwrite each other's state, so by default each gets a program of its own.
         self._bytes = program
         self._program: Any = beside._program if beside else _open(program)
-        with _in_words(f"The method {name} could not be loaded"):
+        with _as_run_error(f"The method {name} could not be loaded"):
             try:
                 self._method = self._program.load_method(name)
             except RuntimeError as error:
@@ -150,7 +150,7 @@ class HostMethod:
                 self._method = self._program.load_method(name)
 
     def __call__(self, inputs: list[torch.Tensor]) -> Sequence[Any]:
-        with _in_words("The program failed", "Check the inputs and the file, or export again with another recipe."):
+        with _as_run_error("The program failed", "Check the inputs and the file, or export again with another recipe."):
             return list(self._method.execute(inputs))
 
 
@@ -190,7 +190,7 @@ def read_methods(program: bytes) -> dict[str, Declared]:
     with boundary("The program could not be read", DAMAGED, RunError):
         loaded = _open(program)
         for name in sorted(loaded.method_names):
-            with _in_words(f"The inputs of {name} could not be read"):
+            with _as_run_error(f"The inputs of {name} could not be read"):
                 meta = loaded.metadata(name)
                 tensors = [meta.input_tensor_meta(index) for index in range(meta.num_inputs())]
             methods[name] = Declared([(item.dtype(), tuple(item.sizes())) for item in tensors], meta.num_outputs())
@@ -200,7 +200,7 @@ def read_methods(program: bytes) -> dict[str, Declared]:
 
 
 @contextlib.contextmanager
-def _in_words(what: str, remedy: str = DAMAGED) -> Iterator[None]:
+def _as_run_error(what: str, remedy: str = DAMAGED) -> Iterator[None]:
     """Turn a numbered error of the runtime into a ``RunError`` that explains it and quotes the runtime's log."""
     with log.listening() as heard:
         try:

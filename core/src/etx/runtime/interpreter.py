@@ -29,7 +29,7 @@ class Plan:
         self._kernels = kernels.find([(operator.name, operator.overload) for operator in self._plan.operators])
         # A reshape has no instruction: it is a second tensor at the same address.
         self._arenas = [torch.zeros(size, dtype=torch.uint8) for size in self._plan.non_const_buffer_sizes]
-        self._values: list[Any] = [self._initial(value.val) for value in self._plan.values]
+        self._values: list[Any] = [self._initial_value(value.val) for value in self._plan.values]
 
     def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         for index, tensor in zip(self._plan.inputs, inputs, strict=True):
@@ -55,9 +55,9 @@ class Plan:
             )
         return backends[delegate.id](bytes(self._file.program.backend_delegate_data[delegate.processed.index].data))
 
-    def _initial(self, value: Any) -> Any:
+    def _initial_value(self, value: Any) -> Any:
         if isinstance(value, schema.Tensor):
-            tensor = self._placed(value, value.sizes)
+            tensor = self._planned_tensor(value, value.sizes)
             if value.data_buffer_idx and tensor.numel():
                 buffers = self._file.mutable_data if value.allocation_info else self._file.program.constant_buffer
                 data = bytearray(buffers[value.data_buffer_idx].storage)
@@ -70,7 +70,7 @@ class Plan:
             return next(iter(vars(value).values()))
         return None if isinstance(value, schema.Null) else value  # A list of indices is looked up on use.
 
-    def _placed(self, declared: Any, sizes: Sequence[int]) -> torch.Tensor:
+    def _planned_tensor(self, declared: Any, sizes: Sequence[int]) -> torch.Tensor:
         """Return a tensor of these sizes in the memory that was planned for ``declared``."""
         dtype, count = get_scalar_type(ScalarType(declared.scalar_type)), math.prod(sizes)
         is_static = declared.shape_dynamism == schema.TensorShapeDynamism.STATIC
@@ -97,7 +97,7 @@ class Plan:
             for item, part in zip(declared.items, result, strict=True):
                 self._write(item, part)
         elif isinstance(declared, schema.Tensor):
-            self._values[index] = self._placed(declared, result.shape).copy_(result.clone())
+            self._values[index] = self._planned_tensor(declared, result.shape).copy_(result.clone())
         else:
             self._values[index] = result
 

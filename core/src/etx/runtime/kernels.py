@@ -69,7 +69,7 @@ def _kernel(name: str, overload: str) -> Kernel:
     target, arguments, has_several_results = found
 
     def run(values: list[Any]) -> Sequence[Any]:
-        given = {argument.name: _converted(value, argument) for argument, value in zip(arguments, values, strict=True)}
+        given = {argument.name: _convert(value, argument) for argument, value in zip(arguments, values, strict=True)}
         positional = [given.pop(argument.name) for argument in arguments if not argument.kwarg_only]
         result = target(*positional, **given)
         return result if has_several_results else [result]
@@ -77,7 +77,7 @@ def _kernel(name: str, overload: str) -> Kernel:
     return Kernel(len(arguments), run)
 
 
-def _converted(value: Any, argument: Any) -> Any:
+def _convert(value: Any, argument: Any) -> Any:
     kind = str(argument.real_type)
     if value is not None and "ScalarType" in kind:
         return get_scalar_type(ScalarType(value))

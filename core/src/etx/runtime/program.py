@@ -51,9 +51,9 @@ class Program:
         self._lock = threading.Lock()
         self._path: Path | None = None
         self._files = files or {}
-        self._shared: _Shared | None = None
+        self._shared: _SharedMethods | None = None
         if "shares_state" in (self._signatures if manifest is None else manifest.get("constant_methods") or ()):
-            self._shared = _Shared(chosen, bytes(buffer), list(self._signatures))
+            self._shared = _SharedMethods(chosen, bytes(buffer), list(self._signatures))
             self._load = self._shared.load
 
     def file(self, name: str) -> bytes:
@@ -96,7 +96,7 @@ class Program:
         return self.method(choose_method(self._signatures, None))(*args, **kwargs)
 
 
-class _Shared:
+class _SharedMethods:
     """The methods that share their memory. They are loaded together, and only one of them runs at a time."""
 
     def __init__(self, runner: Runner, program: bytes, names: Sequence[str]) -> None:
@@ -123,14 +123,14 @@ class _Method:
     def __init__(self, name: str, signature: Signature, load: Callable[[str], _Run]) -> None:
         self._name, self._signature, self._load = name, signature, load
         self._lock = threading.Lock()  # A method has one set of buffers, so calls cannot overlap.
-        self._run: _Run | None = self._loaded()
+        self._run: _Run | None = self._load_method()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         signature = self._signature
         inputs = signature.check(signature.bind(args, kwargs), copies=not isinstance(self._run, host.HostMethod))
         with self._lock, boundary("The runner failed", host.DAMAGED, RunError):
             if self._run is None:
-                self._run = self._loaded()
+                self._run = self._load_method()
             return structure.rebuild(signature.returns, signature.run(self._run, inputs))
 
     def unload(self) -> None:
@@ -138,7 +138,7 @@ class _Method:
             run, self._run = self._run, None
             getattr(run, "close", lambda: None)()
 
-    def _loaded(self) -> _Run:
+    def _load_method(self) -> _Run:
         with boundary(f"The runner could not load {self._name}", host.DAMAGED, RunError):
             return self._load(self._name)
 

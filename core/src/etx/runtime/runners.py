@@ -16,13 +16,13 @@ from etx.spec.records import Runner
 def get_runner(name: str, /, **options: Any) -> Runner:
     """Return the runner with this full name, ready for use. Some runners are built the first time they are used."""
     with Progress() as progress:
-        return _created(name, options, progress)
+        return _create_runner(name, options, progress)
 
 
 def named(choice: Any, options: Mapping[str, Any], progress: Callable[[str], None]) -> Runner | None:
     """Return the runner that the user chose by name or as an object, or None if the user chose none."""
     if isinstance(choice, str):
-        return _created(choice, options, progress)
+        return _create_runner(choice, options, progress)
     if not isinstance(choice, Runner | None):
         raise UsageError(
             f"The runner is a {type(choice).__name__}.", "Give its name, or an etx.Runner.", code="unknown-runner"
@@ -30,7 +30,7 @@ def named(choice: Any, options: Mapping[str, Any], progress: Callable[[str], Non
     return choice
 
 
-def _created(name: str, options: Mapping[str, Any], progress: Callable[[str], None]) -> Runner:
+def _create_runner(name: str, options: Mapping[str, Any], progress: Callable[[str], None]) -> Runner:
     if (entry := runners.find_runner(name)) is not runners.HOST:
         return entry.create(options, progress)
     entry.checked_options(options)

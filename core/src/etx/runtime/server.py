@@ -17,13 +17,13 @@ from etx.spec.records import Runner
 
 _IDLE_SECONDS = 60
 
-_current: list[Callable[[list[Any]], Sequence[Any]]] = []
+_loaded_methods: list[Callable[[list[Any]], Sequence[Any]]] = []
 
 
 def load(runner: Runner, program: bytes, method: str, after: Sequence[str]) -> None:
     _close()
     _keep(runners.load_all(runner, program, [*after, method], False) if after else [runner.load(program, method)])
-    _current.reverse()
+    _loaded_methods.reverse()
 
 
 def load_all(runner: Runner, program: bytes, methods: Sequence[str], shares_state: bool) -> None:
@@ -33,18 +33,18 @@ def load_all(runner: Runner, program: bytes, methods: Sequence[str], shares_stat
 
 def _keep(functions: Iterable[Callable[[list[Any]], Sequence[Any]]]) -> None:
     for function in functions:
-        _current.append(function)
+        _loaded_methods.append(function)
         if hasattr(function, "close"):
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # Being stopped then runs the cleanups.
 
 
 def run(inputs: list[Any]) -> list[Any]:
-    return list(_current[0](inputs))
+    return list(_loaded_methods[0](inputs))
 
 
 def play(sequence: Any, signatures: Mapping[str, Any]) -> list[Any]:
     """Run a sequence of calls on the methods that ``load_all`` has loaded."""
-    methods = dict(zip(signatures, _current, strict=True))
+    methods = dict(zip(signatures, _loaded_methods, strict=True))
 
     def call(bound: Any, inputs: list[Any]) -> list[Any]:
         try:
@@ -56,13 +56,13 @@ def play(sequence: Any, signatures: Mapping[str, Any]) -> list[Any]:
 
 
 def figures() -> dict[str, Any]:
-    return dict(getattr(_current[0], "figures", {}))
+    return dict(getattr(_loaded_methods[0], "figures", {}))
 
 
 def _close() -> None:
-    while _current:
+    while _loaded_methods:
         with contextlib.suppress(EtxError), boundary("Closing the runner failed"):  # The results are still valid.
-            getattr(_current.pop(), "close", lambda: None)()
+            getattr(_loaded_methods.pop(), "close", lambda: None)()
 
 
 def begin(import_path: list[str], variables: Mapping[str, str | None], folder: str) -> None:
@@ -75,7 +75,7 @@ def begin(import_path: list[str], variables: Mapping[str, str | None], folder: s
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(0)
         if worker := os.fork():
-            _share_fate(worker)
+            _wait_for_worker(worker)
             signal.alarm(_IDLE_SECONDS)  # This ends a server that is not used again.
             return
     channel.cleanups.callback(_close)
@@ -94,7 +94,7 @@ def end() -> None:
     os._exit(0)
 
 
-def _share_fate(worker: int) -> None:
+def _wait_for_worker(worker: int) -> None:
     """Wait for the worker. If it crashes, end in the same way, because the parent sees only the server's status."""
     code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
     if code < 0:

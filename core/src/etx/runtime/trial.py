@@ -21,7 +21,7 @@ class Trial:
         self._program = program
         self._has_run: set[str] = set()
         with Child(keep=True) as child:
-            self._has_more = not host.registered() <= child.call(host.registered)
+            self._has_extra_kernels = not host.registered() <= child.call(host.registered)
             methods = child.call(host.read_methods, program)
             self._errors = child.call(_load_each, program, list(methods))
         self.signatures = {name: declared.signature() for name, declared in methods.items()}
@@ -38,7 +38,7 @@ class Trial:
         return method(inputs)
 
     def _raise(self, error: EtxError | None) -> None:
-        if error and not self._has_more:
+        if error and not self._has_extra_kernels:
             raise error
 
 

@@ -32,10 +32,10 @@ def parse_options(owner: str, model: type[Options], given: Mapping[str, Any], li
         if isinstance(value, bool) and fields[key].annotation in (int, float, int | None, float | None):
             raise UsageError(
                 f"Bad option for {owner}: {key}={value}: expected a number.",
-                _help(f"{listing} {owner}", model, key),
+                _option_help(f"{listing} {owner}", model, key),
                 code="bad-option",
             )
-        values[key] = _from_text(value, fields[key].annotation) if isinstance(value, Text) else value
+        values[key] = _parse_text(value, fields[key].annotation) if isinstance(value, Text) else value
     with boundary(f"The options of {owner} could not be checked", kind=UsageError, code="bad-option"):
         try:
             return model(**values)
@@ -46,17 +46,17 @@ def parse_options(owner: str, model: type[Options], given: Mapping[str, Any], li
             reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
             raise UsageError(
                 f"Bad option for {owner}: {subject}{reason}.",
-                _help(f"{listing} {owner}", model, key),
+                _option_help(f"{listing} {owner}", model, key),
                 code="bad-option",
             ) from None
 
 
-def _help(listing: str, model: type[Options], key: str) -> str:
+def _option_help(listing: str, model: type[Options], key: str) -> str:
     description = model.model_fields[key].description if key in model.model_fields else None
     return f"{key}: {description}" if description else f"`etx {listing}` lists the options."
 
 
-def _from_text(text: str, annotation: Any) -> Any:
+def _parse_text(text: str, annotation: Any) -> Any:
     """Convert ``text`` to the first form that the option's type accepts: a string, JSON, or a comma-separated list."""
     readings: list[Any] = [str(text)]
     with contextlib.suppress(ValueError):

@@ -12,10 +12,12 @@ from etx.errors import ExportError, is_user_code
 from etx.graph import source_lines
 from etx.graph.nodes import op_name
 
-_STEPS = "Loop with `torch.while_loop` while `step < x.shape[0]`, use a layer that loops by itself, or fix the size."
-_OUTSIDE = "Do that step outside the model, and pass in its result; or write it with other operators."
+_LOOP_REMEDY = (
+    "Loop with `torch.while_loop` while `step < x.shape[0]`, use a layer that loops by itself, or fix the size."
+)
+_KERNEL_REMEDY = "Do that step outside the model, and pass in its result; or write it with other operators."
 # These are remedies for operators that have no kernel, by a part of the operator's name.
-_INSTEAD = {
+_REMEDIES = {
     "unique": "For whole numbers under n, write `(x[:, None] == torch.arange(n)).any(0).nonzero()[:, 0]`.",
     "embedding_bag": "Use `nn.Embedding`, and then `sum` or `mean` over each bag.",
 }
@@ -26,7 +28,7 @@ def fixed_size(place: tuple[str, int] | None) -> tuple[str, str] | None:
     if place is None or not is_user_code(place[0]):
         return None
     is_loop = re.search(r"\b(while|for)\b", linecache.getline(*place))
-    return source_lines.quoted_line(*place), _STEPS if is_loop else ""
+    return source_lines.quoted_line(*place), _LOOP_REMEDY if is_loop else ""
 
 
 def lines_of(nodes: Iterable[Node]) -> dict[str, str]:
@@ -41,5 +43,5 @@ def no_kernel(cause: str, lines: Mapping[str, str]) -> ExportError:
     """Return the error for a missing kernel, with the model's line. ``cause`` names kernels as the runtime does."""
     names = [f"{namespace}.{name}" for namespace, name in re.findall(r"(\w+)::(\w+)", cause)]
     where = next((f" The model calls it at {lines[name]}." for name in names if name in lines), "")
-    remedy = next((text for word, text in _INSTEAD.items() if any(word in name for name in names)), _OUTSIDE)
+    remedy = next((text for word, text in _REMEDIES.items() if any(word in name for name in names)), _KERNEL_REMEDY)
     return ExportError(cause + where, remedy, code="no-kernel")

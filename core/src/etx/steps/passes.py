@@ -38,7 +38,7 @@ def _run_one(method: Method, item: Any, context: Context, recorder: Recorder) ->
     free, before = programs.dynamic_sizes(method.program), programs.Snapshot(method.program)
     pass_name = item.name if isinstance(item, PassEntry) else None
     name = pass_name or getattr(item, "__name__", type(item).__name__)
-    with _blaming(pass_name):
+    with _blame_pass(pass_name):
         if isinstance(item, PassEntry):
             recorder.progress(f"Running {name}")
             program, report = _run_named(item, method.program, before, context)
@@ -57,7 +57,7 @@ def _run_one(method: Method, item: Any, context: Context, recorder: Recorder) ->
 
 
 @contextlib.contextmanager
-def _blaming(pass_name: str | None) -> Iterator[None]:
+def _blame_pass(pass_name: str | None) -> Iterator[None]:
     try:
         yield
     except EtxError as error:
@@ -129,7 +129,7 @@ class DelegateStage:
     def __call__(self, program: ExportedProgram, only: Sequence[str] | None) -> ExportedProgram:
         for entry in self._entries:
             if only is None or entry.name in only:
-                with _blaming(entry.name):
+                with _blame_pass(entry.name):
                     program, report = _run_named(entry, program, programs.Snapshot(program), self._context)
                     # A backend's own dialect is not one that the program's verifier knows.
                     self._recorder.dump(f"delegate-{entry.name}", f"the pass {entry.name}", program, validate=False)

@@ -149,12 +149,12 @@ class RunPasses(Stage):
         method = dataclasses.replace(session.captured(), program=program)
         functions = [lambda _, program, function=item: function(program) for item in self.pass_functions or ()]
         for item in (*(self.pass_list or ()), *functions):
-            method = passes.run_passes(method, [_instance(item, method)], session.plan.context, session.recorder)
+            method = passes.run_passes(method, [_instantiate(item, method)], session.plan.context, session.recorder)
         session.method = method
         self.artifact = executorch_compat.with_program(artifact, method.program) if is_edge else method.program
 
 
-def _instance(item: Any, method: Method) -> Any:
+def _instantiate(item: Any, method: Method) -> Any:
     """Instantiate ``item`` if it is a pass class, with the program if its constructor takes one."""
     if not isinstance(item, type):
         return item

@@ -32,7 +32,7 @@ from etx.verification.verify import choose_runner
 
 _T = StageType
 # Each stage maps to the stages that may come just before it. After run_passes, the stage before it still counts.
-_AFTER: dict[StageType, tuple[StageType | None, ...]] = {
+_ALLOWED_BEFORE: dict[StageType, tuple[StageType | None, ...]] = {
     _T.QUANTIZE: (None,),
     _T.EXPORT: (None, _T.QUANTIZE),
     _T.RUN_PASSES: (_T.EXPORT, _T.TO_EDGE, _T.TO_EDGE_TRANSFORM_AND_LOWER, _T.PARTITION),
@@ -88,7 +88,7 @@ class Tester:
         )
         self._session = Session(request, make_plan(request, has_training=False))
         self._classes = {stage.kind: stage for stage in Stage.__subclasses__() if stage.__module__ == stages.__name__}
-        self._classes |= {_kind(kind): stage for kind, stage in (stage_classes or {}).items()}
+        self._classes |= {_stage_type(kind): stage for kind, stage in (stage_classes or {}).items()}
         self._artifacts: dict[StageType, Any] = {}
         self._reached: StageType | None = None
 
@@ -124,13 +124,13 @@ class Tester:
         return self._run(_T.SERIALIZE, stage, arguments)
 
     def _run(self, kind: StageType, given: tuple[Any, ...], arguments: dict[str, Any]) -> Self:
-        if self._reached not in _AFTER[kind]:
-            first = " or ".join(f"{other.value}()" if other else "nothing" for other in _AFTER[kind])
+        if self._reached not in _ALLOWED_BEFORE[kind]:
+            first = " or ".join(f"{other.value}()" if other else "nothing" for other in _ALLOWED_BEFORE[kind])
             last = f"{self._reached.value}()" if self._reached else "no stage"
             raise _OrderError(f"{kind.value}() cannot follow {last}.", f"What must come just before it is {first}.")
         if given and hasattr(given[0], "stage_type"):
             stage = given[0]
-            if _kind(stage.stage_type()) != kind:
+            if _stage_type(stage.stage_type()) != kind:
                 raise UsageError(f"{kind.value}() was given a {type(stage).__name__}.", "Give a stage of its kind.")
             vars(stage).update(arguments)
         else:
@@ -149,7 +149,7 @@ class Tester:
 
     def get_artifact(self, stage: StageType | str | None = None) -> Any:
         """Return the artifact that a stage produced. The default is the last stage."""
-        kind = next(reversed(self._artifacts), _T.EXPORT) if stage is None else _kind(stage)
+        kind = next(reversed(self._artifacts), _T.EXPORT) if stage is None else _stage_type(stage)
         if kind not in self._artifacts:
             raise _OrderError(f"{kind.value}() has not run.", f"Call {kind.value}() first.")
         return self._artifacts[kind]
@@ -166,12 +166,12 @@ class Tester:
 
     def check(self, texts: Iterable[str] | str) -> Self:
         """Assert that each text occurs in the code of the last graph."""
-        missing = [text for text in _listed(texts) if text not in self._graph().code]
+        missing = [text for text in _as_list(texts) if text not in self._graph().code]
         return self._require([f"{text} is not in the graph" for text in missing])
 
     def check_not(self, texts: Iterable[str] | str) -> Self:
         """Assert that none of the texts occurs in the code of the last graph."""
-        return self._require([f"{text} is in the graph" for text in _listed(texts) if text in self._graph().code])
+        return self._require([f"{text} is in the graph" for text in _as_list(texts) if text in self._graph().code])
 
     def check_count(self, counts: Mapping[str, int]) -> Self:
         """Assert how often each text occurs in the code of the last graph."""
@@ -247,7 +247,7 @@ class Tester:
                 yield lambda tensors: method.signature.run(run, tensors)
 
 
-def _kind(stage: Any) -> StageType:
+def _stage_type(stage: Any) -> StageType:
     """Return the ``StageType`` with the same name as ``stage``, so that ExecuTorch's own enum is accepted too."""
     name = getattr(stage, "name", str(stage)).upper()
     if name not in StageType.__members__:
@@ -255,7 +255,7 @@ def _kind(stage: Any) -> StageType:
     return StageType[name]
 
 
-def _listed(texts: Iterable[str] | str) -> Iterable[str]:
+def _as_list(texts: Iterable[str] | str) -> Iterable[str]:
     return [texts] if isinstance(texts, str) else texts
 
 

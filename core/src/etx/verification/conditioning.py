@@ -14,7 +14,7 @@ from etx.graph.nodes import target_name
 # These operators do not define which of several equal values they pick.
 _BREAK_TIES = {"topk", "sort", "argsort", "kthvalue", "median", "mode", "argmax", "argmin", "max", "min"}
 # The size of the perturbation, in units in the last place (ULPs).
-_ROUNDING = 8
+_PERTURBATION_ULPS = 8
 _DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
 
 
@@ -31,12 +31,12 @@ def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
     def shares_like(x: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(x).uniform_(-1, 1, generator=generator) * sign
 
-    def moved(x: torch.Tensor, breaks_ties: bool) -> torch.Tensor:
+    def perturb(x: torch.Tensor, breaks_ties: bool) -> torch.Tensor:
         if type(x) not in (torch.Tensor, torch.nn.Parameter) or not x.is_floating_point() or x.element_size() == 1:
             return x
         limits = torch.finfo(x.dtype)
         shares = shares_like(x)
-        result = x + x * shares * max(least, limits.eps * (_ROUNDING if x.element_size() > 2 else 1))
+        result = x + x * shares * max(least, limits.eps * (_PERTURBATION_ULPS if x.element_size() > 2 else 1))
         if breaks_ties:
             return result.where(result.isfinite(), x) + shares * limits.tiny
         is_exact = x.frexp().mantissa.mul(2**12).frac() == 0 if not least and x.element_size() > 2 else False
@@ -44,9 +44,9 @@ def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
         return result.where(result.isfinite() & ~torch.as_tensor(is_exact), x).masked_fill_(x.abs() < limits.tiny, 0)
 
     def call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _computes(operator):
+        if _allows_new_inputs(operator):
             ties = torch_compat.schema_of(operator).name.removeprefix("aten::") in _BREAK_TIES
-            args = torch_compat.map_tensors(lambda x: moved(x, ties), args)
+            args = torch_compat.map_tensors(lambda x: perturb(x, ties), args)
         result = operator(*args, **kwargs)
         if least and target_name(operator) == _DEQUANTIZE:
             scale, _, low, high = args[1:5]
@@ -65,12 +65,12 @@ def wider_arithmetic() -> Iterator[None]:
     def call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         types: set[torch.dtype] = set()
 
-        def widened(x: torch.Tensor) -> torch.Tensor:
+        def widen(x: torch.Tensor) -> torch.Tensor:
             types.add(x.dtype)
             return x.double() if x.dtype == torch.float32 else x
 
-        if _computes(operator) and operator.namespace == "aten" and "dtype" not in kwargs:
-            wide = torch_compat.map_tensors(widened, (args, kwargs))
+        if _allows_new_inputs(operator) and operator.namespace == "aten" and "dtype" not in kwargs:
+            wide = torch_compat.map_tensors(widen, (args, kwargs))
             if torch.float32 in types and torch.float64 not in types:
                 with contextlib.suppress(RuntimeError):  # The operator has no float64 kernel.
                     result = operator(*wide[0], **wide[1])
@@ -81,7 +81,7 @@ def wider_arithmetic() -> Iterator[None]:
         yield
 
 
-def _computes(operator: Any) -> bool:
+def _allows_new_inputs(operator: Any) -> bool:
     """Tell whether an operator's inputs may be replaced. A view or an in-place operator needs the original tensor."""
     schema = torch_compat.schema_of(operator)
     return not schema.is_mutable and not any(result.alias_info for result in schema.returns)

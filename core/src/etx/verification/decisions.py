@@ -10,7 +10,7 @@ from etx.verification.error_stats import ErrorStats
 _SHARE_OF_SPREAD, _NATS = 0.2, 0.5
 # A class that is this far below the best has been masked.
 _MASKED_NATS = 1000
-_MOST_ROWS, _MOST_CLASSES = 4096, 1024
+_MAX_ROWS, _MAX_CLASSES = 4096, 1024
 
 
 class Decisions:
@@ -24,11 +24,11 @@ class Decisions:
         if not expected.numel() or expected.size(class_axis) < 2:
             return
         wanted, got = (x.movedim(class_axis, -1).reshape(-1, x.size(class_axis)) for x in (expected, actual))
-        wanted, got = (x[:: len(x) // _MOST_ROWS + 1].float() for x in (wanted, got))
+        wanted, got = (x[:: len(x) // _MAX_ROWS + 1].float() for x in (wanted, got))
         if wanted.min() >= 0 and (wanted.sum(-1) - 1).abs().max() < 0.02:
             wanted = wanted.log()
         best, second = wanted.topk(2).values.unbind(-1)
-        some = wanted[:, :: wanted.size(1) // _MOST_CLASSES + 1] - best[:, None]
+        some = wanted[:, :: wanted.size(1) // _MAX_CLASSES + 1] - best[:, None]
         some = some.where(some > -_MASKED_NATS, torch.nan)
         spread = (some - some.nanmean(-1, keepdim=True)).square().nanmean(-1).sqrt()
         agrees = wanted.gather(1, got.argmax(-1, keepdim=True))[:, 0] >= best

@@ -20,7 +20,7 @@ from etx.verification.variation import Variation
 FEWEST_SAMPLES = 8
 # In an output with so few columns, each column may be a separate quantity. A column is judged alone if it has a large
 # offset, which means that its power is this many times its variance.
-_MOST_COLUMNS, _OFFSET_POWER = 8, 64
+_MAX_COLUMNS, _OFFSET_POWER = 8, 64
 _RANKINGS = ("topk", "sort", "argsort")
 
 
@@ -54,7 +54,7 @@ class EachSample:
         judged = [index for index, spec in enumerate(outputs) if index not in boxes and "float" in spec.dtype]
         for index, shape in ((index, outputs[index].shape) for index in judged):
             width = shape[-1] if len(shape) <= 2 and shape and isinstance(shape[-1], int) else 0
-            for column in (None, *range(width if 1 < width <= _MOST_COLUMNS else 0)):
+            for column in (None, *range(width if 1 < width <= _MAX_COLUMNS else 0)):
                 self._variations[Series(index, column)] = Variation(shape)
         self._decisions = {index: Decisions() for index in judged if class_axes[index] is not None}
         # These are indexed by sample, and then by output or by series.
@@ -65,18 +65,18 @@ class EachSample:
         self,
         expected: Sequence[Any],
         actual: Sequence[Any],
-        places: Sequence[OutputLayout],
+        layouts: Sequence[OutputLayout],
         stats: Sequence[ErrorStats],
     ) -> None:
         self.stats.append(stats)
         self._of_series.append({})
         for series, variation in self._variations.items():
-            real = places[series.output].real
+            real = layouts[series.output].real
             if series.column is None or real is None:
                 variation.add(series.of(expected), real)
                 self._of_series[-1][series] = _stats(series, expected, actual, stats)
         for index, decisions in self._decisions.items():
-            wanted, got, axis = without_padding(expected[index], actual[index], self._axes[index], places[index].real)
+            wanted, got, axis = without_padding(expected[index], actual[index], self._axes[index], layouts[index].real)
             decisions.add(wanted, got, axis or 0)
 
     @functools.cached_property

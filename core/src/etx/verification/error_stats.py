@@ -13,7 +13,7 @@ from etx.spec.decibels import decibels
 HUGE = 1e30
 # The values of a mask are at least 2^6, and 2^5 times as large as all the other values. With fewer than 16 other values
 # such a gap could be chance, so the gap must then be 2^9.
-_LEAST_MASK, _GAP, _SURE_GAP, _FEWEST_OTHERS = 6, 5, 9, 16
+_MASK_EXPONENT, _GAP, _SURE_GAP, _MIN_OTHERS = 6, 5, 9, 16
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
 
 
-def masked_places(wanted: torch.Tensor) -> torch.Tensor | None:
+def masked_elements(wanted: torch.Tensor) -> torch.Tensor | None:
     """Return which elements are far larger than all the others, as those of a mask are, or None if none is.
 
     If such elements counted as signal, they would hide any error in the rest.
@@ -69,19 +69,19 @@ def masked_places(wanted: torch.Tensor) -> torch.Tensor | None:
         return None
     # A gap among all values also shows in a subsample, and most outputs have no gap, so try a subsample first.
     few = torch.cat([wanted.flatten()[:: wanted.numel() // 4096 + 1], torch.stack(wanted.aminmax())])
-    if (few.abs() < HUGE).all() and not _gap_below(torch.cat([few.abs(), few.new_ones(_FEWEST_OTHERS) * 1e-30])):
+    if (few.abs() < HUGE).all() and not _mask_threshold(torch.cat([few.abs(), few.new_ones(_MIN_OTHERS) * 1e-30])):
         return None
     sizes = wanted.abs()
-    return (sizes >= edge) & (sizes < HUGE) if (edge := _gap_below(sizes)) else None
+    return (sizes >= edge) & (sizes < HUGE) if (edge := _mask_threshold(sizes)) else None
 
 
-def _gap_below(sizes: torch.Tensor) -> float | None:
+def _mask_threshold(sizes: torch.Tensor) -> float | None:
     """Return the lowest power of two that separates mask values from the other ``sizes``, or None."""
     exponents = sizes[(sizes > 0) & (sizes < HUGE)].frexp().exponent
     below, previous = 0, int(exponents.min()) if exponents.numel() else 0
     for exponent, count in enumerate((exponents - previous).bincount().tolist(), previous):
         if count:
-            if exponent > _LEAST_MASK and exponent - previous > (_GAP if below >= _FEWEST_OTHERS else _SURE_GAP):
+            if exponent > _MASK_EXPONENT and exponent - previous > (_GAP if below >= _MIN_OTHERS else _SURE_GAP):
                 return 2.0 ** (exponent - 1)
             below, previous = below + count, exponent
     return None
@@ -102,7 +102,7 @@ def compare(expected: torch.Tensor, actual: torch.Tensor, class_axis: int | None
         # Where the model itself has a tie, either class is right.
         chosen = wanted.gather(class_axis, got.argmax(class_axis, keepdim=True))
         agreed, decisions = int((chosen >= wanted.amax(class_axis, keepdim=True)).sum()), chosen.numel()
-    error, elements, masked = (got - wanted).abs_(), wanted.numel(), masked_places(wanted)
+    error, elements, masked = (got - wanted).abs_(), wanted.numel(), masked_elements(wanted)
     if not (ordinary := wanted.abs() < HUGE).all():
         same_kind = (wanted.isnan() & got.isnan()) | ((got.abs() >= HUGE) & (got.sign() == wanted.sign()))
         error = torch.where(ordinary, error, torch.where(same_kind, 0.0, math.inf))

@@ -25,7 +25,7 @@ _MARGIN, _TRIALS = 8, 6
 # A program passes if its whole output is within this many decibels of the model's own under other rounding.
 _AS_GOOD_DB = 10.0
 # The relative error of one element is capped at this value.
-_MOST_RELATIVE_ERROR = 10.0
+_MAX_RELATIVE_ERROR = 10.0
 
 # Calling a ``Start`` returns a model, a graph or a program as a function, in its initial state.
 Start = Callable[[], Function]
@@ -83,23 +83,23 @@ class ExpectedResults:
         ]
         self._trials = [expectation.alternative] if expectation.alternative else []
         ways: list[Any] = [functools.partial(other_rounding, trial, expectation.rounding) for trial in range(_TRIALS)]
-        self._trials += [self._under(way) for way in (*ways[:2], wider_arithmetic, *ways[2:])]
+        self._trials += [self._reference_with(way) for way in (*ways[:2], wider_arithmetic, *ways[2:])]
 
     def fault(self, results: Results) -> tuple[int, str] | None:
         """Return the index and description of the first wrong call, or None. Rounding trials run only if needed."""
-        results = self._in_order(results)
+        results = self._align(results)
         while (found := self._first_fault(results)) and self._trials:
-            other = self._in_order(results_of(self._trials.pop(0), self._calls) or [])
+            other = self._align(results_of(self._trials.pop(0), self._calls) or [])
             for number, outputs in enumerate(self._outputs):
                 for index, output in enumerate(outputs):
                     output.allow(other[number][index] if other else None)
         return found
 
-    def _in_order(self, results: Results) -> Results:
+    def _align(self, results: Results) -> Results:
         pairs = zip(self._results, results, strict=False)
         return [alignment.align(self._method, wanted, got, not self._expectation.rounding) for wanted, got in pairs]
 
-    def _under(self, arithmetic: Callable[[], AbstractContextManager[None]]) -> Start:
+    def _reference_with(self, arithmetic: Callable[[], AbstractContextManager[None]]) -> Start:
         def start() -> Function:
             function = self._expectation.reference()
 
@@ -122,15 +122,15 @@ class ExpectedResults:
 
 
 class _Output:
-    def __init__(self, expected: torch.Tensor, places: OutputLayout, least_size: float, usual_error: float) -> None:
-        self._expected, self._wanted, self._pieces = expected, as_real(expected), places.pieces
-        self._counted = places.counted(self._wanted) & (self._wanted.abs() < HUGE)
+    def __init__(self, expected: torch.Tensor, layout: OutputLayout, least_size: float, usual_error: float) -> None:
+        self._expected, self._wanted, self._pieces = expected, as_real(expected), layout.pieces
+        self._counted = layout.counted(self._wanted) & (self._wanted.abs() < HUGE)
         self._allowed = torch.tensor(usual_error, dtype=torch.float64)
         self._is_float = expected.is_floating_point() or expected.is_complex()
         self._sizes = self._wanted.abs().add_(self._typical_size(least_size))
         # The lowest score that the model itself has had in a trial of other rounding.
         self._own_db = math.inf
-        self._is_settled = True
+        self._is_reproducible = True
 
     def _typical_size(self, least: float) -> torch.Tensor:
         """Return the typical magnitude for each element: the median of its piece, but no less than ``least``."""
@@ -145,14 +145,14 @@ class _Output:
     def allow(self, other: torch.Tensor | None) -> None:
         """Widen the tolerance so that ``other`` passes. None means that the model failed, so anything passes."""
         if other is None or other.shape != self._expected.shape:
-            self._is_settled = False
+            self._is_reproducible = False
             return
         error = self._error(other)
         self._allowed = self._allowed.maximum(error * _MARGIN)
         self._own_db = min(self._own_db, self._decibels(error))
 
     def fault(self, got: torch.Tensor, expectation: Expectation) -> str | None:
-        if not self._is_settled:
+        if not self._is_reproducible:
             return None
         if (got.shape, got.dtype) != (self._expected.shape, self._expected.dtype):
             found, wanted = (f"{item.dtype} {list(item.shape)}" for item in (got, self._expected))
@@ -174,7 +174,7 @@ class _Output:
 
     def _relative(self, error: torch.Tensor) -> torch.Tensor:
         relative = (error / self._sizes).nan_to_num_(0.0) if self._is_float else (error > 0).double()
-        return relative.clamp_(max=_MOST_RELATIVE_ERROR)
+        return relative.clamp_(max=_MAX_RELATIVE_ERROR)
 
     def _decibels(self, error: torch.Tensor) -> float:
         return decibels(float(self._counted.sum()), float(self._relative(error).square_().sum()))

@@ -34,7 +34,7 @@ def in_float(method: Method) -> Method | None:
         return None
     # After training, the method has a different reference and has lost its earlier graphs.
     every = method.stages if method.reference is before.reference else before.stages
-    stages = tuple(itertools.takewhile(lambda stage: not _is_rounded(stage.program), every))
+    stages = tuple(itertools.takewhile(lambda stage: not _has_quantization(stage.program), every))
     # A backend that computes in 16 bits may have narrowed the graph in any pass.
     stages = stages[: len(before.stages) if method.is_quantized else 1]
     return replace(before, program=stages[-1].program, stages=stages) if stages else None
@@ -48,11 +48,11 @@ def runnable(method: Method, sample: Sample) -> tuple[Method, Function]:
     for count in range(len(method.stages), 0, -1):
         start = functools.partial(method.stages[count - 1].start, bool(method.state))
         if results_of(start, [sample]) is not None:
-            return replace(method, stages=method.stages[:count]), _as_program(start())
+            return replace(method, stages=method.stages[:count]), _with_run_errors(start())
     raise blame.failure(method, f"the captured graph fails on {sample.label}", [sample], lambda start: True)
 
 
-def _as_program(function: Function) -> Function:
+def _with_run_errors(function: Function) -> Function:
     def run(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         with boundary("The graph before quantization fails", kind=RunError, code="wrong-capture"):
             return function(inputs)
@@ -71,7 +71,7 @@ def with_float_stages(methods: Sequence[Method], capture_in_float: Callable[[], 
 
     The captured graphs get the model's own weights back. If that is not possible, the model is captured again in float.
     """
-    restored = [_restored(method) for method in methods]
+    restored = [_restore_float_stages(method) for method in methods]
     if all(restored):
         return [method for method in restored if method]
     return [
@@ -88,7 +88,7 @@ def with_float_stages(methods: Sequence[Method], capture_in_float: Callable[[], 
     ]
 
 
-def _restored(method: Method) -> Method | None:
+def _restore_float_stages(method: Method) -> Method | None:
     count, stages = len(method.unquantized.stages) if method.unquantized else 0, []
     for stage in method.stages[:count]:
         if (program := _with_float_weights(stage.program, method.model.module)) is None:
@@ -98,7 +98,7 @@ def _restored(method: Method) -> Method | None:
     return replace(method, stages=(*stages, *rounded, *method.stages[count:]))
 
 
-def _is_rounded(program: ExportedProgram) -> bool:
+def _has_quantization(program: ExportedProgram) -> bool:
     return weights.is_quantized(program) or weights.count(program).quantized > 0
 
 
@@ -118,7 +118,7 @@ def _with_float_weights(program: ExportedProgram, model: Any) -> ExportedProgram
         _PARAMETRIZED in stored.get(node.name, "") and node.users and not node.meta["val"].is_floating_point()
         for node in program.graph.find_nodes(op="placeholder")
     )
-    return None if has_integers or _is_rounded(program) else program
+    return None if has_integers or _has_quantization(program) else program
 
 
 def _put_weight_back(program: ExportedProgram, integers: Node, dequantized: Node, model: Any) -> bool:

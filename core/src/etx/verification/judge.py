@@ -51,9 +51,9 @@ def judge(measured: Measurement, floors: Floors, context: Context) -> None:
             "Verify on real inputs, with --eval or evaluation=.",
             code="cannot-verify",
         )
-    zeros = _rounded_zeros(measured, floors, context)
+    zeros = _near_zero_outputs(measured, floors, context)
     miss = low_sqnr(measured, floors, zeros) or low_agreement(measured, floors)
-    if not miss or miss.is_of_one:  # Report a backend's fault before the loss that it causes in one sample.
+    if not miss or miss.is_one_sample:  # Report a backend's fault before the loss that it causes in one sample.
         _judge_lowering(measured, floors, context)
     if miss:
         error = _failure(method, floors, miss)
@@ -92,11 +92,11 @@ def _with_remedies(
     usual = replace(floors, min_sqnr=floor_for_probes(measured.method, floors), min_agreement=None)
     is_lowered = floors.min_agreement is not None and floors.min_agreement < AGREEMENT_FLOOR
     if low_sqnr(measured, usual, zeros) or (not is_lowered and low_agreement(measured, usual)):
-        error._missed = measured.method.name, _showing(measured, miss)
+        error._missed = measured.method.name, _samples_for_mending(measured, miss)
     return error
 
 
-def _showing(measured: Measurement, miss: MissedFloor) -> Sequence[Sample]:
+def _samples_for_mending(measured: Measurement, miss: MissedFloor) -> Sequence[Sample]:
     """Return the samples on which to look for the cause of a loss. For a model with state, they stay in order."""
     first = measured.kept[:_FIRST_SHOWN]
     if measured.method.state:
@@ -106,7 +106,7 @@ def _showing(measured: Measurement, miss: MissedFloor) -> Sequence[Sample]:
     return list({id(sample): sample for sample in shown}.values())
 
 
-def _rounded_zeros(measured: Measurement, floors: Floors, context: Context) -> list[int]:
+def _near_zero_outputs(measured: Measurement, floors: Floors, context: Context) -> list[int]:
     """Return the outputs that are zero up to rounding in the model too, such as the mean of centred values."""
     method = measured.method
     tiny = [

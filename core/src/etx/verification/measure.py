@@ -54,16 +54,16 @@ class ErrorTotals:
         """Add a sample. Return its own statistics, and the decibels of its worst output or part, for ranking."""
         expected, actual, counts = alignment.pair(self._method, expected, actual, self._is_exact)
         check_shapes(self._method, sample, expected, actual)
-        places = layouts_of(self._method, sample.tensors, expected)
-        places = [OutputLayout() if index in self._rows else where for index, where in enumerate(places)]
+        layouts = layouts_of(self._method, sample.tensors, expected)
+        layouts = [OutputLayout() if index in self._rows else where for index, where in enumerate(layouts)]
         axes = [None if index in self._rows else axis for index, axis in enumerate(self._class_axes)]
-        columns = zip(expected, actual, axes, (where.real for where in places), strict=True)
+        columns = zip(expected, actual, axes, (where.real for where in layouts), strict=True)
         found = added([compare(*without_padding(*column)) for column in columns], counts)
         self.whole = added(self.whole, found)
         if self._is_of_samples:
-            self.each.add(expected, actual, places, found)
+            self.each.add(expected, actual, layouts, found)
         scores = list(map(score, found))
-        for parts, wanted, got, where in zip(self._parts, expected, actual, places, strict=True):
+        for parts, wanted, got, where in zip(self._parts, expected, actual, layouts, strict=True):
             if wanted.is_floating_point() and wanted.numel():
                 scores += [part.stats.sqnr_db for part in parts.of_sample(wanted, got, where).found()]
         return found, min(scores)
@@ -127,7 +127,9 @@ def measure(
         with boundary(f"The float model itself fails on {sample.label}", remedy, UsageError, code="bad-samples"):
             return reference(sample.tensors)
 
-    def compared(sample: Sample, expected: Sequence[torch.Tensor], into: ErrorTotals) -> tuple[list[ErrorStats], float]:
+    def run_and_compare(
+        sample: Sample, expected: Sequence[torch.Tensor], into: ErrorTotals
+    ) -> tuple[list[ErrorStats], float]:
         calls = [*kept, sample] if method.state else [sample]
         try:
             found = into.add(sample, expected, actual := run_program(method, run, calls, sample.label))
@@ -143,7 +145,7 @@ def measure(
     for count, sample in enumerate(samples, 1):
         recorder.progress(f"Verifying, sample {count}")
         expected = expect(sample)
-        found, lowest = compared(sample, expected, totals)
+        found, lowest = run_and_compare(sample, expected, totals)
         for source in sources:
             source.add(sample, is_probe=False)
         if simulation and count <= most_simulated:
@@ -188,7 +190,7 @@ def measure(
         for source in sources:
             source.add(probe, is_probe=True)
         result.probes.append(([*(kept if method.state else [first]), probe], ErrorTotals(method, floors)))
-        compared(probe, wanted, result.probes[-1][1])
+        run_and_compare(probe, wanted, result.probes[-1][1])
         kept += [probe] if method.state else []
     return result
 

@@ -28,7 +28,7 @@ _COLLAPSE_FLOOR_DB = 15.0
 # An output that is zero up to rounding has no meaningful SQNR, so it gets this absolute tolerance.
 ZERO_TOLERANCE = 1e-5
 # Integers and paired rows have no SQNR to fail on, so this floor applies even with too few samples for the usual one.
-_LEAST_AGREEMENT = 0.5
+_MIN_AGREEMENT = 0.5
 # If a graph is at most this much better than the program, the graph counts as having the same loss.
 _SAME_LOSS_DB = 10.0
 
@@ -48,16 +48,16 @@ class MissedFloor:
     calls: Sequence[Sample]
     test: Test
     only_last: bool = False
-    is_of_one: bool = False
+    is_one_sample: bool = False
 
 
 def low_sqnr(measured: Measurement, floors: Floors, zeros: Collection[int]) -> MissedFloor | None:
     """Return the missed SQNR floor of all samples together, of a probe, or of one sample, or None if all pass."""
     method = measured.method
-    test = _test(method, floors, zeros)
+    test = _sqnr_test(method, floors, zeros)
     if problem := test(measured.totals, measured.parts):
-        return MissedFloor(f"{problem} {_on_samples(measured)}", measured.up_to_worst, test)
-    test = _test(method, floors, zeros, measured)
+        return MissedFloor(f"{problem} {_describe_samples(measured)}", measured.up_to_worst, test)
+    test = _sqnr_test(method, floors, zeros, measured)
     for calls, found in measured.probes:
         if problem := test(found.whole, found.parts):
             return MissedFloor(f"{problem} on {calls[-1].label}", calls, test, only_last=True)
@@ -78,7 +78,7 @@ def _weak_sample(measured: Measurement, floor: float, zeros: Collection[int]) ->
     problem += f" in {len({item.sample for item in weak})} of {measured.samples} {measured.data} samples"
     problem += f", and has {shown.sqnr_db:.1f} dB in {calls[-1].label}" if shown else ""
     test = under(max(measured.each.stats[sample][output].sqnr_db + _SAME_LOSS_DB, FLOAT_FLOOR_DB))
-    return MissedFloor(problem, calls, test, only_last=True, is_of_one=True)
+    return MissedFloor(problem, calls, test, only_last=True, is_one_sample=True)
 
 
 def low_agreement(measured: Measurement, floors: Floors) -> MissedFloor | None:
@@ -89,7 +89,7 @@ def low_agreement(measured: Measurement, floors: Floors) -> MissedFloor | None:
     clear = measured.each.clear_decisions
     for index, (spec, stats) in enumerate(zip(measured.method.signature.outputs, measured.totals, strict=True)):
         what, given = alignment.row_name(measured.method) if stats.rows else "predictions", floors.min_agreement
-        usual = 0.0 if stats.elements and not stats.rows else _LEAST_AGREEMENT
+        usual = 0.0 if stats.elements and not stats.rows else _MIN_AGREEMENT
         checks = [(stats, usual if given is None else given, what)]
         if index in clear and clear[index].decisions - clear[index].agreed > 1:
             which = what if clear[index] == stats else "the predictions that are no near tie"
@@ -97,19 +97,19 @@ def low_agreement(measured: Measurement, floors: Floors) -> MissedFloor | None:
         for found, floor, which in checks:
             if found.agreement is not None and found.agreement < floor:
                 problem = f"{spec.name} agrees with the float model on {found.agreement:.1%} of {which}"
-                problem += f" (floor {floor:.1%}) {_on_samples(measured)}"
+                problem += f" (floor {floor:.1%}) {_describe_samples(measured)}"
                 return MissedFloor(
                     problem, measured.up_to_worst, under(max(FLOAT_FLOOR_DB, score(stats) + _SAME_LOSS_DB))
                 )
     return None
 
 
-def _on_samples(measured: Measurement) -> str:
+def _describe_samples(measured: Measurement) -> str:
     where = "the example" if measured.data == "example" else f"{measured.samples} {measured.data} samples"
     return f"on {where}, worst on {measured.up_to_worst[-1].label}" if measured.samples > 1 else f"on {where}"
 
 
-def _test(method: Method, floors: Floors, zeros: Collection[int], samples: Measurement | None = None) -> Test:
+def _sqnr_test(method: Method, floors: Floors, zeros: Collection[int], samples: Measurement | None = None) -> Test:
     """Return the SQNR test. With ``samples``, it tests a probe, whose signal counts as no weaker than theirs."""
     lowest = floor_for_probes(method, floors)
     floor = lowest if samples or floors.min_sqnr is None else floors.min_sqnr
@@ -121,12 +121,12 @@ def _test(method: Method, floors: Floors, zeros: Collection[int], samples: Measu
         # A probe is one sample, in which a part can be weak by chance.
         judged = [part for part in parts if not samples or (part.name in usual and not part.values)]
         for part in (part for part in judged if part.is_hidden):
-            yield _collapse(spec, part, lowest)
-            yield _shortfall(named(spec, part), part.stats, usual.get(part.name), floor if floor > lowest else least)
+            yield _collapse_problem(spec, part, lowest)
+            yield _sqnr_problem(named(spec, part), part.stats, usual.get(part.name), floor if floor > lowest else least)
         name = f"{spec.name}, without {MASKED}," if any(part.name == MASKED for part in parts) else spec.name
-        yield _shortfall(name, whole, samples and samples.totals[index], floor)
+        yield _sqnr_problem(name, whole, samples and samples.totals[index], floor)
         for part in judged:
-            yield _shortfall(named(spec, part), part.stats, usual.get(part.name), least)
+            yield _sqnr_problem(named(spec, part), part.stats, usual.get(part.name), least)
 
     def test(wholes: Sequence[ErrorStats], parts: Sequence[Sequence[Part]]) -> str | None:
         for index, (spec, stats) in enumerate(zip(method.signature.outputs, wholes, strict=True)):
@@ -156,7 +156,7 @@ def named(spec: TensorSpec, part: Part) -> str:
     return f"{spec.name}, in {part.name}," if part.name else f"{spec.name}, without its offset,"
 
 
-def _shortfall(name: str, stats: ErrorStats, usual: Any, floor: float) -> str | None:
+def _sqnr_problem(name: str, stats: ErrorStats, usual: Any, floor: float) -> str | None:
     sqnr = stats.sqnr_db_among(usual) if usual else stats.sqnr_db
     if sqnr >= floor:
         return None
@@ -165,7 +165,7 @@ def _shortfall(name: str, stats: ErrorStats, usual: Any, floor: float) -> str | 
     return f"{name} has an SQNR of {sqnr:.1f} dB (floor {floor:g} dB, largest error {stats.max_error:.3g})"
 
 
-def _collapse(spec: TensorSpec, part: Part, floor: float) -> str | None:
+def _collapse_problem(spec: TensorSpec, part: Part, floor: float) -> str | None:
     """Describe a part that has collapsed to a few values, or return None. A lowered ``floor`` lowers this bar too."""
     if part.values is None or part.stats.sqnr_db >= _COLLAPSE_FLOOR_DB + min(floor - QUANTIZED_FLOOR_DB, 0):
         return None

@@ -26,7 +26,7 @@ _RESHAPES = {
     *("contiguous", "clone", "alias", "detach", "dropout", "to", "_to_copy", "type_as"),
     *("quantize_per_tensor", "dequantize_per_tensor"),
 }
-_MOST_STEPS = 32
+_MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def layouts_of(method: Method, inputs: Sequence[torch.Tensor], outputs: Sequence
         mask, pieces = named.get(method.model.padding.get(spec.name, "")), None
         if output.is_floating_point():
             with contextlib.suppress(TypeError):  # Some size depends on the data.
-                pieces = _Pieces(sizes).of(node, _MOST_STEPS)
+                pieces = _Pieces(sizes).of(node, _MAX_DEPTH)
         real = mask != 0 if mask is not None and output.shape[: mask.dim()] == mask.shape else None
         found.append(OutputLayout(real, pieces if pieces is not None and pieces.shape == output.shape else None))
     return found
@@ -83,13 +83,13 @@ class _Pieces:
         if not (steps and is_tensor(node) and node.op == "call_function" and node.args):
             return None
         if node not in self._known:
-            self._known[node] = self._through(node, steps - 1)
+            self._known[node] = self._replay(node, steps - 1)
         return self._known[node]
 
-    def _through(self, node: Any, steps: int) -> torch.Tensor | None:
+    def _replay(self, node: Any, steps: int) -> torch.Tensor | None:
         name = op_name(node).rpartition(".")[0].partition(".")[2]
         if name in JOINS:
-            return self._call(node, [self._numbered(part, steps) for part in node.args[0]])
+            return self._call(node, [self._number_piece(part, steps) for part in node.args[0]])
         if is_pointwise(node):
             # When two tensors are combined, as in a residual sum, the pieces of either no longer describe the result.
             sources = [source for source in node.all_input_nodes if source.op == "call_function" and is_tensor(source)]
@@ -99,7 +99,7 @@ class _Pieces:
             return None
         return self._call(node, found) if name in _MOVES else found.reshape(self._shape(node))
 
-    def _numbered(self, part: Node, steps: int) -> torch.Tensor:
+    def _number_piece(self, part: Node, steps: int) -> torch.Tensor:
         if (inner := self.of(part, steps)) is not None:
             return inner
         self._count += 1

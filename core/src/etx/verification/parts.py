@@ -11,23 +11,23 @@ from typing import Any
 
 import torch
 
-from etx.verification.error_stats import HUGE, ErrorStats, as_real, masked_places
+from etx.verification.error_stats import HUGE, ErrorStats, as_real, masked_elements
 from etx.verification.output_layout import OutputLayout
 
 MASKED = "the values far above the rest"
 # One range is far from another if it is this many times smaller.
-_FAR = 16
+_RANGE_GAP = 16
 # With fewer elements than this, a part can be weak by chance.
-_FEWEST_VALUES = 8
-_MOST_VALUES = 1 << 18
+_MIN_VALUES = 8
+_MAX_VALUES = 1 << 18
 # A few weak channels still matter if they come first or last and reach this value, like a score beside a box.
-_LEAST_SCORE = 0.01
+_MIN_SCORE = 0.01
 # A value that is this small relative to the whole output is only rounding error.
 _NEGLIGIBLE = 2.0**-17
 # An output has collapsed if it has at most _FEW_VALUES distinct values where the model has at least _MANY_VALUES.
 _FEW_VALUES, _MANY_VALUES = 8, 64
-# An offset does not count as signal if it reaches _LEAST_OFFSET and is _OFFSET_RATIO times the spread around it.
-_LEAST_OFFSET, _OFFSET_RATIO = 100, 32
+# An offset does not count as signal if it reaches _MIN_OFFSET and is _OFFSET_RATIO times the spread around it.
+_MIN_OFFSET, _OFFSET_RATIO = 100, 32
 
 
 @dataclass(frozen=True)
@@ -89,15 +89,15 @@ class Parts:
         self._values: dict[str, tuple[set[float], set[float]]] = defaultdict(lambda: (set(), set()))
         self._has_negatives = False
 
-    def of_sample(self, expected: torch.Tensor, actual: torch.Tensor, places: OutputLayout) -> Parts:
+    def of_sample(self, expected: torch.Tensor, actual: torch.Tensor, layout: OutputLayout) -> Parts:
         """Add a sample, and return the parts of that sample alone."""
         alone = Parts(self._axes)
         # Removing the padding merges its axes into one. ``axes`` maps each channel axis to its new position.
-        tensors, joined = [expected, actual, places.pieces], 1
-        if places.real is not None:
-            tensors, joined = [None if x is None else x[places.real] for x in tensors], places.real.dim()
-        axes = {axis: axis - joined + 1 for axis in self._axes if places.real is None or axis >= joined}
-        wanted, got, pieces = _thinned(tensors, list(axes.values()))
+        tensors, joined = [expected, actual, layout.pieces], 1
+        if layout.real is not None:
+            tensors, joined = [None if x is None else x[layout.real] for x in tensors], layout.real.dim()
+        axes = {axis: axis - joined + 1 for axis in self._axes if layout.real is None or axis >= joined}
+        wanted, got, pieces = _subsample(tensors, list(axes.values()))
         wanted, got = as_real(wanted), as_real(got)
         counted = wanted.abs() < HUGE
         if not counted.any():
@@ -111,7 +111,7 @@ class Parts:
             self._add(alone, name, *(item[members & counted] for item in (wanted, got, error)))
         for axis, place in axes.items():
             alone._sums[axis] = _Sums.of(wanted, error, counted, place)
-        if (masked := masked_places(wanted)) is not None:
+        if (masked := masked_elements(wanted)) is not None:
             self._add(alone, MASKED, wanted[masked], got[masked], error[masked])
             counted = counted & ~masked
         self._add(alone, "", *(item if counted.all() else item[counted] for item in (wanted, got, error)))
@@ -126,7 +126,7 @@ class Parts:
             alone._sums[name] = _Sums.of(wanted, error, torch.ones((), dtype=torch.bool).expand(wanted.shape))
             if len(self._values[name][1]) <= _FEW_VALUES:
                 for seen, values in zip(self._values[name], (wanted, got), strict=True):
-                    seen.update(_some_values(values))
+                    seen.update(_distinct_values(values))
 
     def found(self) -> list[Part]:
         """Return the parts to judge. The whole is included, unnamed, only if it has collapsed or has an offset."""
@@ -139,18 +139,18 @@ class Parts:
         for key, sums in self._sums.items():
             if isinstance(key, int):
                 parts += self._weak_channels(key, sums)
-            elif (part := self._part(key, sums, loudest)) and (sums is masks or part.stats.elements >= _FEWEST_VALUES):
+            elif (part := self._part(key, sums, loudest)) and (sums is masks or part.stats.elements >= _MIN_VALUES):
                 parts.append(part)
-        return [part if not part.name else _above_rounding(part, whole) for part in parts]
+        return [part if not part.name else _raise_to_rounding_level(part, whole) for part in parts]
 
     def _part(self, name: str, sums: _Sums, loudest: float) -> Part | None:
         stats, centred = sums.stats(), sums.stats(centred=True)
         in_model, in_program = map(len, self._values.get(name, ((), ())))
         if in_program <= _FEW_VALUES and in_model >= _MANY_VALUES and centred.rms > stats.rms * _NEGLIGIBLE:
             return Part(name, centred, True, in_program)
-        if name != MASKED and stats.rms >= _LEAST_OFFSET and _NEGLIGIBLE < centred.rms / stats.rms < 1 / _OFFSET_RATIO:
+        if name != MASKED and stats.rms >= _MIN_OFFSET and _NEGLIGIBLE < centred.rms / stats.rms < 1 / _OFFSET_RATIO:
             return Part(name, centred, True)
-        return Part(name, stats, stats.rms * _FAR <= loudest) if name else None
+        return Part(name, stats, stats.rms * _RANGE_GAP <= loudest) if name else None
 
     def _weak_channels(self, axis: int, sums: _Sums) -> Iterator[Part]:
         """Yield a part for the channels below each wide gap between the channels' ranges.
@@ -161,35 +161,35 @@ class Parts:
         ranges, order = sums.largest[alive].sort()
         if len(alive) < 2 or (ranges[-1] <= 1 and not self._has_negatives):
             return
-        gaps = ((ranges[1:] >= ranges[:-1] * _FAR).nonzero()[:, 0] + 1).tolist()
+        gaps = ((ranges[1:] >= ranges[:-1] * _RANGE_GAP).nonzero()[:, 0] + 1).tolist()
         for start, end in itertools.pairwise([0, *gaps]):
             channels, size = alive[order[start:end]].sort().values, len(sums.count)
             first, last, stats = int(channels[0]), int(channels[-1]), sums.stats(channels)
             is_run = last - first + 1 == len(channels)
             is_at_an_end = is_run and (first == 0 or last == size - 1)
-            is_meant = len(channels) * 8 >= size or (is_at_an_end and ranges[end - 1] >= _LEAST_SCORE)
-            if is_meant and stats.elements >= _FEWEST_VALUES:
+            is_meant = len(channels) * 8 >= size or (is_at_an_end and ranges[end - 1] >= _MIN_SCORE)
+            if is_meant and stats.elements >= _MIN_VALUES:
                 which = _span(first, last) if is_run else f"{first}, {int(channels[1])} and those like them"
                 yield Part(f"channel{'s' * (len(channels) > 1)} {which} on axis {axis}", stats, True)
 
 
-def _thinned(tensors: list[Any], channel_axes: list[int]) -> list[Any]:
+def _subsample(tensors: list[Any], channel_axes: list[int]) -> list[Any]:
     """Return every few rows of a large output, along an axis that has no channels.
 
     The output is kept whole if it has masked elements, or if its pieces change along that axis.
     """
     wanted, _, pieces = tensors
     others = [axis for axis in range(wanted.dim()) if axis not in channel_axes]
-    if wanted.numel() <= _MOST_VALUES or not others or masked_places(wanted.float()) is not None:
+    if wanted.numel() <= _MAX_VALUES or not others or masked_elements(wanted.float()) is not None:
         return tensors
     axis = max(others, key=wanted.size)
     if pieces is not None and not torch.equal(pieces.select(axis, 0), pieces.select(axis, -1)):
         return tensors
-    rows = torch.arange(0, wanted.size(axis), wanted.numel() // _MOST_VALUES + 1)
+    rows = torch.arange(0, wanted.size(axis), wanted.numel() // _MAX_VALUES + 1)
     return [None if x is None else x.index_select(axis, rows) for x in tensors]
 
 
-def _above_rounding(part: Part, whole: ErrorStats) -> Part:
+def _raise_to_rounding_level(part: Part, whole: ErrorStats) -> Part:
     """Return ``part`` with its signal raised, if necessary, to the level of rounding in the whole output."""
     least = (whole.rms * _NEGLIGIBLE) ** 2 * part.stats.elements
     if part.stats.signal >= least:
@@ -209,7 +209,7 @@ def _span(first: int, last: int) -> str:
     return str(first) if first == last else f"{first} to {last}"
 
 
-def _some_values(values: torch.Tensor) -> list[float]:
+def _distinct_values(values: torch.Tensor) -> list[float]:
     """Return all the distinct values, or enough of them to count as many."""
     distinct = values.flatten()[: _MANY_VALUES * 16].unique()
     return (distinct if len(distinct) >= _MANY_VALUES else values.unique())[:_MANY_VALUES].tolist()

@@ -47,10 +47,10 @@ def at_other_sizes(method: Method, sample: Sample) -> Iterator[Probe]:
     # Tracing takes every size to be more than 1, and records no guard for that.
     bounds += [highest | {name: 0} for name, axis in axes.items() if len(axes) > 2 and axis.min == 1]
     for steps in (*bounds, *method.suspect_sizes):
-        yield _resized(method, sample, steps, required=steps in bounds)
+        yield _resize(method, sample, steps, required=steps in bounds)
 
 
-def _resized(method: Method, sample: Sample, steps: Mapping[str, int], required: bool) -> Probe:
+def _resize(method: Method, sample: Sample, steps: Mapping[str, int], required: bool) -> Probe:
     tensors, described = [], []
     for spec, tensor in zip(method.signature.inputs, sample.tensors, strict=True):
         shape = [axis.sizes[steps[axis.name]] if isinstance(axis, Axis) else axis or 0 for axis in spec.shape]
@@ -69,7 +69,7 @@ def varied(sample: Sample) -> Sample:
     """Return the sample with noise added to each constant float input, since a constant would hide most faults."""
     flat = [x.is_floating_point() and is_flat(x) for x in sample.tensors]
     tensors = [
-        _where_finite(x, x + noise(x.shape, torch.float64, seed).abs() * _unit(x) / 2) if is_noise else x
+        _keep_masks(x, x + noise(x.shape, torch.float64, seed).abs() * _unit(x) / 2) if is_noise else x
         for seed, (x, is_noise) in enumerate(zip(sample.tensors, flat, strict=True))
     ]
     return Sample(sample.label, tensors)
@@ -88,7 +88,7 @@ def later_calls(sample: Sample, count: int) -> list[Probe]:
         if is_mask(x) and (has_data or not x.is_floating_point()):
             return x
         if x.is_floating_point():
-            x = _where_finite(x, x * (1 - (number * 0.618 % 1) / 2))
+            x = _keep_masks(x, x * (1 - (number * 0.618 % 1) / 2))
         return packed(x.roll(number, -1) if x.dim() else x)
 
     return [
@@ -121,7 +121,9 @@ def with_other_values(sample: Sample, largest: float, merged: bool = False) -> I
         "a negative constant": lambda x: torch.full_like(x, -3 * _unit(x)),
     }
     if merged:
-        floats = {"stretches of tiny values, zeros and constants": functools.partial(_in_stretches, [*floats.values()])}
+        floats = {
+            "stretches of tiny values, zeros and constants": functools.partial(_apply_side_by_side, [*floats.values()])
+        }
     if largest > 1:
         floats[f"values {large:g} times as large"] = lambda x: x * large
         if not merged:
@@ -130,7 +132,7 @@ def with_other_values(sample: Sample, largest: float, merged: bool = False) -> I
     if any(x.is_floating_point() for x in sample.tensors):
         for label, change in floats.items():
             tensors = [
-                _where_finite(x, change(_without_masks(x))) if x.is_floating_point() else x for x in sample.tensors
+                _keep_masks(x, change(_without_masks(x))) if x.is_floating_point() else x for x in sample.tensors
             ]
             yield Probe(label, tensors, required=False)
     numbers = [not (x.is_floating_point() or x.is_complex() or is_mask(x)) for x in sample.tensors]
@@ -177,7 +179,7 @@ def with_missing_values(method: Method, sample: Sample, infinite: bool) -> Itera
         yield Probe(label, [change(x) if is_chosen else x for x, is_chosen in pairs], required=False)
 
 
-def _where_finite(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+def _keep_masks(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """Return ``new`` in the dtype of ``old``, keeping the infinite or huge elements of ``old``, as in a mask."""
     largest = torch.finfo(old.dtype).max
     return packed(torch.where(old.abs() < min(HUGE, largest), new.clamp(-largest, largest).to(old.dtype), old))
@@ -193,7 +195,7 @@ def _unit(x: torch.Tensor) -> float:
     return 2.0 ** round(math.log2(size)) if size else 1.0
 
 
-def _in_stretches(changes: Sequence[Callable[[torch.Tensor], torch.Tensor]], x: torch.Tensor) -> torch.Tensor:
+def _apply_side_by_side(changes: Sequence[Callable[[torch.Tensor], torch.Tensor]], x: torch.Tensor) -> torch.Tensor:
     """Apply each change to its own stretch of ``x``, side by side along the longest axis."""
     if not x.dim():
         return changes[0](x)

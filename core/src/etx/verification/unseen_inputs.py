@@ -26,10 +26,10 @@ from etx.verification.measure import Measurement, run_program
 # A float program may be this much less accurate on a probe than on its samples.
 _PROBE_MARGIN_DB = 10.0
 # The error of a weak output is judged as if that output had at least this fraction of its usual magnitude.
-_LEAST_SHARE = 0.01
+_MIN_SHARE = 0.01
 # Coarse arithmetic may have this relative error at each step, and this many times its usual error in the output.
 _COARSE_ROUNDING, _USUAL_ERRORS = 2.0**-7, 4
-_FEWEST_CALLS = 8
+_MIN_CALLS = 8
 # A float program with an SQNR under this may be computing in 16 bits.
 _FLOAT32_DB = 75.0
 
@@ -72,12 +72,12 @@ def check_unseen(
         return ProbeCoverage([], 0)
     checks, program = _checks(measured, floors), load if method.state else lambda: run
 
-    def is_taken(calls: Sequence[Sample], where: Callable[[int], str], further: Sequence[_Check] = ()) -> bool:
+    def try_calls(calls: Sequence[Sample], where: Callable[[int], str], further: Sequence[_Check] = ()) -> bool:
         for check in (*checks, *further):
             if (expected := results_of(check.expectation.reference, calls)) is None:
                 return False
             try:
-                _hold(method, check, expected, calls, where, program)
+                _run_check(method, check, expected, calls, where, program)
             except VerificationError as error:
                 # Outside the model's domain, a backend may refuse where PyTorch gives NaN.
                 is_finite = all(output.isfinite().all() for outputs in expected for output in outputs)
@@ -90,8 +90,8 @@ def check_unseen(
     length = 0
     if method.state:
         recorder.progress("Verifying later calls")
-        calls = [sample, *probes.later_calls(sample, max(_FEWEST_CALLS, 2 * probes.calls_through_state(method)) - 1)]
-        while calls and not is_taken(calls, lambda n: f"call {n + 1} of a sequence, after a reset"):
+        calls = [sample, *probes.later_calls(sample, max(_MIN_CALLS, 2 * probes.calls_through_state(method)) - 1)]
+        while calls and not try_calls(calls, lambda n: f"call {n + 1} of a sequence, after a reset"):
             calls.pop()  # A cache may be full sooner.
         length = len(calls)
     values = []
@@ -99,7 +99,9 @@ def check_unseen(
     is_coarse = floors.recipe_sqnr is not None or min(stats.sqnr_db for stats in measured.totals) < _FLOAT32_DB
     is_half = method.simulation is None and is_coarse
     largest = probes.largest_factor(method, context, is_half)
-    missing = [probe for probe in probes.with_missing_values(method, sample, not is_coarse) if _copes(method, probe)]
+    missing = [
+        probe for probe in probes.with_missing_values(method, sample, not is_coarse) if _model_handles(method, probe)
+    ]
     for probe in (
         *probes.with_other_values(sample, largest, is_slow),
         *more,
@@ -110,27 +112,29 @@ def check_unseen(
         # What a call leaves in the state shows only in the next.
         calls = [probe, sample] if length > 1 else [probe]
         labels = [f"a probe with {probe.label}", f"the call after a probe with {probe.label}"]
-        if is_taken(
-            calls, labels.__getitem__, _against_the_model(method, checks[-1]) if id(probe) in map(id, missing) else ()
+        if try_calls(
+            calls,
+            labels.__getitem__,
+            _checks_against_model(method, checks[-1]) if id(probe) in map(id, missing) else (),
         ):
             values.append(probe.label)
             checks = checks[-1:] if is_slow else checks
     return ProbeCoverage(values, length)
 
 
-def _copes(method: Method, probe: Sample) -> bool:
+def _model_handles(method: Method, probe: Sample) -> bool:
     """Tell whether the model's own checks catch the probe's NaN or Inf, so that all its outputs are finite."""
     results = results_of(method.reference, [probe])
     return results is not None and all((as_real(output).abs() < HUGE).all() for output in results[0])
 
 
-def _against_the_model(method: Method, check: _Check) -> list[_Check]:
+def _checks_against_model(method: Method, check: _Check) -> list[_Check]:
     """Return a check against the model. A value that replaces a NaN occurs in real use, so it must not saturate."""
     expectation = replace(check.expectation, name="the model", reference=method.reference, alternative=None)
     return [_Check(expectation, None, None)] if method.simulation else []
 
 
-def _hold(
+def _run_check(
     method: Method,
     check: _Check,
     expected: Results,
@@ -142,7 +146,7 @@ def _hold(
     right = ExpectedResults(method, check.expectation, calls, expected)
 
     def fault_in(found: Results) -> tuple[int, str] | None:
-        return right.fault(found) or _inexact(method, expected, found)
+        return right.fault(found) or _first_inexact_output(method, expected, found)
 
     def results(start: Start) -> Results:
         function = start()
@@ -165,7 +169,7 @@ def _hold(
         )
 
 
-def _inexact(method: Method, expected: Results, found: Results) -> tuple[int, str] | None:
+def _first_inexact_output(method: Method, expected: Results, found: Results) -> tuple[int, str] | None:
     """Return the first difference in an output that depends on no float. It must be exact under every recipe."""
     outputs = method.signature.outputs
     exact = integers.exact_outputs(method.first_graph) if any("float" not in spec.dtype for spec in outputs) else []
@@ -194,7 +198,7 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
 
     def fine(floor: float) -> Expectation:
         return Expectation(
-            "the model", model, floor - _PROBE_MARGIN_DB, [_LEAST_SHARE * size for size in sizes], [0.0] * len(sizes)
+            "the model", model, floor - _PROBE_MARGIN_DB, [_MIN_SHARE * size for size in sizes], [0.0] * len(sizes)
         )
 
     def graph(stage: StageGraph) -> Start:
@@ -203,7 +207,7 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
     if method.simulation is None:
         return [_Check(fine(floor) if floor >= FLOAT_FLOOR_DB else coarse("the model", model), None, stages)]
     simulated = next(number for number, stage in enumerate(stages) if stage.program is method.simulation)
-    amounts = [_how_quantized(stage) for stage in stages[: simulated + 1]]
+    amounts = [_quantization_extent(stage) for stage in stages[: simulated + 1]]
     first, last = amounts.count((0, 0)), amounts.index(amounts[-1])
     # With dynamic quantization, a backend may choose a range for each row, and so come nearer to the model.
     is_dynamic = any("choose_qparams" in op_name(node) for node in control_flow.all_calls(method.simulation))
@@ -215,7 +219,7 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
     return checks
 
 
-def _how_quantized(stage: StageGraph) -> tuple[int, int]:
+def _quantization_extent(stage: StageGraph) -> tuple[int, int]:
     return sum(map(weights.is_quantized, control_flow.with_bodies(stage.program))), weights.count(
         stage.program
     ).quantized

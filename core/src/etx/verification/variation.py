@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
-from etx.verification.error_stats import HUGE, as_real, masked_places
+from etx.verification.error_stats import HUGE, as_real, masked_elements
 
 # A larger output is folded into this many numbers, which keeps the distances between samples to within a few percent.
 _SKETCH = 1024
 # A sample that is this many times as far from the median as is usual does not count towards the mean.
-_FAR = 8
+_OUTLIER_FACTOR = 8
 # A variation of this fraction of the output's magnitude is only float32 rounding.
 _NEGLIGIBLE = 2.0**-17
 
@@ -50,7 +50,7 @@ class Variation:
             return
         self._rounding = max(self._rounding, 4 * torch.finfo(expected.dtype).eps)
         values = as_real(expected)
-        if (masked := masked_places(values)) is not None:
+        if (masked := masked_elements(values)) is not None:
             values = values.masked_fill(masked, 0)
         low, high = map(float, values.aminmax())
         if not -HUGE < low <= high < HUGE:
@@ -89,7 +89,7 @@ class Variation:
     def _centre(self, profiles: torch.Tensor) -> torch.Tensor:
         """Return the mean profile without outliers. Probabilities keep theirs, as a rare class is not an outlier."""
         distances = torch.linalg.vector_norm(profiles - profiles.median(0).values, dim=1)
-        is_usual = distances <= _FAR * distances.quantile(0.5)
+        is_usual = distances <= _OUTLIER_FACTOR * distances.quantile(0.5)
         return (profiles if self._is_probability else profiles[is_usual]).mean(0)
 
 

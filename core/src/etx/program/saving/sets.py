@@ -25,7 +25,7 @@ def save_folder(folder: str | os.PathLike[str], changes: Callable[[], Changes]) 
     """
     target = Path(folder)
     guard.check_folder(target)
-    with _reported(target):
+    with _report_os_errors(target):
         if not target.is_dir():
             target.parent.mkdir(parents=True, exist_ok=True)
             with contextlib.ExitStack() as stack:
@@ -45,7 +45,7 @@ def save(path: Path, changes: Callable[[], Changes], *, own_folder: str = "", is
 
     ``own_folder`` is a subfolder that belongs to the set. If it is a link, the files in its target are not copied.
     """
-    with _reported(path), contextlib.ExitStack() as stack:
+    with _report_os_errors(path), contextlib.ExitStack() as stack:
         path.parent.mkdir(parents=True, exist_ok=True)
         stack.enter_context(turns.taken(path.parent, path.name))
         _Save(path.parent, path.name, changes(), own_folder, is_private).run(stack)
@@ -145,7 +145,7 @@ class _Save:
 
 
 @contextlib.contextmanager
-def _reported(path: Path) -> Iterator[None]:
+def _report_os_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

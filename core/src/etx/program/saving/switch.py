@@ -45,7 +45,7 @@ class Switch:
 
     def turn(self, names: Sequence[str]) -> None:
         """Give the entries their new content. Call ``settle`` afterwards, whether or not this succeeds."""
-        if len(names) == 1 and self._rename_does_it(names[0]):
+        if len(names) == 1 and self._one_rename_suffices(names[0]):
             os.replace(self.new / names[0], self._root / names[0])
             return
         system.create(self._journal, json.dumps(names).encode())
@@ -54,7 +54,7 @@ class Switch:
         except OSError:
             for name in names:
                 if os.path.lexists(self._root / name):
-                    os.replace(self._root / name, _place(self._old, name))
+                    os.replace(self._root / name, _prepare_path(self._old, name))
             self._current.touch()
             return
         for name in names:
@@ -82,7 +82,7 @@ class Switch:
         self._journal.unlink(missing_ok=True)
         shutil.rmtree(self.hidden)
 
-    def _rename_does_it(self, name: str) -> bool:
+    def _one_rename_suffices(self, name: str) -> bool:
         source, path = self.new / name, self._root / name
         return not os.path.lexists(path) if source.is_dir() else source.exists() and not system.is_folder(path)
 
@@ -93,14 +93,14 @@ class Switch:
         return path.is_symlink() and os.readlink(path) == self._link_text(name)
 
     def _make_link(self, name: str) -> None:
-        path, old = self._root / name, _place(self._old, name)
+        path, old = self._root / name, _prepare_path(self._old, name)
         if system.is_folder(path):
             old.symlink_to(self._link_text(name), target_is_directory=True)
             if not system.exchange(old, path):
                 raise CannotSwapFolderError
             return
         if path.is_symlink():
-            _place(self._old_links, name).symlink_to(os.readlink(path))
+            _prepare_path(self._old_links, name).symlink_to(os.readlink(path))
             old.symlink_to(path.parent.resolve() / os.readlink(path))
         elif path.exists():
             system.link_or_copy(path, old)
@@ -124,6 +124,6 @@ def _is_inside(folder: Path, name: str) -> bool:
     return Path(os.path.realpath((folder / name).parent)).is_relative_to(folder)
 
 
-def _place(side: Path, name: str) -> Path:
+def _prepare_path(side: Path, name: str) -> Path:
     (side / name).parent.mkdir(parents=True, exist_ok=True)
     return side / name

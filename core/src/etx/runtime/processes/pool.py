@@ -21,7 +21,7 @@ import psutil
 from etx.errors import EtxError, RunError
 from etx.runtime.processes.process import Process, is_alive
 
-_MOST_BY_DEFAULT = 8
+_MAX_DEFAULT_JOBS = 8
 _POLL_SECONDS = 0.1
 
 
@@ -68,7 +68,7 @@ class WorkerPool:
         startup_seconds: float = 0,
     ) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._jobs = jobs or min(cores, _MOST_BY_DEFAULT)
+        self._jobs = jobs or min(cores, _MAX_DEFAULT_JOBS)
         self._memory = memory or int(psutil.virtual_memory().available * 0.85)
         self._variables, self._reuse, self._startup_seconds = variables, reuse, startup_seconds
         self._idle: list[Process] = []
@@ -150,10 +150,10 @@ def _call(task: Task, folder: str, parent: int) -> Any:
 @functools.cache
 def _prepare_worker(parent: int) -> None:
     warnings.simplefilter("ignore")
-    threading.Thread(target=_end_with, args=(psutil.Process(parent),), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(psutil.Process(parent),), daemon=True).start()
 
 
-def _end_with(parent: psutil.Process) -> None:
+def _exit_with_parent(parent: psutil.Process) -> None:
     while is_alive(parent):
         time.sleep(2 * _POLL_SECONDS)
     for child in psutil.Process().children(recursive=True):

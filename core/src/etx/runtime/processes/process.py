@@ -78,7 +78,7 @@ class Process:
     def memory(self) -> int:
         """Return the bytes that the process and its children use, without the library pages that processes share."""
         total = 0
-        for member in self._family():
+        for member in self._process_tree():
             with contextlib.suppress(psutil.Error):
                 info = member.memory_info()
                 total += info.rss - getattr(info, "shared", 0)
@@ -91,7 +91,7 @@ class Process:
 
     def stop(self) -> None:
         """End the process and all of its children. A runner that is cleaning up gets a moment to finish."""
-        family = self._family()
+        family = self._process_tree()
         for kill in (False, True) if not self.has_ended else ():
             self._signal(family, kill)
             deadline = time.monotonic() + _GRACE_SECONDS
@@ -106,7 +106,7 @@ class Process:
         status, self.has_ended = self._handle.wait(), True
         return int(status or 0)
 
-    def _family(self) -> list[psutil.Process]:
+    def _process_tree(self) -> list[psutil.Process]:
         try:
             return [self._handle, *self._handle.children(recursive=True)]
         except psutil.Error:

@@ -67,7 +67,7 @@ def requested(example: Example, dynamic_shapes: Any, flags: Sequence[DynamicAxis
                     code="bad-dynamic-shapes",
                 )
             if _bounds(dim)[1] is None and torch_compat.dim_hint(dim) != "AUTO":
-                raise _unbounded(name, axis)
+                raise _unbounded_error(name, axis)
             dims[name, axis % rank] = dim
     _check_requested(example, dims)
     return dims
@@ -119,7 +119,7 @@ def _bounds(dim: Any) -> tuple[int, int | None]:
     return max(1, int(dim.min or 1)), None if unbounded else int(dim.max)
 
 
-def _unbounded(name: str, axis: int) -> UsageError:
+def _unbounded_error(name: str, axis: int) -> UsageError:
     return UsageError(
         f"Axis {axis} of {name} is dynamic with no upper bound, and ExecuTorch plans memory for the largest size.",
         f'Give the bound: Dim("name", max=128), or --dynamic {name}:{axis}=1..128.',
@@ -235,7 +235,7 @@ def _axis(program: ExportedProgram, size: Any, name: str, index: int, dim: Any, 
             )
         allowed = program.range_constraints[symbol]
         if allowed.upper >= sys.maxsize - 1:
-            raise _unbounded(name, index)
+            raise _unbounded_error(name, index)
         # A traced range starts at 2 even where 1 was asked for. Verification tries the lower bound.
         start = 1 if allowed.lower <= 2 and low is not None else max(1, int(allowed.lower))
         sizes = range(int(start * step + offset), int(allowed.upper * step + offset) + 1, int(step))

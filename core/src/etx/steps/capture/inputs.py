@@ -63,7 +63,7 @@ def check_example(
             "Give --input 1x3x224x224, return (module, example_inputs) from the factory, or pass example_inputs.",
             code="bad-example",
         )
-    args, kwargs = _made_up(shapes) if given is None else split_call(given)
+    args, kwargs = _random_inputs(shapes) if given is None else split_call(given)
     try:
         declared.bind(*args, **kwargs)
     except TypeError as error:
@@ -91,14 +91,14 @@ def check_example(
             "Register the class with torch.export.register_dataclass, or pass a dict.",
             code="bad-example",
         )
-    return _reshaped(example, shapes, linked) if given is not None and shapes else example
+    return _apply_input_shapes(example, shapes, linked) if given is not None and shapes else example
 
 
 def _from_numpy(value: Any, name: str) -> Any:
     return structure.as_input(value, name) if isinstance(value, np.ndarray) else value
 
 
-def _made_up(shapes: Sequence[InputShape]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _random_inputs(shapes: Sequence[InputShape]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     tensors = [
         (item.name, noise(item.shape, getattr(torch, item.dtype or "float32"), seed))
         for seed, item in enumerate(shapes)
@@ -106,7 +106,7 @@ def _made_up(shapes: Sequence[InputShape]) -> tuple[tuple[Any, ...], dict[str, A
     return tuple(tensor for name, tensor in tensors if not name), {name: tensor for name, tensor in tensors if name}
 
 
-def _reshaped(example: Example, shapes: Sequence[InputShape], linked: Sequence[str]) -> Example:
+def _apply_input_shapes(example: Example, shapes: Sequence[InputShape], linked: Sequence[str]) -> Example:
     """Apply the ``--input`` shapes to the model's own example, keeping its values where possible."""
     tensors, names = dict(example.tensors), list(example.tensors)
     for index, item in enumerate(shapes):

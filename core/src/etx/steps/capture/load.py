@@ -51,7 +51,7 @@ def load(plan: Plan, recorder: Recorder) -> list[MethodSource]:
         given |= dict.fromkeys(("calibration", "evaluation"))
         model = dataclasses.replace(model, calibration=None, evaluation=None, builtin_samples=None)
     if not isinstance(model.module, Mapping):
-        source = _source("forward", model, given, group)
+        source = _method_source("forward", model, given, group)
         return [dataclasses.replace(source, input_shapes=request.input_shapes, dynamic_axes=request.dynamic_axes)]
     if not model.module or not all(isinstance(name, str) and name for name in model.module):
         raise UsageError(
@@ -66,7 +66,7 @@ def load(plan: Plan, recorder: Recorder) -> list[MethodSource]:
             names = ", ".join(model.module)
             raise UsageError(f"With several methods, {key} must be a dict by method name.", f"The names are: {names}.")
     return [
-        _source(
+        _method_source(
             name,
             _resolve(part, request.model_options, context),
             {key: (value or {}).get(name) for key, value in given.items()},
@@ -76,7 +76,7 @@ def load(plan: Plan, recorder: Recorder) -> list[MethodSource]:
     ]
 
 
-def _source(name: str, model: Model, given: dict[str, Any], group: MethodGroup) -> MethodSource:
+def _method_source(name: str, model: Model, given: dict[str, Any], group: MethodGroup) -> MethodSource:
     module = model.module
     if not isinstance(module, torch.nn.Module | ExportedProgram) or isinstance(module, torch.jit.ScriptModule):
         raise UsageError(
@@ -94,13 +94,13 @@ def _source(name: str, model: Model, given: dict[str, Any], group: MethodGroup) 
 
 def _resolve(model: Any, options: Mapping[str, Any], context: Context) -> Model:
     if isinstance(model, str | Path):
-        model = _named(str(model), options, context)
+        model = _load_by_name(str(model), options, context)
     if isinstance(model, tuple) and len(model) == 2:
         return Model(*model)
     return model if isinstance(model, Model) else Model(model)
 
 
-def _named(text: str, options: Mapping[str, Any], context: Context) -> Any:
+def _load_by_name(text: str, options: Mapping[str, Any], context: Context) -> Any:
     if text.lower().endswith(".pt2"):
         must_exist(Path(text))
         with boundary(

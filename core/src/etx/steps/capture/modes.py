@@ -12,7 +12,7 @@ from etx.errors import UsageError
 from etx.graph.nodes import arguments, calls, op_name, set_argument
 
 
-def _switches(module: GraphModule) -> Iterator[tuple[Node, str]]:
+def _mode_arguments(module: GraphModule) -> Iterator[tuple[Node, str]]:
     for node in calls(module):
         schema = torch_compat.schema(node)
         for name in (argument.name for argument in schema.arguments) if schema else ():
@@ -23,14 +23,14 @@ def _switches(module: GraphModule) -> Iterator[tuple[Node, str]]:
 
 
 def set_training(module: GraphModule, training: bool) -> None:
-    for node, name in _switches(module):
+    for node, name in _mode_arguments(module):
         set_argument(node, name, training)
     _recompile(module)
 
 
 def to_eval(module: GraphModule) -> list[Node]:
     """Put a graph in eval mode, and return the nodes that were in training mode."""
-    changed = [node for node, name in _switches(module) if arguments(node).get(name)]
+    changed = [node for node, name in _mode_arguments(module) if arguments(node).get(name)]
     if any("legit_functional" in op_name(node) for node in changed):
         raise UsageError(
             "The program was exported in training mode and then decomposed, which cannot be undone.",

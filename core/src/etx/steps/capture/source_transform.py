@@ -51,7 +51,7 @@ def source_transform(
             layers = {
                 name: layer
                 for name, layer in module.named_modules()
-                if not module_globs.names_any([name or module_globs.ROOT], context.keep_float) and takes(layer, name)
+                if not module_globs.matches_any([name or module_globs.ROOT], context.keep_float) and takes(layer, name)
             }
         # Layers go one at a time, so that an error can name its layer. The largest is first, while memory is free.
         for name, layer in sorted(layers.items(), key=lambda item: -sum(map(torch.numel, item[1].parameters()))):

@@ -67,7 +67,7 @@ def summarize(programs: Iterable[ExportedProgram], reasons: Reasons, libraries: 
     for program in programs:
         parts = (part for part in program.graph_module.modules() if isinstance(part, GraphModule))
         partitions += [partition for part in parts for partition in get_lowered_backend_modules(part)]
-        stretches += _stretches(program.graph_module)
+        stretches += _execution_map(program.graph_module)
         for node in _operators(program.graph_module):
             left[op_name(node)].append(node)
     taken = [_operators(partition.original_module.graph_module) for partition in partitions]
@@ -88,7 +88,7 @@ def summarize(programs: Iterable[ExportedProgram], reasons: Reasons, libraries: 
     }
 
 
-def _stretches(module: GraphModule) -> list[dict[str, Any]]:
+def _execution_map(module: GraphModule) -> list[dict[str, Any]]:
     """Describe each partition, and each run of CPU operators between partitions, in the order of execution."""
     found: list[tuple[str | None, list[Node]]] = []
     on_cpu = set(_operators(module))

@@ -19,7 +19,7 @@ def strip(program: ExportedProgram, signature: Signature) -> Signature:
     inputs, outputs = list(signature.inputs), list(signature.outputs)
     for index, node in enumerate(programs.user_inputs(program)):
         if "float" in inputs[index].dtype and (conversions := list(node.users)):
-            inputs[index] = _encoded(inputs[index], conversions, "quantize")
+            inputs[index] = _with_encoding(inputs[index], conversions, "quantize")
             node.meta["val"] = conversions[0].meta["val"]
             node.meta.pop("tensor_meta", None)
             for conversion in conversions:
@@ -27,7 +27,7 @@ def strip(program: ExportedProgram, signature: Signature) -> Signature:
     results = programs.user_outputs(program)
     for index, node in enumerate(results):
         if "float" in outputs[index].dtype:
-            outputs[index] = _encoded(outputs[index], [node], "dequantize")
+            outputs[index] = _with_encoding(outputs[index], [node], "dequantize")
     for spec, node in zip(outputs, results, strict=True):
         if spec.encoding:
             program.graph.output_node().replace_input_with(node, node.all_input_nodes[0])
@@ -36,7 +36,7 @@ def strip(program: ExportedProgram, signature: Signature) -> Signature:
     return dataclasses.replace(signature, inputs=tuple(inputs), outputs=tuple(outputs))
 
 
-def _encoded(spec: TensorSpec, conversions: list[Node], kind: str) -> TensorSpec:
+def _with_encoding(spec: TensorSpec, conversions: list[Node], kind: str) -> TensorSpec:
     wanted = f".{kind}_per_tensor.default"  # A backend may have its own kernel for it.
     other = next((node for node in conversions if not op_name(node).endswith(wanted)), None)
     if other is not None or len({node.args[1:] for node in conversions}) > 1:

@@ -46,7 +46,7 @@ class KeepFloatQuantizer(pt2e.Quantizer):
         for part in model.modules() if self._globs else ():
             if isinstance(part, GraphModule):
                 _remove_annotations(part, lambda node: module_globs.in_modules(node, self._globs))
-        if spared := {node for node in model.graph.nodes if _gains_nothing(node) or self._is_spared(node)}:
+        if spared := {node for node in model.graph.nodes if _gains_nothing(node) or self._must_stay_float(node)}:
             for node in spared:  # A neighbour, such as the output, may hold the annotation.
                 node.meta.setdefault(ANNOTATION, pt2e.QuantizationAnnotation())
             _remove_annotations(model, spared.__contains__)
@@ -54,7 +54,7 @@ class KeepFloatQuantizer(pt2e.Quantizer):
             _remove_annotations(model, chosen.__contains__)
         return model
 
-    def _is_spared(self, node: Node) -> bool:
+    def _must_stay_float(self, node: Node) -> bool:
         wanted = self._precise.get(node.name)
         if wanted == DYNAMIC and (is_stored(node) or not needs_a_range(fused_head(node))):
             return False

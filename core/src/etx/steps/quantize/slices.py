@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 _OPERATORS = ("quantized_decomposed::quantize_per_channel", "quantized_decomposed::dequantize_per_channel")
-_MOST_ELEMENTS = 100_000
+_MAX_ELEMENTS = 100_000
 
 
 class InSlices(TorchFunctionMode):
@@ -24,7 +24,7 @@ class InSlices(TorchFunctionMode):
         if not _is_large_conversion(function, args):
             return function(*args, **kwargs)
         weight, result = args[0], None
-        count = max(1, _MOST_ELEMENTS * len(weight) // weight.numel())
+        count = max(1, _MAX_ELEMENTS * len(weight) // weight.numel())
         for start in range(0, len(weight), count):
             rows = slice(start, start + count)
             part = function(*(None if item is None else item[rows] for item in args[:3]), *args[3:], **kwargs)
@@ -38,4 +38,4 @@ def _is_large_conversion(function: Any, args: Any) -> bool:
         return False
     weight, along_rows = args[0], args[3:4] == (0,)
     is_real = type(weight) in (torch.Tensor, torch.nn.Parameter)
-    return along_rows and is_real and weight.numel() > _MOST_ELEMENTS and weight.is_contiguous()
+    return along_rows and is_real and weight.numel() > _MAX_ELEMENTS and weight.is_contiguous()

@@ -29,12 +29,12 @@ class WeightCount:
     has_layers: bool
 
 
-def _converts(node: Node) -> bool:
+def _is_conversion(node: Node) -> bool:
     return node.op == "call_function" and "quantize" in op_name(node).split(".", 1)[-1]
 
 
 def is_quantized(program: ExportedProgram) -> bool:
-    return any(_converts(node) for node in control_flow.all_calls(program))
+    return any(_is_conversion(node) for node in control_flow.all_calls(program))
 
 
 def count(program: ExportedProgram) -> WeightCount:
@@ -55,10 +55,10 @@ def _count(program: ExportedProgram) -> WeightCount:
         if node in inputs or node.name in state or not isinstance(value, torch.Tensor) or value.dim() < 2:
             continue
         # A conversion's later arguments are scales and zero points, which are not weights.
-        uses = [(user, source) for user, source in _uses(node) if not _converts(user) or user.args[0] is source]
+        uses = [(user, source) for user, source in _uses(node) if not _is_conversion(user) or user.args[0] is source]
         uses = [use for use in uses if use[0].target is not control_flow.CALL]  # This is a loop's initial state.
         is_table = value.dtype in (torch.int8, torch.uint8) and any(op_name(user) == _EMBEDDING for user, _ in uses)
-        if is_table or any(_converts(user) for user, _ in uses):
+        if is_table or any(_is_conversion(user) for user, _ in uses):
             quantized += value.numel()
             total += value.numel()
         elif uses and value.is_floating_point() and is_weight(node):
@@ -74,7 +74,7 @@ def left_in_float(program: ExportedProgram) -> int:
         value = node.meta.get("val")
         if node not in inputs and isinstance(value, torch.Tensor) and value.dim() > 1 and value.is_floating_point():
             is_state = program.graph_signature.inputs_to_buffers.get(node.name) in _state(program)
-            is_converted = any(_converts(user) and user.args[0] is source for user, source in _uses(node))
+            is_converted = any(_is_conversion(user) and user.args[0] is source for user, source in _uses(node))
             found += value.numel() * (is_converted and not is_state)
     return found
 
