@@ -64,6 +64,11 @@ def create_recipe(name: str, options: etx.Options) -> etx.ExportRecipe:
 
 
 @etx.hookimpl
+def get_environment_variables() -> list[str]:
+    return ["MODEL_CONVERTER_PATH", "MODEL_CONVERTER_LIB_DIR"]
+
+
+@etx.hookimpl
 def get_supported_passes() -> list[etx.PassSpec]:
     return [*_PASSES, _FORMS]
 

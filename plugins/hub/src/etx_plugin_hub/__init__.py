@@ -40,6 +40,12 @@ def get_reusable_model_options() -> list[str]:
 
 
 @etx.hookimpl
+def get_environment_variables() -> list[str]:
+    """These decide which files a name leads to, and whether timm writes attention as one operator."""
+    return ["HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "HF_HUB_OFFLINE", "TIMM_USE_OLD_CACHE", "TIMM_FUSED_ATTN"]
+
+
+@etx.hookimpl
 def load_samples(
     path: Path, model: etx.Model, inputs: Sequence[Mapping[str, Any]], context: etx.Context, scored_as: str | None
 ) -> Iterable[Any] | None:

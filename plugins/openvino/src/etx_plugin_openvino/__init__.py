@@ -105,6 +105,11 @@ def create_recipe(name: str, options: etx.Options) -> etx.ExportRecipe:
 
 
 @etx.hookimpl
+def get_environment_variables() -> list[str]:
+    return ["ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"]
+
+
+@etx.hookimpl
 def get_supported_passes() -> list[etx.PassSpec]:
     return _PASSES
 

@@ -64,6 +64,12 @@ def create_recipe(name: str, options: etx.Options) -> etx.ExportRecipe:
 
 
 @etx.hookimpl
+def get_environment_variables() -> list[str]:
+    """The variables that start with ``ETX_SAMSUNG_`` need no entry, because all of etx's own are in the cache's key."""
+    return ["EXYNOS_AI_LITECORE_ROOT", "ANDROID_SERIAL"]
+
+
+@etx.hookimpl
 def get_supported_passes() -> list[etx.PassSpec]:
     return _PASSES
 
