@@ -22,6 +22,7 @@ FORWARDED = {
     "eval": ("--eval", "PATH", False, "Samples to measure accuracy on."),
     "max_samples": ("--max-samples", "N", False, "The most samples to read."),
     "dynamic": ("--dynamic", "NAME:AXIS=MIN..MAX", True, "An axis whose size varies."),
+    "plugins": ("--plugin", "NAME", True, "Have this plugin take part too."),
     "passes": ("--pass", "PASS", True, "Also run this pass."),
     "skip_passes": ("--skip-pass", "PASS", True, "Leave out this pass, in each recipe that has it."),
     "keep_float": ("--keep-float", "GLOB", True, "Leave these modules unquantized."),

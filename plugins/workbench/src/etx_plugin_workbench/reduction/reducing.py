@@ -22,7 +22,7 @@ from etx_plugin_workbench.reduction.subgraphs import Cutter
 from etx_plugin_workbench.workers import Outcome, session
 
 # Flags that say how to export, and so apply to a part of the model as to the whole.
-_OF_THE_RECIPE = ("-r", "-O", "--pass", "--skip-pass")
+_OF_THE_RECIPE = ("-r", "-O", "--plugin", "--pass", "--skip-pass")
 _MOST_TRIED_SINGLY = 24
 _MOST_SAMPLES = 4
 
