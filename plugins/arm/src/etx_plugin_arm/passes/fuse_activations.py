@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 import etx
-from etx.graph import Constants, Editor, PassResult, make_pass, same_size
+from etx.graph import Constants, Editor, PassResult, make_pass, same_size, short_name
 from etx_plugin_arm.quantization import pointwise
 
 # Operators by name. These are pointwise, though torch does not tag them so.
@@ -91,7 +91,7 @@ def _longest_chain(last: Node, constant: Constant, position: dict[Node, int]) ->
 
 
 def _name(node: Node) -> str:
-    return pointwise.functional_name(node).partition(".")[0] if str(node.target).startswith("aten.") else ""
+    return short_name(node) if str(node.target).startswith("aten.") else ""
 
 
 def _is_float32(node: Node) -> bool:
