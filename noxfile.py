@@ -1,51 +1,97 @@
-"""The project's checks. Plain ``nox`` runs what CI runs; ``nox -l`` lists the rest."""
+"""The project's checks. docs/development.md describes them, and ``nox -l`` lists them."""
 
 from __future__ import annotations
 
 import platform
 import shutil
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import nox
-from nox.command import CommandFailed
+from nox.virtualenv import UV
 
 nox.needs_version = ">=2025.5.1"
 nox.options.default_venv_backend = "uv"
 
+
+@dataclass(frozen=True)
+class Lane:
+    """A lane is an ExecuTorch release with a torch, a torchvision and a Python that go with it."""
+
+    name: str
+    executorch: str
+    torch: str
+    torchvision: str
+    python: str
+    # Such a lane repeats only the tests whose result can depend on the releases of these libraries.
+    is_partial: bool = False
+
+
+@dataclass(frozen=True)
+class Suite:
+    """A suite is a folder of tests, with the distributions and the further libraries that are installed for it."""
+
+    name: str
+    tests: str
+    folders: list[str]
+    libraries: list[str]
+
+
+MAIN = Lane("1.6.0", "1.6.0", "2.15.0", "0.29.2", sys.executable)
+LANES = [
+    MAIN,
+    Lane("1.5.1", "1.5.1", "2.13.0", "0.28.0", "3.13", is_partial=True),
+    Lane("1.5.1-torch2.14", "1.5.1", "2.14.1", "0.29.1", "3.12"),
+]
 PLUGINS = sorted(path.parent.name for path in Path("plugins").glob("*/pyproject.toml"))
 FOLDERS = ["core", *(f"plugins/{name}" for name in PLUGINS)]
 BACKENDS = {"xnnpack": "XNNPACK", "arm": "Arm", "samsung": "Samsung's preview", "openvino": "OpenVINO"}
-PYTHONS = ["3.11", "3.12", "3.13"]
-# ExecuTorch releases, each with the torch and torchvision that go with it.
-LANES = {"1.5.1": ("2.14.1", "0.29.1"), "1.6.0": ("2.15.0", "0.29.2")}
-BASE = "1.5.1"
 TEST_TOOLS = ["pytest", "pytest-xdist", "pytest-timeout", "hypothesis", "psutil"]
 # Tests and benchmarks take their photographs from the first two, and write their recordings with the third.
 MEDIA = ["scikit-image", "scikit-learn", "soundfile"]
-# What each suite installs of the repository and besides it, and its tests. hub and together share large libraries.
-SUITES = {
-    "core": (["core"], ["pycocotools"], "core/tests"),
-    **{
-        name: (
-            ["core", f"plugins/{name}"],
-            {"workbench": ["distributed", "playwright"], "xnnpack": ["torchvision"], "hub": ["soundfile"]}.get(
-                name, []
-            ),
-            f"plugins/{name}/tests",
-        )
+PLUGIN_TEST_LIBRARIES = {"workbench": ["distributed", "playwright"], "xnnpack": ["torchvision"], "hub": ["soundfile"]}
+# The hub comes just before `together`, so that the large libraries which they share are installed once.
+SUITES = [
+    Suite("core", "core/tests", ["core"], ["pycocotools"]),
+    *(
+        Suite(name, f"plugins/{name}/tests", ["core", f"plugins/{name}"], PLUGIN_TEST_LIBRARIES.get(name, []))
         for name in sorted(PLUGINS, key=lambda name: name == "hub")
-    },
-    "together": (FOLDERS, MEDIA, "tests"),
-}
-# The tests that depend most on ExecuTorch's release. CI runs the others once, and `matrix` on each release.
-IN_NEWEST = {
+    ),
+]
+# `together` has every suite's libraries, because one of its tests collects the tests of the others.
+# Its tests of releases build a plugin with pip and hatchling.
+ALL_LIBRARIES = [*MEDIA, "pip", "hatchling", *(library for suite in SUITES for library in suite.libraries)]
+SUITES.append(Suite("together", "tests", FOLDERS, ALL_LIBRARIES))
+# These are the tests that a partial lane runs, as globs inside each suite's folder.
+RELEASE_DEPENDENT = {
     "core": [
-        *("test_compat.py", "test_dynamic.py", "sequences/test_shared_state.py"),
-        *(f"runtime/test_{name}.py" for name in ("damage", "messages", "reset", "running")),
+        *("compat/test_*.py", "kinds/test_*.py", "sequences/test_shared_state.py", "registry/test_bridge.py"),
+        *("test_dynamic.py", "test_models.py", "test_tester.py", "verification/test_guards.py"),
+        *(f"runtime/test_{name}.py" for name in ("damage", "delegates", "messages", "reset", "running")),
     ],
-    "xnnpack": [f"test_{name}.py" for name in ("xnnpack_compat", "xnnpack_recipes", "kinds_of_model", "weight_cache")],
-    "openvino": ["."],
+    "arm": [
+        *("test_*compat*.py", "test_arm_recipes.py", "test_cortex_m.py"),
+        "test_arm_passes.py::test_every_table_in_the_flatbuffer_is_ours",
+    ],
+    "deploy": ["test_native.py", "test_delegates.py"],
+    "devkit": ["test_cpp_scaffold.py", "test_conformance.py::test_each_planted_fault_is_caught_by_name"],
+    "openvino": ["test_*compat*.py", "test_openvino_recipes.py"],
+    "samsung": ["test_*compat*.py", "test_enn.py", "test_hazards.py", "test_preview.py"],
+    "workbench": ["test_commands.py::test_compare_and_its_page"],
+    "xnnpack": [
+        *("test_*compat*.py", "test_xnnpack_recipes.py", "test_kinds_of_model.py", "test_weight_cache.py"),
+        *("test_backend_passes.py", "test_cached_attention.py", "test_deep_models.py"),
+    ],
+    "hub": ["test_detection.py", "test_hub_models.py::test_each_task_is_recognised_and_verified_on_built_in_samples"],
+    "together": [
+        "release/test_releases.py::test_a_program_gives_what_it_gave",
+        "test_workbench.py::test_tune_promotes_only_the_outlier[xnnpack/int8-static]",
+        "generation/test_architectures.py::test_32_greedy_tokens_equal_those_of_transformers[gemma3_text]",
+        "generation/test_architectures.py::test_speech_in_one_window_and_in_several",
+    ],
 }
+PYTEST = ["pytest", "-n", "auto", "--maxprocesses", "4", "--dist", "worksteal", "--durations", "5"]
 BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup", "generation"]
 BENCHMARKS += ["fitting", "costs", "kinds"]
 PEERS = ["onnxruntime", "onnx", "onnxscript", "ai-edge-litert", "matplotlib"]
@@ -53,21 +99,26 @@ GENERATION_PEERS = ["llama-cpp-python", "gguf", "onnxruntime-genai", "onnx_ir"]
 LITERT_TOOLS = ["litert-torch", "ai-edge-quantizer", "timm", "transformers"]
 
 
-def install(session: nox.Session, folders: list[str], *more: str, lane: str = BASE) -> None:
-    # Without cached bytecode, each of the many processes that import torch takes three times as long.
+def requirements(lane: Lane, folders: list[str], *libraries: str) -> list[str]:
+    pins = [f"executorch=={lane.executorch}", f"torch=={lane.torch}"]
+    if "plugins/hub" in folders or "torchvision" in libraries:
+        pins.append(f"torchvision=={lane.torchvision}")
+    return [*pins, *libraries, *(f"./{folder}" for folder in folders)]
+
+
+def allow_bytecode(session: nox.Session) -> None:
+    """Without cached bytecode, each of the many processes that import torch takes three times as long."""
     session.env["PYTHONDONTWRITEBYTECODE"] = None
-    pins = [f"executorch=={lane}", f"torch=={LANES[lane][0]}"]
-    pins += [f"torchvision=={LANES[lane][1]}"] if "plugins/hub" in folders or "torchvision" in more else []
-    session.install(*pins, *more, *(f"./{folder}" for folder in folders))
 
 
-def pytest(session: nox.Session, *arguments: str) -> None:
-    session.run("pytest", "-n", "auto", "--maxprocesses", "4", "--dist", "worksteal", "--durations", "5", *arguments)
+def install(session: nox.Session, folders: list[str], *libraries: str, lane: Lane = MAIN) -> None:
+    allow_bytecode(session)
+    session.install(*requirements(lane, folders, *libraries))
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff, on all code."""
+    """Check all code with ruff."""
     session.install("ruff")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
@@ -75,14 +126,14 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def types(session: nox.Session) -> None:
-    """mypy, on the source."""
+    """Check the source's types with mypy."""
     install(session, FOLDERS, "mypy")
     session.run("mypy")
 
 
 @nox.session
 def imports(session: nox.Session) -> None:
-    """The core's layers; no import circle; the core imports no plugin, and plugins only the public API."""
+    """Check with import-linter that the core keeps its layers and that plugins import only the public API."""
     session.install("import-linter")
     session.install("--no-deps", *(f"./{folder}" for folder in FOLDERS))
     session.run("lint-imports", "--no-cache")
@@ -90,60 +141,71 @@ def imports(session: nox.Session) -> None:
 
 @nox.session
 def build(session: nox.Session) -> None:
-    """Every wheel, into dist/."""
+    """Build every wheel into dist/."""
     shutil.rmtree("dist", ignore_errors=True)
     for folder in FOLDERS:
         session.run("uv", "build", "--quiet", "--wheel", "--out-dir", "dist", folder)
 
 
-def run_suites(session: nox.Session, names: list[str], lane: str, only: dict[str, list[str]] | None = None) -> None:
-    """All in one environment, so that torch is unpacked and compiled once. --exact removes what the last one needed."""
-    chosen = [name for name in session.posargs if name in SUITES] or names
-    failed = []
-    for name in chosen:
-        folders, more, tests = SUITES[name]
-        install(session, folders, "--exact", *TEST_TOOLS, *more, lane=lane)
-        paths = [f"{tests}/{path}" for path in (only or {}).get(name, ["."])]
-        try:
-            pytest(session, *paths, *(argument for argument in session.posargs if argument not in SUITES))
-        except CommandFailed:
-            failed.append(name)
-    if failed:
-        session.error(f"Tests failed in: {', '.join(failed)}")
+@nox.session(python=False)
+def size(session: nox.Session) -> None:
+    """Print the number of lines of the package etx, and fail if it is over the limit."""
+    session.run(sys.executable, "scripts/core_size.py")
 
 
-@nox.session(requires=["build"])
-def test(session: nox.Session) -> None:
-    """Each distribution's tests, installed with the core alone, and then `together`. After --, only those named."""
-    run_suites(session, list(SUITES), BASE)
+def release_dependent_tests(session: nox.Session, suite: Suite) -> list[str]:
+    """Give the paths that a partial lane runs. A glob that matches nothing is an error, so that no test is lost."""
+    paths = []
+    for pattern in RELEASE_DEPENDENT[suite.name]:
+        files, separator, test = pattern.partition("::")
+        found = [f"{path}{separator}{test}" for path in sorted(Path(suite.tests).glob(files))]
+        paths += found or session.error(f"{pattern} matches nothing in {suite.tests}. Update RELEASE_DEPENDENT.")
+    return paths
 
 
-@nox.session(python=PYTHONS[-1])
-def newest(session: nox.Session) -> None:
-    """Some of the core's, XNNPACK's and OpenVINO's tests on the newest ExecuTorch and Python. `matrix` runs all."""
-    run_suites(session, list(IN_NEWEST), list(LANES)[-1], IN_NEWEST)
+def add_test_session(suite: Suite, lane: Lane) -> None:
+    """Add the session SUITE-LANE. The sessions of a lane share one environment, so torch is compiled only once."""
+
+    def test(session: nox.Session) -> None:
+        environment = str(session.cache_dir / f"lane-{lane.name}")
+        session.run(UV, "venv", "--quiet", "--allow-existing", "--python", lane.python, environment)
+        # --exact removes what the suite before needed, so each distribution is tested with the core alone.
+        wanted = requirements(lane, suite.folders, *TEST_TOOLS, *suite.libraries)
+        session.run(UV, "pip", "install", "--quiet", "--exact", "--python", environment, *wanted)
+        allow_bytecode(session)
+        paths = release_dependent_tests(session, suite) if lane.is_partial else [suite.tests]
+        session.run(UV, "run", "--no-project", "--python", environment, *PYTEST, *paths, *session.posargs)
+
+    which = "the release-dependent tests in " if lane.is_partial else ""
+    test.__doc__ = f"Run {which}{suite.tests} on ExecuTorch {lane.executorch} and torch {lane.torch}."
+    nox.session(
+        test,
+        name=f"{suite.name}-{lane.name}",
+        python=False,
+        tags=[suite.name, lane.name],
+        default=lane is MAIN,
+        requires=["build"] if suite.name == "together" else [],
+    )
 
 
-@nox.session(python=PYTHONS, default=False)
-@nox.parametrize("lane", list(LANES), ids=list(LANES))
-def matrix(session: nox.Session, lane: str) -> None:
-    """Each distribution's tests on each ExecuTorch and Python. For example: nox -s "matrix-3.12(1.6.0)" -- arm."""
-    run_suites(session, ["core", *PLUGINS], lane)
+for lane in LANES:
+    for suite in SUITES:
+        add_test_session(suite, lane)
 
 
 @nox.session(requires=["build"], default=False)
 def slow(session: nox.Session) -> None:
-    """Full installs by each route, and the larger models."""
-    install(session, FOLDERS, *TEST_TOOLS, *MEDIA, "distributed", "playwright", "pycocotools")
-    pytest(session, "-m", "slow", "--timeout", "3600", *(tests for _, _, tests in SUITES.values()), *session.posargs)
+    """Run the tests that are marked slow: full installs, pretrained models, and more variants of CI's tests."""
+    install(session, FOLDERS, *TEST_TOOLS, *ALL_LIBRARIES)
+    session.run(*PYTEST, "-m", "slow", "--timeout", "3600", *(suite.tests for suite in SUITES), *session.posargs)
 
 
 @nox.session(default=False)
 def differential(session: nox.Session) -> None:
-    """2,000 random graphs, or as many as given after --, against eager PyTorch and plain ExecuTorch."""
+    """Compare 2,000 random graphs, or as many as given after --, with eager PyTorch and plain ExecuTorch."""
     install(session, ["core", "plugins/xnnpack"], *TEST_TOOLS)
     session.env["ETX_GRAPHS"] = session.posargs[0] if session.posargs else "2000"
-    pytest(session, "--timeout", "0", "-rP", "plugins/xnnpack/tests/differential")
+    session.run(*PYTEST, "--timeout", "0", "-rP", "plugins/xnnpack/tests/differential")
 
 
 @nox.session(default=False)
@@ -155,9 +217,8 @@ def record_release(session: nox.Session) -> None:
     session.run("git", "archive", f"--output={source}.tar", commit, external=True)
     shutil.unpack_archive(f"{source}.tar", source)
     with session.chdir(source):
-        build(session)
         install(session, FOLDERS)
-    session.run("python", "tests/release/record.py", f"tests/release/{commit}", str(source / "dist"))
+    session.run("python", "tests/release/record.py", f"tests/release/{commit}")
 
 
 @nox.session(default=False)
@@ -176,10 +237,12 @@ def sweep(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def support(session: nox.Session) -> None:
-    """Full conformance of the backends, or of those named after --, into docs/support/."""
+    """Write docs/support/ from the full conformance checks of each backend, or of those named after --."""
     install(session, FOLDERS)
     for name in session.posargs or BACKENDS:
-        title = f"# {BACKENDS[name]}: support matrix\n\nWritten by `nox -s support`, on ExecuTorch {BASE}.\n\n"
+        title = (
+            f"# {BACKENDS[name]}: support matrix\n\nWritten by `nox -s support`, on ExecuTorch {MAIN.executorch}.\n\n"
+        )
         path = Path("docs/support") / f"{name}.md"
         path.parent.mkdir(exist_ok=True)
         with path.open("w") as page:
@@ -189,7 +252,7 @@ def support(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def executorch_suite(session: nox.Session) -> None:
-    """ExecuTorch's operator suite on xnnpack/fp32, against its own XNNPACK flow."""
+    """Run ExecuTorch's operator suite on xnnpack/fp32, and compare with ExecuTorch's own XNNPACK flow."""
     install(session, ["core", "plugins/xnnpack", "plugins/devkit"])
     session.run("etx", "conformance", "xnnpack", "--suite", "executorch", "--recipe", "fp32", "--against", "xnnpack")
 
@@ -207,8 +270,12 @@ def vgf(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def samsung_hardware(session: nox.Session) -> None:
-    """Export and verify on Samsung's real SDK and a phone; see docs/samsung.md. After --, the ExecuTorch release."""
-    install(session, ["core", "plugins/samsung"], *TEST_TOOLS, lane=session.posargs[0] if session.posargs else BASE)
+    """Export and verify on Samsung's real SDK and a phone; see docs/samsung.md. A lane may be named after --."""
+    lanes = {lane.name: lane for lane in LANES}
+    name = session.posargs[0] if session.posargs else MAIN.name
+    if name not in lanes:
+        session.error(f"There is no lane {name}. The lanes are {', '.join(lanes)}.")
+    install(session, ["core", "plugins/samsung"], *TEST_TOOLS, lane=lanes[name])
     session.run("pytest", "-m", "hardware", "plugins/samsung/tests")
 
 
@@ -219,13 +286,13 @@ def conda(session: nox.Session, name: str, *arguments: str) -> str:
 
 
 def newer_qemu(session: nox.Session) -> str:
-    """Debian 12's gets SME wrong."""
+    """Install QEMU from conda-forge, because Debian 12's computes SME instructions wrongly."""
     return f"{conda(session, 'qemu', 'qemu-execve-aarch64')}/bin/qemu-execve-aarch64"
 
 
 @nox.session(default=False)
 def benchmark(session: nox.Session) -> None:
-    """Each benchmark, or after -- one of them with its arguments. Run nothing else meanwhile. Some need micromamba."""
+    """Run each benchmark, or the one named after -- with its arguments. Some need micromamba."""
     install(session, FOLDERS, *MEDIA, *PEERS)
     for name, *arguments in [session.posargs] if session.posargs else [[name] for name in BENCHMARKS]:
         if name == "speed":
