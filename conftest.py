@@ -12,6 +12,7 @@ import pytest
 
 from etx.cli import main
 from etx.registry import discovery
+from etx.runtime import child
 
 # The tests run in two processes, and the tensors are small.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -27,6 +28,24 @@ def _seeded():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def runner_libraries():
+    """These are the libraries that a suite's runners import. A suite's own conftest.py may name others."""
+    return ["sympy"]
+
+
+@pytest.fixture(autouse=True)
+def _import_runner_libraries_once(runner_libraries, monkeypatch):
+    """Each program is run in a new fork of one server. The server imports the libraries, so that no fork has to."""
+    begin = child._Server.begin
+
+    def begin_with_libraries(server):
+        server.call(exec, f"import {', '.join(runner_libraries)}", {})
+        begin(server)
+
+    monkeypatch.setattr(child._Server, "begin", begin_with_libraries)
 
 
 @pytest.fixture(autouse=True)

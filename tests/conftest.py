@@ -1,4 +1,5 @@
 import json
+import os
 import site
 import subprocess
 import sys
@@ -21,7 +22,8 @@ class Environment:
 
     def run(self, program, *arguments):
         command = [self.folder / "env" / "bin" / program, *arguments]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        done = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
         return done.stdout
 
@@ -39,3 +41,9 @@ def wheels():
     folder = Path(__file__).parent.parent / "dist"
     assert list(folder.glob("etx_core-*.whl")), "Build the wheels first: nox -s build"
     return folder
+
+
+@pytest.fixture
+def runner_libraries():
+    """Arm's runner reads a program back into a graph, which takes these."""
+    return ["executorch.exir", "torchao.quantization.pt2e"]

@@ -7,7 +7,7 @@ from tosa.Op import Op
 from tosa.TosaGraph import TosaGraph
 
 import etx
-from etx import _compat
+from etx._compat import executorch_compat
 
 OPERATORS = {code: name for name, code in vars(Op).items() if name.isupper()}
 
@@ -20,7 +20,7 @@ class Flatbuffers:
 
     @classmethod
     def of(cls, buffer):
-        payloads = [bytes(item.data) for item in _compat.read_program(buffer).program.backend_delegate_data]
+        payloads = [bytes(item.data) for item in executorch_compat.read_program(buffer).program.backend_delegate_data]
         return cls([TosaGraph.GetRootAs(payload).Regions(0).Blocks(0) for payload in payloads])
 
     def _operators(self):
@@ -38,6 +38,12 @@ class Flatbuffers:
             for tensor in map(block.Tensors, range(block.TensorsLength()))
             if tensor.Name() == operator.Inputs(position)
         ]
+
+
+@pytest.fixture
+def runner_libraries():
+    """Arm's runner reads a program back into a graph, which takes these."""
+    return ["executorch.exir", "torchao.quantization.pt2e"]
 
 
 @pytest.fixture
