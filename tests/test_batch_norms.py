@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import etx
-from etx.steps import batch_norms
+from etx_builtins.workarounds import batch_norms
 
 pytestmark = pytest.mark.filterwarnings("ignore::etx.EtxWarning")
 CASES = {
@@ -58,7 +58,8 @@ def decibels(names, recipe, batches=None, has_state=False, **arguments):
     [
         *((f"xnnpack/{name}", has_state) for name in ("fp32", "int8-static") for has_state in (False, True)),
         ("arm/tosa-fp32", False),
-        *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("arm/tosa-int8", "samsung/preview-a8w8")),
+        ("samsung/preview-a8w8", False),
+        pytest.param("arm/tosa-int8", False, marks=pytest.mark.slow),
     ],
 )
 def test_each_is_right(recipe, has_state):

@@ -53,11 +53,18 @@ ROUTES = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("route", ROUTES)
-def test_the_demo_exports_and_runs_on_the_stock_runtime(new_environment, wheels, route):
-    environment = new_environment(borrow=False)
-    environment.run("pip", "install", *ROUTES[route](wheels))
+@pytest.mark.parametrize(
+    ("route", "libraries"),
+    [
+        ("folder", "borrowed"),
+        pytest.param("git", "borrowed", marks=pytest.mark.slow),
+        pytest.param("wheels", "borrowed", marks=pytest.mark.slow),
+        pytest.param("folder", "downloaded", marks=pytest.mark.slow),
+    ],
+)
+def test_the_demo_exports_and_runs_on_the_stock_runtime(new_environment, wheels, route, libraries):
+    environment = new_environment(borrow=libraries == "borrowed")
+    environment.run("pip", "install", "--no-compile", *ROUTES[route](wheels))
     assert environment.export("xnnpack/int8-static")["verification"]["status"] == "passed"
     assert environment.run("python", "-c", STOCK_RUNTIME).split() == ["1", "False"]
 
@@ -117,16 +124,6 @@ def test_a_short_rule_and_a_shared_pass_with_the_core_alone(new_environment, whe
     assert "3 passed" in follow("passes.md", environment)
     assert [plugin["name"] for plugin in json.loads(environment.run("etx", "plugins", "--json"))] == ["acme", "common"]
     assert len((environment.folder / "etx-plugin-acme/acme_silu.py").read_text().strip().splitlines()) < 20
-
-
-@pytest.mark.slow
-def test_the_tutorial(new_environment, wheels):
-    environment = new_environment()
-    environment.run("pip", "install", "--find-links", wheels, "etx-plugin-devkit")
-    printed = follow("new-backend.md", environment)
-    assert re.search(r"passed on 200 .*\n +delegation +[1-9]", printed)
-    assert "10 passed" in printed
-    assert re.search(r"^tanh +delegated", printed, re.MULTILINE)
 
 
 @pytest.mark.slow

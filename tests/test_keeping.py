@@ -19,7 +19,6 @@ def export(recipe, **arguments):
     return etx.export(net(), samples[0], recipe, calibration=samples, **arguments).manifest
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::etx.EtxWarning")
 @pytest.mark.parametrize("recipe", ["arm/tosa-int8", "samsung/preview-a8w8"])
 def test_a_layer_whose_range_the_next_one_shares_stays_in_float(recipe):
@@ -28,7 +27,6 @@ def test_a_layer_whose_range_the_next_one_shares_stays_in_float(recipe):
     assert manifest["verification"]["sqnr_db"] > 30
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::etx.EtxWarning")
 def test_a_fusable_activation_stays_on_the_cpu():
     manifest = export("arm/ethos-u55-int8", keep_on_cpu=["[23]"])

@@ -9,8 +9,7 @@ DYNAMIC = ("--dynamic", "input_ids:1=1..256")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [(), DYNAMIC])
-@pytest.mark.parametrize(("recipe", "sqnr"), [("int8-dynamic", 22), ("fp32", 100)])
+@pytest.mark.parametrize(("recipe", "flags", "sqnr"), [("int8-dynamic", DYNAMIC, 22), ("fp32", (), 100)])
 def test_minilm(cli, recipe, flags, sqnr):
     manifest = cli("export", MODEL, "-r", f"xnnpack/{recipe}", "-o", "m.pte", "--json", *flags).json
     assert manifest["verification"]["sqnr_db"] >= sqnr

@@ -3,7 +3,7 @@
 import jiwer
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
-from etx.registry.metrics import resolve
+from etx_builtins.metrics.resolve import resolve
 
 LABELS = ["A well-known twenty-one—gun salute.", "Don't (sighs) pay $5 + tax/fees!", "Straße, ﬁne <unk> café’s [noise]"]
 SAID = ["a well known twenty one gun salute", "dont pay 5 tax fees", "strasse fine cafés"]

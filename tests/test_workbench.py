@@ -22,7 +22,6 @@ def assert_reproduced(cli, manifest):
     assert again["sha256"] == manifest["sha256"]
 
 
-@slow
 @pytest.mark.parametrize("recipe", ["xnnpack/int8-static", "arm/ethos-u55-int8"])
 def test_tune_promotes_only_the_outlier(cli, recipe):
     flags = ("-r", recipe, "--skip-pass", "common/equalize", "--min-sqnr", 25)
@@ -35,11 +34,12 @@ def test_tune_promotes_only_the_outlier(cli, recipe):
 
 
 @pytest.mark.parametrize(
-    "recipe",
-    ["xnnpack/int8-dynamic", *(pytest.param(name, marks=slow) for name in ("arm/tosa-int8", "xnnpack/int4-grouped"))],
+    "recipe", ["xnnpack/int8-dynamic", "arm/tosa-int8", pytest.param("xnnpack/int4-grouped", marks=slow)]
 )
 def test_explain_ranks_the_outlier_first(cli, recipe):
-    first, *others = cli("explain", OUTLIER, "-r", recipe, "--json").json["modules"]
+    """Equalization would mend the outlier, so it is skipped in the recipe that has it."""
+    flags = ("--skip-pass", "common/equalize") if recipe.startswith("arm/") else ()
+    first, *others = cli("explain", OUTLIER, "-r", recipe, *flags, "--json").json["modules"]
     assert (first["name"], len(others)) == ("4", 3)
 
 
@@ -50,7 +50,6 @@ def test_tune_needs_no_float_where_a_pass_mends_the_outlier(cli):
     assert manifest["pass_results"]["common/equalize"] == "changed"
 
 
-@slow
 def test_tune_says_what_it_drops_and_keeps_a_metric(cli):
     recipes = ("-r", "xnnpack/fp32", "-r", "xnnpack/int8-static")
     outcome = cli(

@@ -10,10 +10,16 @@ from etx_plugin_hub.generating.windows import windows
 from etx_plugin_hub.models.huggingface.generation import tasks
 
 PROMPT = "When the storm had passed, the sisters walked"
-IN_CI = ["gemma3_text"]
-OTHERS = [
-    *("llama", "qwen3", "phi3", "mistral", "qwen2", "gemma2", "gpt2", "opt", "gpt_neox", "olmo2", "granite"),
-    *("cohere2", "glm4", "starcoder2", "mixtral", "gpt_oss", "deepseek_v3", "t5", "bart", "m2m_100"),
+ARCHITECTURES = [
+    *("llama", "qwen3", "phi3", "mistral", "qwen2", "gemma2", "gemma3_text", "gpt2", "opt", "gpt_neox", "olmo2"),
+    *("granite", "cohere2", "glm4", "starcoder2", "mixtral", "gpt_oss", "deepseek_v3", "t5", "bart", "m2m_100"),
+]
+# CI runs the two pairs that the README shows: a decoder in int4, and Whisper in int8.
+IN_README = [("mistral", "int4-grouped"), ("whisper", "int8-dynamic")]
+QUANTIZED = [
+    pytest.param(kind, recipe, marks=[] if (kind, recipe) in IN_README else pytest.mark.slow)
+    for kind in ("mistral", "gpt2", "t5", "whisper")
+    for recipe in ("int8-dynamic", "int4-grouped", "int8-static")
 ]
 
 
@@ -28,7 +34,7 @@ def short_chunks(monkeypatch):
     monkeypatch.setattr(tasks, "_CHUNK", 6)
 
 
-@pytest.mark.parametrize("kind", [*IN_CI, *(pytest.param(kind, marks=pytest.mark.slow) for kind in OTHERS)])
+@pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_32_greedy_tokens_equal_those_of_transformers(tiny, kind):
     model = tiny(kind)
     manifest, generator = exported(model)
@@ -58,10 +64,8 @@ def test_speech_in_one_window_and_in_several(tiny, tmp_path):
         generator.generate("A prompt")
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::etx.EtxWarning")
-@pytest.mark.parametrize("kind", ["mistral", "gpt2", "t5", "whisper"])
-@pytest.mark.parametrize("recipe", ["int8-dynamic", "int4-grouped", "int8-static"])
+@pytest.mark.parametrize(("kind", "recipe"), QUANTIZED)
 def test_quantized_recipes(tiny, kind, recipe):
     manifest, _ = exported(tiny(kind), f"xnnpack/{recipe}", context=40, max_kl=20)
     assert manifest["quantization"]["weight_share"] > 0.8

@@ -31,7 +31,7 @@ def test_compare_shows_the_divergence(model, cli):
 @pytest.mark.slow
 def test_tune_keeps_modules_in_float_to_meet_it(model, cli):
     flags = (*model, "-r", "xnnpack/int4-grouped", "-O", "group_size=32", "-O", "tied_bits=8", "--json")
-    most = cli("export", *flags, "-o", "a.pte").json["verification"]["kl_divergence"] / 2
+    most = cli("export", *flags, "--max-kl", 20, "-o", "a.pte").json["verification"]["kl_divergence"] / 2
     manifest = cli("tune", *flags, "--max-kl", most, "-o", "t.pte").json
     assert manifest["keep_float"]
     assert 0 < manifest["verification"]["kl_divergence"] <= most

@@ -108,7 +108,6 @@ def test_a_temperature_gives_other_tokens(model):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="It needs a pseudo-terminal.")
-@pytest.mark.slow
 def test_on_a_terminal_it_is_a_chat(model):
     ours, theirs = os.openpty()
     os.write(ours, b"Hi\n" + b"long " * 99 + b"\n/new\nHi\n\x04")

@@ -9,7 +9,6 @@ import soundfile
 import torch
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
-pytestmark = pytest.mark.slow
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_decoder.py"
 TEXTS = ["The river rose in the night, and by morning the road was gone.", "She came home."]
 
@@ -54,6 +53,7 @@ def test_wer_is_of_the_text_that_the_saved_program_generates(tiny, metrics, cli)
     assert found["program"] == jiwer.wer(plain[:2], plain[2:]) != found["float"]
 
 
+@pytest.mark.slow
 def test_a_decoder_with_an_encoder_is_scored_on_the_right_text(tiny, metrics):
     model = tiny("bart")
     Path("a.tsv").write_text("text\ttarget\n" + "\n".join(map("\t".join, (TEXTS, TEXTS[::-1]))))

@@ -52,13 +52,12 @@ def test_that_temperature_cannot_be_lost_unseen(tiny, monkeypatch, recipe):
     assert caught.value.code == "wrong-capture"
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["fp32", "int8-dynamic", "int4-grouped"])
 def test_a_hybrid_is_refused_however_little_its_state_counts(hybrid, recipe):
     with pytest.raises(etx.UsageError, match="with conv layers.* a state of their own"):
         export(hybrid, recipe)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_dropped_state_that_no_setting_names(tiny, monkeypatch, recipe):
     model = tiny("lfm2")

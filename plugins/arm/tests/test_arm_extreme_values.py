@@ -11,8 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import etx
-from etx.pipeline import mending
-from etx.steps.quantize import mixed_ranges
+from etx_builtins.precision import mending, mixed_ranges
 from etx_plugin_arm.passes import stable_forms
 
 

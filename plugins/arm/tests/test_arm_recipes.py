@@ -135,7 +135,6 @@ def test_quantized_io(export, tmp_path):
     torch.testing.assert_close(program(x), model(x), atol=0.05, rtol=0)
 
 
-@pytest.mark.slow
 def test_an_sram_budget_is_met_or_fails_with_the_smallest_size(cli):
     Path("net.py").write_text(
         "import torch\nfrom torch.nn import Conv2d\n"
@@ -146,7 +145,8 @@ def test_an_sram_budget_is_met_or_fails_with_the_smallest_size(cli):
 
     def export(*options):
         flags = [part for option in options for part in ("-O", option)]
-        return cli("export", "net.py:model", "-r", "arm/ethos-u55-int8", "-o", "a.pte", "--no-verify", "--json", *flags)
+        flags += ["--calibrate", "example", "--no-verify", "--json"]
+        return cli("export", "net.py:model", "-r", "arm/ethos-u55-int8", "-o", "a.pte", *flags)
 
     free, smallest, fitted = (
         export(*options).json["estimates"] for options in ([], ["optimise=size"], ["sram_budget=320KiB"])

@@ -12,7 +12,7 @@ from executorch.exir import schema
 from torch import nn
 
 import etx
-from etx import _compat
+from etx._compat import executorch_compat
 
 
 class Branches(nn.ModuleList):
@@ -22,7 +22,7 @@ class Branches(nn.ModuleList):
 
 def calls(result, *kernels):
     """The arguments of each call of these kernels, by name. A tensor is given as its shape."""
-    (plan,) = _compat.read_program(result.buffer).program.execution_plan
+    (plan,) = executorch_compat.read_program(result.buffer).program.execution_plan
 
     def read(index):
         value = plan.values[index].val

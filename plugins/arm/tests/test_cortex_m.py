@@ -54,16 +54,9 @@ def signal_autoencoder():
         (mobilenet, (1, 3, 32, 32), "m55"),
         (image_autoencoder, (1, 1, 16, 16), "m7"),
         (signal_autoencoder, (1, 3, 32), "m33"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                (keyword_spotter, (1, 1, 49, 10), "m55"),
-                (mobilenet, (1, 3, 32, 32), "m4"),
-                (autoencoder, (1, 64), "m4"),
-                (autoencoder, (1, 64), "m55"),
-                (autoencoder, (1, 64), "m85"),
-            ]
-        ),
+        (keyword_spotter, (1, 1, 49, 10), "m55"),
+        (mobilenet, (1, 3, 32, 32), "m4"),
+        *((autoencoder, (1, 64), core) for core in ("m4", "m55", "m85")),
     ],
 )
 def test_every_layer_runs_on_cmsis_nn(export, make, shape, core):

@@ -42,7 +42,6 @@ def test_outputs_are_those_of_one_inference_and_timings_those_of_many(phone, tmp
     assert all(line.startswith(f"adb -s {WIRELESS} ") for line in (tmp_path / "phone.log").read_text().splitlines()[1:])
 
 
-@pytest.mark.slow
 def test_the_tester_over_the_device_farm_with_a_later_runner(phone, tmp_path, monkeypatch):
     """Downloads are late, --num_executions 0 infers nothing, and the timed run fails."""
     monkeypatch.setenv("RUNNER", "later")

@@ -66,7 +66,6 @@ def test_an_adaptive_cluster_with_no_worker_starts(fleet):
     assert len(fleet(["small"], adapt=True, n_workers=0, threads_per_worker=1)) == 1
 
 
-@pytest.mark.slow
 def test_side_files_come_back(fleet):
     fleet(["labelled"], n_workers=1, threads_per_worker=1)
     assert Path("programs/m0/toy-cpu.pte.files/labels.txt").read_text() == "cat"

@@ -43,8 +43,9 @@ def test_compare_and_its_page(toy, cli):
         assert page.locator(".map .delegate").count() == 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("model", "operator"), [("sigmoid", "sigmoid"), ("sine", "sin")])
+@pytest.mark.parametrize(
+    ("model", "operator"), [("sigmoid", "sigmoid"), pytest.param("sine", "sin", marks=pytest.mark.slow)]
+)
 def test_explain_finds_the_operator_that_is_wrong_or_crashes(toy, cli, model, operator):
     Path("reproducer.pt2").write_text("mine")
     found = cli("explain", f"models.py:{model}", "-r", "toy/npu", "--json").json

@@ -9,10 +9,10 @@ from torch import nn
 from torch.export import Dim
 
 import etx
-from etx import _compat
+from etx._compat import torch_compat
 from etx.graph import op_name, programs
-from etx.steps.lower import blockwise
 from etx.steps.quantize.slices import InSlices
+from etx_builtins.blocks import blockwise
 
 
 class Block(nn.Module):
@@ -58,8 +58,8 @@ def test_converting_in_blocks_gives_the_same_program(module_of, monkeypatch, rec
 
     monkeypatch.setattr(blockwise._Blocks, "joined", lambda *given: joined.append(1) or usual(*given))
     with monkeypatch.context() as patch:
-        for name in ("without_tracing_partitions", "remembering_affine_shapes"):
-            patch.setattr(_compat, name, contextlib.nullcontext)
+        for name in ("executorch_patches.without_tracing_partitions", "torch_patches.remembering_affine_shapes"):
+            patch.setattr(f"etx_builtins.workarounds._compat.{name}", contextlib.nullcontext)
         plain = export()
     assert not joined
     monkeypatch.setattr(blockwise, "_FEWEST_SAVED_NODES", 5)
@@ -112,7 +112,7 @@ def test_an_export_never_converts_a_large_weight_whole(monkeypatch):
     permute = decomposed._permute_to_axis_zero
 
     def watched(tensor, axis):
-        sizes.extend([tensor.numel()] * (not _compat.is_plain_fake(tensor)))
+        sizes.extend([tensor.numel()] * (not torch_compat.is_plain_fake(tensor)))
         return permute(tensor, axis)
 
     monkeypatch.setattr(decomposed, "_permute_to_axis_zero", watched)

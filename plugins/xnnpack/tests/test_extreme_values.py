@@ -12,8 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import etx
-from etx.pipeline import mending
-from etx.steps.quantize import mixed_ranges
+from etx_builtins.precision import mending, mixed_ranges
 from etx_plugin_xnnpack import _compat, outliers
 from etx_plugin_xnnpack.workarounds import backend_passes
 

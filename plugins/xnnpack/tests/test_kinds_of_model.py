@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import etx
-from etx.steps.capture.rewrites import detectors
+from etx_builtins.models import detectors
 
 
 def export(model, inputs, recipe="fp32", **arguments):
@@ -47,7 +47,7 @@ def test_a_longer_lstm_is_the_same_program():
     assert not on_the_cpu(long) & LAYERS
 
 
-@pytest.mark.parametrize("recipe", ["int8-dynamic", pytest.param("int8-static", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("recipe", ["int8-dynamic", "int8-static"])
 def test_all_of_an_lstm_is_quantized(module_of, recipe):
     model = module_of(lambda net, x: net.head(net.lstm(x)[0]), lstm=nn.LSTM(16, 64), head=nn.Linear(64, 4))
     samples = [(torch.randn(20, 1, 16),) for _ in range(6)]
@@ -91,7 +91,6 @@ def test_suppression_keeps_the_same_boxes_in_the_same_order(module_of):
         assert_same(program, model, boxes(60), scores, atol=0, rtol=0)
 
 
-@pytest.mark.slow
 def test_suppression_by_class_of_what_a_mask_has_left(module_of):
     def forward(_, boxes, scores, labels):
         boxes, labels, scores = (item[scores > 0.5] for item in (boxes, labels, scores))
@@ -124,6 +123,18 @@ def test_an_operator_of_torchvision_without_a_kernel_is_named_at_the_models_line
         export(model, (torch.randn(1, 2, 8, 8), boxes(3)))
 
 
+def test_a_small_ssd_exports_whole(module_of):
+    levels = {"first": nn.Conv2d(3, 8, 8, 8), "second": nn.Conv2d(8, 8, 2, 2)}
+    backbone = module_of(lambda net, x: {"0": (y := net.first(x)), "1": net.second(y)}, out_channels=[8, 8], **levels)
+    anchors = torchvision.models.detection.anchor_utils.DefaultBoxGenerator([[2], [2]])
+    model = torchvision.models.detection.ssd.SSD(backbone, anchors, (32, 32), num_classes=3, detections_per_img=20)
+    manifest, program = export(model, ([torch.rand(3, 32, 32)],))
+    assert "convolution" not in on_the_cpu(manifest)
+    images = [torch.rand(3, 32, 32)]
+    assert len(model(images)[0]["boxes"]) == 20
+    assert_same(program, model, images, atol=1e-3, rtol=1e-4)
+
+
 @pytest.mark.slow
 def test_ssdlite_exports_whole():
     model = torchvision.models.detection.ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=4)
@@ -141,7 +152,7 @@ def test_ssdlite_exports_whole():
         torch.testing.assert_close(found[name][:20], wanted[name][:20], atol=0.05, rtol=1e-3)
 
 
-@pytest.mark.parametrize("recipe", ["int8-static", pytest.param("fp32", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("recipe", ["int8-static", "fp32"])
 def test_layers_in_branches_are_delegated_and_quantized(module_of, recipe):
     def forward(net, x):
         return torch.cond(x.sum() > 0, lambda x: net.linear(x), lambda x: net.convolution(x).relu(), (x,))
@@ -203,11 +214,8 @@ def test_a_mel_front_end_stays_in_float_up_to_its_logarithm(module_of):
 @pytest.mark.parametrize(
     ("dtype", "recipe"),
     [
-        *((torch.float16, "fp32"), (torch.bfloat16, "int8-dynamic")),
-        *(
-            pytest.param(torch.bfloat16, name, marks=pytest.mark.slow)
-            for name in ("fp16", "int8-static", "int4-grouped")
-        ),
+        (torch.float16, "fp32"),
+        *((torch.bfloat16, name) for name in ("fp16", "int8-dynamic", "int8-static", "int4-grouped")),
     ],
 )
 def test_a_half_precision_model_keeps_its_types(dtype, recipe):
@@ -264,7 +272,6 @@ def test_boxes_are_decoded_for_tracing_as_torchvision_decodes_them():
         assert coder.decode(codes[:0], [boxes(0)]).shape == (0, 3, 4)
 
 
-@pytest.mark.slow
 def test_faster_rcnn_with_proposals_and_without(module_of):
     detection = torchvision.models.detection
     levels = {"first": nn.Conv2d(3, 8, 8, 8, bias=False), "second": nn.Conv2d(8, 8, 2, 2, bias=False)}

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import etx
 from etx.graph import nan_checks
-from etx.steps.capture import missing_values
+from etx_builtins.guards import missing_values
 
 
 def filled(x):

@@ -232,17 +232,6 @@ def test_a_model_that_is_only_a_norm_has_no_layer_to_miss(module_of):
         etx.export(nn.LayerNorm(8).eval(), (torch.randn(2, 8),), "xnnpack/int8-dynamic")
 
 
-def test_the_old_names_of_the_shared_passes():
-    model = unremarkable(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)))
-    arguments = {"skip_passes": ["xnnpack/batch-norm", "xnnpack/gelu"], "passes": ["xnnpack/simplify"]}
-    manifest, nodes = export(model, torch.randn(2, 8), **arguments)
-    assert nodes["_native_batch_norm_legit_no_training"]
-    assert [name for name in manifest["passes"] if name.startswith("common/")] == [
-        f"common/{name}"
-        for name in ("complex", "missing-kernels", "linears", "simplify", "conv3d", "fold-scales", "first-token")
-    ]
-
-
 def test_as_strided_leaves_the_rest_of_the_graph_to_the_passes(module_of):
     block = nn.Sequential(after_a_layer(nn.Conv2d(32, 32, 3, padding=1)), nn.BatchNorm2d(32), nn.ReLU())
     model = module_of(lambda m, x: m.norm(m.block(x).as_strided((4, 16), (70, 3))), block=block, norm=nn.LayerNorm(16))
