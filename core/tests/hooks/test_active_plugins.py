@@ -85,7 +85,8 @@ def test_verify_takes_the_plugins_of_the_export_again(export, cli, tmp_path):
     assert "etx_plugin_p" in outcome.out
     manifest = tmp_path / "a.pte.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"plugins": ["gone"]}))
-    cli("verify", "a.pte", "net.py:model").assert_error(4, "No plugin named gone")
+    outcome = cli("verify", "a.pte", "net.py:model")
+    assert (outcome.code, "--plugin gone, which is not installed" in outcome.err) == (0, True)
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,8 @@ class Selection:
         if not method.group.source:
             return name, found
         calls = self._calls_if_any(method, found)
-        return _the_example(method) if calls is None else (name, itertools.islice(calls, VERIFIED_SAMPLES))
+        most = EMULATED_SAMPLES if method.is_emulated and not self.request.max_samples else VERIFIED_SAMPLES
+        return _the_example(method) if calls is None else (name, itertools.islice(calls, most))
 
     def whole_for_search(self, method: Method) -> list[Any]:
         found = self._split(method)[0] if self.request.hold_out else self._best(method)[1]

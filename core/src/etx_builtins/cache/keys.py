@@ -23,8 +23,8 @@ from etx.spec.options import parse_options
 
 # The beginnings of the environment variables that the libraries read.
 _VARIABLES = ("TORCH", "PYTORCH", "EXECUTORCH", "ET_", "ETX_", "LD_LIBRARY_PATH", "LD_PRELOAD", "OMP_")
-# A shell sets these for each command and folder, and the last says only where the cache is.
-_NEVER_IN_THE_KEY = re.compile(r"_|SHLVL|PWD|OLDPWD|ETX_CACHE_.*")
+# These change no export: what a shell sets for each command and folder, how idle threads wait, and the cache's own.
+_NEVER_IN_THE_KEY = re.compile(r"_|SHLVL|PWD|OLDPWD|OMP_WAIT_POLICY|ETX_CACHE_.*")
 # A plugin may ship a whole SDK, which would take too long to read for each export.
 _LARGE_BYTES = 1 << 22
 

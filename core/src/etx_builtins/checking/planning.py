@@ -9,6 +9,7 @@ from typing import Any
 from etx.job.plan import Plan, check_request, prepare_request
 from etx.job.request import Request
 from etx.program import stored_options
+from etx.registry import discovery
 from etx.registry.active import ActivePlugins, installed_owners, scheme_owner
 from etx.spec.context import Context
 from etx.spec.recipe import ExportRecipe
@@ -17,8 +18,13 @@ from etx.spec.recipe import ExportRecipe
 def plan_recheck(request: Request, manifest: Mapping[str, Any] | None, context: Context) -> Plan:
     """Return a plan that has no recipe. The export's plugins take part again, since the model may need them."""
     check_request(request)
-    if named := [name for name in (manifest or {}).get("plugins") or () if name not in request.plugins]:
+    stored = [name for name in (manifest or {}).get("plugins") or () if name not in request.plugins]
+    installed = {*discovery.entry_points(), *(plugin.name for plugin in discovery.built_in_plugins())}
+    if named := [name for name in stored if name in installed]:
         context.note(f"As at the export: --plugin {' --plugin '.join(named)}.")
+    for name in (name for name in stored if name not in installed):
+        message = f"The export also had --plugin {name}, which is not installed, so its own checks are not made."
+        context.warn(message, code="option-not-reused")
     plugins = ActivePlugins.of([*request.plugins, *named], [*installed_owners(manifest), scheme_owner(request.model)])
     request = prepare_request(_with_model_options(request, manifest or {}, context), plugins)
     return Plan(

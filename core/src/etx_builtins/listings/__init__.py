@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import click
 
 import etx
-
-if TYPE_CHECKING:
-    pass
 
 ETX_API = 1
 
