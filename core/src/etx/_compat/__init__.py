@@ -1,4 +1,4 @@
-"""Every private name, message and patch of another library that the core relies on, in a module for each library.
+"""This package holds every private name, message and patch of another library that the core relies on.
 
-``core/tests/compat`` has a test for each, which fails when the library moves it.
+Each library has its own modules. ``core/tests/compat`` has a test for each name, which fails when the library moves it.
 """

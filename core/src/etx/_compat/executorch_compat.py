@@ -1,4 +1,4 @@
-"""The private names and the messages of ExecuTorch that the core relies on."""
+"""This module holds the private names and the messages of ExecuTorch that the core relies on."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ from torch.fx import Node
 
 
 def missing_kernels(error: RuntimeError) -> list[str]:
-    """The operators that have no kernel, if that is why ``to_executorch`` failed."""
+    """Return the operators that have no kernel, if that is why ``to_executorch`` failed."""
     return sorted(re.findall(r"'([^']+)'", str(error))) if "Missing out variants" in str(error) else []
 
 
 def runtime_error_number(error: RuntimeError) -> int | None:
-    """The runtime's error code, which its bindings give only as text: in hexadecimal, after ``0x`` or ``0x:``."""
+    """Return the runtime's error code. Its bindings give it only as hexadecimal text, after ``0x`` or ``0x:``."""
     found = re.search(r"(?:error|status):? 0x:?([0-9a-fA-F]+)", str(error))
     return int(found[1], 16) if found else None
 
 
 def runtime_log_lines(text: str) -> list[str]:
-    """Without those of the pool of threads, which logs that it finds no Arm processor, also where it says "Failed"."""
+    """Return the runtime's log messages, except the thread pool's, which say "Failed" when nothing is wrong."""
     return re.findall(r"^\[(?!cpuinfo|threadpool)[\w.]+:[0-9]+\] *(.+)", text, re.MULTILINE)
 
 
 def kernel_names() -> list[str]:
-    """``Runtime`` lists only those that were registered when it was first asked for."""
+    """Return the kernels that are registered now. ``Runtime`` keeps the list from when it was first used."""
     from executorch.extension.pybindings.portable_lib import _get_operator_names
 
     return _get_operator_names()
@@ -43,7 +43,7 @@ def scalar_type(code: int) -> torch.dtype:
 
 
 def edge_config(config: Any, check_ir_validity: bool | None) -> Any:
-    """A copy, because lowering writes to the configuration."""
+    """Return a copy of ``config``, or the default if it is None. Lowering writes to the configuration."""
     from executorch.exir import EdgeCompileConfig
 
     config = copy.copy(config) if config else EdgeCompileConfig()
@@ -63,19 +63,19 @@ def transform(program: ExportedProgram, executorch_pass: Any) -> ExportedProgram
 
 
 def set_program(manager: Any, method: str, program: ExportedProgram) -> None:
-    """``EdgeProgramManager.transform`` takes no pass that adds a constant."""
+    """Replace one method's program. ``EdgeProgramManager.transform`` takes no pass that adds a constant."""
     manager._edge_programs[method] = program
 
 
 def with_program(manager: Any, program: ExportedProgram) -> Any:
-    """A copy of an ``EdgeProgramManager`` of one method, around ``program``. It keeps the ETRecord."""
+    """Return a copy of a one-method ``EdgeProgramManager`` that holds ``program`` and keeps the ETRecord."""
     result = copy.copy(manager)
     result._edge_programs = dict.fromkeys(manager.methods, program)
     return result
 
 
 def keep_initial_value(placeholder: Node) -> None:
-    """Without this mark, ExecuTorch saves only the shape of a buffer that the program writes to."""
+    """Have ExecuTorch save the values of a buffer that the program writes to. It would save only the shape."""
     placeholder.meta["et_init_buffer"] = True
 
 
@@ -86,7 +86,7 @@ def read_program(program: bytes) -> Any:
 
 
 def lift_constant_tensors(program: ExportedProgram) -> None:
-    """The step of ``to_edge_transform_and_lower`` between its passes and its partitioners."""
+    """Turn tensor attributes into inputs, as ``to_edge_transform_and_lower`` does before it partitions."""
     from executorch.exir.program._program import lift_constant_tensor_pass
 
     lift_constant_tensor_pass(program)

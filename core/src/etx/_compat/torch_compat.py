@@ -1,8 +1,9 @@
-"""The private names and the messages of torch that the core relies on."""
+"""This module holds the private names and the messages of torch that the core relies on."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -33,7 +34,7 @@ FUNCTIONAL_BATCH_NORM = torch.ops.aten._native_batch_norm_legit_no_training.defa
 
 
 def registered_leaves(value: Any) -> list[Any] | None:
-    """The contents of a container class that was registered with torch, such as a key-value cache."""
+    """Return the contents of a container that torch knows, such as a key-value cache, or None for another value."""
     return None if pytree.tree_is_leaf(value) else pytree.tree_leaves(value)
 
 
@@ -54,14 +55,14 @@ def unflatten(leaves: Sequence[Any], spec: Any) -> Any:
 
 
 def flat_call_graph(inputs: Sequence[str], outputs: int) -> list[ModuleCallEntry]:
-    """The calling convention of a program that takes and returns plain tuples of tensors."""
+    """Return the calling convention of a program that takes and returns plain tuples of tensors."""
     in_spec = pytree.tree_structure(((0,) * len(inputs), {}))
     out_spec = pytree.tree_structure((0,) * outputs)
     return [ModuleCallEntry("", ModuleCallSignature([], [], in_spec, out_spec, list(inputs)))]
 
 
 def unlift(program: ExportedProgram) -> GraphModule:
-    """A module that shares the program's weights and does not check its inputs: the signature does that."""
+    """Return a module that shares the program's weights. It does not check its inputs, since the signature does."""
     module = program.module(check_guards=False)
     module.validate_inputs = False  # type: ignore[assignment]
     return module
@@ -80,7 +81,7 @@ def is_aten_dialect(target: Any) -> bool:
 
 
 def write_count(value: Any) -> int:
-    """How often a tensor has been written to in place."""
+    """Return how often a tensor has been written to in place."""
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
 
 
@@ -103,7 +104,7 @@ def fake_tensor(graph: Graph, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def traced(graph: Graph, function: Callable[..., Any], values: Sequence[Any]) -> GraphModule:
-    """The graph of ``function`` on values of ``graph``'s nodes, with composite operators such as ``linear`` whole."""
+    """Trace ``function`` on values of ``graph``'s nodes. Composite operators such as ``linear`` stay whole."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with fake_mode(graph), torch.no_grad(), torch.fx.traceback.preserve_node_meta():
@@ -125,7 +126,7 @@ def intercepting_operators(call: Callable[[Any, tuple[Any, ...], dict[str, Any]]
 
 
 def depends_on_values(value: Any) -> bool:
-    """Whether a node's value is, or has a size that is, a number read from a tensor."""
+    """Return whether a node's value is a number that was read from a tensor, or has such a number as a size."""
     return isinstance(value, torch.Tensor | torch.SymInt) and bool(free_unbacked_symbols(value))
 
 
@@ -138,7 +139,7 @@ def size_hint(size: torch.SymInt) -> Any:
 
 
 def size_range(size: int | torch.SymInt) -> tuple[int, int | None]:
-    """Its lowest value, and its highest if it has one."""
+    """Return the lowest and the highest value of a size. The highest is None if the size has no bound."""
     if isinstance(size, int):
         return size, size
     environment: Any = size.node.shape_env
@@ -147,7 +148,7 @@ def size_range(size: int | torch.SymInt) -> tuple[int, int | None]:
 
 
 def typical_size(size: int | torch.SymInt) -> int:
-    """The example's. A number that is read from a tensor counts as 3, since tracing takes 0 and 1 for constants."""
+    """Return the size for the example. A data-dependent number counts as 3, since tracing specializes 0 and 1."""
     if isinstance(size, int):
         return size
     environment: Any = size.node.shape_env
@@ -157,7 +158,7 @@ def typical_size(size: int | torch.SymInt) -> int:
 
 
 def translated_size(size: Any, pairs: Sequence[tuple[Any, Any]]) -> Any:
-    """A size of one tracing in the terms of another, given sizes that stand for each other."""
+    """Express a size of one tracing in the symbols of another. Each pair has an old size and the new one for it."""
     import sympy
     from torch.utils._sympy.interp import sympy_interp
     from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -171,19 +172,19 @@ def translated_size(size: Any, pairs: Sequence[tuple[Any, Any]]) -> Any:
 
 
 def dim_hint(dim: Any) -> str | None:
-    """``AUTO``, ``DYNAMIC`` or ``STATIC`` for ``Dim.AUTO`` and its like, and None for a named Dim."""
+    """Return ``AUTO``, ``DYNAMIC`` or ``STATIC`` for ``Dim.AUTO`` and its like, and None for a named Dim."""
     return dim.type.name if isinstance(dim, type(torch.export.Dim.AUTO)) else None
 
 
 def violated_constraint(errors: Sequence[BaseException]) -> str | None:
-    """Why tracing refused the dynamic shapes, if that is what an error and its causes say."""
+    """Return why tracing refused the dynamic shapes, or None if an error and its causes are about something else."""
     if not any("Constraints violated" in str(e) or "ConstraintViolation" in type(e).__name__ for e in errors):
         return None
     return (re.findall(r"^\s*- (.*)", str(errors[0]), re.MULTILINE) or [str(errors[0])])[0]
 
 
 def place_that_fixed(program: ExportedProgram) -> tuple[str, int] | None:
-    """The file and line at which tracing first took a dynamic size for a constant."""
+    """Return the file and line at which tracing first took a dynamic size for a constant."""
     for guard in _fake_mode_of(program.graph).shape_env.guards:
         frame = guard.sloc.framework_loc
         if (
@@ -196,8 +197,12 @@ def place_that_fixed(program: ExportedProgram) -> tuple[str, int] | None:
     return None
 
 
+def define_quantized_operators() -> None:
+    importlib.import_module("torch.ao.quantization.fx._decomposed")
+
+
 def functional_variant(namespace: str, name: str, overload: str) -> tuple[Any, list[Any], bool] | None:
-    """The overload that returns what this one writes to ``out``, the arguments to pass, and if it has several."""
+    """Return an ``out`` overload's functional form, the arguments that it takes, and whether it has several results."""
     packet = getattr(getattr(torch.ops, namespace), name, None)
     if packet is None:
         return None
@@ -214,7 +219,7 @@ def functional_variant(namespace: str, name: str, overload: str) -> tuple[Any, l
 
 
 def is_plain_fake(value: Any) -> bool:
-    """Whether a node's value is a tensor, and not a subclass that tracing has yet to take apart."""
+    """Return whether a node's value is a fake tensor, and not a subclass that tracing has yet to take apart."""
     return type(value) is FakeTensor
 
 

@@ -1,4 +1,4 @@
-"""Resolve the names of recipes and passes to the plugins that own them."""
+"""This module resolves the names of recipes and passes to the plugins that own them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from etx.spec.records import Check, Options, PassSpec, RecipeSpec, RunnerSpec
 
 @dataclass(frozen=True)
 class Offer:
-    """Something that a plugin offers."""
+    """An offer is a recipe or a pass, together with the plugin that has it."""
 
     plugin: Plugin
     spec: RecipeSpec | PassSpec
@@ -41,11 +41,11 @@ class RecipeEntry(Offer):
     spec: RecipeSpec
 
     def checks(self, options: Options | None = None) -> list[Check]:
-        """What the recipe needs on this machine, with ``options`` or else its defaults."""
+        """Check what the recipe needs on this machine, with ``options`` or else with its defaults."""
         return checks_of(self.name, self.plugin, "check_recipe", self.spec, options)
 
     def ask(self, hook: str, context: Context, **arguments: Any) -> Any:
-        """The answer of the recipe's plugin to a hook of a running export."""
+        """Call a hook of the recipe's plugin during an export, and return its answer."""
         return self.plugin.call(hook, name=self.spec.name, context=context, **arguments)
 
     def create(self, given: Mapping[str, Any]) -> ExportRecipe:
@@ -65,7 +65,7 @@ class RecipeEntry(Offer):
 def checks_of(
     name: str, plugin: Plugin, hook: str, spec: RecipeSpec | RunnerSpec, options: Options | None
 ) -> list[Check]:
-    """A hook that fails is a check that fails."""
+    """Return the checks that a plugin's hook makes. If the hook raises, the result is one failed check."""
     try:
         with boundary(f"The {plugin.name} plugin failed in {hook}", code="plugin-failed"):
             given = spec.options.model_construct() if options is None else options
@@ -90,7 +90,7 @@ def all_passes() -> list[PassEntry]:
 
 
 def find_recipe(name: str) -> RecipeEntry:
-    """The recipe with this full name or alias."""
+    """Return the recipe that has this full name or alias."""
     plugin, short = _owner(name)
     if plugin and short in plugin.recipes:
         return RecipeEntry(plugin, plugin.recipes[short])
@@ -153,7 +153,7 @@ def unknown(kind: str, name: str, known: list[str]) -> EtxError:
 
 
 def list_recipes() -> list[RecipeSpec]:
-    """The recipes of every working plugin, under their full names."""
+    """Return the recipes of every working plugin, under their full names."""
     listed = []
     for entry in all_recipes():
         spec = copy.copy(entry.spec)
@@ -163,5 +163,5 @@ def list_recipes() -> list[RecipeSpec]:
 
 
 def get_recipe(name: str, /, **options: Any) -> ExportRecipe:
-    """A fresh recipe by its full name or an alias. It keeps its default passes when given to ``export``."""
+    """Create the recipe that has this full name or alias. It keeps its default passes when given to ``export``."""
     return find_recipe(name).create(options)

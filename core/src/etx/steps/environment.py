@@ -1,4 +1,4 @@
-"""Process-wide settings for the length of an export, put back afterwards."""
+"""This module makes the settings that last for an export, and puts them back afterwards."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ import ctypes
 import gc
 import sys
 import threading
-import warnings
 from collections.abc import Iterator
 
 import torch
 from torch.export import ExportedProgram
 
 from etx.job.plan import Plan
-from etx.registry.quiet import no_logs
+from etx.registry.quiet import no_logs, no_warnings
 
 # Tracing and some backends keep process-wide state, so exports in one process take turns.
 _ONE_AT_A_TIME = threading.RLock()
@@ -36,9 +35,9 @@ def exporting(plan: Plan) -> Iterator[None]:
 
 
 def release_memory(program: ExportedProgram) -> None:
-    """Between steps, give back the copies of a large model's weights that the last one has dropped.
+    """Give the system back the copies of a large model's weights that the last step has dropped.
 
-    Graphs are cycles, which rare collections leave lying, and glibc keeps freed blocks of a few megabytes.
+    Graphs are reference cycles, which only a collection frees, and glibc keeps freed blocks of a few megabytes.
     """
     if sum(tensor.numel() for tensor in program.state_dict.values()) > _MANY_WEIGHTS:
         gc.collect()
@@ -52,13 +51,13 @@ def trim_heap() -> None:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    with no_logs(), warnings.catch_warnings(action="ignore"):
+    with no_logs(), no_warnings():
         yield
 
 
 @contextlib.contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Tracing makes millions of objects, and at the default thresholds scanning them takes a quarter of the time."""
+    """Collect garbage less often, in all threads. Scanning the objects of tracing takes a quarter of the time."""
     thresholds = gc.get_threshold()
     if thresholds[0]:
         gc.set_threshold(max(thresholds[0], 200_000), *thresholds[1:])

@@ -1,4 +1,4 @@
-"""The private names of ExecuTorch that converting in blocks relies on."""
+"""This module holds the private names of ExecuTorch that converting in blocks relies on."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 
 def to_edge(programs: dict[str, ExportedProgram], partitioners: Sequence[Any], config: Any) -> tuple[Any, Any]:
-    """The first step of ``to_edge_transform_and_lower``: its manager, and a verifier that takes all of its methods."""
+    """Run the first step of ``to_edge_transform_and_lower``. Return its manager, and a verifier for all methods."""
     from executorch.exir.program._program import _gen_edge_manager_for_partitioners
     from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 

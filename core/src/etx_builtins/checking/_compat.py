@@ -1,4 +1,4 @@
-"""The private names of ExecuTorch that timing relies on."""
+"""This module holds the private names of ExecuTorch that timing relies on."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import torch
 
 
 def use_threads(count: int) -> None:
-    """For the whole process. It must have no method loaded, because that would keep the old pool."""
+    """Set the thread count of the whole process. No method may be loaded, because it would keep the old pool."""
     from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 
     _unsafe_reset_threadpool(count)

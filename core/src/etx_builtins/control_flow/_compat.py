@@ -1,4 +1,4 @@
-"""The private names of ExecuTorch that lowering a body relies on."""
+"""This module holds the private names of ExecuTorch that lowering a body relies on."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 
 
 def collect_named_data(manager: Any, program: ExportedProgram) -> None:
-    """A manager gathers its partitions' weights when it is made, and ``program`` has got more partitions since."""
+    """Give the manager the weights of the partitions that ``program`` has gained since the manager was made."""
     from executorch.exir.program._program import collect_named_data_store_from_exported_program
 
     collect_named_data_store_from_exported_program(program, manager._named_data_store)

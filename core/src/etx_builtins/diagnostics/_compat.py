@@ -1,4 +1,4 @@
-"""The messages of torch by which a failure is recognized."""
+"""This module holds the messages of torch by which a failure is recognized."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 
 
 def needed_value(error: BaseException) -> str | None:
-    """If tracing failed for want of a tensor's values, what it needed: a ``count``, a ``condition`` or a ``number``."""
+    """Return what tracing needed from a tensor's values: a ``count``, a ``condition``, a ``number``, or None."""
     from torch._subclasses.fake_tensor import DataDependentOutputException
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 

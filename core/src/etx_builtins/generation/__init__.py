@@ -1,6 +1,6 @@
-"""Models that generate, and any other whose samples are sequences of calls or whose methods share state.
+"""This plugin handles models that generate, whose samples are sequences of calls, or whose methods share state.
 
-They are verified by playing each sequence on the program and on the float model. A model that generates is judged by
+It verifies them by playing each sequence on the program and on the float model. It judges a model that generates by
 the KL divergence of its logits.
 """
 

@@ -1,16 +1,16 @@
-"""Each metric's figures over the samples, and their intervals. This is arithmetic only."""
+"""This module computes each metric's figures over the samples, and their confidence intervals."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from etx.errors import EtxError, UsageError
+from etx.registry.quiet import no_warnings
 from etx_builtins.metrics.chance import Chance
 from etx_builtins.metrics.entries import Entry, computed
 from etx_builtins.metrics.resolve import Metric
@@ -31,7 +31,7 @@ class Scores:
         self.chance = {metric.name: Chance(metric) for metric in metrics}
 
     def record(self, metric: Metric, entry: Entry) -> None:
-        """Of a metric that is a mean, only the sample's figures are kept, so that memory does not grow."""
+        """Add one sample. If the metric is a mean, only the sample's figures are kept, so that memory does not grow."""
         if entry.size:
             self.chance[metric.name].add(entry)
             kept = Entry(*_computed(metric, [entry]), None, entry.size) if metric.spec.is_mean else entry
@@ -41,7 +41,7 @@ class Scores:
         return {metric.name: self._figures(metric) for metric in self.metrics}
 
     def with_intervals(self) -> dict[str, dict[str, Any]]:
-        """The manifest's ``metrics``."""
+        """Return the figures with their intervals, as the manifest's ``metrics`` has them."""
         figures = self.figures()
         return {metric.name: self._with_intervals(metric, figures[metric.name]) for metric in self.metrics}
 
@@ -84,10 +84,10 @@ class Scores:
 
 
 def _resampled(metric: Metric, measure: _Measure, count: int) -> np.ndarray | None:
-    """A paired bootstrap. A draw on which the metric is not defined, such as one of a single class, is left out."""
+    """Draw a paired bootstrap. A draw on which the metric is undefined, such as one of a single class, is left out."""
     generator, drawn = np.random.default_rng(0), []
     for _ in range(_RESAMPLES if count > 1 else 0):
-        with contextlib.suppress(EtxError), warnings.catch_warnings(action="ignore"):
+        with contextlib.suppress(EtxError), no_warnings():
             pair = measure(generator.integers(count, size=count).tolist())
             drawn += [(*pair, metric.drop(*pair))] if all(map(math.isfinite, pair)) else []
     return np.array(drawn) if 2 * len(drawn) >= _RESAMPLES else None

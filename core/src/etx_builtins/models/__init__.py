@@ -1,4 +1,4 @@
-"""The kinds of model that ``torch.export`` or ExecuTorch cannot take as they are.
+"""This plugin adapts the kinds of model that ``torch.export`` or ExecuTorch cannot take as they are.
 
 Those are recurrent layers, detectors, ``istft`` with a dynamic length, and models in 16-bit floats.
 """

@@ -1,4 +1,4 @@
-"""``torch.istft`` with a dynamic ``length``, which PyTorch's own operator would fix at the example's."""
+"""This module traces ``torch.istft`` with a dynamic ``length``, which PyTorch would fix at the example's."""
 
 from __future__ import annotations
 
@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etx._compat import patching
+from etx._compat.patching import Function, patch
 
-_istft = torch.istft
 # The same arguments as PyTorch's, for the pass that rewrites both.
 torch.library.define(
     "etx::istft",
     "(Tensor self, int n_fft, int? hop_length=None, int? win_length=None, Tensor? window=None, bool center=True, "
     "bool normalized=False, bool? onesided=None, SymInt? length=None, bool return_complex=False) -> Tensor",
 )
-torch.library.impl("etx::istft", "CPU", _istft)
+torch.library.impl("etx::istft", "CPU", torch.istft)
 
 
 @torch.library.register_fake("etx::istft")
@@ -25,11 +24,11 @@ def _shape(z: Tensor, *settings: Any) -> Tensor:
     return z.new_empty((*z.shape[:-2], settings[7]), dtype=z.dtype if settings[8:] == (True,) else z.dtype.to_real())
 
 
-def istft(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _istft(original: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     is_dynamic = any(isinstance(value, torch.SymInt) for value in (*args, *kwargs.values()))
-    return (torch.ops.etx.istft if is_dynamic else _istft)(input, *args, **kwargs)
+    return (torch.ops.etx.istft if is_dynamic else original)(input, *args, **kwargs)
 
 
 def for_any_length() -> AbstractContextManager[None]:
-    """Have tracing use the operator above for ``torch.istft``."""
-    return patching.replaced(torch, "istft", istft)
+    """Have tracing use ``etx::istft`` where ``torch.istft`` gets a dynamic length."""
+    return patch(torch, "istft", _istft)

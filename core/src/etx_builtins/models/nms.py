@@ -1,4 +1,4 @@
-"""torchvision's non-maximum suppression, as a loop that takes the best box and drops those that overlap it."""
+"""This module rewrites non-maximum suppression as a loop that takes the best box and drops those that overlap it."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 
 def most_read(node: Node) -> int | None:
-    """How many of the kept boxes can be read. A detector takes only its first few hundred."""
+    """Return the most kept boxes that the graph can read, or None if nothing bounds them. A detector reads few."""
     ends = [torch_compat.size_range(shape(node.all_input_nodes[0])[0])[1]]
     readers = [user for user in node.users if not _is_only_checked(user)]
     if readers and all(user.target is aten.slice.Tensor and (arguments(user)["start"] or 0) == 0 for user in readers):
@@ -65,7 +65,10 @@ def _is_only_checked(node: Node) -> bool:
 
 
 def suppress(boxes: Tensor, scores: Tensor, classes: Tensor | None, threshold: float, steps: int) -> Tensor:
-    """The arithmetic is torchvision's, in its order, so an overlap at the threshold falls on the same side."""
+    """Return the positions of the kept boxes, the best first, and at most ``steps`` of them.
+
+    The arithmetic is torchvision's, in the same order, so an overlap at the threshold falls on the same side.
+    """
     # That compares in double precision.
     limit = float(np.float32(threshold))
     limit = limit if limit <= threshold else float(np.nextafter(np.float32(threshold), np.float32(-math.inf)))

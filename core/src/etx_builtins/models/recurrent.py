@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN as linear layers: one for the inputs of all steps, and one in a loop for the state."""
+"""This module rewrites LSTM, GRU and RNN as two linear layers: one for all steps' inputs, and one in a loop."""
 
 from __future__ import annotations
 
@@ -66,14 +66,14 @@ def _listed(hx: Any) -> list[Tensor]:
 
 
 def _reversed(x: Tensor) -> Tensor:
-    """ExecuTorch's ``flip`` moves one value at a time, and this a step."""
+    """Reverse the steps. This copies a whole step at a time, where ExecuTorch's ``flip`` copies single values."""
     return x.index_select(0, torch.arange(x.shape[0] - 1, -1, -1))
 
 
 def _direction(
     cell: Cell, x: Tensor, state: list[Tensor], params: Sequence[Tensor], has_biases: bool
 ) -> tuple[Tensor, list[Tensor]]:
-    """``params`` are the two weights, the two biases if it has them, and an LSTM's projection if it has one."""
+    """Run one direction of one layer. ``params`` are the two weights, then any biases, then any projection."""
     count, own = len(state), (params[1], *params[3 if has_biases else 2 :])
 
     def step(*values: Tensor) -> list[Tensor]:
@@ -114,7 +114,7 @@ def _layers(
 
 
 def _shapes(x: Tensor, hx: Any, *settings: Any) -> tuple[Tensor, ...]:
-    """PyTorch finds them by stepping through the sequence, which fixes its length."""
+    """Return tensors shaped like the layer's results. PyTorch would step through the sequence, and fix its length."""
     state = _listed(hx)
     width = state[0].shape[-1] * (1 + settings[-2])
     return x.new_empty(*x.shape[:2], width), *(item.new_empty(item.shape) for item in state)

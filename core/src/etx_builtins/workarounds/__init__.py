@@ -1,4 +1,4 @@
-"""Works around the faults of torchao and of ExecuTorch's CPU kernels that would reach every backend."""
+"""This plugin works around the faults of torch, torchao and ExecuTorch that would reach every backend."""
 
 from __future__ import annotations
 
@@ -21,12 +21,15 @@ ETX_API = 1
 @etx.hookimpl
 @contextlib.contextmanager
 def export_scope(plan: Plan) -> Iterator[None]:
-    from etx_builtins.workarounds import _compat
+    from etx_builtins.workarounds._compat import executorch_patches, torch_patches
 
     with (
-        _compat.listing_operators_once(),
-        _compat.tracing_any_size(),
-        _compat.remembering_affine_shapes() if plan.has_source_transform else contextlib.nullcontext(),
+        torch_patches.listing_operators_once(),
+        torch_patches.tracing_any_size(),
+        torch_patches.remembering_affine_shapes() if plan.has_source_transform else contextlib.nullcontext(),
+        executorch_patches.sorting_the_output_last(),
+        executorch_patches.without_tracing_partitions(),
+        executorch_patches.ordering_any_strides(),
     ):
         yield
 

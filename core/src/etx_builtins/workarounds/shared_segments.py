@@ -6,7 +6,7 @@ segment can point at the same bytes among the CPU's constants, and its own copy 
 
 from __future__ import annotations
 
-from etx_builtins.workarounds import _compat
+from etx_builtins.workarounds._compat.segments import move_segments, segment_layout
 
 _WORTH_SHARING = 1 << 16
 # ExecuTorch aligns its own segments to this many bytes.
@@ -15,7 +15,7 @@ _ALIGNMENT = 128
 
 def share_segments(program: bytes) -> bytes:
     """Return the program without the backend segments that duplicate constants of the CPU."""
-    layout = _compat.segment_layout(program)
+    layout = segment_layout(program)
     if layout is None:
         return program
     data = memoryview(program)[layout.base :]
@@ -35,5 +35,5 @@ def share_segments(program: bytes) -> bytes:
         offsets.append(twins.get(index, len(result) - layout.base))
         if index not in twins:
             result += data[offset : offset + size]
-    _compat.move_segments(result, offsets)
+    move_segments(result, offsets)
     return bytes(result)

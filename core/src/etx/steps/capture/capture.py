@@ -1,4 +1,4 @@
-"""Trace each method once, into a flat program in eval mode."""
+"""This module traces each method once, into a flat program in eval mode."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ Scope = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class _Traced(NamedTuple):
-    """With no ``reference``, the model was a graph: its mode is yet to be set, and it is its own reference."""
+    """This is one traced method. If the model was a graph, ``reference`` is None and eval mode is yet to be set."""
 
     program: ExportedProgram
     signature: Signature
@@ -149,14 +149,14 @@ def _trace(
 
 
 def _where_fixed(module: torch.nn.Module, example: Example, dims: dynamic.Dims, scope: Scope) -> Any:
-    """It is traced again, with axes that may turn out static."""
+    """Find the line that fixes a dynamic axis, by tracing again with axes that may turn out static."""
     with contextlib.suppress(RuntimeError, ValueError), scope():
         return fixed_size(torch_compat.place_that_fixed(_exported(module, example, dict.fromkeys(dims, Dim.AUTO))))
     return None
 
 
 def _exported(module: torch.nn.Module, example: Example, dims: dynamic.Dims) -> ExportedProgram:
-    """With a named Dim, torch refuses each guard that it cannot prove. etx solves those itself, and tests the rest."""
+    """Call ``torch.export``. If it refuses a guard on a named Dim, try unnamed ones, since etx checks guards itself."""
 
     def export(dims: dynamic.Dims) -> ExportedProgram:
         shapes = dynamic.torch_shapes(example, dims)
@@ -179,20 +179,9 @@ def _tracing(plan: Plan, **arguments: Any) -> Iterator[None]:
         torch.set_grad_enabled(plan.will_train),
         torch_patches.recording_innermost_lines(),
         torch_patches.without_printing_graphs(),
-        _without_fast_paths(),
+        torch_patches.without_fast_paths(),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _without_fast_paths() -> Iterator[None]:
-    """Those of ``nn.TransformerEncoder`` cannot be traced, and give zeros at padded places."""
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def float_model(original: torch.nn.Module, example: Example) -> Function:
@@ -202,7 +191,7 @@ def float_model(original: torch.nn.Module, example: Example) -> Function:
     def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         args, kwargs = example.call_with([tensor.clone() for tensor in tensors])
         outputs: dict[str, torch.Tensor] = {}
-        with torch.no_grad(), _without_fast_paths():
+        with torch.no_grad(), torch_patches.without_fast_paths():
             structure.flatten(module(*args, **kwargs), "", outputs)
         return [output.clone() for output in outputs.values()]
 
@@ -290,7 +279,7 @@ def _prepare(source: MethodSource, traced: _Traced, plan: Plan, recorder: Record
 
 
 def _depends_on_mode(layer: torch.nn.Module) -> bool:
-    """Whether training mode changes what the layer computes. A new module is in that mode, mostly harmlessly."""
+    """Return whether training mode changes what the layer computes. For most layers it does not."""
     dropout = getattr(layer, "p" if "Drop" in type(layer).__name__ else "dropout", 0)
     reads_mode = "training" in getattr(getattr(type(layer).forward, "__code__", None), "co_names", ())
     is_torch = type(layer).__module__.startswith("torch.")

@@ -1,4 +1,4 @@
-"""To the Edge dialect, its passes, and the backends' partitioners."""
+"""This module converts methods to the Edge dialect, and runs the edge passes and the backends' partitioners."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Lowered:
 
 
 class EdgeStage(ExportedProgramPassBase):
-    """The whole stage as one pass, so that ExecuTorch can neither drop nor repeat a part of it."""
+    """This pass runs all the edge passes, so that ExecuTorch can neither drop nor repeat one of them."""
 
     def __init__(self, method: Method, items: Sequence[Any], context: Context, recorder: Recorder) -> None:
         self.method = method
@@ -58,7 +58,7 @@ class EdgeStage(ExportedProgramPassBase):
 def to_backends(
     methods: Sequence[Method], plan: Plan, recorder: Recorder, etrecord: bool = False
 ) -> tuple[EdgeProgramManager, list[Method]]:
-    """The usual ``Partitioning``, which lets partitioners keep operators from being decomposed."""
+    """Convert and partition in one step, which lets partitioners keep operators from being decomposed."""
     recipe, edge_passes, context = plan.recipe.lowering_recipe or LoweringRecipe(), plan.passes_of("edge"), plan.context
     partitioners = list(recipe.partitioners or ())
     if context.keep_on_cpu or any(stays_on_cpu(node) for item in methods for node in item.program.graph.nodes):
@@ -92,9 +92,10 @@ def to_backends(
 
 
 def edge_config(recipe: LoweringRecipe, programs: Iterable[ExportedProgram]) -> Any:
-    """The Edge dialect's verifier refuses operators that have kernels, so it is on only where the recipe asks for it.
+    """Return the Edge configuration, with ExecuTorch's verifier on only if the recipe asks for it.
 
-    It also fails on functions of sizes, such as their minimum, and on the call that stands for control flow.
+    The verifier refuses some operators that have kernels. It stays off for a graph that it would fail on, which is one
+    with control flow or with a function of sizes, such as their minimum.
     """
     targets = {node.target for program in programs for node in program.graph.nodes}
     would_fail = control_flow.CALL in targets or any(isinstance(target, FunctionType) for target in targets)
@@ -104,7 +105,7 @@ def edge_config(recipe: LoweringRecipe, programs: Iterable[ExportedProgram]) -> 
 
 
 def run_lowering(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> Lowered:
-    """Call ``partitioning`` in the recipe's scope, and account for what it gives."""
+    """Call ``partitioning`` in the recipe's scope, and record what was delegated and what was not."""
     recipe, owner, context = plan.recipe, plan.owner, plan.context
     recorder.progress("Lowering")
     lowering = recipe.lowering_recipe or LoweringRecipe()
@@ -115,7 +116,6 @@ def run_lowering(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> 
             "Lowering failed", "Run with --debug for the traceback and the graph of each stage.", code="lowering-failed"
         ),
         executorch_patches.rejections(reasons.add),
-        executorch_patches.sorting_the_output_last(),
         _offering(stage),
         lowering.scope(context) if lowering.scope else nullcontext(),
     ):
@@ -146,7 +146,7 @@ def run_lowering(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> 
 def finish(
     manager: EdgeProgramManager, methods: Sequence[Method], plan: Plan, recorder: Recorder
 ) -> tuple[EdgeProgramManager, list[Method]]:
-    """What follows the partitioners."""
+    """Run the passes and the hooks that follow the partitioners."""
     for make_passes in plan.recipe._after_lowering:
         if made := make_passes(manager):
             manager = manager.transform(made)
@@ -164,7 +164,7 @@ def on_the_cpu(plan: Plan) -> Plan:
 
 
 def account(manager: EdgeProgramManager) -> Lowered:
-    """For a manager that has been changed since it was lowered, or never was."""
+    """Record what is delegated in a manager that was changed after lowering, or was never lowered."""
     programs = map(manager.exported_program, manager.methods)
     return Lowered(manager, delegation.summarize(programs, delegation.Reasons(has_partitioners=False)))
 

@@ -1,4 +1,4 @@
-"""Plan memory and write the program's bytes."""
+"""This module plans the program's memory and writes its bytes."""
 
 from __future__ import annotations
 
@@ -41,12 +41,7 @@ def serialize(lowered: Lowered, plan: Plan, recorder: Recorder) -> Serialized:
             importlib.import_module("executorch.kernels.quantized")
         try:
             # With gradients, writing a layer's result to a buffer is an in-place change of a leaf.
-            with (
-                torch.no_grad(),
-                executorch_patches.without_tracing_partitions(),
-                executorch_patches.without_comparing_symbols(),
-                executorch_patches.ordering_any_strides(),
-            ):
+            with torch.no_grad(), executorch_patches.without_comparing_symbols():
                 manager = lowered.manager.to_executorch(memory.planned(backend_config, lowered.methods, programs))
         except RuntimeError as error:
             if not (missing := ", ".join(executorch_compat.missing_kernels(error))):

@@ -1,4 +1,4 @@
-"""PT2E quantization, after calibration or training."""
+"""This module quantizes a method with PT2E, after calibration or training."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from etx._compat import torch_compat, torchao_patches
+from etx._compat import torch_compat, torchao_compat
 from etx.data.samples import Sample
 from etx.errors import boundary
 from etx.graph import programs
@@ -50,7 +50,7 @@ def convert(method: Method, plan: Plan, selection: Selection, recorder: Recorder
         release_memory(method.program)
         if recipe.is_qat:
             return method, convert_pt2e(module, fold_quantize=recipe.fold_quantize)
-        with torchao_patches.without_folding_trained_norms(), InSlices():
+        with torchao_compat.without_folding_trained_norms(), InSlices():
             return method, convert_pt2e(module, fold_quantize=recipe.fold_quantize)
 
 
@@ -68,7 +68,7 @@ def observe(method: Method, plan: Plan, selection: Selection, recorder: Recorder
 
 
 def adopt(method: Method, module: GraphModule | None, recorder: Recorder) -> Method:
-    """The method with the graph of what ``convert`` gave."""
+    """Return the method with the graph of ``module``, which ``convert`` gave."""
     method = replace(method, has_layers=weights.count(method.program).has_layers)
     if module is None:
         return method
@@ -77,7 +77,7 @@ def adopt(method: Method, module: GraphModule | None, recorder: Recorder) -> Met
 
 
 def with_simulation(method: Method, recipe: QuantizationRecipe | None) -> Method:
-    """For after the ``quantized`` passes, one of which may have been the first to quantize anything."""
+    """Keep a quantized method's graph as its simulation. Call it after the ``quantized`` passes, which may quantize."""
     if weights.is_quantized(method.program) or (recipe and weights.count(method.program).quantized):
         return replace(method, simulation=method.stages[-1].program if method.stages else method.program)
     return method
@@ -108,7 +108,7 @@ def prepare(
 
 @contextlib.contextmanager
 def keeping_state(module: GraphModule, method: Method) -> Iterator[Callable[[], None]]:
-    """Running samples advances the model's state, and the program must start where the model did."""
+    """Put the model's state back after samples have advanced it. The yielded function puts it back earlier."""
     initial = {name: buffer.clone() for name, buffer in module.named_buffers() if name in method.state}
     yield functools.partial(set_state, module, initial)
     set_state(module, initial)

@@ -1,0 +1,89 @@
+"""This module holds the patches of torch and torchao that make tracing faster, or let it take any size."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from etx._compat.patching import Function, patch
+from etx._compat.torch_compat import depends_on_values, is_plain_fake, map_tensors, sizes_of
+
+
+@contextlib.contextmanager
+def listing_operators_once() -> Iterator[None]:
+    """Have ``run_decompositions`` read all operators once for each list of them, and not once for each namespace.
+
+    That saves a third of a small export. Nothing is kept between lists, since a backend may define an operator later.
+    """
+    from torch._export import utils
+    from torch.export import decomp_utils, exported_program
+
+    def collect(original: Function) -> set[Any]:
+        utils._materialize_cpp_cia_ops()
+        with patch(utils, "_materialize_cpp_cia_ops", lambda _: None):
+            return original()
+
+    name = "_collect_all_valid_cia_ops"
+    with patch(decomp_utils, name, collect), patch(exported_program, name, collect):
+        yield
+
+
+@contextlib.contextmanager
+def tracing_any_size() -> Iterator[None]:
+    """Correct the results that tracing gives for two operators when a size depends on a tensor's values.
+
+    ``slice_copy`` must know on which side of the size its ends lie. ``slice`` need not, so it supplies the shape.
+    Tracing says that ``nonzero`` gives a transposed tensor, but the runtime's kernel gives a contiguous one.
+    """
+    from torch._subclasses.fake_impls import op_implementations_dict as rules
+
+    aten, before = torch.ops.aten, dict(rules)
+
+    def contiguous(original: Function, mode: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(mode, *args, **kwargs)
+        with mode:
+            return result.new_empty(result.shape)
+
+    def slice_copy(original: Function, mode: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(map(depends_on_values, (*args, *kwargs.values()))):
+            return contiguous(before[aten.slice.Tensor], mode, aten.slice.Tensor, *args, **kwargs)
+        return original(mode, operator, *args, **kwargs)
+
+    try:
+        with (
+            patch(rules, aten.slice_copy.Tensor, slice_copy, default=lambda *args, **kwargs: NotImplemented),
+            patch(rules, aten.nonzero.default, contiguous),
+        ):
+            yield
+    finally:
+        # ``run_decompositions`` deletes torch's own rules for composite operators, which the next tracing needs.
+        rules.update(before | rules)
+
+
+@contextlib.contextmanager
+def remembering_affine_shapes() -> Iterator[None]:
+    """Remember the shapes that torchao's operators give. To find one, tracing runs a dozen other operators."""
+    from torch._inductor.decomposition import decompositions
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    known: dict[Any, Any] = {}
+
+    def call(body: Function, *args: Any, **kwargs: Any) -> Any:
+        if not is_plain_fake(args[0]) or get_proxy_mode() or depends_on_values(args[0]):
+            return body(*args, **kwargs)
+        key = body, args[0].fake_mode, repr((list(map(sizes_of, args)), kwargs))
+        if key not in known:
+            known[key] = body(*args, **kwargs)
+        return map_tensors(lambda x: args[0].new_empty_strided(x.shape, x.stride(), dtype=x.dtype), known[key])
+
+    names = ("choose_qparams_affine", "quantize_affine", "dequantize_affine")
+    bodies = {name: decompositions[getattr(torch.ops.torchao, name).default] for name in names}
+    with contextlib.ExitStack() as stack, torch.library._scoped_library("torchao", "IMPL") as library:
+        for name in names:
+            # The dispatcher has one table for all threads, so the kernel that it gets is the patch's switch.
+            stack.enter_context(patch(bodies, name, call))
+            library.impl(name, bodies[name], "CompositeImplicitAutograd", allow_override=True)
+        yield

@@ -1,0 +1,16 @@
+"""This module holds the private names of torch that the shared passes rely on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def declared_arguments(operator: Any) -> list[torch.Argument]:
+    return operator._schema.arguments
+
+
+def real_fft(x: torch.Tensor) -> torch.Tensor:
+    """Return ``torch.fft.rfft(x)``, computed by the one Fourier operator that ExecuTorch has a kernel for."""
+    return torch.ops.aten._fft_r2c(x, [x.dim() - 1], 0, True)
