@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from etx._compat.patching import patch
 from etx.errors import (
     EtxError,
     EtxWarning,
@@ -109,6 +110,7 @@ __all__ = [
     "list_recipes",
     "load",
     "parse_size",
+    "patch",
     "run_delegate_passes",
     "runner_flags",
     "save_folder",

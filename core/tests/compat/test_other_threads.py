@@ -20,6 +20,7 @@ from torch._subclasses.fake_impls import op_implementations_dict
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 import etx
+from etx_builtins.generation import attention
 
 pytestmark = pytest.mark.filterwarnings("ignore::etx.EtxWarning", "ignore:The PyTorch API of nested tensors")
 
@@ -56,7 +57,9 @@ def holding_model(module_of, hold):
     return module_of(forward)
 
 
-def test_another_thread_computes_what_it_would_without_etx(module_of):
+def test_another_thread_computes_what_it_would_without_etx(module_of, monkeypatch):
+    # The kernel that an export uses for attention gives other numbers here, so that it can be told from ExecuTorch's.
+    monkeypatch.setattr(attention, "custom_sdpa", lambda query, *_: query)
     lstm, x, spectrum = nn.LSTM(4, 4), torch.randn(1, 2, 4), torch.randn(5, 3, dtype=torch.complex64)
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1).eval()
     query, cache = torch.randn(1, 3, 2, 16), torch.randn(1, 8, 2, 16)
@@ -68,7 +71,6 @@ def test_another_thread_computes_what_it_would_without_etx(module_of):
             "lstm": lstm(x)[0],
             # The fast path gives zeros for the padding.
             "encoder": encoder(x, src_key_padding_mask=torch.tensor([[False, True]])),
-            # The last bits tell ExecuTorch's kernel from the one that an export uses.
             "attention": torch.ops.llama.custom_sdpa(query, cache, cache, 2, None, 0.0, True),
         }
         flags = {"fast path": torch.backends.mha.get_fastpath_enabled(), "rnn": torch._dynamo.config.allow_rnn}
@@ -85,7 +87,7 @@ def test_another_thread_computes_what_it_would_without_etx(module_of):
         expected = {"tracing": seen.pop("tracing"), "quantization": idle, "lowering": idle}
         export(module_of, lambda stage: (hold(stage), stage == "lowering" and ours.append(compute())))
     assert seen == expected
-    assert ours[0]["attention"] != idle["attention"]
+    assert ours[0]["attention"] == query.tolist()
 
 
 def test_another_thread_logs_warns_and_prints_and_the_export_does_not(module_of, capsys, monkeypatch):

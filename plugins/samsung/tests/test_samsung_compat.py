@@ -3,6 +3,7 @@
 import importlib.metadata
 
 import torch
+from executorch.exir import to_edge
 
 import etx
 from etx_plugin_samsung import _compat
@@ -37,3 +38,32 @@ def test_a_native_library_has_the_names_of_its_kernels():
     libraries = [file.locate() for file in files if "quantized" in file.name and file.suffix in (".so", ".dylib")]
     names = [kernels.QUANTIZED, "XnnpackBackend", "aten::add.out", "EnnBackend"]
     assert ["XnnpackBackend"] in [kernels.missing(library, names) for library in libraries]
+
+
+def test_the_edge_steps_work_without_the_sdk(module_of):
+    attention = module_of(lambda _, x: torch.nn.functional.scaled_dot_product_attention(x, x, x))
+    module = torch.export.export(attention, (torch.randn(1, 2, 4, 8),)).module()
+    _compat.decompose_attention(module)
+    assert ("scaled_dot_product" in module.code) == _compat.HAS_PASS_MANAGER
+
+    model, x = torch.nn.Conv2d(2, 2, 1), torch.randn(1, 2, 3, 3)
+    program = _compat.run_export_passes(torch.export.export(model, (x,)))
+    assert torch.allclose(program.module()(x), model(x))
+    edge = to_edge(program, compile_config=_compat.edge_config())
+    assert edge.exported_program().graph.find_nodes(op="call_function", target=_compat.edge.aten.convolution.default)
+    assert _compat.first_plan(edge.to_executorch().buffer).operators[0].name == "aten::convolution"
+
+
+def test_withheld_nodes_stay_out_of_the_partitions(sdk):
+    (partitioner,) = etx.get_recipe("samsung/enn-fp16").lowering_recipe.partitioners
+    assert isinstance(partitioner, _compat.WithheldNodes)
+    program = torch.export.export(torch.nn.ReLU(), (torch.ones(1, 2, 3, 3),))
+    program = to_edge(program, compile_config=_compat.edge_config()).exported_program()
+    assert partitioner.generate_partitions(program)
+    partitioner.withheld = list(program.graph.nodes)
+    assert not partitioner.generate_partitions(program)
+
+
+def test_the_answers_of_the_device_farm():
+    answers = "Device assigned", "Not assigned", "Unassigned", "Waiting to be assigned"
+    assert list(map(_compat.farm_has_assigned, answers)) == [True, False, False, False]

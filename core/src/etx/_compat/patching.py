@@ -35,7 +35,8 @@ def patch(owner: Any, name: Any, replacement: Function, default: Function | None
 
     For example, ``with etx.patch(torch, "erf", lambda erf, x: erf(x.float())):``. Other threads reach the original,
     and the attribute is put back afterwards, also on an error. ``owner`` is a module, a class, an object, or a dict
-    with the key ``name``. If it may lack the name, ``default`` stands for the original.
+    with the key ``name``. A method's arguments start with ``self`` or ``cls``. If ``owner`` may lack the name,
+    ``default`` stands for the original.
     """
     key = id(owner), name
     with _lock:

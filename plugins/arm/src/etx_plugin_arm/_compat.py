@@ -1,23 +1,23 @@
-"""Every private ExecuTorch or torch name that this plugin uses. ``test_arm_compat.py`` fails when one moves."""
+"""This module holds the private names of ExecuTorch and torch that this plugin uses, and its patches of them."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
+import inspect
 import tempfile
 import types
-import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from executorch.backends.arm import _passes, arm_vela
-from executorch.backends.arm._passes import arm_pass_manager
 from executorch.backends.arm._passes.insert_table_ops import TableOps
 from executorch.backends.arm.common.annotation_meta import ArmAnnotationInfo
 from executorch.backends.arm.ethosu.backend import EthosUBackend
 from executorch.backends.arm.quantizer.arm_quantizer_utils import NodeFinder
+from executorch.backends.arm.vgf import model_converter
 from executorch.backends.arm.vgf.backend import VgfBackend
 from executorch.backends.transforms.utils import create_constant_placeholder
 from executorch.exir.dialects._ops import ops
@@ -27,10 +27,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
+import etx
 from etx.graph import is_tensor, stays_on_cpu
 from etx_plugin_arm.arithmetic.integer import Quantization
 
 real_tensors = unset_fake_temporarily
+edge = ops.edge
 EDGE_CAST = ops.edge.dim_order_ops._to_dim_order_copy.default
 FOLD_CONVERSIONS = _passes.FoldAndAnnotateQParamsPass
 
@@ -60,88 +62,79 @@ class _Inserted(_passes.ArmPass):
         return PassResult(self._run(self.exported_program, [self._name]).graph_module, True)
 
 
-@contextlib.contextmanager
-def passes_inserted(run: Callable[..., ExportedProgram], names: Sequence[str]) -> Iterator[None]:
-    """Have Arm's pipeline call ``run(program, [name])``. Its registry is process-wide, and is put back.
+def passes_inserted(run: Callable[..., ExportedProgram], names: Sequence[str]) -> AbstractContextManager[None]:
+    """Have Arm's pipeline call ``run(program, [name])`` for each name.
 
-    Any other delegate pass that the user named runs before the tables are made.
+    A delegate pass that is not this plugin's runs before the tables are made.
     """
-    registry = arm_pass_manager._registered_pass_insertions
-    before = dict(registry)
-    registry.update({key: copy.copy(value) for key, value in before.items()})
-    try:
-        for insertions in registry.values():
-            insertions.before_passes = list(insertions.before_passes)
-        for name in sorted(names, key=lambda name: name in _BEFORE):
-            target = _BEFORE.get(name, _passes.InsertTableOpsPass)
-            arm_pass_manager.register_pass_insertions_before(target, [_Inserted(run, name)])
-        yield
-    finally:
-        registry.clear()
-        registry.update(before)
+    inserted = {name: _Inserted(run, name) for name in sorted(names, key=lambda name: name in _BEFORE)}
 
+    def configure(original: Any, manager: Any, program: ExportedProgram) -> None:
+        original(manager, program)
+        for name, item in inserted.items():
+            manager.insert_passes_before(_BEFORE.get(name, _passes.InsertTableOpsPass), [item])
 
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = vars(owner)[name]
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+    return etx.patch(_passes.ArmPassManager, "_configure_pass_insertions", configure)
 
 
 @contextlib.contextmanager
 def sparing_exact_nodes(model: GraphModule) -> Iterator[None]:
-    """Before it annotates, Arm's quantizer narrows each int64 to 32 bits, and takes remainders apart into floats."""
-    kept = list(filter(stays_on_cpu, model.graph.nodes))
-    usual = _passes.ArmPass.allowed_to_transform
+    """Keep Arm's quantizer from changing the nodes that stay on the CPU.
 
-    def is_allowed(self: Any, meta: Any) -> bool:
-        return usual(self, meta) and not stays_on_cpu(types.SimpleNamespace(meta=getattr(meta, "data", meta)))  # type: ignore[arg-type]
+    Before it annotates, it narrows each int64 to 32 bits, and decomposes remainders into float arithmetic.
+    """
+    kept = list(filter(stays_on_cpu, model.graph.nodes))
+
+    def is_allowed(original: Any, arm_pass: Any, meta: Any) -> bool:
+        node: Any = types.SimpleNamespace(meta=getattr(meta, "data", meta))
+        return original(arm_pass, meta) and not stays_on_cpu(node)
 
     values = [item.meta["val"] for node in kept for item in (node, *node.all_input_nodes) if is_tensor(item)]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_replaced(_passes.ArmPass, "allowed_to_transform", is_allowed))
+        stack.enter_context(etx.patch(_passes.ArmPass, "allowed_to_transform", is_allowed))
         for narrowing in _NARROWING if any(value.dtype == torch.int64 for value in values) else ():
-            stack.enter_context(_replaced(narrowing, "call", lambda _, module: PassResult(module, False)))
+            stack.enter_context(etx.patch(narrowing, "call", lambda _, _pass, module: PassResult(module, False)))
         yield
 
 
-def vela_replaced(compile_tosa: Callable[[bytes], Any]) -> contextlib.AbstractContextManager[None]:
-    """ExecuTorch splits Vela's arguments at spaces, paths included, and keeps none of its figures."""
-    return _replaced(EthosUBackend, "_compile_tosa_flatbuffer", staticmethod(lambda tosa, _: compile_tosa(bytes(tosa))))
+def vela_replaced(compile_tosa: Callable[[bytes], Any]) -> AbstractContextManager[None]:
+    """Compile with ``compile_tosa``. ExecuTorch splits Vela's paths at spaces, and keeps none of its figures."""
+    return etx.patch(EthosUBackend, "_compile_tosa_flatbuffer", lambda _, tosa, _spec: compile_tosa(bytes(tosa)))
 
 
 def packed_for_the_runtime(npz: bytes) -> Any:
-    """Vela's output in the form that the Ethos-U runtime reads: ExecuTorch's packing, without its call of Vela."""
+    """Pack Vela's output for the Ethos-U runtime. This runs ExecuTorch's packing without its call of Vela."""
     with tempfile.TemporaryDirectory(prefix="etx-vela-") as folder:
         (Path(folder) / "output").mkdir()
         (Path(folder) / "output" / "out_vela.npz").write_bytes(npz)
-        with _replaced(arm_vela, "vela", types.SimpleNamespace(main=lambda arguments: 0)):
+        with etx.patch(arm_vela.vela, "main", lambda *_: 0):
             return arm_vela.vela_compile(b"", [], intermediate_path=folder)
 
 
-def converter_observed(record: Callable[[bytes, bytes], None]) -> contextlib.AbstractContextManager[None]:
-    """Call ``record(tosa, vgf)`` for each partition."""
-    original = VgfBackend._compile_tosa_flatbuffer
+def converter_at(path: str | None) -> AbstractContextManager[None]:
+    """Have ExecuTorch use the VGF converter at ``path`` if it finds none itself."""
+    return etx.patch(model_converter, "find_model_converter_binary", lambda find: find() or path)
 
-    def convert(tosa: bytes, *arguments: Any) -> bytes:
+
+def converter_observed(record: Callable[[bytes, bytes], None]) -> AbstractContextManager[None]:
+    """Call ``record(tosa, vgf)`` for each partition."""
+
+    def convert(original: Any, tosa: bytes, *arguments: Any) -> bytes:
         payload = original(tosa, *arguments)
         record(bytes(tosa), payload)
         return payload
 
-    return _replaced(VgfBackend, "_compile_tosa_flatbuffer", staticmethod(convert))
+    return etx.patch(VgfBackend, "_compile_tosa_flatbuffer", convert)
 
 
 def annotate_like_an_activation(quantizer: Any, operator: Any) -> None:
-    """Call it before any configuration is set: each keeps the matcher that it finds."""
+    """Have the quantizer annotate ``operator``. Call this first: each configuration keeps the matcher it finds."""
     matcher = quantizer.quantizer.pattern_matcher
     quantizer.quantizer.pattern_matcher = type(matcher)({**matcher.support_dict, (operator,): None})
 
 
 def mark_as_float(node: Node) -> None:
-    """Arm's partitioner goes by a mark that its quantizer left, and would take a float ``cat`` for one of integers."""
+    """Mark a node as not quantized. Arm's partitioner goes by the quantizer's mark, even on a float ``cat``."""
     custom = node.meta.get("custom", {})
     if ArmAnnotationInfo.CUSTOM_META_KEY in custom:
         node.meta["custom"] = {**custom, ArmAnnotationInfo.CUSTOM_META_KEY: ArmAnnotationInfo(quantized=False)}
@@ -152,24 +145,30 @@ def is_marked_quantized(node: Node) -> bool:
 
 
 def mark_as_quantized(node: Node) -> None:
-    """The passes for Cortex-M take the conversions off a node with this mark, whether or not they have a kernel."""
+    """Mark a node as quantized. The Cortex-M passes then fold its conversions, even if they have no kernel for it."""
     custom = node.meta.get("custom", {})
     node.meta["custom"] = {**custom, ArmAnnotationInfo.CUSTOM_META_KEY: ArmAnnotationInfo(quantized=True)}
 
 
 def load_cortex_m_operators() -> None:
-    """Their Python forms. Those call PyTorch's convolution of integers, which takes no dilation."""
+    """Define the Python forms of the Cortex-M operators. Run them inside ``dilating_integers``."""
     import executorch.backends.cortex_m.passes  # noqa: F401 (the operators alone would import in a circle)
-    from executorch.backends.cortex_m.ops import operators
+    from executorch.backends.cortex_m.ops import operators  # noqa: F401
+
+
+def dilating_integers() -> AbstractContextManager[None]:
+    """Let PyTorch's convolution of integers take a dilation, which the Cortex-M operators' Python forms need."""
 
     def conv2d(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, **settings: Any
-    ) -> torch.Tensor:
-        return torch.conv2d(x.double(), weight.double(), bias if bias is None else bias.double(), **settings).to(
+        original: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if x.is_floating_point():
+            return original(x, weight, bias, *args, **kwargs)
+        return original(x.double(), weight.double(), bias if bias is None else bias.double(), *args, **kwargs).to(
             x.dtype
         )
 
-    operators.F = types.SimpleNamespace(**vars(torch.nn.functional) | {"conv2d": conv2d})
+    return etx.patch(torch.nn.functional, "conv2d", conv2d)
 
 
 def has_helium(target: Any) -> bool:
@@ -179,7 +178,7 @@ def has_helium(target: Any) -> bool:
 
 
 def scratch_sizes(kernel: Node, target: Any) -> list[int]:
-    """The bytes that CMSIS-NN asks for, for each of the kernel's last arguments."""
+    """Return the bytes of scratch memory that CMSIS-NN asks for, for each of the kernel's last arguments."""
     from executorch.backends.cortex_m.passes.scratch_buffer_sizes import required_cmsis_nn_buffer_sizes
 
     return list(required_cmsis_nn_buffer_sizes(kernel, target.backend))
@@ -191,7 +190,7 @@ def resize_allocation(buffer: Any, size: int) -> None:
 
 
 def axes_of_padding(x: Node) -> list[int]:
-    """The axis that each of the four numbers of ``cortex_m::pad`` is for, counted from the end."""
+    """Return the axis, counted from the end, that each of the four numbers of ``cortex_m::pad`` is for."""
     from executorch.backends.cortex_m.passes.aten_to_cortex_m_pass import to_physical_order
 
     return list(to_physical_order([-4, -3, -2, -1], x.meta["val"]))
@@ -199,12 +198,11 @@ def axes_of_padding(x: Node) -> list[int]:
 
 def configure_nodes(quantizer: Any, find: Callable[[GraphModule], Iterator[Node]], config: Any) -> None:
     finder = type("Finder", (NodeFinder,), {"find_nodes": lambda _, model: find(model)})()
-    with warnings.catch_warnings(action="ignore"):  # That the call is experimental.
-        quantizer.set_node_finder(config, finder)
+    inspect.unwrap(type(quantizer).set_node_finder)(quantizer, config, finder)  # Its wrapper only warns.
 
 
 def table_function(program: ExportedProgram, node: Node) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    """What the node computes, if Arm's pipeline has kept it whole for a table."""
+    """Return the function that the node computes, if Arm's pipeline has kept it whole for a table."""
     known = TableOps(program)
     # In 1.6.0, Arm's pass also checks that the logarithm in a decomposed power keeps a positive input.
     is_guarded = any("positive_lower_bound" in str(key).lower() for key in (*node.meta, *node.meta.get("custom", {})))
@@ -212,7 +210,7 @@ def table_function(program: ExportedProgram, node: Node) -> Callable[[torch.Tens
 
 
 def folded_quantization(node: Node) -> tuple[Quantization, Quantization] | None:
-    """That of the node's input and output, once Arm's pipeline has folded the conversions into it."""
+    """Return the quantization of the node's input and output, once Arm's pipeline has folded the conversions in."""
     sides = [list(node.meta.get(key, {}).values()) for key in ("input_qparams", "output_qparams")]
     if not all(sides) or any(side[0].per_channel for side in sides):
         return None
@@ -224,11 +222,11 @@ def folded_quantization(node: Node) -> tuple[Quantization, Quantization] | None:
 
 
 def gives_int8(node: Node) -> bool:
-    """Whatever its traced type, once the conversions are folded into it."""
+    """Return whether the node gives int8 once the conversions are folded into it, whatever its traced type."""
     return any(item.dtype == torch.int8 for item in node.meta.get("output_qparams", {}).values())
 
 
 def add_constant(program: ExportedProgram, name: str, value: torch.Tensor) -> Node:
-    """Arm's later passes know a constant by a name that starts with ``b_``."""
+    """Add a constant to the program. Arm's later passes recognize it only if its name starts with ``b_``."""
     with program.graph.inserting_before(next(iter(program.graph.nodes))):
         return create_constant_placeholder(program, program.graph, name, InputKind.BUFFER, value, True)

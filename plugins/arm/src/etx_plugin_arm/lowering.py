@@ -1,11 +1,10 @@
-"""What happens inside Arm's lowering during one export: our passes, and the compilers' inputs and figures."""
+"""This module runs our passes inside Arm's lowering, and records what the compilers were given and reported."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import hashlib
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,7 +27,7 @@ def scope(target: Target, options: Any, context: etx.Context) -> Iterator[None]:
         if target.kind == "ethos-u":
             stack.enter_context(_compat.vela_replaced(functools.partial(_with_vela, options, record)))
         if target.kind == "vgf":
-            stack.enter_context(_variable("MODEL_CONVERTER_PATH", tools.converter() or ""))
+            stack.enter_context(_compat.converter_at(tools.converter()))
             stack.enter_context(_compat.converter_observed(record))
         yield
 
@@ -47,16 +46,3 @@ def _with_vela(options: Any, record: Callable[..., None], tosa: bytes) -> Any:
     result = _compat.packed_for_the_runtime(compiled.npz)
     record(tosa, result.processed_bytes, compiled)
     return result
-
-
-@contextlib.contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before

@@ -34,7 +34,13 @@ def _with_cortex_m_operators(load: Callable[[bytes, str], Any], program: bytes, 
     from etx_plugin_arm import _compat
 
     _compat.load_cortex_m_operators()
-    return load(program, method)
+    loaded = load(program, method)
+
+    def run(inputs: list[Any]) -> Any:
+        with _compat.dilating_integers():
+            return loaded(inputs)
+
+    return run
 
 
 def _on_tosa(target: Target, context: etx.Context | None) -> etx.Runner:

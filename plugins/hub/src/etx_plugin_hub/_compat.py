@@ -1,8 +1,8 @@
-"""What only a library's message tells. ``test_remote_code_runs_only_when_asked_for`` fails when its words change."""
+"""This module holds what only a library's message tells. ``test_hub_compat.py`` fails when the words change."""
 
 from __future__ import annotations
 
 
 def needs_remote_code(error: BaseException) -> bool:
-    """transformers raises a plain ValueError for it."""
+    """Return whether a model needs code from its repository. transformers raises a plain ValueError for that."""
     return "trust_remote_code" in str(error)

@@ -1,6 +1,6 @@
-"""Every private name and format of ExecuTorch and OpenVINO that this plugin uses, and its only import of OpenVINO.
+"""This module holds the private names and formats of ExecuTorch and OpenVINO that this plugin uses.
 
-``test_openvino_compat.py`` fails when one moves.
+It is the plugin's only import of OpenVINO. ``test_openvino_compat.py`` fails when a name moves.
 """
 
 from __future__ import annotations
@@ -11,24 +11,43 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch.export import ExportedProgram
 
-# Both libraries report to Intel as they are imported, and read these again for each later event.
-os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1")
+import etx
 
-import openvino
-from executorch.backends.openvino._passes import DecomposeFloorDividePass
-from executorch.backends.openvino.preprocess import OpenvinoBackend
-from executorch.exir.backend.backend_details import PreprocessResult
-from executorch.exir.dialects._ops import ops as exir_ops
-from executorch.exir.passes.memory_format_ops_pass import DimOrderOpsRevertPass
-from openvino.frontend import FrontEndManager
-from openvino.frontend.pytorch.fx_decoder import TorchFXPythonDecoder
-from openvino.frontend.pytorch.torchdynamo.op_support import OperatorSupport
+
+@contextlib.contextmanager
+def _without_telemetry() -> Iterator[None]:
+    """OpenVINO and nncf report to Intel as they are imported, unless these variables are set. Both remember that."""
+    before = {name: os.environ.get(name) for name in ("OPENVINO_TELEMETRY_OPTOUT", "NNCF_CI")}
+    os.environ.update(dict.fromkeys(before, "1"))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+with _without_telemetry():
+    import nncf.telemetry  # noqa: F401
+    import openvino
+    from executorch.backends.openvino._passes import DecomposeFloorDividePass
+    from executorch.backends.openvino.preprocess import OpenvinoBackend
+    from executorch.exir.backend.backend_details import PreprocessResult
+    from executorch.exir.dialects._ops import ops as exir_ops
+    from executorch.exir.passes.memory_format_ops_pass import DimOrderOpsRevertPass
+    from openvino.frontend import FrontEndManager
+    from openvino.frontend.pytorch.fx_decoder import TorchFXPythonDecoder
+    from openvino.frontend.pytorch.torchdynamo.op_support import OperatorSupport
 
 __all__ = ["openvino"]
 
 BACKEND = OpenvinoBackend.__name__
+ATEN_CAST = torch.ops.aten._to_copy.default
 edge = exir_ops.edge.aten
 quantized = exir_ops.edge.quantized_decomposed
 EDGE_CAST = exir_ops.edge.dim_order_ops._to_dim_order_copy.default
@@ -42,12 +61,12 @@ _KEY = np.frombuffer(bytes.fromhex("306070020408 3f6f7274787f"), np.uint8)
 
 
 def scrambled(text: bytes) -> bytes:
-    """A compiled model's XML as the runtime reads it when given no key, or the reverse."""
+    """Scramble a compiled model's XML as the runtime expects when it is given no key. A second call undoes it."""
     return (np.frombuffer(text, np.uint8) ^ np.resize(_KEY, len(text))).tobytes()
 
 
 def converted(partition: ExportedProgram) -> Any:
-    """As OpenVINO's model."""
+    """Convert a partition to an OpenVINO model."""
     for step in (DimOrderOpsRevertPass(), DecomposeFloorDividePass()):
         partition._graph_module = step(partition.graph_module).graph_module
     frontend = FrontEndManager().load_by_framework("pytorch")
@@ -55,12 +74,10 @@ def converted(partition: ExportedProgram) -> Any:
     return frontend.convert(frontend.load(decoder))
 
 
-@contextlib.contextmanager
-def compiling_with(function: Callable[[ExportedProgram], bytes]) -> Iterator[None]:
-    """ExecuTorch's backend passes no configuration on to the compiler, so ``function`` takes its place."""
-    usual = vars(OpenvinoBackend)["preprocess"]
-    OpenvinoBackend.preprocess = staticmethod(lambda partition, _specs: PreprocessResult(function(partition)))
-    try:
-        yield
-    finally:
-        OpenvinoBackend.preprocess = usual
+def compiling_with(function: Callable[[ExportedProgram], bytes]) -> contextlib.AbstractContextManager[None]:
+    """Compile each partition with ``function``, since ExecuTorch's backend gives the compiler no configuration."""
+
+    def preprocess(_original: Any, _backend: type, partition: ExportedProgram, _specs: Any) -> PreprocessResult:
+        return PreprocessResult(function(partition))
+
+    return etx.patch(OpenvinoBackend, "preprocess", preprocess)

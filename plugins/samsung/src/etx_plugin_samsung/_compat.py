@@ -1,4 +1,4 @@
-"""Private ExecuTorch names, what differs between its releases, and the words of the phone's tools.
+"""This module holds ExecuTorch's private names, what differs between its releases, and the phone tools' words.
 
 The tests fail when a name moves. The words are those in the tools' source and in ExecuTorch's scripts.
 """
@@ -13,9 +13,12 @@ from typing import Any
 from executorch.backends.transforms.decompose_sdpa import DecomposeScaledDotProductAttention
 from executorch.exir import EdgeCompileConfig
 from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir.dialects._ops import ops
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.operator_support import chain, create_op_support
+
+edge = ops.edge
 
 # From 1.6.0. Its builders can also refuse a node, where those of 1.5.1 take every node by name.
 HAS_PASS_MANAGER = importlib.util.find_spec("executorch.backends.samsung._passes.enn_pass_manager") is not None
@@ -54,7 +57,7 @@ class WithheldNodes:
 
 
 def decompose_attention(model: GraphModule) -> None:
-    """Later quantizers do it themselves."""
+    """Decompose attention on ExecuTorch 1.5. The quantizers of later releases do that themselves."""
     if not HAS_PASS_MANAGER and any("scaled_dot_product" in str(node.target) for node in model.graph.nodes):
         DecomposeScaledDotProductAttention()(model)
 
@@ -68,7 +71,7 @@ def run_export_passes(program: ExportedProgram) -> ExportedProgram:
 
 
 def edge_config() -> EdgeCompileConfig:
-    """ENN's own cannot be imported without the SDK. Beyond this, it only says which operators are valid."""
+    """Return the Edge configuration for ENN. ENN's own needs the SDK, and adds only a list of valid operators."""
     return EdgeCompileConfig(_skip_dim_order=True, _check_ir_validity=False)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,11 @@ from executorch.backends.xnnpack import _passes, xnnpack_preprocess
 from executorch.backends.xnnpack.partition.config import xnnpack_config
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema
 from executorch.exir.dialects._ops import ops as exir_ops
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+import etx
+
+ATEN_CAST = torch.ops.aten._to_copy.default
 edge = exir_ops.edge.aten
 EDGE_CLONE = exir_ops.edge.dim_order_ops._clone_dim_order.default
 EDGE_CAST = exir_ops.edge.dim_order_ops._to_dim_order_copy.default
@@ -81,7 +85,7 @@ def _has_any(program: Any, parts: Sequence[str]) -> bool:
     return any(part in word for part in parts for word in words)
 
 
-def _may_be_empty(value: Any) -> bool:
+def _may_be_empty(has_free_unbacked_symbols: Callable[[Any], bool], value: Any) -> bool:
     """The partitioner refuses a size that is read from a tensor, as a cache's length is. It need only be over 0."""
     return has_free_unbacked_symbols(value) and not all(statically_known_true(size > 0) for size in value.shape)
 
@@ -92,45 +96,42 @@ def lowering(
 ) -> Iterator[None]:
     """``start`` each partition, lower it with ``ours`` for some passes and visitors, and ``finish`` its graph.
 
-
     Each pass traces a partition again, and two trace their patterns before they look at it, so idle ones are skipped.
     """
-    names = ("XNNPACKPassManager", "NamedDataStore", "serialize_xnnpack_binary", "get_node_visitors")
-    usual_manager, usual_store, usual_serialize, usual_visitors = originals = [
-        getattr(xnnpack_preprocess, name) for name in names
-    ]
     stores: list[Any] = []
 
-    class Manager(usual_manager):  # type: ignore[valid-type,misc]
-        def transform(self) -> Any:
-            start(program := self.exported_program)
-            for item in self.passes:
+    def manager(original: Any, program: Any, *arguments: Any, **settings: Any) -> Any:
+        def transform() -> Any:
+            start(result := program)
+            for item in original(program, *arguments, **settings).passes:
                 # Asked at its turn: an earlier pass may have made work for it.
-                if item.__name__ not in NEEDS or _has_any(program, NEEDS[item.__name__]):
-                    program = usual_manager(program, [ours.get(item, item)]).transform()
-            return program
+                if item.__name__ not in NEEDS or _has_any(result, NEEDS[item.__name__]):
+                    result = original(result, [ours.get(item, item)]).transform()
+            return result
 
-    def store() -> Any:
-        stores[:] = [usual_store()]
+        return types.SimpleNamespace(transform=transform)
+
+    def store(original: Any) -> Any:
+        stores[:] = [original()]
         return stores[0]
 
-    def serialize(graph: Any, *arguments: Any) -> bytes:
+    def serialize(original: Any, graph: Any, *arguments: Any) -> bytes:
         finish(graph, stores.pop())
-        return usual_serialize(graph, *arguments)
+        return original(graph, *arguments)
 
-    def visitors(*arguments: Any) -> dict[str, Any]:
-        found = usual_visitors(*arguments)
+    def visitors(original: Any, *arguments: Any) -> dict[str, Any]:
+        found = original(*arguments)
         for name in (name for name in ours if isinstance(name, str)):
             # ExecuTorch's decorator leaves no name for a visitor's class, so ours gets it as its base here.
             bases = (ours[name], type(found[name])) if name in found else (ours[name],)
             found[name] = type("Visitor", bases, {})(*arguments)
         return found
 
-    replacements: list[Any] = [Manager, store, serialize, visitors]
-    vars(xnnpack_preprocess).update(zip(names, replacements, strict=True))
-    xnnpack_config.has_free_unbacked_symbols = _may_be_empty
-    try:
+    with (
+        etx.patch(xnnpack_preprocess, "XNNPACKPassManager", manager),
+        etx.patch(xnnpack_preprocess, "NamedDataStore", store),
+        etx.patch(xnnpack_preprocess, "serialize_xnnpack_binary", serialize),
+        etx.patch(xnnpack_preprocess, "get_node_visitors", visitors),
+        etx.patch(xnnpack_config, "has_free_unbacked_symbols", _may_be_empty),
+    ):
         yield
-    finally:
-        xnnpack_config.has_free_unbacked_symbols = has_free_unbacked_symbols
-        vars(xnnpack_preprocess).update(zip(names, originals, strict=True))

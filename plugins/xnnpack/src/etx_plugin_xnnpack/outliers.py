@@ -5,17 +5,11 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from etx.graph import Constants, arguments, is_tensor, same_size, shape
-from etx_plugin_xnnpack.precision.reach import short_name
+from etx.graph import Constants, arguments, is_tensor, same_size, shape, short_name
 
 _BOUNDED = {"relu6", "hardtanh", "hardsigmoid", "sigmoid", "tanh", "softmax"}
 _NORMS = {"layer_norm", "rms_norm", "group_norm", "instance_norm"}
 _POOLS = {"adaptive_avg_pool2d", "avg_pool2d", "adaptive_max_pool2d", "max_pool2d", "mean", "sum", "amax"}
-
-
-def _name(node: Node) -> str:
-    """The same for an operator's in-place form."""
-    return short_name(node).removesuffix("_")
 
 
 def unbounded(graph: Graph, constants: Constants) -> set[Node]:
@@ -30,9 +24,9 @@ def unbounded(graph: Graph, constants: Constants) -> set[Node]:
 
 
 def _bounds(node: Node) -> bool:
-    if _name(node) in ("clamp", "clip"):
+    if short_name(node) in ("clamp", "clip"):
         return all(isinstance(arguments(node)[end], int | float) for end in ("min", "max"))
-    return _name(node) in _BOUNDED | _NORMS
+    return short_name(node) in _BOUNDED | _NORMS
 
 
 def seen_in_place(graph: Graph) -> set[Node]:
@@ -51,13 +45,13 @@ def _mixes_positions(node: Node) -> bool:
     source = node.all_input_nodes[0] if node.all_input_nodes else None
     if source is None or not (is_tensor(node) and is_tensor(source)):
         return False
-    if _name(node) == "linear":
+    if short_name(node) == "linear":
         while len(shape(source)) == 2 and source.all_input_nodes and is_tensor(source.all_input_nodes[0]):
             source = source.all_input_nodes[0]
         return len(shape(node)) == 2 and len(shape(source)) == 4 and same_size(shape(node)[0], shape(source)[0])
-    if _name(node) not in _POOLS or len(shape(source)) != 4:
+    if short_name(node) not in _POOLS or len(shape(source)) != 4:
         return False
     axes = arguments(node).get("dim")
-    if _name(node) in ("mean", "sum", "amax"):
+    if short_name(node) in ("mean", "sum", "amax"):
         return not axes or {2, 3} <= {axis % 4 for axis in axes}
     return all(same_size(size, 1) for size in shape(node)[2:])

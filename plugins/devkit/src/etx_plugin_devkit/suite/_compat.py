@@ -1,4 +1,7 @@
-"""What ExecuTorch's suite expects of a tester beyond its public methods. ``test_suite.py`` fails when that moves."""
+"""This module holds what ExecuTorch's suite expects of a tester beyond its public methods.
+
+Its list of flows is replaced for good, so only the process that etx starts for the suite may choose a flow.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ask the Hub for nothing but a model's files, and say in a line why they could not be had."""
+"""This module asks the Hub for nothing but a model's files, and explains in one line why a download failed."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 
 @contextlib.contextmanager
 def _only_downloading() -> Iterator[None]:
-    """For ``.bin`` weights, transformers asks a service to open a pull request on the model, and sends it the token.
+    """Turn off two requests that are not downloads, and turn them on again afterwards.
 
-    huggingface_hub fetches a list for its telemetry. No argument stops either, so the switches are set and put back.
+    For ``.bin`` weights, transformers asks a service to open a pull request on the model, and sends it the token.
+    huggingface_hub fetches a list for its telemetry. No argument stops either. The switches are for the whole process,
+    which they must be, because the libraries download in threads of their own.
     """
     conversion, telemetry = os.environ.get(_NO_CONVERSION), constants.HF_HUB_DISABLE_TELEMETRY
     os.environ[_NO_CONVERSION], constants.HF_HUB_DISABLE_TELEMETRY = "true", True
@@ -32,7 +34,7 @@ def _only_downloading() -> Iterator[None]:
 
 @contextlib.contextmanager
 def explained(name: str) -> Iterator[None]:
-    """The libraries wrap the cause in pages of advice, so it is looked for along the whole chain."""
+    """Turn a failure to load the model into a short error. The cause may lie anywhere in the chain of errors."""
     try:
         with _only_downloading():
             yield

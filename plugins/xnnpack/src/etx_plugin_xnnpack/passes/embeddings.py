@@ -20,6 +20,7 @@ from etx.graph import (
     make_pass,
     op_name,
 )
+from etx_plugin_xnnpack import _compat
 
 aten = torch.ops.aten
 # Below this, there is nothing to save. A table of a few rows, such as token types, is also added to every token.
@@ -67,7 +68,7 @@ run = make_pass(_quantize_tables, functional=False)
 
 def _rows(add: Builder, table: Node, indices: Any) -> Node:
     rows = add(aten.embedding.default, table, indices)
-    return rows if table.meta["val"].dtype == torch.float32 else add(aten._to_copy.default, rows, dtype=torch.float32)
+    return rows if table.meta["val"].dtype == torch.float32 else add(_compat.ATEN_CAST, rows, dtype=torch.float32)
 
 
 def _in_rows(add: Builder, codes: Node, scales: Node, indices: Any) -> Node:

@@ -17,11 +17,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 import etx
-from etx.graph import Builder, Editor, PassResult, arguments, is_tensor, make_pass, shape, written
-from etx_plugin_xnnpack import costs
+from etx.graph import Builder, Editor, PassResult, arguments, is_tensor, make_pass, packet_name, shape, written
+from etx_plugin_xnnpack import _compat, costs
 from etx_plugin_xnnpack.options import QuantizedOptions
 from etx_plugin_xnnpack.precision import arithmetic, reach, trials
-from etx_plugin_xnnpack.precision.reach import short_name
 from etx_plugin_xnnpack.precision.survey import LARGER_INPUTS, OVERFLOWS, Survey
 
 aten = torch.ops.aten
@@ -47,18 +46,18 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
         program = make_pass()(program, context).program  # Without in-place operators and dropout.
 
     def rewrite(editor: Editor) -> None:
-        nodes = [node for node in editor.graph.nodes if short_name(node) in leaders | _FOLLOWERS]
+        nodes = [node for node in editor.graph.nodes if packet_name(node) in leaders | _FOLLOWERS]
         nodes = [node for node in nodes if _has_a_kernel(node, editor) and not _is_kept(node, context)]
         state = reach.state(program)
         if is_quantized:  # Its user did not ask for float16, so no input may make it overflow.
             unbounded = reach.unbounded(program, [*filter(reach.is_float, reach.inputs(program)), *state])
             nodes = [node for node in nodes if not unbounded.intersection(node.all_input_nodes)]
-        if not any(short_name(node) in leaders for node in nodes):
+        if not any(packet_name(node) in leaders for node in nodes):
             return
         survey = Survey(program, set(nodes))
         unknown = trials.run(survey, program, context)
         unbounded = reach.unbounded(program, [*unknown, *state] if unknown else [])
-        if any(short_name(node) in leaders and node in unbounded for node in nodes):
+        if any(packet_name(node) in leaders and node in unbounded for node in nodes):
             names = ", ".join(node.name for node in unknown)
             context.note(
                 f"No sample shows the range of {names}, so the layers that it reaches before a norm stay in float32. "
@@ -90,16 +89,16 @@ def _has_a_kernel(node: Node, editor: Editor) -> bool:
     given, constants = arguments(node), editor.constants
     if not is_tensor(node) or {item.meta["val"].dtype for item in (node, *_floats(node))} != {torch.float32}:
         return False
-    if short_name(node) in _LAYERS:
+    if packet_name(node) in _LAYERS:
         return given["weight"] in constants and given.get("bias") in (None, *constants)
-    if short_name(node) in _PRODUCTS:
+    if packet_name(node) in _PRODUCTS:
         return all(len(shape(item)) > 1 for item in node.all_input_nodes)
     # An epsilon would become 0, and a divisor may be as small.
     numbers = [value for value in given.values() if isinstance(value, float)]
     numbers += [float(constants[item]) for item in _floats(node) if item in constants and constants[item].numel() == 1]
     if any(value and not arithmetic.SMALLEST <= abs(value) <= arithmetic.LARGEST for value in numbers):
         return False
-    is_ratio = short_name(node) == "div" and isinstance(given["other"], Node) and given["other"] not in constants
+    is_ratio = packet_name(node) == "div" and isinstance(given["other"], Node) and given["other"] not in constants
     has_integers = len(_floats(node)) < sum(map(is_tensor, node.all_input_nodes))
     return not (is_ratio or has_integers or given.get("dtype") or given.get("rounding_mode"))
 
@@ -112,7 +111,7 @@ def _masks(editor: Editor) -> set[Node]:
         if node in editor.constants and editor.constants[node].numel() == 1 and not editor.constants[node].is_complex():
             numbers.append(float(editor.constants[node]))
         is_huge = any(arithmetic.LARGEST / 32 < abs(value) < math.inf for value in numbers)
-        if short_name(node) != "softmax" and (is_huge or found.intersection(_floats(node))):
+        if packet_name(node) != "softmax" and (is_huge or found.intersection(_floats(node))):
             found.add(node)
     return found
 
@@ -124,7 +123,7 @@ def _chosen(
     chosen = dict[Node, None]()
     for node in nodes:
         data = [item for item in _floats(node) if item not in editor.constants]
-        if short_name(node) not in leaders:
+        if packet_name(node) not in leaders:
             # A smaller operand, such as a mask or a gate, is cheap to cast.
             sizes = {item: math.prod(size if isinstance(size, int) else 2**20 for size in shape(item)) for item in data}
             if not data or not all(item in chosen for item in data if sizes[item] == max(sizes.values())):
@@ -147,13 +146,13 @@ def _convert(nodes: Sequence[Node], editor: Editor) -> None:
             if source in editor.constants:
                 halves[source] = editor.constants.add(source.name, editor.constants[source].half())
             else:
-                halves[source] = add(aten._to_copy.default, source, dtype=torch.float16)
+                halves[source] = add(_compat.ATEN_CAST, source, dtype=torch.float16)
         return halves.get(source, source)
 
     for node in nodes:
         add = Builder(node)
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), functools.partial(in_half, add))
         result = add(node.target, *args, **kwargs)
-        widened = add(aten._to_copy.default, result, dtype=torch.float32)
+        widened = add(_compat.ATEN_CAST, result, dtype=torch.float32)
         editor.replace(node, widened)
         halves[widened] = result

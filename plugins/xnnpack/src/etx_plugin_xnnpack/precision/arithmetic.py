@@ -7,6 +7,8 @@ import math
 import numpy as np
 import torch
 
+import etx
+
 LARGEST, SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_normal)
 # Of a layer's results, this many are worked out term by term.
 _SUMS = 256
@@ -17,10 +19,7 @@ def rounded(x: torch.Tensor) -> torch.Tensor:
 
 
 def _decibels(exact: torch.Tensor, near: torch.Tensor) -> float:
-    noise = float((near - exact).double().square().sum())
-    if not math.isfinite(noise):
-        return -math.inf
-    return 10 * math.log10(float(exact.double().square().sum()) / noise + 1e-30) if noise else math.inf
+    return etx.decibels(float(exact.double().square().sum()), float((near - exact).double().square().sum()))
 
 
 def largest(x: torch.Tensor) -> float:

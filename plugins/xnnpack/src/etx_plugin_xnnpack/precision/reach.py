@@ -9,16 +9,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from etx.graph import Constants, is_tensor, op_name
+from etx.graph import Constants, is_tensor, packet_name, short_name
 
 # Their results have the same size, whatever that of their input.
 _NORMS = {"layer_norm", "rms_norm", "group_norm", "instance_norm", "softmax"}
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "index_put", "index_copy"}
 _ARITHMETIC = {"add", "sub", "mul", "addcmul", "lerp", "index_add", "scatter_add"}
-
-
-def short_name(node: Node) -> str:
-    return op_name(node).removeprefix("aten.").partition(".")[0] if node.op == "call_function" else ""
 
 
 def is_float(node: Node) -> bool:
@@ -38,7 +34,7 @@ def state(program: ExportedProgram) -> list[Node]:
 
 def accumulates(buffer: Node) -> bool:
     """Unlike a cache, which only takes copies, a total may go on growing after the last sample."""
-    return any(short_name(user).removesuffix("_") in _ARITHMETIC for user in buffer.users)
+    return any(short_name(user) in _ARITHMETIC for user in buffer.users)
 
 
 def is_measurement(node: Node) -> bool:
@@ -46,7 +42,7 @@ def is_measurement(node: Node) -> bool:
     value = node.meta["val"]
     if is_float(node) or value.dtype in (torch.uint8, torch.int16):
         return True
-    is_cast = any(is_float(user) and short_name(user) not in _LOOKUPS for user in node.users)
+    is_cast = any(is_float(user) and packet_name(user) not in _LOOKUPS for user in node.users)
     return is_cast and value.dtype != torch.bool and value.dim() > 1
 
 
@@ -54,6 +50,6 @@ def unbounded(program: ExportedProgram, sources: Iterable[Node]) -> set[Node]:
     """What grows with one of the ``sources``, because no norm lies between."""
     found = set(sources)
     for node in program.graph.nodes:
-        if short_name(node) not in (*_NORMS, "sym_size", "embedding") and found.intersection(node.all_input_nodes):
+        if packet_name(node) not in (*_NORMS, "sym_size", "embedding") and found.intersection(node.all_input_nodes):
             found.add(node)
     return found

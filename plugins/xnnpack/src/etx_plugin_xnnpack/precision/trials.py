@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 import etx
-from etx.graph import Constants
+from etx.graph import Constants, packet_name
 from etx_plugin_xnnpack.precision import reach
 from etx_plugin_xnnpack.precision.survey import Survey
 
@@ -61,7 +61,7 @@ def _made_up(program: ExportedProgram, like: Sequence[torch.Tensor], unknown: se
     for size in _SIZES if unknown else ():
         yield [noise(x, size) if index in unknown else x for index, x in enumerate(like)]
     for index, node in enumerate(reach.inputs(program)):
-        lookups = (user for user in node.users if reach.short_name(user) == "embedding")
+        lookups = (user for user in node.users if packet_name(user) == "embedding")
         for table in (constants[user.args[0]] for user in lookups if user.args[0] in constants):
             x, ranked = like[index], table.float().norm(dim=1).argsort(descending=True)
             places = torch.arange(x.numel()).view(x.shape)

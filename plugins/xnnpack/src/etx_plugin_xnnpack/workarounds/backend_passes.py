@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from typing import Any
-from unittest import mock
 
 from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import OutputMinMax
 from executorch.backends.xnnpack.utils.quant_utils import is_dequant, is_dynamic_qdq, is_tagged_as_implicit_q_dq
 from torch.fx import Graph, GraphModule, Node
 
+import etx
 from etx.graph import arguments, is_tensor, shape
 from etx_plugin_xnnpack import _compat
 
@@ -26,12 +26,10 @@ class Layouts(_compat.ChannelsLastTaggedReshapePass):
     def call(self, graph_module: GraphModule) -> Any:
         _quantize_for_each_convolution(graph_module.graph)
         base = _compat.ChannelsLastTaggedReshapePass
-        is_last, is_first = base.is_nhwc_node, base.is_nchw_node
         # ExecuTorch reads the layout of a quantized input from its first row, and a single number has none.
-        with mock.patch.multiple(
-            base,
-            is_nhwc_node=staticmethod(lambda node: not _is_one_number(node) and is_last(node)),
-            is_nchw_node=staticmethod(lambda node: _is_one_number(node) or is_first(node)),
+        with (
+            etx.patch(base, "is_nhwc_node", lambda is_last, node: not _is_one_number(node) and is_last(node)),
+            etx.patch(base, "is_nchw_node", lambda is_first, node: _is_one_number(node) or is_first(node)),
         ):
             return super().call(graph_module)
 

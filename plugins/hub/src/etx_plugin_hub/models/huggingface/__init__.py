@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub.utils
 import pydantic
 import torch
 import transformers
@@ -30,6 +32,20 @@ class Settings(etx.Options):
     ignore_settings: str | None = None
 
 
+@contextlib.contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """Hide the bars of transformers and huggingface_hub, in every thread, since they download in their own."""
+    logging, hub = transformers.utils.logging, huggingface_hub.utils
+    had_bars, hub_had_bars = logging.is_progress_bar_enabled(), not hub.are_progress_bars_disabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()  # This switches those of huggingface_hub too.
+        (hub.enable_progress_bars if hub_had_bars else hub.disable_progress_bars)()
+
+
 def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> etx.Model:
     chosen, label = settings.parse(Settings, options), f"hf:{reference}"
     if chosen.task is not None and chosen.task not in tasks.TASKS:
@@ -46,8 +62,7 @@ def load(reference: str, options: Mapping[str, Any], context: etx.Context) -> et
         raise etx.UsageError(f"The folder {reference} does not exist.", "Check the path.", code="missing-file")
     name, _, revision = (str(folder), "", "") if folder.is_dir() else reference.partition("@")
     repository = Repository(name, label, revision or "main", chosen.trust_remote_code, context)
-    transformers.utils.logging.disable_progress_bar()
-    with downloads.explained(label):
+    with downloads.explained(label), _without_progress_bars():
         config, commit = _config(repository, reference)
         task_name, saved = _task(repository, config, chosen)
         task = tasks.TASKS[task_name]
