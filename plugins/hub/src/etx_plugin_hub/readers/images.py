@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,7 +36,7 @@ def read(path: Path) -> Iterator[Image.Image]:
         f"{path} has more than {MAX_PIXELS:,} pixels, the limit.", "Scale it down, or remove it.", code="bad-samples"
     )
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
+        with _without_pillows_warnings(), Image.open(path) as file:
             if file.width * file.height > MAX_PIXELS:  # Only the header has been read.
                 raise too_large
             # Of 16 bits in colour, Pillow keeps the upper 8.
@@ -76,3 +77,11 @@ def _in_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     return image.convert("RGB")
+
+
+@contextlib.contextmanager
+def _without_pillows_warnings() -> Iterator[None]:
+    """Hide Pillow's warnings and no others, since the filters apply to every thread."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        yield
