@@ -136,6 +136,7 @@ def test_an_operator_can_be_annotated_and_nodes_can_be_chosen(module_of):
 def test_the_edge_graph(module_of):
     program = to_edge(torch.export.export(module_of(lambda _, x: x.half()), (X,))).exported_program()
     assert calls(program.graph)[-1].target is _compat.EDGE_CAST
+    assert "TABLE" in _compat.backend.tosa.TABLE.default.__name__
     constant = _compat.add_constant(program, "b_table", X)
     assert program.state_dict[program.graph_signature.inputs_to_buffers[constant.name]] is X
     with FakeTensorMode(), _compat.real_tensors():

@@ -59,7 +59,7 @@ def _install(owner: Any, name: Any, default: Function | None) -> _Switch:
     access: Any = (operator.getitem, operator.setitem, operator.delitem) if is_table else (getattr, setattr, delattr)
     get, put, delete = access
     own = owner if is_table else vars(owner)
-    original = default if default and name not in own else get(owner, name)
+    original: Any = default if default and name not in own else get(owner, name)
     declared = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
     decorator = type(declared) if isinstance(declared, staticmethod | classmethod) else None
     original, chosen = original.__func__ if decorator is classmethod else original, threading.local()

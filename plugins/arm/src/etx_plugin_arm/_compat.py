@@ -32,7 +32,7 @@ from etx.graph import is_tensor, stays_on_cpu
 from etx_plugin_arm.arithmetic.integer import Quantization
 
 real_tensors = unset_fake_temporarily
-edge = ops.edge
+edge, backend = ops.edge, ops.backend
 EDGE_CAST = ops.edge.dim_order_ops._to_dim_order_copy.default
 FOLD_CONVERSIONS = _passes.FoldAndAnnotateQParamsPass
 
