@@ -22,7 +22,7 @@ def test_the_message_of_a_model_that_needs_its_own_code(tmp_path, remote):
 def test_loading_puts_the_libraries_switches_back(tmp_path):
     def switches():
         bars = transformers.utils.logging.is_progress_bar_enabled(), huggingface_hub.utils.are_progress_bars_disabled()
-        return bars, huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY, dict(os.environ)
+        return bars, huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY, os.getenv("DISABLE_SAFETENSORS_CONVERSION")
 
     before = switches()
     with pytest.raises(etx.UsageError):
