@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -41,7 +40,7 @@ class Kernel:
 
 
 def find(operators: Sequence[tuple[str, str]]) -> list[Kernel]:
-    importlib.import_module("torch.ao.quantization.fx._decomposed")  # Defines quantized_decomposed.
+    torch_compat.define_quantized_operators()
     names = [f"{name}.{overload}".rstrip(".") for name, overload in operators]
     registered = Runtime.get().operator_registry.operator_names
     # PyTorch could run these, and the device could not.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 
 from etx.errors import EtxError
+from etx.registry.quiet import no_warnings
 from etx_builtins.metrics.entries import Entry, computed
 from etx_builtins.metrics.resolve import Metric
 
@@ -50,7 +50,7 @@ class Chance:
     def reason(self, of_float: float) -> str | None:
         """Return the reason why the float model's score shows no skill, or None if it shows some."""
         metric = self._metric
-        with contextlib.suppress(EtxError), warnings.catch_warnings(action="ignore"):
+        with contextlib.suppress(EtxError), no_warnings():
             if self._kept and self._is_shifted():
                 return "the float model is near or at chance, and far better with each label moved by one class"
             has_nothing = metric.is_from_0_to_1 and (of_float <= 0 if metric.higher_is_better else of_float >= 1)

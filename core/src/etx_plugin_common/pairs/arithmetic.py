@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from etx_plugin_common import _compat
+
 # An operator's implementation for pairs. It receives the operator, and then its arguments in the schema's order.
 Form = Callable[..., Any]
 
@@ -52,7 +54,7 @@ def to_complex(z: Pair) -> Tensor:
     """
     real, imag = z.real[..., None], z.imag[..., None]
     zeros = torch.zeros_like(real)
-    return torch.ops.aten._fft_r2c(torch.cat([real, zeros, zeros, imag], -1), [z.real.dim()], 0, True)[..., 1]
+    return _compat.real_fft(torch.cat([real, zeros, zeros, imag], -1))[..., 1]
 
 
 def _real_type(value: Any) -> Any:
@@ -61,7 +63,7 @@ def _real_type(value: Any) -> Any:
 
 def call(target: Any, *values: Any) -> Any:
     """Call an operator with ``values`` in its schema's order, using the real dtype in place of each complex one."""
-    declared = target._schema.arguments
+    declared = _compat.declared_arguments(target)
     named = {item.name: _real_type(value) for item, value in zip(declared, values, strict=True) if item.kwarg_only}
     return target(*map(_real_type, values[: len(values) - len(named)]), **named)
 
@@ -187,7 +189,7 @@ def _cast(target: Any, x: Any, *settings: Any) -> Any:
 
 def _fill(target: Any, *values: Any) -> Any:
     """Implement ``zeros``, ``ones_like``, ``full`` and similar operators."""
-    names = [item.name for item in target._schema.arguments]
+    names = [item.name for item in _compat.declared_arguments(target)]
     real, dtype = call(target, *_part(values, 0)), values[names.index("dtype")]
     fill = complex(values[names.index("fill_value")]).imag if "fill_value" in names else 0
     return real if dtype is not None and not dtype.is_complex else Pair(real, torch.full_like(real, fill))

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from etx_plugin_common import _compat
 from etx_plugin_common.pairs.arithmetic import Form, Pair, as_pair, split
 
 
@@ -45,7 +46,7 @@ class Fourier:
         if matrices := self._matrices(x.shape[-1], x):
             parts = Pair(linear(x, torch.from_numpy(matrices[0])), linear(x, torch.from_numpy(0 - matrices[1])))
             return parts.each(lambda part: part.movedim(-1, axis))
-        pairs = torch.view_as_real(torch.ops.aten._fft_r2c(x.contiguous(), [x.dim() - 1], 0, True))
+        pairs = torch.view_as_real(_compat.real_fft(x.contiguous()))
         return split(pairs.movedim(-2, axis % x.dim()))
 
     def to_real(self, z: Pair, axis: int, length: Any, scale: Any = 1) -> Tensor:

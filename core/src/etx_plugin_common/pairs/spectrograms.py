@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from etx_plugin_common import _compat
 from etx_plugin_common.pairs.arithmetic import Form, Pair, multiply, split
 from etx_plugin_common.pairs.fourier import Fourier, resize, scaled
 
@@ -35,7 +36,7 @@ def _frames(x: Tensor, size: int, hop: int) -> Tensor:
 
 
 def _stft(fourier: Fourier, target: Any, *values: Any) -> Pair | Tensor:
-    given = dict(zip((item.name for item in target._schema.arguments), values, strict=True))
+    given = dict(zip((item.name for item in _compat.declared_arguments(target)), values, strict=True))
     x, size = given["self"], given["n_fft"]
     like, hop = x.real if isinstance(x, Pair) else x, given["hop_length"] or size // 4
     window = _window(given["window"], given["win_length"], size, like)

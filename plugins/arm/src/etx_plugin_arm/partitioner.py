@@ -7,13 +7,13 @@ from typing import Any
 from executorch.backends.arm.ethosu import EthosUPartitioner
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 from executorch.backends.arm.vgf import VgfPartitioner
-from executorch.exir.dialects._ops import ops
 from torch.export import ExportedProgram
 
+from etx_plugin_arm import _compat
 from etx_plugin_arm.quantization import pointwise
 
 _BASES = {"tosa": TOSAPartitioner, "ethos-u": EthosUPartitioner, "vgf": VgfPartitioner}
-_QUANTIZE = ops.edge.quantized_decomposed.quantize_per_tensor.default
+_QUANTIZE = _compat.edge.quantized_decomposed.quantize_per_tensor.default
 
 
 class _KeepsConversions:

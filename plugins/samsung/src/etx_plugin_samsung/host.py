@@ -12,7 +12,6 @@ import torch
 from executorch.backends.transforms.utils import create_constant_placeholder, get_param_tensor, is_param_node
 from executorch.backends.xnnpack.partition.config.gemm_configs import ConvolutionConfig
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir.dialects._ops import ops
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
@@ -25,7 +24,7 @@ _LARGE_MULTIPLICATIONS = 1_000_000
 
 
 def _is_large(node: Node) -> bool:
-    if node.target is not ops.edge.aten.convolution.default:
+    if node.target is not _compat.edge.aten.convolution.default:
         return False
     return bool(node.meta["val"].numel() * node.all_input_nodes[1].meta["val"][0].numel() > _LARGE_MULTIPLICATIONS)
 

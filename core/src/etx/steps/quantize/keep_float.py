@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import quantizer as pt2e
 
-from etx._compat import torch_compat
+from etx._compat import torch_compat, torchao_compat
 from etx.graph import module_globs, writes
 from etx.graph.builder import EXACT, PREFERS_DYNAMIC, is_marked, mark, stays_on_cpu
 from etx.graph.nodes import is_tensor, short_name
@@ -105,7 +105,7 @@ def fused_head(node: Node) -> Node:
         source = node.args[0]
         if source.op != "call_function" or writes_integers(source) or len(source.users) > 1:
             break
-        if not (getattr(source.meta.get(ANNOTATION), "_annotated", False) or "batch_norm" in str(source.target)):
+        if not (torchao_compat.is_annotated(source.meta.get(ANNOTATION)) or "batch_norm" in str(source.target)):
             break
         node = source
     return node

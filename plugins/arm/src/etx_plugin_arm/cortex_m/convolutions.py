@@ -10,17 +10,16 @@ from typing import Any
 
 import torch
 from executorch.backends.cortex_m.target_config import CortexMTargetConfig
-from executorch.exir.dialects._ops import ops
 from torch.fx import Node
 
 import etx
 from etx.graph import Match, Rule, arguments, module_name, shape
 from etx_plugin_arm import _compat
 
-edge = ops.edge.aten
-_PLAIN = ops.edge.cortex_m.quantized_conv2d_nhwc.default
-_DEPTHWISE = ops.edge.cortex_m.quantized_depthwise_conv2d_nhwc.default
-_TRANSPOSED = ops.edge.cortex_m.quantized_transpose_conv2d_nhwc.default
+edge = _compat.edge.aten
+_PLAIN = _compat.edge.cortex_m.quantized_conv2d_nhwc.default
+_DEPTHWISE = _compat.edge.cortex_m.quantized_depthwise_conv2d_nhwc.default
+_TRANSPOSED = _compat.edge.cortex_m.quantized_transpose_conv2d_nhwc.default
 # The kernels count places in int16, and sizes in uint16.
 _LONGEST_SIDE, _LARGEST_SIZE = 2**15 - 1, 2**16 - 1
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from executorch.exir.dialects._ops import ops
 from torch.fx import Node
 
 from etx.graph import Match, Rule, make_pass, shape
 from etx_plugin_arm import _compat
 
-edge = ops.edge.aten
+edge = _compat.edge.aten
 
 
 def _linear(match: Match) -> Node:

@@ -8,7 +8,6 @@ from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPas
 from executorch.backends.cortex_m.passes.explicit_layout_pass import ValidateCortexMExplicitLayoutPass
 from executorch.backends.cortex_m.passes.quantized_clamp_activation_pass import QuantizedClampActivationPass
 from executorch.backends.cortex_m.target_config import CortexMTargetConfig
-from executorch.exir.dialects._ops import ops
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -18,7 +17,7 @@ from etx_plugin_arm import _compat
 from etx_plugin_arm.cortex_m import convolutions, floats, simple_kernels, traced_types
 from etx_plugin_arm.passes import clamps
 
-edge = ops.edge.aten
+edge = _compat.edge.aten
 _CLAMPS = (edge.relu.default, edge.hardtanh.default)
 
 

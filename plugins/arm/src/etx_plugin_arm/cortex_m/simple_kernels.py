@@ -9,13 +9,12 @@ import math
 from typing import Any
 
 import torch
-from executorch.exir.dialects._ops import ops
 from torch.fx import Node
 
 from etx.graph import Match, Rule, shape
 from etx_plugin_arm import _compat
 
-edge, kernels = ops.edge.aten, ops.edge.cortex_m
+edge, kernels = _compat.edge.aten, _compat.edge.cortex_m
 _PORTABLE: dict[Any, Any] = {
     kernels.maximum.default: edge.maximum.default,
     kernels.minimum.default: edge.minimum.default,

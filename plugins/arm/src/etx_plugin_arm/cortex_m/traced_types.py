@@ -7,7 +7,6 @@ clamp would keep its bounds as real numbers and apply them to the integers.
 from __future__ import annotations
 
 import torch
-from executorch.exir.dialects._ops import ops
 from executorch.exir.pass_base import ExportPass, PassResult
 from torch.fx import GraphModule, Node
 
@@ -16,7 +15,7 @@ from etx_plugin_arm import _compat
 
 
 def _operands(module: GraphModule) -> list[tuple[Node, Node]]:
-    products = module.graph.find_nodes(op="call_function", target=ops.edge.aten.bmm.default)
+    products = module.graph.find_nodes(op="call_function", target=_compat.edge.aten.bmm.default)
     return [(node, operand) for node in products if _compat.gives_int8(node) for operand in node.all_input_nodes]
 
 

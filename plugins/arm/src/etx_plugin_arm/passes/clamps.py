@@ -11,16 +11,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from executorch.exir.dialects._ops import ops
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etx.graph import Builder, arguments
+from etx_plugin_arm import _compat
 
-_QUANTIZE = ops.edge.quantized_decomposed.quantize_per_tensor.default
-_DEQUANTIZE = ops.edge.quantized_decomposed.dequantize_per_tensor.default
-_CLAMPS = (ops.edge.aten.relu.default, ops.edge.aten.hardtanh.default)
-_WEIGHTED = (ops.edge.aten.convolution.default, ops.edge.aten.linear.default)
+_QUANTIZE = _compat.edge.quantized_decomposed.quantize_per_tensor.default
+_DEQUANTIZE = _compat.edge.quantized_decomposed.dequantize_per_tensor.default
+_CLAMPS = (_compat.edge.aten.relu.default, _compat.edge.aten.hardtanh.default)
+_WEIGHTED = (_compat.edge.aten.convolution.default, _compat.edge.aten.linear.default)
 
 
 def keep_needed_clamps(method: str, program: ExportedProgram) -> ExportedProgram:
@@ -29,8 +29,8 @@ def keep_needed_clamps(method: str, program: ExportedProgram) -> ExportedProgram
 
 def keep_needed_clamps_for_cortex_m(program: ExportedProgram) -> ExportedProgram:
     """Its quantizer joins more pairs."""
-    sums = (ops.edge.aten.add.Tensor, ops.edge.aten.sub.Tensor)
-    return _separated(program, (*_CLAMPS, ops.edge.aten.clamp.default), (*_WEIGHTED, *sums))
+    sums = (_compat.edge.aten.add.Tensor, _compat.edge.aten.sub.Tensor)
+    return _separated(program, (*_CLAMPS, _compat.edge.aten.clamp.default), (*_WEIGHTED, *sums))
 
 
 def _separated(program: ExportedProgram, clamps: Sequence[Any], sources: Sequence[Any]) -> ExportedProgram:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from executorch.exir.dialects._ops import ops
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 import etx
 from etx.graph import PassResult, module_paths
+from etx_plugin_arm import _compat
 from etx_plugin_arm.arithmetic.integer import Quantization, check_rescale
 
-_DECOMPOSED = ops.edge.quantized_decomposed
+_DECOMPOSED = _compat.edge.quantized_decomposed
 
 
 def run(program: ExportedProgram, context: etx.Context) -> PassResult:
@@ -39,11 +39,11 @@ def _requantized(dequantize: Node, quantize: Node) -> Node:
     else:
         check_rescale(source, result, _place(quantize))
         arguments = (node, dtype, [source.scale / result.scale], source.zero_point, result.zero_point)
-        node = graph.call_function(ops.backend.tosa.RESCALE.default, arguments)
+        node = graph.call_function(_compat.backend.tosa.RESCALE.default, arguments)
         low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     # RESCALE saturates at the limits of the type. The one code that a symmetric range leaves out is harmless.
     if result.low > low + 1 or result.high < high:
-        node = graph.call_function(ops.edge.aten.clamp.default, (node, result.low, result.high))
+        node = graph.call_function(_compat.edge.aten.clamp.default, (node, result.low, result.high))
     return node
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from executorch.exir.dialects._ops import ops
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -29,11 +28,11 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
             table = tables.build(functools.partial(_on_arrays, function), *sides, calibrated_range(node))
             entries = _compat.add_constant(program, f"b_{node.name}_etx_table", torch.from_numpy(table.entries))
         with graph.inserting_before(node):
-            result = graph.call_function(ops.backend.tosa.TABLE.default, (node.args[0], entries))
+            result = graph.call_function(_compat.backend.tosa.TABLE.default, (node.args[0], entries))
             result.meta.update({key: node.meta[key] for key in ("input_qparams", "output_qparams")})
             if table.scale is not None:
                 dtype = getattr(torch, sides[1].dtype)
-                result = graph.call_function(ops.backend.tosa.RESCALE.default, (result, dtype, [table.scale], 0, 0))
+                result = graph.call_function(_compat.backend.tosa.RESCALE.default, (result, dtype, [table.scale], 0, 0))
         node.replace_all_uses_with(result)
         graph.erase_node(node)
         changed = True
@@ -41,7 +40,7 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
 
 
 def _function(program: ExportedProgram, node: Node) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    if node.target is ops.edge.etx_arm.pointwise.default:
+    if node.target is _compat.edge.etx_arm.pointwise.default:
         return functools.partial(pointwise.evaluate, chain=str(node.args[1]))
     return _compat.table_function(program, node)
 

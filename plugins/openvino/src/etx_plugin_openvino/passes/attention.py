@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from etx.graph import Builder, Editor, arguments, make_pass
+from etx_plugin_openvino import _compat
 
 aten = torch.ops.aten
 _PREPARED = "openvino_prepared"
@@ -33,7 +34,7 @@ def _guard_masks(editor: Editor) -> None:
         zero, lowest = (editor.constants.add("mask", torch.tensor([x]), is_weight=False) for x in (0.0, -math.inf))
         bias = add(aten.where.self, mask, zero, lowest) if mask.meta["val"].dtype == torch.bool else mask
         is_alive = add(aten.any.dim, add(aten.ne.Tensor, bias, lowest), -1, True)
-        return add(aten.where.self, is_alive, bias, zero), add(aten._to_copy.default, is_alive, dtype=torch.float32)
+        return add(aten.where.self, is_alive, bias, zero), add(_compat.ATEN_CAST, is_alive, dtype=torch.float32)
 
     for node in list(attentions):
         if node.meta["val"].dtype != torch.float32 or not editor.may_change(node):
