@@ -59,7 +59,7 @@ def test_what_the_whole_would_hide(on_backend, function, result, message):
 
 def parts(expected, actual=None):
     gathered = Parts([1])
-    gathered.of_sample(expected, expected if actual is None else actual, OutputLayout())
+    gathered.add_sample(expected, expected if actual is None else actual, OutputLayout())
     return [part.name for part in gathered.found()]
 
 

@@ -81,14 +81,14 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-def found_in(program: ExportedProgram) -> list[tuple[Node, ControlFlow]]:
+def find_flows(program: ExportedProgram) -> list[tuple[Node, ControlFlow]]:
     """Return each branch or loop in the program's own graph, with the node that calls it."""
     return [(node, _flows_by_key[str(node.args[0])]) for node in calls(program.graph_module) if op_name(node) == _NAME]
 
 
 def with_bodies(program: ExportedProgram) -> list[ExportedProgram]:
     """Return the program and all the bodies inside it, at any depth."""
-    return [program, *(part for _, flow in found_in(program) for body in flow.bodies for part in with_bodies(body))]
+    return [program, *(part for _, flow in find_flows(program) for body in flow.bodies for part in with_bodies(body))]
 
 
 def all_calls(program: ExportedProgram) -> list[Node]:
@@ -96,7 +96,7 @@ def all_calls(program: ExportedProgram) -> list[Node]:
 
 
 def sites_in(program: ExportedProgram) -> list[Site]:
-    return [flow.site for part in with_bodies(program) for _, flow in found_in(part)]
+    return [flow.site for part in with_bodies(program) for _, flow in find_flows(part)]
 
 
 def sites_at(node: Node) -> list[Site]:
@@ -124,7 +124,7 @@ def _run(key: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         inputs = [tensor.contiguous() for tensor in inputs]
         if site.kind == "cond":
             return list(map(_copy, call(0 if inputs[0] else 1, inputs[1:])))
-        state, sequences, others = parts_of(site, inputs)
+        state, sequences, others = split_scan_inputs(site, inputs)
         steps = []
         for items in zip(*sequences, strict=True):
             results = call(0, [*state, *items, *others])
@@ -137,7 +137,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def parts_of(site: Site, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+def split_scan_inputs(site: Site, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     """Split a scan's inputs into its state, its sequences, and the other operands."""
     end = site.carries + site.sequences
     return list(inputs[: site.carries]), list(inputs[site.carries : end]), list(inputs[end:])
@@ -146,7 +146,7 @@ def parts_of(site: Site, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], l
 def _fake_results(key: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     flow = _flows_by_key[key]
     site, body = flow.site, flow.bodies[0]
-    state, sequences, others = parts_of(site, inputs)
+    state, sequences, others = split_scan_inputs(site, inputs)
     operands = [*state, *(x.new_empty(x.shape[1:]) for x in sequences), *others] if sequences else inputs[1:]
     taken = [node.meta["val"] for node in programs.user_inputs(body)]
     pairs = [pair for old, new in zip(taken, operands, strict=True) for pair in zip(old.shape, new.shape, strict=True)]

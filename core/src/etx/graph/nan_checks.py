@@ -21,7 +21,7 @@ _CHECKS = {
 
 def checks_in(program: ExportedProgram) -> list[Node]:
     """Return the nodes that check for NaN or Inf, and the branches and loops that contain such a node."""
-    flows = control_flow.found_in(program)
+    flows = control_flow.find_flows(program)
     inside = [node for node, flow in flows if any(map(checks_in, flow.bodies))]
     return [node for node in program.graph.nodes if _is_check(node)] + inside
 
@@ -62,10 +62,10 @@ def with_gaps(x: torch.Tensor) -> torch.Tensor:
 
 
 def _can_carry(node: Node) -> bool:
-    return is_float(node) or isinstance(node.meta.get("val"), list | tuple) or is_torchaos(node)
+    return is_float(node) or isinstance(node.meta.get("val"), list | tuple) or is_torchao_op(node)
 
 
-def is_torchaos(node: Node) -> bool:
+def is_torchao_op(node: Node) -> bool:
     """Tell whether ``node`` is a torchao operator. A source transform added it, so it is not part of the model."""
     return op_name(node).startswith("torchao.")
 

@@ -28,7 +28,7 @@ def user_outputs(program: ExportedProgram) -> list[Any]:
     return [node for node, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
 
 
-def example_count(value: torch.Tensor) -> int:
+def example_numel(value: torch.Tensor) -> int:
     """Return the number of elements in ``value``, with dynamic sizes as they were in the example."""
     return math.prod(map(_size_hint, value.shape))
 

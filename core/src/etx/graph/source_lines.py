@@ -12,7 +12,7 @@ from etx.errors import is_user_code
 from etx.graph.module_globs import module_name, module_paths
 
 
-def place_of(node: Node) -> str:
+def short_location(node: Node) -> str:
     """Return a short location of ``node``, such as ``model.py, line 12, in head``."""
     found = _innermost_user_frame(node)
     line = [f"{Path(found[0]).name}, line {found[1]}"] if found else []

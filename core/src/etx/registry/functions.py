@@ -19,7 +19,7 @@ def find_function(text: str, forms: str = _FORMS, code: str = "bad-model") -> An
     """Return the callable that ``file.py:name`` or ``package.module:name`` names. ``forms`` is a remedy for errors."""
     place, _, name = text.rpartition(":")
     if not place or not name:
-        raise UsageError(f"{text} does not name a function.", _FORMS, code=code)
+        raise UsageError(f"{text} does not name a function.", forms, code=code)
     found: Any = _import_file(Path(place), code) if place.endswith(".py") else _import_module(place, forms, code)
     for part in name.split("."):
         if not hasattr(found, part):

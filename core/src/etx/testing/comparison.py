@@ -17,7 +17,7 @@ from etx.graph.nodes import is_tensor, op_name
 from etx.job.method import Method
 from etx.spec.context import Context
 from etx.verification import probes
-from etx.verification.expectation import Expectation, ExpectedResults, Start, results_of
+from etx.verification.expectation import Expectation, ExpectedResults, Start, run_calls
 
 _PROBE_FLOOR_DB = 50.0
 
@@ -50,7 +50,7 @@ def assert_same_on_probes(
         expectation, after = dataclasses.replace(expectation, reference=functools.cache(before)), functools.cache(after)
     sample = probes.varied(Sample("the example", method.example))
     for probe in probes.with_other_values(sample, probes.largest_factor(method, context)):
-        if expected := results_of(expectation.reference, [probe]):
+        if expected := run_calls(expectation.reference, [probe]):
             if fault := ExpectedResults(method, expectation, [probe], expected).fault([after()(probe.tensors)]):
                 raise AssertionError(f"After the pass, on a probe with {probe.label}, {fault[1]}.")
 

@@ -218,7 +218,7 @@ class ToExecutorch(Stage):
         session = self._session
         if self.config is not None:
             session.set_recipe(executorch_backend_config=self.config)
-        if control_flow.found_in(artifact.exported_program()):  # No partitioner has run, so its bodies are missing.
+        if control_flow.find_flows(artifact.exported_program()):  # No partitioner has run, so its bodies are missing.
             lower.finish(artifact, [session.captured()], lower.on_the_cpu(session.plan), session.recorder)
         program = serialize(lower.account(artifact), session.plan, session.recorder)
         session.serialized = describe(program, session.plan)

@@ -28,7 +28,7 @@ def failure(
     try in order, and default to all of the method's.
     """
     suspects = method.stages if stages is None else stages
-    error = of_saved() if method.is_saved else _blame(suspects, is_wrong, any_loss=stages is None)
+    error = saved_program_error() if method.is_saved else _blame(suspects, is_wrong, any_loss=stages is None)
     name = "" if method.name == "forward" else f" of {method.name}"
     error.cause = f"Verification{name} failed: {problem}.\n{error.cause}"
     error.args = (error.cause, error.remedy)
@@ -54,11 +54,11 @@ def _blame(stages: Sequence[StageGraph], is_wrong: Callable[[Start], bool], any_
         except EtxError:
             if stage.step != "capture":
                 continue  # A backend's own operators may not run in PyTorch.
-        return of_quantization() if quantizes else of_stage(stage)
-    return of_lowering()
+        return quantization_error() if quantizes else stage_error(stage)
+    return lowering_error()
 
 
-def of_quantization() -> VerificationError:
+def quantization_error() -> VerificationError:
     error = VerificationError(
         "The cause is quantization loss: the quantized graph is no better in PyTorch, before lowering.",
         f"{MORE_PRECISION} Or lower the floor.",
@@ -68,7 +68,7 @@ def of_quantization() -> VerificationError:
     return error
 
 
-def of_stage(stage: StageGraph) -> VerificationError:
+def stage_error(stage: StageGraph) -> VerificationError:
     """Return the error that blames the capture or the pass that produced ``stage``."""
     if stage.step == "capture":
         return VerificationError(
@@ -83,7 +83,7 @@ def of_stage(stage: StageGraph) -> VerificationError:
     return error
 
 
-def of_saved() -> VerificationError:
+def saved_program_error() -> VerificationError:
     """Return the error for a saved program, whose steps are not available to blame."""
     return VerificationError(
         "The program is another model's, or less accurate on this data or this runner than its floor allows.",
@@ -92,7 +92,7 @@ def of_saved() -> VerificationError:
     )
 
 
-def of_lowering() -> VerificationError:
+def lowering_error() -> VerificationError:
     return VerificationError(
         "The cause is a lowering fault: the graph is right in PyTorch, and the backend or runtime computes otherwise.",
         "Try another recipe, and report this to the backend's makers. --debug keeps the graph of each stage.",

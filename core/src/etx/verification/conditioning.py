@@ -59,7 +59,7 @@ def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def wider_arithmetic() -> Iterator[None]:
+def float64_arithmetic() -> Iterator[None]:
     """Run each operator in float64. This reveals results of PyTorch's kernels that are only rounding error."""
 
     def call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

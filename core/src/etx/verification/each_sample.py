@@ -93,7 +93,7 @@ class EachSample:
         return {series: signals for series, signals in found.items() if series.column is None or has_offset(series)}
 
     @functools.cached_property
-    def by_weakness(self) -> list[Weakest]:
+    def weakest_first(self) -> list[Weakest]:
         """The SQNR of each series in each sample, lowest first."""
         found = (
             Weakest(decibels(signal, self._of_series[sample][series].rms_error ** 2), sample, series)
@@ -103,7 +103,7 @@ class EachSample:
         )
         return sorted(found, key=lambda item: item.sqnr_db)
 
-    def of_other(
+    def sqnrs_with_outputs(
         self, sample: int, expected: Sequence[Any], actual: Sequence[Any], stats: Sequence[ErrorStats]
     ) -> Iterator[float]:
         """Yield the SQNR that each series would have if this sample had produced ``actual``."""

@@ -16,7 +16,7 @@ from etx.errors import EtxError, boundary
 from etx.job.method import Function, Method
 from etx.spec.decibels import decibels
 from etx.verification import alignment
-from etx.verification.conditioning import other_rounding, wider_arithmetic
+from etx.verification.conditioning import float64_arithmetic, other_rounding
 from etx.verification.error_stats import HUGE, as_real
 from etx.verification.output_layout import OutputLayout, layouts_of
 
@@ -52,7 +52,7 @@ class Expectation:
     alternative: Start | None = None
 
 
-def results_of(start: Start, calls: Sequence[Sample]) -> Results | None:
+def run_calls(start: Start, calls: Sequence[Sample]) -> Results | None:
     """Make the calls in order from the initial state, and return their outputs, or None if one call fails."""
     try:
         with boundary("A probe was refused"):
@@ -83,13 +83,13 @@ class ExpectedResults:
         ]
         self._trials = [expectation.alternative] if expectation.alternative else []
         ways: list[Any] = [functools.partial(other_rounding, trial, expectation.rounding) for trial in range(_TRIALS)]
-        self._trials += [self._reference_with(way) for way in (*ways[:2], wider_arithmetic, *ways[2:])]
+        self._trials += [self._reference_with(way) for way in (*ways[:2], float64_arithmetic, *ways[2:])]
 
     def fault(self, results: Results) -> tuple[int, str] | None:
         """Return the index and description of the first wrong call, or None. Rounding trials run only if needed."""
         results = self._align(results)
         while (found := self._first_fault(results)) and self._trials:
-            other = self._align(results_of(self._trials.pop(0), self._calls) or [])
+            other = self._align(run_calls(self._trials.pop(0), self._calls) or [])
             for number, outputs in enumerate(self._outputs):
                 for index, output in enumerate(outputs):
                     output.allow(other[number][index] if other else None)

@@ -21,7 +21,7 @@ from etx.job.method import Function, Method, StageGraph
 from etx.job.request import Floors
 from etx.steps.quantize import weights
 from etx.verification import blame
-from etx.verification.expectation import results_of
+from etx.verification.expectation import run_calls
 
 # torchao keeps the integers of the weight ``a.weight`` under ``a.parametrizations.weight.original0``.
 _PARAMETRIZED = "parametrizations."
@@ -47,7 +47,7 @@ def runnable(method: Method, sample: Sample) -> tuple[Method, Function]:
     """
     for count in range(len(method.stages), 0, -1):
         start = functools.partial(method.stages[count - 1].start, bool(method.state))
-        if results_of(start, [sample]) is not None:
+        if run_calls(start, [sample]) is not None:
             return replace(method, stages=method.stages[:count]), _with_run_errors(start())
     raise blame.failure(method, f"the captured graph fails on {sample.label}", [sample], lambda start: True)
 

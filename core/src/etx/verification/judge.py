@@ -101,7 +101,7 @@ def _samples_for_mending(measured: Measurement, miss: MissedFloor) -> Sequence[S
     first = measured.kept[:_FIRST_SHOWN]
     if measured.method.state:
         return max(miss.calls, first, key=len)
-    weakest = dict.fromkeys(item.sample for item in measured.each.by_weakness if item.sample < len(measured.kept))
+    weakest = dict.fromkeys(item.sample for item in measured.each.weakest_first if item.sample < len(measured.kept))
     shown = [*first, *(measured.kept[number] for number in list(weakest)[:_WEAKEST_SHOWN]), miss.calls[-1]]
     return list({id(sample): sample for sample in shown}.values())
 

@@ -34,10 +34,10 @@ SCORER_FAILED = "A plugin's scorer failed"
 class ErrorTotals:
     """This accumulates the errors of each output and of its parts, over any number of samples.
 
-    With ``is_of_samples``, it also keeps the figures of each sample in ``each``.
+    With ``tracks_samples``, it also keeps the figures of each sample in ``each``.
     """
 
-    def __init__(self, method: Method, floors: Floors, is_of_samples: bool = False) -> None:
+    def __init__(self, method: Method, floors: Floors, tracks_samples: bool = False) -> None:
         self._method, self._class_axes = method, class_axes(method, floors)
         self._is_exact = is_exact(method, floors)
         self.whole = [ErrorStats()] * len(method.signature.outputs)
@@ -48,7 +48,7 @@ class ErrorTotals:
             Parts([axis for axis in _channel_axes(spec.shape) if axis > self._rows.get(index, -1)])
             for index, spec in enumerate(outputs)
         ]
-        self.each, self._is_of_samples = EachSample(method, self._class_axes, self._rows), is_of_samples
+        self.each, self._is_of_samples = EachSample(method, self._class_axes, self._rows), tracks_samples
 
     def add(self, sample: Sample, expected: Sequence[Any], actual: Sequence[Any]) -> tuple[list[ErrorStats], float]:
         """Add a sample. Return its own statistics, and the decibels of its worst output or part, for ranking."""
@@ -65,7 +65,7 @@ class ErrorTotals:
         scores = list(map(score, found))
         for parts, wanted, got, where in zip(self._parts, expected, actual, layouts, strict=True):
             if wanted.is_floating_point() and wanted.numel():
-                scores += [part.stats.sqnr_db for part in parts.of_sample(wanted, got, where).found()]
+                scores += [part.stats.sqnr_db for part in parts.add_sample(wanted, got, where).found()]
         return found, min(scores)
 
     @property
@@ -113,7 +113,7 @@ def measure(
     sources: Sequence[ProbeSource] = (),
 ) -> Measurement:
     """Compare the program with the model on the samples and on probes. ``data`` names the samples in the manifest."""
-    totals, of_simulation = ErrorTotals(method, floors, is_of_samples=method.is_quantized), ErrorTotals(method, floors)
+    totals, of_simulation = ErrorTotals(method, floors, tracks_samples=method.is_quantized), ErrorTotals(method, floors)
     every, held_bytes = list[Sample](), 0
     reference = method.reference()
     simulated = (stage for stage in method.stages if stage.program is method.simulation)

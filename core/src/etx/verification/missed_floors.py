@@ -67,7 +67,7 @@ def low_sqnr(measured: Measurement, floors: Floors, zeros: Collection[int]) -> M
 def _weak_sample(measured: Measurement, floor: float, zeros: Collection[int]) -> MissedFloor | None:
     """Return the miss of any one sample that is under ``floor`` once the samples' mean is removed, or None."""
     method = measured.method
-    weak = [item for item in measured.each.by_weakness if item.sqnr_db < floor and item.series.output not in zeros]
+    weak = [item for item in measured.each.weakest_first if item.sqnr_db < floor and item.series.output not in zeros]
     if not weak:
         return None
     shown = next((item for item in weak if item.sample < len(measured.kept)), None)

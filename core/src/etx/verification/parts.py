@@ -89,7 +89,7 @@ class Parts:
         self._values: dict[str, tuple[set[float], set[float]]] = defaultdict(lambda: (set(), set()))
         self._has_negatives = False
 
-    def of_sample(self, expected: torch.Tensor, actual: torch.Tensor, layout: OutputLayout) -> Parts:
+    def add_sample(self, expected: torch.Tensor, actual: torch.Tensor, layout: OutputLayout) -> Parts:
         """Add a sample, and return the parts of that sample alone."""
         alone = Parts(self._axes)
         # Removing the padding merges its axes into one. ``axes`` maps each channel axis to its new position.

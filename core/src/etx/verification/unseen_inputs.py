@@ -19,7 +19,7 @@ from etx.steps.capture import integers
 from etx.steps.quantize import weights
 from etx.verification import blame, probes
 from etx.verification.error_stats import HUGE, as_real
-from etx.verification.expectation import Expectation, ExpectedResults, Results, Start, results_of
+from etx.verification.expectation import Expectation, ExpectedResults, Results, Start, run_calls
 from etx.verification.floors import FLOAT_FLOOR_DB, QUANTIZED_FLOOR_DB, floor_for_probes
 from etx.verification.measure import Measurement, run_program
 
@@ -74,7 +74,7 @@ def check_unseen(
 
     def try_calls(calls: Sequence[Sample], where: Callable[[int], str], further: Sequence[_Check] = ()) -> bool:
         for check in (*checks, *further):
-            if (expected := results_of(check.expectation.reference, calls)) is None:
+            if (expected := run_calls(check.expectation.reference, calls)) is None:
                 return False
             try:
                 _run_check(method, check, expected, calls, where, program)
@@ -124,7 +124,7 @@ def check_unseen(
 
 def _model_handles(method: Method, probe: Sample) -> bool:
     """Tell whether the model's own checks catch the probe's NaN or Inf, so that all its outputs are finite."""
-    results = results_of(method.reference, [probe])
+    results = run_calls(method.reference, [probe])
     return results is not None and all((as_real(output).abs() < HUGE).all() for output in results[0])
 
 
@@ -154,7 +154,7 @@ def _run_check(
 
     found: Results | None
     if check.subject:
-        found = results_of(check.subject, calls)  # A backend's own operators may not run in PyTorch.
+        found = run_calls(check.subject, calls)  # A backend's own operators may not run in PyTorch.
     else:
         function = program()
         found = [run_program(method, function, calls[: n + 1], where(n)) for n in range(len(calls))]

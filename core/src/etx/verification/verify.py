@@ -195,7 +195,7 @@ def _figures(measurements: Sequence[Measurement], floors: Floors) -> dict[str, A
     simulated = [stats.sqnr_db for measured in measurements for stats in measured.simulated if stats.elements]
     agreements = [stats.agreement for stats in totals if stats.agreement is not None]
     floor = min(default_floor(measured.method, floors) for measured in measurements) if measurements else None
-    weakest = [item.sqnr_db for measured in measurements for item in measured.each.by_weakness[:1]]
+    weakest = [item.sqnr_db for measured in measurements for item in measured.each.weakest_first[:1]]
     clear = [stats.agreement or 0 for measured in measurements for stats in measured.each.clear_decisions.values()]
     return {
         "samples": sum(measured.samples for measured in measurements),

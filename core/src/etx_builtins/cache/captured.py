@@ -24,7 +24,7 @@ from etx.job.selection import Selection
 from etx.program import side_files
 from etx.spec.context import Context
 from etx.spec.records import Model
-from etx.verification.expectation import results_of
+from etx.verification.expectation import run_calls
 from etx_builtins.cache import keys
 from etx_builtins.generation import generates
 from etx_builtins.generation.samples import has_sequences, probes_of
@@ -126,7 +126,7 @@ def _eager_outputs(method: Method, selection: Selection) -> Iterator[Any]:
     """
     first = [] if method.group.source else itertools.islice(selection.for_verification(method)[1], 1)
     for sample in (Sample("the example", method.example), *first):
-        results = results_of(method.reference, [sample])
+        results = run_calls(method.reference, [sample])
         yield from results[0] if results else ["refused"]
 
 

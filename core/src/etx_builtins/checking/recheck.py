@@ -104,7 +104,7 @@ def _check_against_export(section: dict[str, Any], manifest: Mapping[str, Any] |
     if section["sqnr_db"] < floor:
         raise VerificationError(
             f"Verification failed: the SQNR is {section['sqnr_db']:.1f} dB (floor {floor:.3g} dB, {why}).\n"
-            + blame.of_saved().cause,
+            + blame.saved_program_error().cause,
             "Check MODEL and its options. If less is to be expected, set the floor with --min-sqnr.",
             code="wrong-program",
         )

@@ -15,7 +15,7 @@ from etx.errors import ExportError
 from etx.graph import programs, source_lines
 from etx.graph.builder import Builder
 from etx.graph.constants import Constants
-from etx.graph.control_flow import Site, parts_of
+from etx.graph.control_flow import Site, split_scan_inputs
 from etx.graph.nodes import is_tensor, same_size, shape
 from etx.graph.tracing import replace_results
 from etx_builtins.workarounds.cpu_kernels import owner_of
@@ -62,7 +62,7 @@ def _insert_scan(node: Node, site: Site, bodies: Sequence[ExportedProgram], lift
 
     The runtime cannot resize a loop's state or its stacked outputs, so those are padded to their largest sizes.
     """
-    add, (state, sequences, others) = Builder(node), parts_of(site, list[Any](node.args)[1])
+    add, (state, sequences, others) = Builder(node), split_scan_inputs(site, list[Any](node.args)[1])
     values, count = node.meta["val"], site.carries
     sizes = [[_size_node(node, size) for size in value.shape[index >= count :]] for index, value in enumerate(values)]
     numbers = list(dict.fromkeys(size for own in sizes for size in own if size))

@@ -51,7 +51,7 @@ def _axis(size: int | torch.SymInt) -> int | Axis:
 
 def through(step: Step, method: Method, selection: Selection) -> Method:
     """Run ``step`` on each body that the method's graph calls, and return the updated method."""
-    for node, flow in control_flow.found_in(method.program):
+    for node, flow in control_flow.find_flows(method.program):
         for number in range(0 if flow.site.is_exact else len(flow.bodies)):
             own = BodySelection(selection, method, flow.site, number)
             body = as_method(method, flow.bodies[number])

@@ -20,7 +20,7 @@ from etx_builtins.control_flow.policy import ControlFlowPolicy
 def lower_bodies(manager: EdgeProgramManager, method: Method, plan: Plan, recorder: Recorder) -> Method:
     """Lower the bodies of the method's control flow, and attach them to its program in ``manager``."""
     program, reports = manager.exported_program(method.name), list(method.pass_reports)
-    for node, flow in control_flow.found_in(program):
+    for node, flow in control_flow.find_flows(program):
         recipe = plan.recipe
         # An NPU may compute in lower precision than the graph has, so it gets no body that must be exact.
         is_kept = stays_on_cpu(node) or (flow.site.is_exact and ControlFlowPolicy.of(recipe).unrolls)

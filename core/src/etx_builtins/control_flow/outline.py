@@ -36,7 +36,7 @@ def outline(node: Node, constants: Constants, finish: Finish) -> tuple[ControlFl
     is_cond = node.target is torch_compat.COND
     state, sequences = ([], []) if is_cond else (list(args[1]), list(args[2]))
     modules = [body_of(node, position) for position in ((1, 2) if is_cond else (0,))]
-    place = source_lines.place_of(node) if is_cond and not is_marked(node, OURS) else None
+    place = source_lines.short_location(node) if is_cond and not is_marked(node, OURS) else None
     site = Site("cond" if is_cond else "scan", len(state), len(sequences), place, is_marked(node, EXACT))
     operands = _Operands(add, constants, [*state, *sequences], list(args[3]), modules)
     examples = [node.meta["val"] for node in operands.passed]

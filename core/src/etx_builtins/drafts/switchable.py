@@ -124,7 +124,7 @@ class SwitchableGraph:
                 exact = self._values[source] if source is not node else floats.nearest(reader, value)
                 self._choose(reader, node, rounded, rounded if exact is None else self._store(node, exact), owners)
             if owners and value.dim() > 1 and is_tensor(reader):
-                products = programs.example_count(reader.meta["val"]) * value[0].numel()
+                products = programs.example_numel(reader.meta["val"]) * value[0].numel()
                 size = value.numel() * bits_of(node) // 8
                 self.modules[owners[0]].update(weights=value.numel(), products=products, bytes=size)
 

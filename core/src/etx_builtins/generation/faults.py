@@ -73,8 +73,8 @@ class Trial:
             if quantizes:
                 baseline = found
             elif not self._is_right(found, baseline):
-                return blame.of_stage(stage)
-        return None if self._is_right(program, baseline) else blame.of_lowering()
+                return blame.stage_error(stage)
+        return None if self._is_right(program, baseline) else blame.lowering_error()
 
     def _is_right(self, found: Differences, baseline: Differences | None) -> bool:
         return is_within(found, baseline) if baseline else found.worst[0] >= self.float_floor

@@ -110,7 +110,7 @@ def check_sequences(
     recorder.progress("Verifying after a reset")
     release_memory(methods[0].program)
     if checker.trial(first[0], first[1]).differences(_play(load(), first[0])).worst[0] < FLOAT_FLOOR_DB:
-        raise _failure(f"{first[0].label} gives other results after a reset", blame.of_lowering())
+        raise _failure(f"{first[0].label} gives other results after a reset", blame.lowering_error())
     return SequenceResults(total, count, extra, len(first[0].calls), checker.float_sqnr_db)
 
 
@@ -168,12 +168,12 @@ class _Checker:
         first = self._floats[0].stages[0]
         choices = ({method.name: method.stages[place] for method in self._floats} for place in (-1, 0))
         if (found := next(filter(None, map(trial.simulate, choices)), None)) is None:
-            raise _failure(f"the captured graph fails on {trial.sequence.label}", blame.of_stage(first))
+            raise _failure(f"the captured graph fails on {trial.sequence.label}", blame.stage_error(first))
         sqnr, where = found.worst
         self.float_sqnr_db = min(sqnr, self.float_sqnr_db or sqnr)
         if sqnr < trial.float_floor:
             problem = f"before quantization, {where} has an SQNR of {sqnr:.1f} dB (floor {trial.float_floor:g} dB)"
-            raise _failure(problem, trial.find_fault(found) or blame.of_stage(first))
+            raise _failure(problem, trial.find_fault(found) or blame.stage_error(first))
 
     def _check_program(
         self, sequence: CallSequence, expected: Sequence[Outputs], actual: Sequence[Outputs]
@@ -184,7 +184,8 @@ class _Checker:
             if found.worst[0] < self._float_floor:
                 problem = f"{found.worst[1]} has an SQNR of {found.worst[0]:.1f} dB (floor {self._float_floor:g} dB)"
                 raise _failure(
-                    problem, blame.of_saved() if is_saved else whole.find_fault(found) or blame.of_lowering()
+                    problem,
+                    blame.saved_program_error() if is_saved else whole.find_fault(found) or blame.lowering_error(),
                 )
         elif not is_saved and (self._explained is None or not is_within(found, self._explained)):
             quick = whole if self._explained else self.trial(sequence.head(_FIRST_CALLS), expected)
@@ -218,14 +219,14 @@ def check_budgets(
     elif total.sqnr_db < floor and (floors.min_sqnr is not None or floors.max_kl is None):
         problem = f"the SQNR is {total.sqnr_db:.1f} dB (floor {floor:g} dB)"
     if problem:
-        cause = blame.of_quantization() if _is_quantized(methods) else VerificationError("", "Loosen the budget.")
+        cause = blame.quantization_error() if _is_quantized(methods) else VerificationError("", "Loosen the budget.")
         if kl is not None and kl > most:
             enough = math.ceil(kl * 110) / 100
             cause.remedy = "Use a more precise recipe, its options or --keep-float. "
             cause.remedy += f"To accept this loss, give --max-kl {enough:g}."
             is_default = floors.max_kl is None and _is_quantized(methods)
             cause._missed = (str(methods[0].group.model.logits_method), ()) if is_default else None
-        raise _failure(f"{problem} {where}", blame.of_saved() if methods[0].is_saved else cause)
+        raise _failure(f"{problem} {where}", blame.saved_program_error() if methods[0].is_saved else cause)
     if kl is not None and kl > _WARNING_KL and floors.max_kl is None:
         context.warn(
             f"The KL divergence from the float model is {kl:.2f} nats a token. Check the model on its real task.",

@@ -21,7 +21,7 @@ from etx.graph import control_flow, module_globs, programs, writes
 from etx.graph.builder import EXACT, Builder, keep_on_cpu, mark
 from etx.graph.constants import Constants
 from etx.graph.control_flow import ControlFlow
-from etx.graph.nan_checks import carriers, checks_in, has_infinite_argument, is_torchaos
+from etx.graph.nan_checks import carriers, checks_in, has_infinite_argument, is_torchao_op
 from etx.graph.nodes import arguments, is_tensor, op_name, reached, short_name
 from etx.graph.tracing import trace
 from etx.job.method import Method
@@ -70,8 +70,8 @@ def protect(
     with_nan = _spread(makers, upstream, {"nan_to_num"})
     with_inf = _spread(makers, upstream, {"nan_to_num", *_NORMS})
     kept = [node for node in program.graph.nodes if node.op == "call_function" and node in upstream]
-    kept = [node for node in kept if with_nan.intersection((node, *node.all_input_nodes)) and not is_torchaos(node)]
-    bodies = dict(control_flow.found_in(program))
+    kept = [node for node in kept if with_nan.intersection((node, *node.all_input_nodes)) and not is_torchao_op(node)]
+    bodies = dict(control_flow.find_flows(program))
     for node in kept:
         if (
             short_name(node) in _LAYERS
@@ -130,7 +130,7 @@ def _is_positive(x: Any, constants: Constants, or_zero: bool = False) -> bool:
 def _finite_weight(layer: Node, constants: Constants, model: Any) -> torch.Tensor | None:
     """Return the layer's float weight if the weight and the bias are constant and finite, and None otherwise."""
     weight, bias = (arguments(layer)[name] for name in ("weight", "bias"))
-    stored = weight.all_input_nodes if is_torchaos(weight) else [weight]
+    stored = weight.all_input_nodes if is_torchao_op(weight) else [weight]
     if not all(node in constants and constants[node].isfinite().all() for node in filter(None, [*stored, bias])):
         return None
     if weight in constants:
@@ -142,9 +142,9 @@ def _finite_weight(layer: Node, constants: Constants, model: Any) -> torch.Tenso
 def _bypass_non_finite(layer: Node, weight: torch.Tensor, constants: Constants, may_be_infinite: bool) -> None:
     """Give the layer only finite values, and put NaN and Inf back into the outputs that they would have reached."""
     x, readers, users = layer.all_input_nodes[0], {layer}, list(layer.users)
-    while is_torchaos(x):
+    while is_torchao_op(x):
         x = x.all_input_nodes[0]
-        readers = set(filter(is_torchaos, x.users))
+        readers = set(filter(is_torchao_op, x.users))
     on_cpu = functools.partial(_trace_on_cpu, min(readers), constants)
     finite, is_missing = on_cpu(_split_non_finite, x)
     for reader in readers:

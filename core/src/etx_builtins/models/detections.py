@@ -54,7 +54,7 @@ def detections_of(method: Method) -> list[Detections]:
     program = method.first_graph
     nodes, names = programs.user_outputs(program), [spec.name for spec in method.signature.outputs]
     candidates = [index for index, node in enumerate(nodes) if len(shape(node)) in (2, 3) and _holds_boxes(node)]
-    suppressions = {node for node, flow in control_flow.found_in(program) if flow.site.is_exact} if candidates else ()
+    suppressions = {node for node, flow in control_flow.find_flows(program) if flow.site.is_exact} if candidates else ()
     found: list[Detections] = []
     for index in candidates:
         sources, rows = reached([nodes[index]], lambda node: node.all_input_nodes), shape(nodes[index])[:-1]

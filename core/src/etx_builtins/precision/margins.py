@@ -28,7 +28,7 @@ class FloorMargins:
 
     def __init__(self, method: Method, samples: Sequence[Sample], expected: Sequence[Outputs], floors: Floors) -> None:
         self._method, self._samples, self._expected, self._floors = method, samples, expected, floors
-        totals = ErrorTotals(method, floors, is_of_samples=True)
+        totals = ErrorTotals(method, floors, tracks_samples=True)
         for sample, outputs in zip(samples, expected, strict=True):
             totals.add(sample, outputs, outputs)
         self._each = totals.each
@@ -44,7 +44,7 @@ class FloorMargins:
     def _margin_of_sample(self, number: int, actual: Outputs) -> float:
         expected = self._expected[number]
         stats, lowest = ErrorTotals(self._method, self._floors).add(self._samples[number], expected, actual)
-        around_mean = list(self._each.of_other(number, expected, actual, stats))
+        around_mean = list(self._each.sqnrs_with_outputs(number, expected, actual, stats))
         # The SQNR of a single sample says little about a small output, which may be near 0 by chance.
         is_small = bool(around_mean) and all(0 < item.elements < FEWEST_SAMPLES for item in stats)
         found = [value - QUANTIZED_FLOOR_DB for value in (*around_mean, *([] if is_small else [lowest]))]

@@ -87,7 +87,7 @@ class _Save:
         switch.new.mkdir(parents=True)
         try:
             self._fill(switch.new, entries)
-            signals.enter_context(system.signals_deferred())
+            signals.enter_context(system.defer_signals())
             switch.turn(entries)
         except BaseException:
             with contextlib.suppress(OSError):  # The next save tries again.

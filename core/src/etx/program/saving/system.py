@@ -51,7 +51,7 @@ def is_folder(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def signals_deferred() -> Iterator[None]:
+def defer_signals() -> Iterator[None]:
     """Defer the signals that ask the process to stop until the block ends."""
     if threading.current_thread() is not threading.main_thread():
         yield

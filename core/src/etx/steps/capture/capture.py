@@ -67,7 +67,7 @@ def capture_sources(sources: Sequence[MethodSource], plan: Plan, recorder: Recor
     if group.shared:
         context.note("The methods share state. An app must load them with share_memory_arenas, all before any call.")
     for index, method in enumerate(methods):
-        method = shared_state.as_state(replace(method, group=group), list(group.shared.get(method.name, ())))
+        method = shared_state.mark_as_state(replace(method, group=group), list(group.shared.get(method.name, ())))
         aligners = itertools.chain(*plan.plugins.answers("create_output_aligners", method=method))
         methods[index] = replace(method, aligners=tuple(aligners)).record_stage("capture", method.program, recorder)
     nodes = [node for method in methods for node in control_flow.all_calls(method.program)]
@@ -107,7 +107,7 @@ def _from_module(source: MethodSource, plan: Plan, recorder: Recorder) -> _Trace
             "The model fails on its example inputs", "Correct the model or the example.", UsageError, code="bad-example"
         ):
             reference()(list(example.tensors.values()))
-        wider = dynamic.carried_over(example, dims)
+        wider = dynamic.extend_to_equal_axes(example, dims)
         if len(wider) == len(dims):
             raise
         try:
@@ -118,7 +118,7 @@ def _from_module(source: MethodSource, plan: Plan, recorder: Recorder) -> _Trace
         context.note(f"Also dynamic, to match the other inputs: {added}.")
         dims = wider
     if not all(spec.fits(tensor.shape) for spec, tensor in zip(specs, example.tensors.values(), strict=True)):
-        example = dynamic.for_tracing(example, dims)
+        example = dynamic.resize_for_tracing(example, dims)
     signature = _signature(program, specs, example, *returned[-1])
     return _Traced(program, signature, list(example.tensors.values()), None if is_graph else reference)
 
@@ -126,7 +126,7 @@ def _from_module(source: MethodSource, plan: Plan, recorder: Recorder) -> _Trace
 def _trace(
     module: torch.nn.Module, example: Example, dims: dynamic.Dims, returned: list[Returns], scope: Scope
 ) -> tuple[ExportedProgram, tuple[TensorSpec, ...]]:
-    example = dynamic.for_tracing(example, dims)
+    example = dynamic.resize_for_tracing(example, dims)
     remedy = "Make that code traceable by torch.export: no Python branch, loop or conversion on a tensor's values."
     with boundary("The model could not be captured", remedy, code="capture-failed"):
         try:
@@ -143,7 +143,7 @@ def _trace(
                 code="bad-dynamic-shapes",
             ) from error
         if not returned:  # torch interprets a graph module, and calls none of its hooks.
-            returned.append(flatten.returns_of(program))
+            returned.append(flatten.output_structure(program))
         program = flatten.flatten(program)
     return program, dynamic.traced_inputs(program, list(example.tensors), dims)
 
@@ -167,7 +167,7 @@ def _exported(module: torch.nn.Module, example: Example, dims: dynamic.Dims) -> 
     except (RuntimeError, ValueError) as error:
         if torch_compat.violated_constraint(chain(error)) is not None and (unnamed := dynamic.without_names(dims)):
             with contextlib.suppress(RuntimeError, ValueError):
-                if dynamic.keeps_apart(program := export(unnamed), example, dims):
+                if dynamic.has_distinct_symbols(program := export(unnamed), example, dims):
                     return program
         raise
 
@@ -208,7 +208,7 @@ def _from_program(source: MethodSource) -> _Traced:
         )
     original = source.model.module
     with boundary("The exported program could not be read", code="capture-failed"):
-        call, returns = flatten.call_of(original), flatten.returns_of(original)
+        call, returns = flatten.expected_call(original), flatten.output_structure(original)
         program = flatten.flatten(programs.copied(original, weights=True))
     specs = dynamic.traced_inputs(program, list(call.tensors), {})
     signature = _signature(program, specs, call, *returns)

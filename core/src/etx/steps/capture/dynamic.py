@@ -127,7 +127,7 @@ def _unbounded_error(name: str, axis: int) -> UsageError:
     )
 
 
-def carried_over(example: Example, dims: Dims) -> Dims:
+def extend_to_equal_axes(example: Example, dims: Dims) -> Dims:
     """Return ``dims``, extended to the same axis of every other input that has the same size on that axis."""
     more = dict(dims)
     for (source, axis), dim in dims.items():
@@ -137,7 +137,7 @@ def carried_over(example: Example, dims: Dims) -> Dims:
     return more
 
 
-def for_tracing(example: Example, dims: Dims) -> Example:
+def resize_for_tracing(example: Example, dims: Dims) -> Example:
     """Resize the example so that each dynamic size is in range and at least 2, as torch treats 1 as a constant."""
     _check_requested(example, dims)  # Axes may have been added to those that were asked for.
     shapes = {name: list(tensor.shape) for name, tensor in example.tensors.items()}
@@ -170,7 +170,7 @@ def without_names(dims: Dims) -> Dims | None:
     return dims | {place: Dim.DYNAMIC(min=low, max=high) for place, (low, high) in ranges.items()}
 
 
-def keeps_apart(program: ExportedProgram, example: Example, dims: Dims) -> bool:
+def has_distinct_symbols(program: ExportedProgram, example: Example, dims: Dims) -> bool:
     """Tell whether each named axis was traced as a symbol that no axis with another name shares."""
     values = [node.meta["val"] for node in programs.user_inputs(program)]
     shapes = dict(zip(example.tensors, (x.shape for x in values if isinstance(x, torch.Tensor)), strict=True))

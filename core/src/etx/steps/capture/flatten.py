@@ -30,7 +30,7 @@ def _stand_ins(values: Sequence[Any], what: str) -> list[Any]:
     return [torch.empty(0) if isinstance(value, torch.Tensor) else value for value in values]
 
 
-def call_of(program: ExportedProgram) -> Example:
+def expected_call(program: ExportedProgram) -> Example:
     """Return the call that an exported program expects, with stand-ins for its tensors."""
     nodes = programs.user_inputs(program)
     specs = [spec for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
@@ -42,7 +42,7 @@ def call_of(program: ExportedProgram) -> Example:
     return inputs.describe(args, kwargs, names if len(names) == 1 else names[: len(args)])
 
 
-def returns_of(program: ExportedProgram) -> tuple[structure.Structure, list[str]]:
+def output_structure(program: ExportedProgram) -> tuple[structure.Structure, list[str]]:
     """Return the structure of the program's result, and the dotted name of each tensor in it."""
     tensors: dict[str, torch.Tensor] = {}
     leaves = _stand_ins(programs.user_outputs(program), "outputs")

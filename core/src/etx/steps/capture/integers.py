@@ -74,7 +74,7 @@ def keep_exact(program: ExportedProgram, example: Sequence[torch.Tensor] | None)
 
     The body of a branch or a loop has no ``example``, so any of its inputs may be a mask.
     """
-    for _, flow in control_flow.found_in(program):
+    for _, flow in control_flow.find_flows(program):
         for body in flow.bodies:
             keep_exact(body, None)
     graph, signature = program.graph, program.graph_signature

@@ -34,7 +34,7 @@ def find(methods: Sequence[Method]) -> dict[str, dict[str, str]]:
     return dict(shared)
 
 
-def as_state(method: Method, names: Sequence[str]) -> Method:
+def mark_as_state(method: Method, names: Sequence[str]) -> Method:
     """Make the method write back, unchanged, the named buffers that it only reads, so that no step folds them."""
     if not (unwritten := [name for name in names if name not in method.state]):
         return method

@@ -19,7 +19,7 @@ _ZEROS: dict[Target, Target] = {
 }
 
 
-def as_zeros(program: ExportedProgram) -> None:
+def replace_with_zeros(program: ExportedProgram) -> None:
     """Replace each ``empty_like``, and each ``empty`` or ``new_empty`` of a dynamic size, in place."""
     found = [node for node in calls(program.graph_module) if node.target in _ZEROS]
     for node in found:

@@ -66,7 +66,7 @@ def to_backends(
     stages = {method.name: EdgeStage(method, edge_passes, context, recorder) for method in methods}
     programs = {method.name: method.program for method in methods}
     for program in programs.values():
-        empty_tensors.as_zeros(program)
+        empty_tensors.replace_with_zeros(program)
     config = edge_config(recipe, programs.values())
     constants = methods[0].group.constant_methods
     transforms = {name: [stage] for name, stage in stages.items()} if edge_passes or recorder.debug else None
