@@ -58,6 +58,13 @@ def test_a_name_that_is_unknown_or_set_aside_is_refused(export, install):
     assert raised.value.code == "plugin-set-aside"
 
 
+def test_a_helper_with_the_name_of_an_export_hook_is_an_error_only_if_the_plugin_is_named(acme, export):
+    acme("def check_model(path): raise AssertionError")
+    assert export(recipe="acme/fp32", plugins=[], verify=False).manifest["recipe"] == "acme/fp32"
+    with pytest.raises(etx.UnavailableError, match=r"check_model is not marked with @etx\.hookimpl"):
+        export(plugins=["acme"])
+
+
 def test_a_plugin_may_have_the_name_of_a_built_in(install, cli):
     recipes = "@hook\ndef get_supported_recipes(): return [etx.RecipeSpec('fp32', '')]\n"
     install("demo", recipes + "@hook\ndef create_recipe(): return etx.ExportRecipe()")

@@ -84,9 +84,11 @@ def _named(name: str) -> Plugin:
                 return plugin
         remedy = suggest(str(name), discovery.entry_points(), "`etx plugins` lists what is installed.")
         raise UnavailableError(f"No plugin named {name} is installed.", remedy, code="missing-plugin")
-    if (plugin := discovery.load_plugin(name)).problem:
+    plugin = discovery.load_plugin(name)
+    unmarked = [f"{hook} is not marked with @etx.hookimpl" for hook in discovery.unmarked_hooks(plugin.manager)]
+    if problem := plugin.problem or "; ".join(unmarked):
         raise UnavailableError(
-            f"The plugin {name} was set aside: {plugin.problem}",
+            f"The plugin {name} was set aside: {problem}",
             f"Repair or reinstall {plugin.distribution}.",
             code="plugin-set-aside",
         )

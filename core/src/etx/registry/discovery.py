@@ -135,10 +135,21 @@ def _register(prefix: str, module: object) -> pluggy.PluginManager:
         # pluggy 1.6 never passes an argument that has a default, and 1.7 does.
         if defaults := [argument for impl in caller.get_hookimpls() for argument in impl.kwargnames]:
             raise _ContractError(f"the argument {defaults[0]} of {caller.name} has a default; remove it")
-    for hook in hooks.HOOKS:
-        if inspect.isroutine(getattr(module, hook, None)) and not _implements(manager, hook):
-            raise _ContractError(f"{hook} is not marked with @etx.hookimpl")
+    # A helper of the plugin's own may well be called check_model, so that is an error only under --plugin.
+    if unmarked := [hook for hook in unmarked_hooks(manager) if not hasattr(hooks.pipeline, hook)]:
+        raise _ContractError(f"{unmarked[0]} is not marked with @etx.hookimpl")
     return manager
+
+
+def unmarked_hooks(manager: pluggy.PluginManager) -> list[str]:
+    """List the plugin's functions that have the name of a hook and lack its decorator."""
+    named = (
+        hook
+        for module in manager.get_plugins()
+        for hook in hooks.HOOKS
+        if inspect.isroutine(getattr(module, hook, None))
+    )
+    return [hook for hook in named if not _implements(manager, hook)]
 
 
 def _announce(hook: str, implementations: Sequence[pluggy.HookImpl], arguments: Mapping[str, Any]) -> None:
