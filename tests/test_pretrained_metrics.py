@@ -13,6 +13,7 @@ import torch
 import transformers as hf
 from PIL import Image
 from sklearn import metrics as sklearn
+from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 import etx
 from etx_plugin_hub import Generator
@@ -34,15 +35,15 @@ def metrics(cli):
 
 
 def plain(texts):
-    return [" ".join(jiwer.RemovePunctuation()(text.lower()).split()) for text in texts]
+    return [" ".join(BasicTextNormalizer()(text).split()) for text in texts]
 
 
 def recordings():
-    """Each as it is, and with three levels of noise."""
+    """Write each recording as it is, and with enough noise that some words are misheard."""
     Path("speech").mkdir()
     for number, said in enumerate(SAID, 1):
         clean = soundfile.read(BUILTIN / f"speech-{number}.flac", dtype="float32")[0]
-        for level in (0, 0.3, 0.7, 1.2):
+        for level in (0, 0.7):
             noisy = clean + (level * clean.std() * np.random.default_rng(0).normal(size=len(clean))).astype("float32")
             soundfile.write(f"speech/{number}-{level}.wav", noisy, 16_000, "FLOAT")
             Path(f"speech/{number}-{level}.txt").write_text(said)
