@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import site
@@ -14,16 +15,22 @@ class Environment:
     def __init__(self, folder, borrow):
         self.folder = folder
         subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
+        self.variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         if borrow:
             (packages,) = (folder / "env").glob("lib/*/site-packages")
             for item in Path(site.getsitepackages()[0]).iterdir():
                 if "etx" not in item.name and not (packages / item.name).exists():
                     (packages / item.name).symlink_to(item)
+            # pip would write another release of a borrowed library through its link, so each is pinned.
+            links = [item for item in packages.glob("*.dist-info") if item.is_symlink()]
+            borrowed = [importlib.metadata.Distribution.at(item) for item in links]
+            pins = [f"{item.name}=={item.version}\n" for item in borrowed if item.name not in ("pip", "setuptools")]
+            (folder / "borrowed.txt").write_text("".join(pins))
+            self.variables["PIP_CONSTRAINT"] = str(folder / "borrowed.txt")
 
     def run(self, program, *arguments):
         command = [self.folder / "env" / "bin" / program, *arguments]
-        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        done = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=self.folder, env=self.variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
         return done.stdout
 

@@ -17,14 +17,9 @@ EXECUTORCH, TORCH = (importlib.metadata.version(name).partition("+")[0] for name
 class Terminal:
     """A shell in which the new environment is active. It borrows this environment's libraries."""
 
-    def __init__(self, folder):
-        self.folder, self.programs = folder, folder / "env/bin"
-        # With these pins, pip can never fetch another torch.
-        (folder / "pins.txt").write_text(f"executorch=={EXECUTORCH}\ntorch=={TORCH}\n")
-        self.variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
-            "PATH": f"{self.programs}{os.pathsep}{os.environ['PATH']}",
-            "PIP_CONSTRAINT": str(folder / "pins.txt"),
-        }
+    def __init__(self, environment):
+        self.folder, self.programs = environment.folder, environment.folder / "env/bin"
+        self.variables = environment.variables | {"PATH": f"{self.programs}{os.pathsep}{os.environ['PATH']}"}
         for name in ("pytest", "nox"):  # A borrowed library comes without its command.
             (self.programs / name).write_text(f'#!/bin/sh\nexec python -m {name} "$@"\n')
             (self.programs / name).chmod(0o755)
@@ -52,7 +47,7 @@ class Terminal:
 
 @pytest.fixture
 def terminal(new_environment):
-    return Terminal(new_environment().folder)
+    return Terminal(new_environment())
 
 
 def test_from_a_new_plugin_to_a_conforming_int8_backend_and_a_tested_bundle(terminal, wheels):

@@ -2,6 +2,14 @@
 
 import pytest
 
+MODEL = """
+import torch
+
+def model():
+    torch.manual_seed(0)
+    return torch.nn.Linear(4, 4), (torch.randn(1, 4),)
+"""
+
 
 @pytest.mark.parametrize(
     ("recipe", "variable"),
@@ -12,16 +20,14 @@ import pytest
     ],
 )
 def test_only_a_variable_that_the_backend_reads_is_in_the_key(cli, tmp_path, monkeypatch, recipe, variable):
-    source = (
-        "import torch\ndef model():\n    torch.manual_seed(0)\n    return torch.nn.Linear(4, 4), (torch.ones(1, 4),)"
-    )
-    (tmp_path / "net.py").write_text(source)
+    (tmp_path / "net.py").write_text(MODEL)
 
     def is_cached():
         flags = ("--calibrate", "example", "--no-verify", "--json")
         return cli("export", "net.py:model", "-r", recipe, "-o", "a.pte", *flags).json["cached"]
 
     assert not is_cached()
+    is_cached()  # The first export of a process may have set variables of the backend's own, as OpenVINO's does.
     monkeypatch.setenv("UNRELATED", "1")
     assert is_cached()
     monkeypatch.setenv(variable, "ALL")

@@ -113,8 +113,10 @@ def test_a_ctc_model_with_transcripts(metrics):
 
 
 def test_a_language_model_misses_its_budget(cli):
+    """The weights are only rounded, because fitted ones keep this budget. The limit on KL divergence is lifted."""
     name, passages = "distilbert/distilgpt2", (BUILTIN / "passages.txt").read_text().splitlines()
     flags = ("-M", "task=text-generation", "-M", "context=64", "--max-drop", "perplexity=0.1")
+    flags += ("--skip-pass", "common/smooth", "--skip-pass", "common/gptq", "--max-kl", "20")
     outcome = cli("export", f"hf:{name}", "-r", "xnnpack/int4-grouped", "-o", "a.pte", *flags)
     tokenizer, model = hf.AutoTokenizer.from_pretrained(name), hf.AutoModelForCausalLM.from_pretrained(name)
     tokens = [tokenizer(text, return_tensors="pt")["input_ids"][:, :64] for text in passages]

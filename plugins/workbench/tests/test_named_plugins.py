@@ -18,8 +18,8 @@ def _objector(toy, install):
 
 
 def test_compare_hands_the_flag_on(cli):
-    outcome = cli("compare", "models.py:sine", "-r", "toy/cpu", "--plugin", "objector", "--json")
-    assert "The plugin took part." in json.loads(outcome.out)[0]["reason"]
+    outcome = cli("compare", "models.py:sine", "-r", "toy/cpu", "--plugin", "objector")
+    assert "The plugin took part." in outcome.out + outcome.err
 
 
 def test_a_batch_hands_the_key_on(cli):
