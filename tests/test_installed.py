@@ -122,7 +122,8 @@ def test_a_short_rule_and_a_shared_pass_with_the_core_alone(new_environment, whe
     environment = new_environment()
     environment.run("pip", "install", "--find-links", wheels, "etx-core")
     assert "3 passed" in follow("passes.md", environment)
-    assert [plugin["name"] for plugin in json.loads(environment.run("etx", "plugins", "--json"))] == ["acme", "common"]
+    plugins = json.loads(environment.run("etx", "plugins", "--json"))
+    assert [plugin["name"] for plugin in plugins if not plugin["built_in"]] == ["acme", "common"]
     assert len((environment.folder / "etx-plugin-acme/acme_silu.py").read_text().strip().splitlines()) < 20
 
 
