@@ -74,8 +74,12 @@ RELEASE_DEPENDENT = {
         *("test_*compat*.py", "test_arm_recipes.py", "test_cortex_m.py"),
         "test_arm_passes.py::test_every_table_in_the_flatbuffer_is_ours",
     ],
-    "deploy": ["test_native.py", "test_delegates.py"],
-    "devkit": ["test_cpp_scaffold.py", "test_conformance.py::test_each_planted_fault_is_caught_by_name"],
+    "deploy": ["test_*compat*.py", "test_native.py", "test_delegates.py"],
+    "devkit": [
+        "test_*compat*.py",
+        "test_cpp_scaffold.py",
+        "test_conformance.py::test_each_planted_fault_is_caught_by_name",
+    ],
     "openvino": ["test_*compat*.py", "test_openvino_recipes.py"],
     "samsung": ["test_*compat*.py", "test_enn.py", "test_hazards.py", "test_preview.py"],
     "workbench": ["test_commands.py::test_compare_and_its_page"],
@@ -83,7 +87,11 @@ RELEASE_DEPENDENT = {
         *("test_*compat*.py", "test_xnnpack_recipes.py", "test_kinds_of_model.py", "test_weight_cache.py"),
         *("test_backend_passes.py", "test_cached_attention.py", "test_deep_models.py"),
     ],
-    "hub": ["test_detection.py", "test_hub_models.py::test_each_task_is_recognised_and_verified_on_built_in_samples"],
+    "hub": [
+        "test_*compat*.py",
+        "test_detection.py",
+        "test_hub_models.py::test_each_task_is_recognised_and_verified_on_built_in_samples",
+    ],
     "together": [
         "release/test_releases.py::test_a_program_gives_what_it_gave",
         "test_workbench.py::test_tune_promotes_only_the_outlier[xnnpack/int8-static]",

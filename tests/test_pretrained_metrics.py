@@ -117,6 +117,7 @@ def test_a_language_model_misses_its_budget(cli):
     name, passages = "distilbert/distilgpt2", (BUILTIN / "passages.txt").read_text().splitlines()
     flags = ("-M", "task=text-generation", "-M", "context=64", "--max-drop", "perplexity=0.1")
     flags += ("--skip-pass", "common/smooth", "--skip-pass", "common/gptq", "--max-kl", "20")
+    flags += ("--eval", BUILTIN / "passages.txt")
     outcome = cli("export", f"hf:{name}", "-r", "xnnpack/int4-grouped", "-o", "a.pte", *flags)
     tokenizer, model = hf.AutoTokenizer.from_pretrained(name), hf.AutoModelForCausalLM.from_pretrained(name)
     tokens = [tokenizer(text, return_tensors="pt")["input_ids"][:, :64] for text in passages]
