@@ -50,14 +50,18 @@ def test_the_readme_goes_from_a_name_to_a_tested_app(tmp_path):
     assert "100% tests passed" in done.stdout, done.stderr
 
 
-@pytest.mark.parametrize("model", ["timm:resnet18.a1_in1k", "hf:sentence-transformers/all-MiniLM-L6-v2"])
-def test_float16_on_a_phones_core(cli, model):
-    on_the_host = cli("export", model, "-r", "xnnpack/fp16", "-o", "half.pte", "--json").json["verification"]
+@pytest.mark.parametrize(
+    ("model", "shape"), [("timm:resnet18.a1_in1k", "1x3x96x96"), ("hf:sentence-transformers/all-MiniLM-L6-v2", "1x24")]
+)
+def test_float16_on_a_phones_core(cli, model, shape):
+    """The inputs are small, because QEMU computes float16 very slowly."""
+    export = ("export", model, "--input", shape)
+    on_the_host = cli(*export, "-r", "xnnpack/fp16", "-o", "half.pte", "--json").json["verification"]
     assert CORES[1] in on_the_host["note"]
     on_the_phone = cli("verify", "half.pte", model, "--runner", CORES[1], "--json").json
     assert 35 <= on_the_phone["sqnr_db"] < on_the_host["sqnr_db"]
     assert "wider sums" not in on_the_phone["note"]
-    assert cli("export", model, "-r", "xnnpack/fp32", "-o", "full.pte", "--no-verify").code == 0
+    assert cli(*export, "-r", "xnnpack/fp32", "-o", "full.pte", "--no-verify").code == 0
     half, full = (cli("bench", name, "--runner", CORES[1], "--json").json for name in ("half.pte", "full.pte"))
     assert half["instructions"] <= 0.65 * full["instructions"]
     assert Path("half.pte").stat().st_size <= 0.52 * Path("full.pte").stat().st_size
