@@ -16,7 +16,7 @@ from etx.runtime import child
 
 # The tests run in two processes, and the tensors are small.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# As `etx export` does. It is in the cache's key, and must not change within a test.
+# `etx export` sets this too, and the environment must not change within a test.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 gc.set_threshold(200_000)
 # A shell starts a background job with Ctrl-C ignored, and every process that a test starts would inherit that.

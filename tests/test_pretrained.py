@@ -60,7 +60,7 @@ def test_minilm_in_int4_is_fitted_to_the_built_in_text(export):
 
 @pytest.mark.slow
 def test_distilgpt2_in_int8_agrees_with_float(export):
-    """Near ties flip with the release of the libraries, so they do not count. Every other token must agree."""
+    """Near ties flip with any change of rounding, so they do not count. Every other token must agree."""
     checked = export("hf:distilbert/distilgpt2", "xnnpack/int8-dynamic")["verification"]
     assert checked["clear_agreement"] == 1
     assert checked["sqnr_db"] >= 41

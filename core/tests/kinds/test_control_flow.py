@@ -25,10 +25,8 @@ def assert_same(program, model, *inputs):
         (lambda: nn.GRU(3, 5, bias=False, bidirectional=True), (6, 3)),
         (lambda: nn.RNN(3, 5, nonlinearity="relu"), (6, 2, 3)),
         (lambda: nn.LSTMCell(3, 5), (2, 3)),
-        *(
-            pytest.param(lambda kind=kind: kind(3, 5), (2, 3), marks=pytest.mark.slow)
-            for kind in (nn.GRUCell, nn.RNNCell)
-        ),
+        (lambda: nn.GRUCell(3, 5), (2, 3)),
+        (lambda: nn.RNNCell(3, 5), (2, 3)),
     ],
 )
 def test_recurrent_layers_carry_their_state(portable, make, shape):

@@ -35,7 +35,8 @@ def choose_float_nodes(module: GraphModule, first_samples: Callable[[], Sequence
     from etx_builtins.precision import mixed_ranges
 
     recipe = plan.recipe.quantization_recipe
-    return mixed_ranges.in_float(module, first_samples, bool(recipe and recipe.quantized_io), plan.context)
+    integer_outputs = bool(recipe and recipe.quantized_io)
+    return mixed_ranges.in_float(module, samples=first_samples, integer_outputs=integer_outputs, context=plan.context)
 
 
 # It may lower twice, so it must be outside the other wrappers.
