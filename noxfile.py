@@ -94,6 +94,7 @@ RELEASE_DEPENDENT = {
     ],
     "together": [
         "release/test_releases.py::test_a_program_gives_what_it_gave",
+        "test_batch_norms.py::test_executorch_folds_a_shared_layer_wrongly_until_1_6",
         "test_workbench.py::test_tune_promotes_only_the_outlier[xnnpack/int8-static]",
         "generation/test_architectures.py::test_32_greedy_tokens_equal_those_of_transformers[gemma3_text]",
         "generation/test_architectures.py::test_speech_in_one_window_and_in_several",

@@ -1,5 +1,7 @@
 """Batch norms that torchao or a backend would fold into a layer that something else reads."""
 
+import importlib.metadata
+
 import pytest
 import torch
 from torch import nn
@@ -74,12 +76,19 @@ def test_each_is_right_after_training():
     assert min(found.values()) > 24, found
 
 
-def test_torchao_and_executorch_still_fold_them_wrongly(monkeypatch):
+def test_torchao_still_folds_them_wrongly(monkeypatch):
     monkeypatch.setattr(batch_norms, "fold", lambda method, *_: method)
     found = decibels(QUIETLY_WRONG, "xnnpack/int8-static", min_sqnr=0)
     assert max(found.values()) < 25, found
-    with pytest.raises(etx.VerificationError, match="lowering fault"):
-        decibels(["a norm for each call"], "xnnpack/fp32")
+
+
+def test_executorch_folds_a_shared_layer_wrongly_until_1_6(monkeypatch):
+    monkeypatch.setattr(batch_norms, "fold", lambda method, *_: method)
+    if importlib.metadata.version("executorch").startswith("1.5."):
+        with pytest.raises(etx.VerificationError, match="lowering fault"):
+            decibels(["a norm for each call"], "xnnpack/fp32")
+    else:
+        assert decibels(["a norm for each call"], "xnnpack/fp32")["a norm for each call"] > 110
 
 
 def test_a_wrong_fold_is_not_taken_for_the_loss_of_quantization(monkeypatch):

@@ -33,9 +33,6 @@ class Draft:
         given = {"request": request, "progress": progress, "original": original}
         self._study: Any = active_plugins(request).wrap("create_study", lambda: None, **given)
         self._hold_out = hold_out
-        #: After ``export``, this has the checksums of the files that the export read. It leaves out the samples, a
-        #: ``.pt2`` file, and the files that pip installed.
-        self.files_read: dict[str, str] = {}
 
     def variant(self, arguments: Sequence[str], *, progress: Callable[[str], None] = lambda step: None) -> Draft:
         """Return a draft with other arguments. If only recipe, options and passes differ, the two share a capture."""
@@ -54,9 +51,12 @@ class Draft:
         If ``accuracy`` has quantized a graph, the export continues from it. Otherwise, and always in a variant, the
         export uses the cache.
         """
-        result = self._study.export()
-        self.files_read = self._study.files_read
-        return result
+        return self._study.export()
+
+    @property
+    def files_read(self) -> dict[str, str]:
+        """The checksums of the files that ``export`` has read, but for the samples, a ``.pt2`` and pip's files."""
+        return self._study.files_read
 
     @property
     def program(self) -> ExportedProgram:

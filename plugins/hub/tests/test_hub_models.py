@@ -177,7 +177,7 @@ def test_timm_and_torchvision(scheme, name):
         ("hf:./gone", (), "does not exist"),
         ("hf:", (), "names no model"),
         ("hf:a/b", ("-M", "taks=embedding"), "task, text_column"),
-        ("demo:digits", ("-M", "task=embedding"), "Model options apply only"),
+        ("demo:digits", ("-M", "task=embedding"), "demo: models take no options"),
     ],
 )
 def test_a_short_error(export, model, flags, words):

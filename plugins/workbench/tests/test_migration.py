@@ -57,5 +57,6 @@ def test_the_file_runs_whole(cli):
 
 
 def test_no_other_pass_is_renamed():
-    with pytest.raises(etx.UsageError, match="xnnpack/conv3d"):
+    # The kind of error depends on whether the XNNPACK plugin is installed.
+    with pytest.raises(etx.EtxError, match="xnnpack/conv3d"):
         arguments(PLACES["the top"].format('passes = "xnnpack/conv3d"'))
