@@ -14,7 +14,6 @@ from etx import limits
 from etx.errors import UsageError
 from etx.program import side_files
 from etx.program.saving import turns
-from etx.program.schema import Manifest
 
 # A program, its manifest and its side files.
 Whole = tuple[bytes, dict[str, Any] | None, dict[str, bytes]]
@@ -25,6 +24,8 @@ _REMEDY = "Restore it or export again. Without a manifest the program runs unche
 
 def validate(fields: Any) -> dict[str, Any]:
     """Return ``fields`` as a complete manifest of plain JSON values, or raise ValueError or TypeError."""
+    from etx.program.schema import Manifest  # Defining its classes would slow every listing.
+
     manifest = Manifest.model_validate(json.loads(to_text(fields)))
     return manifest.model_dump(exclude=Manifest.model_fields.keys() - manifest.model_fields_set)
 

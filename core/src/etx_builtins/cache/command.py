@@ -7,7 +7,6 @@ import click
 from etx.cli import output
 from etx.errors import boundary
 from etx.program.summary import size
-from etx_builtins.cache import failures, store
 
 
 @click.group()
@@ -16,6 +15,8 @@ def cache() -> None:
 
 
 def _contents() -> dict[str, int]:
+    from etx_builtins.cache import store
+
     found = store.entries()
     return {"entries": len(found), "bytes": sum(status.st_size for status in found.values())}
 
@@ -24,6 +25,8 @@ def _contents() -> dict[str, int]:
 @output.json_flag
 def info(as_json: bool) -> None:
     """Where the cache is, and how much it holds."""
+    from etx_builtins.cache import store
+
     held, limit = _contents(), store.limit()
     if as_json:
         output.print_json({"path": str(store.folder()), **held, "limit_bytes": limit})
@@ -36,6 +39,8 @@ def info(as_json: bool) -> None:
 @output.json_flag
 def clear(as_json: bool) -> None:
     """Remove every cached export, and the saved inputs of those that failed."""
+    from etx_builtins.cache import failures, store
+
     held = _contents()
     with boundary("The cache could not be emptied", f"Check the permissions of {store.folder()}.", code="cannot-write"):
         store.shrink(0)

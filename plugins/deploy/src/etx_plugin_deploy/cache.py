@@ -9,7 +9,6 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-import filelock
 import platformdirs
 
 import etx
@@ -37,6 +36,8 @@ def made(name: str, make: Callable[[Path], None], progress: Progress) -> Path:
     folder = root() / name
     if _is_whole(folder):
         return folder
+    import filelock  # Importing it would slow every listing.
+
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(f"{folder}.lock")

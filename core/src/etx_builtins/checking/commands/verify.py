@@ -13,7 +13,6 @@ from etx.program import manifest as manifests
 from etx.program import summary
 from etx.registry import catalog, versions
 from etx.spec.context import Context
-from etx_builtins.cache.failures import saving_inputs
 from etx_builtins.checking.planning import plan_recheck
 
 _PATH = click.Path(path_type=Path)
@@ -31,6 +30,8 @@ def verify(path: Path, as_json: bool, **fields: Any) -> None:
     MODEL and its samples are as for `etx export`. Sizes, floors and -M options are the export's unless they are given.
     The program need not be etx's, and its files are left as they are.
     """
+    from etx_builtins.cache.failures import saving_inputs
+
     request = export_arguments.to_request(**fields)
     program, manifest, _ = manifests.read_with_files(path)
     context = Context(recipe=manifest["recipe"] if manifest else "custom")
