@@ -106,4 +106,6 @@ def test_a_fleet_is_the_same_on_a_cluster_that_loses_a_worker(cli, tmp_path):
         remote = json.loads(batch.communicate()[0])
     assert batch.returncode == 0
     assert [job["sha256"] for job in remote["jobs"]] == [job["sha256"] for job in local["jobs"]]
-    assert cli("batch", "-o", "remote", "--json").json["unchanged"] == 12
+    # In a fresh process too, since earlier tests may have added libraries to this one's import path.
+    again = subprocess.run([word for word in command if word != "--force"], stdout=subprocess.PIPE, check=True)
+    assert json.loads(again.stdout)["unchanged"] == 12
