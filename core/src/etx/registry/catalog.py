@@ -110,15 +110,7 @@ def find_pass(name: str) -> PassEntry:
     plugin, short = _owner(name)
     if plugin and short in plugin.passes:
         return PassEntry(plugin, plugin.passes[short])
-    known = [entry.name for entry in all_passes()]
-    namesakes = [full for full in known if short and full.endswith(f"/{short}")]
-    if namesakes and plugin and not plugin.problem:
-        remedy = f"Did you mean {' or '.join(namesakes)}?"
-        raise UsageError(f"There is no pass named {name}.", remedy, code="unknown-pass")
-    error = unknown("pass", name, known)
-    if namesakes:
-        raise type(error)(error.cause, f"{error.remedy} There is also {' and '.join(namesakes)}.", code=error.code)
-    raise error
+    raise unknown("pass", name, [entry.name for entry in all_passes()])
 
 
 def _owner(name: str) -> tuple[Plugin | None, str]:
@@ -128,26 +120,31 @@ def _owner(name: str) -> tuple[Plugin | None, str]:
 
 def unknown(kind: str, name: str, known: list[str]) -> EtxError:
     listing = f"`etx {'passes' if kind == 'pass' else f'{kind}s'}` lists what is installed."
-    prefix = re.split(r"[/_]", name)[0]
+    prefix, short = re.split(r"[/_]", name)[0], name.partition("/")[2]
+    # A pass that has moved to another plugin keeps its short name.
+    namesakes = [full for full in known if kind == "pass" and short and full.endswith(f"/{short}")]
+    also = f" There is also {' and '.join(namesakes)}." if namesakes else ""
     if prefix in discovery.entry_points():
         plugin = discovery.load_plugin(prefix)
         if plugin.problem:
             return UnavailableError(
                 f"The {kind} {name} is not available, because its plugin was set aside: {plugin.problem}",
-                f"Repair or reinstall {plugin.distribution}.",
+                f"Repair or reinstall {plugin.distribution}.{also}",
                 code="plugin-set-aside",
             )
-        return UsageError(f"There is no {kind} named {name}.", suggest(name, known, listing), code=f"unknown-{kind}")
+        remedy = f"Did you mean {' or '.join(namesakes)}?" if namesakes else suggest(name, known, listing)
+        return UsageError(f"There is no {kind} named {name}.", remedy, code=f"unknown-{kind}")
     if endings := [full for full in known if full.endswith(f"/{name}")]:
         return UsageError(
             f"The {kind} name {name} lacks its prefix.", f"Did you mean {' or '.join(endings)}?", code=f"unknown-{kind}"
         )
     misspelled = suggest(prefix, discovery.entry_points(), listing) != listing
     if misspelled or prefix in (name, ""):
-        return UsageError(f"There is no {kind} named {name}.", suggest(name, known, listing), code=f"unknown-{kind}")
+        remedy = suggest(name, known, listing) + also
+        return UsageError(f"There is no {kind} named {name}.", remedy, code=f"unknown-{kind}")
     return UnavailableError(
         f"The {kind} {name} needs a plugin named {prefix}, and none is installed.",
-        f"Install the distribution etx-plugin-{prefix} from its folder or its wheel. {listing}",
+        f"Install the distribution etx-plugin-{prefix} from its folder or its wheel. {listing}{also}",
         code="missing-plugin",
     )
 
