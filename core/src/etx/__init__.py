@@ -27,7 +27,6 @@ from etx.registry.delegates import find_delegate
 from etx.runtime.runners import get_runner
 from etx.runtime.simulator import simulator
 from etx.spec.context import Context, run_delegate_passes
-from etx.spec.decibels import decibels
 from etx.spec.extensions import (
     CaptureRewrite,
     OutputAligner,
@@ -43,6 +42,7 @@ from etx.spec.metrics import Labelled, MetricSpec
 from etx.spec.recipe import AOQuantizationConfig, ExportRecipe, LoweringRecipe, Mode, QuantizationRecipe
 from etx.spec.records import Call, Check, Model, Options, PassSpec, RecipeSpec, Runner, RunnerSpec
 from etx.spec.sizes import parse_size
+from etx.sqnr import decibels
 
 if TYPE_CHECKING:
     from etx.api import export, known_answers

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import etx
-from etx_plugin_xnnpack.precision import trials
+from etx.graph.float16 import trials
 
 
 @pytest.fixture(autouse=True)

@@ -4,14 +4,17 @@ A ``Rule`` holds a pattern, a check and a rewrite. ``make_pass`` turns rules int
 call. ``etx.testing.check_pass`` compares the results before and after a pass.
 """
 
-from etx.graph.builder import Builder, prefer_float, prefers_dynamic, prefers_float, stays_on_cpu
+from etx.graph.builder import Builder, keep_on_cpu, prefer_float, prefers_dynamic, prefers_float, stays_on_cpu
 from etx.graph.constants import Constants
 from etx.graph.editor import Editor, PassResult, make_pass
+from etx.graph.float16.reach import FLOAT16_MASK, grows_with_inputs
+from etx.graph.float16.survey import Float16Survey, survey_float16
 from etx.graph.folding import drop_neutral, fold_constants
 from etx.graph.layers import channel_axis, fold_into_layer, layer_weights
 from etx.graph.module_globs import check_globs, in_modules, module_name, module_paths
 from etx.graph.nodes import (
     arguments,
+    is_float,
     is_pointwise,
     is_pure,
     is_tensor,
@@ -28,9 +31,11 @@ from etx.graph.tracing import trace
 from etx.graph.writes import aliased, written
 
 __all__ = [
+    "FLOAT16_MASK",
     "Builder",
     "Constants",
     "Editor",
+    "Float16Survey",
     "Match",
     "PassResult",
     "Rule",
@@ -41,10 +46,13 @@ __all__ = [
     "drop_neutral",
     "fold_constants",
     "fold_into_layer",
+    "grows_with_inputs",
     "in_modules",
+    "is_float",
     "is_pointwise",
     "is_pure",
     "is_tensor",
+    "keep_on_cpu",
     "layer_weights",
     "make_pass",
     "module_name",
@@ -60,6 +68,7 @@ __all__ = [
     "shape",
     "short_name",
     "stays_on_cpu",
+    "survey_float16",
     "trace",
     "written",
 ]

@@ -22,9 +22,9 @@ EXACT = "etx_exact"
 _ON_CPU = "etx_on_cpu"
 
 
-def mark(node: Node, name: str) -> None:
+def mark(node: Node, name: str, value: bool | str = True) -> None:
     """Set a mark on ``node``. Marks are kept in the ``custom`` metadata, because only that survives retracing."""
-    node.meta["custom"] = {**node.meta.get("custom", {}), name: True}
+    node.meta["custom"] = {**node.meta.get("custom", {}), name: value}
 
 
 def marking(*names: str) -> AbstractContextManager[None]:
@@ -54,14 +54,30 @@ def prefers_dynamic(node: Node) -> bool:
     return is_marked(node, PREFERS_DYNAMIC)
 
 
-def keep_on_cpu(node: Node) -> None:
-    """Mark ``node`` so that it, and any node that replaces it, runs unquantized on the runtime's own kernels."""
-    for name in (PREFERS_FLOAT, EXACT, _ON_CPU):
+def keep_on_cpu(node: Node, reason: str = "") -> None:
+    """Mark ``node`` so that it, and any node that replaces it, runs unquantized on the CPU.
+
+    A backend gives its ``reason``, which goes into the manifest, and the user's CPU recipe may then take the node.
+    Without a reason, the node runs on the runtime's own kernels under every recipe.
+    """
+    mark(node, _ON_CPU, reason if reason and not needs_own_kernel(node) else True)
+    for name in (PREFERS_FLOAT, EXACT):
         mark(node, name)
 
 
+def cpu_reason(node: Node) -> str:
+    """Return the reason that ``keep_on_cpu`` was given for ``node``, if any."""
+    reason = node.meta.get("custom", {}).get(_ON_CPU)
+    return reason if isinstance(reason, str) else ""
+
+
+def needs_own_kernel(node: Node) -> bool:
+    """Tell whether any backend could lose a NaN, an Inf or an integer's low bits in ``node``."""
+    return stays_on_cpu(node) and not cpu_reason(node)
+
+
 def stays_on_cpu(node: Node) -> bool:
-    """Tell whether etx keeps ``node`` from all backends, which could lose a NaN, an Inf or an integer's low bits."""
+    """Tell whether ``keep_on_cpu`` has marked ``node``, as etx does for arithmetic that must be exact."""
     return is_marked(node, _ON_CPU)
 
 
@@ -94,7 +110,7 @@ class Builder:
         if self._prefers_float or prefers_float(origin):
             prefer_float(node)
         if stays_on_cpu(origin):
-            keep_on_cpu(node)
+            keep_on_cpu(node, cpu_reason(origin))
         return node
 
     def _attribute(self, module: GraphModule) -> Node:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -36,6 +36,10 @@ class PassContext(Protocol):
     largest_outlier: float
     came_quantized: bool
     state: dict[str, Any]
+
+    def samples(self) -> Iterator[tuple[torch.Tensor, ...]]: ...
+
+    def example(self) -> tuple[torch.Tensor, ...]: ...
 
     def keeps_float(self, node: Node) -> bool: ...
 

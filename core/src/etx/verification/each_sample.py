@@ -10,7 +10,7 @@ import torch
 
 from etx.graph.nodes import calls, short_name
 from etx.job.method import Method
-from etx.spec.decibels import decibels
+from etx.sqnr import decibels
 from etx.verification.decisions import Decisions
 from etx.verification.error_stats import ErrorStats, compare, without_padding
 from etx.verification.output_layout import OutputLayout

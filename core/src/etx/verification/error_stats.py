@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from etx.spec.decibels import decibels
+from etx.sqnr import decibels
 
 # A value of this magnitude or more counts as infinite, like the most negative float in a mask.
 HUGE = 1e30

@@ -14,7 +14,7 @@ import torch
 from etx.data.samples import Sample
 from etx.errors import EtxError, boundary
 from etx.job.method import Function, Method
-from etx.spec.decibels import decibels
+from etx.sqnr import decibels
 from etx.verification import alignment
 from etx.verification.conditioning import float64_arithmetic, other_rounding
 from etx.verification.error_stats import HUGE, as_real

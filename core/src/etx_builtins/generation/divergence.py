@@ -11,7 +11,7 @@ import torch
 from etx.data.samples import Sample
 from etx.data.sequences import BoundCall, Outputs
 from etx.job.method import Method
-from etx.spec.decibels import decibels
+from etx.sqnr import decibels
 from etx.verification import alignment
 from etx.verification.error_stats import ErrorStats, compare
 from etx.verification.measure import check_shapes, score

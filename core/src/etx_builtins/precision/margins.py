@@ -9,7 +9,7 @@ import torch
 from etx.data.samples import Sample
 from etx.job.method import Method
 from etx.job.request import Floors
-from etx.spec.decibels import decibels
+from etx.sqnr import decibels
 from etx.verification.each_sample import FEWEST_SAMPLES
 from etx.verification.error_stats import compare
 from etx.verification.floors import QUANTIZED_FLOOR_DB

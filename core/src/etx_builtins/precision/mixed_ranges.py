@@ -17,7 +17,7 @@ from etx.errors import UsageError, boundary
 from etx.graph import module_globs, writes
 from etx.graph.nodes import JOINS, is_tensor, same_shape, shape, short_name
 from etx.spec.context import Context
-from etx.spec.decibels import decibels
+from etx.sqnr import decibels
 from etx.steps.quantize.keep_float import ANNOTATION
 
 _MASKS = {"add", "sub", "masked_fill", "where"}

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from etx.graph import module_globs
-from etx.graph.builder import stays_on_cpu
+from etx.graph.builder import cpu_reason, stays_on_cpu
 from etx.graph.nodes import calls, op_name
 from etx.steps.explain import lines_of
 
@@ -38,6 +38,8 @@ class Reasons:
             return "it converts between float and integers, outside a partition"
         if module_globs.in_modules(node, self.kept):
             return "--keep-on-cpu names it"
+        if reason := cpu_reason(node):
+            return reason
         if stays_on_cpu(node) and self._key(node) not in self._given:
             return "a backend could lose a NaN, an Inf or the low bits of an integer"
         return self._given.get(self._key(node), "the backend does not take this operator")

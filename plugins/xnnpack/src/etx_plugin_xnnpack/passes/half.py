@@ -17,11 +17,23 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 import etx
-from etx.graph import Builder, Editor, PassResult, arguments, is_tensor, make_pass, packet_name, shape, written
+from etx.graph import (
+    Builder,
+    Editor,
+    Float16Survey,
+    PassResult,
+    arguments,
+    grows_with_inputs,
+    is_float,
+    is_tensor,
+    make_pass,
+    packet_name,
+    shape,
+    survey_float16,
+    written,
+)
 from etx_plugin_xnnpack import _compat, costs
 from etx_plugin_xnnpack.options import QuantizedOptions
-from etx_plugin_xnnpack.precision import arithmetic, reach, trials
-from etx_plugin_xnnpack.precision.survey import LARGER_INPUTS, OVERFLOWS, Survey
 
 aten = torch.ops.aten
 _LAYERS = {"linear", "conv1d", "conv2d", "conv_transpose2d", "embedding"}
@@ -32,9 +44,6 @@ _FOLLOWERS = {
     *("max_pool2d", "upsample_bilinear2d", "cat", "slice", "pad", "permute", "transpose", "contiguous", "clone"),
     *("reshape", "flatten", "squeeze", "unsqueeze"),
 }
-_MASK = "it reads a mask, whose values float16 does not have"
-_UNKNOWN = "no sample shows how large its values get"
-_GROWS = "it reads a buffer that may grow from call to call"
 
 
 def run(program: ExportedProgram, context: etx.Context) -> PassResult:
@@ -48,28 +57,24 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
     def rewrite(editor: Editor) -> None:
         nodes = [node for node in editor.graph.nodes if packet_name(node) in leaders | _FOLLOWERS]
         nodes = [node for node in nodes if _has_a_kernel(node, editor) and not _is_kept(node, context)]
-        state = reach.state(program)
         if is_quantized:  # Its user did not ask for float16, so no input may make it overflow.
-            unbounded = reach.unbounded(program, [*filter(reach.is_float, reach.inputs(program)), *state])
+            unbounded = grows_with_inputs(program)
             nodes = [node for node in nodes if not unbounded.intersection(node.all_input_nodes)]
         if not any(packet_name(node) in leaders for node in nodes):
             return
-        survey = Survey(program, set(nodes))
-        unknown = trials.run(survey, program, context)
-        unbounded = reach.unbounded(program, [*unknown, *state] if unknown else [])
-        if any(packet_name(node) in leaders and node in unbounded for node in nodes):
-            names = ", ".join(node.name for node in unknown)
+        survey = survey_float16(program, context, nodes, adds_in_float16=True)
+        if any(packet_name(node) in leaders and node in survey.unbounded for node in nodes):
+            names = ", ".join(node.name for node in survey.unknown_inputs)
             context.note(
                 f"No sample shows the range of {names}, so the layers that it reaches before a norm stay in float32. "
                 "Give real inputs with --calibrate."
             )
-        growing = reach.unbounded(program, filter(reach.accumulates, state))
-        unfit = survey.values | dict.fromkeys(growing, _GROWS) | dict.fromkeys(unbounded, _UNKNOWN)
-        _convert(_chosen(nodes, leaders, unfit | dict.fromkeys(_masks(editor), _MASK), survey, editor), editor)
+        chosen = _chosen(nodes, leaders, survey, editor)
+        _convert(chosen, editor)
+        if chosen and not is_quantized:
+            context.largest_outlier = min(context.largest_outlier, survey.largest_outlier)
 
     result = make_pass(rewrite, functional=False)(program, context)
-    if result.changed and not is_quantized:
-        context.largest_outlier = min(context.largest_outlier, LARGER_INPUTS)
     if not is_quantized:  # It runs on each method, and on each body of a branch or a loop.
         context.state["xnnpack/halved"] = context.state.get("xnnpack/halved") or result.changed
     return result
@@ -82,7 +87,7 @@ def _is_kept(node: Node, context: etx.Context) -> bool:
 
 
 def _floats(node: Node) -> list[Node]:
-    return [item for item in node.all_input_nodes if reach.is_float(item)]
+    return [item for item in node.all_input_nodes if is_float(item)]
 
 
 def _has_a_kernel(node: Node, editor: Editor) -> bool:
@@ -93,33 +98,17 @@ def _has_a_kernel(node: Node, editor: Editor) -> bool:
         return given["weight"] in constants and given.get("bias") in (None, *constants)
     if packet_name(node) in _PRODUCTS:
         return all(len(shape(item)) > 1 for item in node.all_input_nodes)
-    # An epsilon would become 0, and a divisor may be as small.
     numbers = [value for value in given.values() if isinstance(value, float)]
     numbers += [float(constants[item]) for item in _floats(node) if item in constants and constants[item].numel() == 1]
-    if any(value and not arithmetic.SMALLEST <= abs(value) <= arithmetic.LARGEST for value in numbers):
+    if not all(map(math.isfinite, numbers)):
         return False
+    # A divisor may be too small for float16.
     is_ratio = packet_name(node) == "div" and isinstance(given["other"], Node) and given["other"] not in constants
     has_integers = len(_floats(node)) < sum(map(is_tensor, node.all_input_nodes))
     return not (is_ratio or has_integers or given.get("dtype") or given.get("rounding_mode"))
 
 
-def _masks(editor: Editor) -> set[Node]:
-    """What a huge number goes into, up to the softmax. The samples may happen to mask nothing."""
-    found = set[Node]()
-    for node in editor.graph.nodes:
-        numbers = [value for value in arguments(node).values() if isinstance(value, float)]
-        if node in editor.constants and editor.constants[node].numel() == 1 and not editor.constants[node].is_complex():
-            numbers.append(float(editor.constants[node]))
-        is_huge = any(arithmetic.LARGEST / 32 < abs(value) < math.inf for value in numbers)
-        if packet_name(node) != "softmax" and (is_huge or found.intersection(_floats(node))):
-            found.add(node)
-    return found
-
-
-def _chosen(
-    nodes: Sequence[Node], leaders: set[str], unfit: dict[Node, str], survey: Survey, editor: Editor
-) -> list[Node]:
-    """``unfit`` says why float16 cannot hold a node's result."""
+def _chosen(nodes: Sequence[Node], leaders: set[str], survey: Float16Survey, editor: Editor) -> list[Node]:
     chosen = dict[Node, None]()
     for node in nodes:
         data = [item for item in _floats(node) if item not in editor.constants]
@@ -128,10 +117,7 @@ def _chosen(
             sizes = {item: math.prod(size if isinstance(size, int) else 2**20 for size in shape(item)) for item in data}
             if not data or not all(item in chosen for item in data if sizes[item] == max(sizes.values())):
                 continue
-        # What a tiny bias loses shows in the result, if it matters.
-        bias = arguments(node).get("bias")
-        stored = [item for item in (*_floats(node), node) if item is not bias or survey.values.get(item) == OVERFLOWS]
-        if reason := next(filter(None, map(unfit.get, stored)), survey.sums.get(node)):
+        if reason := survey.reason(node):
             editor.decline(node, reason)
         elif editor.may_change(node):
             chosen[node] = None

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import torch
 
-import etx
+from etx.sqnr import decibels
 
 LARGEST, SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_normal)
 # Of a layer's results, this many are worked out term by term.
@@ -19,17 +19,17 @@ def rounded(x: torch.Tensor) -> torch.Tensor:
 
 
 def _decibels(exact: torch.Tensor, near: torch.Tensor) -> float:
-    return etx.decibels(float(exact.double().square().sum()), float((near - exact).double().square().sum()))
+    return decibels(float(exact.double().square().sum()), float((near - exact).double().square().sum()))
 
 
 def largest(x: torch.Tensor) -> float:
-    """The largest magnitude that is finite."""
+    """Return the largest magnitude that is finite."""
     found = max(-float(x.min()), float(x.max()))
     return found if math.isfinite(found) else float(x.nan_to_num(0, 0, 0).abs().max())
 
 
 def underflows(x: torch.Tensor, floor_db: float) -> bool:
-    """Whether the SQNR of the finite values, once rounded, is under the floor."""
+    """Tell whether the SQNR of the finite values, once rounded, is under the floor."""
     values = x.flatten()[:: x.numel() // 65536 | 1].nan_to_num(0, 0, 0)
     if float(values.norm()) > 2 * 10 ** (floor_db / 20) * SMALLEST * math.sqrt(len(values)):
         return False  # Even if each lost as much as one that is flushed to zero can.
@@ -37,7 +37,7 @@ def underflows(x: torch.Tensor, floor_db: float) -> bool:
 
 
 def sum_db(rows: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None = None) -> float:
-    """The SQNR of ``rows @ weights.T + bias``."""
+    """Return the SQNR of ``rows @ weights.T + bias`` when its terms are added one by one in float16."""
     picks = torch.Generator().manual_seed(0)
     row, column = (torch.randint(len(matrix), (_SUMS,), generator=picks) for matrix in (rows, weights))
     start = torch.zeros(_SUMS) if bias is None else bias[column]

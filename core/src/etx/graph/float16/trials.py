@@ -1,4 +1,4 @@
-"""The inputs that a graph is surveyed on: the samples, and made-up ones for what those leave open."""
+"""Choose the inputs that a graph is surveyed on: the samples, and made-up ones for what those leave open."""
 
 from __future__ import annotations
 
@@ -9,39 +9,40 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-import etx
-from etx.graph import Constants, packet_name
-from etx_plugin_xnnpack.precision import reach
-from etx_plugin_xnnpack.precision.survey import Survey
+from etx.graph.constants import Constants
+from etx.graph.editor import PassContext
+from etx.graph.float16 import reach
+from etx.graph.float16.recorder import RangeRecorder
+from etx.graph.nodes import packet_name
 
-# A language model brings thousands of steps, and would take a quarter of an hour over them.
+# Samples may be thousands of steps of text, which would take a quarter of an hour.
 _ENOUGH_SAMPLES, _ENOUGH_VALUES = 16, 2**31
 # Of noise in the place of an input whose size is not known. At 256, a bias or a norm's epsilon no longer counts.
 _SIZES = (1, 256)
 
 
-def run(survey: Survey, program: ExportedProgram, context: etx.Context) -> list[Node]:
-    """Gives the inputs whose range is not known: there are no samples, or each has one value throughout."""
+def run(recorder: RangeRecorder, program: ExportedProgram, context: PassContext) -> list[Node]:
+    """Run the trials, and return the inputs whose range is not known because no sample varies them."""
     inputs = reach.inputs(program)
     unknown = {index for index, node in enumerate(inputs) if reach.is_measurement(node)}
-    first, has_only_tokens, tokens = None, not unknown, set[object]()
+    first, has_only_indices, indices = None, not unknown, set[object]()
     has_state = bool(reach.state(program))
     for number, sample in enumerate(context.samples()):
         first = first or sample
         unknown = {index for index in unknown if not _varies(sample[index], first[index])}
-        if has_only_tokens:
+        if has_only_indices:
             own = {(index, value) for index, x in enumerate(sample) for value in (*x.unique().tolist(), x.shape)}
             is_step = has_state and all(x.numel() <= 1 for x in sample)
-            is_enough = number >= _ENOUGH_SAMPLES and survey.values_seen >= _ENOUGH_VALUES
-            if is_enough and (is_step or own <= tokens):
+            is_enough = number >= _ENOUGH_SAMPLES and recorder.values_seen >= _ENOUGH_VALUES
+            if is_enough and (is_step or own <= indices):
                 continue
-            tokens |= own
-        survey.add(sample, also_enlarged=not number)
+            indices |= own
+        recorder.add(sample, also_enlarged=not number)
     if first is None:
-        survey.add(first := context.example(), also_enlarged=True)
+        recorder.add(first := context.example(), also_enlarged=True)
     for made_up in _made_up(program, first, unknown):
         with contextlib.suppress(RuntimeError, IndexError):  # The model may refuse such values.
-            survey.add_made_up(made_up)
+            recorder.add_made_up(made_up)
     return [inputs[index] for index in sorted(unknown)]
 
 

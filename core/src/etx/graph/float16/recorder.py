@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torch.export import ExportedProgram
 from torch.fx import Interpreter, Node
 from torch.nn import functional
 
-from etx.graph import Constants, arguments, op_name
-from etx_plugin_xnnpack.precision import arithmetic
+from etx.graph.constants import Constants
+from etx.graph.float16 import arithmetic
+from etx.graph.nodes import arguments, op_name
 
 aten = torch.ops.aten
 # Other inputs may give values this many times the samples' largest. Verification tries inputs 16 times as large.
@@ -28,14 +29,17 @@ UNDERFLOWS = "its values are too small for float16"
 LOSES_ITS_SUM = "its sum would be lost in float16"
 
 
-class Survey(Interpreter):
+class RangeRecorder(Interpreter):
     """``values`` has what is wrong with storing a node's result in float16, and ``sums`` with computing it so."""
 
-    def __init__(self, program: ExportedProgram, nodes: Collection[Node]) -> None:
+    def __init__(self, program: ExportedProgram, nodes: set[Node], masked: set[Node], tries_sums: bool) -> None:
         super().__init__(program.graph_module)
         self.values: dict[Node, str] = {}
         self.sums: dict[Node, str] = {}
-        self._program, self._nodes, self._constants = program, nodes, Constants(program)
+        self.largest: dict[Node, float] = {}
+        self.needed: dict[Node, float] = {}
+        self._program, self._constants = program, Constants(program)
+        self._summed, self._masked = nodes if tries_sums else set(), masked
         self._stored = {*nodes, *(source for node in nodes for source in node.all_input_nodes)}
         self._seen: collections.Counter[Node] = collections.Counter()
         self._is_made_up, self._room, self.values_seen = False, _HEADROOM, 0
@@ -52,7 +56,7 @@ class Survey(Interpreter):
                 self._run([x * LARGER_INPUTS if x.is_floating_point() else x for x in sample], True, 2)
 
     def add_made_up(self, sample: Sequence[torch.Tensor]) -> None:
-        """It counts only for what overflows."""
+        """Run a sample that counts only for what overflows."""
         self._run(sample, True, _HEADROOM)
 
     def _run(self, sample: Sequence[torch.Tensor], is_made_up: bool, room: int) -> None:
@@ -71,12 +75,14 @@ class Survey(Interpreter):
         if n in self._stored and is_float and not (is_constant and self._seen[n]):
             self._seen[n] += not self._is_made_up
             self.values_seen += result.numel()
-            room = 1 if is_constant else self._room
-            if arithmetic.largest(result) * room > arithmetic.LARGEST:
+            largest, room = arithmetic.largest(result), 1 if is_constant or n in self._masked else self._room
+            self.largest[n] = max(self.largest.get(n, 0), 0 if self._is_made_up else largest)
+            self.needed[n] = max(self.needed.get(n, 0), largest * room)
+            if largest * room > arithmetic.LARGEST:
                 self.values[n] = OVERFLOWS
             elif not self._is_made_up and arithmetic.underflows(result, _LEAST_ROUNDING_DB):
                 self.values.setdefault(n, UNDERFLOWS)
-            if n in self._nodes and not self._is_made_up and self._seen[n] <= _SAMPLES_FOR_SUMS:
+            if n in self._summed and not self._is_made_up and self._seen[n] <= _SAMPLES_FOR_SUMS:
                 operands = _as_matrices(n, torch.fx.map_arg(arguments(n), self.env.__getitem__))
                 if operands and operands[0].shape[1] > _SHORT_SUM and arithmetic.sum_db(*operands) < _LEAST_SUM_DB:
                     self.sums[n] = LOSES_ITS_SUM
@@ -84,7 +90,7 @@ class Survey(Interpreter):
 
 
 def _as_matrices(node: Node, given: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None] | None:
-    """The rows, the weights and the bias of a product, with its terms in the order in which XNNPACK adds them."""
+    """Return the rows, the weights and the bias of a product, with its terms in channels-last order."""
     if node.target is aten.linear.default:
         return given["input"].reshape(-1, given["input"].shape[-1]), given["weight"], given["bias"]
     if node.target in (aten.bmm.default, aten.matmul.default):

@@ -1,0 +1,1 @@
+"""These modules hold the steps of ``common/float16-range``."""

@@ -1,1 +1,0 @@
-"""What half precision would do to a graph, found from samples."""
