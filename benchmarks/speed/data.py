@@ -33,7 +33,7 @@ def write(folder: Path, name: str) -> None:
     import torch
 
     entry = zoo.MODELS[name]
-    make = {"embedding": _sentences, "text": _sentences, "speech": _speech}.get(entry.kind, _photographs)
+    make = {"embedding": sentences, "text": sentences, "speech": _speech}.get(entry.kind, photographs)
     calibration, evaluation = make(entry)
     module = zoo.load(entry)
     with torch.no_grad():
@@ -63,7 +63,7 @@ def _operations(module: Any, sample: tuple[Any, ...]) -> int:
     return counter.get_total_flops()
 
 
-def _sentences(entry: zoo.Entry) -> tuple[Samples, Samples]:
+def sentences(entry: zoo.Entry) -> tuple[Samples, Samples]:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(entry.source)
@@ -87,7 +87,7 @@ def _speech(entry: zoo.Entry) -> tuple[Samples, Samples]:
     return samples[:1], samples
 
 
-def _photographs(entry: zoo.Entry) -> tuple[Samples, Samples]:
+def photographs(entry: zoo.Entry) -> tuple[Samples, Samples]:
     """Three crops of each photograph that scikit-image and scikit-learn ship. No photograph has both roles."""
     from PIL import Image
     from skimage import data

@@ -8,6 +8,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import fnmatch
+import hashlib
 import itertools
 import json
 import multiprocessing
@@ -73,9 +74,11 @@ def choose(journal: Journal) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    columns = ["eager", *table.COLUMNS, *table.ACCELERATORS]
     parser.add_argument("names", nargs="*", help="only these, such as timm:resnet or 'torchvision:*'")
     parser.add_argument("--results", type=Path, default=Path("build/sweep.jsonl"), help="the file to resume from")
-    parser.add_argument("--columns", nargs="+", choices=["eager", *table.COLUMNS], default=table.COLUMNS)
+    parser.add_argument("--columns", nargs="+", choices=columns, default=table.COLUMNS)
+    parser.add_argument("--draw", type=int, help="only the first so many, in the order of the SHA-256 of their names")
     parser.add_argument("--retry", action="store_true", help="run again what etx failed on")
     parser.add_argument("--afresh", action="store_true", help="run again what has a result")
     parser.add_argument("--choose", action="store_true", help=f"first write {_CHOSEN.name} anew")
@@ -83,11 +86,14 @@ def main() -> None:
     options = parser.parse_args()
     # The server may not be given this script's folder, and skips what it cannot import without a word.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_CHOSEN.parent), os.environ.get("PYTHONPATH")]))
+    os.environ["SWEEP_COLUMNS"] = " ".join(options.columns)
     _FORKS.set_forkserver_preload(["preload"])
     journal = Journal(options.results)
     if options.choose:
         _CHOSEN.write_text("".join(f"{name}\n" for name in choose(journal)))
     chosen = _CHOSEN.read_text().split()
+    if options.draw:
+        chosen = sorted(chosen, key=lambda name: hashlib.sha256(name.encode()).digest())[: options.draw]
     found = (name for glob in options.names or ["*"] for name in fnmatch.filter(chosen, glob) or [glob])
     names = list(dict.fromkeys(found))
 

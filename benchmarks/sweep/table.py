@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 COLUMNS = ["fp32", "int8", "plain"]
+ACCELERATORS = ["qualcomm", "qualcomm-fp16", "coreml"]
 _TITLES = {"eager": "Eager PyTorch", "fp32": "etx, fp32", "int8": "etx, int8", "plain": "Plain ExecuTorch, fp32"}
+_TITLES |= {"qualcomm": "Qualcomm, quantized", "qualcomm-fp16": "Qualcomm, fp16", "coreml": "Core ML, fp16"}
 
 
 @dataclass(frozen=True)

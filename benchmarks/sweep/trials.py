@@ -19,7 +19,10 @@ from torch.utils._pytree import tree_leaves
 import etx
 from etx.runtime.child import Child
 
-RECIPES = {"fp32": "xnnpack/fp32", "int8": "xnnpack/int8-dynamic"}
+RECIPES = {"fp32": "xnnpack/fp32", "int8": "xnnpack/int8-dynamic", "qualcomm": "qualcomm/a16w8"}
+RECIPES |= {"qualcomm-fp16": "qualcomm/fp16", "coreml": "coreml/fp16"}
+# These take the place of those where convolutions have most of the weights.
+_FOR_CONVOLUTIONS = {"int8": "xnnpack/int8-static", "qualcomm": "qualcomm/int8"}
 _FLOOR_DB, _MOST_SECONDS = 60, 900
 
 
@@ -73,16 +76,16 @@ def _first_line(error: Exception) -> str:
 
 
 def _etx(built: Built, column: str) -> tuple[str, str]:
-    # The dynamic recipe is for linears, and the static one for convolutions.
     model, samples = built.model, {"calibration": built.calibration, "evaluation": built.evaluation}
     convolutions = sum(parameter.numel() for parameter in model.parameters() if parameter.dim() > 2)
     linears = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, torch.nn.Linear))
-    recipe = "xnnpack/int8-static" if column == "int8" and convolutions > linears else RECIPES[column]
+    recipe = (RECIPES | _FOR_CONVOLUTIONS if convolutions > linears else RECIPES)[column]
     with Child(fork=True, keep=True):  # The export finds this server for verification, and need not import a new one.
         pass
     manifest = etx.export(model, built.calibration[0], recipe, **samples).manifest
     verification = manifest["verification"]
-    return verification["status"], " ".join([f"{recipe}, {verification.get('sqnr_db')} dB.", *manifest["notes"]])
+    figures = f"{recipe}, {verification.get('sqnr_db')} dB, {manifest['delegation']['partitions']} partitions."
+    return verification["status"], " ".join([figures, *manifest["notes"]])
 
 
 def _plain(built: Built) -> tuple[str, str]:
