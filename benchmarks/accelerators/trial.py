@@ -80,7 +80,7 @@ def figures(model: str, recipe: str, tool: str) -> dict[str, Any]:
     with torch.no_grad():
         expected = torch.cat([module(*sample) for sample in held_out]).double()
     buffer, summary, times = export(tool, recipe, module, calibration)
-    run = runner_for({"recipe": recipe, "options": {}}).load(buffer, "forward")
+    run = runner_for({"recipe": recipe, "options": {}, "backends": [], "operators": []}).load(buffer, "forward")
     actual = torch.cat([torch.as_tensor(run(list(sample))[0]).clone() for sample in held_out]).double()
     left = summary["fallback"]
     return {
