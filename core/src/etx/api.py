@@ -28,6 +28,7 @@ def export(
     recipe: str | ExportRecipe | None = None,
     *,
     options: Mapping[str, Any] | None = None,
+    cpu_recipe: str | ExportRecipe | None = None,
     calibration: Any = None,
     evaluation: Any = None,
     max_samples: int | None = None,
@@ -56,6 +57,7 @@ def export(
         example_inputs: A tuple, or a dict of keyword arguments. Each sample has the same form.
         recipe: A name that ``list_recipes`` gives, an alias, or an ``ExportRecipe``, ours or ExecuTorch's.
         options: The options of a recipe that is given by name.
+        cpu_recipe: A second recipe, which takes what the first leaves on the CPU.
         calibration: Samples for static quantization, as an iterable or a path. They are read once.
             A sample may also be a list of ``etx.Call``, across methods. ``"example"`` asks for the example alone.
         evaluation: Samples for verification. The default is the first calibration samples, else the example.
@@ -95,6 +97,7 @@ def export(
         plugins=plugins,
         keep_float=keep_float,
         keep_on_cpu=keep_on_cpu,
+        cpu_recipe=cpu_recipe,
         train=train,
         verify=verify,
         min_sqnr=min_sqnr,

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir import EdgeCompileConfig, lowered_backend_module, tensor, to_edge
+from executorch.exir import EdgeCompileConfig, lowered_backend_module, schema, tensor, to_edge
 from executorch.exir.backend.utils import WhyNoPartition, WhyNoPartitionReporter
 from executorch.exir.pass_base import ExportPass
 from executorch.runtime import Runtime
@@ -19,6 +19,7 @@ from etx.graph import programs
 from etx_builtins.blocks import _compat as blocks
 from etx_builtins.checking import _compat as checking
 from etx_builtins.control_flow import _compat as control_flow
+from etx_builtins.simulation import _compat as simulation
 from etx_builtins.workarounds._compat import executorch_patches as workarounds
 from etx_builtins.workarounds._compat import segments
 
@@ -92,6 +93,13 @@ def test_the_weights_of_later_partitions_are_collected():
     executorch_compat.set_program(manager, "forward", lowered)
     control_flow.collect_named_data(manager, lowered)
     assert torch.allclose(run(manager.to_executorch().buffer), model(X))
+
+
+def test_a_program_that_was_read_can_be_written():
+    model = nn.Linear(2, 2)
+    file = executorch_compat.read_program(edge(model).to_backend(XnnpackPartitioner()).to_executorch().buffer)
+    file.program.constant_buffer = [schema.Buffer(b"")]
+    assert torch.allclose(run(simulation.write_program(file)), model(X))
 
 
 def test_segments_can_be_found_and_moved(module_of):

@@ -308,3 +308,32 @@ def test_a_verifier_runs_the_program_beside_the_comparison_or_in_its_place(expor
     section = result.manifest["verification"]
     assert (section["status"], section["p"], section["sqnr_db"] is None) == ("passed", [True, True], replaces)
     assert "passed on 2 evaluation samples" in result._repr_mimebundle_()["text/plain"]
+
+
+def test_a_module_is_transformed_before_tracing_and_compared_with_the_original(export, model):
+    source = """
+        import torch
+        layer = None
+
+        @hook
+        def transform_module(module):
+            module[1] = layer
+    """
+    with pytest.raises(etx.VerificationError):
+        export(source.replace("layer = None", "layer = torch.nn.Tanh()"))
+    sys.modules["etx_plugin_p"].layer = torch.nn.Hardtanh(0, 1e30)
+    assert "aten::hardtanh.out" in export().manifest["operators"]
+    assert isinstance(model[1], torch.nn.ReLU)
+
+
+def test_a_method_is_changed_before_verification(export):
+    source = """
+        import dataclasses
+
+        @hook
+        def prepare_verification(methods):
+            return [dataclasses.replace(item, reference=lambda: lambda x: [x[0][:, :3]]) for item in methods]
+    """
+    with pytest.raises(etx.VerificationError):
+        export(source)
+    assert export(plugins=[]).manifest["verification"]["status"] == "passed"

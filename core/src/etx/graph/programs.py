@@ -124,7 +124,7 @@ def repair(program: ExportedProgram) -> None:
     with torch_compat.fake_mode(program.graph):
         for node in program.graph.nodes:
             if node.op == "call_function" and "val" not in node.meta and node.users:
-                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: _value(program, source))
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: value_of(program, source))
                 node.meta["val"] = node.target(*args, **kwargs)
     for node in reversed(program.graph.nodes):
         if node.op == "call_function" and "nn_module_stack" not in node.meta:
@@ -144,7 +144,7 @@ def name_outputs(program: ExportedProgram) -> None:
             spec.arg = TensorArgument(result.name)
 
 
-def _value(program: ExportedProgram, node: Node) -> Any:
+def value_of(program: ExportedProgram, node: Node) -> Any:
     return getattr(program.graph_module, str(node.target)) if node.op == "get_attr" else node.meta["val"]
 
 

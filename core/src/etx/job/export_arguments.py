@@ -58,6 +58,7 @@ _EXPORT_FLAGS = [
         help="Where to write the program: a file, or a folder with a final slash.",
     ),
     click.option("-O", "--option", "options", multiple=True, metavar="KEY=VALUE", help="An option of the recipe."),
+    click.option("--cpu-recipe", metavar="RECIPE", help="A second recipe, for what the first leaves on the CPU."),
     *_MODEL_FLAGS,
     click.option("--pass", "passes", multiple=True, metavar="PASS", help="Also run this pass."),
     click.option(

@@ -33,6 +33,8 @@ class Plan:
     context: Context
     # Whether this export was the first in its process to import torch.
     is_first: bool
+    # The plan of the user's ``cpu_recipe``.
+    cpu_plan: Plan | None = None
 
     @property
     def debug(self) -> bool:
@@ -40,7 +42,8 @@ class Plan:
 
     @property
     def floors(self) -> Floors:
-        return self.request.floors(self.recipe.min_sqnr)
+        is_float32 = self.recipe.min_sqnr is None and not self.recipe.quantization_recipe
+        return self.request.floors((self.cpu_plan if self.cpu_plan and is_float32 else self).recipe.min_sqnr)
 
     @property
     def will_train(self) -> bool:
@@ -97,9 +100,17 @@ def make_plan(request: Request, context: Context | None = None, has_training: bo
     passes = select_passes(owner.spec.passes if owner else (), added, skipped)
     context.keep_float, context.keep_on_cpu = tuple(request.keep_float), tuple(request.keep_on_cpu)
     context.passes = tuple(entry.name for entry in passes)
-    return Plan(
+    plan = Plan(
         request=request, recipe=recipe, owner=owner, passes=passes, plugins=plugins, context=context, is_first=is_first
     )
+    return replace(plan, cpu_plan=make_plan(second, has_training=False)) if (second := cpu_request(request)) else plan
+
+
+def cpu_request(request: Request) -> Request | None:
+    """Return the request under which the CPU recipe takes its part, if there is such a recipe."""
+    if request.cpu_recipe is None:
+        return None
+    return Request(model=None, recipe=request.cpu_recipe, keep_float=request.keep_float)
 
 
 def active_plugins(request: Request) -> ActivePlugins:
@@ -111,7 +122,9 @@ def active_plugins(request: Request) -> ActivePlugins:
     passes = select_passes(defaults, _names(request.passes), _names(request.skip_passes))
     models = request.model.module if isinstance(request.model, Model) else request.model
     schemes = map(scheme_owner, models.values() if isinstance(models, Mapping) else [models])
-    return ActivePlugins.of(_names(request.plugins), [*(entry.plugin for entry in (*recipes, *passes)), *schemes])
+    for_cpu = active_plugins(second).chosen if (second := cpu_request(request)) else ()
+    owners = [*(entry.plugin for entry in (*recipes, *passes)), *for_cpu, *schemes]
+    return ActivePlugins.of(_names(request.plugins), owners)
 
 
 def prepare_request(request: Request, plugins: ActivePlugins) -> Request:

@@ -40,6 +40,7 @@ class Request:
     example_inputs: Any = None
     recipe: Any = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    cpu_recipe: Any = None
     calibration: Any = None
     evaluation: Any = None
     max_samples: int | None = None

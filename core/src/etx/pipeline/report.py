@@ -130,7 +130,7 @@ def manifest(
         "recipe": context.recipe,
         "options": options_to_json(context.options),
         "passes": list(context.passes),
-        **_passes(context.passes, reports),
+        **passes(context.passes, reports),
         "bytes": len(program.buffer),
         "sha256": hashlib.sha256(program.buffer).hexdigest(),
         "versions": tools | {plugin.distribution: plugin.version for plugin in plugins},
@@ -165,7 +165,7 @@ def _model_options(request: Request) -> dict[str, Any]:
     return {"model_scheme": scheme, "model_options": options, "withheld_model_options": withheld}
 
 
-def _passes(names: Sequence[str], reports: Sequence[PassReport]) -> dict[str, Any]:
+def passes(names: Sequence[str], reports: Sequence[PassReport]) -> dict[str, Any]:
     """Summarize each pass over all methods and partitions. It counts as ``changed`` if it changed any of them."""
     results, notes = {}, {}
     for name in names:

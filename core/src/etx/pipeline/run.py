@@ -11,7 +11,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from etx.errors import UnavailableError
-from etx.job.method import Method, MethodSource
+from etx.job.method import Method
 from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.selection import Selection
@@ -19,7 +19,6 @@ from etx.pipeline import report
 from etx.program.artifact import ExportResult
 from etx.runtime import runners
 from etx.runtime.child import Child
-from etx.spec.context import Context
 from etx.spec.records import Runner
 from etx.steps.capture.capture import capture_sources
 from etx.steps.capture.load import load
@@ -31,7 +30,6 @@ from etx.steps.passes import run_passes
 from etx.steps.quantize import pt2e
 from etx.steps.quantize.weights import count
 from etx.steps.supplies import float_weights, supplied
-from etx.verification.float_graph import with_float_stages
 from etx.verification.verify import ProgramToVerify, choose_runner, unverified, verify
 
 
@@ -93,8 +91,8 @@ def _verify(program: Serialized, named: Runner | None, child: Child, plan: Plan,
     """Return the manifest's ``verification``. ``named`` is the runner that the user has asked for, if any."""
     context, methods = plan.context, program.lowered.methods
     runner = runners.chosen(named, lambda: choose_runner(plan.owner, program, context), program.buffer)
-    if plan.has_source_transform:
-        methods = with_float_stages(methods, functools.partial(capture_in_float, methods, plan, recorder))
+    for plugin in plan.plugins.implementing("prepare_verification"):
+        methods = plugin.call("prepare_verification", methods=methods, plan=plan, recorder=recorder) or methods
     subject = ProgramToVerify(program.buffer, methods, program.lowered.figures.get("checks", ()))
     try:
         return verify(subject, runner, child, plan.floors, plan, recorder)
@@ -102,14 +100,6 @@ def _verify(program: Serialized, named: Runner | None, child: Child, plan: Plan,
         if named:
             raise
         return unverified(error, plan.floors, context)
-
-
-def capture_in_float(methods: Sequence[Method], plan: Plan, recorder: Recorder) -> list[Method]:
-    """Capture the same methods again, without the recipe's source transform."""
-    shapes = plan.request.input_shapes, plan.request.dynamic_axes
-    sources = [MethodSource(item.name, item.model, item.model.dynamic_shapes, *shapes, item.group) for item in methods]
-    in_float = replace(plan, recipe=replace(plan.recipe, quantization_recipe=None), context=Context())
-    return capture_sources(sources, in_float, replace(recorder, debug=False))
 
 
 # The tester and drafts take the following steps one at a time.

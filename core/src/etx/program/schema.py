@@ -119,9 +119,13 @@ class _Fallback(_Section):
     reason: str
 
 
-class _Delegation(_Section):
+class _Share(_Section):
     partitions: int
     delegated_ops: int
+
+
+class _Delegation(_Share):
+    backends: dict[str, _Share] | None = None
     fallback: list[_Fallback]
 
 
@@ -187,6 +191,7 @@ class Manifest(_Section):
     # The first release wrote none of these.
     warning_codes: list[str] | None = None
     plugins: list[str] | None = None
+    cpu_recipe: str | None = None
     pass_results: dict[str, str] | None = None
     pass_notes: dict[str, list[str]] | None = None
     constant_methods: dict[str, bool | int | float | str | list[bool | int | float | str]] | None = None

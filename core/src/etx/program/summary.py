@@ -93,8 +93,11 @@ def _delegation(section: Mapping[str, Any]) -> str:
     text = f"{section['delegated_ops']} of {section['delegated_ops'] + left} operators "
     has_kernels = section["delegated_ops"] and not section["partitions"]
     text += "on the backend's kernels" if has_kernels else f"in {count(section['partitions'], 'partition')}"
+    if len(backends := section.get("backends") or {}) > 1:
+        shares = (f"{name}: {own['delegated_ops']} in {own['partitions']}" for name, own in backends.items())
+        text += f" ({', '.join(shares)})"
     names = [entry["op"].split(".")[1] for entry in section["fallback"]]
-    where = "on portable ones" if has_kernels else "on the CPU"
+    where = "on portable ones" if has_kernels else "on portable kernels" if len(backends) > 1 else "on the CPU"
     return f"{text}; {where}: {', '.join(names[:4])}{', ...' if len(names) > 4 else ''}" if left else text
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+from etx.registry.active import ActivePlugins
 from etx.spec.records import Runner
 
-if TYPE_CHECKING:
-    from etx.runtime.interpreter import Backends, Function
+Function = Callable[[list[Any]], Sequence[Any]]
+Backends = Mapping[str, Callable[[bytes], Function]]
 
 
 def simulator(name: str, backends: Backends, note: str = "") -> Runner:
@@ -17,12 +19,10 @@ def simulator(name: str, backends: Backends, note: str = "") -> Runner:
     ``backends`` maps each backend's id to a loader, which takes the bytes from the backend's ``preprocess`` and returns
     a function that runs the partition. As on the device, that function receives one list: the inputs, and then tensors
     shaped like the outputs. It returns the outputs as tensors, arrays or raw bytes. A loader must be picklable, and
-    raises ``UnavailableError`` if it cannot run on this machine.
+    raises ``UnavailableError`` if it cannot run on this machine. Partitions of other backends run on ExecuTorch.
     """
     return Runner(name, functools.partial(_load, backends=dict(backends)), note)
 
 
 def _load(program: bytes, method: str, backends: Backends) -> Function:
-    from etx.runtime.interpreter import Plan
-
-    return Plan(program, method, backends)
+    return ActivePlugins().first_answer("interpret_method", program=program, method=method, backends=backends)

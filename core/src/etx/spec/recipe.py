@@ -63,6 +63,8 @@ class LoweringRecipe:
     - ``kernel_libraries`` names the namespaces of such operators, which then count as delegated.
     - ``unrolls_loops`` replaces a loop with one copy of its body per step, and defaults to ``static_shapes``. Without
       it, the runtime loops, and each body is lowered as a separate program.
+    - ``suggests_cpu_recipe`` has the summary suggest ``--cpu-recipe`` if much of the work stays on portable kernels.
+      Give the name of the recipe that suits your device's CPU, or False if none would help.
     """
 
     partitioners: Sequence[Any] | None = None
@@ -76,6 +78,7 @@ class LoweringRecipe:
     cpu_passes: Sequence[Callable[[Any, Context], Any]] | None = None
     kernel_libraries: Sequence[str] = ()
     unrolls_loops: bool | None = None
+    suggests_cpu_recipe: str | bool = True
 
 
 @dataclass(kw_only=True)

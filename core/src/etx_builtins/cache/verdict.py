@@ -22,13 +22,13 @@ from etx.job.plan import Plan
 from etx.job.recorder import Recorder
 from etx.job.request import Floors
 from etx.job.selection import Selection
-from etx.pipeline.run import capture_in_float
 from etx.runtime.child import Child, Player
 from etx.spec.context import Context
 from etx.spec.records import Runner
 from etx.verification.floors import FLOAT_FLOOR_DB
 from etx.verification.verify import ProgramToVerify, verify
 from etx_builtins.generation.eager_methods import EagerMethods
+from etx_builtins.source_transforms.float_stages import capture_in_float
 
 
 def holds(manifest: Mapping[str, Any], plan: Plan, methods: Sequence[Method], progress: Callable[[str], None]) -> bool:

@@ -43,7 +43,7 @@ def outline(node: Node, constants: Constants, finish: Finish) -> tuple[ControlFl
     with torch_compat.fake_mode(node.graph):
         for index in range(len(state), len(state) + len(sequences)):
             examples[index] = examples[index].new_empty(examples[index].shape[1:])
-    finished = [finish(_export_body(operands.wrap_body(module, node), examples)) for module in modules]
+    finished = [finish(export_body(operands.wrap_body(module, node), examples)) for module in modules]
     flow = ControlFlow(site, tuple(body for body, _ in finished), tuple(item for _, own in finished for item in own))
     first = [_predicate(add, args[0])] if is_cond else []
 
@@ -132,7 +132,7 @@ class _Operands:
         return GraphModule(owner, graph)
 
 
-def _export_body(module: GraphModule, values: Sequence[torch.Tensor]) -> ExportedProgram:
+def export_body(module: GraphModule, values: Sequence[torch.Tensor]) -> ExportedProgram:
     """Trace the body again, so that its sizes get symbols of their own."""
     example = tuple(
         torch.zeros(list(map(torch_compat.typical_size, value.shape)), dtype=value.dtype) for value in values

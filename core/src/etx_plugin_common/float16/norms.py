@@ -44,7 +44,7 @@ def _rms_norm(match: Match) -> tuple[Node, int, float] | None:
     return None
 
 
-def _is_square_of(square: Node, x: Node) -> bool:
+def _is_square_of(square: Node, x: Any) -> bool:
     """A model may cast ``x`` to the type that it has, or take the mean off it twice."""
     base, exponent = _power(square)
     if exponent != 2:

@@ -16,6 +16,7 @@ from etx_plugin_workbench.report import page
 # By the name of the parameter: the flag, how its value is shown, whether it repeats, and its help.
 FORWARDED = {
     "options": ("-O", "KEY=VALUE", True, "An option, for each recipe that has it."),
+    "cpu_recipe": ("--cpu-recipe", "RECIPE", False, "A second recipe, for what the first leaves on the CPU."),
     "model_options": ("-M", "KEY=VALUE", True, "An option of the scheme."),
     "input": ("--input", "[NAME=]1x3x224x224[:int64]", True, "The shape of an input."),
     "calibrate": ("--calibrate", "PATH", False, "Samples for static quantization, or the word example."),

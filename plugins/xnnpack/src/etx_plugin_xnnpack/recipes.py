@@ -99,6 +99,7 @@ def create(name: str, options: etx.Options) -> etx.ExportRecipe:
             edge_compile_config=configs.get_xnnpack_edge_compile_config(),
             converts_in_blocks=True,
             scope=_scope,
+            suggests_cpu_recipe=False,
         ),
         executorch_backend_config=configs.get_xnnpack_executorch_backend_config(),
         min_sqnr=_HALF_FLOOR_DB if name == "fp16" else None,

@@ -1,9 +1,11 @@
-"""The hook through which a plugin supplies a C++ delegate that ExecuTorch's wheel does not have."""
+"""These hooks run the backends that ExecuTorch's wheel does not have."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from etx.spec.hooks.markers import hookspec
 
@@ -26,3 +28,8 @@ def get_delegate(backend: str) -> Delegate | None:
 
     ``return etx.Delegate(library=LIBRARY, source_folder=SOURCES) if backend == "AcmeBackend" else None``
     """
+
+
+@hookspec
+def interpret_method(program: bytes, method: str, backends: Mapping[str, Callable[[bytes], Any]]) -> Any:
+    """Return the function that runs ``method`` for an ``etx.simulator``. Only the built-in plugins are asked."""

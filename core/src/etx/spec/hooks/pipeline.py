@@ -67,6 +67,11 @@ def create_sample_source(
 
 
 @hookspec
+def transform_module(module: Module, plan: Plan, recorder: Recorder) -> None:
+    """Change ``module`` in place before it is traced. It is a copy, and verification compares with the original."""
+
+
+@hookspec
 def tracing_scope(module: Module, model: Model, example: Example) -> AbstractContextManager[Any] | None:
     """Return a context manager that is entered while ``torch.export`` traces ``module``, a copy of the user's."""
 
@@ -145,6 +150,11 @@ def finish_lowering(method: Method, manager: EdgeProgramManager, plan: Plan, rec
 @hookspec
 def edit_program(buffer: bytes, plan: Plan) -> bytes | None:
     """Return other bytes for the serialized program. They are what is described, verified and saved."""
+
+
+@hookspec
+def prepare_verification(methods: Sequence[Method], plan: Plan, recorder: Recorder) -> Sequence[Method] | None:
+    """Return the lowered methods changed with ``dataclasses.replace``, before the program is compared with them."""
 
 
 @hookspec

@@ -26,7 +26,6 @@ from etx.steps.capture import dynamic, flatten, inputs, integers, modes, shared_
 from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
 from etx.steps.capture.rewrites import rewrite
-from etx.steps.capture.source_transform import refuse_graph, source_transform
 from etx.steps.explain import fixed_size
 from etx.steps.finish import finish_step
 
@@ -50,12 +49,11 @@ def capture_sources(sources: Sequence[MethodSource], plan: Plan, recorder: Recor
     methods, recipe, context = [], plan.recipe, plan.context
     for source in sources:
         if isinstance(source.model.module, ExportedProgram):
-            refuse_graph(recipe.quantization_recipe, context)
             traced = _from_program(source)
         else:
             traced = _from_module(source, plan, recorder)
         if recipe.lowering_recipe and recipe.lowering_recipe.static_shapes:
-            _refuse_dynamic_axes(traced.signature, context.recipe)
+            refuse_dynamic_axes(traced.signature, context.recipe)
         methods.append(_prepare(source, traced, plan, recorder))
     group = replace(
         sources[0].group,
@@ -86,7 +84,7 @@ def _from_module(source: MethodSource, plan: Plan, recorder: Recorder) -> _Trace
     is_graph = isinstance(original, torch.fx.GraphModule)
     if not is_graph:
         _warn_of_training(context, [name for name, layer in original.named_modules() if _depends_on_mode(layer)])
-    source_transform(module, plan.recipe.quantization_recipe, context, recorder)
+    plan.plugins.answers("transform_module", module=module, plan=plan, recorder=recorder)
     recorder.progress("Capturing the graph")
 
     returned: list[Returns] = []
@@ -239,7 +237,7 @@ def _signature(
     return Signature(specs, outputs, call.parameters, returns)
 
 
-def _refuse_dynamic_axes(signature: Signature, recipe: str) -> None:
+def refuse_dynamic_axes(signature: Signature, recipe: str) -> None:
     if varying := [spec.name for spec in signature.inputs if any(isinstance(axis, Axis) for axis in spec.shape)]:
         raise UsageError(
             f"Input {varying[0]} has a dynamic axis, and {recipe} has only fixed shapes.",

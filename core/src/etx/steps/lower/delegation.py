@@ -73,10 +73,15 @@ def summarize(programs: Iterable[ExportedProgram], reasons: Reasons, libraries: 
         for node in _operators(program.graph_module):
             left[op_name(node)].append(node)
     taken = [_operators(partition.original_module.graph_module) for partition in partitions]
+    backends: dict[str, dict[str, int]] = defaultdict(lambda: {"partitions": 0, "delegated_ops": 0})
+    for partition, nodes in zip(partitions, taken, strict=True):
+        backends[partition.backend_id]["partitions"] += 1
+        backends[partition.backend_id]["delegated_ops"] += len(nodes)
     taken += [left.pop(op) for op in list(left) if op.partition(".")[0] in libraries]
     return {
         "partitions": len(partitions),
         "delegated_ops": sum(map(len, taken)),
+        "backends": dict(backends),
         "fallback": [
             {
                 "op": op,

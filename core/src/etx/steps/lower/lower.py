@@ -24,7 +24,7 @@ from etx.spec.context import Context, delegate_stage
 from etx.spec.recipe import ExportRecipe, LoweringRecipe
 from etx.steps import passes
 from etx.steps.finish import in_turn
-from etx.steps.lower import delegation, empty_tensors, integer_io
+from etx.steps.lower import delegation, empty_tensors
 from etx.steps.lower.keep_on_cpu import KeepOnCpuPartitioner
 
 # Runs the edge passes and the partitioners.
@@ -122,8 +122,6 @@ def run_lowering(partitioning: Partitioning, plan: Plan, recorder: Recorder) -> 
         manager, methods = partitioning()
         manager, methods = finish(manager, methods, plan, recorder)
     programs = {method.name: manager.exported_program(method.name) for method in methods}
-    if recipe.quantization_recipe and recipe.quantization_recipe.quantized_io:
-        methods = [replace(item, signature=integer_io.strip(programs[item.name], item.signature)) for item in methods]
     for name, program in programs.items():
         recorder.dump(f"{name}-lowering", "lowering", program, validate=False)
     summary = delegation.summarize(programs.values(), reasons, lowering.kernel_libraries)
@@ -160,7 +158,9 @@ def finish(
 def on_the_cpu(plan: Plan) -> Plan:
     """Return the same plan without its partitioners and passes."""
     config = (plan.recipe.lowering_recipe or LoweringRecipe()).edge_compile_config
-    return replace(plan, recipe=ExportRecipe(lowering_recipe=LoweringRecipe(edge_compile_config=config)), passes=())
+    return replace(
+        plan, recipe=ExportRecipe(lowering_recipe=LoweringRecipe(edge_compile_config=config)), passes=(), cpu_plan=None
+    )
 
 
 def account(manager: EdgeProgramManager) -> Lowered:

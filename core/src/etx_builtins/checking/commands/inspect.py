@@ -57,6 +57,7 @@ def _print(path: Path, manifest: Mapping[str, Any]) -> None:
     click.echo()
     results = manifest.get("pass_results") or {}
     details = {
+        **({"cpu recipe": [manifest["cpu_recipe"]]} if manifest.get("cpu_recipe") else {}),
         "options": [f"{key}={value}" for key, value in manifest["options"].items()],
         "passes": [f"{name} ({results[name]})" if name in results else name for name in manifest["passes"]],
         **{key.replace("_", " "): manifest[key] for key in ("keep_float", "keep_on_cpu") if key in manifest},

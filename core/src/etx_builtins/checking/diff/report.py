@@ -63,7 +63,7 @@ def _delegation(manifest: Mapping[str, Any]) -> dict[str, int] | None:
 def _settings(manifest: Mapping[str, Any]) -> dict[str, Any] | None:
     if not manifest:
         return None
-    own = {key: manifest.get(key) for key in ("recipe", "passes", "keep_float", "keep_on_cpu")}
+    own = {key: manifest.get(key) for key in ("recipe", "cpu_recipe", "passes", "keep_float", "keep_on_cpu")}
     source = found if isinstance(found := manifest.get("source"), Mapping) else {}
     labels = source.get("labels") and hashlib.sha256(repr(source["labels"]).encode()).hexdigest()[:8]
     for_apps = {"preprocessing": source.get("preprocessing"), "checksum of the labels": labels}

@@ -30,6 +30,7 @@ class _Table(pydantic.BaseModel):
 class _Settings(_Table):
     """What the file, a model and a recipe may each set. The innermost counts."""
 
+    cpu_recipe: str | None = None
     plugins: _Texts = []
     passes: _Passes = []
     skip_passes: _Passes = []
@@ -274,8 +275,8 @@ def _jobs(content: _File, folder: Path, problems: _Problems) -> Iterator[tuple[s
 def _check_flags(recipe: str, values: dict[str, Any], origins: dict[str, str], place: str, problems: _Problems) -> None:
     """Keys are added one at a time, so that an error can name its own."""
     given: dict[str, Any] = {}
-    fields = "options", "model_options", "input", "dynamic", "plugins", "passes", "skip_passes", "metrics", "max_drop"
-    for field in fields:
+    fields = "options", "cpu_recipe", "model_options", "input", "dynamic", "plugins", "passes", "skip_passes"
+    for field in (*fields, "metrics", "max_drop"):
         given[field], before = values[field], len(problems)
         problems.check(origins[field] if values[field] else place, etx.Draft, flags.arguments("model", recipe, given))
         if len(problems) > before:

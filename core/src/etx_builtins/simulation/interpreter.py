@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,9 @@ from executorch.exir.scalar_type import ScalarType
 from executorch.exir.tensor import get_scalar_type, stride_from_dim_order
 
 from etx._compat import executorch_compat
-from etx.errors import RunError, UnavailableError
-from etx.runtime import kernels
-
-Function = Callable[[list[Any]], Sequence[Any]]
-Backends = Mapping[str, Callable[[bytes], Function]]
+from etx.errors import RunError
+from etx.runtime.simulator import Backends, Function
+from etx_builtins.simulation import host_partitions, kernels
 
 
 class Plan:
@@ -25,7 +23,13 @@ class Plan:
     def __init__(self, program: bytes, method: str, backends: Backends) -> None:
         self._file = executorch_compat.read_program(program)
         (self._plan,) = (plan for plan in self._file.program.execution_plan if plan.name == method)
-        self._partitions = [self._partition(delegate, backends) for delegate in self._plan.delegates]
+        payloads = self._file.program.backend_delegate_data
+        self._partitions = {
+            index: backends[delegate.id](bytes(payloads[delegate.processed.index].data))
+            for index, delegate in enumerate(self._plan.delegates)
+            if delegate.id in backends
+        }
+        self._on_host = host_partitions.load(self._file, self._plan, backends)
         self._kernels = kernels.find([(operator.name, operator.overload) for operator in self._plan.operators])
         # A reshape has no instruction: it is a second tensor at the same address.
         self._arenas = [torch.zeros(size, dtype=torch.uint8) for size in self._plan.non_const_buffer_sizes]
@@ -40,20 +44,13 @@ class Plan:
             if isinstance(step, schema.KernelCall):
                 self._call_kernel(step)
             elif isinstance(step, schema.DelegateCall):
-                self._call_delegate(step)
+                self._call_delegate(step, self._on_host.get(position - 1) or self._partitions[step.delegate_index])
             elif isinstance(step, schema.MoveCall):
                 self._values[step.move_to] = self._values[step.move_from]
             elif isinstance(step, schema.JumpFalseCall):
                 if not torch.as_tensor(self._values[step.cond_value_index]).all():
                     position = step.destination_instruction
         return [self._values[index].clone() for index in self._plan.outputs]
-
-    def _partition(self, delegate: Any, backends: Backends) -> Function:
-        if delegate.id not in backends:
-            raise UnavailableError(
-                f"The simulator has no {delegate.id}.", "Run the program on a device that has it.", code="no-runner"
-            )
-        return backends[delegate.id](bytes(self._file.program.backend_delegate_data[delegate.processed.index].data))
 
     def _initial_value(self, value: Any) -> Any:
         if isinstance(value, schema.Tensor):
@@ -107,10 +104,10 @@ class Plan:
         for index, result in zip(step.args[kernel.inputs :], results, strict=False):
             self._write(index, result)
 
-    def _call_delegate(self, step: Any) -> None:
+    def _call_delegate(self, step: Any, partition: Function) -> None:
         arguments = [self._read(index) for index in step.args]
         copies = [item.clone() if isinstance(item, torch.Tensor) else item for item in arguments]
-        results = list(self._partitions[step.delegate_index](copies))
+        results = list(partition(copies))
         for index, result in zip(step.args[len(step.args) - len(results) :], results, strict=True):
             old = self._values[index]
             if isinstance(result, bytes):
