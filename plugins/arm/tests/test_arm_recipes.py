@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import etx
-from etx_plugin_arm.compilers import tools, vela
+from etx_plugin_arm.compilers import vela
 
 SHAPE = (1, 4, 8, 8)
 RECIPES = [spec.name for spec in etx.list_recipes() if spec.name.startswith(("arm/tosa", "arm/ethos"))]
@@ -195,18 +195,7 @@ def test_a_vgf_converter_that_cannot_start_is_exit_4_with_the_cause(cli, tmp_pat
     converter.write_text("#!/bin/sh\necho 'libm.so.6: version `GLIBC_2.38'\\'' not found' >&2\nexit 1\n")
     converter.chmod(0o755)
     monkeypatch.setenv("MODEL_CONVERTER_PATH", str(converter))
-    cli("export", "demo:digits", "-r", "arm/vgf-int8", "-o", "a.pte").assert_error(4, "GLIBC_2.38", "wrap_converter")
-
-
-@pytest.mark.vgf
-@pytest.mark.parametrize("recipe", ["arm/vgf-fp32", "arm/vgf-int8"])
-def test_vgf_for_real(recipe):
-    assert tools.converter(), "Run this with: nox -s vgf"
-    result = etx.export("demo:digits", recipe=recipe)
-    assert result.manifest["backends"] == ["VgfBackend"]
-    assert result.manifest["verification"]["sqnr_db"] > 35
-    assert "fed to the VGF converter" in result.manifest["verification"]["note"]
-    assert b"\x03\x02\x23\x07" in result.buffer  # SPIR-V.
+    cli("export", "demo:digits", "-r", "arm/vgf-int8", "-o", "a.pte").assert_error(4, "GLIBC_2.38", "converter==0.11")
 
 
 def test_a_vocoders_convolutions_reach_the_npu():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import etx
 from etx_plugin_arm.compilers import tools
+from etx_plugin_arm.emulation import layer
 from etx_plugin_arm.targets import TARGETS, Target
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def create_recipe(name: str, options: etx.Options) -> etx.ExportRecipe:
 
 @etx.hookimpl
 def get_environment_variables() -> list[str]:
-    return ["MODEL_CONVERTER_PATH", "MODEL_CONVERTER_LIB_DIR"]
+    return ["MODEL_CONVERTER_PATH", "MODEL_CONVERTER_LIB_DIR", *layer.DRIVER_VARIABLES]
 
 
 @etx.hookimpl

@@ -112,8 +112,8 @@ def packed_for_the_runtime(npz: bytes) -> Any:
 
 
 def converter_at(path: str | None) -> AbstractContextManager[None]:
-    """Have ExecuTorch use the VGF converter at ``path`` if it finds none itself."""
-    return etx.patch(model_converter, "find_model_converter_binary", lambda find: find() or path)
+    """Have ExecuTorch use the VGF converter at ``path``, which is the one that the recipe's check has started."""
+    return etx.patch(model_converter, "find_model_converter_binary", lambda find: path or find())
 
 
 def converter_observed(record: Callable[[bytes, bytes], None]) -> AbstractContextManager[None]:

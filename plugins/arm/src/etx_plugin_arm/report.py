@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.metadata
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
@@ -16,6 +17,8 @@ from etx_plugin_arm.compilers.vela import Compiled, Memory
 from etx_plugin_arm.targets import Target
 
 _HEAVY = ("aten.convolution.", "aten.linear.", "aten.addmm.", "aten.mm.", "aten.bmm.")
+# These bytes of a VGF file's header are its major, minor and patch version.
+_VGF_VERSION = slice(8, 11)
 
 
 def describe(target: Target, programs: Mapping[str, ExportedProgram], context: etx.Context) -> dict[str, Any]:
@@ -37,7 +40,23 @@ def describe(target: Target, programs: Mapping[str, ExportedProgram], context: e
     if core := target.core_with(context.options):
         context.note(f"It is for the {core.title()} alone: on another core it can give wrong values, and no error.")
         figures["core"] = core
+    if target.kind == "vgf":
+        figures["vgf_version"] = _vgf_version(programs, context)
     return figures
+
+
+def _vgf_version(programs: Mapping[str, ExportedProgram], context: etx.Context) -> str:
+    """Return the version of the VGF format. A runtime refuses a file that is newer than its own VGF library."""
+    modules = (module for program in programs.values() for module in get_lowered_backend_modules(program.graph_module))
+    version = max(tuple(module.processed_bytes[_VGF_VERSION]) for module in modules)
+    text = ".".join(map(str, version))
+    if version >= (0, 5) and importlib.metadata.version("executorch").startswith("1.5."):
+        context.warn(
+            f"The VGF has format {text}, which a runtime loads only if it is built with Arm's ML SDK 0.11 or later. "
+            "ExecuTorch 1.5 builds with 0.10 by default. For that runtime, install ai-ml-sdk-model-converter==0.10.0.",
+            code="arm/vgf-version",
+        )
+    return text
 
 
 def _partitions(context: etx.Context) -> list[Compiled]:

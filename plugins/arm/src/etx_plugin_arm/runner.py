@@ -1,4 +1,4 @@
-"""Run a saved program on the host, with its partitions on the TOSA reference model and its kernels in Python."""
+"""Choose how a saved program runs on the host: on the TOSA reference model, on the emulation layer, or in Python."""
 
 from __future__ import annotations
 
@@ -10,20 +10,27 @@ from typing import Any
 
 import etx
 from etx_plugin_arm.compilers.compilation import compilations
+from etx_plugin_arm.emulation import layer
+from etx_plugin_arm.emulation import runner as emulation
 from etx_plugin_arm.targets import Target
 
-_BACKENDS = {"tosa": "TOSABackend", "ethos-u": "EthosUBackend", "vgf": "VgfBackend"}
-_NOTES = {
-    "ethos-u": "What was verified is the TOSA that was fed to Vela, on the TOSA reference model. "
-    "The Ethos-U command stream was not run.",
-    "vgf": "What was verified is the TOSA that was fed to the VGF converter, on the TOSA reference model. "
-    "The VGF was not run.",
-}
+_BACKENDS = {"tosa": "TOSABackend", "ethos-u": "EthosUBackend", "vgf": emulation.BACKEND}
+_ON_TOSA = "What was verified is the TOSA that was fed to {}, on the TOSA reference model. {}"
+_NOTES = {"ethos-u": _ON_TOSA.format("Vela", "The Ethos-U command stream was not run.")}
+_ONLY_ON_A_DEVICE = (
+    "The program cannot run on this machine: it holds code that was compiled for a device, and no TOSA.",
+    "Run it on the device, or export with an arm/tosa recipe to get the same numbers here.",
+)
 _PYTHON_FORMS = "The Cortex-M operators ran in their Python forms. CMSIS-NN's own kernels were not run."
 
 
 def create(target: Target, options: etx.Options, context: etx.Context | None) -> etx.Runner:
-    runner = etx.simulator("cortex-m-python-operators", {}) if target.kind == "cortex-m" else _on_tosa(target, context)
+    if target.kind == "vgf":
+        return _for_vgf(target, context)
+    if target.kind == "cortex-m":
+        runner = etx.simulator("cortex-m-python-operators", {})
+    else:
+        runner = _on_tosa(target, context, _NOTES.get(target.kind, ""))
     if not target.core_with(options):
         return runner
     load = functools.partial(_with_cortex_m_operators, runner.load)
@@ -43,21 +50,30 @@ def _with_cortex_m_operators(load: Callable[[bytes, str], Any], program: bytes, 
     return run
 
 
-def _on_tosa(target: Target, context: etx.Context | None) -> etx.Runner:
+def _for_vgf(target: Target, context: etx.Context | None) -> etx.Runner:
+    if (check := layer.check()).ok:
+        return emulation.create(_on_tosa(target, context) if context else None)
+    reason = f"it needs {check.name}, and {check.detail}."
+    note = _ON_TOSA.format("the VGF converter", f"The VGF was not run: {reason} {check.remedy}")
+    return _on_tosa(target, context, note, (f"The program cannot run on this machine: {reason}", check.remedy))
+
+
+def _on_tosa(
+    target: Target, context: etx.Context | None, note: str = "", refusal: tuple[str, str] = _ONLY_ON_A_DEVICE
+) -> etx.Runner:
+    """Return the TOSA reference model's runner. ``refusal`` is the cause and the remedy if the TOSA is not known."""
     sources = {record.sha256: record.tosa for record in compilations(context)} if context else {}
-    load = functools.partial(_load, sources=None if target.kind == "tosa" else sources)
-    return etx.simulator("tosa-reference-model", {_BACKENDS[target.kind]: load}, _NOTES.get(target.kind, ""))
+    load = functools.partial(_load, sources=None if target.kind == "tosa" else sources, refusal=refusal)
+    return etx.simulator("tosa-reference-model", {_BACKENDS[target.kind]: load}, note)
 
 
-def _load(payload: bytes, sources: Mapping[str, bytes] | None) -> Callable[[list[Any]], Sequence[Any]]:
+def _load(
+    payload: bytes, sources: Mapping[str, bytes] | None, refusal: tuple[str, str]
+) -> Callable[[list[Any]], Sequence[Any]]:
     """``sources`` has the TOSA of compiled partitions, by the checksum of what it was compiled to."""
     tosa = payload if sources is None else sources.get(hashlib.sha256(payload).hexdigest())
     if tosa is None:
-        raise etx.UnavailableError(
-            "The program cannot run on this machine: it holds code that was compiled for a device, and no TOSA.",
-            "Run it on the device, or export with an arm/tosa recipe to get the same numbers here.",
-            code="no-runner",
-        )
+        raise etx.UnavailableError(*refusal, code="no-runner")
     from etx_plugin_arm import reference
 
     inputs, outputs = reference.arity(tosa)

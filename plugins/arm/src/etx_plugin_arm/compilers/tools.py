@@ -10,10 +10,11 @@ import subprocess
 import sysconfig
 
 import etx
+from etx_plugin_arm.emulation import layer
 
 _CANNOT_START = (
-    "It needs glibc 2.38. On an older system, set MODEL_CONVERTER_PATH to a wrapper that runs it on conda-forge's "
-    "sysroot_linux-64=2.39; plugins/arm/scripts/wrap_converter.sh writes one. Otherwise reinstall the vgf extra."
+    'Releases before 0.11 need glibc 2.38. Run: pip install --upgrade "ai-ml-sdk-model-converter==0.11.*". '
+    "If you have set MODEL_CONVERTER_PATH, unset it."
 )
 
 
@@ -22,8 +23,15 @@ def checks(kind: str) -> list[etx.Check]:
     if kind == "ethos-u":
         found.append(_installed("ethos-u-vela"))
     if kind == "vgf":
-        found.append(_converter_starts(converter()))
+        found += [_converter_starts(converter()), _verified_on()]
     return found
+
+
+def _verified_on() -> etx.Check:
+    """Say what verification will run. The check always passes, and its text puts that into the cache's key."""
+    if (check := layer.check()).ok:
+        return etx.Check("VGF verification", True, f"the VGF itself, on {check.name}")
+    return etx.Check("VGF verification", True, f"only the TOSA, without {check.name}: {check.detail}. {check.remedy}")
 
 
 def _installed(distribution: str) -> etx.Check:
@@ -35,7 +43,7 @@ def _installed(distribution: str) -> etx.Check:
 
 def converter() -> str | None:
     """The VGF converter. pip puts it beside the interpreter, which need not be on the PATH."""
-    places = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
+    places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     return os.environ.get("MODEL_CONVERTER_PATH") or shutil.which("model-converter", path=places)
 
 

@@ -1,0 +1,1 @@
+"""Run the VGF files of a saved program on Arm's emulation layer for Vulkan."""
