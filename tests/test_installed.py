@@ -128,8 +128,8 @@ def test_a_short_rule_and_a_shared_pass_with_the_core_alone(new_environment, whe
 
 
 @pytest.mark.slow
-def test_the_core_ml_example(new_environment, wheels):
+def test_the_vulkan_example(new_environment, wheels):
     environment = new_environment()
-    environment.run("pip", "install", "--find-links", wheels, ROOT / "examples" / "etx-plugin-coreml")
-    manifest = environment.export("coreml/fp16")
-    assert (manifest["backends"], manifest["verification"]["status"]) == (["CoreMLBackend"], "unverified")
+    environment.run("pip", "install", "--find-links", wheels, ROOT / "examples" / "etx-plugin-vulkan")
+    manifest = environment.export("vulkan/fp16")
+    assert (manifest["backends"], manifest["verification"]["status"]) == (["VulkanBackend"], "unverified")

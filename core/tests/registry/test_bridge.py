@@ -1,6 +1,7 @@
 """ExecuTorch's own recipes and providers."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,23 +15,9 @@ import etx
 X = (torch.linspace(-1, 1, 256).reshape(4, 64),)
 
 
-def test_a_provider_becomes_a_plugin(install):
-    install(
-        "bridged",
-        """
-        class Options(etx.Options):
-            group_size: int | None = None
-
-        @hook
-        def get_supported_recipes():
-            return [etx.RecipeSpec("torchao-int8da-int4w-per-tensor", "int4", Options)]
-
-        @hook
-        def create_recipe(name, options):
-            from executorch.backends.xnnpack.recipes.xnnpack_recipe_provider import XNNPACKRecipeProvider
-            return etx.from_provider(XNNPACKRecipeProvider(), name, options)
-        """,
-    )
+def test_the_documented_plugin_over_a_provider(install):
+    page = (Path(__file__).parents[3] / "docs/new-backend.md").read_text()
+    install("bridged", page.partition("## If you have an ExecuTorch recipe provider")[2].split("```")[1])
     recipe = etx.get_recipe("bridged/torchao-int8da-int4w-per-tensor", group_size=64)
     assert recipe.quantization_recipe.ao_quantization_configs[0].ao_base_config.weight_granularity.group_size == 64
     manifest = etx.export(torch.nn.Sequential(torch.nn.Linear(64, 8)), X, recipe).manifest
