@@ -17,7 +17,7 @@ def find_delegate(backend: str, plugin: str | None = None) -> Delegate | None:
     if len(found) > 1:
         raise UsageError(f"{' and '.join(found)} each supply {backend}.", "Uninstall one.", code="plugin-conflict")
     for distribution, given in found.items():
-        if not isinstance(given, Delegate) or not (given.library or given.source_folder):
+        if not isinstance(given, Delegate) or not (given.library or given.source_folder or given.android_libraries):
             cause = f"get_delegate gave {given!r}, not an etx.Delegate with a library or a source folder."
             raise RunError(cause, f"Report this to the makers of {distribution}.", code="plugin-failed")
     return next(iter(found.values()), None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,12 @@ class Delegate:
 
     ``library`` is a shared library for this machine and the installed ExecuTorch. ``source_folder`` holds the ``.cpp``
     and ``.cc`` files with their headers, from which the delegate can be built for any processor.
+    ``android_libraries`` are the Maven coordinates that replace ExecuTorch's Android library with one that has it.
     """
 
     library: Path | None = None
     source_folder: Path | None = None
+    android_libraries: Sequence[str] = ()
 
 
 @hookspec
