@@ -55,7 +55,7 @@ def test_the_listing_and_bad_choices(cli, models):
     assert "Acme cable" in json.dumps(cli("doctor", "--json").json)
     cli(*EXPORT, "--runner", "acme/bord").assert_error(2, "Did you mean acme/board?")
     cli(*EXPORT, "--runner", "board").assert_error(2, "lacks its prefix")
-    cli(*EXPORT, "--runner", "other/board").assert_error(4, "etx-plugin-other")
+    cli(*EXPORT, "--runner", "other/board").assert_error(4, "the prefix other")
     cli(*EXPORT, "-R", "gain=2").assert_error(2, "--runner")
     cli(*EXPORT, "-R", "gian=2", "--runner", "acme/board").assert_error(2, "Did you mean gain?")
     cli(*EXPORT, "--runner", "acme/board", "--no-verify").assert_error(2, "verification off")

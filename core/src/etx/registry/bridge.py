@@ -22,7 +22,7 @@ _REMEDIES = {
 def from_provider(provider: Any, name: str, options: Options | None = None) -> ExportRecipe:
     """Return the recipe ``name`` of an ``executorch.export.BackendRecipeProvider``, for use in ``create_recipe``.
 
-    The name ``fp32`` finds the recipe type ``coreml_fp32``. Options that are not None become the provider's arguments.
+    The name ``fp32`` finds the recipe type ``acme_fp32``. Options that are not None become the provider's arguments.
     """
     prefix = f"{provider.backend_name}_"
     kinds = {kind.value.removeprefix(prefix).replace("_", "-"): kind for kind in provider.get_supported_recipes()}

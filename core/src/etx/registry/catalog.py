@@ -142,9 +142,9 @@ def unknown(kind: str, name: str, known: list[str]) -> EtxError:
     if misspelled or prefix in (name, ""):
         remedy = suggest(name, known, listing) + also
         return UsageError(f"There is no {kind} named {name}.", remedy, code=f"unknown-{kind}")
-    return UnavailableError(
-        f"The {kind} {name} needs a plugin named {prefix}, and none is installed.",
-        f"Install the distribution etx-plugin-{prefix} from its folder or its wheel. {listing}{also}",
+    return UnavailableError(  # Nothing says that such a plugin exists, so no distribution is named.
+        f"There is no {kind} named {name}, since no installed plugin has the prefix {prefix}.",
+        f"{listing} If another plugin offers it, install that from its folder or its wheel.{also}",
         code="missing-plugin",
     )
 

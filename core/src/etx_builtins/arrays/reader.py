@@ -29,7 +29,8 @@ def read(path: Path, signature: Signature, model: Model, context: Context, score
         raise UsageError(
             f"Nothing that is installed can read samples from {path} for this model.",
             f"Give a {', '.join(files.SUFFIXES)} file, or a folder of them. Images, text and audio need "
-            "etx-plugin-hub, and a model of your own must then be an etx.Model(..., preprocess=function).",
+            "etx-plugin-hub, from the folder plugins/hub of etx's source. A model of your own must then be an "
+            "etx.Model(..., preprocess=function).",
             code="bad-samples",
         )
     if others := [file for file in paths if file.suffix.lower() not in files.SUFFIXES]:

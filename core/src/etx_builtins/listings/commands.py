@@ -30,9 +30,7 @@ def recipes(name: str | None, as_json: bool) -> None:
             [(item["name"], item["summary"] + ("" if item["available"] else " (unavailable)")) for item in listed]
         )
     else:
-        click.echo(
-            "No recipes are installed. Install a backend's plugin, a distribution named etx-plugin-NAME.", err=True
-        )
+        click.echo("No recipes are installed. Install a backend's plugin from its folder or its wheel.", err=True)
 
 
 @click.command()

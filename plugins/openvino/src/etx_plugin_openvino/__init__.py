@@ -61,7 +61,7 @@ def check_recipe() -> list[etx.Check]:
     if machine != "Linux on x86_64":
         return [etx.Check("Linux on x86_64", False, machine, "Export on such a machine, or use XNNPACK's recipes.")]
     libraries = [
-        etx.Check(name, importlib.util.find_spec(name) is not None, remedy="Install etx-plugin-openvino again.")
+        etx.Check(name, importlib.util.find_spec(name) is not None, remedy="Run: pip install ./plugins/openvino")
         for name in ("openvino", "nncf")
     ]
     # A program is tied to these, and so they are in the cache's key.

@@ -39,7 +39,7 @@ def check(result: etx.ExportResult) -> None:
     if (core := description.core_of(result.manifest)) and core not in _CORES:
         raise etx.UsageError(
             f"The program is tied to the core {core!r}, which the headers could not check for.",
-            "Update etx-plugin-deploy.",
+            "Bundle it with the release of etx that exported it.",
             code="deploy/cannot-bundle",
         )
     description.check_types(result, _TYPES, "C")

@@ -145,7 +145,7 @@ class Session:
         if (library := self._launch.delegate_library(backend)) is None:
             raise etx.UnavailableError(
                 f"{self._launch.title} has no {backend}, and no installed plugin supplies it for that processor.",
-                "Install the plugin that has its C++ delegate, or run the program on a device whose runtime has it.",
+                "Drop --runner, or run the program on a device whose runtime has that backend.",
                 code="no-runner",
             )
         self._send(_numbers(len(library)), library)

@@ -73,7 +73,7 @@ def connect(address: str) -> Any:
         import distributed
     except ImportError:
         raise etx.UnavailableError(
-            "--scheduler needs Dask, which is not installed.", "Install etx-plugin-workbench with its extra, [dask]."
+            "--scheduler needs Dask, which is not installed.", 'Run: pip install "./plugins/workbench[dask]"'
         ) from None
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     try:
