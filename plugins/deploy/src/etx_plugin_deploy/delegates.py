@@ -29,22 +29,23 @@ class Supplied:
 
 def find(backend: str) -> Supplied | None:
     """Return the delegate that an installed plugin supplies for ``backend``, or None if there is none."""
-    if not (delegate := etx.find_delegate(backend)):
+    if not (delegate := etx.find_delegate(backend)) or not (delegate.library or delegate.source_folder):
         return None
     library, folder = (Path(path) if path else None for path in (delegate.library, delegate.source_folder))
     found = Supplied(backend, library, folder, etx.files_in(folder) if folder and folder.is_dir() else [])
     if library and not library.is_file():
-        raise _fault(backend, f"its library {library} does not exist")
+        raise fault(backend, f"its library {library} does not exist")
     if folder and not found.units:
-        raise _fault(backend, f"{folder} has no {' or '.join(_UNIT_SUFFIXES)} file")
+        raise fault(backend, f"{folder} has no {' or '.join(_UNIT_SUFFIXES)} file")
     # These names go into CMake's lists, in which a semicolon or a bracket cannot be quoted.
     names = [path.relative_to(folder).as_posix() for path in found.units] if folder else [library and library.name]
     if odd := [name for name in names if not re.fullmatch(r"[\w .+/-]+", str(name))]:
-        raise _fault(backend, f"the name {odd[0]!r} has a character that a build cannot take")
+        raise fault(backend, f"the name {odd[0]!r} has a character that a build cannot take")
     return found
 
 
-def _fault(backend: str, reason: str) -> etx.RunError:
+def fault(backend: str, reason: str) -> etx.RunError:
+    """Return the error for a delegate that its plugin has described wrongly."""
     return etx.RunError(
         f"The delegate {backend} cannot be used: {reason}.",
         "Install its plugin again, or report this to its makers.",

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import etx
 from etx_plugin_deploy import cache
-from etx_plugin_deploy.bundle import chat, description, folder, names
+from etx_plugin_deploy.bundle import android_libraries, chat, description, folder, names
 from etx_plugin_deploy.bundle.description import Description
 from etx_plugin_deploy.bundle.rendering import render
 
@@ -32,7 +33,14 @@ _TYPES = {
 }
 
 
-def check(result: etx.ExportResult) -> None:
+def check(result: etx.ExportResult, own_libraries: Sequence[str]) -> None:
+    if core := description.core_of(result.manifest):
+        raise etx.UsageError(
+            f"The program needs the kernels of the {core}, which is a microcontroller's core.",
+            "Use --for firmware, or export again with an xnnpack recipe.",
+            code="deploy/cannot-bundle",
+        )
+    android_libraries.choose(result.manifest, own_libraries)
     description.check_types(result, _TYPES, "ExecuTorch's Android library")
     if result.manifest.get("shared_state"):
         raise etx.UsageError(
@@ -42,19 +50,23 @@ def check(result: etx.ExportResult) -> None:
         )
 
 
-def files(model: Description, progress: cache.Progress) -> folder.Files:
+def files(model: Description, progress: cache.Progress, own_libraries: Sequence[str]) -> folder.Files:
     model = dataclasses.replace(model, style=names.camel)
-    if absent := description.absent_from_phones(model.manifest):
-        message = f"The usual Android library lacks {', '.join(absent)}. Put a build that has it in build.gradle.kts."
+    libraries = android_libraries.choose(model.manifest, own_libraries)
+    model = dataclasses.replace(model, linked=set(model.manifest["backends"]) - set(libraries.unlinked))
+    if absent := ", ".join(libraries.unlinked):
+        message = f"The usual Android library lacks {absent}. Build one that has it, and give --android-library."
         description.warn(message, code="deploy/cannot-bundle")
     package, talk = f"models.{model.identifier}", chat.of(model, applied=())
     # An app's assets are those of all its modules together.
     assets, code = f"{model.identifier}/", f"kotlin/{package.replace('.', '/')}"
     values = {"model": model, "package": package, "assets": assets, "types": _TYPES, "chat": talk}
+    values |= {"libraries": libraries.coordinates, "npu": libraries.snapdragon, "is_own_library": bool(own_libraries)}
+    sources = ["Model.kt", "Values.kt", *["Chat.kt"] * bool(talk), *["Npu.kt"] * bool(libraries.snapdragon)]
     rendered = {
         **{name: name for name in ("README.md", "build.gradle.kts", "settings.gradle.kts", "gradle.properties")},
         "src/main/AndroidManifest.xml": "AndroidManifest.xml",
-        **{f"src/main/{code}/{name}": name for name in ("Model.kt", "Values.kt", *["Chat.kt"] * bool(talk))},
+        **{f"src/main/{code}/{name}": name for name in sources},
         f"src/androidTest/{code}/ModelTest.kt": "ModelTest.kt",
     }
     return {

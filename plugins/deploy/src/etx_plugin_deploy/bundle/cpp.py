@@ -10,7 +10,7 @@ from pathlib import Path
 
 import etx
 from etx_plugin_deploy import cache, dtypes, libraries
-from etx_plugin_deploy.bundle import chat, delegate_files, description, folder, tokenizer
+from etx_plugin_deploy.bundle import chat, delegate_files, description, folder, platforms, tokenizer
 from etx_plugin_deploy.bundle.description import Description
 from etx_plugin_deploy.bundle.rendering import TEMPLATES, render
 
@@ -19,11 +19,11 @@ def check(result: etx.ExportResult) -> None:
     manifest = result.manifest
     supplied = {delegate.backend for delegate in delegate_files.needed_by(manifest)}
     if absent := [name for name in description.absent_from_phones(manifest) if name not in supplied]:
+        remedy = "Use --for firmware." if description.core_of(manifest) else platforms.remedy_for(absent[0])
         raise etx.UsageError(
             f"The program needs {', '.join(absent)}, which the libraries of a C++ bundle do not have, "
             "and which no installed plugin supplies as a C++ delegate.",
-            "Install the plugin that has that delegate, or export with an xnnpack recipe. "
-            "For a microcontroller, use --for firmware.",
+            remedy or "Export again with an xnnpack recipe. If a plugin supplies that delegate, install it.",
             code="deploy/cannot-bundle",
         )
     description.check_types(result, [name for name, entry in dtypes.BY_NAME.items() if entry.cpp], "the C++ wrapper")

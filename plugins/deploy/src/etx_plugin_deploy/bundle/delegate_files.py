@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,9 +25,10 @@ class Bundled:
     units: Sequence[str]
 
 
-def needed_by(manifest: Mapping[str, Any]) -> list[Bundled]:
-    """Return the program's delegates that ExecuTorch's usual libraries lack, and that installed plugins supply."""
-    found = [item for item in map(delegates.find, sorted(set(manifest["backends"]) - libraries.BACKENDS)) if item]
+def needed_by(manifest: Mapping[str, Any], linked: Collection[str] = ()) -> list[Bundled]:
+    """Return the program's delegates that installed plugins supply, except XNNPACK and those that are ``linked``."""
+    absent = set(manifest["backends"]) - libraries.BACKENDS - set(linked)
+    found = [item for item in map(delegates.find, sorted(absent)) if item]
     return list(map(_bundled, found, names.identifiers((item.backend for item in found), "backend")))
 
 

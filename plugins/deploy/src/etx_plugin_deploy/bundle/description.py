@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import etx
 from etx_plugin_deploy import dtypes, libraries
+from etx_plugin_deploy.bundle import answers as answer_sources
 from etx_plugin_deploy.bundle import delegate_files, names
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _FLOAT_FLOOR_DB, _HALF_FLOOR_DB = 50.0, 25.0
 # Two that round their activations differently may be as far apart as each is from the model, and a little more.
 _MARGIN_DB, _QUANTIZED_FLOORS_DB = 10.0, (6.0, 30.0)
+_VERIFIED_QUANTIZED_DB = 10.0
 
 
 class Axis(NamedTuple):
@@ -83,10 +85,18 @@ class Call:
 
 @dataclass(frozen=True)
 class Description:
+    """A description is what the templates know of a program.
+
+    ``answers`` are the self-test's calls. They have no outputs if the program cannot run here, and another program's if
+    ``has_model_answers``. ``linked`` are the backends that the bundle's libraries already have.
+    """
+
     identifier: str
     result: etx.ExportResult
     answers: Sequence[etx.Call]
+    has_model_answers: bool = False
     style: Callable[[str, str], str] = names.snake
+    linked: Collection[str] = ()
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -106,7 +116,11 @@ class Description:
 
     @functools.cached_property
     def delegates(self) -> list[delegate_files.Bundled]:
-        return delegate_files.needed_by(self.manifest)
+        return delegate_files.needed_by(self.manifest, self.linked)
+
+    @property
+    def compares_outputs(self) -> bool:
+        return any(call.expected for call in self.answers)
 
     @property
     def methods(self) -> list[Method]:
@@ -129,7 +143,7 @@ class Description:
             Call(
                 method := methods[call.method],
                 stored(method.inputs, call.inputs, f"call_{number}_input"),
-                stored(method.outputs, call.expected, f"call_{number}_output"),
+                stored(method.outputs if call.expected else (), call.expected, f"call_{number}_output"),
             )
             for number, call in enumerate(self.answers, 1)
         ]
@@ -149,6 +163,9 @@ class Description:
     @property
     def floor_db(self) -> float:
         verification = self.manifest["verification"]
+        if self.has_model_answers and verification["status"] != "passed":
+            # Nothing shows how the backend rounds, so these are the lowest floors that verification itself has.
+            return _VERIFIED_QUANTIZED_DB if self.is_quantized else _HALF_FLOOR_DB
         if self.is_quantized:
             own = (verification.get("sqnr_db") or 0) - _MARGIN_DB
             return round(min(max(own, _QUANTIZED_FLOORS_DB[0]), _QUANTIZED_FLOORS_DB[1]), 1)
@@ -201,30 +218,42 @@ class Description:
 
 
 def describe(
-    path: Path, result: etx.ExportResult, inputs: Path | None, runner: etx.Runner | None, needs_answers: bool
+    path: Path,
+    result: etx.ExportResult,
+    inputs: Path | None,
+    runner: etx.Runner | None,
+    answers_from: Path | None,
+    target: str,
 ) -> Description:
     try:
-        answers = etx.known_answers(path, inputs, runner)
+        if answers_from:
+            answers = answer_sources.from_other_program(result, answers_from, inputs, runner)
+        else:
+            answers = etx.known_answers(path, inputs, runner)
     except etx.UnavailableError as error:
-        if needs_answers or inputs or runner or error.code != "no-runner":
+        may_lack_answers = target == "android" or (target == "firmware" and not inputs)
+        if not may_lack_answers or answers_from or runner or error.code != "no-runner":
             raise
-        answers = []
-        warn(
-            f"The bundle has no self-test. {error.cause} A new export records small outputs for one.",
-            code="deploy/no-self-test",
-        )
+        if target == "android":
+            answers = answer_sources.without_outputs(path, inputs)
+            message = f"The self-test compares no outputs. {error.cause} Give a CPU program with --answers-from."
+        else:
+            answers = []
+            message = f"The bundle has no self-test. {error.cause} A new export records small outputs for one."
+        warn(message, code="deploy/no-self-test")
     except etx.RunError as error:
         if not inputs:
             error.remedy = f"If it takes only certain values, give the self-test's with --inputs. {error.remedy}"
         raise
-    described = Description(names.identifiers([path.stem], "model")[0], result, answers)
-    if answers and not any(_shows_something(output) for call in described.calls for output in call.outputs):
+    described = Description(names.identifiers([path.stem], "model")[0], result, answers, bool(answers_from))
+    outputs = (output for call in described.calls for output in call.outputs)
+    if described.compares_outputs and not any(map(_shows_something, outputs)):
         raise etx.UsageError(
             "The self-test would pass for a program that computes nothing: its outputs are all empty, 0 or not finite.",
             "Give inputs on which the program answers, with --inputs.",
             code="deploy/no-self-test",
         )
-    if result.manifest["verification"]["status"] != "passed":
+    if result.manifest["verification"]["status"] != "passed" and not answers_from:
         warn("The program is unverified, so its self-test does not show that it is right.", code="unverified")
     return described
 
