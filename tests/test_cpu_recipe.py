@@ -114,6 +114,16 @@ def test_dynamic_shapes_state_and_branches():
             torch.testing.assert_close(program(x, numbers), model(x, numbers), atol=1e-4, rtol=1e-4)
 
 
+def test_an_operator_that_reads_memory_sees_the_same_layout(module_of):
+    def forward(self, x):
+        return self.linear(self.linear(x).T.contiguous().as_strided((3, 4), (2, 1)))
+
+    model, x = module_of(forward, linear=nn.Linear(4, 4)), torch.randn(4, 4)
+    result = etx.export(model, (x,), etx.ExportRecipe(), cpu_recipe="xnnpack/fp32")
+    assert result.manifest["delegation"]["partitions"] == 2
+    torch.testing.assert_close(etx.Program(result.buffer, result.manifest)(x), model(x))
+
+
 def test_the_first_recipe_is_unchanged_if_it_leaves_nothing():
     model, x = nn.Linear(4, 4).eval(), (torch.randn(1, 4),)
     both = etx.export(model, x, "arm/tosa-fp32", cpu_recipe="xnnpack/fp32", verify=False)

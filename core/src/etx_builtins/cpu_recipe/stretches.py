@@ -66,7 +66,8 @@ def has_one_dynamic_size(node: Node) -> bool:
 
 
 def _can_move(node: Node, stretch: dict[Node, None]) -> bool:
-    if node.op != "call_function" or needs_own_kernel(node):
+    # as_strided reads its input's memory, which lies differently once a copy has become a view.
+    if node.op != "call_function" or needs_own_kernel(node) or packet_name(node).startswith("as_strided"):
         return False
     if node.target is operator.getitem:
         return node.args[0] in stretch
