@@ -44,6 +44,13 @@ _PASSES = [
         after=["common/smooth"],
     ),
     etx.PassSpec(
+        "rounding",
+        "Weights rounded so that the errors of each kernel and row cancel, with no samples",
+        "quantized",
+        before=["common/gptq"],
+        after=["common/smooth", "common/equalize"],
+    ),
+    etx.PassSpec(
         "gptq",
         "Weights rounded so that their errors cancel on the samples",
         "quantized",

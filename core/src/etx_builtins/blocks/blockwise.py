@@ -78,10 +78,11 @@ class _Blocks:
         self.templates = [self._template(block) for block in self._first.values()] if pays else []
 
     def _describe(self, kept_on_cpu: Sequence[str], node: Node) -> Hashable:
-        """Return what must also match in corresponding nodes: a weight's kind, or whether a node stays on the CPU."""
+        """Return what must also match in corresponding nodes: a weight's kind, a node's place, and plugins' marks."""
         if node.op == "placeholder":
             return node in self._stored and self._stored[node].kind
-        return node.op == "call_function" and is_kept(node, kept_on_cpu)
+        marks = sorted(name for name in node.meta.get("custom", {}) if not name.startswith("etx_"))
+        return node.op == "call_function" and (is_kept(node, kept_on_cpu), *marks)
 
     def _can_convert_alone(self, block: Block) -> bool:
         """Tell whether the block's inputs and outputs allow it to be converted by itself.

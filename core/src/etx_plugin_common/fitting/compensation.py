@@ -79,7 +79,7 @@ def _round_columns(columns: torch.Tensor, upper: torch.Tensor, grid: Grid) -> tu
     codes, scales = torch.empty_like(columns), []
     for first in range(0, width, group):
         part = slice(first, first + group)
-        scales.append(steps := _search_scales(columns[part], pivots[part] ** -2, grid, width))
+        scales.append(steps := search_scales(columns[part], pivots[part] ** -2, grid, width))
         for start in range(first, first + group, _BLOCK):
             end = min(start + _BLOCK, first + group)
             for index in range(start, end):
@@ -91,7 +91,7 @@ def _round_columns(columns: torch.Tensor, upper: torch.Tensor, grid: Grid) -> tu
     return codes, torch.stack(scales)
 
 
-def _search_scales(columns: torch.Tensor, costs: torch.Tensor, grid: Grid, width: int) -> torch.Tensor:
+def search_scales(columns: torch.Tensor, costs: torch.Tensor, grid: Grid, width: int) -> torch.Tensor:
     """Return the scales with the least weighted error. Smaller steps can be worth clipping the largest weight."""
     covering = grid.covering_scales(columns.T)[:, 0]
     covering = covering.amax(0, keepdim=True) if grid.group is None else covering

@@ -1,0 +1,131 @@
+"""These recipes are for iPhones, iPads and Macs, on Apple's Core ML."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import etx
+from etx_plugin_coreml import host
+from etx_plugin_coreml.options import Int4Options, Int8Options, Options
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from etx.graph import PassResult
+
+ETX_API = 1
+
+_PASSES = [
+    etx.PassSpec(
+        "attention",
+        "Attention as two products and a softmax, with one mask for all layers and zeros for a fully masked row",
+        after=["common/float16-range"],
+    ),
+    etx.PassSpec(
+        "float16",
+        "Operators that float16 would ruin marked to stay in float32, inside the partition",
+        after=["common/float16-range", "coreml/attention"],
+    ),
+    etx.PassSpec(
+        "weights",
+        "Weights stored as integers",
+        "quantized",
+        before=["common/smooth", "common/rounding", "common/gptq"],
+    ),
+    etx.PassSpec("placement", "Each operator converted alone, and left on the CPU if that fails or is wrong", "edge"),
+]
+_SHARED = ("complex", "missing-kernels", "linears", "simplify", "batch-norm", "gelu", "first-token")
+_FLOAT32 = [*(f"common/{name}" for name in _SHARED), "coreml/attention", "coreml/placement"]
+_FLOAT16 = [*_FLOAT32, "common/float16-range", "coreml/float16"]
+_QUANTIZED = [*_FLOAT16, "coreml/weights", "common/smooth", "common/rounding", "common/gptq"]
+_FLOAT16_FLOOR_DB = 25
+
+
+@etx.hookimpl
+def get_supported_recipes() -> list[etx.RecipeSpec]:
+    return [
+        etx.RecipeSpec("fp16", "Core ML, float16 where it is safe", Options, _FLOAT16, aliases=["coreml_fp16"]),
+        etx.RecipeSpec("fp32", "Core ML, float32, on the CPU and the GPU", Options, _FLOAT32, aliases=["coreml_fp32"]),
+        etx.RecipeSpec(
+            "int8",
+            "Core ML, float16 with int8 weights",
+            Int8Options,
+            _QUANTIZED,
+            aliases=["coreml_pt2e_int8_weight_only"],
+        ),
+        etx.RecipeSpec(
+            "int4",
+            "Core ML, float16 with int4 weights in linears, and int8 in other layers",
+            Int4Options,
+            _QUANTIZED,
+            aliases=["coreml_torchao_int4_weight_only_per_group"],
+        ),
+    ]
+
+
+@etx.hookimpl
+def check_recipe() -> list[etx.Check]:
+    return host.checks()
+
+
+@etx.hookimpl
+def create_recipe(name: str, options: Options) -> etx.ExportRecipe:
+    from etx_plugin_coreml.lowering import backend
+    from etx_plugin_coreml.lowering.partitioner import CoreMLPartitioner
+    from etx_plugin_coreml.passes import weights
+
+    lowering = etx.LoweringRecipe(
+        partitioners=[CoreMLPartitioner(options)],
+        converts_in_blocks=True,
+        scope=backend.scope(options, is_float16=name != "fp32"),
+        cpu_passes=[weights.store_as_floats],
+    )
+    return etx.ExportRecipe(
+        quantization_recipe=etx.QuantizationRecipe() if isinstance(options, Int8Options) else None,
+        lowering_recipe=lowering,
+        min_sqnr=_FLOAT16_FLOOR_DB if name == "fp16" else None,  # The graph itself stays in float32.
+    )
+
+
+@etx.hookimpl
+def describe_program(context: etx.Context) -> Mapping[str, Any]:
+    from etx_plugin_coreml.lowering import backend
+
+    return backend.figures(context)
+
+
+@etx.hookimpl
+def get_supported_passes() -> list[etx.PassSpec]:
+    return _PASSES
+
+
+@etx.hookimpl
+def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -> PassResult:
+    return importlib.import_module(f"{__name__}.passes.{name}").run(program, context)
+
+
+@etx.hookimpl
+def create_runner(options: Options) -> etx.Runner | None:
+    return None if host.has_core_ml(options.target) else host.evaluator()
+
+
+@etx.hookimpl
+def get_supported_runners() -> list[etx.RunnerSpec]:
+    return [etx.RunnerSpec("mil", "Evaluates the MIL program of each Core ML partition, without Apple's compiler")]
+
+
+@etx.hookimpl
+def check_runner() -> list[etx.Check]:
+    return host.checks()
+
+
+@etx.hookimpl
+def create_named_runner() -> etx.Runner:
+    return host.evaluator()
+
+
+@etx.hookimpl
+def get_environment_variables() -> list[str]:
+    return []

@@ -1,0 +1,1 @@
+"""Each file has one pass, as ``run(program, context)``."""
