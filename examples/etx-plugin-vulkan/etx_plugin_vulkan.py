@@ -23,8 +23,9 @@ def create_recipe(name: str) -> etx.ExportRecipe:
     from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
 
     is_half = name == "fp16"
+    partitioner = VulkanPartitioner({"force_fp16": is_half})
     return etx.ExportRecipe(
-        lowering_recipe=etx.LoweringRecipe(partitioners=[VulkanPartitioner({"force_fp16": is_half})]),
+        lowering_recipe=etx.LoweringRecipe(partitioners=[partitioner], suggests_cpu_recipe="xnnpack/fp32"),
         min_sqnr=25 if is_half else None,  # The graph stays float32, so the default floor would be that of float32.
     )
 

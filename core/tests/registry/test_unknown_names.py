@@ -24,6 +24,7 @@ def create_recipe():
         ((*EXPORT, "webgpu/fp32"), 4),
         ((*EXPORT, "nonsense/x"), 4),
         ((*EXPORT, "acme/fp32", "--pass", "nonsense/x"), 4),
+        ((*EXPORT, "acme/fp32", "--cpu-recipe", "nonsense/x"), 4),
         ((*EXPORT, "acme/fp32", "--runner", "nonsense/x"), 4),
         ((*EXPORT, "acme/fp32", "--plugin", "nonsense"), 4),
         ((*EXPORT, "acme/fp32", "--metric", "nonsense/x"), 2),

@@ -83,6 +83,15 @@ def test_a_fault_in_the_vgf_is_found_and_the_verdict_on_the_tosa_says_that_it_wa
         etx.load(tmp_path / "a.pte")(X)
 
 
+def test_a_custom_shader_is_verified_on_the_layer_alone(module_of, monkeypatch):
+    model = module_of(lambda _, image, grid: nn.functional.grid_sample(image, grid.tanh(), align_corners=False))
+    inputs = (torch.randn(1, 4, 6, 6), torch.randn(1, 5, 5, 2))
+    assert etx.export(model, inputs, "arm/vgf-fp32").manifest["verification"]["status"] == "passed"
+    monkeypatch.setitem(sys.modules, "vgfpy", None)
+    checked = etx.export(model, inputs, "arm/vgf-fp32").manifest["verification"]
+    assert (checked["status"], "custom operator" in checked["note"]) == ("unverified", True)
+
+
 def test_without_the_layer_the_verdict_names_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "vgfpy", None)  # Python then reports the module as absent.
     checked = etx.export(nn.Linear(8, 4), (X,), "arm/vgf-fp32").manifest["verification"]

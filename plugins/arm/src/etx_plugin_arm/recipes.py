@@ -37,6 +37,8 @@ def create(target: Target, options: Any) -> etx.ExportRecipe:
             edge_transform_passes=[clamps.keep_needed_clamps] if target.bits else None,
             check_ir_validity=False,
             static_shapes=True,
+            # XNNPACK needs an operating system, which the CPU beside an Ethos-U lacks.
+            suggests_cpu_recipe="xnnpack/fp32" if target.kind == "vgf" else target.kind != "ethos-u",
             cpu_passes=[functools.partial(kernels.beside_the_npu, core)]
             if (core := target.core_with(options))
             else None,

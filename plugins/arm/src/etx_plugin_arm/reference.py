@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tosa_reference_model
+from tosa.Op import Op
 from tosa.TosaGraph import TosaGraph
 
 import etx
@@ -18,6 +19,12 @@ import etx
 def arity(tosa: bytes) -> tuple[int, int]:
     block = TosaGraph.GetRootAs(tosa).Regions(0).Blocks(0)
     return block.InputsLength(), block.OutputsLength()
+
+
+def has_custom_operator(tosa: bytes) -> bool:
+    """Return whether the graph calls a shader of its own, as ``grid_sample`` does. The reference model runs none."""
+    block = TosaGraph.GetRootAs(tosa).Regions(0).Blocks(0)
+    return any(block.Operators(index).Op() == Op.CUSTOM for index in range(block.OperatorsLength()))
 
 
 def run(tosa: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

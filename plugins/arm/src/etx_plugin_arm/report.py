@@ -14,7 +14,7 @@ import etx
 from etx_plugin_arm.compilers import memory
 from etx_plugin_arm.compilers.compilation import compilations
 from etx_plugin_arm.compilers.vela import Compiled, Memory
-from etx_plugin_arm.targets import Target
+from etx_plugin_arm.targets import BACKENDS, Target
 
 _HEAVY = ("aten.convolution.", "aten.linear.", "aten.addmm.", "aten.mm.", "aten.bmm.")
 # These bytes of a VGF file's header are its major, minor and patch version.
@@ -24,8 +24,9 @@ _VGF_VERSION = slice(8, 11)
 def describe(target: Target, programs: Mapping[str, ExportedProgram], context: etx.Context) -> dict[str, Any]:
     left = [entry for entry in context.fallback if "quantize_per_" not in entry["op"]]
     where = "the NPU" if target.kind == "ethos-u" else "the backend"
-    has_partitions = any(get_lowered_backend_modules(program.graph_module) for program in programs.values())
-    if not has_partitions and target.kind != "cortex-m":
+    modules = (module for program in programs.values() for module in get_lowered_backend_modules(program.graph_module))
+    payloads = [module.processed_bytes for module in modules if module.backend_id == BACKENDS.get(target.kind)]
+    if not payloads and target.kind != "cortex-m":
         reasons = "".join(f"\n{_refusal(entry)}" for entry in left[:3]) or " The model computes nothing."
         raise etx.ExportError(
             f"Nothing reached {where}: the whole model would run on the CPU.{reasons}",
@@ -41,14 +42,13 @@ def describe(target: Target, programs: Mapping[str, ExportedProgram], context: e
         context.note(f"It is for the {core.title()} alone: on another core it can give wrong values, and no error.")
         figures["core"] = core
     if target.kind == "vgf":
-        figures["vgf_version"] = _vgf_version(programs, context)
+        figures["vgf_version"] = _vgf_version(payloads, context)
     return figures
 
 
-def _vgf_version(programs: Mapping[str, ExportedProgram], context: etx.Context) -> str:
+def _vgf_version(payloads: Sequence[bytes], context: etx.Context) -> str:
     """Return the version of the VGF format. A runtime refuses a file that is newer than its own VGF library."""
-    modules = (module for program in programs.values() for module in get_lowered_backend_modules(program.graph_module))
-    version = max(tuple(module.processed_bytes[_VGF_VERSION]) for module in modules)
+    version = max(tuple(payload[_VGF_VERSION]) for payload in payloads)
     text = ".".join(map(str, version))
     if version >= (0, 5) and importlib.metadata.version("executorch").startswith("1.5."):
         context.warn(

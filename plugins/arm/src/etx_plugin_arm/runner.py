@@ -12,9 +12,8 @@ import etx
 from etx_plugin_arm.compilers.compilation import compilations
 from etx_plugin_arm.emulation import layer
 from etx_plugin_arm.emulation import runner as emulation
-from etx_plugin_arm.targets import Target
+from etx_plugin_arm.targets import BACKENDS, Target
 
-_BACKENDS = {"tosa": "TOSABackend", "ethos-u": "EthosUBackend", "vgf": emulation.BACKEND}
 _ON_TOSA = "What was verified is the TOSA that was fed to {}, on the TOSA reference model. {}"
 _NOTES = {"ethos-u": _ON_TOSA.format("Vela", "The Ethos-U command stream was not run.")}
 _ONLY_ON_A_DEVICE = (
@@ -64,7 +63,7 @@ def _on_tosa(
     """Return the TOSA reference model's runner. ``refusal`` is the cause and the remedy if the TOSA is not known."""
     sources = {record.sha256: record.tosa for record in compilations(context)} if context else {}
     load = functools.partial(_load, sources=None if target.kind == "tosa" else sources, refusal=refusal)
-    return etx.simulator("tosa-reference-model", {_BACKENDS[target.kind]: load}, note)
+    return etx.simulator("tosa-reference-model", {BACKENDS[target.kind]: load}, note)
 
 
 def _load(
@@ -76,6 +75,9 @@ def _load(
         raise etx.UnavailableError(*refusal, code="no-runner")
     from etx_plugin_arm import reference
 
+    if reference.has_custom_operator(tosa):
+        cause = f"The TOSA reference model cannot run a custom operator, such as a shader. {refusal[0]}"
+        raise etx.UnavailableError(cause, refusal[1], code="no-runner")
     inputs, outputs = reference.arity(tosa)
 
     def run(arguments: list[Any]) -> list[bytes]:

@@ -9,6 +9,7 @@ import etx
 from etx_plugin_arm.options import Core, CortexMOptions, QuantizedOptions, U55Options, U65Options, U85Options
 
 Kind = Literal["tosa", "ethos-u", "vgf", "cortex-m"]
+BACKENDS = {"tosa": "TOSABackend", "ethos-u": "EthosUBackend", "vgf": "VgfBackend"}
 
 
 @dataclass(frozen=True)
