@@ -29,6 +29,7 @@ _PASSES = [
     etx.PassSpec("transposed", "Also transposed convolutions of stride 1 or 2 as plain ones", after=["common/conv2d"]),
     etx.PassSpec("conv3d", "Three-dimensional convolutions as two-dimensional ones", after=["common/batch-norm"]),
     etx.PassSpec("gelu", "A GELU that is written as a formula, as one operator"),
+    etx.PassSpec("rms-norm", "A norm that is written as a formula, as one operator"),
     etx.PassSpec("fold-scales", "Attention's scale and layer scales folded into weights"),
     etx.PassSpec("first-token", "Where one token of the last layer is read, that layer computed for it alone"),
     etx.PassSpec(

@@ -83,7 +83,5 @@ def _length(match: Match) -> Node:
     return trace(match.add, match.constants, _scaled_length, match["self"], axes, match["keepdim"])
 
 
-RULES = [
-    Rule([aten.mul.Tensor, aten.div.Tensor], _as_one_operator, where=_rms_norm),
-    Rule(aten.linalg_vector_norm.default, _length, where=_is_length),
-]
+AS_RMS_NORM = Rule([aten.mul.Tensor, aten.div.Tensor], _as_one_operator, where=_rms_norm)
+RULES = [AS_RMS_NORM, Rule(aten.linalg_vector_norm.default, _length, where=_is_length)]

@@ -1,0 +1,1 @@
+"""These modules call Qualcomm's compiler and simulator, always in a child process."""

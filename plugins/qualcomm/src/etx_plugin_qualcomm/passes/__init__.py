@@ -1,0 +1,1 @@
+"""These modules are the plugin's named passes, one to a file."""

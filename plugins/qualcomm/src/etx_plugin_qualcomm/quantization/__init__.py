@@ -1,0 +1,1 @@
+"""These modules choose the integer type and the range of each tensor."""

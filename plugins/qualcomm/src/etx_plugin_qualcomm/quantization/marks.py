@@ -1,0 +1,29 @@
+"""These marks tell the quantizer and the partitioner how precise an operator is. They survive retracing."""
+
+from __future__ import annotations
+
+from torch.fx import Node
+
+_WIDE, _IN_FLOAT = "qualcomm_wide", "qualcomm_in_float"
+
+
+def _mark(node: Node, name: str) -> None:
+    node.meta["custom"] = {**node.meta.get("custom", {}), name: True}
+
+
+def widen(node: Node) -> None:
+    """Give ``node`` 16-bit activations, also in the int8 recipe."""
+    _mark(node, _WIDE)
+
+
+def is_wide(node: Node) -> bool:
+    return _WIDE in node.meta.get("custom", {})
+
+
+def leave_in_float(node: Node) -> None:
+    """Record that ``node`` is not quantized. Between two quantized operators, the graph alone would not show it."""
+    _mark(node, _IN_FLOAT)
+
+
+def is_in_float(node: Node) -> bool:
+    return _IN_FLOAT in node.meta.get("custom", {})

@@ -1,0 +1,111 @@
+"""Quantize attention masks, whose huge negative number would use up any range.
+
+A softmax gives the same result if a masked score is only well below the others. So on the way to a softmax the huge
+number may saturate, at a value that the observers choose from the scores.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torchao.quantization.pt2e import MinMaxObserver
+
+from etx.graph import is_float, packet_name
+from etx_plugin_qualcomm import operators
+
+# A value at or below this is a mask's. Older models use -10,000.
+HUGE = -9000.0
+# No calibrated range that reaches this magnitude could also hold ordinary values.
+_UNQUANTIZABLE = 1e8
+# A score this far below the highest gets a weight under half of a 16-bit step.
+_MARGIN = 16.0
+_CARRIERS = {*operators.VIEWS, "index_select", "cat", "where", "add", "maximum", "minimum", "clamp", "cast"}
+Stored = Callable[[Any], torch.Tensor | None]
+
+
+def _numbers(node: Node, stored: Stored) -> tuple[float, float]:
+    """Return the lowest and the highest of a node's constant operands, apart from weights and the bounds of a clamp."""
+    if operators.kind(node) in (*operators.LAYERS, "clamp", "embedding") or not is_float(node):
+        return 0.0, 0.0
+    is_filled = "full" in packet_name(node) or packet_name(node) == "scalar_tensor"
+    takes_numbers = is_filled or operators.kind(node) in (*operators.ARITHMETIC, "pad")
+    found = [item for item in node.args if isinstance(item, int | float)] if takes_numbers else []
+    for value in map(stored, node.all_input_nodes):
+        if value is not None and value.is_floating_point() and value.numel():
+            found += value.nan_to_num(math.inf, math.inf, -math.inf).aminmax()
+    return float(min(found, default=0)), float(max(found, default=0))
+
+
+def before_softmax(graph: Graph) -> set[Node]:
+    """Return the nodes whose results reach only softmaxes, by operators that keep a masked place masked."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        readers = [user for user in node.users if "assert" not in packet_name(user)]
+        if is_float(node) and readers and all(_passes_masks(user, found) for user in readers):
+            found.add(node)
+    return found
+
+
+def _passes_masks(user: Node, found: set[Node]) -> bool:
+    return operators.kind(user) == "softmax" or (user in found and operators.kind(user) in _CARRIERS)
+
+
+def unquantizable(graph: Graph, stored: Stored, saturating: set[Node]) -> set[Node]:
+    """Return the nodes that read or hold a huge constant, unless it may saturate there."""
+    holders, found = set[Node](), set[Node]()
+    for node in (node for node in graph.nodes if node.op == "call_function"):
+        least, most = _numbers(node, stored)
+        if max(-least, most) >= _UNQUANTIZABLE or not holders.isdisjoint(node.all_input_nodes):
+            is_mask = node in saturating and most < _UNQUANTIZABLE
+            if is_mask and operators.kind(node) in (*_CARRIERS, "mul"):
+                continue
+            if operators.kind(node) != "softmax":
+                found.add(node)
+            passes_it_on = operators.kind(node) in (*_CARRIERS, "mul", "div", "sub", "neg", "pad", "")
+            if is_float(node) and passes_it_on and not is_mask:
+                holders.add(node)
+    return found
+
+
+@dataclass
+class Scores:
+    """The lowest and the highest unmasked value that any masked tensor of a graph has held."""
+
+    least: float = 0.0
+    most: float = 0.0
+
+    def __deepcopy__(self, _memo: Any) -> Scores:
+        return self  # torchao copies the specifications, and all the observers must share this.
+
+
+class MaskObserver(MinMaxObserver):
+    """An observer whose range ends just far enough below the scores, if it has seen a mask's huge number."""
+
+    def __init__(self, scores: Scores, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._scores, self._unmasked = scores, torch.zeros(0)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        super().forward(x)
+        if x.numel() and self.min_val <= HUGE:
+            unmasked = torch.cat([x.masked_fill(x <= HUGE, 0).flatten(), self._unmasked])
+            least, most = unmasked.aminmax()
+            self._scores.least = min(self._scores.least, float(least))
+            self._scores.most = max(self._scores.most, float(most))
+        elif x.numel():
+            self._unmasked = torch.stack([self.min_val, self.max_val])
+        return x
+
+    def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.min_val > HUGE:
+            return super().calculate_qparams()
+        # A mask of this value takes even the highest score of all to well under the lowest.
+        lowest = self._scores.least - max(self._scores.most, float(self.max_val)) - _MARGIN
+        plain = MinMaxObserver(self.dtype, quant_min=self.quant_min, quant_max=self.quant_max)
+        plain(torch.tensor([lowest, max(float(self.max_val), 0.0)]))
+        return plain.calculate_qparams()

@@ -1,0 +1,151 @@
+"""Choose the integers of each operator that the NPU runs: int8 or int4 weights, and 8-bit or 16-bit activations.
+
+Biases and other constant operands stay floats here. Lowering rounds them, when their operator's scales are final.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import MinMaxObserver, PerChannelMinMaxObserver
+from torchao.quantization.pt2e.quantizer import (
+    FixedQParamsQuantizationSpec,
+    QuantizationAnnotation,
+    QuantizationSpec,
+    Quantizer,
+    SharedQuantizationSpec,
+)
+
+from etx.graph import aliased, arguments, is_float, packet_name, shape, stays_on_cpu, written
+from etx_plugin_qualcomm import _compat, operators
+from etx_plugin_qualcomm.lowering.pointwise import fixed_encoding
+from etx_plugin_qualcomm.options import Soc
+from etx_plugin_qualcomm.quantization import marks, masks
+
+_ANNOTATION = "quantization_annotation"
+# The default would round the scale of small values up, and lose them.
+_SMALLEST_SCALE = 2**-32
+_OBSERVER = MinMaxObserver.with_args(eps=_SMALLEST_SCALE)
+_BY_CHANNEL = PerChannelMinMaxObserver.with_args(eps=_SMALLEST_SCALE)
+_NARROW = QuantizationSpec(torch.uint8, _OBSERVER, 0, 255, torch.per_tensor_affine)
+# torch has no arithmetic for uint16, so int32 holds its codes.
+_WIDE = QuantizationSpec(torch.int32, _OBSERVER, 0, 65535, torch.per_tensor_affine)
+_SYMMETRIC = QuantizationSpec(torch.int16, _OBSERVER, -32767, 32767, torch.per_tensor_symmetric)
+# A table of fewer elements has 16 bits, which costs little room.
+LARGE_TABLE = 1 << 16
+
+
+class QualcommQuantizer(Quantizer):
+    """With ``is_int8`` an operator has 8-bit activations unless it needs 16. ``block_size`` puts linears in int4."""
+
+    def __init__(self, soc: Soc, is_int8: bool, block_size: int | None = None) -> None:
+        super().__init__()
+        self._soc, self._is_int8, self._block_size = soc, is_int8, block_size
+
+    def widen(self, node: Node) -> None:
+        """Give ``node`` 16 bits in the next annotation. etx tries this before it leaves a node in float."""
+        marks.widen(node)
+
+    def annotate(self, model: GraphModule) -> GraphModule:
+        stored = functools.partial(_stored, model)
+        saturating = masks.before_softmax(model.graph)
+        unfit = masks.unquantizable(model.graph, stored, saturating)
+        observer = masks.MaskObserver.with_args(scores=masks.Scores(), eps=_SMALLEST_SCALE)
+        for_masks = QuantizationSpec(torch.int32, observer, 0, 65535, torch.per_tensor_affine)
+        specs: dict[Node, Any] = {}
+        for node in model.graph.nodes:
+            node.meta.pop(_ANNOTATION, None)
+            if node in unfit or not _can_be_quantized(node, stored):
+                continue
+            name, x = operators.kind(node), node.all_input_nodes[0]
+            operands = [item for item in node.all_input_nodes if is_float(item) and stored(item) is None]
+            is_narrow = self._is_int8 and name in operators.NARROW and not marks.is_wide(node)
+            own = _NARROW if is_narrow and (node not in saturating or name == "product") else _WIDE
+            if name in operators.SELECTIONS and x in specs and not (marks.is_wide(node) and specs[x] is _NARROW):
+                own = specs[x]
+            elif name in operators.VIEWS:  # Its readers quantize what it gives.
+                continue
+            inputs: dict[Node, Any] = {}
+            for item in operands:
+                wanted = self._second_factor(own) if name == "product" and item is not x else own
+                fresh = for_masks if item in saturating and wanted is _WIDE else wanted
+                inputs[item] = SharedQuantizationSpec(item) if specs.get(item) is wanted else fresh
+            result = for_masks if node in saturating and own is _WIDE else own
+            if name in operators.LAYERS:
+                inputs[arguments(node)["weight"]] = self._weight(node)
+            elif name == "embedding":
+                own = inputs[x] = (
+                    _NARROW
+                    if math.prod(shape(x)) >= LARGE_TABLE and shape(x)[1] > 1 and not marks.is_wide(node)
+                    else _WIDE
+                )
+            if name in (*operators.SELECTIONS, "embedding", "pad") and x in inputs:
+                result = SharedQuantizationSpec((x, node))
+            elif fixed := fixed_encoding(name, own.quant_max):
+                result = FixedQParamsQuantizationSpec(own.dtype, fixed.scale, fixed.zero, 0, fixed.high, own.qscheme)
+            node.meta[_ANNOTATION], specs[node] = QuantizationAnnotation(inputs, result, _annotated=True), own
+        return model
+
+    def _second_factor(self, first: QuantizationSpec) -> QuantizationSpec:
+        return _SYMMETRIC if first is _WIDE and self._soc.multiplies_16_bits else _NARROW
+
+    def _weight(self, layer: Node) -> QuantizationSpec:
+        size, width = self._block_size, shape(arguments(layer)["weight"])[1]
+        if (
+            size
+            and operators.kind(layer) == "linear"
+            and width % size == 0
+            and width > size
+            and not marks.is_wide(layer)
+        ):
+            observer = _compat.block_observer((1, size))
+            return QuantizationSpec(torch.int8, observer, -7, 7, torch.per_channel_symmetric, 0)
+        axis = int("transpose" in packet_name(layer))
+        return QuantizationSpec(torch.int8, _BY_CHANNEL, -127, 127, torch.per_channel_symmetric, axis)
+
+    def validate(self, model: GraphModule) -> None:
+        """Accept any graph. What the NPU cannot run stays in float32."""
+
+    def prepare_obs_or_fq_callback(self, model: GraphModule, _observers: dict[Any, Any]) -> None:
+        """Mark what is left in float. By now etx has removed the annotations of what it or the user keeps so."""
+        for node in model.graph.nodes:
+            is_view = operators.kind(node) in (*operators.VIEWS, "")
+            if not is_view and _ANNOTATION not in node.meta and is_float(node):
+                marks.leave_in_float(node)
+
+
+def _stored(model: GraphModule, node: Any) -> torch.Tensor | None:
+    """Return the value of a constant, or None for any other node. A buffer that the model writes to is no constant."""
+    if not isinstance(node, Node) or node.op != "get_attr" or _is_written(node):
+        return None
+    value = operator.attrgetter(str(node.target))(model)
+    return value.detach() if isinstance(value, torch.Tensor) else None
+
+
+def _is_written(node: Node) -> bool:
+    return any(node in written(user) or (aliased(user) is node and _is_written(user)) for user in node.users)
+
+
+def _can_be_quantized(node: Node, stored: masks.Stored) -> bool:
+    name, given = operators.kind(node), arguments(node)
+    if not name or not is_float(node) or stays_on_cpu(node) or written(node):
+        return False
+    floats = [item for item in (node, *node.all_input_nodes) if is_float(item)]
+    if any(
+        item.meta["val"].dtype != torch.float32 or 0 in [size for size in shape(item) if isinstance(size, int)]
+        for item in floats
+    ):
+        return False
+    if all(stored(item) is not None for item in node.all_input_nodes):
+        return False
+    if name in (*operators.LAYERS, *operators.NORMS, "embedding", "prelu"):
+        weights = [given.get("weight"), given.get("bias")]
+        return all(item is None or stored(item) is not None for item in weights) and (
+            name != "linear" or len(shape(given["weight"])) == 2
+        )
+    return name != "pad" or not given["value"]

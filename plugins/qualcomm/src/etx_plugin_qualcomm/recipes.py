@@ -1,0 +1,36 @@
+"""This module puts the recipes together."""
+
+from __future__ import annotations
+
+import functools
+
+import etx
+from etx_plugin_qualcomm import _compat
+from etx_plugin_qualcomm.lowering.partitioner import QualcommPartitioner
+from etx_plugin_qualcomm.lowering.support import CheckSupport
+from etx_plugin_qualcomm.native import compiler
+from etx_plugin_qualcomm.options import SOCS, A16W4Options, Options
+
+
+def create(name: str, options: Options) -> etx.ExportRecipe:
+    soc, is_float = SOCS[options.soc], name == "fp16"
+    target = compiler.Target(options.soc, is_float)
+    lowering = etx.LoweringRecipe(
+        partitioners=[QualcommPartitioner()],
+        edge_transform_passes=[CheckSupport()],
+        cpu_passes=[_compat.as_qnn_partitions],
+        check_ir_validity=False,
+        static_shapes=True,
+        converts_in_blocks=True,
+        suggests_cpu_recipe="xnnpack/fp32",
+        scope=functools.partial(compiler.running, target),
+    )
+    if is_float:
+        return etx.ExportRecipe(lowering_recipe=lowering, min_sqnr=25)
+
+    from etx_plugin_qualcomm.quantization.quantizer import QualcommQuantizer
+
+    block_size = options.block_size if isinstance(options, A16W4Options) else None
+    quantizer = QualcommQuantizer(soc, is_int8=name == "int8", block_size=block_size)
+    quantization = etx.QuantizationRecipe(quantizers=[quantizer], remedy="Use qualcomm/fp16.")
+    return etx.ExportRecipe(quantization_recipe=quantization, lowering_recipe=lowering)
