@@ -12,7 +12,7 @@ from executorch.backends.arm.ethosu.backend import EthosUBackend
 from executorch.backends.arm.quantizer import TOSAQuantizer, get_symmetric_quantization_config
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
-from executorch.backends.arm.vgf import model_converter
+from executorch.backends.arm.vgf import VgfCompileSpec, VgfPartitioner, model_converter
 from executorch.backends.arm.vgf.backend import VgfBackend
 from executorch.backends.cortex_m.target_config import CortexM, CortexMTargetConfig
 from executorch.exir import to_edge, to_edge_transform_and_lower
@@ -100,6 +100,13 @@ def test_a_converter_that_executorch_does_not_find_is_offered_to_it(tmp_path):
     ):
         assert str(model_converter.require_model_converter_executable()) == str(converter)
         assert os.environ == variables
+
+
+def test_a_custom_operator_of_the_vgf_partitioner_can_be_forgotten():
+    partitioner, operator = VgfPartitioner(VgfCompileSpec()), _compat.edge.aten.grid_sampler_2d.default
+    _compat.forget_custom_operator(partitioner, operator)
+    with pytest.raises(KeyError):
+        _compat.forget_custom_operator(partitioner, operator)
 
 
 def test_exact_nodes_are_not_narrowed(module_of):

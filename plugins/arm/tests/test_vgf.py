@@ -92,6 +92,14 @@ def test_a_custom_shader_is_verified_on_the_layer_alone(module_of, monkeypatch):
     assert (checked["status"], "custom operator" in checked["note"]) == ("unverified", True)
 
 
+def test_grid_sample_stays_on_the_cpu_in_int8(module_of):
+    model = module_of(lambda _, image, grid: nn.functional.grid_sample(image * 2, grid.tanh(), align_corners=False))
+    samples = [(torch.randn(1, 4, 6, 6), torch.randn(1, 5, 5, 2)) for _ in range(4)]
+    manifest = etx.export(model, samples[0], "arm/vgf-int8", calibration=samples).manifest
+    assert manifest["verification"]["sqnr_db"] > 25
+    assert "grid_sampler" in str(manifest["delegation"]["fallback"])
+
+
 def test_without_the_layer_the_verdict_names_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "vgfpy", None)  # Python then reports the module as absent.
     checked = etx.export(nn.Linear(8, 4), (X,), "arm/vgf-fp32").manifest["verification"]

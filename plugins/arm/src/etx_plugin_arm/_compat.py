@@ -127,6 +127,11 @@ def converter_observed(record: Callable[[bytes, bytes], None]) -> AbstractContex
     return etx.patch(VgfBackend, "_compile_tosa_flatbuffer", convert)
 
 
+def forget_custom_operator(partitioner: Any, operator: Any) -> None:
+    """Undo ``register_custom_partition_op``. The partitioner takes a registered operator whatever its checks say."""
+    partitioner._custom_partition_ops.remove(operator)
+
+
 def annotate_like_an_activation(quantizer: Any, operator: Any) -> None:
     """Have the quantizer annotate ``operator``. Call this first: each configuration keeps the matcher it finds."""
     matcher = quantizer.quantizer.pattern_matcher

@@ -29,4 +29,6 @@ class _KeepsConversions:
 def create(kind: str, spec: Any) -> Any:
     partitioner = type(_BASES[kind].__name__, (_KeepsConversions, _BASES[kind]), {})(spec)
     partitioner.register_custom_partition_op(pointwise.OPERATOR)
+    if kind == "vgf" and not spec.tosa_spec.support_float():  # That operator's shader needs TOSA's float profile.
+        _compat.forget_custom_operator(partitioner, _compat.edge.aten.grid_sampler_2d.default)
     return partitioner
