@@ -17,10 +17,12 @@ def test_the_module_fits_the_program_and_has_the_simulators_answers(cli, tmp_pat
     try:
         recipe = etx.get_recipe("qualcomm/fp16", soc="SM8750")
     except etx.UnavailableError as error:
-        assert not os.environ.get("CI"), error
+        if os.environ.get("CI"):
+            raise
         pytest.skip(error.cause)
-    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 4))
-    result = etx.export(model, (torch.randn(1, 8),), recipe, keep_on_cpu=["1"], cpu_recipe="xnnpack/fp32")
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))
+    samples = [(torch.randn(1, 8),) for _ in range(2)]
+    result = etx.export(model, samples[0], recipe, calibration=samples, keep_on_cpu=["2"], cpu_recipe="xnnpack/fp32")
     assert result.manifest["backends"] == ["QnnBackend", "XnnpackBackend"]
     result.save("a.pte")
 
