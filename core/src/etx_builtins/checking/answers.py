@@ -17,6 +17,7 @@ import torch
 from etx.data.sequences import BoundCall, CallSequence, Outputs
 from etx.errors import EtxError, EtxWarning, RunError, UnavailableError, UsageError, boundary
 from etx.program.signature import Signature, TensorSpec, packed
+from etx.registry import discovery
 from etx.runtime import runners
 from etx.runtime.child import Child
 from etx.spec.records import Call, Runner
@@ -84,8 +85,12 @@ def outputs_of(
     try:
         chosen = runner or runners.runner_for(saved.manifest)
         return _run_calls(child, chosen, saved.buffer, saved.signatures, saved.shares_state, calls)
-    except UnavailableError:
+    except (UnavailableError, RunError) as error:
         if runner or not (recorded := _recorded_for(saved, calls)):
+            raise
+        # The host's runtime may have a backend that starts only once the recipe's plugin has set it up.
+        prefix = (saved.manifest or {})["recipe"].partition("/")[0]
+        if isinstance(error, RunError) and prefix in discovery.entry_points():
             raise
     with boundary("The manifest's known answers are damaged", "Export again.", UsageError, code="bad-manifest"):
         rows = [(signature, row) for name, signature in saved.signatures.items() for row in recorded[name]]
