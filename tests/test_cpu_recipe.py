@@ -56,9 +56,9 @@ def test_each_backend_takes_its_part(first, second, least_db, tmp_path):
     assert (manifest["cpu_recipe"], suggestions(manifest)) == (second, [])
     assert "etx-plugin-xnnpack" in manifest["versions"]
     share = manifest["quantization"]["weight_share"]
-    assert {(False, False): share == 0, (True, True): share == 1}.get(
-        ("int8" in first, "int8" in second), 0 < share < 1
-    )
+    # Of the 3,064 weights, the CPU has a convolution's 576 and a linear's 2,048.
+    in_int8 = 440 * ("int8" in first) + {"xnnpack/int8-dynamic": 2048, "xnnpack/int8-static": 2624}.get(second, 0)
+    assert share == pytest.approx(in_int8 / 3064, abs=0.005)
     assert etx.load(result.save(tmp_path / "a.pte"))(torch.randn(1, 3, 8, 8)).shape == (1, 6)
 
 

@@ -115,6 +115,6 @@ class RaisedStretch:
             return self._stored[node]
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self._value)
         value = node.target(*args, **kwargs)  # type: ignore[operator]
-        if stretches.is_conversion(node, "dequantize") and value.dim() > 1:
+        if stretches.is_conversion(node, "dequantize") and value.squeeze().dim() > 1:
             self.widened_weights += value.numel()
         return value
