@@ -55,7 +55,7 @@ def test_what_a_plugin_prints_does_not_spoil_json(acme, cli):
         ("acme/fp23", 2, "Did you mean acme/fp32?"),
         ("acne/fp32", 2, "Did you mean acme/fp32?"),
         ("fp32", 2, "acme/fp32"),
-        ("qualcomm/int8", 4, "etx-plugin-qualcomm"),
+        ("webgpu/fp32", 4, "no installed plugin has the prefix webgpu"),
     ],
 )
 def test_an_unknown_recipe(acme, cli, name, code, words):
