@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 import etx
+from etx_plugin_arm.emulation.runner import BACKEND as VGF_BACKEND
 from etx_plugin_arm.options import Core, CortexMOptions, QuantizedOptions, U55Options, U65Options, U85Options
 
 Kind = Literal["tosa", "ethos-u", "vgf", "cortex-m"]
-BACKENDS = {"tosa": "TOSABackend", "ethos-u": "EthosUBackend", "vgf": "VgfBackend"}
+BACKENDS = {"tosa": "TOSABackend", "ethos-u": "EthosUBackend", "vgf": VGF_BACKEND}
 
 
 @dataclass(frozen=True)

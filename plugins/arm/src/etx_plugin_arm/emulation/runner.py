@@ -9,9 +9,8 @@ from typing import Any
 
 import etx
 from etx_plugin_arm.emulation import layer
-from etx_plugin_arm.targets import BACKENDS
 
-_BACKEND = BACKENDS["vgf"]
+BACKEND = "VgfBackend"
 _NAME = "vulkan-emulation-layer"
 _NOTE = "The VGF in the saved file ran on Arm's emulation layer for Vulkan, through {}. Arm's GPU driver was not run."
 
@@ -23,10 +22,10 @@ def create(on_tosa: etx.Runner | None) -> etx.Runner:
     """Return the runner. During an export, ``on_tosa`` runs the TOSA that the program was converted from."""
     from executorch.runtime import Runtime
 
-    if _BACKEND in Runtime.get().backend_registry.registered_backend_names:
+    if BACKEND in Runtime.get().backend_registry.registered_backend_names:
         runner, through = etx.get_runner("executorch"), "ExecuTorch's VGF backend"
     else:
-        runner, through = etx.simulator(_NAME, {_BACKEND: _load_partition}), "Arm's scenario runner"
+        runner, through = etx.simulator(_NAME, {BACKEND: _load_partition}), "Arm's scenario runner"
     load = functools.partial(_load, runner.load, on_tosa.load if on_tosa else None)
     return etx.Runner(_NAME, load, _NOTE.format(through))
 
