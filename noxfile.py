@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 import shutil
 import sys
 from dataclasses import dataclass
@@ -47,6 +46,10 @@ LANES = [
 PLUGINS = sorted(path.parent.name for path in Path("plugins").glob("*/pyproject.toml"))
 FOLDERS = ["core", *(f"plugins/{name}" for name in PLUGINS)]
 BACKENDS = {"xnnpack": "XNNPACK", "arm": "Arm", "samsung": "Samsung's preview", "openvino": "OpenVINO"}
+BACKENDS |= {"qualcomm": "Qualcomm", "coreml": "Core ML"}
+# These extras bring the vendors' simulators. Each release of ExecuTorch goes with one release of Qualcomm's.
+EXTRAS = {"plugins/arm": "[vgf]", "plugins/qualcomm": "[sdk]"}
+QUALCOMM_WHEELS = {"1.5.1": "2.5.0", "1.6.0": "2.7.0"}
 TEST_TOOLS = ["pytest", "pytest-xdist", "pytest-timeout", "hypothesis", "psutil"]
 # Tests and benchmarks take their photographs from the first two, and write their recordings with the third.
 MEDIA = ["scikit-image", "scikit-learn", "soundfile"]
@@ -71,9 +74,10 @@ RELEASE_DEPENDENT = {
         *(f"runtime/test_{name}.py" for name in ("damage", "delegates", "messages", "reset", "running")),
     ],
     "arm": [
-        *("test_*compat*.py", "test_arm_recipes.py", "test_cortex_m.py"),
+        *("test_*compat*.py", "test_arm_recipes.py", "test_cortex_m.py", "test_vgf.py"),
         "test_arm_passes.py::test_every_table_in_the_flatbuffer_is_ours",
     ],
+    "coreml": ["test_*.py"],
     "deploy": ["test_*compat*.py", "test_native.py", "test_delegates.py"],
     "devkit": [
         "test_*compat*.py",
@@ -81,6 +85,7 @@ RELEASE_DEPENDENT = {
         "test_conformance.py::test_each_planted_fault_is_caught_by_name",
     ],
     "openvino": ["test_*compat*.py", "test_openvino_recipes.py"],
+    "qualcomm": ["test_*.py"],
     "samsung": ["test_*compat*.py", "test_enn.py", "test_hazards.py", "test_preview.py"],
     "workbench": ["test_commands.py::test_compare_and_its_page"],
     "xnnpack": [
@@ -93,6 +98,7 @@ RELEASE_DEPENDENT = {
         "test_hub_models.py::test_each_task_is_recognised_and_verified_on_built_in_samples",
     ],
     "together": [
+        *("test_vgf_with_xnnpack.py", "test_vulkan_example.py", "test_cpu_recipe.py", "test_*qualcomm*.py"),
         "release/test_releases.py::test_a_program_gives_what_it_gave",
         "test_batch_norms.py::test_executorch_folds_a_shared_layer_wrongly_until_1_6",
         "test_workbench.py::test_tune_promotes_only_the_outlier[xnnpack/int8-static]",
@@ -102,7 +108,7 @@ RELEASE_DEPENDENT = {
 }
 PYTEST = ["pytest", "-n", "auto", "--maxprocesses", "4", "--dist", "worksteal", "--durations", "5"]
 BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup", "generation"]
-BENCHMARKS += ["fitting", "costs", "kinds"]
+BENCHMARKS += ["fitting", "costs", "kinds", "accelerators"]
 PEERS = ["onnxruntime", "onnx", "onnxscript", "ai-edge-litert", "matplotlib"]
 GENERATION_PEERS = ["llama-cpp-python", "gguf", "onnxruntime-genai", "onnx_ir"]
 LITERT_TOOLS = ["litert-torch", "ai-edge-quantizer", "timm", "transformers"]
@@ -112,7 +118,9 @@ def requirements(lane: Lane, folders: list[str], *libraries: str) -> list[str]:
     pins = [f"executorch=={lane.executorch}", f"torch=={lane.torch}"]
     if "plugins/hub" in folders or "torchvision" in libraries:
         pins.append(f"torchvision=={lane.torchvision}")
-    return [*pins, *libraries, *(f"./{folder}" for folder in folders)]
+    if "plugins/qualcomm" in folders:
+        pins.append(f"onnxruntime-qnn=={QUALCOMM_WHEELS[lane.executorch]}; sys_platform == 'linux'")
+    return [*pins, *libraries, *(f"./{folder}{EXTRAS.get(folder, '')}" for folder in folders)]
 
 
 def allow_bytecode(session: nox.Session) -> None:
@@ -240,7 +248,7 @@ def models(session: nox.Session) -> None:
 @nox.session(default=False)
 def sweep(session: nox.Session) -> None:
     """Export 110 architectures beside plain ExecuTorch, and print the tables of docs/sweep.md. It resumes."""
-    install(session, ["core", "plugins/xnnpack", "plugins/hub"], "psutil")
+    install(session, ["core", *(f"plugins/{name}" for name in ("xnnpack", "hub", "qualcomm", "coreml"))], "psutil")
     session.run("python", "benchmarks/sweep", *session.posargs)
 
 
@@ -266,26 +274,25 @@ def executorch_suite(session: nox.Session) -> None:
     session.run("etx", "conformance", "xnnpack", "--suite", "executorch", "--recipe", "fp32", "--against", "xnnpack")
 
 
-@nox.session(default=False)
-def vgf(session: nox.Session) -> None:
-    """Export VGF with Arm's converter. On a glibc older than 2.38 it needs micromamba."""
-    install(session, ["core", "plugins/arm[vgf]"], *TEST_TOOLS)
-    if tuple(map(int, platform.libc_ver()[1].split("."))) < (2, 38):
-        script = "plugins/arm/scripts/wrap_converter.sh"
-        printed = session.run("bash", script, f"{session.bin}/../sysroot", external=True, silent=True)
-        session.env["MODEL_CONVERTER_PATH"] = str(printed).splitlines()[-1]
-    session.run("pytest", "-m", "vgf", "plugins/arm/tests")
+def test_on_hardware(session: nox.Session, plugin: str) -> None:
+    lanes = {lane.name: lane for lane in LANES}
+    name = session.posargs[0] if session.posargs else MAIN.name
+    if name not in lanes:
+        session.error(f"There is no lane {name}. The lanes are {', '.join(lanes)}.")
+    install(session, ["core", f"plugins/{plugin}"], *TEST_TOOLS, lane=lanes[name])
+    session.run("pytest", "-m", "hardware", f"plugins/{plugin}/tests")
 
 
 @nox.session(default=False)
 def samsung_hardware(session: nox.Session) -> None:
     """Export and verify on Samsung's real SDK and a phone; see docs/samsung.md. A lane may be named after --."""
-    lanes = {lane.name: lane for lane in LANES}
-    name = session.posargs[0] if session.posargs else MAIN.name
-    if name not in lanes:
-        session.error(f"There is no lane {name}. The lanes are {', '.join(lanes)}.")
-    install(session, ["core", "plugins/samsung"], *TEST_TOOLS, lane=lanes[name])
-    session.run("pytest", "-m", "hardware", "plugins/samsung/tests")
+    test_on_hardware(session, "samsung")
+
+
+@nox.session(default=False)
+def coreml_hardware(session: nox.Session) -> None:
+    """On a Mac, verify on Core ML itself; see docs/coreml.md. A lane may be named after --."""
+    test_on_hardware(session, "coreml")
 
 
 def conda(session: nox.Session, name: str, *arguments: str) -> str:
@@ -302,7 +309,7 @@ def newer_qemu(session: nox.Session) -> str:
 @nox.session(default=False)
 def benchmark(session: nox.Session) -> None:
     """Run each benchmark, or the one named after -- with its arguments. Some need micromamba."""
-    install(session, FOLDERS, *MEDIA, *PEERS)
+    install(session, FOLDERS, *MEDIA, *PEERS, "psutil")
     for name, *arguments in [session.posargs] if session.posargs else [[name] for name in BENCHMARKS]:
         if name == "speed":
             # LiteRT's converter needs another torch.
@@ -316,6 +323,8 @@ def benchmark(session: nox.Session) -> None:
             session.run("python", "benchmarks/speed", *tools, *arguments)
         elif name in ("rewrites", "costs"):
             session.run("python", f"benchmarks/{name}.py", newer_qemu(session))
+        elif name == "accelerators":
+            session.run("python", "benchmarks/accelerators", *arguments)
         elif name == "generation":
             # llama.cpp is built for this processor. GCC 12 takes the stores that set AMX up for dead, and it crashes.
             native = {"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF", "CXXFLAGS": "-fno-tree-dse -fno-dse"}

@@ -3,7 +3,7 @@ import pytest
 from etx_plugin_devkit import check_conformance
 from etx_plugin_devkit.conformance.cases import CASES
 
-BACKENDS = ["arm", "xnnpack", "samsung", "openvino"]
+BACKENDS = ["arm", "xnnpack", "samsung", "openvino", "qualcomm", "coreml"]
 
 
 @pytest.mark.parametrize("plugin", ["arm", "xnnpack", "common"])

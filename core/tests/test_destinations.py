@@ -156,3 +156,12 @@ def test_the_inputs_of_a_failed_export_are_private_and_are_cleared(acme, cli, ca
     assert cli("cache", "clear", "--json").json["failed_inputs"] == 2
     assert sorted(map(str, Path().glob("*.npz"))) == ["b.pte.failed.npz", "c.pte.failed.npz"]
     assert not list(cache_folder.glob("failures/*"))
+
+
+def test_a_manifest_keeps_the_folder_of_a_pip_line_and_no_other(install, tmp_path, monkeypatch):
+    for folder in ("plugins", "secret"):
+        (tmp_path / folder).mkdir()
+    monkeypatch.chdir(tmp_path)
+    install("p", "@hook\ndef check_methods(plan): plan.context.note('pip install ./plugins/a for ./secret/b')")
+    result = etx.export(torch.nn.ReLU(), (torch.ones(1),), etx.ExportRecipe(), plugins=["p"], verify=False)
+    assert result.manifest["notes"] == ["pip install ./plugins/a for b"]
