@@ -32,11 +32,18 @@ def wrap_calibration(method: Method, plan: Plan, recorder: Recorder, samples: Se
 
 @etx.hookimpl
 def choose_float_nodes(module: GraphModule, first_samples: Callable[[], Sequence[Sample]], plan: Plan) -> set[Node]:
-    from etx_builtins.precision import mixed_ranges
+    from etx_builtins.precision import mixed_ranges, widening
 
     recipe = plan.recipe.quantization_recipe
     integer_outputs = bool(recipe and recipe.quantized_io)
-    return mixed_ranges.in_float(module, samples=first_samples, integer_outputs=integer_outputs, context=plan.context)
+    notes: list[str] = []
+    chosen = mixed_ranges.in_float(module, samples=first_samples, integer_outputs=integer_outputs, note=notes.append)
+    if wider := widening.widen(chosen, plan):  # The graph is annotated again, and may then need no float.
+        plan.context.state[widening.WANTED] = {node.name for node in wider}
+        return set()
+    for note in notes:
+        plan.context.note(note)
+    return chosen
 
 
 # It may lower twice, so it must be outside the other wrappers.

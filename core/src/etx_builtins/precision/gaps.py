@@ -54,6 +54,11 @@ class CalibrationGap:
     sides: Collection[Side] = ()
     is_total: bool = False
 
+    @property
+    def is_realistic(self) -> bool:
+        """Tell whether the made-up samples show all that real use will bring, as padding does for a mask of ones."""
+        return not self.sides and len(self.samples) == len(self.probes) > 0
+
 
 def find_gaps(method: Method, selection: Selection) -> list[CalibrationGap]:
     """Return the gaps in the calibration samples of a method, or of a body of its control flow."""

@@ -24,9 +24,10 @@ from etx.program.artifact import ExportResult
 from etx.spec.context import Context
 from etx.steps.quantize import pt2e
 from etx.steps.quantize.keep_float import needs_a_range, reads_integers
-from etx_builtins.precision import observers
+from etx_builtins.precision import observers, widening
 from etx_builtins.precision.margins import FloorMargins
 from etx_builtins.precision.rounding import PartlyRoundedGraph
+from etx_builtins.precision.widening import WIDE
 
 # The search stops this far above the floors. It rejects a choice whose total gain is less than the second value.
 _GOAL_DB, _LEAST_GAIN_DB = 10.0, 3.0
@@ -87,19 +88,22 @@ def _mended(method: Method, samples: Sequence[Sample], plan: Plan, recorder: Rec
     context = Context(recipe=plan.context.recipe, keep_float=plan.context.keep_float)
     selection, aside = Selection(plan.request, context), replace(plan, context=context)
     with boundary("The quantized graph could not be simulated", code="quantization-failed"):
-        graph = PartlyRoundedGraph(pt2e.observe(method, aside, selection, recorder)[1], method)
+        graph = PartlyRoundedGraph(
+            pt2e.observe(method, aside, selection, recorder)[1], method, widening.is_offered(plan)
+        )
         if graph.fewest_steps < 2**7:  # Below 8 bits, the recipe's own budget decides which layers get more.
             return None
         offered = pt2e.prepare(method, aside, list, {layer.name: DYNAMIC for layer in graph.layers})
         dynamic = {node.name for node in offered.graph.nodes if reads_integers(node)}
         search = _Search(graph, method, samples or selection.for_search(method)[:_CALLS], plan)
-        chosen = search.choose({layer for layer in graph.layers if layer.name in dynamic and needs_a_range(layer)})
+        milder = {layer: DYNAMIC for layer in graph.layers if layer.name in dynamic and needs_a_range(layer)}
+        chosen = search.choose(milder | dict.fromkeys(widening.widen(graph.layers, plan), WIDE))
         takes_all = all(layer in chosen for layer in graph.layers if graph.weights_of(layer))
         # Changing every layer would amount to another recipe. If the samples are clipped, the model needs better
         # calibration samples instead.
         if not chosen or (takes_all and graph.clips(samples)):
             return None
-    for how, words in ((FLOAT, "left in float"), (DYNAMIC, "quantized as the program runs")):
+    for how, words in ((FLOAT, "left in float"), (DYNAMIC, "quantized as the program runs"), (WIDE, "given more bits")):
         if names := observers.describe_modules(layer for layer in graph.layers if chosen.get(layer) == how):
             plan.context.note(f"To keep the accuracy, these are {words}: {names}.")
     return replace(method, precise={layer.name: how for layer, how in chosen.items()})
@@ -117,18 +121,21 @@ class _Search:
         worst = sorted(self._every, key=first.__getitem__)[:_RANKED_ON]
         self._worst = range(max(worst) + 1) if method.state else worst
 
-    def choose(self, can_be_dynamic: set[Node]) -> dict[Node, str]:
-        """Choose layers, the most harmful first, until the goal is met or no more may be in float."""
+    def choose(self, milder: Mapping[Node, str]) -> dict[Node, str]:
+        """Choose layers, the most harmful first, until the goal is met or no more may be in float.
+
+        ``milder`` says for some layers how the backend can make them more precise without float.
+        """
         goal = max(_GOAL_DB, self._start + 2 * _LEAST_GAIN_DB)
         chosen, tried = dict[Node, str](), [(self._start, dict[Node, str]())]
         for layer, alone in self._worst_first():
             if alone > goal + 10 * math.log10(len(self._graph.layers)):
                 break  # Even all remaining layers together do no harm.
-            as_dynamic = self._margin_if_only_rounding({layer: DYNAMIC}) if layer in can_be_dynamic else -math.inf
-            if as_dynamic < goal + _LEAST_GAIN_DB and self._is_affordable(chosen | {layer: FLOAT}):
+            if_milder = self._margin_if_only_rounding({layer: milder[layer]}) if layer in milder else -math.inf
+            if if_milder < goal + _LEAST_GAIN_DB and self._is_affordable(chosen | {layer: FLOAT}):
                 chosen[layer] = FLOAT
-            elif as_dynamic > alone:
-                chosen[layer] = DYNAMIC
+            elif if_milder > alone:
+                chosen[layer] = milder[layer]
             elif alone < 0:
                 return {}  # This layer alone would miss the floor.
             if len(chosen) > len(tried[-1][1]) * 1.25:

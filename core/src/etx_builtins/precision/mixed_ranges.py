@@ -16,9 +16,9 @@ from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
 from etx.graph import module_globs, writes
 from etx.graph.nodes import JOINS, is_tensor, same_shape, shape, short_name
-from etx.spec.context import Context
 from etx.sqnr import decibels
 from etx.steps.quantize.keep_float import ANNOTATION
+from etx_builtins.precision import observers
 
 _MASKS = {"add", "sub", "masked_fill", "where"}
 # A tensor stays in float if the shared scale alone takes a part of it, or an output, below the first SQNR, and costs at
@@ -30,9 +30,9 @@ _KEPT_VALUES = 1 << 14
 
 
 def in_float(
-    model: GraphModule, samples: Callable[[], Sequence[Sample]], integer_outputs: bool, context: Context
+    model: GraphModule, samples: Callable[[], Sequence[Sample]], integer_outputs: bool, note: Callable[[str], None]
 ) -> set[Node]:
-    """Return the nodes that must stay in float.
+    """Return the nodes that must stay in float, and give ``note`` the reasons.
 
     ``model`` is annotated, and has no observers yet. It is run only if it has a node that could mix ranges.
     """
@@ -74,7 +74,7 @@ def in_float(
         # The other readers of a part would get the shared scale too.
         if chosen := chosen or ({node} if is_harmful(node.all_input_nodes) else set()):
             found |= chosen
-            context.note(
+            note(
                 f"{short_name(node)} in {module_globs.module_name(node)} is left in float: it has values up to "
                 f"{largest:.3g} beside ones up to {smallest:.3g}, which one scale would erase."
             )
@@ -116,7 +116,7 @@ def _level_count(node: Node) -> int:
             owner = (place if isinstance(place, Node) else place[1]).meta[ANNOTATION]
             spec = owner.output_qspec if isinstance(place, Node) else owner.input_qspec_map[place[0]]
         if not getattr(spec, "is_dynamic", False) and (dtype := getattr(spec, "dtype", None)):
-            return 0 if dtype.is_floating_point else 2 ** (8 * dtype.itemsize)
+            return 0 if dtype.is_floating_point else 2 ** observers.bits(spec)
     return 0
 
 

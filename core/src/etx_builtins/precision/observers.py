@@ -23,6 +23,12 @@ def observer_of(node: Any) -> Any:
     return called if hasattr(called, "calculate_qparams") else None
 
 
+def bits(spec: Any) -> int:
+    """Return the width of the integers of an observer or a specification. torch holds unsigned 16 bits in int32."""
+    is_unsigned = (getattr(spec, "quant_min", None), getattr(spec, "quant_max", None)) == (0, 2**16 - 1)
+    return 16 if is_unsigned else 8 * spec.dtype.itemsize
+
+
 def _is_observer_or_clamp(node: Node) -> bool:
     return node.target is clamped or observer_of(node) is not None
 

@@ -18,6 +18,7 @@ from etx.job.method import DYNAMIC, FLOAT, Method
 from etx.steps.quantize.keep_float import ANNOTATION, fused_head, is_stored, reads_integers, writes_integers
 from etx_builtins.precision import observers, unknown_ranges
 from etx_builtins.precision.gaps import CalibrationGap
+from etx_builtins.precision.widening import WIDE
 
 # The observers of a node's arguments, and the observer of its result.
 _Observers = tuple[dict[Node, Any], Any]
@@ -35,10 +36,10 @@ class PartlyRoundedGraph(observers.Unobserved):
     """A calibrated graph in which each layer can be rounded or left in float.
 
     A layer is an operator together with those that the quantizer fused with it. ``layers`` lists the first node of
-    each.
+    each. With ``joins_views``, an operator that only passes on its input's range belongs to that input's layer too.
     """
 
-    def __init__(self, module: GraphModule, method: Method) -> None:
+    def __init__(self, module: GraphModule, method: Method, joins_views: bool = False) -> None:
         super().__init__(module)
         programs.mute_assertions(module)
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
@@ -46,6 +47,9 @@ class PartlyRoundedGraph(observers.Unobserved):
             node: _observers_around(node) for node in calls if reads_integers(node) or writes_integers(node)
         }
         self._heads = {node: fused_head(node) for node in self._observers}
+        for node, (inputs, of_result) in self._observers.items() if joins_views else ():
+            if list(inputs.values()) == [of_result]:
+                self._heads[node] = self._heads.get(observers.source_of(*inputs), node)
         self.layers = list(dict.fromkeys(self._heads.values()))
         self._initial = {name: value for name, value in module.named_buffers() if name in method.state}
         for name, value in self._initial.items():  # The method's other graphs share these tensors.
@@ -92,14 +96,14 @@ class PartlyRoundedGraph(observers.Unobserved):
             if source not in inputs or source in writes.written(n):
                 return value
             if not is_stored(observers.source_of(source)):
-                return self._round(value, inputs[source], how == DYNAMIC)
+                return value if how == WIDE else self._round(value, inputs[source], how == DYNAMIC)
             if source not in self._weights:
                 self._weights[source] = self._round(value, inputs[source], False)
             return self._weights[source]
 
         args, kwargs = torch.fx.map_arg((n.args, n.kwargs), given)
         result = n.target(*args, **kwargs)  # type: ignore[operator]
-        return result if how == DYNAMIC or of_result is None else self._round(result, of_result, False)
+        return result if how in (DYNAMIC, WIDE) or of_result is None else self._round(result, of_result, False)
 
     def _round(self, value: Any, observer: Any, by_row: bool) -> Any:
         if not (_rounds(observer) and isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel()):
@@ -115,7 +119,7 @@ class PartlyRoundedGraph(observers.Unobserved):
 
 def _rounds(observer: Any) -> bool:
     """Tell whether the observer quantizes to at most 16 bits. A bias has 32 bits, or no range of its own."""
-    is_narrow = not observer.dtype.is_floating_point and observer.dtype.itemsize <= 2
+    is_narrow = not observer.dtype.is_floating_point and observers.bits(observer) <= 16
     return is_narrow and getattr(observer, "quant_min", None) is not None
 
 

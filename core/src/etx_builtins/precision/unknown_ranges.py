@@ -54,6 +54,14 @@ def find_by_trial(module: GraphModule, gaps: Sequence[CalibrationGap]) -> dict[s
     return found
 
 
+def observe(module: GraphModule, gaps: Sequence[CalibrationGap]) -> None:
+    """Let the observers see the gaps' made-up samples, so that their ranges hold those too."""
+    for sample in (sample for gap in gaps for sample in gap.samples):
+        with contextlib.suppress(EtxError), boundary("A made-up sample was refused"), torch.no_grad():
+            set_state(module, sample.state)
+            module(*(tensor.clone() for tensor in sample.tensors))
+
+
 class _Clipping(observers.Unobserved):
     """An interpreter that collects the observers whose calibrated range clips too much."""
 

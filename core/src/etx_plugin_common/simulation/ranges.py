@@ -80,5 +80,6 @@ def find(graph: Graph) -> dict[Node, Range]:
             found[node] = Range(-128 if low is None else low, 127 if high is None else high, nodes=[node])
     for item in static.values():
         is_whole = all(user in item.nodes for node in item.nodes for user in node.all_input_nodes[0].users)
-        item.is_adjustable = is_whole and item.scale not in other_scales
+        # Unsigned 16 bits gain nothing from a narrower range, and would lose the room that their backend has left.
+        item.is_adjustable = is_whole and item.scale not in other_scales and item.high < 2**15
     return found

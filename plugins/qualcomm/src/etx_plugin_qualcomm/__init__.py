@@ -23,12 +23,7 @@ _PASSES = [
     etx.PassSpec("tables", "Embedding tables with rows of equal size, which then fit one int8 scale"),
     etx.PassSpec("widths", "16 bits for the tensors that lose most in 8", after=["qualcomm/forms", "qualcomm/tables"]),
     etx.PassSpec("half", "What float16 would lose, kept in float32 on the CPU", after=["qualcomm/forms"]),
-    etx.PassSpec(
-        "headroom",
-        "Room in each 16-bit range for values twice as large as the samples'",
-        "quantized",
-        after=["common/equalize", "common/gptq"],
-    ),
+    etx.PassSpec("blocks", "Scales of int4 blocks as the NPU stores them", "quantized", after=["common/gptq"]),
 ]
 _SHARED = [
     f"common/{name}"
@@ -41,7 +36,7 @@ _FORMS = ["qualcomm/attention", "qualcomm/forms"]
 
 
 def _quantized(*passes: str) -> list[str]:
-    return [*_SHARED, "common/rms-norm", *_FORMS, "qualcomm/tables", *passes, "common/gptq", "qualcomm/headroom"]
+    return [*_SHARED, "common/rms-norm", *_FORMS, "qualcomm/tables", *passes, "common/gptq"]
 
 
 @etx.hookimpl
@@ -58,7 +53,7 @@ def get_supported_recipes() -> list[etx.RecipeSpec]:
             "a16w4",
             "Snapdragon NPU, 16-bit activations, and int4 weights in linears",
             A16W4Options,
-            _quantized("common/smooth"),
+            _quantized("common/smooth", "qualcomm/blocks"),
         ),
         etx.RecipeSpec(
             "fp16",

@@ -71,9 +71,14 @@ def decomposition(operator: Any) -> Callable[..., Any] | None:
     return natively if operator._can_decompose() else None
 
 
+def result_shapes(step: Any) -> list[list[int]]:
+    """Return the shapes of the results whose gradients a node of autograd takes."""
+    return [list(item.shape) for item in step._input_metadata]
+
+
 def in_blocks() -> Any:
     """Return the operator by which the builders recognize an encoding with a scale for each block."""
-    return quantized.dequantize_per_channel_group.default
+    return exir_ops.edge.torchao.dequantize_affine.default
 
 
 def build(module: GraphModule) -> list[records.Operator]:

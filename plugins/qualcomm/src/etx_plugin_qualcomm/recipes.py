@@ -7,7 +7,8 @@ import functools
 import etx
 from etx_plugin_qualcomm import _compat
 from etx_plugin_qualcomm.lowering.partitioner import QualcommPartitioner
-from etx_plugin_qualcomm.lowering.support import CheckSupport
+from etx_plugin_qualcomm.lowering.saturation import saturate
+from etx_plugin_qualcomm.lowering.support import check_support
 from etx_plugin_qualcomm.native import compiler
 from etx_plugin_qualcomm.options import SOCS, A16W4Options, Options
 
@@ -17,8 +18,8 @@ def create(name: str, options: Options) -> etx.ExportRecipe:
     target = compiler.Target(options.soc, is_float)
     lowering = etx.LoweringRecipe(
         partitioners=[QualcommPartitioner()],
-        edge_transform_passes=[CheckSupport()],
-        cpu_passes=[_compat.as_qnn_partitions],
+        edge_transform_passes=[check_support],
+        cpu_passes=[saturate, _compat.as_qnn_partitions],
         check_ir_validity=False,
         static_shapes=True,
         converts_in_blocks=True,

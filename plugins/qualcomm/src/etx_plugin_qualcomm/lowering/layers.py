@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,16 +19,18 @@ from etx_plugin_qualcomm.lowering.graph import CHANNELS_LAST, USUAL_AXES, Unsupp
 # An int32 bias is in units of the input's scale times the weight's. It must leave room for the layer's sum.
 _LARGEST_BIAS = 2**30
 # The scale of a block is a multiple, from 1 to this, of a scale that its row shares.
-_BLOCK_STEPS = 16
+BLOCK_STEPS = 16
 
 
 def linear(call: Call) -> Value:
+    """Translate a linear as a 1x1 convolution. QNN's ``FullyConnected`` misreads some inputs that were transposed."""
     x = call.read(call.first)
     weights = _weights(call, x, call["weight"], call["bias"], 0)
-    rows = math.prod(x.shape[:-1])
     order = (*(axis for axis in x.order if axis != len(x.order) - 1), len(x.order) - 1)
-    args = [call.graph.tensor(x, order, (rows, x.shape[-1])), *filter(None, weights)]
-    return call.emit(edge.linear.default, args, order, sizes=(rows, call.shape[-1]))
+    rows = [x.shape[axis] for axis in order[:-1]]
+    rows = [1, math.prod(rows[:-1]), math.prod(rows[-1:])]
+    args = [call.graph.tensor(x, order, (*rows, x.shape[-1])), *weights, [1, 1], [0, 0], [1, 1], False, [0, 0], 1]
+    return call.emit(edge.convolution.default, args, order, sizes=(*rows, call.shape[-1]))
 
 
 def convolution(call: Call) -> Value:
@@ -60,19 +63,20 @@ def _weights(call: Call, x: Value, weight: Node, bias: Node | None, axis: int) -
     if call.is_variable(weight) or weight.meta["val"].dim() < 2:
         raise UnsupportedError("the NPU needs a constant matrix or kernel as the weight")
     if x.encoding is None:
-        stored = call.graph.once((_source(weight), axis), lambda: call.constant(call.stored(weight)))
+        stored = call.graph.once((_source(weight), axis), lambda: call.constant(_kernel(call.stored(weight))))
         return stored, None if offsets is None else call.constant(offsets)
     codes, scales, low, high = _integers(call, weight, axis)
-    units = scales.amax(1) / (_BLOCK_STEPS if scales.shape[1] > 1 else 1)
-    growth = torch.ones_like(units)
-    if offsets is not None:  # A channel of tiny weights gets a coarser scale, so that its bias fits.
-        growth = (offsets.abs() / (x.encoding.scale * units * _LARGEST_BIAS)).clamp_min(1)
+    units = scales.amax(1) / (BLOCK_STEPS if scales.shape[1] > 1 else 1)
+    # The NPU adds the bias and the result's zero point to the sum. A channel of tiny weights gets a coarser scale, so
+    # that they fit.
+    added = (0 if offsets is None else offsets.abs()) + max(map(abs, (call.encoding or x.encoding).ends))
+    growth = (added / (x.encoding.scale * units * _LARGEST_BIAS)).clamp_min(1)
     if has_grown := bool((growth > 1).any()):
         divisor = growth.reshape(-1, *[1] * (codes.dim() - axis - 1))
         codes, scales, units = (codes / divisor).round().to(torch.int8), scales * growth[:, None], units * growth
     encoding = _by_channel(scales, low, high, torch.int8, axis)
     stored = call.graph.once(
-        (_source(weight), call.node if has_grown else None), lambda: call.graph.constant(codes, encoding)
+        (_source(weight), call.node if has_grown else None), lambda: call.graph.constant(_kernel(codes), encoding)
     )
     if offsets is None:
         return stored, None
@@ -80,6 +84,10 @@ def _weights(call: Call, x: Value, weight: Node, bias: Node | None, axis: int) -
     limits = torch.iinfo(torch.int32)
     encoding = _by_channel(steps[:, None], limits.min, limits.max, torch.int32, 0)
     return stored, call.graph.constant((offsets.double() / steps).round().int(), encoding)
+
+
+def _kernel(weight: torch.Tensor) -> torch.Tensor:
+    return weight[..., None, None] if weight.dim() == 2 else weight
 
 
 def _source(weight: Node) -> Any:
@@ -111,13 +119,19 @@ def _by_channel(scales: torch.Tensor, low: int, high: int, dtype: torch.dtype, a
 
 
 def product(call: Call) -> Value:
+    """Translate a product of matrices with four axes, as the softmax and the transposes of attention have them."""
+
+    def sizes(shape: Sequence[int]) -> tuple[int, ...]:
+        return 1, math.prod(shape[:-2]), *shape[-2:]
+
     operands = []
     for place, operand in enumerate(call.node.args):
         if call.is_variable(operand):
-            operands.append(call.graph.tensor(call.read(operand)))
+            operands.append(call.graph.tensor(x := call.read(operand), sizes=sizes(x.shape)))
         else:
-            operands.append(call.constant(call.stored(operand), high=255 if place else None))
-    return call.emit(edge.matmul.default, operands)
+            values = call.stored(operand)
+            operands.append(call.constant(values.reshape(sizes(values.shape)), high=255 if place else None))
+    return call.emit(edge.matmul.default, operands, sizes=sizes(call.shape))
 
 
 def layer_norm(call: Call) -> Value:

@@ -6,12 +6,11 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 import etx
-from etx.graph import Constants, fold_constants, is_float, is_tensor, make_pass, op_name, stays_on_cpu
+from etx.graph import Constants, Editor, fold_constants, is_float, is_tensor, make_pass, op_name, stays_on_cpu
 from etx_plugin_qualcomm import operators
 from etx_plugin_qualcomm.lowering import encodings
 from etx_plugin_qualcomm.lowering.graph import UnsupportedError
@@ -28,7 +27,7 @@ _LARGE_CONSTANT = 1024
 
 
 def refusal(node: Node) -> str | None:
-    """Return why ``CheckSupport`` found that the NPU cannot run ``node``, or None."""
+    """Return why ``check_support`` found that the NPU cannot run ``node``, or None."""
     return node.meta.get(_REFUSAL) if operators.kind(node) else "the NPU has no such operator"
 
 
@@ -37,69 +36,67 @@ def refuse(node: Node, reason: str) -> None:
 
 
 def is_stored(node: Node) -> bool:
-    """Tell whether ``CheckSupport`` found ``node`` to be a constant, or the dequantized value of one."""
+    """Tell whether ``check_support`` found ``node`` to be a constant, or the dequantized value of one."""
     return bool(node.meta.get(_STORED))
 
 
-class CheckSupport(ExportedProgramPassBase):
-    """This pass records on each operator its encodings, and any reason why it must stay on the CPU.
+def check_support(_method: str, program: ExportedProgram) -> ExportedProgram:
+    """Record on each operator its encodings, and any reason why it must stay on the CPU.
 
     A partitioner could not do that, since it sees no weights and may not change the graph.
     """
+    # The conversion to the Edge dialect has made tensors of numbers, and casts them as the program runs.
+    return make_pass(fold_constants, _record, functional=False)(program, etx.Context()).program
 
-    def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
-        # The conversion to the Edge dialect has made tensors of numbers, and casts them as the program runs.
-        exported_program = make_pass(fold_constants, functional=False)(exported_program, etx.Context()).program
-        graph, constants = exported_program.graph, Constants(exported_program)
-        if not compiler.target().is_float:
-            encodings.fold(graph, constants)
-        _separate_weights(graph, constants)
-        alike: dict[Hashable, list[Node]] = {}
-        for node in filter(operators.kind, graph.nodes):
-            node.meta[_REFUSAL] = self._plain_refusal(node, constants)
-            if not node.meta[_REFUSAL] and operators.kind(node) != "getitem":
-                alike.setdefault(_form(node, constants), []).append(node)
-        translated: dict[Hashable, list[Operator]] = {}
-        reasons: dict[Hashable, str] = {}
-        for form, (node, *_) in alike.items():
-            inputs = [item for item in node.all_input_nodes if not encodings.is_stored(item, constants)]
-            try:
-                translated[form] = translate(inputs, [node], [node], constants, SOCS[compiler.target().soc])[0]
-            except UnsupportedError as error:
-                reasons[form] = str(error)
-        for form, is_valid in zip(translated, compiler.accepts([*translated.values()]), strict=True):
-            reasons |= (
-                {} if is_valid else {form: f"QNN does not take these types or shapes on the {compiler.target().soc}"}
-            )
-        for form, reason in reasons.items():
-            for node in alike[form]:
-                node.meta[_REFUSAL] = reason
-        return ExportedProgramPassResult(exported_program, True)
 
-    def _plain_refusal(self, node: Node, constants: Constants) -> str | None:
-        """Return a reason that needs no translation to be found."""
-        if operators.kind(node) == "getitem":
-            return None
-        if stays_on_cpu(node):
-            return "it is kept on the CPU"
-        variables = [item for item in node.all_input_nodes if not encodings.is_stored(item, constants)]
-        if not variables:
-            return "it reads only constants"
-        result = node.meta.get("val")
-        if isinstance(result, tuple | list):
-            if any(op_name(user) != "getitem" or user.args[1] for user in node.users):
-                return "the NPU gives only its first result"
-            result = result[0]
-        tensors = [result, *(item.meta.get("val") for item in node.all_input_nodes)]
-        if not all(
-            isinstance(x, torch.Tensor) and all(type(size) is int and size for size in x.shape) for x in tensors
-        ):
-            return "the NPU takes only tensors of a fixed size that are not empty"
-        if odd := next((x.dtype for x in tensors if x.dtype not in _TYPES), None):
-            return f"the NPU does not take {odd}"
-        if not all(x.is_contiguous() for x in (result, *(item.meta["val"] for item in variables))):
-            return "the NPU takes only contiguous tensors"
-        return None if compiler.target().is_float else _float_refusal(node, variables, result)
+def _record(editor: Editor) -> None:
+    graph, constants, target = editor.graph, editor.constants, compiler.target()
+    graph.eliminate_dead_code()
+    if not target.is_float:
+        encodings.fold(graph, constants)
+    _separate_weights(graph, constants)
+    alike: dict[Hashable, list[Node]] = {}
+    for node in filter(operators.kind, graph.nodes):
+        node.meta[_REFUSAL] = _plain_refusal(node, constants)
+        if not node.meta[_REFUSAL] and operators.kind(node) != "getitem":
+            alike.setdefault(_form(node, constants), []).append(node)
+    translated, reasons = dict[Hashable, list[Operator]](), dict[Hashable, str]()
+    for form, (node, *_) in alike.items():
+        inputs = [item for item in node.all_input_nodes if not is_stored(item)]
+        try:
+            translated[form] = translate(inputs, [node], [node], constants, SOCS[target.soc])[0]
+        except UnsupportedError as error:
+            reasons[form] = str(error)
+    for form, is_valid in zip(translated, compiler.accepts([*translated.values()]), strict=True):
+        if not is_valid:
+            reasons[form] = f"QNN does not take these types or shapes on the {target.soc}"
+    for form, reason in reasons.items():
+        for node in alike[form]:
+            refuse(node, reason)
+
+
+def _plain_refusal(node: Node, constants: Constants) -> str | None:
+    """Return a reason that needs no translation to be found."""
+    if operators.kind(node) == "getitem":
+        return None
+    if stays_on_cpu(node):
+        return "it is kept on the CPU"
+    variables = [item for item in node.all_input_nodes if not encodings.is_stored(item, constants)]
+    if not variables:
+        return "it reads only constants"
+    result = node.meta.get("val")
+    if isinstance(result, tuple | list):
+        if any(op_name(user) != "getitem" or user.args[1] for user in node.users):
+            return "the NPU gives only its first result"
+        result = result[0]
+    tensors = [result, *(item.meta.get("val") for item in node.all_input_nodes)]
+    if not all(isinstance(x, torch.Tensor) and all(type(size) is int and size for size in x.shape) for x in tensors):
+        return "the NPU takes only tensors of a fixed size that are not empty"
+    if odd := next((x.dtype for x in tensors if x.dtype not in _TYPES), None):
+        return f"the NPU does not take {odd}"
+    if not all(x.is_contiguous() for x in (result, *(item.meta["val"] for item in variables))):
+        return "the NPU takes only contiguous tensors"
+    return None if compiler.target().is_float else _float_refusal(node, variables, result)
 
 
 def _separate_weights(graph: Graph, constants: Constants) -> None:
@@ -109,7 +106,6 @@ def _separate_weights(graph: Graph, constants: Constants) -> None:
         for user in list(node.users)[1:] if node not in constants else ():
             with graph.inserting_before(user):
                 user.replace_input_with(node, graph.node_copy(node))
-    graph.owning_module.recompile()  # type: ignore[union-attr]
 
 
 def _float_refusal(node: Node, variables: list[Node], result: torch.Tensor) -> str | None:

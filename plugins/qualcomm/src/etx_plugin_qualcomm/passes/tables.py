@@ -10,8 +10,8 @@ import functools
 import torch
 from torch.fx import Node
 
-from etx.graph import Editor, Match, Rule, make_pass
-from etx_plugin_qualcomm.quantization.quantizer import LARGE_TABLE
+from etx.graph import Editor, Match, Rule, make_pass, shape
+from etx_plugin_qualcomm.quantization.quantizer import is_large_table
 
 aten = torch.ops.aten
 
@@ -28,9 +28,7 @@ def _rewrite(editor: Editor) -> None:
     def is_large(match: Match) -> bool:
         table = constants.get(match["weight"])
         is_float = table is not None and table.dtype == torch.float32 and bool(table.isfinite().all())
-        return (
-            is_float and constants[match["weight"]].numel() >= LARGE_TABLE and match["weight"].meta["val"].shape[1] > 1
-        )
+        return is_float and is_large_table(shape(match["weight"]))
 
     def rewrite(match: Match) -> Node:
         return match.add(

@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torchao.quantization.pt2e import MinMaxObserver
 
 from etx.graph import is_float, packet_name
 from etx_plugin_qualcomm import operators
@@ -22,8 +20,6 @@ from etx_plugin_qualcomm import operators
 HUGE = -9000.0
 # No calibrated range that reaches this magnitude could also hold ordinary values.
 _UNQUANTIZABLE = 1e8
-# A score this far below the highest gets a weight under half of a 16-bit step.
-_MARGIN = 16.0
 _CARRIERS = {*operators.VIEWS, "index_select", "cat", "where", "add", "maximum", "minimum", "clamp", "cast"}
 Stored = Callable[[Any], torch.Tensor | None]
 
@@ -70,42 +66,3 @@ def unquantizable(graph: Graph, stored: Stored, saturating: set[Node]) -> set[No
             if is_float(node) and passes_it_on and not is_mask:
                 holders.add(node)
     return found
-
-
-@dataclass
-class Scores:
-    """The lowest and the highest unmasked value that any masked tensor of a graph has held."""
-
-    least: float = 0.0
-    most: float = 0.0
-
-    def __deepcopy__(self, _memo: Any) -> Scores:
-        return self  # torchao copies the specifications, and all the observers must share this.
-
-
-class MaskObserver(MinMaxObserver):
-    """An observer whose range ends just far enough below the scores, if it has seen a mask's huge number."""
-
-    def __init__(self, scores: Scores, **settings: Any) -> None:
-        super().__init__(**settings)
-        self._scores, self._unmasked = scores, torch.zeros(0)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        super().forward(x)
-        if x.numel() and self.min_val <= HUGE:
-            unmasked = torch.cat([x.masked_fill(x <= HUGE, 0).flatten(), self._unmasked])
-            least, most = unmasked.aminmax()
-            self._scores.least = min(self._scores.least, float(least))
-            self._scores.most = max(self._scores.most, float(most))
-        elif x.numel():
-            self._unmasked = torch.stack([self.min_val, self.max_val])
-        return x
-
-    def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
-        if self.min_val > HUGE:
-            return super().calculate_qparams()
-        # A mask of this value takes even the highest score of all to well under the lowest.
-        lowest = self._scores.least - max(self._scores.most, float(self.max_val)) - _MARGIN
-        plain = MinMaxObserver(self.dtype, quant_min=self.quant_min, quant_max=self.quant_max)
-        plain(torch.tensor([lowest, max(float(self.max_val), 0.0)]))
-        return plain.calculate_qparams()

@@ -5,9 +5,11 @@ Biases and other constant operands stay floats here. Lowering rounds them, when 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,19 +27,25 @@ from etx.graph import aliased, arguments, is_float, packet_name, shape, stays_on
 from etx_plugin_qualcomm import _compat, operators
 from etx_plugin_qualcomm.lowering.pointwise import fixed_encoding
 from etx_plugin_qualcomm.options import Soc
-from etx_plugin_qualcomm.quantization import marks, masks
+from etx_plugin_qualcomm.quantization import marks, masks, observers
 
 _ANNOTATION = "quantization_annotation"
 # The default would round the scale of small values up, and lose them.
 _SMALLEST_SCALE = 2**-32
 _OBSERVER = MinMaxObserver.with_args(eps=_SMALLEST_SCALE)
+_WIDE_OBSERVER = observers.WideObserver.with_args(eps=_SMALLEST_SCALE)
 _BY_CHANNEL = PerChannelMinMaxObserver.with_args(eps=_SMALLEST_SCALE)
 _NARROW = QuantizationSpec(torch.uint8, _OBSERVER, 0, 255, torch.per_tensor_affine)
 # torch has no arithmetic for uint16, so int32 holds its codes.
-_WIDE = QuantizationSpec(torch.int32, _OBSERVER, 0, 65535, torch.per_tensor_affine)
-_SYMMETRIC = QuantizationSpec(torch.int16, _OBSERVER, -32767, 32767, torch.per_tensor_symmetric)
+_WIDE = QuantizationSpec(torch.int32, _WIDE_OBSERVER, 0, 65535, torch.per_tensor_affine)
+_SYMMETRIC = QuantizationSpec(torch.int16, _WIDE_OBSERVER, -32767, 32767, torch.per_tensor_symmetric)
 # A table of fewer elements has 16 bits, which costs little room.
-LARGE_TABLE = 1 << 16
+_LARGE_TABLE = 1 << 16
+
+
+def is_large_table(sizes: Sequence[int]) -> bool:
+    """Tell whether an embedding table gets 8 bits. One with a single column holds the sizes of another's rows."""
+    return math.prod(sizes) >= _LARGE_TABLE and sizes[-1] > 1
 
 
 class QualcommQuantizer(Quantizer):
@@ -47,62 +55,63 @@ class QualcommQuantizer(Quantizer):
         super().__init__()
         self._soc, self._is_int8, self._block_size = soc, is_int8, block_size
 
-    def widen(self, node: Node) -> None:
-        """Give ``node`` 16 bits in the next annotation. etx tries this before it leaves a node in float."""
-        marks.widen(node)
+    def widen(self, node: Node) -> bool:
+        """Give ``node`` 16 bits in the next annotation, and tell whether it had 8. etx tries this before float."""
+        gains = self._is_int8 and operators.kind(node) in operators.NARROW and not marks.is_wide(node)
+        if gains:
+            marks.widen(node)
+        return gains
 
     def annotate(self, model: GraphModule) -> GraphModule:
         stored = functools.partial(_stored, model)
         saturating = masks.before_softmax(model.graph)
         unfit = masks.unquantizable(model.graph, stored, saturating)
-        observer = masks.MaskObserver.with_args(scores=masks.Scores(), eps=_SMALLEST_SCALE)
-        for_masks = QuantizationSpec(torch.int32, observer, 0, 65535, torch.per_tensor_affine)
-        specs: dict[Node, Any] = {}
+        observer = observers.MaskObserver.with_args(scores=observers.Scores(), eps=_SMALLEST_SCALE)
+        for_masks = dataclasses.replace(_WIDE, observer_or_fake_quant_ctr=observer)
+        types: dict[Node, QuantizationSpec] = {}
+
+        def new_range(tensor: Node, spec: QuantizationSpec) -> QuantizationSpec:
+            return for_masks if tensor in saturating and spec is _WIDE else spec
+
         for node in model.graph.nodes:
-            node.meta.pop(_ANNOTATION, None)
-            if node in unfit or not _can_be_quantized(node, stored):
+            if node in unfit or not _can_be_quantized(node, stored) or not (own := self._type(node, types, saturating)):
                 continue
             name, x = operators.kind(node), node.all_input_nodes[0]
-            operands = [item for item in node.all_input_nodes if is_float(item) and stored(item) is None]
-            is_narrow = self._is_int8 and name in operators.NARROW and not marks.is_wide(node)
-            own = _NARROW if is_narrow and (node not in saturating or name == "product") else _WIDE
-            if name in operators.SELECTIONS and x in specs and not (marks.is_wide(node) and specs[x] is _NARROW):
-                own = specs[x]
-            elif name in operators.VIEWS:  # Its readers quantize what it gives.
-                continue
             inputs: dict[Node, Any] = {}
-            for item in operands:
+            for item in (item for item in node.all_input_nodes if is_float(item) and stored(item) is None):
                 wanted = self._second_factor(own) if name == "product" and item is not x else own
-                fresh = for_masks if item in saturating and wanted is _WIDE else wanted
-                inputs[item] = SharedQuantizationSpec(item) if specs.get(item) is wanted else fresh
-            result = for_masks if node in saturating and own is _WIDE else own
-            if name in operators.LAYERS:
-                inputs[arguments(node)["weight"]] = self._weight(node)
-            elif name == "embedding":
-                own = inputs[x] = (
-                    _NARROW
-                    if math.prod(shape(x)) >= LARGE_TABLE and shape(x)[1] > 1 and not marks.is_wide(node)
-                    else _WIDE
-                )
+                inputs[item] = SharedQuantizationSpec(item) if types.get(item) is wanted else new_range(item, wanted)
+            if name in (*operators.LAYERS, "embedding"):
+                inputs[arguments(node)["weight"]] = own if name == "embedding" else self._weight(node)
+            result: Any = new_range(node, own)
             if name in (*operators.SELECTIONS, "embedding", "pad") and x in inputs:
                 result = SharedQuantizationSpec((x, node))
-            elif fixed := fixed_encoding(name, own.quant_max):
+            elif fixed := fixed_encoding(name, 255 if own is _NARROW else 65535):
                 result = FixedQParamsQuantizationSpec(own.dtype, fixed.scale, fixed.zero, 0, fixed.high, own.qscheme)
-            node.meta[_ANNOTATION], specs[node] = QuantizationAnnotation(inputs, result, _annotated=True), own
+            node.meta[_ANNOTATION], types[node] = QuantizationAnnotation(inputs, result, _annotated=True), own
         return model
+
+    def _type(
+        self, node: Node, types: Mapping[Node, QuantizationSpec], saturating: set[Node]
+    ) -> QuantizationSpec | None:
+        """Return the type of an operator's activations. A view of floats has none, since its readers quantize it."""
+        name, x = operators.kind(node), node.all_input_nodes[0]
+        if name == "embedding":
+            return _NARROW if is_large_table(shape(x)) else _WIDE
+        if name in operators.SELECTIONS and x in types:
+            return _WIDE if marks.is_wide(node) else types[x]
+        if name in operators.VIEWS:
+            return None
+        may_hold_a_mask = node in saturating and name not in (*operators.LAYERS, "product")
+        is_narrow = self._is_int8 and name in operators.NARROW and not (marks.is_wide(node) or may_hold_a_mask)
+        return _NARROW if is_narrow else _WIDE
 
     def _second_factor(self, first: QuantizationSpec) -> QuantizationSpec:
         return _SYMMETRIC if first is _WIDE and self._soc.multiplies_16_bits else _NARROW
 
     def _weight(self, layer: Node) -> QuantizationSpec:
         size, width = self._block_size, shape(arguments(layer)["weight"])[1]
-        if (
-            size
-            and operators.kind(layer) == "linear"
-            and width % size == 0
-            and width > size
-            and not marks.is_wide(layer)
-        ):
+        if size and operators.kind(layer) == "linear" and width % size == 0 and width > size:
             observer = _compat.block_observer((1, size))
             return QuantizationSpec(torch.int8, observer, -7, 7, torch.per_channel_symmetric, 0)
         axis = int("transpose" in packet_name(layer))

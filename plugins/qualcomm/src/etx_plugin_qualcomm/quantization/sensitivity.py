@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etx.graph import Constants, is_float, op_name
+from etx.graph import Constants, is_float, op_name, written
 from etx_plugin_qualcomm import operators
+from etx_plugin_qualcomm.quantization.gradients import backward
 from etx_plugin_qualcomm.quantization.masks import HUGE
 
 # The noise that is acceptable is this far below an output, and the second value below its variation between samples.
@@ -44,15 +45,13 @@ def noise_of_8_bits(
     for sample in passes:
         with torch.enable_grad():
             values = _run(program, constants, sample, {*tensors, *sinks})
-            seen = [node for node in sinks if values[node].requires_grad and allowed[node]]
-            watched = [node for node in ends if values[node].requires_grad]
-            if not seen or not watched:
-                continue
-            mixture = [torch.randn(values[node].shape, generator=generator) / allowed[node] ** 0.5 for node in seen]
-            outputs, inputs = ([values[node] for node in nodes] for nodes in (seen, watched))
-            gradients = torch.autograd.grad(outputs, inputs, mixture, allow_unused=True)
-        for node, gradient in zip(watched, gradients, strict=True):
-            if gradient is not None and (step := float(ends[node][1] - ends[node][0]) / 255):
+        mixture = [
+            (values[node], torch.randn(values[node].shape, generator=generator) / allowed[node] ** 0.5)
+            for node in sinks
+            if allowed[node]
+        ]
+        for node, gradient in backward(mixture, {node: values[node] for node in ends}).items():
+            if step := float(ends[node][1] - ends[node][0]) / 255:
                 x = _ordinary(node, values[node].detach())
                 change = (gradient * ((x / step).round() * step - x)).nan_to_num(0, 0, 0).double()
                 # The first term shows errors that add up, such as many small values that all become 0.
@@ -73,7 +72,9 @@ def _ends_gradients(user: Node) -> bool:
     """Tell whether a node is the output, gives only integers, or is foreign to autograd, as a branch is."""
     value = user.meta.get("val")
     gives_integers = isinstance(value, Tensor) and not value.is_floating_point()
-    return user.op == "output" or gives_integers or not op_name(user).startswith("aten.")
+    if "assert" in op_name(user):
+        return False
+    return user.op == "output" or gives_integers or not op_name(user).startswith(("aten.", "getitem"))
 
 
 def _ordinary(node: Node | None, value: Tensor) -> Tensor:
@@ -100,8 +101,7 @@ def _run(
 
     class Keeping(torch.fx.Interpreter):
         def run_node(self, n: Node) -> Any:
-            tracks = torch.is_grad_enabled() and (op_name(n).startswith("aten.") or op_name(n) == "getitem")
-            with torch.set_grad_enabled(tracks and not op_name(n).startswith("aten.copy_")):
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not _ends_gradients(n) and not written(n)):
                 value = super().run_node(n)
             if n in kept:
                 if torch.is_grad_enabled() and not value.requires_grad:
