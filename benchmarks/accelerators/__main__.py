@@ -25,7 +25,10 @@ def rows() -> Iterator[str]:
     for model in MODELS:
         quantized = "qualcomm/int8" if model in ("resnet18", "vit") else "qualcomm/a16w8"
         for recipe in (quantized, "qualcomm/fp16", "coreml/fp16", "coreml/int8", "coreml/int4"):
-            yield from (f"{model}:{recipe}:{tool}" for tool in _TOOLS if tool != "quantizer" or recipe == quantized)
+            # ExecuTorch's only recipe for Qualcomm is in float16.
+            yield from (
+                f"{model}:{recipe}:{tool}" for tool in ("etx", "quantizer" if recipe == quantized else "recipe")
+            )
 
 
 def measure(row: str) -> dict[str, Any]:

@@ -123,14 +123,19 @@ def record(
 
 
 def record_in_ranges(
-    child: Child, runner: Runner, buffer: bytes, signatures: Mapping[str, Signature], ranges: made_up.Ranges
+    child: Child,
+    runner: Runner,
+    buffer: bytes,
+    signatures: Mapping[str, Signature],
+    ranges: made_up.Ranges,
+    only_own: bool = False,
 ) -> dict[str, Recorded]:
     """Return the manifest's ``answers_by_inputs``, keyed by a checksum of the inputs.
 
     The outputs are recorded for the program's own ranges, and for the ranges of its input types. The second set serves
-    to compare it with a program that has other ranges.
+    to compare it with a program that has other ranges, and ``only_own`` leaves it out.
     """
-    wanted = (made_up.choices(signatures, stated)[0] for stated in (ranges, {}))
+    wanted = (made_up.choices(signatures, stated)[0] for stated in (ranges, {})[: 1 if only_own else 2])
     by_inputs = {_checksum(_default_calls(signatures, chosen)): chosen for chosen in wanted}
     found = {key: record(child, runner, buffer, signatures, chosen) for key, chosen in by_inputs.items()}
     return {key: recorded for key, recorded in found.items() if recorded}

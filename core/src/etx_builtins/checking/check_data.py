@@ -7,6 +7,7 @@ from typing import Any
 
 from etx.job.method import Method
 from etx.job.request import Request
+from etx.verification import probes
 from etx.verification.verify import Verification
 from etx_builtins.checking import answers, fingerprint, input_ranges, made_up
 from etx_builtins.generation import generates
@@ -35,9 +36,11 @@ class CheckData:
         if not job.runner.note or self._request.runner or generates(job.methods[0]):
             return
         given = job.child, job.runner, job.buffer, {method.name: method.signature for method in job.methods}
+        # A simulator may take a minute for each call. It then makes only the calls of a bundle's self-test.
+        is_slow = job.runner.is_emulated and any(map(probes.is_slow, job.methods))
         self._answers = {
-            "known_answers": answers.record(*given),
-            "answers_by_inputs": answers.record_in_ranges(*given, self._input_ranges(job.methods)),
+            "known_answers": None if is_slow else answers.record(*given),
+            "answers_by_inputs": answers.record_in_ranges(*given, self._input_ranges(job.methods), is_slow),
         }
 
     def fields(self, methods: Sequence[Method], has_passed: bool) -> dict[str, Any]:
