@@ -27,6 +27,8 @@ _ROWS_PER_INPUT, _FEWEST_SAMPLES = 16, 12
 # With 8 bits there is less to gain.
 _MOST_ROWS, _MOST_ROWS_FOR_INT8 = 32768, 8192
 _ROWS_PER_IMAGE = 1024
+# With fewer rows than this for each input, a fit does worse on other samples than ``common/rounding``.
+_ROWS_TO_BEAT_ROUNDING = 0.25
 _MOST_SCORED_SAMPLES = 16
 _PROBES_SHARE = 0.05
 # The moments of a wider layer would take gigabytes.
@@ -59,7 +61,8 @@ def _fit_in_turn(network: Network, fitted: Sequence[Layer], samples: Samples) ->
         left = list(layers)
         if products := [layer for layer in layers if layer in fitted]:
             seen, judged = _moments(layers[0], samples, exact, rounded)
-            for together in _group_fittable(products) if seen.count else ():
+            least = _width(layers[0]) * _ROWS_TO_BEAT_ROUNDING if "common/rounding" in network.context.passes else 0
+            for together in _group_fittable(products) if seen.count > least else ():
                 tolerances = {layer: Tolerance(layer, samples, exact, rounded) for layer in together}
                 changed = _fit(network, tolerances, seen, judged)
                 left = [layer for layer in left if layer not in changed]

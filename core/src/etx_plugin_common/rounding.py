@@ -31,8 +31,10 @@ def _rounded(weight: torch.Tensor, nearest: Rounded) -> Rounded:
     steps = groups / scales
     codes = steps.round().clamp_(grid.low, grid.high)
     taps = weight[0, 0].numel()
-    if taps == 1 or groups.shape[-1] % taps:
-        codes += _moves(steps - codes, (steps - codes).sum(-1).round_(), codes, grid)
+    if taps == 1 or len(scales[0]) > 1:
+        totals = ((steps - codes) * scales).sum((1, 2)) / scales.mean((1, 2))
+        steps, codes = steps.flatten(1), codes.flatten(1)
+        codes += _moves(steps - codes, totals.round(), codes, grid)
     else:
         steps, codes = steps.unflatten(-1, (-1, taps)), codes.unflatten(-1, (-1, taps))
         totals = (steps - codes).sum(-1)

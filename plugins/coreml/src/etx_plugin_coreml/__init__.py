@@ -36,10 +36,12 @@ _PASSES = [
     ),
     etx.PassSpec("placement", "Each operator converted alone, and left on the CPU if that fails or is wrong", "edge"),
 ]
-_SHARED = ("complex", "missing-kernels", "linears", "simplify", "batch-norm", "gelu", "first-token")
+_SHARED = ("complex", "missing-kernels", "linears", "simplify", "batch-norm", "gelu", "fold-scales", "first-token")
 _FLOAT32 = [*(f"common/{name}" for name in _SHARED), "coreml/attention", "coreml/placement"]
 _FLOAT16 = [*_FLOAT32, "common/float16-range", "coreml/float16"]
-_QUANTIZED = [*_FLOAT16, "coreml/weights", "common/smooth", "common/rounding", "common/gptq"]
+# A folded layer scale can make the scales of the integers too small for float16.
+_QUANTIZED = [name for name in _FLOAT16 if name != "common/fold-scales"]
+_QUANTIZED += ["coreml/weights", "common/smooth", "common/rounding", "common/gptq"]
 _FLOAT16_FLOOR_DB = 25
 
 
@@ -80,6 +82,7 @@ def create_recipe(name: str, options: Options) -> etx.ExportRecipe:
         partitioners=[CoreMLPartitioner(options)],
         converts_in_blocks=True,
         scope=backend.scope(options, is_float16=name != "fp32"),
+        suggests_cpu_recipe="xnnpack/fp32",
         cpu_passes=[weights.store_as_floats],
     )
     return etx.ExportRecipe(

@@ -47,10 +47,11 @@ class Int4Options(Int8Options):
     oldest_target = IOS_18
 
     target: int = pydantic.Field(IOS_18, description="The oldest iOS that must run the program: 18 or 26.")
-    group_size: int = pydantic.Field(
-        32,
+    group_size: int | None = pydantic.Field(
+        None,
         ge=0,
-        description="How many weights share a scale. 0 is a whole row, which Apple advises for the Neural Engine.",
+        description="How many weights share a scale, or 0 for a whole row, as Apple advises for the Neural Engine. "
+        "The default is 32, or 16 if linears hold under a tenth of the weights.",
         json_schema_extra={"search": [32, 64, 0]},
     )
     int8_budget: float = pydantic.Field(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import tempfile
 from collections.abc import Callable
@@ -17,7 +18,7 @@ import etx
 from etx.graph import Constants, module_name, op_name
 from etx_plugin_coreml import _compat, marks
 from etx_plugin_coreml._compat import ct
-from etx_plugin_coreml.lowering import nodes, sizes
+from etx_plugin_coreml.lowering import kernels, nodes, sizes
 from etx_plugin_coreml.lowering.neural_engine import Forecast
 from etx_plugin_coreml.lowering.translation import Subgraph, TranslationError, translate
 from etx_plugin_coreml.options import Options
@@ -65,6 +66,7 @@ def figures(context: etx.Context) -> dict[str, Any]:
 def _payload(options: Options, is_float16: bool, context: etx.Context, partition: ExportedProgram) -> bytes:
     graph = _subgraph(partition)
     in_float16 = {node.name for node in graph.calls if is_float16 and not _needs_float32(node)}
+    graph = dataclasses.replace(graph, constants=kernels.rounded(graph, in_float16))
     with _compat.building(), tempfile.TemporaryDirectory() as folder:
         shapes = sizes.declare(graph.input_shapes, options)
         try:

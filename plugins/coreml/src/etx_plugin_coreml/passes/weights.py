@@ -31,7 +31,7 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
 
 
 def _quantize(editor: Editor) -> None:
-    context, options = editor.context, editor.context.options
+    context, options, usual_group = editor.context, editor.context.options, _usual_group(editor)
     for weight, values in list(editor.constants.items()):
         readers = [user for user in weight.users if arguments(user).get("weight") is weight]
         kinds = set(map(packet_name, readers))
@@ -45,12 +45,19 @@ def _quantize(editor: Editor) -> None:
         elif len(readers) < len(weight.users):
             editor.decline(readers[0], "its weight is also read in float, and would be stored twice")
         elif isinstance(options, Int4Options) and kinds == {"linear"} and values.dim() == 2:
-            group = options.group_size or values.shape[1]
+            group = (usual_group if options.group_size is None else options.group_size) or values.shape[1]
             if values.shape[1] % group:
                 editor.decline(readers[0], "group_size does not divide its width, so it has int8")
             _replace(editor, weight, 0 if values.shape[1] % group else group)
         else:
             _replace(editor, weight, 0)
+
+
+def _usual_group(editor: Editor) -> int:
+    """Twice as many scales gain about 1 dB, and cost next to nothing if the linears are a small part of the model."""
+    sizes = {node: values.numel() for node, values in editor.constants.items() if values.dim() > 1}
+    in_linears = sum(size for node, size in sizes.items() if "linear" in map(packet_name, node.users))
+    return 16 if in_linears < sum(sizes.values()) / 10 else 32
 
 
 def _replace(editor: Editor, weight: Node, group: int) -> None:
