@@ -21,8 +21,14 @@ def simulator(name: str, backends: Backends, note: str = "") -> Runner:
     shaped like the outputs. It returns the outputs as tensors, arrays or raw bytes. A loader must be picklable, and
     raises ``UnavailableError`` if it cannot run on this machine. Partitions of other backends run on ExecuTorch.
     """
-    return Runner(name, functools.partial(_load, backends=dict(backends)), note)
+    load_all = functools.partial(_load_all, backends=dict(backends))
+    return Runner(name, functools.partial(_load, load_all), note, load_all=load_all)
 
 
-def _load(program: bytes, method: str, backends: Backends) -> Function:
-    return ActivePlugins().first_answer("interpret_method", program=program, method=method, backends=backends)
+def _load(load_all: Callable[..., Mapping[str, Function]], program: bytes, method: str) -> Function:
+    return load_all(program, [method], False)[method]
+
+
+def _load_all(program: bytes, methods: Sequence[str], shares_state: bool, backends: Backends) -> dict[str, Function]:
+    arguments = {"program": program, "methods": methods, "shares_state": shares_state, "backends": backends}
+    return ActivePlugins().first_answer("interpret_methods", **arguments)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import etx
-
-if TYPE_CHECKING:
-    pass
 
 ETX_API = 1
 
 
 @etx.hookimpl
-def interpret_method(program: bytes, method: str, backends: Mapping[str, Callable[[bytes], Any]]) -> Any:
-    from etx_builtins.simulation.interpreter import Plan
+def interpret_methods(program: bytes, methods: Sequence[str], shares_state: bool, backends: Mapping[str, Any]) -> Any:
+    from etx_builtins.simulation import interpreter
 
-    return Plan(program, method, backends)
+    return interpreter.load(program, methods, shares_state, backends)

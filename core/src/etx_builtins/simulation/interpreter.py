@@ -16,12 +16,24 @@ from etx.errors import RunError
 from etx.runtime.simulator import Backends, Function
 from etx_builtins.simulation import host_partitions, kernels
 
+# ExecuTorch plans the buffers of methods that share state in the arena with this number.
+_SHARED_ARENA = 2
+
+
+def load(program: bytes, methods: Sequence[str], shares_state: bool, backends: Backends) -> dict[str, Function]:
+    """Load each of the methods. With ``shares_state``, their buffers are in the same memory."""
+    file, shared = executorch_compat.read_program(program), None
+    if shares_state:
+        sizes = (plan.non_const_buffer_sizes[_SHARED_ARENA:] for plan in file.program.execution_plan)
+        shared = torch.zeros(max((found[0] for found in sizes if found), default=0), dtype=torch.uint8)
+    return {name: Plan(file, name, backends, shared) for name in methods}
+
 
 class Plan:
     """One method, loaded for interpretation. Instructions refer by index to ``_values``, the table of values."""
 
-    def __init__(self, program: bytes, method: str, backends: Backends) -> None:
-        self._file = executorch_compat.read_program(program)
+    def __init__(self, file: Any, method: str, backends: Backends, shared: torch.Tensor | None) -> None:
+        self._file = file
         (self._plan,) = (plan for plan in self._file.program.execution_plan if plan.name == method)
         payloads = self._file.program.backend_delegate_data
         self._partitions = {
@@ -33,6 +45,8 @@ class Plan:
         self._kernels = kernels.find([(operator.name, operator.overload) for operator in self._plan.operators])
         # A reshape has no instruction: it is a second tensor at the same address.
         self._arenas = [torch.zeros(size, dtype=torch.uint8) for size in self._plan.non_const_buffer_sizes]
+        if shared is not None:
+            self._arenas[_SHARED_ARENA : _SHARED_ARENA + 1] = [shared]
         self._values: list[Any] = [self._initial_value(value.val) for value in self._plan.values]
 
     def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:

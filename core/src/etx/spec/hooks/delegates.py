@@ -33,5 +33,5 @@ def get_delegate(backend: str) -> Delegate | None:
 
 
 @hookspec
-def interpret_method(program: bytes, method: str, backends: Mapping[str, Callable[[bytes], Any]]) -> Any:
-    """Return the function that runs ``method`` for an ``etx.simulator``. Only the built-in plugins are asked."""
+def interpret_methods(program: bytes, methods: Sequence[str], shares_state: bool, backends: Mapping[str, Any]) -> Any:
+    """Return each method's function, by name, for an ``etx.simulator``. Only the built-in plugins are asked."""
