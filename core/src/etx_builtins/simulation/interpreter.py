@@ -115,7 +115,7 @@ class Plan:
     def _call_kernel(self, step: Any) -> None:
         kernel = self._kernels[step.op_index]
         results = kernel.run([self._read(index) for index in step.args[: kernel.inputs]])
-        for index, result in zip(step.args[kernel.inputs :], results, strict=False):
+        for index, result in zip(step.args[0 if kernel.in_place else kernel.inputs :], results, strict=False):
             self._write(index, result)
 
     def _call_delegate(self, step: Any, partition: Function) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,13 @@ _PRIMITIVES: dict[str, tuple[int, Callable[..., Any]]] = {
     "aten::_local_scalar_dense": (1, torch.Tensor.item),
     "executorch_prim::neg": (1, operator.neg),
     "executorch_prim::sym_float": (1, float),
+    "executorch_prim::sym_int": (1, int),
+    "executorch_prim::sym_not": (1, operator.not_),
+    "executorch_prim::sym_ite": (3, lambda is_first, first, second: first if is_first else second),
+    "executorch_prim::ceil": (1, math.ceil),
+    "executorch_prim::trunc": (1, math.trunc),
+    "executorch_prim::round": (1, round),
+    "aten::sym_numel": (1, torch.numel),
     "executorch_prim::sym_max": (2, max),
     "executorch_prim::sym_min": (2, min),
     **{
@@ -33,10 +41,22 @@ _PRIMITIVES: dict[str, tuple[int, Callable[..., Any]]] = {
 
 @dataclass(frozen=True)
 class Kernel:
-    """A simulated kernel. It reads the first ``inputs`` values of an instruction, and its results go to the rest."""
+    """A simulated kernel. It reads the first ``inputs`` values of an instruction, and its results go to the rest.
+
+    If it works ``in_place``, its results go to the first values instead.
+    """
 
     inputs: int
     run: Callable[[list[Any]], Sequence[Any]]
+    in_place: bool = False
+
+
+def _append_row(values: list[Any]) -> list[torch.Tensor]:
+    """A loop stacks the results of its steps with this kernel, which cannot change a row's shape."""
+    stack, row, index = values
+    if stack.shape[1:] != row.shape:
+        raise RunError(f"A loop's step gave the shape {list(row.shape)}, and must give {list(stack.shape[1:])}.")
+    return [torch.cat([stack[:index], row[None]])]
 
 
 def find(operators: Sequence[tuple[str, str]]) -> list[Kernel]:
@@ -52,6 +72,8 @@ def find(operators: Sequence[tuple[str, str]]) -> list[Kernel]:
 
 
 def _kernel(name: str, overload: str) -> Kernel:
+    if name == "executorch_prim::et_copy_index":
+        return Kernel(3, _append_row, in_place=True)
     if name in _PRIMITIVES:
         count, function = _PRIMITIVES[name]
         return Kernel(count, lambda values: [function(*values)])

@@ -47,7 +47,9 @@ def without_tracing_partitions() -> AbstractContextManager[None]:
         program = partition.original_module
         nodes = program.graph.find_nodes(op="placeholder")
         taken = [node.meta["val"] for node in nodes if node.name in program.graph_signature.user_inputs]
-        results = [node.meta.get("val") for node in program.graph.output_node().args[0]]
+        # The new values of the buffers that the backend keeps come first, and are not among the call's results.
+        kept = len(program.graph_signature.buffers_to_mutate)
+        results = [node.meta.get("val") for node in program.graph.output_node().args[0][kept:]]
         is_known = all(
             is_plain_fake(item) and item.fake_mode is mode and not depends_on_values(item) for item in results
         )
