@@ -17,7 +17,9 @@ class Saved:
     def __init__(self, result):
         self.buffer, self.manifest = result.buffer, result.manifest
         self.delegation, self.backend = result.manifest["delegation"], result.manifest["backend"]
-        self.payloads = [bytes(x.data) for x in executorch_compat.read_program(self.buffer).program.backend_delegate_data]
+        self.payloads = [
+            bytes(x.data) for x in executorch_compat.read_program(self.buffer).program.backend_delegate_data
+        ]
         self.reasons = {item["op"]: item["reason"] for item in self.delegation["fallback"]}
 
     def load(self):

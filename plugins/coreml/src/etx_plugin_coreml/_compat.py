@@ -33,6 +33,7 @@ with _without_logs(), warnings.catch_warnings(action="ignore"):
     from coremltools.converters.mil.frontend.torch.converter import TranscriptionContext
     from coremltools.converters.mil.frontend.torch.internal_graph import InternalTorchIRNode
     from coremltools.converters.mil.frontend.torch.ops import convert_single_node
+    from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_OPS_REGISTRY
     from coremltools.converters.mil.frontend.torch.utils import TorchFrontend
     from coremltools.converters.mil.mil import Builder as mb
     from coremltools.converters.mil.mil import Function, Program, Var, get_new_symbol, types
@@ -66,6 +67,10 @@ def made_for(name: str) -> contextlib.AbstractContextManager[None]:
 
 def origin(operation: Any) -> str:
     return next(iter(operation.scopes.get(ScopeSource.EXIR_STACK_TRACE, ())), "")
+
+
+def has_translation(node: Node) -> bool:
+    return _TORCH_OPS_REGISTRY.get_func(node.target.__name__) is not None  # type: ignore[union-attr]
 
 
 def translate(node: Node, values: Mapping[Node, Any]) -> Any:

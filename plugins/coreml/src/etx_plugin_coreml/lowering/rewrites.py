@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from etx.graph import arguments, same_size, shape
+from etx.graph import arguments, same_shape, same_size, shape
 from etx_plugin_coreml import _compat
 from etx_plugin_coreml._compat import Var, mb, types
 from etx_plugin_coreml.lowering import nodes
@@ -29,6 +29,10 @@ _SMALLEST_FLOAT16 = float(np.finfo(np.float16).smallest_normal)
 def translate(node: Node, values: Mapping[Node, Any]) -> Any:
     rewrite = _REWRITES.get(nodes.kind(node))
     return rewrite(node, torch.fx.map_arg(arguments(node), values.__getitem__)) if rewrite else None  # type: ignore[arg-type]
+
+
+def has(node: Node) -> bool:
+    return nodes.kind(node) in _REWRITES
 
 
 def _rewrites(*kinds: str) -> Callable[[Callable[[Node, Given], Any]], Callable[[Node, Given], Any]]:
@@ -114,14 +118,29 @@ def _permute(node: Node, given: Given) -> Var | None:
     return x
 
 
+def _broadcast(x: Var, old: Sequence[Any], new: Sequence[Any], computed: Sequence[Any]) -> Var:
+    """Repeat ``x`` from the shape ``old`` to ``new``, whose dynamic sizes are in ``computed``."""
+    if added := len(new) - len(old):
+        x, old = mb.expand_dims(x=x, axes=list(range(added))), (*[1] * added, *old)
+    sizes = zip(old, new, computed, strict=True)
+    repeats = [1 if same_size(a, b) else b if isinstance(b, int) else size for a, b, size in sizes]
+    return mb.tile(x=x, reps=_vector(repeats)) if any(n != 1 for n in repeats) else x
+
+
 @_rewrites("expand_copy")
 def _expand(node: Node, given: Given) -> Var:
-    x, old, new = given["self"], shape(node.all_input_nodes[0]), shape(node)
-    if added := len(new) - len(old):
-        x, old = mb.expand_dims(x=x, axes=list(range(added))), (1,) * added + old
-    sizes = zip(old, new, given["size"], strict=True)
-    repeats = [1 if same_size(a, b) else b if isinstance(b, int) else computed for a, b, computed in sizes]
-    return mb.tile(x=x, reps=_vector(repeats)) if any(n != 1 for n in repeats) else x
+    return _broadcast(given["self"], shape(node.all_input_nodes[0]), shape(node), given["size"])
+
+
+@_rewrites("where")
+def _where(node: Node, given: Given) -> Var | None:
+    """MIL takes the result's shape from the two choices alone, and the frontend mends that only for fixed sizes."""
+    if all(isinstance(size, int) for size in shape(node)) or node.meta["val"].dtype == torch.bool:
+        return None
+    first, second = (_operand(given[name], node) for name in ("self", "other"))
+    if not any(same_shape(shape(choice), shape(node)) for choice in node.args[1:]):  # type: ignore[arg-type]
+        first = mb.add(x=first, y=mb.mul(x=_operand(given["condition"], node), y=_operand(0, node)))
+    return mb.select(cond=given["condition"], a=first, b=second)
 
 
 def _operand(value: Any, node: Node) -> Any:
@@ -275,12 +294,14 @@ def _index_put(node: Node, given: Given) -> Var | None:
     """The frontend can write only one row of an inner axis, as a key-value cache needs for only a single token."""
     axes = [axis for axis, index in enumerate(given["indices"]) if index is not None]
     x, index, values = given["self"], given["indices"][axes[0]], given["values"]
-    if len(axes) > 1 or index.rank != 1 or index.shape == (1,) or index.dtype != types.int32 or values.rank != x.rank:
+    if len(axes) > 1 or index.rank != 1 or index.shape == (1,) or index.dtype != types.int32:
         return None
-    index = mb.select(cond=mb.less(x=index, y=0), a=mb.add(x=index, y=_size(x, axes[0])), b=index)
-    return mb.scatter(
-        data=x, indices=index, updates=values, axis=axes[0], mode="add" if given["accumulate"] else "update"
-    )
+    (axis,), nodes_given = axes, arguments(node)
+    sizes = [*shape(node)[:axis], *shape(nodes_given["indices"][axis]), *shape(node)[axis + 1 :]]
+    computed = [_size(index, 0) if other == axis else _size(x, other) for other in range(x.rank)]
+    values = _broadcast(values, shape(nodes_given["values"]), sizes, computed)
+    index = mb.select(cond=mb.less(x=index, y=0), a=mb.add(x=index, y=_size(x, axis)), b=index)
+    return mb.scatter(data=x, indices=index, updates=values, axis=axis, mode="add" if given["accumulate"] else "update")
 
 
 def _integers(given: Given) -> Any:

@@ -10,7 +10,7 @@ from torch.fx import Node
 from etx.graph import is_tensor
 from etx_plugin_coreml import _compat, marks
 from etx_plugin_coreml.evaluation.partition import PASSABLE
-from etx_plugin_coreml.lowering import nodes, sizes
+from etx_plugin_coreml.lowering import nodes, rewrites, sizes
 
 _NARROW = (torch.uint8, torch.int8, torch.int16)
 _TYPES = (torch.float32, torch.float16, torch.int64, torch.int32, torch.bool, *_NARROW)
@@ -32,6 +32,8 @@ def _own_refusal(node: Node) -> str | None:
     kind, results = nodes.kind(node), nodes.tensors(node)
     if node.op != "call_function" or not (results or nodes.is_size(node)):
         return "it gives no tensor"
+    if not (rewrites.has(node) or nodes.is_weight(node) or _compat.has_translation(node)):
+        return "coremltools has no such operator"
     if any(not nodes.tensors(source) and not nodes.is_size(source) for source in node.all_input_nodes):
         return "it reads a number that is known only as the program runs"
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):

@@ -27,7 +27,7 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
         trials = Trials(editor.constants, target)
         for node in editor.graph.nodes:
             if node.op == "call_function" and node.users and node.target is not operator.getitem:
-                if not nodes.is_attached(node) and (reason := trials.refusal(node)):
+                if not nodes.is_attached(node) and not context.keeps_on_cpu(node) and (reason := trials.refusal(node)):
                     marks.put(node, marks.REFUSAL, reason)
 
     def offer_state(editor: Editor) -> None:
@@ -48,9 +48,10 @@ def _copy_for_each_reader(editor: Editor) -> None:
     for node in reversed(list(editor.graph.nodes)):
         is_read_from_values = nodes.kind(node) in ("_local_scalar_dense", "item", "getitem")
         if nodes.is_attached(node) and not is_read_from_values:
-            for reader in sorted(user for user in node.users if user.op != "output")[1:]:
+            for reader in sorted(user for user in node.users if user.op != "output"):
                 with editor.graph.inserting_before(reader):
-                    reader.replace_input_with(node, editor.graph.node_copy(node))
+                    reader.replace_input_with(node, copy := editor.graph.node_copy(node))
+                copy.meta["nn_module_stack"] = reader.meta.get("nn_module_stack", {})
 
 
 def _not_state(program: ExportedProgram, buffer: Node, update: Node, target: int, context: etx.Context) -> str | None:
