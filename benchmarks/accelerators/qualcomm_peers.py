@@ -1,6 +1,7 @@
 """ExecuTorch's own flows for Qualcomm: its recipe for float16, and ``QnnQuantizer`` with its default observers."""
 
 import contextlib
+import importlib
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ _TYPES = {"qualcomm/int8": "use_8a8w", "qualcomm/a16w8": "use_16a8w"}
 @contextlib.contextmanager
 def _with_an_sdk() -> Iterator[None]:
     """Give ExecuTorch the same libraries as etx has. Without ``QNN_SDK_ROOT`` it would download others."""
-    import torch._dynamo  # Importing it after the libraries would crash.
+    importlib.import_module("torch._dynamo")  # Importing it after the libraries would crash.
 
     libraries = sdk.find()
     with tempfile.TemporaryDirectory() as root:

@@ -4,6 +4,7 @@ The module ``BACKEND_peers`` has ``export(tool, recipe, module, calibration)``. 
 its lowered ``ExportedProgram``. Every tool's bytes run on the runner of etx's recipe.
 """
 
+import dataclasses
 import importlib
 import json
 import sys
@@ -25,6 +26,8 @@ import data
 import zoo
 
 _PRODUCTS = {"convolution", "conv2d", "linear", "addmm", "mm", "bmm", "matmul", "scaled_dot_product_attention"}
+# Qualcomm's simulator takes up to a minute for each call of a model with more weights, so etx verifies on two samples.
+_LARGE = 80_000_000
 Samples = list[tuple[torch.Tensor, ...]]
 
 
@@ -64,6 +67,8 @@ def export(tool: str, recipe: str, module: Any, calibration: Samples) -> tuple[b
             verifying.append(now)
 
     request = Request(model=module, example_inputs=calibration[0], recipe=recipe, calibration=calibration)
+    if recipe.startswith("qualcomm/") and sum(item.numel() for item in module.parameters()) > _LARGE:
+        request = dataclasses.replace(request, evaluation=calibration[:2])
     result = start_export(request, etx.Context(), progress)
     progress("")
     total = processor_seconds() - start

@@ -14,7 +14,7 @@ _TEMPLATES = Path(__file__).parent / "template"
 # These are etx's own distributions, schemes and runner, whether they are installed or not.
 _RESERVED = {
     *("etx", "core", "all", "common", "custom", "demo", "executorch"),
-    *("xnnpack", "arm", "samsung", "openvino", "devkit", "deploy", "hub", "workbench"),
+    *("xnnpack", "arm", "samsung", "openvino", "qualcomm", "coreml", "devkit", "deploy", "hub", "workbench"),
 }
 # ExecuTorch finds a backend by its class's name, so a second class of one of these names might never be called.
 _EXECUTORCH_BACKENDS = {

@@ -27,13 +27,15 @@ class Soc(NamedTuple):
 
 
 SOCS = {
-    **dict.fromkeys(["SM8350", "SA8295", "QCM6490"], Soc(68, False)),
+    **dict.fromkeys(["SM8350", "QCM6490"], Soc(68, has_float16=False)),
+    "SA8295": Soc(68),
     **dict.fromkeys(["SM8450", "SM8475", "SXR2230P"], Soc(69)),
     **dict.fromkeys(["SM8550", "SC8380XP", "QCS9100", "SA8255"], Soc(73)),
-    **dict.fromkeys(["SM7675", "SM8635", "SSG2115P", "SSG2125P", "SXR1230P"], Soc(73)),
+    **dict.fromkeys(["SM7675", "SM8635", "SSG2115P", "SSG2125P", "SXR1230P"], Soc(73, has_float16=False)),
     "SM8650": Soc(75),
     **dict.fromkeys(["SM8750", "SXR2330P"], Soc(79)),
-    **dict.fromkeys(["SM8845", "SM8850", "SA8797", "SAR2230P", "SW6100"], Soc(81)),
+    **dict.fromkeys(["SM8845", "SM8850", "SA8797"], Soc(81)),
+    **dict.fromkeys(["SAR2230P", "SW6100"], Soc(81, has_float16=False)),
 }
 
 

@@ -57,8 +57,9 @@ def _failure(log: Sequence[str], origins: Mapping[str, Node], target: compiler.T
     named = [origins[word] for word in re.findall(r"\w+", " ".join(log)) if word in origins]
     places = list(dict.fromkeys(f"{op_name(node)} in {module_name(node)}" for node in named))[:3]
     where = f", at {', '.join(places)}" if places else ""
+    said = " ".join(log[:3])[:400]
     return etx.ExportError(
-        f"Qualcomm's compiler could not compile a partition for the {target.soc}{where}. It says: {' '.join(log[:3])[:400]}",
+        f"Qualcomm's compiler could not compile a partition for the {target.soc}{where}. It says: {said}",
         "Keep that module on the CPU with --keep-on-cpu, or try another recipe.",
         code="qualcomm/compiler-failed",
     )

@@ -15,7 +15,7 @@ from etx_plugin_qualcomm.lowering.encodings import Encoding
 from etx_plugin_qualcomm.lowering.graph import QnnGraph, Sizes, UnsupportedError, Value
 from etx_plugin_qualcomm.quantization.masks import HUGE
 
-_LARGEST_FLOAT16 = torch.finfo(torch.float16).max
+LARGEST_FLOAT16 = torch.finfo(torch.float16).max
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Call:
         known, values = encodings.of(self.node), values.float()
         if not (like := next(filter(None, [*known.inputs, known.result]), None)):
             # The NPU's float16 has no infinity to rely on, and the largest number masks as well.
-            return self.graph.constant(values.clamp(-_LARGEST_FLOAT16, _LARGEST_FLOAT16))
+            return self.graph.constant(values.clamp(-LARGEST_FLOAT16, LARGEST_FLOAT16))
         if known.result and values.min() <= HUGE < known.result.ends[0]:  # It is a mask, which may saturate.
             values = values.masked_fill(values <= HUGE, known.result.ends[0])
         if not values.isfinite().all():

@@ -23,7 +23,7 @@ BLOCK_STEPS = 16
 
 
 def linear(call: Call) -> Value:
-    """Translate a linear as a 1x1 convolution. QNN's ``FullyConnected`` misreads some inputs that were transposed."""
+    """Translate a linear as a 1x1 convolution, which is how the NPU's matrix unit computes it."""
     x = call.read(call.first)
     weights = _weights(call, x, call["weight"], call["bias"], 0)
     order = (*(axis for axis in x.order if axis != len(x.order) - 1), len(x.order) - 1)

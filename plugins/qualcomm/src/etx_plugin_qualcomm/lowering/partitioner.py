@@ -18,7 +18,6 @@ from etx_plugin_qualcomm.lowering import encodings, support
 from etx_plugin_qualcomm.lowering.backend import EtxQnnBackend
 from etx_plugin_qualcomm.lowering.graph import MOST_AXES
 from etx_plugin_qualcomm.native import compiler
-from etx_plugin_qualcomm.quantization import marks
 
 aten = torch.ops.aten
 _KEPT_WHOLE = [
@@ -40,12 +39,7 @@ class QualcommPartitioner(Partitioner):
         given = {spec.arg.name for spec in ep.graph_signature.input_specs if not spec.target}
 
         def keeps(node: Node) -> bool:
-            if (
-                op_name(node) not in _KEPT_NAMES
-                or support.refusal(node)
-                or marks.is_in_float(node)
-                or stays_on_cpu(node)
-            ):
+            if op_name(node) not in _KEPT_NAMES or support.refusal(node) or stays_on_cpu(node):
                 return False
             tensors = [item.meta.get("val") for item in (node, *node.all_input_nodes)]
             is_plain = all(

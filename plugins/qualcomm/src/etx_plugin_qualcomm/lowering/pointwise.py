@@ -12,7 +12,7 @@ import torch
 from etx.graph import arguments, is_float
 from etx_plugin_qualcomm import operators
 from etx_plugin_qualcomm._compat import edge
-from etx_plugin_qualcomm.lowering.calls import Call
+from etx_plugin_qualcomm.lowering.calls import LARGEST_FLOAT16, Call
 from etx_plugin_qualcomm.lowering.encodings import Encoding
 from etx_plugin_qualcomm.lowering.graph import USUAL_AXES, UnsupportedError, Value, merged
 
@@ -59,8 +59,9 @@ def function(call: Call) -> Value:
     encoding = call.encoding and (fixed_encoding(name, call.encoding.high) or call.encoding)
     if name == "exp" and not encoding:  # QNN's result is huge where it should vanish.
         x = call.read(call.first)
-        least = call.graph.add(edge.clamp.default, [x.node, _LEAST_EXPONENT, 65504.0], x.node.meta["val"].shape, None)
-        return replace(x, node=call.graph.add(edge.exp.default, [least], x.node.meta["val"].shape, None))
+        sizes = x.node.meta["val"].shape
+        raised = call.graph.add(edge.clamp.default, [x.node, _LEAST_EXPONENT, LARGEST_FLOAT16], sizes, None)
+        return replace(x, node=call.graph.add(edge.exp.default, [raised], sizes, None))
     if name == "log" and (of_input := call.read(call.first).encoding):
         # QNN fits a curve over the input's whole range, and gets it wrong if the result's range cuts that off.
         encoding = Encoding.covering(math.log(of_input.scale), math.log(max(of_input.ends[1], 1)), of_input.high)
@@ -68,7 +69,7 @@ def function(call: Call) -> Value:
 
 
 def fixed_encoding(name: str, high: int) -> Encoding | None:
-    """Return the encoding with codes up to ``high`` in which the NPU writes an operator's result, if it has only one."""
+    """Return the encoding with codes up to ``high`` that the NPU prescribes for an operator's result, if any."""
     if name == "tanh":
         return Encoding(2 / (high + 1), (high + 1) // 2, 0, high)
     return Encoding(1 / (high + 1), 0, 0, high) if name in ("sigmoid", "hardsigmoid", "softmax") else None
@@ -86,7 +87,7 @@ def clamp(call: Call) -> Value:
     ends = list(arguments(call.node).values())[1:]
     if not all(end is None or isinstance(end, int | float) for end in ends):
         raise UnsupportedError("the NPU's clamp takes only numbers")
-    widest = call.encoding.ends if call.encoding else (-65504.0, 65504.0)
+    widest = call.encoding.ends if call.encoding else (-LARGEST_FLOAT16, LARGEST_FLOAT16)
     low, high = (
         limit if end is None or abs(end) == torch.inf else end for end, limit in zip(ends, widest, strict=True)
     )

@@ -22,12 +22,16 @@ from etx_plugin_qualcomm.quantization import marks
 
 _REFUSAL = "qualcomm_refusal"
 _STORED = "qualcomm_stored"
+_IN_FLOAT = "it is left in float32, which the NPU lacks"
 _TYPES = (torch.float32, torch.int32, torch.int64, torch.bool)
+_LARGEST_SCALE = 2.0**100
 _LARGE_CONSTANT = 1024
 
 
 def refusal(node: Node) -> str | None:
     """Return why ``check_support`` found that the NPU cannot run ``node``, or None."""
+    if marks.is_in_float(node):
+        return _IN_FLOAT
     return node.meta.get(_REFUSAL) if operators.kind(node) else "the NPU has no such operator"
 
 
@@ -114,7 +118,9 @@ def _float_refusal(node: Node, variables: list[Node], result: torch.Tensor) -> s
     pairs = zip(encodings.operands(node), known.inputs, strict=True)
     is_encoded = all(encoding or item not in variables or not is_float(item) for item, encoding in pairs)
     is_encoded &= bool(known.result) or not result.is_floating_point()
-    return None if is_encoded and not marks.is_in_float(node) else "it is left in float32, which the NPU lacks"
+    if not all(0 < item.scale < _LARGEST_SCALE for item in (*known.inputs, known.result) if item):
+        return "the samples give it a range that is not finite"
+    return None if is_encoded else _IN_FLOAT
 
 
 def _form(node: Node, constants: Constants) -> Hashable:

@@ -34,14 +34,14 @@ class Operator:
     scalars: list[tuple[Any, ...]] = field(default_factory=list)
     arrays: list[tuple[Any, ...]] = field(default_factory=list)
 
-    def AddInputTensors(self, tensors: list[Tensor]) -> None:  # noqa: N802
+    def AddInputTensors(self, tensors: list[Tensor]) -> None:
         self.inputs = list(tensors)
 
-    def AddOutputTensors(self, tensors: list[Tensor]) -> None:  # noqa: N802
+    def AddOutputTensors(self, tensors: list[Tensor]) -> None:
         self.outputs = list(tensors)
 
-    def AddScalarParam(self, *arguments: Any) -> None:  # noqa: N802
+    def AddScalarParam(self, *arguments: Any) -> None:
         self.scalars.append(arguments)
 
-    def AddTensorParam(self, name: str, dtype: Any, rank: int, sizes: Any, data: Any, copies: bool) -> None:  # noqa: N802
+    def AddTensorParam(self, name: str, dtype: Any, rank: int, sizes: Any, data: Any, copies: bool) -> None:
         self.arrays.append((name, dtype, rank, list(sizes), np.ascontiguousarray(data), copies))

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from executorch.backends.qualcomm.python import PyQnnManagerAdaptor as adaptor  # noqa: N813
+from executorch.backends.qualcomm.python import PyQnnManagerAdaptor as adaptor
 
 import etx
 from etx_plugin_qualcomm.native.records import Operator, Tensor

@@ -34,7 +34,7 @@ def _rewrite(editor: Editor) -> None:
         return constant(torch.full((rows, columns), masked).triu(1))
 
     @functools.cache
-    def prepared(mask: Node) -> tuple[Node, Node | None]:
+    def prepared(mask: Node) -> tuple[Node | None, Node | None]:
         """Return what is added to the scores, and a factor of the result that is 0 for a row that is all masked."""
         add = Builder(next(node for node in attentions if mask in node.all_input_nodes))
         while mask.target is aten.expand.default and shape(mask.all_input_nodes[0]):
@@ -43,7 +43,7 @@ def _rewrite(editor: Editor) -> None:
             values = constants[mask]
             bias = values.clamp_min(masked) if is_float(mask) else torch.where(values, 0.0, masked)
             is_alive = (values > -math.inf if is_float(mask) else values).any(-1, keepdim=True)
-            return constant(bias), None if is_alive.all() else constant(is_alive.float())
+            return constant(bias) if bias.any() else None, None if is_alive.all() else constant(is_alive.float())
         if not is_float(mask):
             bias, ones = (
                 add(aten.where.self, mask, *(constant(torch.tensor(x)) for x in pair))

@@ -16,6 +16,9 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
         ]
         survey = survey_float16(program, context, nodes)
         context.largest_outlier = min(context.largest_outlier, survey.largest_outlier)
+        if not survey.unbounded.isdisjoint(nodes):
+            unknown = ", ".join(node.name for node in survey.unknown_inputs)
+            context.note(f"The NPU gets nothing that grows with {unknown}. Show its range with --calibrate.")
         for node in nodes:
             if reason := "--keep-float names it" if context.keeps_float(node) else survey.reason(node):
                 keep_on_cpu(node, f"it stays in float32, since {reason}")

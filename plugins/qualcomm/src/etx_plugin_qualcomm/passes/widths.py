@@ -32,6 +32,7 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
         wide = _chosen(noise, tensors, total * getattr(context.options, "int16_budget", 0))
         for node in wide:
             marks.widen(node)
+            node.args = (*node.args,)  # etx keeps a pass's graph for mending only if it sees an edit.
         if layers := [node for node in editor.graph.nodes if node in wide and _products(node)]:
             names = list(dict.fromkeys(map(module_name, layers)))
             context.note(

@@ -21,6 +21,7 @@ HUGE = -9000.0
 # No calibrated range that reaches this magnitude could also hold ordinary values.
 _UNQUANTIZABLE = 1e8
 _CARRIERS = {*operators.VIEWS, "index_select", "cat", "where", "add", "maximum", "minimum", "clamp", "cast"}
+_ENDS = {"softmax", "exp"}
 Stored = Callable[[Any], torch.Tensor | None]
 
 
@@ -29,7 +30,7 @@ def _numbers(node: Node, stored: Stored) -> tuple[float, float]:
     if operators.kind(node) in (*operators.LAYERS, "clamp", "embedding") or not is_float(node):
         return 0.0, 0.0
     is_filled = "full" in packet_name(node) or packet_name(node) == "scalar_tensor"
-    takes_numbers = is_filled or operators.kind(node) in (*operators.ARITHMETIC, "pad")
+    takes_numbers = is_filled or operators.kind(node) in (*operators.ARITHMETIC, "pad", "where")
     found = [item for item in node.args if isinstance(item, int | float)] if takes_numbers else []
     for value in map(stored, node.all_input_nodes):
         if value is not None and value.is_floating_point() and value.numel():
@@ -38,7 +39,7 @@ def _numbers(node: Node, stored: Stored) -> tuple[float, float]:
 
 
 def before_softmax(graph: Graph) -> set[Node]:
-    """Return the nodes whose results reach only softmaxes, by operators that keep a masked place masked."""
+    """Return the nodes that reach only softmaxes and exponentials, by operators that leave a masked place so."""
     found: set[Node] = set()
     for node in reversed(graph.nodes):
         readers = [user for user in node.users if "assert" not in packet_name(user)]
@@ -48,7 +49,7 @@ def before_softmax(graph: Graph) -> set[Node]:
 
 
 def _passes_masks(user: Node, found: set[Node]) -> bool:
-    return operators.kind(user) == "softmax" or (user in found and operators.kind(user) in _CARRIERS)
+    return operators.kind(user) in _ENDS or (user in found and operators.kind(user) in _CARRIERS)
 
 
 def unquantizable(graph: Graph, stored: Stored, saturating: set[Node]) -> set[Node]:
@@ -60,7 +61,7 @@ def unquantizable(graph: Graph, stored: Stored, saturating: set[Node]) -> set[No
             is_mask = node in saturating and most < _UNQUANTIZABLE
             if is_mask and operators.kind(node) in (*_CARRIERS, "mul"):
                 continue
-            if operators.kind(node) != "softmax":
+            if operators.kind(node) not in _ENDS or not saturating.issuperset(node.all_input_nodes):
                 found.add(node)
             passes_it_on = operators.kind(node) in (*_CARRIERS, "mul", "div", "sub", "neg", "pad", "")
             if is_float(node) and passes_it_on and not is_mask:

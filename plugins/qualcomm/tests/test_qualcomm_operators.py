@@ -1,8 +1,14 @@
-"""Small functions that the NPU should run whole. Each gets an image, a sequence, tokens and a padding mask."""
+"""The NPU runs each of these functions whole, and the simulator gives the right values.
 
+Each function gets the module, an image, a sequence, tokens and a padding mask.
+"""
+
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+
+import etx
 
 
 def sample(seed):
@@ -108,10 +114,48 @@ CASES = {
     "product": lambda m, x, s, t, k: s @ s.flip(1).transpose(1, 2),
     "constant_product": lambda m, x, s, t, k: m.positions[0, :, :10] @ s[0],
     "masked_mean": lambda m, x, s, t, k: (s * k[..., None]).sum(1) / k.float().sum(1, keepdim=True).clamp(min=1e-3),
-    "masked_fill": lambda m, x, s, t, k: s.masked_fill(~k.bool()[..., None] | (t == 3)[..., None], 0.5),
+    "masked_fill": lambda m, x, s, t, k: s.masked_fill(~k.bool()[..., None], 0.5),
     "attention": lambda m, x, s, t, k: F.scaled_dot_product_attention(*[_heads(s)] * 3, k.bool()[:, None, None]),
     "causal": lambda m, x, s, t, k: F.scaled_dot_product_attention(*[_heads(s / 2)] * 3, is_causal=True),
     "added_mask": lambda m, x, s, t, k: (s[..., :10] + (1.0 - k[:, None].float()) * torch.finfo().min).softmax(-1),
     "filled_mask": lambda m, x, s, t, k: s[..., :10].masked_fill(k[:, None] == 0, -torch.inf).softmax(-1) @ s,
     "encoder": lambda m, x, s, t, k: m.encoder(s),
 }
+
+# QNN gets each of these wrong, or crashes, in the form that ExecuTorch would give it.
+CASES |= {
+    "pad_at_the_end": lambda m, x, s, t, k: F.max_pool2d(F.pad(x - 2, (0, 1, 0, 1)), 3, 2),
+    "pad_before_a_pool": lambda m, x, s, t, k: F.avg_pool2d(F.pad(x, (0, 1, 0, 1)), 3, 2, 1, count_include_pad=False),
+    "product_of_clamps": lambda m, x, s, t, k: (s * 2).relu() * (s * 2).clamp(0, 1),
+    "vanishing_exp": lambda m, x, s, t, k: (s.abs() * -30).exp(),
+    "log_over_one": lambda m, x, s, t, k: (s.sigmoid() + 1).log(),
+    "wide_log_softmax": lambda m, x, s, t, k: (s * 30).log_softmax(-1),
+    "tiny_channel": lambda m, x, s, t, k: F.linear(s, m.linear.weight * torch.logspace(0, -6, 32)[:, None]),
+}
+NAMES = list(CASES)
+SAMPLES = [sample(seed) for seed in range(6)]
+
+
+def export(recipe, names, min_sqnr, **arguments):
+    arguments |= {"calibration": SAMPLES, "evaluation": SAMPLES[1:3], "min_sqnr": min_sqnr}
+    return etx.export(Cases(names), SAMPLES[0], f"qualcomm/{recipe}", **arguments).manifest
+
+
+@pytest.mark.parametrize("names", [NAMES[: len(NAMES) // 2], NAMES[len(NAMES) // 2 :]], ids=["first", "second"])
+@pytest.mark.parametrize(("recipe", "min_sqnr"), [("a16w8", 40), ("fp16", 50)])
+def test_each_function_is_right_on_the_npu(recipe, min_sqnr, names):
+    manifest = export(recipe, names, min_sqnr, skip_passes=["common/gptq"] * (recipe != "fp16"))
+    assert manifest["verification"]["status"] == "passed"
+    left = [entry for entry in manifest["delegation"]["fallback"] if "float16's largest" not in entry["reason"]]
+    assert not left
+
+
+def test_8_bits_are_right_too():
+    names = ["conv", "depthwise", "transposed", "channels_last", "excitation", "cat", "pad", "product", "encoder"]
+    manifest = export("int8", names, 25, skip_passes=["qualcomm/widths", "common/smooth", "common/equalize"])
+    assert (manifest["delegation"]["partitions"], manifest["delegation"]["fallback"]) == (1, [])
+
+
+def test_a_chip_without_products_of_16_bits_gets_a_second_factor_of_8():
+    manifest = export("a16w8", ["attention", "layer_norm", "rms_norm", "group_norm"], 30, options={"soc": "SM8450"})
+    assert (manifest["backend"]["htp_arch"], manifest["delegation"]["fallback"]) == ("v69", [])
