@@ -28,7 +28,7 @@ _ROWS_PER_INPUT, _FEWEST_SAMPLES = 16, 12
 _MOST_ROWS, _MOST_ROWS_FOR_INT8 = 32768, 8192
 _ROWS_PER_IMAGE = 1024
 # With fewer rows than this for each input, a fit does worse on other samples than ``common/rounding``.
-_ROWS_TO_BEAT_ROUNDING = 0.25
+_ROWS_TO_BEAT_ROUNDING = 0.125
 _MOST_SCORED_SAMPLES = 16
 _PROBES_SHARE = 0.05
 # The moments of a wider layer would take gigabytes.

@@ -97,6 +97,8 @@ class Trials:
                         values[call] = call.target(*args, **kwargs)  # type: ignore[operator]
             except (RuntimeError, IndexError):
                 continue
+            if "empty" in nodes.kind(graph.calls[-1]):  # Its values are arbitrary, and must not decide the program.
+                values[graph.calls[-1]].zero_()
             return inputs, [values[node] for node in graph.outputs]
         return None
 

@@ -17,8 +17,8 @@ from etx_plugin_coreml.lowering import nodes
 from etx_plugin_coreml.options import Int4Options
 
 _LAYERS = {"linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
-# A table of a few rows, such as token types, saves nothing and is added to every token.
-_FEWEST_ROWS = 16
+# A table with less than this share of the weights, such as that of positions, saves little and is added to every token.
+_LEAST_TABLE_SHARE = 0.02
 _SMALLEST_SCALE = 2**-40
 
 
@@ -31,11 +31,15 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
 
 
 def _quantize(editor: Editor) -> None:
-    context, options, usual_group = editor.context, editor.context.options, _usual_group(editor)
+    context, options = editor.context, editor.context.options
+    sizes = {node: values.numel() for node, values in editor.constants.items() if values.dim() > 1}
+    total, in_linears = sum(sizes.values()), sum(sizes[x] for x in sizes if "linear" in map(packet_name, x.users))
+    # Twice as many scales gain about 1 dB, and cost next to nothing if the linears are a small part of the model.
+    usual_group = 16 if in_linears < total / 10 else 32
     for weight, values in list(editor.constants.items()):
         readers = [user for user in weight.users if arguments(user).get("weight") is weight]
         kinds = set(map(packet_name, readers))
-        has_table = getattr(options, "quantize_embeddings", True) and values.dim() == 2 and len(values) >= _FEWEST_ROWS
+        has_table = getattr(options, "quantize_embeddings", True) and values.numel() >= _LEAST_TABLE_SHARE * total
         if not readers or not kinds <= _LAYERS | ({"embedding"} if has_table else set()) or not values.numel():
             continue
         if any(context.keeps_float(node) or context.keeps_on_cpu(node) for node in readers):
@@ -51,13 +55,6 @@ def _quantize(editor: Editor) -> None:
             _replace(editor, weight, 0 if values.shape[1] % group else group)
         else:
             _replace(editor, weight, 0)
-
-
-def _usual_group(editor: Editor) -> int:
-    """Twice as many scales gain about 1 dB, and cost next to nothing if the linears are a small part of the model."""
-    sizes = {node: values.numel() for node, values in editor.constants.items() if values.dim() > 1}
-    in_linears = sum(size for node, size in sizes.items() if "linear" in map(packet_name, node.users))
-    return 16 if in_linears < sum(sizes.values()) / 10 else 32
 
 
 def _replace(editor: Editor, weight: Node, group: int) -> None:
