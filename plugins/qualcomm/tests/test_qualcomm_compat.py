@@ -3,6 +3,7 @@
 import pytest
 import torch
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
+from executorch.backends.qualcomm.utils import utils
 from torch import nn
 
 import etx
@@ -24,6 +25,9 @@ def test_the_builders_make_records():
     assert narrow.node.meta[_compat.ENCODING]["quant_max"] == 255
     made = _compat.build(graph.finish([(narrow, torch.float32)]))
     assert [item.kind for item in made] == ["Quantize", "Softmax", "Convert", "Dequantize"]
+    # The runtime finds a partition's inputs, their order and its outputs by these beginnings of their names.
+    assert made[0].inputs[0].arguments[0].startswith("input_0_")
+    assert made[-1].outputs[0].arguments[0].startswith("output_")
     assert _compat.activation((2,), torch.bool).shape == (2,)
     assert _compat.edge.relu.default.__name__ == "aten.relu.default"
 
@@ -34,6 +38,16 @@ def test_the_options_name_the_chip(soc):
     options = flatbuffer_to_option(spec.value)
     assert (options.soc_info.soc_model.name, options.soc_info.htp_info.htp_arch) == (soc, SOCS[soc].arch)
     assert options.backend_options.htp_options.precision.name == "kHtpFp16"
+
+
+@pytest.mark.parametrize("is_float", [False, True])
+def test_a_phone_gets_the_settings_of_executorchs_own_flow(is_float, monkeypatch):
+    """They hold all that only a phone reads: the size of its fast memory, its clocks, and the use of shared buffers."""
+    monkeypatch.setattr(utils, "setup_qnn_sdk", lambda: None)
+    for soc in ("SM8450", "SM8750"):
+        htp = utils.generate_htp_compiler_spec(use_fp16=is_float)
+        wanted = utils.generate_qnn_executorch_compiler_spec(utils.get_soc_to_chipset_map()[soc], htp)
+        assert _compat.compile_specs(_compat.compile_options(soc, is_float)) == wanted
 
 
 def test_executorch_knows_every_chip():

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from executorch.backends.qualcomm.utils import qnn_sdk_setup
 from torch import nn
 
 import etx
@@ -28,9 +27,8 @@ def make_sdk(root, libraries):
 
 
 @pytest.fixture(autouse=True)
-def _no_download(monkeypatch):
+def _with_the_wheel(monkeypatch):
     monkeypatch.delenv(sdk.ROOT, raising=False)
-    monkeypatch.setattr(qnn_sdk_setup, "_install_qnn_sdk", lambda: pytest.fail("ExecuTorch would download an SDK."))
 
 
 def test_an_export_leaves_no_trace_in_this_process(capfd):

@@ -1,7 +1,7 @@
 """This module holds the private names and formats of ExecuTorch that this plugin uses.
 
-``test_qualcomm_compat.py`` fails when one moves. The entry points that would download an SDK, or that turn off MKL-DNN
-for the whole process, are ``QnnQuantizer``, ``QnnPartitioner`` and ``QnnBackend``. None of them is used.
+``test_qualcomm_compat.py`` fails when one moves. ExecuTorch's quantizer, partitioner and backend for Qualcomm, and its
+functions that make compile specs, may download an SDK or turn off MKL-DNN for the whole process. None of them is used.
 """
 
 from __future__ import annotations

@@ -74,7 +74,7 @@ def cat(call: Call) -> Value:
     for item in read:
         sizes, _ = _around(item.shape, order, axis)
         if isinstance(item, Value):
-            args.append(call.graph.tensor(item, order, sizes))
+            args.append(call.graph.saturated(call.graph.tensor(item, order, sizes), item.encoding))
         else:
             args.append(call.constant(item.permute(order).reshape(sizes), item.dtype))
     sizes, place = _around(call.shape, order, axis)

@@ -133,6 +133,16 @@ class QnnGraph:
         node = self.once((value.node, encoding), lambda: self.add(target, args, _sizes(value.node), encoding))
         return replace(value, node=node, encoding=encoding)
 
+    def saturated(self, node: Node, encoding: Encoding | None) -> Node:
+        """Clamp an input that has only been quantized and moved. QNN would else concatenate its floats, unrounded."""
+        source: Any = node
+        while source.target in (edge.view_copy.default, edge.permute_copy.default, _compat.CAST):
+            source = source.args[0]
+        if encoding is None or source.target is not quantized.quantize_per_tensor.default:
+            return node
+        lowest = self.constant(encoding.codes(torch.tensor(encoding.ends[0])), encoding)
+        return self.add(edge.maximum.default, [node, lowest], _sizes(node), encoding)
+
     def cast(self, value: Value, dtype: torch.dtype, encoding: Encoding | None = None) -> Value:
         if dtype == value.dtype:
             return value

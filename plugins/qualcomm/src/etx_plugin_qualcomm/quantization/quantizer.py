@@ -57,7 +57,7 @@ class QualcommQuantizer(Quantizer):
 
     def widen(self, node: Node) -> bool:
         """Give ``node`` 16 bits in the next annotation, and tell whether it had 8. etx tries this before float."""
-        gains = self._is_int8 and operators.kind(node) in operators.NARROW and not marks.is_wide(node)
+        gains = self._is_int8 and operators.kind(node) in operators.NARROW - operators.VIEWS and not marks.is_wide(node)
         if gains:
             marks.widen(node)
         return gains
@@ -68,7 +68,8 @@ class QualcommQuantizer(Quantizer):
         unfit = masks.unquantizable(model.graph, stored, saturating)
         observer = observers.MaskObserver.with_args(scores=observers.Scores(), eps=_SMALLEST_SCALE)
         for_masks = dataclasses.replace(_WIDE, observer_or_fake_quant_ctr=observer)
-        types: dict[Node, QuantizationSpec] = {}
+        # A view needs no conversions of its own. Its readers share the range of the operator that it is a view of.
+        types, owners = dict[Node, QuantizationSpec](), dict[Node, Node]()
 
         def new_range(tensor: Node, spec: QuantizationSpec) -> QuantizationSpec:
             return for_masks if tensor in saturating and spec is _WIDE else spec
@@ -77,10 +78,14 @@ class QualcommQuantizer(Quantizer):
             if node in unfit or not _can_be_quantized(node, stored) or not (own := self._type(node, types, saturating)):
                 continue
             name, x = operators.kind(node), node.all_input_nodes[0]
+            types[node], owners[node] = own, owners[x] if name in operators.VIEWS else node
+            if name in operators.VIEWS:
+                continue
             inputs: dict[Node, Any] = {}
             for item in (item for item in node.all_input_nodes if is_float(item) and stored(item) is None):
                 wanted = self._second_factor(own) if name == "product" and item is not x else own
-                inputs[item] = SharedQuantizationSpec(item) if types.get(item) is wanted else new_range(item, wanted)
+                is_same = types.get(item) is wanted
+                inputs[item] = SharedQuantizationSpec(owners[item]) if is_same else new_range(item, wanted)
             if name in (*operators.LAYERS, "embedding"):
                 inputs[arguments(node)["weight"]] = own if name == "embedding" else self._weight(node)
             result: Any = new_range(node, own)
@@ -88,7 +93,7 @@ class QualcommQuantizer(Quantizer):
                 result = SharedQuantizationSpec((x, node))
             elif fixed := fixed_encoding(name, 255 if own is _NARROW else 65535):
                 result = FixedQParamsQuantizationSpec(own.dtype, fixed.scale, fixed.zero, 0, fixed.high, own.qscheme)
-            node.meta[_ANNOTATION], types[node] = QuantizationAnnotation(inputs, result, _annotated=True), own
+            node.meta[_ANNOTATION] = QuantizationAnnotation(inputs, result, _annotated=True)
         return model
 
     def _type(
@@ -98,10 +103,10 @@ class QualcommQuantizer(Quantizer):
         name, x = operators.kind(node), node.all_input_nodes[0]
         if name == "embedding":
             return _NARROW if is_large_table(shape(x)) else _WIDE
+        if name in operators.VIEWS:
+            return types.get(x)
         if name in operators.SELECTIONS and x in types:
             return _WIDE if marks.is_wide(node) else types[x]
-        if name in operators.VIEWS:
-            return None
         may_hold_a_mask = node in saturating and name not in (*operators.LAYERS, "product")
         is_narrow = self._is_int8 and name in operators.NARROW and not (marks.is_wide(node) or may_hold_a_mask)
         return _NARROW if is_narrow else _WIDE
