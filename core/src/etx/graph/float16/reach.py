@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from etx.graph.constants import Constants
 from etx.graph.float16.arithmetic import LARGEST
-from etx.graph.nodes import arguments, is_float, packet_name, short_name
+from etx.graph.nodes import arguments, is_float, is_tensor, packet_name, short_name
 
 # Their results have the same size, whatever that of their input.
 NORMS = {"layer_norm", "rms_norm", "group_norm", "instance_norm", "softmax"}
@@ -49,9 +49,11 @@ def is_measurement(node: Node) -> bool:
 
 
 def unbounded(program: ExportedProgram, sources: Iterable[Node]) -> set[Node]:
-    """Return the nodes that grow with one of the ``sources``, because no norm lies between."""
+    """Return the nodes that grow with one of the ``sources``, because no norm and no boolean lies between."""
     found = set(sources)
     for node in program.graph.nodes:
+        if is_tensor(node) and node.meta["val"].dtype == torch.bool:
+            continue
         if packet_name(node) not in (*NORMS, "sym_size", "embedding") and found.intersection(node.all_input_nodes):
             found.add(node)
     return found
