@@ -158,12 +158,39 @@ def fallen_back(manifest):
 
 
 @pytest.mark.parametrize(("cases", "target"), [(elementwise, 15), (layers, 17), (movement, 18)])
-def test_core_ml_takes_each_operator_and_gives_pytorchs_result(cases, target):
-    torch.manual_seed(0)
+@pytest.mark.parametrize("runner", ["coreml/mil", pytest.param("executorch", marks=pytest.mark.hardware)])
+def test_core_ml_takes_each_operator_and_gives_pytorchs_result(cases, target, runner):
     given = samples()
     manifest = etx.export(
-        Cases(cases()).eval(), given[0], "coreml/fp32", options={"target": target}, evaluation=given
+        Cases(cases()).eval(), given[0], "coreml/fp32", options={"target": target}, evaluation=given, runner=runner
     ).manifest
     assert fallen_back(manifest) == {}
     assert manifest["verification"]["status"] == "passed"
     assert manifest["verification"]["sqnr_db"] > 90
+
+
+@pytest.mark.parametrize("cases", [layers, movement])
+def test_each_operator_in_float16_with_dynamic_sizes(cases, export, sqnr):
+    """Here an operator may fall back, but none may fail the export or be wrong."""
+    fixed = {
+        "conv1d",
+        "transposed1d",
+        "addmm",
+        "six_axes",
+        "gather",
+        "scatter",
+        "scatter_add",
+        "slice_scatter",
+        "splits",
+    }
+    model = Cases({name: case for name, case in cases().items() if name not in fixed}).eval()
+    sizes = {0: torch.export.Dim("batch", min=2, max=5)}
+    saved = export(model, samples(), dynamic_shapes=(sizes, sizes, None), options={"target": 18}, verify=False)
+    given = (
+        torch.randn(4, *IMAGE[1:]).half().float(),
+        torch.randn(4, *IMAGE[1:]).half().float(),
+        torch.tensor([3, 0, 2]),
+    )
+    expected, actual = (torch.utils._pytree.tree_leaves(run(*given)) for run in (model, saved.load()))
+    assert min(map(sqnr, expected, actual)) > 45
+    assert len(fallen_back(saved.manifest)) <= 4

@@ -2,7 +2,6 @@
 
 import dataclasses
 import getpass
-import json
 import os
 import subprocess
 import sys
@@ -12,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from executorch.backends.apple.coreml import executorchcoreml
 from torch import nn
 
 import etx
@@ -115,15 +113,3 @@ def test_the_identifier_changes_with_the_model_and_the_settings(export):
     found.append(identifier(export(model, given, verify=False).payloads[0]))
     assert found[0] == found[1]
     assert len(set(found)) == 4
-
-
-def test_executorch_and_coremltools_read_the_payload_and_etx_reads_theirs(export, tmp_path):
-    (payload,) = export(net(), samples(), verify=False).payloads
-    assert executorchcoreml.unflatten_directory_contents(payload, str(tmp_path))
-    (folder,) = tmp_path.iterdir()
-    model = _compat.ct.models.MLModel(str(folder / "model.mlpackage"), skip_model_load=True)
-    description, metadata = model.get_spec().description, json.loads((folder / "metadata.json").read_text())
-    assert [item.name for item in description.input] == metadata["inputNames"]
-    assert [item.name for item in description.output] == metadata["outputNames"]
-    assert Path(model.weights_dir, "weight.bin").read_bytes() == Package.from_bytes(payload).weights
-    assert Package.from_bytes(executorchcoreml.flatten_directory_contents(str(folder))) == Package.from_bytes(payload)

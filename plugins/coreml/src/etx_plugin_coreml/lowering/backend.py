@@ -36,7 +36,7 @@ _PASSES = (
     *("noop_elimination", "rank0_expand_dims_swap", "fuse_pad_conv", "merge_consecutive_reshapes"),
     *("merge_consecutive_transposes", "fuse_transpose_matmul", "reduce_transposes", "dead_code_elimination"),
     *("dedup_op_and_var_names", "add_fp16_cast", "guard_negative_gather_indices", *_TIDY),
-    *("canonicalize_inplace_pattern", "prefer_state_in_downstream", "const_elimination", "const_deduplication"),
+    *("const_elimination", "const_deduplication"),
     *("dead_code_elimination", "merge_affine_dequantize_with_consecutive_ops", "expand_dynamic_linear"),
     *("noop_elimination", "dedup_op_and_var_names", "remove_redundant_ops", "topological_reorder"),
     "dead_code_elimination",

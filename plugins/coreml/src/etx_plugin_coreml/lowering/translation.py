@@ -71,11 +71,8 @@ def translate(graph: Subgraph, target: int) -> _compat.Program:
             values |= {
                 node: _conformed(mb.read_state(input=function.inputs[name]), node) for node, name in states.items()
             }
-        _add_calls(graph, values, target)
+        _add_calls(graph, values, {node: function.inputs[name] for node, name in states.items()}, target)
         with _compat.made_for(""):
-            for node, name in states.items():
-                new = mb.cast(x=values[graph.state[node]], dtype="fp16")
-                mb.coreml_update_state(state=function.inputs[name], value=new)
             function.set_outputs([_output(values[node], node, index) for index, node in enumerate(graph.outputs)])
     program = _compat.Program()
     program.add_function("main", function)
@@ -83,7 +80,7 @@ def translate(graph: Subgraph, target: int) -> _compat.Program:
     return program
 
 
-def _add_calls(graph: Subgraph, values: dict[Node, Any], target: int) -> None:
+def _add_calls(graph: Subgraph, values: dict[Node, Any], states: Mapping[Node, Var], target: int) -> None:
     sizes: dict[Any, Var] = {}
     for node in graph.calls:
         with _compat.made_for(node.name), _blaming(node):
@@ -101,6 +98,10 @@ def _add_calls(graph: Subgraph, values: dict[Node, Any], target: int) -> None:
                 result = _translated(node, values)
                 is_single = isinstance(result, Var) and not is_tensor(node)
                 values[node] = _conformed(result, node) if is_tensor(node) else [result] if is_single else result
+            # Core ML updates state in place if the write comes at once, and later operators read the state itself.
+            for state in (state for buffer, state in states.items() if graph.state[buffer] is node):
+                written = mb.coreml_update_state(state=state, value=mb.cast(x=values[node], dtype="fp16"))
+                values[node] = mb.cast(x=written, dtype="fp32")
 
 
 @contextlib.contextmanager
