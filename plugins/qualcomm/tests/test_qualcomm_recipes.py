@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import etx
+from etx_builtins.blocks import blockwise
 from etx_plugin_qualcomm.lowering import backend
 
 pytestmark = pytest.mark.filterwarnings("ignore::etx.EtxWarning")
@@ -195,3 +196,16 @@ def test_dynamic_shapes_are_refused():
 def test_a_chip_that_cannot_run_the_recipe_is_refused(recipe, soc, words):
     with pytest.raises(etx.UsageError, match=words):
         etx.get_recipe(f"qualcomm/{recipe}", soc=soc)
+
+
+def test_equal_layers_keep_their_own_ranges_when_they_are_converted_once(monkeypatch):
+    monkeypatch.setattr(blockwise, "_FEWEST_SAVED_NODES", 3)
+    joined = []
+    monkeypatch.setattr(
+        blockwise, "_inline", lambda *given, inline=blockwise._inline: joined.append(1) or inline(*given)
+    )
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.LeakyReLU(0.5)) for _ in range(5)))
+    for layer in model:
+        layer[0].weight.data *= 6
+    assert export(model, (4, 16), "a16w8", 2, skip_passes=["common/gptq"]).manifest["verification"]["sqnr_db"] > 35
+    assert len(joined) >= 4

@@ -35,6 +35,8 @@ from etx_builtins.blocks.repeats import Block, blocks_of
 
 # Converting a block has a fixed cost, about that of tracing some dozens of nodes.
 _FEWEST_SAVED_NODES = 300
+# A marked node of a template has its position under this key, so that each copy gets the marks of its own layer.
+_NUMBER = "etx_number_in_block"
 
 
 def to_edge(
@@ -109,8 +111,10 @@ class _Blocks:
             new.meta["val"] = node.meta["val"]
             spec = self._stored.get(node, InputSpec(InputKind.USER_INPUT, _argument(new), None))
             specs.append(InputSpec(spec.kind, _argument(new), spec.target, spec.persistent))
-        for node in block.nodes:
+        for number, node in enumerate(block.nodes):
             copies[node] = graph.node_copy(node, copies.__getitem__)
+            if any(not name.startswith("etx_") for name in node.meta.get("custom", {})):
+                copies[node].meta["custom"] = node.meta["custom"] | {_NUMBER: number}
         graph.output(tuple(copies[node] for node in block.outputs))
         results = [OutputSpec(OutputKind.USER_OUTPUT, _argument(copies[node]), None) for node in block.outputs]
         targets, names = {spec.target for spec in specs}, [spec.arg.name for spec in specs if not spec.target]
@@ -181,6 +185,9 @@ def _inline(graph: Graph, template: Graph, copies: dict[Node, Node], first: Bloc
             copies[node] = graph.node_copy(node, copies.__getitem__)
             if stack := places.get(_origin(node)):
                 copies[node].meta["nn_module_stack"] = stack
+            if (number := node.meta.get("custom", {}).get(_NUMBER)) is not None:
+                copies[node].meta["custom"] = node.meta["custom"] | block.nodes[number].meta["custom"]
+                del copies[node].meta["custom"][_NUMBER]
     return [copies[node] for node in template.output_node().args[0]]  # type: ignore[union-attr,index]
 
 
@@ -194,7 +201,7 @@ def _can_be_cut(graph: Graph) -> bool:
     With static quantization, a partitioner judges a layer together with the quantize node after it.
     """
     return not any(
-        node.op == "get_attr" or writes.written(node) or op_name(node).endswith("quantize_per_tensor.default")
+        node.op == "get_attr" or writes.written(node) or op_name(node).endswith(".quantize_per_tensor.default")
         for node in graph.nodes
     )
 

@@ -92,6 +92,13 @@ def transform_graph(name: str, program: ExportedProgram, context: etx.Context) -
 
 
 @etx.hookimpl
+def convert_to_edge(programs: Mapping[str, ExportedProgram], plan: Any) -> None:
+    from etx_plugin_qualcomm import recipes
+
+    recipes.fold_early(programs.values(), plan.recipe)
+
+
+@etx.hookimpl
 def describe_program(context: etx.Context) -> Mapping[str, Any]:
     soc, release = context.options.soc, sdk.find().release
     context.note(

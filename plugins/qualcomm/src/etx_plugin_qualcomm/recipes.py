@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
+
+from torch.export import ExportedProgram
 
 import etx
+from etx.graph import make_pass
 from etx_plugin_qualcomm import _compat
+from etx_plugin_qualcomm.lowering import encodings
 from etx_plugin_qualcomm.lowering.partitioner import QualcommPartitioner
 from etx_plugin_qualcomm.lowering.saturation import saturate
 from etx_plugin_qualcomm.lowering.support import check_support
 from etx_plugin_qualcomm.native import compiler
 from etx_plugin_qualcomm.options import SOCS, A16W4Options, Options
+
+
+def fold_early(programs: Iterable[ExportedProgram], recipe: etx.ExportRecipe) -> None:
+    """Remove the activations' quantize nodes before the conversion to the Edge dialect, which is then far faster."""
+    partitioners = (recipe.lowering_recipe and recipe.lowering_recipe.partitioners) or ()
+    if recipe.quantization_recipe and any(isinstance(item, QualcommPartitioner) for item in partitioners):
+        for program in programs:
+            make_pass(encodings.fold, functional=False)(program, etx.Context())
+            program.graph_module.recompile()
 
 
 def create(name: str, options: Options) -> etx.ExportRecipe:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from etx.graph import Constants, is_float, op_name
+from etx.graph import Constants, Editor, is_float, op_name
 from etx_plugin_qualcomm import operators
+from etx_plugin_qualcomm.quantization import marks
 
 QUANTIZE = "quantized_decomposed.quantize_per_tensor.default"
 DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
@@ -77,24 +78,43 @@ def is_dequantize(node: Node) -> bool:
     return op_name(node).partition(".")[2].startswith("dequantize")
 
 
-def fold(graph: Graph, constants: Constants) -> None:
-    """Remove each pair of a quantize and a dequantize node, and record its encoding on the operators around it.
+def fold(editor: Editor) -> None:
+    """Remove each pair of a quantize and a dequantize node, and mark the operators around it with its encoding.
 
-    The NPU converts where two encodings differ. Whatever stays on the CPU is then not rounded at all.
+    The NPU converts where two encodings differ. The marks are plain values, since an ETRecord saves them as JSON.
     """
+    graph = editor.graph
     pairs = {node: node.all_input_nodes[0] for node in graph.nodes if op_name(node) == DEQUANTIZE}
     pairs = {node: first for node, first in pairs.items() if op_name(first) == QUANTIZE}
-    calls = [node for node in graph.nodes if node.op == "call_function" and "quantize" not in op_name(node)]
-    for node in calls:
-        inputs = tuple(Encoding.of(item) if item in pairs else None for item in operands(node))
+    for node in filter(operators.kind, graph.nodes):
+        inputs = [astuple(Encoding.of(x)) if x in pairs else None for x in _float_variables(node, editor.constants)]
         results = [Encoding.of(user) for user in _readers(node) if op_name(user) == QUANTIZE]
-        node.meta[_KEY] = Encodings(inputs, max(results, key=lambda item: item.high, default=None))
+        result = astuple(max(results, key=lambda item: item.high)) if results else None
+        if result or any(inputs):
+            node.meta["custom"] = {**node.meta.get("custom", {}), _KEY: (operators.kind(node), inputs, result)}
     for node, first in pairs.items():
         node.replace_all_uses_with(first.all_input_nodes[0])
         graph.erase_node(node)
         if not first.users:
             graph.erase_node(first)
-    _spread(calls, constants)
+
+
+def bind(editor: Editor) -> None:
+    """Turn the marks of ``fold`` into what ``of`` returns. Other operators than the marked one may have inherited one."""
+    calls = list(filter(operators.kind, editor.graph.nodes))
+    for node in calls:
+        name, inputs, result = node.meta.get("custom", {}).get(_KEY, ("", (), None))
+        variables = _float_variables(node, editor.constants)
+        if name == operators.kind(node) and len(inputs) == len(variables):
+            given = {item: codes and Encoding(*codes) for item, codes in zip(variables, inputs, strict=True)}
+            node.meta[_KEY] = Encodings(tuple(map(given.get, operands(node))), result and Encoding(*result))
+        elif operators.kind(node) == "getitem" and is_float(node):
+            node.meta[_KEY] = Encodings((None,), of(node.all_input_nodes[0]).result)
+    _spread(calls, editor.constants)
+
+
+def _float_variables(node: Node, constants: Constants) -> list[Node]:
+    return [item for item in operands(node) if is_float(item) and not is_stored(item, constants)]
 
 
 def _readers(node: Node) -> list[Node]:
@@ -108,7 +128,8 @@ def _spread(calls: list[Node], constants: Constants) -> None:
     views = {node for node in calls if operators.kind(node) in operators.VIEWS and is_float(node)}
     for node in calls:
         known = of(node)
-        given = (of(item).result if item in views else None for item in operands(node))
+        passes = (item in views or (node in views and not marks.is_in_float(item)) for item in operands(node))
+        given = (of(item).result if flag else None for item, flag in zip(operands(node), passes, strict=True))
         inputs = tuple(own or passed for own, passed in zip(known.inputs, given, strict=True))
         node.meta[_KEY] = Encodings(inputs, known.result or (inputs[0] if node in views else None))
     for node in reversed(calls):

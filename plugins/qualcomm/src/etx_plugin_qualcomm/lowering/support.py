@@ -57,7 +57,8 @@ def _record(editor: Editor) -> None:
     graph, constants, target = editor.graph, editor.constants, compiler.target()
     graph.eliminate_dead_code()
     if not target.is_float:
-        encodings.fold(graph, constants)
+        encodings.fold(editor)  # With --debug, and for the staged tester, it has not been done yet.
+        encodings.bind(editor)
     _separate_weights(graph, constants)
     alike: dict[Hashable, list[Node]] = {}
     for node in filter(operators.kind, graph.nodes):
