@@ -187,3 +187,24 @@ def test_a_model_in_another_memory_layout(export):
     saved = export(model.eval().to(memory_format=torch.channels_last), rows(1, 3, 8, 8))
     assert saved.manifest["verification"]["status"] == "passed"
     assert "aten.convolution.default" not in saved.reasons
+
+
+def test_the_kernels_for_language_models_run_between_partitions(export, module_of):
+    from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
+
+    def forward(self, x, position):
+        start, heads = position.item(), self.first(x).view(1, 1, 2, 4)
+        torch.ops.llama.update_cache(heads, self.keys, start)
+        return self.last(torch.ops.llama.custom_sdpa(heads, self.keys, self.keys, start, None, 0.0, True).flatten(1))
+
+    model = module_of(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8), keys=torch.zeros(1, 64, 2, 4))
+    saved = export(model, [(torch.randn(1, 8), torch.tensor([n])) for n in range(3)], "fp32")
+    assert (saved.manifest["verification"]["status"], saved.delegation["partitions"]) == ("passed", 2)
+
+
+def test_int64_that_is_passed_through_keeps_its_bits(export, module_of):
+    model = module_of(lambda self, x, ids: ids.flip(0)[self.layer(x).argmax(-1)], layer=nn.Linear(4, 3))
+    saved = export(model, [(torch.randn(2, 4), torch.arange(3))], "fp32", verify=False)
+    x, ids = torch.randn(2, 4), torch.arange(3) + 2**40
+    assert torch.equal(saved.load()(x, ids), model(x, ids))
+    assert saved.delegation["partitions"] == 1

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import etx
+
 pytestmark = pytest.mark.filterwarnings("ignore::etx.EtxWarning")
 FITTING = ["common/smooth", "common/rounding", "common/gptq"]
 
@@ -82,3 +84,21 @@ def test_a_target_that_cannot_work_is_refused_before_the_model_is_loaded(cli, re
     cli("export", "missing.py:model", "-r", f"coreml/{recipe}", "-O", f"target={target}", "-o", "a.pte").assert_error(
         2, advice
     )
+
+
+def test_with_nothing_to_quantize_the_floor_is_that_of_float16(module_of):
+    samples = [(torch.randn(4, 8),) for _ in range(2)]
+    with pytest.warns(etx.EtxWarning, match="Nothing was quantized"):
+        result = etx.export(
+            module_of(lambda self, x: (x + 30).tanh() * (x + 9) - 9), samples[0], "coreml/int8", calibration=samples
+        )
+    assert result.manifest["verification"]["min_sqnr_db"] == 25
+
+
+def test_the_pass_stays_within_a_step_of_int8():
+    from etx.testing import check_pass
+
+    model, x = nn.Linear(32, 16), torch.randn(8, 32)
+    assert check_pass("coreml/weights", model, (x,), recipe="coreml/int8", atol=0.02).changed
+    with pytest.raises(AssertionError, match="differs"):
+        check_pass("coreml/weights", model, (x,), recipe="coreml/int4", atol=0.02)

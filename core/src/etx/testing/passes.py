@@ -23,6 +23,7 @@ from etx.spec.context import PassInputs
 from etx.spec.recipe import ExportRecipe
 from etx.steps.environment import exporting
 from etx.steps.passes import as_result
+from etx.steps.quantize import weights
 from etx.testing import comparison
 
 
@@ -81,6 +82,8 @@ def check_pass(
             columns = (method.signature.outputs, actual(sample.tensors), reference(sample.tensors))
             for spec, after, expected in zip(*columns, strict=True):
                 comparison.assert_close(f"After the pass, on {sample.label}, {spec.name}", after, expected, atol, rtol)
+        if weights.is_quantized(result.program) and not weights.is_quantized(original):
+            return result  # As in verification, a quantized graph need not match the float one on the probes.
         start_before, start_after = (functools.partial(programs.eager, item) for item in (original, result.program))
         method = dataclasses.replace(method, program=original)
         is_halved = comparison.has_half_precision(result.program) and not comparison.has_half_precision(original)

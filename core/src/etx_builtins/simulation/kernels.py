@@ -15,6 +15,7 @@ from executorch.runtime import Runtime
 
 from etx._compat import torch_compat
 from etx.errors import RunError, UnavailableError
+from etx.runtime import host
 
 # These are the runtime's own operators, each with the number of arguments that it reads.
 _PRIMITIVES: dict[str, tuple[int, Callable[..., Any]]] = {
@@ -61,6 +62,8 @@ def _append_row(values: list[Any]) -> list[torch.Tensor]:
 
 def find(operators: Sequence[tuple[str, str]]) -> list[Kernel]:
     torch_compat.define_quantized_operators()
+    if any(name.startswith("llama::") for name, _ in operators):
+        host.load_llm_kernels()  # They are operators of PyTorch too.
     names = [f"{name}.{overload}".rstrip(".") for name, overload in operators]
     registered = Runtime.get().operator_registry.operator_names
     # PyTorch could run these, and the device could not.

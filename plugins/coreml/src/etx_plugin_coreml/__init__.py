@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import etx
@@ -90,6 +90,22 @@ def create_recipe(name: str, options: Options) -> etx.ExportRecipe:
         lowering_recipe=lowering,
         min_sqnr=_FLOAT16_FLOOR_DB if name == "fp16" else None,  # The graph itself stays in float32.
     )
+
+
+@etx.hookimpl
+def wrap_lowering(methods: Sequence[Any], plan: Any, proceed: Callable[[], etx.ExportResult]) -> etx.ExportResult:
+    """A quantized recipe that finds no weight to quantize still computes in float16, and so has that floor."""
+    is_unquantized = isinstance(plan.context.options, Int8Options) and not any(item.is_quantized for item in methods)
+    if not is_unquantized or plan.recipe.min_sqnr is not None:
+        return proceed()
+    plan.context.warn(
+        f"Nothing was quantized: {plan.context.recipe} found no weight to take.", code="nothing-quantized"
+    )
+    plan.recipe.min_sqnr = _FLOAT16_FLOOR_DB
+    try:
+        return proceed()
+    finally:
+        plan.recipe.min_sqnr = None
 
 
 @etx.hookimpl

@@ -158,12 +158,12 @@ def expression(size: torch.SymInt) -> Any:
     return size.node.expr
 
 
-def example_size(size: int | torch.SymInt) -> int | None:
+def example_size(size: Any) -> int | None:
     """Return the size that the example had, or None if the size depends on values."""
     return size if isinstance(size, int) else size.node.hint
 
 
-def declared_ranges(size: torch.SymInt) -> dict[Any, tuple[int, float]]:
+def declared_ranges(size: Any) -> dict[Any, tuple[int, float]]:
     """Return the bounds of each symbol in ``size``. A symbol with no upper bound has ``inf``."""
     known = size.node.shape_env.var_to_range
     return {x: (int(known[x].lower), float(known[x].upper)) for x in expression(size).free_symbols}

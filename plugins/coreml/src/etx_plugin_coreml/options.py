@@ -12,13 +12,15 @@ import etx
 MACOS = {15: 12, 16: 13, 17: 14, 18: 15, 26: 26}
 # From this release on, Core ML has state, int4, and enumerated shapes for more than one input.
 IOS_18 = 18
+# This is the oldest iOS that ExecuTorch's own package supports.
+DEFAULT_TARGET = 17
 _TARGET = "The oldest iOS that must run the program: 15, 16, 17, 18 or 26."
 
 
 class Options(etx.Options):
     oldest_target: ClassVar[int] = min(MACOS)
 
-    target: int = pydantic.Field(17, description=_TARGET)
+    target: int = pydantic.Field(DEFAULT_TARGET, description=_TARGET)
     compute_units: Literal["all", "cpu_and_ne", "cpu_and_gpu", "cpu_only"] = pydantic.Field(
         "all", description="The processors among which Core ML may choose. ne is the Neural Engine."
     )

@@ -58,8 +58,8 @@ class Evaluator:
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Return the outputs by name."""
         values = dict(self._constants)
-        for name, given in inputs.items():
-            values[self._function.inputs[name]] = _as_declared(given, self._function.inputs[name])
+        for name, array in inputs.items():
+            values[self._function.inputs[name]] = _as_declared(array, self._function.inputs[name])
         with np.errstate(all="ignore"), torch.no_grad():
             for step in self._steps:
                 operation, read = step.operation, values.__getitem__
@@ -80,8 +80,13 @@ class Evaluator:
         if operation.op_type == "read_state":
             return lambda input: input.copy()
         if operation.op_type == "coreml_update_state":
-            return lambda state, value: np.copyto(state, value) or value
+            return _update_state
         return operators.OWN.get(operation.op_type) or _compat.value_inference(operation)
+
+
+def _update_state(state: np.ndarray, value: np.ndarray) -> np.ndarray:
+    state[...] = value
+    return value
 
 
 def _sources(operation: Any) -> Iterator[Var]:

@@ -190,7 +190,7 @@ def _padding(sizes: Any, spans: Any, strides: Any, pad_type: str, pad: Any) -> l
     if pad_type in ("custom", "valid"):
         return list(zip(pad[::2], pad[1::2], strict=True)) if pad_type == "custom" else [(0, 0)] * len(sizes)
     totals = (max(0, (-(-n // s) - 1) * s + k - n) for n, k, s in zip(sizes, spans, strides, strict=True))
-    return [(total // 2, total - total // 2)[:: 1 if pad_type == "same" else -1] for total in totals]
+    return [(x // 2, x - x // 2) if pad_type == "same" else (x - x // 2, x // 2) for x in totals]
 
 
 def _padded(x: torch.Tensor, padding: Sequence[tuple[int, int]], value: float = 0) -> torch.Tensor:
@@ -342,7 +342,7 @@ def _range_1d(start: Array, end: Array, step: Array) -> Array:
 
 @_in_numpy
 def _one_hot(indices: Array, one_hot_vector_size: Array, axis: Array, on_value: Array, off_value: Array) -> Array:
-    is_on = indices[..., None] == np.arange(one_hot_vector_size)
+    is_on = indices[..., None] == np.arange(int(one_hot_vector_size))
     return np.moveaxis(np.where(is_on, on_value, off_value), -1, int(axis))
 
 

@@ -87,7 +87,7 @@ def _group(calls: list[Node], refused: Mapping[Node, str]) -> dict[Node, int]:
 
 def _refusals_at_edges(groups: Mapping[Node, int], constants: set[Node]) -> dict[Node, str]:
     """Return the nodes that must leave their partitions, because of what would enter or leave those."""
-    found, varying, members = {}, set(), collections.defaultdict(list)
+    found, varying, members = {}, set[Node](), collections.defaultdict(list)
     for node, group in groups.items():
         members[group].append(node)
         outside = [x for x in node.all_input_nodes if groups.get(x) != group and x not in constants]

@@ -54,10 +54,9 @@ def declare(shapes: Sequence[Sequence[Size]], options: Options) -> list[Any]:
             code="bad-option",
         )
     choices = itertools.product(*(range(ranges[symbol][0], ranges[symbol][1] + 1) for symbol in symbols))
-    rows = [
-        [tuple(_at(size, dict(zip(symbols, x, strict=True))) for size in shape) for shape in shapes] for x in choices
-    ]
-    rows = list(dict.fromkeys(tuple(row) for row in rows if all(min(shape) > 0 for shape in row)))  # type: ignore[arg-type]
+    assignments = (dict(zip(symbols, choice, strict=True)) for choice in choices)
+    every = (tuple(tuple(_at(size, values) for size in shape) for shape in shapes) for values in assignments)
+    rows = [row for row in dict.fromkeys(every) if min(map(min, row)) > 0]
     return [
         ct.EnumeratedShapes(list(listed), list(map(_compat.example_size, shape))) if len(set(listed)) > 1 else listed[0]
         for shape, listed in zip(shapes, zip(*rows, strict=True), strict=True)

@@ -16,12 +16,12 @@ from etx.graph import Editor, PassResult, fold_constants, make_pass
 from etx_plugin_coreml import marks
 from etx_plugin_coreml.lowering import nodes
 from etx_plugin_coreml.lowering.trial import Trials
-from etx_plugin_coreml.options import IOS_18, Options
+from etx_plugin_coreml.options import DEFAULT_TARGET, IOS_18
 from etx_plugin_coreml.passes.float16 import SEPARATE_METHODS
 
 
 def run(program: ExportedProgram, context: etx.Context) -> PassResult:
-    target = getattr(context.options, "target", Options().target)
+    target = getattr(context.options, "target", DEFAULT_TARGET)
 
     def try_operators(editor: Editor) -> None:
         trials = Trials(editor.constants, target)
@@ -29,6 +29,10 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
             if node.op == "call_function" and node.users and node.target is not operator.getitem:
                 if not nodes.is_attached(node) and not context.keeps_on_cpu(node) and (reason := trials.refusal(node)):
                     marks.put(node, marks.REFUSAL, reason)
+
+    def keep_wide_integers(editor: Editor) -> None:
+        for node in _passed_through(editor):
+            marks.put(node, marks.REFUSAL, "it passes int64 from an input to an output, and Core ML has 32 bits")
 
     def offer_state(editor: Editor) -> None:
         for buffer, update in nodes.updates(program).items():
@@ -38,9 +42,9 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
                 marks.put(buffer, marks.STATE)
 
     # The Edge dialect makes each number a float64 tensor and a cast, so constants are folded first.
-    return make_pass(fold_constants, _copy_for_each_reader, try_operators, offer_state, functional=False)(
-        program, context
-    )
+    return make_pass(
+        fold_constants, _copy_for_each_reader, try_operators, keep_wide_integers, offer_state, functional=False
+    )(program, context)
 
 
 def _copy_for_each_reader(editor: Editor) -> None:
@@ -52,6 +56,21 @@ def _copy_for_each_reader(editor: Editor) -> None:
                 with editor.graph.inserting_before(reader):
                     reader.replace_input_with(node, copy := editor.graph.node_copy(node))
                 copy.meta["nn_module_stack"] = reader.meta.get("nn_module_stack", {})
+
+
+def _passed_through(editor: Editor) -> set[Node]:
+    """Return the calls on a path of int64 from an input to an output. Such values may be ids or times of any size."""
+    reached: set[Node] = set()
+    for node in editor.graph.nodes:
+        is_input = node.op == "placeholder" and node not in editor.constants
+        if any(x.dtype == torch.int64 for x in nodes.tensors(node)) and node.op != "output":
+            if is_input or reached.intersection(node.all_input_nodes):
+                reached.add(node)
+    found: set[Node] = set()
+    for node in sorted(reached, reverse=True):
+        if node.op == "call_function" and any(user.op == "output" or user in found for user in node.users):
+            found.add(node)
+    return found
 
 
 def _not_state(program: ExportedProgram, buffer: Node, update: Node, target: int, context: etx.Context) -> str | None:
