@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import etx
 from etx_plugin_qualcomm import sdk
@@ -22,6 +22,7 @@ _PASSES = [
     etx.PassSpec("forms", "Operators that the NPU lacks, written with those that it has", after=["qualcomm/attention"]),
     etx.PassSpec("tables", "Embedding tables with rows of equal size, which then fit one int8 scale"),
     etx.PassSpec("widths", "16 bits for the tensors that lose most in 8", after=["qualcomm/forms", "qualcomm/tables"]),
+    etx.PassSpec("gelu", "GELU as a formula, which is more exact than QNN's in float16", before=["qualcomm/half"]),
     etx.PassSpec("half", "What float16 would lose, kept in float32 on the CPU", after=["qualcomm/forms"]),
     etx.PassSpec("blocks", "Scales of int4 blocks as the NPU stores them", "quantized", after=["common/gptq"]),
 ]
@@ -59,7 +60,7 @@ def get_supported_recipes() -> list[etx.RecipeSpec]:
             "fp16",
             "Snapdragon NPU, float16",
             Fp16Options,
-            [*_SHARED, "common/float16-range", *_FORMS, "qualcomm/half"],
+            [*_SHARED, "common/float16-range", *_FORMS, "qualcomm/gelu", "qualcomm/half"],
         ),
     ]
 
@@ -100,7 +101,7 @@ def convert_to_edge(programs: Mapping[str, ExportedProgram], plan: Any) -> None:
 
 @etx.hookimpl
 def describe_program(context: etx.Context) -> Mapping[str, Any]:
-    soc, release = context.options.soc, sdk.find().release
+    soc, release = cast("Options", context.options).soc, sdk.find().release
     context.note(
         f"The program is compiled for the {soc} (Hexagon v{SOCS[soc].arch}), and needs QNN {release} or later."
     )

@@ -82,7 +82,7 @@ def cat(call: Call) -> Value:
 
 
 def pad(call: Call) -> Value:
-    x, amounts = call.read(call.first), list(call.node.args[1])  # type: ignore[arg-type]
+    x, amounts = call.read(call.first), list[int](call.node.args[1])  # type: ignore[arg-type]
     value = float(arguments(call.node).get("value", 0))
     if min(amounts, default=0) < 0 or x.dtype != torch.float32 or (value and x.encoding) or not math.isfinite(value):
         raise UnsupportedError("the NPU pads only floats, with a finite value, which is 0 if they are quantized")

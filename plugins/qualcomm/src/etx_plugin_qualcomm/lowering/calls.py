@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -87,6 +87,8 @@ class Call:
         if not values.isfinite().all():
             raise UnsupportedError("integers cannot hold its NaN or Inf")
         encoding = Encoding.covering(float(values.min()), float(values.max()), high or like.high)
+        if not values.any():  # Zeros fit any scale, and QNN fails on one that is far from the other operands'.
+            encoding = replace(encoding, scale=like.scale)
         return self.graph.constant(encoding.codes(values), encoding)
 
     def table(self, operand: Node) -> tuple[Node, Encoding | None]:

@@ -100,7 +100,7 @@ def fold(editor: Editor) -> None:
 
 
 def bind(editor: Editor) -> None:
-    """Turn the marks of ``fold`` into what ``of`` returns. Other operators than the marked one may have inherited one."""
+    """Turn the marks of ``fold`` into what ``of`` returns. A decomposition passes a mark on to other operators too."""
     calls = list(filter(operators.kind, editor.graph.nodes))
     for node in calls:
         name, inputs, result = node.meta.get("custom", {}).get(_KEY, ("", (), None))

@@ -99,8 +99,7 @@ def _integers(call: Call, weight: Node, axis: int) -> tuple[torch.Tensor, torch.
     """Return a weight's codes, a row of scales for each output channel, and the lowest and the highest code."""
     if weight in call.constants:
         raise UnsupportedError("its weight is not quantized")
-    given = {name: call.constants.get(value, value) if isinstance(value, Node) else value
-             for name, value in arguments(weight).items()}  # fmt: skip
+    given: Any = torch.fx.map_arg(arguments(weight), call.constants.__getitem__)
     codes, zeros = given["input"], given.get("zero_points", given.get("zero_point"))
     is_by_channel = given.get("axis", axis) == axis and given.get("block_size", [1])[0] == 1
     if codes.dtype != torch.int8 or not is_by_channel or (zeros is not None and torch.as_tensor(zeros).any()):

@@ -41,7 +41,7 @@ class QualcommPartitioner(Partitioner):
         def keeps(node: Node) -> bool:
             if op_name(node) not in _KEPT_NAMES or support.refusal(node) or stays_on_cpu(node):
                 return False
-            tensors = [item.meta.get("val") for item in (node, *node.all_input_nodes)]
+            tensors = [item.meta["val"] for item in (node, *node.all_input_nodes)]
             is_plain = all(
                 x.dtype == torch.float32 and all(type(size) is int and size for size in x.shape) for x in tensors
             )

@@ -89,12 +89,12 @@ def _plain_refusal(node: Node, constants: Constants) -> str | None:
     variables = [item for item in node.all_input_nodes if not encodings.is_stored(item, constants)]
     if not variables:
         return "it reads only constants"
-    result = node.meta.get("val")
+    result: Any = node.meta.get("val")
     if isinstance(result, tuple | list):
         if any(op_name(user) != "getitem" or user.args[1] for user in node.users):
             return "the NPU gives only its first result"
         result = result[0]
-    tensors = [result, *(item.meta.get("val") for item in node.all_input_nodes)]
+    tensors: list[Any] = [result, *(item.meta.get("val") for item in node.all_input_nodes)]
     if not all(isinstance(x, torch.Tensor) and all(type(size) is int and size for size in x.shape) for x in tensors):
         return "the NPU takes only tensors of a fixed size that are not empty"
     if odd := next((x.dtype for x in tensors if x.dtype not in _TYPES), None):

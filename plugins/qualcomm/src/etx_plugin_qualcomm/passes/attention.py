@@ -41,9 +41,9 @@ def _rewrite(editor: Editor) -> None:
             mask = mask.all_input_nodes[0]
         if mask in constants:
             values = constants[mask]
-            bias = values.clamp_min(masked) if is_float(mask) else torch.where(values, 0.0, masked)
-            is_alive = (values > -math.inf if is_float(mask) else values).any(-1, keepdim=True)
-            return constant(bias) if bias.any() else None, None if is_alive.all() else constant(is_alive.float())
+            added = values.clamp_min(masked) if is_float(mask) else torch.where(values, 0.0, masked)
+            has_keys = (values > -math.inf if is_float(mask) else values).any(-1, keepdim=True)
+            return constant(added) if added.any() else None, None if has_keys.all() else constant(has_keys.float())
         if not is_float(mask):
             bias, ones = (
                 add(aten.where.self, mask, *(constant(torch.tensor(x)) for x in pair))

@@ -25,7 +25,7 @@ def _expand(editor: Editor) -> None:
         last = node.prev
         if (results := _rewritten(node, editor)) is None:
             continue
-        added = []
+        added: list[Node] = []
         while (newest := (added[-1] if added else node).prev) is not last and newest.op != "placeholder":
             added.append(newest)
         waiting += [(item, within | {node.target}) for item in added]

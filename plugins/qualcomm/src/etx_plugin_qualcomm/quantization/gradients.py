@@ -19,7 +19,7 @@ from etx_plugin_qualcomm import _compat
 def backward(outputs: Sequence[tuple[Tensor, Tensor]], wanted: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
     """Return the gradient of each tensor in ``wanted`` that has one, given pairs of an output and its gradient."""
     sources: dict[Any, list[Any]] = {}
-    waiting = [output.grad_fn for output, _ in outputs]
+    waiting: list[Any] = [output.grad_fn for output, _ in outputs]
     while waiting:
         if (step := waiting.pop()) not in sources:
             sources[step] = [source for source, _ in step.next_functions if source is not None]

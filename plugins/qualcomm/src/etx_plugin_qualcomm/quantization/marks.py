@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from torch.fx import Node
 
+from etx.graph import prefers_float
+
 _WIDE, _IN_FLOAT = "qualcomm_wide", "qualcomm_in_float"
 
 
@@ -17,7 +19,8 @@ def widen(node: Node) -> None:
 
 
 def is_wide(node: Node) -> bool:
-    return _WIDE in node.meta.get("custom", {})
+    """Tell whether ``node`` was widened, or another pass has marked it as inaccurate in integers."""
+    return _WIDE in node.meta.get("custom", {}) or prefers_float(node)
 
 
 def leave_in_float(node: Node) -> None:

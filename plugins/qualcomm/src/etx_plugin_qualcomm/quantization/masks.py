@@ -34,7 +34,7 @@ def _numbers(node: Node, stored: Stored) -> tuple[float, float]:
     found = [item for item in node.args if isinstance(item, int | float)] if takes_numbers else []
     for value in map(stored, node.all_input_nodes):
         if value is not None and value.is_floating_point() and value.numel():
-            found += value.nan_to_num(math.inf, math.inf, -math.inf).aminmax()
+            found += map(float, value.nan_to_num(math.inf, math.inf, -math.inf).aminmax())
     return float(min(found, default=0)), float(max(found, default=0))
 
 

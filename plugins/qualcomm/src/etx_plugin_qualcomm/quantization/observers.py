@@ -12,6 +12,8 @@ from etx_plugin_qualcomm.quantization.masks import HUGE
 
 # This costs one bit of sixteen, and a single clipped value can cost far more.
 _HEADROOM = 2
+# A tensor of zeros gets an ordinary range, since QNN fails on an operator whose scales lie too far apart.
+_FOR_ZEROS = (-1 / 128, 1 / 128)
 # A score this far below the highest gets a weight under half of a 16-bit step.
 _MARGIN = 12.0
 
@@ -24,7 +26,7 @@ class WideObserver(MinMaxObserver):
             self.dtype, self.qscheme, quant_min=self.quant_min, quant_max=self.quant_max, eps=float(self.eps)
         )
         if self.min_val <= self.max_val:
-            plain(torch.tensor(self._ends()) * _HEADROOM)
+            plain(torch.tensor(ends if any(ends := self._ends()) else _FOR_ZEROS) * _HEADROOM)
         return plain.calculate_qparams()
 
     def _ends(self) -> tuple[float, float]:
