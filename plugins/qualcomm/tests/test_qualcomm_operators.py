@@ -126,6 +126,9 @@ CASES = {
 CASES |= {
     "pad_at_the_end": lambda m, x, s, t, k: F.max_pool2d(F.pad(x - 2, (0, 1, 0, 1)), 3, 2),
     "pad_before_a_pool": lambda m, x, s, t, k: F.avg_pool2d(F.pad(x, (0, 1, 0, 1)), 3, 2, 1, count_include_pad=False),
+    "interleave": lambda m, x, s, t, k: (
+        torch.stack([-(y := _heads(s * 2))[..., 1::2], y[..., ::2] + 1], -1).flatten(-2) * 2
+    ),
     "product_of_clamps": lambda m, x, s, t, k: (s * 2).relu() * (s * 2).clamp(0, 1),
     "vanishing_exp": lambda m, x, s, t, k: (s.abs() * -30).exp(),
     "log_over_one": lambda m, x, s, t, k: (s.sigmoid() + 1).log(),

@@ -105,7 +105,7 @@ def test_boxes_beside_scores_get_16_bits_and_not_float(module_of):
     assert on_cpu(manifest) == {}
 
 
-@pytest.mark.parametrize("recipe", ["int8"])
+@pytest.mark.parametrize("recipe", ["int8", "fp16"])
 def test_a_padded_mask_works_though_no_sample_has_padding(recipe, module_of):
     def forward(self, tokens, mask):
         x = self.norm(self.table(tokens))

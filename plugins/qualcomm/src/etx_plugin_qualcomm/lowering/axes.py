@@ -74,7 +74,10 @@ def cat(call: Call) -> Value:
     for item in read:
         sizes, _ = _around(item.shape, order, axis)
         if isinstance(item, Value):
-            args.append(call.graph.saturated(call.graph.tensor(item, order, sizes), item.encoding))
+            part = call.graph.encoded(item, call.encoding)  # QNN does not always convert the parts itself.
+            args.append(call.graph.saturated(call.graph.tensor(part, order, sizes), part.encoding))
+        elif call.encoding:
+            args.append(call.graph.constant(call.encoding.codes(item.permute(order).reshape(sizes)), call.encoding))
         else:
             args.append(call.constant(item.permute(order).reshape(sizes), item.dtype))
     sizes, place = _around(call.shape, order, axis)
