@@ -89,6 +89,7 @@ def test_gradients_are_those_of_autograd():
     x = torch.randn(1, 6, requires_grad=True) * 1
     middle = (x + torch.randn(4, 6)).sort().values
     y, weights = torch.cat(middle.chunk(2, 1)).softmax(-1) * x.sum(), torch.randn(8, 3)
+    assert backward([(torch.ops.aten.copy(torch.zeros(1, 6), x), torch.ones(1, 6))], {"x": x}).keys() <= {"x"}
     assert _compat.result_shapes(y.grad_fn) == [[8, 3]]
     found = backward([(y, weights)], {"x": x, "middle": middle})
     for got, wanted in zip(found.values(), torch.autograd.grad(y, [x, middle], weights), strict=True):

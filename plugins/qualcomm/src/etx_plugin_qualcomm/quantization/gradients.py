@@ -37,7 +37,10 @@ def backward(outputs: Sequence[tuple[Tensor, Tensor]], wanted: Mapping[Any, Tens
         places = [(step, place) for place in range(len(_compat.result_shapes(step)))]
         given = [sums.get(place) if place in kept else sums.pop(place, None) for place in places]
         if sources[step] and any(item is not None for item in given):
-            results = step(*given)
+            try:
+                results = step(*given)
+            except RuntimeError:  # The operator has no derivative, so nothing comes back through it.
+                continue
             for (source, place), result in zip(
                 step.next_functions, results if isinstance(results, tuple) else [results], strict=True
             ):
