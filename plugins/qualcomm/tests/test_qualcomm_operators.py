@@ -159,6 +159,13 @@ def test_8_bits_are_right_too():
     assert (manifest["delegation"]["partitions"], manifest["delegation"]["fallback"]) == (1, [])
 
 
+def test_a_relu_of_an_input_is_not_dropped():
+    samples = [item[:1] for item in SAMPLES]
+    assert (
+        etx.export(nn.ReLU(), samples[0], "qualcomm/int8", calibration=samples).manifest["verification"]["sqnr_db"] > 30
+    )
+
+
 def test_a_chip_without_products_of_16_bits_gets_a_second_factor_of_8():
     manifest = export("a16w8", ["attention", "layer_norm", "rms_norm", "group_norm"], 30, options={"soc": "SM8450"})
     assert (manifest["backend"]["htp_arch"], manifest["delegation"]["fallback"]) == ("v69", [])

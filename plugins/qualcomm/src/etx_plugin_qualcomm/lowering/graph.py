@@ -134,7 +134,10 @@ class QnnGraph:
         return replace(value, node=node, encoding=encoding)
 
     def saturated(self, node: Node, encoding: Encoding | None) -> Node:
-        """Clamp an input that has only been quantized and moved. QNN would else concatenate its floats, unrounded."""
+        """Clamp an input that has only been quantized and moved, so that QNN cannot drop its quantization.
+
+        QNN would pass the floats through a concatenation, or through a ReLU that the range has made needless.
+        """
         source: Any = node
         while source.target in (edge.view_copy.default, edge.permute_copy.default, _compat.CAST):
             source = source.args[0]

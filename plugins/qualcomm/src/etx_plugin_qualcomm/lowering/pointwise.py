@@ -42,6 +42,8 @@ def _broadcast(
         else call.constant(item.permute(order).reshape(own), dtype)
         for item, own, (_, dtype) in zip(read, sizes[1:], operands, strict=True)
     ]
+    if target in (edge.relu.default, edge.clamp.default):
+        args[0] = graph.saturated(args[0], call.read(call.first).encoding)
     return call.emit(target, [*args, *settings], order, sizes=sizes[0], **given)
 
 
