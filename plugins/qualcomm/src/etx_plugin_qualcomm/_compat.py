@@ -100,6 +100,11 @@ def build(module: GraphModule) -> list[records.Operator]:
     return found
 
 
+def known_socs() -> dict[str, int]:
+    """Return the chips that the installed ExecuTorch has settings for, each with its version of Hexagon."""
+    return {chip.name: int(info.htp_info.htp_arch) for chip, info in qc_schema._soc_info_table.items()}
+
+
 @functools.cache
 def compile_options(soc: str, is_float: bool) -> bytes:
     """Return the settings for the compiler and the runtime."""

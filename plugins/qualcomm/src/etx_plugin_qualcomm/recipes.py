@@ -28,6 +28,9 @@ def fold_early(programs: Iterable[ExportedProgram], recipe: etx.ExportRecipe) ->
 
 
 def create(name: str, options: Options) -> etx.ExportRecipe:
+    if options.soc not in _compat.known_socs():
+        remedy = 'Choose another soc, or run: pip install "executorch>=1.6,<1.7"'
+        raise etx.UsageError(f"The installed ExecuTorch does not know the {options.soc}.", remedy, code="bad-option")
     soc, is_float = SOCS[options.soc], name == "fp16"
     target = compiler.Target(options.soc, is_float)
     lowering = etx.LoweringRecipe(

@@ -42,8 +42,9 @@ def _broadcast(
         else call.constant(item.permute(order).reshape(own), dtype)
         for item, own, (_, dtype) in zip(read, sizes[1:], operands, strict=True)
     ]
-    if target in (edge.relu.default, edge.clamp.default):
-        args[0] = graph.saturated(args[0], call.read(call.first).encoding)
+    if target in (edge.relu.default, edge.clamp.default) and (encoding := call.read(call.first).encoding):
+        if encoding.ends[0] + encoding.scale > (settings[0] if settings else 0):  # The range makes the bound needless.
+            args[0] = graph.saturated(args[0], encoding)
     return call.emit(target, [*args, *settings], order, sizes=sizes[0], **given)
 
 
