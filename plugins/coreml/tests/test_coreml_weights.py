@@ -36,6 +36,13 @@ def test_weights_are_stored_as_integers_and_a_tied_one_once(export, module_of, r
     )  # Scales and biases.
 
 
+def test_int8_leaves_a_table_in_float_unless_asked(export):
+    model, samples = nn.Sequential(nn.Embedding(32, 32), nn.Linear(32, 32)), [(torch.arange(8),)] * 2
+    options = [{}, {"quantize_embeddings": True}]
+    found = (export(model, samples, "int8", options=given, verify=False).manifest for given in options)
+    assert [manifest["quantization"]["weight_share"] for manifest in found] == [0.5, 1]
+
+
 def test_rounding_gains_without_samples(export, sqnr):
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Conv2d(32, 8, 1)).eval()
     picture = F.interpolate(torch.rand(1, 3, 6, 6), scale_factor=4, mode="bilinear")

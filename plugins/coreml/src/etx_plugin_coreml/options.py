@@ -14,6 +14,7 @@ MACOS = {15: 12, 16: 13, 17: 14, 18: 15, 26: 26}
 IOS_18 = 18
 # This is the oldest iOS that ExecuTorch's own package supports.
 DEFAULT_TARGET = 17
+_TABLES = "Store embedding tables as int8. A table that is also a layer's weight always is."
 _TARGET = "The oldest iOS that must run the program: 15, 16, 17, 18 or 26."
 
 
@@ -42,13 +43,14 @@ class Options(etx.Options):
 class Int8Options(Options):
     oldest_target = 16
 
-    quantize_embeddings: bool = pydantic.Field(True, description="Store embedding tables as int8.")
+    quantize_embeddings: bool = pydantic.Field(False, description=_TABLES)
 
 
 class Int4Options(Int8Options):
     oldest_target = IOS_18
 
     target: int = pydantic.Field(IOS_18, description="The oldest iOS that must run the program: 18 or 26.")
+    quantize_embeddings: bool = pydantic.Field(True, description=_TABLES)
     group_size: int | None = pydantic.Field(
         None,
         ge=0,

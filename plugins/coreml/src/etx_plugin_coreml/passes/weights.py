@@ -39,7 +39,8 @@ def _quantize(editor: Editor) -> None:
     for weight, values in list(editor.constants.items()):
         readers = [user for user in weight.users if arguments(user).get("weight") is weight]
         kinds = set(map(packet_name, readers))
-        has_table = getattr(options, "quantize_embeddings", True) and values.numel() >= _LEAST_TABLE_SHARE * total
+        is_wanted = getattr(options, "quantize_embeddings", True) and values.numel() >= _LEAST_TABLE_SHARE * total
+        has_table = is_wanted or "linear" in kinds
         if not readers or not kinds <= _LAYERS | ({"embedding"} if has_table else set()) or not values.numel():
             continue
         if any(context.keeps_float(node) or context.keeps_on_cpu(node) for node in readers):
