@@ -133,3 +133,15 @@ def test_a_gated_product_is_rescaled():
 def test_a_result_that_is_too_large_stays_unfit():
     model = nn.Sequential(nn.LayerNorm(8), scaled(nn.Linear(8, 8), 1e6))
     assert unfit(model, [(torch.randn(4, 8),) for _ in range(3)], passes=True) == ["aten.linear.default"]
+
+
+def test_a_sample_may_break_what_tracing_assumed():
+    def forward(self, x, position):
+        torch._check(position.item() <= 2)
+        return x * 1e3
+
+    program = torch.export.export(Function(forward), (torch.ones(2), torch.tensor(1)))
+    context = etx.Context()
+    context.samples = lambda: iter([(torch.tensor([1.0, 90.0]), torch.tensor(3))])
+    (product,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor)
+    assert survey_float16(program, context, [product]).overflows == {product}

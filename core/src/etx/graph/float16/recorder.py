@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import Interpreter, Node
 from torch.nn import functional
 
+from etx._compat import torch_compat
 from etx.graph.constants import Constants
 from etx.graph.float16 import arithmetic
 from etx.graph.nodes import arguments, op_name
@@ -69,6 +70,8 @@ class RangeRecorder(Interpreter):
             self.run(*values, enable_io_processing=False)
 
     def run_node(self, n: Node) -> Any:
+        if n.target is torch_compat.ASSERT_SCALAR:  # The lowered program has none, and takes sizes that these refuse.
+            return None
         result = super().run_node(n)
         is_float = isinstance(result, torch.Tensor) and result.dtype == torch.float32 and result.numel()
         is_constant = n in self._constants
