@@ -37,7 +37,7 @@ def _rewrite(editor: Editor) -> None:
     def prepared(mask: Node) -> tuple[Node | None, Node | None]:
         """Return what is added to the scores, and a factor of the result that is 0 for a row that is all masked."""
         add = Builder(next(node for node in attentions if mask in node.all_input_nodes))
-        while mask.target is aten.expand.default and shape(mask.all_input_nodes[0]):
+        while _only_repeats(mask):
             mask = mask.all_input_nodes[0]
         if mask in constants:
             values = constants[mask]
@@ -72,6 +72,14 @@ def _rewrite(editor: Editor) -> None:
             editor.replace(
                 node, trace(Builder(node), constants, _attend, q, k, v, bias, factor, scale, given["enable_gqa"])
             )
+
+
+def _only_repeats(mask: Node) -> bool:
+    """Tell whether a mask is an expansion of another, or a slice along an axis that an expansion has added."""
+    if mask.target is aten.slice.Tensor:
+        source, axis = mask.all_input_nodes[0], arguments(mask)["dim"]
+        return source.target is aten.expand.default and source.meta["val"].stride(axis) == 0 and _only_repeats(source)
+    return mask.target is aten.expand.default and bool(shape(mask.all_input_nodes[0]))
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Any, factor: Any, scale: float, is_grouped: bool) -> Tensor:
