@@ -28,7 +28,7 @@ from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import GraphModule
 
 import etx
-from etx_plugin_qualcomm.native import records
+from etx_plugin_qualcomm import records
 
 edge = exir_ops.edge.aten
 quantized = exir_ops.edge.quantized_decomposed

@@ -63,3 +63,10 @@ def kind(node: Node) -> str:
     name = rest.partition(".")[0] if namespace == "dim_order_ops" else packet_name(node)
     name = _SAME.get(name) or _SAME.get(name.removesuffix("_copy"), name.removesuffix("_copy"))
     return name if name in ALL else ""
+
+
+def fixed_range(name: str, high: int) -> tuple[float, int] | None:
+    """Return the scale and the zero point that the NPU prescribes for a result with codes up to ``high``, if any."""
+    if name == "tanh":
+        return 2 / (high + 1), (high + 1) // 2
+    return (1 / (high + 1), 0) if name in ("sigmoid", "hardsigmoid", "softmax") else None

@@ -73,9 +73,8 @@ def function(call: Call) -> Value:
 
 def fixed_encoding(name: str, high: int) -> Encoding | None:
     """Return the encoding with codes up to ``high`` that the NPU prescribes for an operator's result, if any."""
-    if name == "tanh":
-        return Encoding(2 / (high + 1), (high + 1) // 2, 0, high)
-    return Encoding(1 / (high + 1), 0, 0, high) if name in ("sigmoid", "hardsigmoid", "softmax") else None
+    fixed = operators.fixed_range(name, high)
+    return Encoding(*fixed, 0, high) if fixed else None
 
 
 def arithmetic(call: Call) -> Value:

@@ -16,9 +16,9 @@ from etx_plugin_qualcomm.lowering import encodings
 from etx_plugin_qualcomm.lowering.graph import UnsupportedError
 from etx_plugin_qualcomm.lowering.translate import translate
 from etx_plugin_qualcomm.native import compiler
-from etx_plugin_qualcomm.native.records import Operator
 from etx_plugin_qualcomm.options import SOCS
 from etx_plugin_qualcomm.quantization import marks
+from etx_plugin_qualcomm.records import Operator
 
 _REFUSAL = "qualcomm_refusal"
 _STORED = "qualcomm_stored"

@@ -12,8 +12,8 @@ from etx_plugin_qualcomm import _compat, operators
 from etx_plugin_qualcomm.lowering import axes, layers, pointwise
 from etx_plugin_qualcomm.lowering.calls import Call
 from etx_plugin_qualcomm.lowering.graph import MOST_AXES, QnnGraph, Value
-from etx_plugin_qualcomm.native.records import Operator
 from etx_plugin_qualcomm.options import Soc
+from etx_plugin_qualcomm.records import Operator
 
 _TRANSLATIONS: dict[str, Callable[[Call], Value]] = {
     **dict.fromkeys(operators.FUNCTIONS, pointwise.function),

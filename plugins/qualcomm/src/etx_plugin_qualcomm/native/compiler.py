@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import etx
 from etx_plugin_qualcomm import _compat, sdk
-from etx_plugin_qualcomm.native.records import Operator
+from etx_plugin_qualcomm.records import Operator
 
 _STARTUP_SECONDS = 60
 

@@ -11,7 +11,7 @@ from typing import Any
 from executorch.backends.qualcomm.python import PyQnnManagerAdaptor as adaptor
 
 import etx
-from etx_plugin_qualcomm.native.records import Operator, Tensor
+from etx_plugin_qualcomm.records import Operator, Tensor
 from etx_plugin_qualcomm.sdk import Libraries
 
 _LOG_BYTES = 1 << 16

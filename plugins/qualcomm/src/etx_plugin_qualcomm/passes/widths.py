@@ -36,7 +36,7 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
         if layers := [node for node in editor.graph.nodes if node in wide and _products(node)]:
             names = list(dict.fromkeys(map(module_name, layers)))
             context.note(
-                f"{sum(map(_products, layers)) / total:.0%} of the multiplications have 16-bit activations, in "
+                f"{math.ceil(100 * sum(map(_products, layers)) / total)}% of the multiplications have 16-bit activations, in "
                 f"{', '.join(names[:3])}{f' and {len(names) - 3} more' if len(names) > 3 else ''}."
             )
 

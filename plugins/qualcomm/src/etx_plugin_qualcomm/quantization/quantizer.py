@@ -25,7 +25,6 @@ from torchao.quantization.pt2e.quantizer import (
 
 from etx.graph import aliased, arguments, is_float, packet_name, shape, stays_on_cpu, written
 from etx_plugin_qualcomm import _compat, operators
-from etx_plugin_qualcomm.lowering.pointwise import fixed_encoding
 from etx_plugin_qualcomm.options import Soc
 from etx_plugin_qualcomm.quantization import marks, masks, observers
 
@@ -91,8 +90,8 @@ class QualcommQuantizer(Quantizer):
             result: Any = new_range(node, own)
             if name in (*operators.SELECTIONS, "embedding", "pad") and x in inputs:
                 result = SharedQuantizationSpec((x, node))
-            elif fixed := fixed_encoding(name, 255 if own is _NARROW else 65535):
-                result = FixedQParamsQuantizationSpec(own.dtype, fixed.scale, fixed.zero, 0, fixed.high, own.qscheme)
+            elif fixed := operators.fixed_range(name, high := 255 if own is _NARROW else 65535):
+                result = FixedQParamsQuantizationSpec(own.dtype, *fixed, 0, high, own.qscheme)
             node.meta[_ANNOTATION] = QuantizationAnnotation(inputs, result, _annotated=True)
         return model
 
