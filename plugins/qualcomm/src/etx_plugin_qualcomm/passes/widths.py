@@ -35,8 +35,9 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
             node.args = (*node.args,)  # etx keeps a pass's graph for mending only if it sees an edit.
         if layers := [node for node in editor.graph.nodes if node in wide and _products(node)]:
             names = list(dict.fromkeys(map(module_name, layers)))
+            percent = math.ceil(100 * sum(map(_products, layers)) / total)
             context.note(
-                f"{math.ceil(100 * sum(map(_products, layers)) / total)}% of the multiplications have 16-bit activations, in "
+                f"{percent}% of the multiplications have 16-bit activations, in "
                 f"{', '.join(names[:3])}{f' and {len(names) - 3} more' if len(names) > 3 else ''}."
             )
 
