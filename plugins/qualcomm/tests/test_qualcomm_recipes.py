@@ -36,6 +36,7 @@ def test_a_saved_program_names_its_chip_and_runs_again(cli, tmp_path):
     assert manifest["backend"]["qnn_version"] in ("2.49.40", "2.51.0")
     assert (manifest["verification"]["status"], manifest["verification"]["runner"]) == ("passed", "qualcomm-simulator")
     assert "SM8750" in cli("inspect", path).out
+    cli("bench", path).assert_error(4, "only on qualcomm-simulator", "Time it on the device")
     x = torch.randn(1, 3, 8, 8) / 2
     assert torch.allclose(etx.load(path)(x), model(x), atol=0.02)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from etx import limits
-from etx.errors import UnavailableError, UsageError
+from etx.errors import RunError, UnavailableError, UsageError
 from etx.program.signature import made_up
 from etx.runtime import host, runners
 from etx.runtime.child import Child
@@ -64,7 +65,23 @@ def time_program(
             if note := " ".join(filter(None, [figures.get("note"), runners.note_of(runner, program)])):
                 figures["note"] = note
         else:
-            figures = child.call(profile.measure, program, manifest or {}, name, inputs, threads, seconds)
+            with _explaining_simulators(manifest):
+                figures = child.call(profile.measure, program, manifest or {}, name, inputs, threads, seconds)
     shapes = {spec.name: list(tensor.shape) for spec, tensor in zip(signature.inputs, inputs, strict=True)}
     where = runner.name if runner else host.NAME
     return {"method": name, "inputs": shapes, "threads": threads, "runner": where} | figures | generation
+
+
+@contextlib.contextmanager
+def _explaining_simulators(manifest: Mapping[str, Any] | None) -> Iterator[None]:
+    """The runtime may have a backend that starts only on its plugin's simulator. The file is then not to blame."""
+    try:
+        yield
+    except RunError as error:
+        if (own := runners.runner_for(manifest)).is_host:
+            raise
+        raise UnavailableError(
+            f"This machine runs the program only on {own.name}, whose times say nothing of a device's.",
+            "Time it on the device.",
+            code="no-runner",
+        ) from error
