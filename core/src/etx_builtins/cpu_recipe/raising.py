@@ -85,8 +85,8 @@ class RaisedStretch:
 
     def _as_linear(self, node: Node) -> Node | None:
         given = arguments(node)
-        bias: Any
-        x, weight, bias = (given["mat1"], given["mat2"], given["self"]) if "mat1" in given else (*given.values(), None)
+        x, weight = (given["mat1"], given["mat2"]) if "mat1" in given else given.values()
+        bias: Any = given["self"] if "mat1" in given else None
         has_plain_bias = bias is None or (bias in self._constants and shape(bias) == shape(weight)[1:])
         if (
             weight not in self._constants
