@@ -23,7 +23,9 @@ def check(result: etx.ExportResult) -> None:
         raise etx.UsageError(
             f"The program needs {', '.join(absent)}, which the libraries of a C++ bundle do not have, "
             "and which no installed plugin supplies as a C++ delegate.",
-            remedy or "Export again with an xnnpack recipe. If a plugin supplies that delegate, install it.",
+            remedy
+            or "Export again with an xnnpack recipe. If a plugin supplies that delegate, install it. "
+            "For a microcontroller, use --for firmware.",
             code="deploy/cannot-bundle",
         )
     description.check_types(result, [name for name, entry in dtypes.BY_NAME.items() if entry.cpp], "the C++ wrapper")
