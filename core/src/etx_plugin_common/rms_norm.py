@@ -4,6 +4,6 @@ A backend's kernel keeps the sum of squares in more bits. As tensors of their ow
 """
 
 from etx.graph import make_pass
-from etx_plugin_common.float16.norms import AS_RMS_NORM
+from etx_plugin_common.float16.norms import AS_RMS_NORM, UNIT_VECTOR_AS_RMS_NORM
 
-run = make_pass(AS_RMS_NORM)
+run = make_pass(AS_RMS_NORM, UNIT_VECTOR_AS_RMS_NORM)

@@ -145,3 +145,9 @@ def test_a_sample_may_break_what_tracing_assumed():
     context.samples = lambda: iter([(torch.tensor([1.0, 90.0]), torch.tensor(3))])
     (product,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor)
     assert survey_float16(program, context, [product]).overflows == {product}
+
+
+@pytest.mark.parametrize(("arguments", "is_changed"), [({}, True), ({"dim": -1}, True), ({"eps": 0.1}, False)])
+def test_a_unit_vector_becomes_an_rms_norm(arguments, is_changed):
+    model, x = Function(lambda self, x: functional.normalize(x, **arguments)), torch.randn(2, 5, 8)
+    assert check_pass("common/rms-norm", model, (x,), samples=[(x * 0,), (x * 1e-6,)]).changed == is_changed

@@ -210,3 +210,10 @@ def test_equal_layers_keep_their_own_ranges_when_they_are_converted_once(monkeyp
         layer[0].weight.data *= 6
     assert export(model, (4, 16), "a16w8", 2, skip_passes=["common/gptq"]).manifest["verification"]["sqnr_db"] > 35
     assert len(joined) >= 4
+
+
+def test_a_short_vector_is_normalized_as_well_as_a_long_one(module_of):
+    model = module_of(lambda self, x: nn.functional.normalize(self.linear(x)), linear=nn.Linear(64, 384, bias=False))
+    samples = [(torch.randn(1, 64) * size,) for size in (1, 30, 0.5, 3)]
+    result = etx.export(model, samples[0], "qualcomm/a16w8", calibration=samples, skip_passes=["common/gptq"])
+    assert result.manifest["verification"]["sqnr_db"] > 35

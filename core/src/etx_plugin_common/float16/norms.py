@@ -11,6 +11,7 @@ from etx.graph import Match, Rule, arguments, is_float, packet_name, shape, trac
 
 aten = torch.ops.aten
 _SMALLEST = torch.finfo(torch.float16).smallest_normal
+_LARGEST_FLOOR = 1e-12
 
 
 def _given(node: Any, *targets: Any) -> dict[str, Any] | None:
@@ -57,10 +58,34 @@ def _is_float32(node: Any) -> bool:
     return is_float(node) and node.meta["val"].dtype == torch.float32
 
 
+def _unit_vector(match: Match) -> tuple[Node, int, float] | None:
+    """Return the input, the axis and the floor if the node is what ``functional.normalize`` writes."""
+    x, divisor = match["self"], match["other"]
+    divisor = divisor.args[0] if _given(divisor, aten.expand_as.default, aten.expand.default) else divisor
+    clamp = _given(divisor, aten.clamp_min.default, aten.clamp.default)
+    length = _given(clamp["self"], aten.linalg_vector_norm.default) if clamp else None
+    if not (clamp and length and length["self"] is x and _is_float32(x) and clamp.get("max") is None):
+        return None
+    # The floor becomes an epsilon, which gives the same result unless the length is near it.
+    is_tiny = isinstance(clamp["min"], float) and 0 < clamp["min"] <= _LARGEST_FLOOR
+    if not (is_tiny and length["ord"] == 2 and length["keepdim"] and len(length["dim"] or ()) == 1 and shape(x)):
+        return None
+    axis = length["dim"][0] % len(shape(x))
+    return (x, axis, clamp["min"]) if isinstance(shape(x)[axis], int) else None
+
+
+def _unit_vector_as_one_operator(match: Match) -> Node:
+    x, axis, floor = _unit_vector(match)  # type: ignore[misc]
+    return _add_rms_norm(match, x, axis, floor**2 / shape(x)[axis], shape(x)[axis] ** -0.5)
+
+
 def _as_one_operator(match: Match) -> Node:
-    x, axis, epsilon = _rms_norm(match)  # type: ignore[misc]
+    return _add_rms_norm(match, *_rms_norm(match))  # type: ignore[misc]
+
+
+def _add_rms_norm(match: Match, x: Node, axis: int, epsilon: float, factor: float = 1.0) -> Node:
     add, is_last = match.add, axis == len(shape(x)) - 1
-    weight = match.constants.add("ones", torch.ones(shape(x)[axis]), is_weight=False)
+    weight = match.constants.add("ones", torch.full([shape(x)[axis]], factor), is_weight=False)
     moved = x if is_last else add(aten.transpose.int, x, axis, -1)
     result = add(aten.rms_norm.default, moved, [shape(x)[axis]], weight, epsilon)
     return result if is_last else add(aten.transpose.int, result, axis, -1)
@@ -83,5 +108,6 @@ def _length(match: Match) -> Node:
     return trace(match.add, match.constants, _scaled_length, match["self"], axes, match["keepdim"])
 
 
+UNIT_VECTOR_AS_RMS_NORM = Rule(aten.div.Tensor, _unit_vector_as_one_operator, where=_unit_vector)
 AS_RMS_NORM = Rule([aten.mul.Tensor, aten.div.Tensor], _as_one_operator, where=_rms_norm)
 RULES = [AS_RMS_NORM, Rule(aten.linalg_vector_norm.default, _length, where=_is_length)]
