@@ -125,6 +125,8 @@ def value_inference(operation: Any) -> Callable[..., Any]:
 
     def infer(**values: Any) -> Any:
         known = {name: list(map(_Known, x)) if isinstance(x, list) else _Known(x) for name, x in values.items()}
+        if isinstance(flag := known.get("keep_dims"), _Known):  # From 2.3 on, numpy's reductions refuse its own bool.
+            flag.val = flag.sym_val = bool(flag.val)
         vars(stand_in).update(known, _input_vars=known)
         try:
             return stand_in.value_inference()
