@@ -33,4 +33,6 @@ def removed(value: Any, request: Request) -> Any:
 def _is_private(folder: str) -> bool:
     """Tell whether ``folder`` is a real path. One level does not count, as it may be a prefix, as in ``arm/tosa``."""
     # Without its folder, "pip install ./plugins/NAME" would name a stranger's package.
-    return folder.count("/") > 1 and folder != "./plugins/" and os.path.isdir(os.path.expanduser(folder))
+    return (
+        folder.count("/") > 1 and folder.removeprefix("./") != "plugins/" and os.path.isdir(os.path.expanduser(folder))
+    )

@@ -27,7 +27,8 @@ def validate(fields: Any) -> dict[str, Any]:
     from etx.program.schema import Manifest  # Defining its classes would slow every listing.
 
     manifest = Manifest.model_validate(json.loads(to_text(fields)))
-    return manifest.model_dump(exclude=Manifest.model_fields.keys() - manifest.model_fields_set)
+    absent: dict[str, Any] = dict.fromkeys(Manifest.model_fields.keys() - manifest.model_fields_set, True)
+    return manifest.model_dump(exclude=absent | {"delegation": {"backends"} - manifest.delegation.model_fields_set})
 
 
 def to_text(manifest: Any) -> str:
