@@ -49,11 +49,16 @@ def wrap_lowering(plan: Plan, proceed: Callable[[], etx.ExportResult]) -> etx.Ex
 # It runs first, so that the workarounds for portable kernels see only what neither recipe has taken.
 @etx.hookimpl(tryfirst=True)
 def finish_lowering(method: Method, manager: EdgeProgramManager, plan: Plan, recorder: Recorder) -> Method:
-    from etx_builtins.cpu_recipe import lowering
-    from etx_builtins.cpu_recipe.account import Account
+    if plan.cpu_plan:
+        from etx_builtins.cpu_recipe import lowering
 
-    Account.of(plan).add_work(manager.exported_program(method.name))
-    return lowering.lower_remainder(method, manager, plan, recorder) if plan.cpu_plan else method
+        return lowering.lower_remainder(method, manager, plan, recorder)
+    recipe = plan.recipe.lowering_recipe
+    if recipe and recipe.partitioners and recipe.suggests_cpu_recipe:
+        from etx_builtins.cpu_recipe.account import Account
+
+        Account.of(plan).add_work(manager.exported_program(method.name))
+    return method
 
 
 @etx.hookimpl(tryfirst=True)

@@ -25,7 +25,7 @@ _KEY = "cpu_recipe/account"
 
 @dataclass
 class Account:
-    """An account covers one attempt at lowering. Work is counted before the CPU recipe takes its part."""
+    """An account covers one attempt at lowering. Work is counted only if it could lead to a suggestion."""
 
     delegated_work: int = 0
     portable_work: int = 0
@@ -68,13 +68,10 @@ class Account:
         return replace(result, manifest=manifest)
 
     def _suggestion(self, plan: Plan) -> list[str]:
-        lowering, share = (
-            plan.recipe.lowering_recipe,
-            self.portable_work / (self.portable_work + self.delegated_work or 1),
-        )
-        if not (lowering and lowering.partitioners and lowering.suggests_cpu_recipe) or share < _LARGE_SHARE:
+        share = self.portable_work / (self.portable_work + self.delegated_work or 1)
+        if share < _LARGE_SHARE:
             return []
-        name = lowering.suggests_cpu_recipe
+        name = plan.recipe.lowering_recipe and plan.recipe.lowering_recipe.suggests_cpu_recipe
         advice = f"--cpu-recipe {name}" if isinstance(name, str) else "--cpu-recipe, with a recipe for the CPU,"
         return [f"About {share:.0%} of the arithmetic runs on slow portable kernels. {advice} gives it to a backend."]
 

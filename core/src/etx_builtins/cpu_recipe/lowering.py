@@ -41,7 +41,9 @@ def lower_remainder(method: Method, manager: EdgeProgramManager, plan: Plan, rec
         boundary(f"The CPU recipe {second.context.recipe} failed", _REMEDY, code="lowering-failed"),
         tempfile.TemporaryDirectory(prefix="etx-") as folder,
     ):
-        raised = [RaisedStretch(program, *found) for found in stretches.find(program)]
+        stored = Constants(program)
+        constants = stretches.constant_nodes(program, stored)
+        raised = [RaisedStretch(*found, stored, constants) for found in stretches.find(program, constants)]
         outer = Selection(plan.request, plan.context)
         inputs = StretchInputs(method, program, [item.inputs for item in raised], outer, Path(folder))
         taken = []

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from etx.graph.constants import Constants
@@ -34,13 +33,13 @@ class RaisedStretch:
     Constants become its weights, in float. ``widened_weights`` counts the elements of those that were integers.
     """
 
-    def __init__(self, program: ExportedProgram, stretch: Sequence[Node], end: Node) -> None:
+    def __init__(self, stretch: Sequence[Node], end: Node, stored: Constants, constants: set[Node]) -> None:
         self.end = end
-        self._stored, self._constants = Constants(program), stretches.constant_nodes(program)
+        self._stored, self._constants = stored, constants
         self._graph, self._owner, self._copies = Graph(), torch.nn.Module(), dict[Node, Node]()
         self.members, self.widened_weights = set(stretch), 0
         read = (source for node in stretch for source in node.all_input_nodes if is_tensor(source))
-        self.inputs = list(dict.fromkeys(node for node in read if node not in self.members | self._constants))
+        self.inputs = list(dict.fromkeys(node for node in read if node not in self.members and node not in constants))
         self.outputs = [node for node in stretch if not self.members.issuperset(node.users)]
         self._copies.update({node: self._graph.placeholder(f"x{index}") for index, node in enumerate(self.inputs)})
         for node in stretch:

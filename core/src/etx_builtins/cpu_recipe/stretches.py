@@ -32,9 +32,9 @@ def is_conversion(node: Any, kind: str) -> bool:
     return is_call and op_name(node).partition(".")[2].startswith(f"{kind}_")
 
 
-def constant_nodes(program: ExportedProgram) -> set[Node]:
+def constant_nodes(program: ExportedProgram, stored: Constants) -> set[Node]:
     """Return the nodes that have the same value in every call, such as a dequantized and transposed weight."""
-    found = set(Constants(program))
+    found = set(stored)
     for node in program.graph.nodes:
         is_plain = is_pure(node) or is_conversion(node, "dequantize") or is_conversion(node, "quantize")
         if is_plain and node.all_input_nodes and found.issuperset(node.all_input_nodes):
@@ -42,9 +42,9 @@ def constant_nodes(program: ExportedProgram) -> set[Node]:
     return found
 
 
-def find(program: ExportedProgram) -> Iterator[tuple[list[Node], Node]]:
+def find(program: ExportedProgram, constants: set[Node]) -> Iterator[tuple[list[Node], Node]]:
     """Yield each stretch's nodes, with the node before which they can all be computed at once."""
-    constants, stretch = constant_nodes(program), dict[Node, None]()
+    stretch = dict[Node, None]()
     for node in [node for node in program.graph.nodes if node not in constants]:
         if _can_move(node, stretch):
             stretch[node] = None

@@ -39,7 +39,7 @@ def _rms_norm(match: Match) -> tuple[Node, int, float] | None:
             continue
         epsilon = match.constants.get(added["other"], added["other"])
         is_number = isinstance(epsilon, float) or (isinstance(epsilon, torch.Tensor) and epsilon.numel() == 1)
-        if is_number and _is_float32(x) and _is_square_of(mean["self"], x) and shape(x):
+        if is_number and is_float32(x) and _is_square_of(mean["self"], x) and shape(x):
             axis = mean["dim"][0] % len(shape(x))
             return (x, axis, float(epsilon)) if isinstance(shape(x)[axis], int) else None
     return None
@@ -50,11 +50,11 @@ def _is_square_of(square: Node, x: Any) -> bool:
     base, exponent = _power(square)
     if exponent != 2:
         return False
-    base, x = (item.args[0] if packet_name(item) == "to" and _is_float32(item.args[0]) else item for item in (base, x))
+    base, x = (item.args[0] if packet_name(item) == "to" and is_float32(item.args[0]) else item for item in (base, x))
     return base is x or (base.target is x.target is aten.sub.Tensor and (base.args, base.kwargs) == (x.args, x.kwargs))
 
 
-def _is_float32(node: Any) -> bool:
+def is_float32(node: Any) -> bool:
     return is_float(node) and node.meta["val"].dtype == torch.float32
 
 
@@ -64,7 +64,7 @@ def _unit_vector(match: Match) -> tuple[Node, int, float] | None:
     divisor = divisor.args[0] if _given(divisor, aten.expand_as.default, aten.expand.default) else divisor
     clamp = _given(divisor, aten.clamp_min.default, aten.clamp.default)
     length = _given(clamp["self"], aten.linalg_vector_norm.default) if clamp else None
-    if not (clamp and length and length["self"] is x and _is_float32(x) and clamp.get("max") is None):
+    if not (clamp and length and length["self"] is x and is_float32(x) and clamp.get("max") is None):
         return None
     # The floor becomes an epsilon, which gives the same result unless the length is near it.
     is_tiny = isinstance(clamp["min"], float) and 0 < clamp["min"] <= _LARGEST_FLOOR
@@ -100,7 +100,7 @@ def _scaled_length(x: torch.Tensor, axes: list[int], keepdim: bool) -> torch.Ten
 
 
 def _is_length(match: Match) -> bool:
-    return match["ord"] == 2 and match["dtype"] is None and _is_float32(match["self"]) and bool(shape(match["self"]))
+    return match["ord"] == 2 and match["dtype"] is None and is_float32(match["self"]) and bool(shape(match["self"]))
 
 
 def _length(match: Match) -> Node:

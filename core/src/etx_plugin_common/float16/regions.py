@@ -7,7 +7,6 @@ into their weights, and the norms that read the stream cancel it.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -22,6 +21,7 @@ from etx.graph import (
     layer_weights,
     packet_name,
 )
+from etx_plugin_common.float16.norms import is_float32
 
 aten = torch.ops.aten
 # If all their float operands are multiplied by a positive factor, so is their result.
@@ -46,14 +46,10 @@ def rescale(survey: Float16Survey, editor: Editor) -> None:
                 _multiply(region, factor, editor)
 
 
-def _is_float32(node: Any) -> bool:
-    return is_float(node) and node.meta["val"].dtype == torch.float32
-
-
 def _passes_it_on(node: Node) -> bool:
-    if packet_name(node) not in _PASS_IT_ON or not _is_float32(node) or not _is_float32(node.all_input_nodes[0]):
+    if packet_name(node) not in _PASS_IT_ON or not is_float32(node) or not is_float32(node.all_input_nodes[0]):
         return False
-    return packet_name(node) not in ("add", "sub") or all(map(_is_float32, node.args[:2]))
+    return packet_name(node) not in ("add", "sub") or all(map(is_float32, node.args[:2]))
 
 
 def _operands(node: Node) -> list[Node]:
@@ -85,7 +81,7 @@ def _factor(region: set[Node], survey: Float16Survey) -> float:
 
 def _takes_it(node: Node, editor: Editor) -> bool:
     """Tell whether ``node`` can give its result multiplied by a factor without ever holding the plain result."""
-    is_product = node.target is aten.mul.Tensor and _is_float32(node.args[0])
+    is_product = node.target is aten.mul.Tensor and is_float32(node.args[0])
     return _passes_it_on(node) or is_product or bool(layer_weights(node, editor.constants))
 
 
