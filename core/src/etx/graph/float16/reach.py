@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from etx.graph.constants import Constants
 from etx.graph.float16.arithmetic import LARGEST
 from etx.graph.nodes import arguments, is_float, is_tensor, packet_name, short_name
+from etx.graph.programs import user_inputs
 
 # Their results have the same size, whatever that of their input.
 NORMS = {"layer_norm", "rms_norm", "group_norm", "instance_norm", "softmax"}
@@ -23,14 +23,9 @@ _ARITHMETIC = {"add", "sub", "mul", "addcmul", "lerp", "index_add", "scatter_add
 FLOAT16_MASK = -16384.0
 
 
-def inputs(program: ExportedProgram) -> list[Node]:
-    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
-
-
 def state(program: ExportedProgram) -> list[Node]:
     """Return the float buffers that change from call to call."""
-    others = {*Constants(program), *inputs(program)}
+    others = {*Constants(program), *user_inputs(program)}
     return [node for node in program.graph.find_nodes(op="placeholder") if node not in others and is_float(node)]
 
 
@@ -61,7 +56,7 @@ def unbounded(program: ExportedProgram, sources: Iterable[Node]) -> set[Node]:
 
 def grows_with_inputs(program: ExportedProgram) -> set[Node]:
     """Return the nodes that a float input or a float buffer of state reaches without passing a norm."""
-    return unbounded(program, [*filter(is_float, inputs(program)), *state(program)])
+    return unbounded(program, [*filter(is_float, user_inputs(program)), *state(program)])
 
 
 def numbers(node: Node, constants: Constants) -> list[float]:

@@ -14,6 +14,7 @@ from etx.graph.editor import PassContext
 from etx.graph.float16 import reach
 from etx.graph.float16.recorder import RangeRecorder
 from etx.graph.nodes import packet_name
+from etx.graph.programs import user_inputs
 
 # Samples may be thousands of steps of text, which would take a quarter of an hour.
 _ENOUGH_SAMPLES, _ENOUGH_VALUES = 16, 2**31
@@ -23,7 +24,7 @@ _SIZES = (1, 256)
 
 def run(recorder: RangeRecorder, program: ExportedProgram, context: PassContext) -> list[Node]:
     """Run the trials, and return the inputs whose range is not known because no sample varies them."""
-    inputs = reach.inputs(program)
+    inputs = user_inputs(program)
     unknown = {index for index, node in enumerate(inputs) if reach.is_measurement(node)}
     first, has_only_indices, indices = None, not unknown, set[object]()
     has_state = bool(reach.state(program))
@@ -61,7 +62,7 @@ def _made_up(program: ExportedProgram, like: Sequence[torch.Tensor], unknown: se
 
     for size in _SIZES if unknown else ():
         yield [noise(x, size) if index in unknown else x for index, x in enumerate(like)]
-    for index, node in enumerate(reach.inputs(program)):
+    for index, node in enumerate(user_inputs(program)):
         lookups = (user for user in node.users if packet_name(user) == "embedding")
         for table in (constants[user.args[0]] for user in lookups if user.args[0] in constants):
             x, ranked = like[index], table.float().norm(dim=1).argsort(descending=True)
