@@ -31,11 +31,17 @@ _PASSES = [
     etx.PassSpec("gelu", "A GELU that is written as a formula, as one operator"),
     etx.PassSpec("rms-norm", "A norm that is written as a formula, as one operator"),
     etx.PassSpec("fold-scales", "Attention's scale and layer scales folded into weights"),
+    etx.PassSpec("fold-norms", "A norm's scale and shift folded into the linears that read it"),
     etx.PassSpec("first-token", "Where one token of the last layer is read, that layer computed for it alone"),
     etx.PassSpec(
         "float16-range",
         "Masks, sums of squares and large or tiny tensors rescaled, so that float16 holds them",
-        after=["common/simplify", "common/batch-norm", "common/fold-scales"],
+        after=["common/simplify", "common/batch-norm", "common/fold-scales", "common/fold-norms"],
+    ),
+    etx.PassSpec(
+        "attention",
+        "Attention as two matrix products and a softmax, with one mask for all layers and no infinity",
+        after=["common/fold-scales", "common/first-token", "common/float16-range"],
     ),
     etx.PassSpec("smooth", "The outliers and means of a linear's inputs moved into its weights and bias", "quantized"),
     etx.PassSpec(

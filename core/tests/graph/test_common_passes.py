@@ -10,6 +10,7 @@ from torch.export import Dim
 import etx
 from etx.graph import op_name
 from etx.testing import check_pass
+from etx_plugin_common import attention
 
 ROWS = (torch.linspace(-4, 4, 40).reshape(5, 8).cos() * 3,)
 UNLIKE = [(ROWS[0] * factor,) for factor in (0, 1e-4, -30)]
@@ -121,3 +122,61 @@ def test_an_export_records_each_result_and_reason(module_of, cli):
     shown = cli("inspect", result.save("a.pte")).out
     assert "common/gelu (unchanged)" in shown
     assert "norms.1: it does not follow" in shown
+
+
+@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm])
+@pytest.mark.parametrize(
+    ("read", "is_folded"),
+    [
+        (lambda m, y: m.first(y) * m.second(y), True),
+        (lambda m, y: m.first(y[2]) + m.second(y[None].transpose(0, 1).reshape(-1, 8)[1:]), True),
+        (lambda m, y: m.first(y) + y, False),
+        (lambda m, y: m.first(m.first(y)), False),
+        (lambda m, y: m.first(y.T.reshape(5, 8)), False),
+        (lambda m, y: m.first(y[:4, :4].reshape(2, 8)), False),
+        (lambda m, y: m.first(nn.functional.pad(y, (0, 0, 1, 0))), False),
+        (lambda m, y: m.first(y.mul_(2)), False),
+    ],
+)
+def test_a_norm_is_folded_only_into_linears_of_its_rows(module_of, kind, read, is_folded):
+    layers = {"norm": norm(kind, 8), "first": nn.Linear(8, 8), "second": nn.Linear(8, 8, bias=False)}
+    result, _ = run("fold-norms", module_of(lambda m, x: read(m, m.norm(x)), **layers))
+    (node,) = (node for node in result.program.graph.nodes if op_name(node).endswith("_norm.default"))
+    assert (len(node.all_input_nodes) == 1) == is_folded
+
+
+def _masks():
+    """Return masks of 5 rows. The first has nothing that the others have."""
+    hidden = torch.arange(5) > torch.tensor([-1, 0, 2, 4, -1])[:, None]
+    masks = [torch.randn(5, 5), *(torch.randn(5, 5).masked_fill(hidden, x) for x in (-math.inf, -1e9, -3e38))]
+    return [*masks, torch.where(hidden, -math.inf, -1e9), torch.where(hidden, -3e38, -1e9)]
+
+
+@pytest.mark.parametrize("passes", [(), ("common/float16-range",)], ids=["float32", "float16"])
+@pytest.mark.parametrize("kind", ["float", "boolean", "causal", "constant"])
+def test_attention_gives_no_layer_an_infinity(module_of, kind, passes):
+    def forward(self, x, mask):
+        given = {"float": mask, "boolean": mask > -100, "causal": None, "constant": self.stored}[kind]
+        key = x[None, :2].flip(-1)
+        return nn.functional.scaled_dot_product_attention(x[None], key, key, given, 0, given is None, enable_gqa=True)
+
+    x, masks = torch.randn(4, 5, 8), _masks()
+    model = module_of(forward, stored=masks[1])
+    program = torch.export.export(model, (x, masks[0]))
+    program = attention.run(program, etx.Context(passes=passes)).program
+    (softmax,) = (node for node in program.graph.nodes if "softmax" in op_name(node))
+    softmax.graph.output_node().args = ((*softmax.graph.output_node().args[0], softmax.args[0]),)
+    stored = {**program.state_dict, **program.constants}
+    for mask in masks:
+        inputs = iter((x, mask))
+        given = [stored[item.target] if item.target else next(inputs) for item in program.graph_signature.input_specs]
+        result, scores = torch.fx.Interpreter(program.graph_module).run(*given, enable_io_processing=False)
+        torch.testing.assert_close(result, model(x, mask), atol=1e-4, rtol=0)
+        assert scores.min() > (-20000 if passes else -math.inf)
+
+
+def test_causal_attention_keeps_its_length_dynamic(module_of):
+    model = module_of(lambda _, x: nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True))
+    samples = [(torch.randn(2, length, 8),) for length in (5, 2, 9)]
+    _, left = run("attention", model, samples[0], samples, dynamic_shapes=({1: Dim("length", max=16)},))
+    assert "scaled_dot_product_attention" not in left

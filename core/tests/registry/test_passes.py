@@ -91,6 +91,7 @@ def test_an_unknown_pass_is_answered_with_its_namesake_under_another_prefix(acme
         ("node.target = torch.ops.aten.div.Tensor", "changed"),
         ("program.state_dict['bias'] = program.state_dict['bias'].clone()", "changed"),
         ("program.state_dict['bias'].add_(1)", "changed"),
+        ("from etx.graph import mark; mark(node, 'acme/wide')", "changed"),
     ],
 )
 def test_a_pass_that_returns_a_bare_program_has_its_result_found(acme, module_of, edit, status):

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.fx import Node
 
 import etx
-from etx.graph import arguments, prefer_float, shape
+from etx.graph import arguments, mark, prefer_float, shape
 
 # Each rotation adds some twenty operators, and a matrix of size n needs n(n - 1) / 2 of them in each sweep.
 LARGEST_SIZE = 4
 # The error is squared by each sweep. At these sizes it is under float32's rounding after four.
 _SWEEPS = 5
-# The key in a node's ``meta["custom"]`` that marks it as a matrix of eigenvectors.
+# A node with this mark is a matrix of eigenvectors.
 EIGENVECTORS = "eigen/vectors"
 
 
@@ -34,7 +34,7 @@ def rewrite(call: Any) -> tuple[Node, Node]:
     values, vectors = call.trace(eigh, given["self"], given["UPLO"])
     for node in set(call.node.graph.nodes) - before:
         prefer_float(node)  # Rounding to integers would add up from rotation to rotation.
-    vectors.meta["custom"] = {**vectors.meta.get("custom", {}), EIGENVECTORS: True}
+    mark(vectors, EIGENVECTORS)
     return values, vectors
 
 

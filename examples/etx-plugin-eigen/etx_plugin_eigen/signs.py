@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 import etx
-from etx.graph import arguments, op_name, shape
+from etx.graph import arguments, get_mark, op_name, shape
 from etx_plugin_eigen.jacobi import EIGENVECTORS
 
 
@@ -42,4 +42,4 @@ def aligners_for(program: ExportedProgram) -> list[etx.OutputAligner]:
 
 
 def _is_eigenvectors(node: Any) -> bool:
-    return EIGENVECTORS in node.meta.get("custom", {})
+    return bool(get_mark(node, EIGENVECTORS))

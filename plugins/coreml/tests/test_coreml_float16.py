@@ -72,6 +72,7 @@ def test_layers_that_are_alike_keep_their_own_precision(export):
 MASKS = {
     "boolean": lambda shown: shown,
     "infinite": lambda shown: torch.zeros(shown.shape).masked_fill(~shown, -math.inf),
+    "shifted": lambda shown: (1 - shown.float()) * -10_000,
     "lowest": lambda shown: (1 - shown.float()) * torch.finfo(torch.float32).min,
 }
 

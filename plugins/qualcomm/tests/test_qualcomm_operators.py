@@ -137,6 +137,20 @@ CASES |= {
     "tiny_channel": lambda m, x, s, t, k: F.linear(s, m.linear.weight * torch.logspace(0, -6, 32)[:, None]),
 }
 NAMES = list(CASES)
+
+
+def _hidden(k, number):
+    """A padded query sees no key at all."""
+    return torch.zeros(1, 10, 10).masked_fill((k[:, None] == 0) | (k[..., None] == 0), number)
+
+
+WHOLE_ROWS = {
+    "absorbed": lambda m, x, s, t, k: (s[..., :10] * 2 + _hidden(k, -1e9)).softmax(-1),
+    "shifted": lambda m, x, s, t, k: (s[..., 10:20] * 2 + _hidden(k, -1e4)).softmax(-1),
+    "lowest": lambda m, x, s, t, k: F.scaled_dot_product_attention(*[_heads(s)] * 3, _hidden(k, torch.finfo().min)),
+    "infinite": lambda m, x, s, t, k: F.scaled_dot_product_attention(*[_heads(s)] * 3, _hidden(k, -torch.inf)),
+}
+CASES |= WHOLE_ROWS
 SAMPLES = [sample(seed) for seed in range(6)]
 
 
@@ -155,6 +169,15 @@ def test_each_function_is_right_on_the_npu(recipe, min_sqnr, names, request):
     assert manifest["verification"]["status"] == "passed"
     left = [entry for entry in manifest["delegation"]["fallback"] if "float16's largest" not in entry["reason"]]
     assert not left
+
+
+@pytest.mark.parametrize(("recipe", "min_sqnr"), [("a16w8", 40), ("fp16", 50)])
+def test_a_row_that_is_masked_throughout_is_as_in_pytorch(recipe, min_sqnr):
+    manifest = export(recipe, list(WHOLE_ROWS), min_sqnr, skip_passes=["common/gptq"] * (recipe != "fp16"))
+    assert manifest["verification"]["status"] == "passed"
+    assert not [
+        entry for entry in manifest["delegation"]["fallback"] if "softmax" in entry["op"] or "mm" in entry["op"]
+    ]
 
 
 def test_8_bits_are_right_too():

@@ -4,7 +4,16 @@ A ``Rule`` holds a pattern, a check and a rewrite. ``make_pass`` turns rules int
 call. ``etx.testing.check_pass`` compares the results before and after a pass.
 """
 
-from etx.graph.builder import Builder, keep_on_cpu, prefer_float, prefers_dynamic, prefers_float, stays_on_cpu
+from etx.graph.builder import (
+    Builder,
+    get_mark,
+    keep_on_cpu,
+    mark,
+    prefer_float,
+    prefers_dynamic,
+    prefers_float,
+    stays_on_cpu,
+)
 from etx.graph.constants import Constants
 from etx.graph.editor import Editor, PassResult, make_pass
 from etx.graph.float16.reach import FLOAT16_MASK, grows_with_inputs
@@ -21,6 +30,7 @@ from etx.graph.nodes import (
     op_name,
     packet_name,
     permutation,
+    reached,
     same_shape,
     same_size,
     shape,
@@ -46,6 +56,7 @@ __all__ = [
     "drop_neutral",
     "fold_constants",
     "fold_into_layer",
+    "get_mark",
     "grows_with_inputs",
     "in_modules",
     "is_float",
@@ -55,6 +66,7 @@ __all__ = [
     "keep_on_cpu",
     "layer_weights",
     "make_pass",
+    "mark",
     "module_name",
     "module_paths",
     "op_name",
@@ -63,6 +75,7 @@ __all__ = [
     "prefer_float",
     "prefers_dynamic",
     "prefers_float",
+    "reached",
     "same_shape",
     "same_size",
     "shape",

@@ -22,8 +22,8 @@ EXACT = "etx_exact"
 _ON_CPU = "etx_on_cpu"
 
 
-def mark(node: Node, name: str, value: bool | str = True) -> None:
-    """Set a mark on ``node``. Marks are kept in the ``custom`` metadata, because only that survives retracing."""
+def mark(node: Node, name: str, value: object = True) -> None:
+    """Set a mark that survives retracing. Start ``name`` with your plugin's prefix, and use plain data as ``value``."""
     node.meta["custom"] = {**node.meta.get("custom", {}), name: value}
 
 
@@ -32,8 +32,13 @@ def marking(*names: str) -> AbstractContextManager[None]:
     return torch.fx.traceback.annotate(dict.fromkeys(names, True))
 
 
+def get_mark(node: Node, name: str) -> Any:
+    """Return the value that ``mark`` has set on ``node``, or None."""
+    return node.meta.get("custom", {}).get(name)
+
+
 def is_marked(node: Node, name: str) -> bool:
-    return bool(node.meta.get("custom", {}).get(name))
+    return bool(get_mark(node, name))
 
 
 def prefer_float(node: Node) -> None:
@@ -67,7 +72,7 @@ def keep_on_cpu(node: Node, reason: str = "") -> None:
 
 def cpu_reason(node: Node) -> str:
     """Return the reason that ``keep_on_cpu`` was given for ``node``, if any."""
-    reason = node.meta.get("custom", {}).get(_ON_CPU)
+    reason = get_mark(node, _ON_CPU)
     return reason if isinstance(reason, str) else ""
 
 

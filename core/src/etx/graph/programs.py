@@ -86,6 +86,7 @@ class Snapshot:
 
     def __init__(self, program: ExportedProgram) -> None:
         self._nodes = {node: (node.target, node.args, node.kwargs) for node in _nodes(program)}
+        self._marks = [node.meta.get("custom") for node in self._nodes]
         self._weights = {name: (value, torch_compat.write_count(value)) for name, value in _weights(program).items()}
 
     def has_changed(self, node: Node) -> bool:
@@ -93,11 +94,11 @@ class Snapshot:
         return before is None or not all(map(operator.is_, before, (node.target, node.args, node.kwargs)))
 
     def differs_from(self, program: ExportedProgram) -> bool:
-        """Tell whether any node or weight of ``program`` was added, removed or edited since the snapshot."""
+        """Tell whether any node, mark or weight of ``program`` was added, removed or edited since the snapshot."""
         nodes, weights = _nodes(program), _weights(program)
         if nodes != list(self._nodes) or any(map(self.has_changed, nodes)) or weights.keys() != self._weights.keys():
             return True
-        return any(
+        return any(node.meta.get("custom") is not marks for node, marks in zip(nodes, self._marks, strict=True)) or any(
             weights[name] is not value or torch_compat.write_count(value) != count
             for name, (value, count) in self._weights.items()
         )

@@ -1,7 +1,8 @@
 """Replace the huge negative number of an attention mask with one that float16 has.
 
 In float32 a number such as -3e38 absorbs the score that it is added to, so a row that is wholly masked gets equal
-weights. ``FLOAT16_MASK`` absorbs nothing, so the scores of such a row are made equal in another way.
+weights. ``FLOAT16_MASK`` absorbs nothing, so the scores of such a row are made equal in another way. A number such as
+-10,000 leaves the scores' differences in float32, and would take them in float16. So such a row's mask is raised to 0.
 """
 
 from __future__ import annotations
@@ -12,11 +13,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etx.graph import FLOAT16_MASK, Builder, Constants, Editor, arguments, is_float, packet_name
+from etx.graph import FLOAT16_MASK, Builder, Constants, Editor, arguments, is_float, packet_name, shape
 
 aten = torch.ops.aten
 # A number below the first is a mask's. A number below the second also absorbs any score.
-_HUGE, _ABSORBING = -2048.0, -1e8
+_HUGE, ABSORBING = -2048.0, -1e8
 # Every masked score is below this, and every other score is above it.
 _FLOOR = FLOAT16_MASK / 2
 # These operators move or choose values, or add scores to them, so a masked place stays masked.
@@ -30,18 +31,25 @@ _ATTENTION = aten.scaled_dot_product_attention.default
 
 
 def shrink(editor: Editor) -> None:
-    absorbing = dict[Node, Node]()
+    absorbing, shifting = dict[Node, Node](), dict[Node, Node]()
     sources = {node: number for node in editor.graph.nodes if (number := _huge_number(node, editor.constants))}
     for source, number in sources.items():
         carriers, ends = _follow(source)
         if not all(_is_softmax(end, mask) for end, mask in ends.items()):
             editor.decline(source, "its huge number is not only a softmax's mask")
         elif ends and all(map(editor.may_change, carriers)):
-            absorbing |= ends if number < _ABSORBING else {}
+            if number < ABSORBING:
+                absorbing |= ends
+            else:
+                shifting |= _additions(ends, carriers)
             sources[source] = 0
     keeps: dict[Node, Node] = {}
     for end, mask in absorbing.items():
         _level_masked_rows(end, mask, keeps)
+    raised: dict[Node, Node] = {}
+    for reader, mask in sorted(shifting.items()):
+        raised[mask] = raised.get(mask) or _raise_masked_rows(Builder(reader), mask)
+        reader.replace_input_with(mask, raised[mask])
     for source in (source for source, number in sources.items() if not number):
         _replace_number(source, editor.constants)
 
@@ -95,6 +103,23 @@ def _level_masked_rows(end: Node, mask: Node, keeps: dict[Node, Node]) -> None:
         highest = add(aten.sub.Tensor, add(aten.amax.default, mask, [-1], True), FLOAT16_MASK)
         keeps[mask] = add(aten.clamp.default, highest, 0.0, 1.0)
     end.update_arg(0, add(aten.mul.Tensor, end.args[0], keeps[mask]))
+
+
+def _additions(ends: dict[Node, Node], carriers: set[Node]) -> dict[Node, Node]:
+    """Return each attention, and each sum that only a softmax of its last axis reads, with the mask that it adds."""
+    found = {end: mask for end, mask in ends.items() if end.target is _ATTENTION}
+    for end, total in ((end, total) for end, total in ends.items() if end not in found):
+        masks = [item for item in total.all_input_nodes if item in carriers]
+        is_last = arguments(end)["dim"] in (-1, len(shape(end)) - 1)
+        if total.target is aten.add.Tensor and len(total.users) == len(masks) == 1 and is_last and shape(masks[0]):
+            found[total] = masks[0]
+    return found
+
+
+def _raise_masked_rows(add: Builder, mask: Node) -> Node:
+    """The clamp keeps a row of -Inf from becoming NaN."""
+    highest = add(aten.clamp.default, add(aten.amax.default, mask, [-1], True), FLOAT16_MASK)
+    return add(aten.sub.Tensor, mask, highest)
 
 
 def _replace_number(source: Node, constants: Constants) -> None:

@@ -20,6 +20,7 @@ from etx.graph import (
     is_float,
     layer_weights,
     packet_name,
+    reached,
 )
 from etx_plugin_common.float16.norms import is_float32
 
@@ -58,14 +59,11 @@ def _operands(node: Node) -> list[Node]:
 
 def _region(start: Node, editor: Editor) -> set[Node]:
     """Return the nodes that must have the same factor as ``start``. Constants are left out, as they are copied."""
-    region, waiting = {start}, [start]
-    while waiting:
-        node = waiting.pop()
-        near = [*_operands(node), *filter(_passes_it_on, node.users)]
-        new = {item for item in near if item not in editor.constants} - region
-        region |= new
-        waiting += new
-    return region
+
+    def neighbours(node: Node) -> list[Node]:
+        return [item for item in (*_operands(node), *filter(_passes_it_on, node.users)) if item not in editor.constants]
+
+    return reached([start], neighbours)
 
 
 def _factor(region: set[Node], survey: Float16Survey) -> float:

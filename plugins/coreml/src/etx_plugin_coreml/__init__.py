@@ -19,14 +19,9 @@ ETX_API = 1
 
 _PASSES = [
     etx.PassSpec(
-        "attention",
-        "Attention as two products and a softmax, with one mask for all layers and zeros for a fully masked row",
-        after=["common/float16-range"],
-    ),
-    etx.PassSpec(
         "float16",
         "Operators that float16 would ruin marked to stay in float32, inside the partition",
-        after=["common/float16-range", "coreml/attention"],
+        after=["common/float16-range", "common/attention"],
     ),
     etx.PassSpec(
         "weights",
@@ -36,11 +31,15 @@ _PASSES = [
     ),
     etx.PassSpec("placement", "Each operator converted alone, and left on the CPU if that fails or is wrong", "edge"),
 ]
-_SHARED = ("complex", "missing-kernels", "linears", "simplify", "batch-norm", "gelu", "fold-scales", "first-token")
-_FLOAT32 = [*(f"common/{name}" for name in _SHARED), "coreml/attention", "coreml/placement"]
+_SHARED = (
+    *("complex", "missing-kernels", "linears", "simplify", "batch-norm", "gelu"),
+    *("fold-scales", "fold-norms", "first-token", "attention"),
+)
+_FLOAT32 = [*(f"common/{name}" for name in _SHARED), "coreml/placement"]
 _FLOAT16 = [*_FLOAT32, "common/float16-range", "coreml/float16"]
 # A folded layer scale can make the scales of the integers too small for float16.
-_QUANTIZED = [name for name in _FLOAT16 if name != "common/fold-scales"]
+# common/smooth needs each norm's scale.
+_QUANTIZED = [name for name in _FLOAT16 if name not in ("common/fold-scales", "common/fold-norms")]
 _QUANTIZED += ["coreml/weights", "common/smooth", "common/rounding", "common/gptq"]
 _FLOAT16_FLOOR_DB = 25
 

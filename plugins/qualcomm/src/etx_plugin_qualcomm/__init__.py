@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 ETX_API = 1
 
 _PASSES = [
-    etx.PassSpec("attention", "Attention as two matrix products and a softmax, with one mask for all layers"),
-    etx.PassSpec("forms", "Operators that the NPU lacks, written with those that it has", after=["qualcomm/attention"]),
+    etx.PassSpec("forms", "Operators that the NPU lacks, written with those that it has", after=["common/attention"]),
     etx.PassSpec("tables", "Embedding tables with rows of equal size, which then fit one int8 scale"),
     etx.PassSpec("widths", "16 bits for the tensors that lose most in 8", after=["qualcomm/forms", "qualcomm/tables"]),
     etx.PassSpec("gelu", "GELU as a formula, which is more exact than QNN's in float16", before=["qualcomm/half"]),
@@ -33,7 +32,7 @@ _SHARED = [
         *("gelu", "fold-scales", "first-token"),
     )
 ]
-_FORMS = ["qualcomm/attention", "qualcomm/forms"]
+_FORMS = ["common/attention", "qualcomm/forms"]
 
 
 def _quantized(*passes: str) -> list[str]:

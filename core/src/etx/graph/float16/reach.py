@@ -75,7 +75,8 @@ def masks(program: ExportedProgram, constants: Constants) -> tuple[set[Node], se
         own, sources = numbers(node, constants), list(filter(is_float, node.all_input_nodes))
         others = [value for value in own if value not in (FLOAT16_MASK, FLOAT16_MASK / 2)]
         is_huge = any(LARGEST / 32 < abs(value) < math.inf for value in others)
-        if is_huge or huge.intersection(sources):
+        is_raised = packet_name(node) == "clamp" and FLOAT16_MASK in own
+        if is_huge or (huge.intersection(sources) and not is_raised):
             huge.add(node)
         is_stored = node in constants and is_float(node) and bool((constants[node] == FLOAT16_MASK).any())
         if is_stored or FLOAT16_MASK in own or fitting.intersection(sources):

@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import quantizer as pt2e
 
-from etx.graph import check_globs, in_modules
+from etx.graph import check_globs, get_mark, in_modules, mark
 from etx_plugin_arm import _compat
 from etx_plugin_arm.quantization import pointwise, spelling
 
@@ -28,7 +28,7 @@ _RANGE = "etx_arm_input_range"
 
 def calibrated_range(node: Node) -> tuple[float, float] | None:
     """The lowest and highest value of the node's one input during calibration."""
-    return node.meta.get("custom", {}).get(_RANGE)
+    return get_mark(node, _RANGE)
 
 
 class Quantizer(pt2e.Quantizer):
@@ -96,4 +96,4 @@ def _widen_edges(model: GraphModule) -> None:
 def _widen_range(node: Node, _observer: Any, inputs: tuple[torch.Tensor]) -> None:
     if inputs[0].numel():
         values = [*(calibrated_range(node) or ()), *map(float, inputs[0].aminmax())]
-        node.meta["custom"] = {**node.meta.get("custom", {}), _RANGE: (min(values), max(values))}
+        mark(node, _RANGE, (min(values), max(values)))

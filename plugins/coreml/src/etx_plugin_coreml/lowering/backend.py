@@ -15,7 +15,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 import etx
-from etx.graph import Constants, module_name, op_name
+from etx.graph import Constants, get_mark, module_name, op_name
 from etx_plugin_coreml import _compat, marks
 from etx_plugin_coreml._compat import ct
 from etx_plugin_coreml.lowering import kernels, nodes, sizes
@@ -118,4 +118,4 @@ def _needs_float32(node: Node) -> bool:
     if nodes.is_weight(node):
         return any(map(_needs_float32, node.users))
     has_floats = any(x.is_floating_point() for item in (node, *node.all_input_nodes) for x in nodes.tensors(item))
-    return not has_floats or nodes.kind(node) in _CANCELLING or bool(marks.get(node, marks.FLOAT32))
+    return not has_floats or nodes.kind(node) in _CANCELLING or bool(get_mark(node, marks.FLOAT32))

@@ -13,6 +13,7 @@ from executorch.exir.backend.utils import WhyNoPartitionReporter, tag_constant_d
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etx.graph import get_mark
 from etx_plugin_coreml import _compat, host, marks
 from etx_plugin_coreml.lowering import nodes, rules
 from etx_plugin_coreml.lowering.trial import Trials
@@ -64,7 +65,7 @@ class CoreMLPartitioner(Partitioner):
         for node, group in groups.items():
             node.meta[_TAG] = f"coreml_{group}"
         tag_constant_data(exported_program)
-        _take_state({x: new for x, new in nodes.updates(exported_program).items() if marks.get(x, marks.STATE)}, groups)
+        _take_state({x: new for x, new in nodes.updates(exported_program).items() if get_mark(x, marks.STATE)}, groups)
         spec = DelegationSpec(host.BACKEND, _compat.compile_specs(self._options.compute_units))
         return PartitionResult(exported_program, {node.meta[_TAG]: spec for node in groups})
 

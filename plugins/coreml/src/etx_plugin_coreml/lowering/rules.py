@@ -7,7 +7,7 @@ import operator
 import torch
 from torch.fx import Node
 
-from etx.graph import is_tensor
+from etx.graph import get_mark, is_tensor
 from etx_plugin_coreml import _compat, marks
 from etx_plugin_coreml.evaluation.partition import PASSABLE
 from etx_plugin_coreml.lowering import nodes, rewrites, sizes
@@ -25,7 +25,7 @@ def refusal(node: Node) -> str | None:
     """Return the reason as users will read it in the manifest. It covers the sizes and weights that the node reads."""
     if node.target is operator.getitem:
         return refusal(node.all_input_nodes[0])
-    return marks.get(node, marks.REFUSAL) or next(filter(None, map(_own_refusal, nodes.with_attached(node))), None)
+    return get_mark(node, marks.REFUSAL) or next(filter(None, map(_own_refusal, nodes.with_attached(node))), None)
 
 
 def _own_refusal(node: Node) -> str | None:

@@ -13,10 +13,13 @@ from etx.graph import (
     Editor,
     Float16Survey,
     PassResult,
+    get_mark,
     is_float,
     is_tensor,
     make_pass,
+    mark,
     packet_name,
+    reached,
     shape,
     survey_float16,
 )
@@ -25,6 +28,7 @@ from etx_plugin_coreml.lowering import nodes
 
 # The methods that share no layer and no state with another.
 SEPARATE_METHODS = "coreml/separate-methods"
+_INFINITE = "it reads a mask that may hold -Inf, or a number that float16 does not have"
 # A step in the input of these is a whole unit of their result.
 _STEPS = {"floor", "ceil", "round", "trunc", "frac", "remainder", "fmod", "floor_divide", "bucketize", "searchsorted"}
 _CASTS = {"to", "_to_copy", "type_as"}
@@ -39,7 +43,7 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
     program = make_pass()(program, context).program  # Without in-place operators and dropout.
     found: dict[Node, str] = {}
 
-    def mark(editor: Editor) -> None:
+    def choose(editor: Editor) -> None:
         calls = [node for node in editor.graph.nodes if node.op == "call_function" and _has_floats(node)]
         survey = survey_float16(program, context, calls)
         context.largest_outlier = min(context.largest_outlier, survey.largest_outlier)
@@ -47,9 +51,10 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
             dict.fromkeys(_positions(calls, survey), "it computes a position or an angle, which must be exact")
         )
         found.update({node: reason for node in calls if (reason := survey.reason(node))})
+        found.update({node: _INFINITE for node in calls if get_mark(node, "common/reads-infinity")})
         found.update({node: "--keep-float names it" for node in calls if context.keeps_float(node)})
         for node, reason in found.items():
-            marks.put(node.all_input_nodes[0] if node.target is operator.getitem else node, marks.FLOAT32)
+            mark(node.all_input_nodes[0] if node.target is operator.getitem else node, marks.FLOAT32)
             editor.decline(node, reason)
         if survey.unbounded.intersection(calls):
             names = ", ".join(node.name for node in survey.unknown_inputs)
@@ -58,7 +63,7 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
                 "its range. Give real inputs with --calibrate."
             )
 
-    return make_pass(mark, functional=False)(program, context)
+    return make_pass(choose, functional=False)(program, context)
 
 
 def _has_floats(node: Node) -> bool:
@@ -85,13 +90,10 @@ def _positions(calls: list[Node], survey: Float16Survey) -> Iterator[Node]:
 
 def _formula(ends: list[Node]) -> list[Node]:
     """Return the operators that compute ``ends`` from the results of layers, or from integers."""
-    found: dict[Node, None] = {}
-    waiting = list(ends)
-    while waiting:
-        node = waiting.pop()
+
+    def is_part(node: Node) -> bool:
         name = packet_name(node)
         is_product = name in ("matmul", "bmm", "mm") and str(shape(node.all_input_nodes[0])[-1]) != "1"
-        if name and node not in found and not name.startswith(_LAYERS) and not is_product:
-            found[node] = None
-            waiting += filter(is_float, node.all_input_nodes)
-    return list(found)
+        return bool(name) and is_float(node) and not name.startswith(_LAYERS) and not is_product
+
+    return sorted(reached(filter(is_part, ends), lambda node: filter(is_part, node.all_input_nodes)))

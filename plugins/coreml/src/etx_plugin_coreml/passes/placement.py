@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 import etx
-from etx.graph import Editor, PassResult, fold_constants, make_pass
+from etx.graph import Editor, PassResult, fold_constants, get_mark, make_pass, mark
 from etx_plugin_coreml import marks
 from etx_plugin_coreml.lowering import nodes
 from etx_plugin_coreml.lowering.trial import Trials
@@ -28,18 +28,18 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
         for node in editor.graph.nodes:
             if node.op == "call_function" and node.users and node.target is not operator.getitem:
                 if not nodes.is_attached(node) and not context.keeps_on_cpu(node) and (reason := trials.refusal(node)):
-                    marks.put(node, marks.REFUSAL, reason)
+                    mark(node, marks.REFUSAL, reason)
 
     def keep_wide_integers(editor: Editor) -> None:
         for node in _passed_through(editor):
-            marks.put(node, marks.REFUSAL, "it passes int64 from an input to an output, and Core ML has 32 bits")
+            mark(node, marks.REFUSAL, "it passes int64 from an input to an output, and Core ML has 32 bits")
 
     def offer_state(editor: Editor) -> None:
         for buffer, update in nodes.updates(program).items():
             if reason := _not_state(program, buffer, update, target, context):
                 editor.decline(update, f"ExecuTorch keeps its buffer, because {reason}")
             else:
-                marks.put(buffer, marks.STATE)
+                mark(buffer, marks.STATE)
 
     # The Edge dialect makes each number a float64 tensor and a cast, so constants are folded first.
     return make_pass(
@@ -78,7 +78,7 @@ def _not_state(program: ExportedProgram, buffer: Node, update: Node, target: int
     value = {**program.constants, **program.state_dict}[name]
     if target < IOS_18:
         return f"Core ML has state only from iOS {IOS_18} on"
-    is_float16 = not any(marks.get(node, marks.FLOAT32) for node in (update, *buffer.users))
+    is_float16 = not any(get_mark(node, marks.FLOAT32) for node in (update, *buffer.users))
     if value.dtype != torch.float32 or not value.dim() or not is_float16 or "coreml/float16" not in context.passes:
         return "Core ML's state is a tensor of float16"
     if context.method not in context.state.get(SEPARATE_METHODS, ()):

@@ -12,7 +12,7 @@ import math
 import torch
 from torch.fx import Node
 
-from etx.graph import Builder, Editor, arguments, make_pass
+from etx.graph import Builder, Editor, arguments, get_mark, make_pass, mark
 from etx_plugin_openvino import _compat
 
 aten = torch.ops.aten
@@ -21,7 +21,7 @@ _PREPARED = "openvino_prepared"
 
 def is_prepared(node: Node) -> bool:
     """Whether this pass has been over an attention. If not, it is to be decomposed."""
-    return bool(node.meta.get("custom", {}).get(_PREPARED))
+    return bool(get_mark(node, _PREPARED))
 
 
 def _guard_masks(editor: Editor) -> None:
@@ -43,7 +43,7 @@ def _guard_masks(editor: Editor) -> None:
         operands = [given.pop(name) for name in ("query", "key", "value")]
         bias, factor = (None, None) if given["attn_mask"] is None else guarded(given["attn_mask"])
         result = add(node.target, *operands, **given | {"attn_mask": bias})
-        result.meta["custom"] = {**result.meta.get("custom", {}), _PREPARED: True}
+        mark(result, _PREPARED)
         # Each tracing may lay the result out in another way, and a view of it would then fail.
         result = add(aten.clone.default, result, memory_format=torch.contiguous_format)
         editor.replace(node, result if factor is None else add(aten.mul.Tensor, result, factor))

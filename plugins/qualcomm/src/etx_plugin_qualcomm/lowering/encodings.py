@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etx.graph import Constants, Editor, is_float, op_name
+from etx.graph import Constants, Editor, get_mark, is_float, mark, op_name
 from etx_plugin_qualcomm import operators
 from etx_plugin_qualcomm.quantization import marks
 
@@ -91,7 +91,7 @@ def fold(editor: Editor) -> None:
         results = [Encoding.of(user) for user in _readers(node) if op_name(user) == QUANTIZE]
         result = astuple(max(results, key=lambda item: item.high)) if results else None
         if result or any(inputs):
-            node.meta["custom"] = {**node.meta.get("custom", {}), _KEY: (operators.kind(node), inputs, result)}
+            mark(node, _KEY, (operators.kind(node), inputs, result))
     for node, first in pairs.items():
         node.replace_all_uses_with(first.all_input_nodes[0])
         graph.erase_node(node)
@@ -103,7 +103,7 @@ def bind(editor: Editor) -> None:
     """Turn the marks of ``fold`` into what ``of`` returns. A decomposition passes a mark on to other operators too."""
     calls = list(filter(operators.kind, editor.graph.nodes))
     for node in calls:
-        name, inputs, result = node.meta.get("custom", {}).get(_KEY, ("", (), None))
+        name, inputs, result = get_mark(node, _KEY) or ("", (), None)
         variables = _float_variables(node, editor.constants)
         if name == operators.kind(node) and len(inputs) == len(variables):
             given = {item: codes and Encoding(*codes) for item, codes in zip(variables, inputs, strict=True)}

@@ -10,9 +10,26 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etx.graph import Builder, Editor, fold_constants, is_pure, make_pass, op_name, stays_on_cpu, trace
+from etx.graph import (
+    Builder,
+    Editor,
+    fold_constants,
+    get_mark,
+    is_pure,
+    keep_on_cpu,
+    make_pass,
+    op_name,
+    stays_on_cpu,
+    trace,
+)
 from etx_plugin_qualcomm import _compat, operators
 from etx_plugin_qualcomm.passes import substitutes
+
+
+def _keep_infinities_on_cpu(editor: Editor) -> None:
+    for node in editor.graph.nodes:
+        if get_mark(node, "common/reads-infinity"):
+            keep_on_cpu(node, "it reads a mask that may hold -Inf")
 
 
 def _expand(editor: Editor) -> None:
@@ -64,4 +81,4 @@ def _pack_constants(editor: Editor) -> None:
             editor.replace(node, editor.constants.add(node.name, value))
 
 
-run = make_pass(_pack_constants, _expand, fold_constants)
+run = make_pass(_keep_infinities_on_cpu, _pack_constants, _expand, fold_constants)

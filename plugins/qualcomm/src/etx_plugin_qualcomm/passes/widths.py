@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 import etx
-from etx.graph import Editor, PassResult, arguments, is_float, make_pass, module_name, shape
+from etx.graph import Editor, PassResult, arguments, is_float, make_pass, module_name, reached, shape
 from etx_plugin_qualcomm import operators
 from etx_plugin_qualcomm.quantization import marks, sensitivity
 
@@ -32,7 +32,6 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
         wide = _chosen(noise, tensors, total * getattr(context.options, "int16_budget", 0))
         for node in wide:
             marks.widen(node)
-            node.args = (*node.args,)  # etx keeps a pass's graph for mending only if it sees an edit.
         if layers := [node for node in editor.graph.nodes if node in wide and _products(node)]:
             names = list(dict.fromkeys(map(module_name, layers)))
             percent = math.ceil(100 * sum(map(_products, layers)) / total)
@@ -72,11 +71,7 @@ def _narrow_ends(node: Node, editor: Editor) -> set[Node]:
     is_passed_on = operators.kind(node) in operators.SELECTIONS and operators.kind(node.all_input_nodes[0])
     if node in editor.constants or is_passed_on:
         return set()
-    found, waiting = {node}, list(node.users)
-    while waiting:
-        if (user := waiting.pop()) not in found:
-            found.add(user)
-            waiting += user.users if operators.kind(user) in operators.SELECTIONS else ()
+    found = reached([node], lambda x: x.users if x is node or operators.kind(x) in operators.SELECTIONS else ())
     return {
         item
         for item in found

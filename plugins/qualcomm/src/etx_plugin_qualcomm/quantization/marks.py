@@ -4,29 +4,25 @@ from __future__ import annotations
 
 from torch.fx import Node
 
-from etx.graph import prefers_float
+from etx.graph import get_mark, mark, prefers_float
 
 _WIDE, _IN_FLOAT = "qualcomm_wide", "qualcomm_in_float"
 
 
-def _mark(node: Node, name: str) -> None:
-    node.meta["custom"] = {**node.meta.get("custom", {}), name: True}
-
-
 def widen(node: Node) -> None:
     """Give ``node`` 16-bit activations, also in the int8 recipe."""
-    _mark(node, _WIDE)
+    mark(node, _WIDE)
 
 
 def is_wide(node: Node) -> bool:
     """Tell whether ``node`` was widened, or another pass has marked it as inaccurate in integers."""
-    return _WIDE in node.meta.get("custom", {}) or prefers_float(node)
+    return get_mark(node, _WIDE) or prefers_float(node)
 
 
 def leave_in_float(node: Node) -> None:
     """Record that ``node`` is not quantized. Between two quantized operators, the graph alone would not show it."""
-    _mark(node, _IN_FLOAT)
+    mark(node, _IN_FLOAT)
 
 
 def is_in_float(node: Node) -> bool:
-    return _IN_FLOAT in node.meta.get("custom", {})
+    return bool(get_mark(node, _IN_FLOAT))

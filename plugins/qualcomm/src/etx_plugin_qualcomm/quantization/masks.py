@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from etx.graph import is_float, packet_name
+from etx.graph import is_float, packet_name, reached
 from etx_plugin_qualcomm import operators
 
 # A value at or below this is a mask's. Older models use -10,000.
 HUGE = -9000.0
+# In float32, a mask below this leaves nothing of the score that it is added to.
+ABSORBING = -1e8
 # No calibrated range that reaches this magnitude could also hold ordinary values.
 _UNQUANTIZABLE = 1e8
 _CARRIERS = {*operators.VIEWS, "index_select", "cat", "where", "add", "maximum", "minimum", "clamp", "cast"}
@@ -46,6 +48,13 @@ def before_softmax(graph: Graph) -> set[Node]:
         if is_float(node) and readers and all(_passes_masks(user, found) for user in readers):
             found.add(node)
     return found
+
+
+def ends_in_softmax(node: Node) -> bool:
+    """Tell whether only softmaxes and exponentials read ``node`` and its views."""
+    views = reached([node], lambda item: (user for user in item.users if operators.kind(user) in operators.VIEWS))
+    readers = {user for item in views for user in item.users if "assert" not in packet_name(user)} - views
+    return all(operators.kind(user) in _ENDS for user in readers)
 
 
 def _passes_masks(user: Node, found: set[Node]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torchao.quantization.pt2e import MinMaxObserver
 
-from etx_plugin_qualcomm.quantization.masks import HUGE
+from etx_plugin_qualcomm.quantization.masks import ABSORBING, HUGE
 
 # This costs one bit of sixteen, and a single clipped value can cost far more.
 _HEADROOM = 2
@@ -45,11 +45,14 @@ class Scores:
 
 
 class MaskObserver(WideObserver):
-    """An observer whose range ends just far enough below the scores, if it has seen a mask's huge number."""
+    """An observer whose range ends just far enough below the scores, if it has seen a mask's huge number.
 
-    def __init__(self, scores: Scores, **settings: Any) -> None:
+    ``is_last`` says that a softmax reads the tensor, so that no more scores are added to it.
+    """
+
+    def __init__(self, scores: Scores, is_last: bool, **settings: Any) -> None:
         super().__init__(**settings)
-        self._scores, self._unmasked = scores, torch.zeros(2)
+        self._scores, self._is_last, self._unmasked = scores, is_last, torch.zeros(2)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         super().forward(x)
@@ -63,4 +66,10 @@ class MaskObserver(WideObserver):
         if self.min_val > HUGE:
             return super()._ends()
         # A mask of this value takes even the highest score of all to well under the lowest.
-        return self._scores.least - self._scores.most - _MARGIN, float(self._unmasked[1])
+        least, most = self._scores.least, self._scores.most
+        lowest = least - most - _MARGIN
+        if self._is_last:
+            # A row that is masked throughout must act as in float32. There an absorbing mask makes its scores equal,
+            # which saturation does here, and any other mask leaves their differences.
+            lowest += most if self.min_val < ABSORBING else least
+        return lowest, float(self._unmasked[1])

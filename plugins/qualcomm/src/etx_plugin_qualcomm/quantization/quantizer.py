@@ -65,13 +65,15 @@ class QualcommQuantizer(Quantizer):
         stored = functools.partial(_stored, model)
         saturating = masks.before_softmax(model.graph)
         unfit = masks.unquantizable(model.graph, stored, saturating)
-        observer = observers.MaskObserver.with_args(scores=observers.Scores(), eps=_SMALLEST_SCALE)
-        for_masks = dataclasses.replace(_WIDE, observer_or_fake_quant_ctr=observer)
+        observer = functools.partial(observers.MaskObserver.with_args, scores=observers.Scores(), eps=_SMALLEST_SCALE)
+        for_masks = {
+            x: dataclasses.replace(_WIDE, observer_or_fake_quant_ctr=observer(is_last=x)) for x in (False, True)
+        }
         # A view needs no conversions of its own. Its readers share the range of the operator that it is a view of.
         types, owners = dict[Node, QuantizationSpec](), dict[Node, Node]()
 
         def new_range(tensor: Node, spec: QuantizationSpec) -> QuantizationSpec:
-            return for_masks if tensor in saturating and spec is _WIDE else spec
+            return for_masks[masks.ends_in_softmax(tensor)] if tensor in saturating and spec is _WIDE else spec
 
         for node in model.graph.nodes:
             if node in unfit or not _can_be_quantized(node, stored) or not (own := self._type(node, types, saturating)):
