@@ -31,15 +31,25 @@ _LARGE = 80_000_000
 Samples = list[tuple[torch.Tensor, ...]]
 
 
-def samples(entry: zoo.Entry) -> tuple[Samples, Samples]:
-    """Return the samples that every tool may calibrate on, and then those that no tool sees."""
+def samples(entry: zoo.Entry, is_many: bool) -> tuple[Samples, Samples]:
+    """Return the samples that every tool may calibrate on, and then those that no tool sees.
+
+    In float16 a few samples have most of the error, and how much is chance. So a runner that is fast gets many.
+    """
     if entry.kind in ("embedding", "text"):
-        sentences = data.sentences(entry)[1]
-        parts = sentences[:24], sentences[24:]
-    else:
-        parts = data.photographs(entry)
-    calibration, held_out = ([tuple(map(torch.as_tensor, sample)) for sample in part] for part in parts)
-    return calibration, held_out
+        reviews = [tuple(map(torch.as_tensor, sample)) for sample in data.reviews(entry)]
+        others = [*reviews[1::3], *reviews[2::3]] if is_many else []
+        return reviews[::3][:24], reviews[::3][24:] + others
+    calibration, crops = ([torch.as_tensor(x) for (x,) in part] for part in data.photographs(entry))
+    if is_many:
+        crops = [x.rot90(turns, (2, 3)) for crop in crops for x in (crop, crop.flip(3)) for turns in range(4)]
+    return [(x,) for x in calibration], [(x.contiguous(),) for x in crops]
+
+
+def standard_error(signal: torch.Tensor, noise: torch.Tensor) -> float:
+    """Return that of the SQNR in dB, by the bootstrap. The arguments have each sample's energy."""
+    picks = torch.randint(len(signal), (1000, len(signal)), generator=torch.Generator().manual_seed(0))
+    return float((10 * (signal[picks].sum(1) / noise[picks].sum(1)).log10()).std())
 
 
 def processor_seconds() -> float:
@@ -80,16 +90,17 @@ def export(tool: str, recipe: str, module: Any, calibration: Samples) -> tuple[b
 
 
 def figures(model: str, recipe: str, tool: str) -> dict[str, Any]:
-    entry = zoo.MODELS[model]
-    module, (calibration, held_out) = zoo.load(entry), samples(entry)
+    entry, is_many = zoo.MODELS[model], recipe.startswith("coreml/")
+    module, (calibration, held_out) = zoo.load(entry), samples(entry, is_many)
     with torch.no_grad():
         expected = torch.cat([module(*sample) for sample in held_out]).double()
     buffer, summary, times = export(tool, recipe, module, calibration)
     run = runner_for({"recipe": recipe, "options": {}, "backends": [], "operators": []}).load(buffer, "forward")
     actual = torch.cat([torch.as_tensor(run(list(sample))[0]).clone() for sample in held_out]).double()
-    left = summary["fallback"]
+    left, signal, noise = summary["fallback"], expected.square().sum(1), (actual - expected).square().sum(1)
     return {
-        "sqnr_db": etx.decibels(float(expected.square().sum()), float((actual - expected).square().sum())),
+        "sqnr_db": etx.decibels(float(signal.sum()), float(noise.sum())),
+        **({"standard_error_db": standard_error(signal, noise)} if is_many else {}),
         "delegated": summary["delegated_ops"] / (summary["delegated_ops"] + sum(item["count"] for item in left)),
         "partitions": summary["partitions"],
         "products_on_cpu": sum(item["count"] for item in left if item["op"].split(".")[1] in _PRODUCTS),

@@ -33,7 +33,7 @@ def write(folder: Path, name: str) -> None:
     import torch
 
     entry = zoo.MODELS[name]
-    make = {"embedding": sentences, "text": sentences, "speech": _speech}.get(entry.kind, photographs)
+    make = {"embedding": _sentences, "text": _sentences, "speech": _speech}.get(entry.kind, photographs)
     calibration, evaluation = make(entry)
     module = zoo.load(entry)
     with torch.no_grad():
@@ -63,13 +63,17 @@ def _operations(module: Any, sample: tuple[Any, ...]) -> int:
     return counter.get_total_flops()
 
 
-def sentences(entry: zoo.Entry) -> tuple[Samples, Samples]:
+def reviews(entry: zoo.Entry) -> Samples:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(entry.source)
     lines = REVIEWS.read_text().splitlines()
     encoded = (tokenizer(line, padding="max_length", max_length=TOKENS, return_tensors="np") for line in lines)
-    samples: Samples = [(item["input_ids"], item["attention_mask"]) for item in encoded]
+    return [(item["input_ids"], item["attention_mask"]) for item in encoded]
+
+
+def _sentences(entry: zoo.Entry) -> tuple[Samples, Samples]:
+    samples = reviews(entry)
     return samples[:1], samples[::3]
 
 

@@ -1,7 +1,6 @@
 """``common/fold-norms``: fold the scale and the shift of a layer norm or an RMS norm into the linears that read it.
 
-That saves two operations for each value. In float16 it also saves rounding the scale, which costs a vision transformer
-as much accuracy as rounding all its linears does.
+That saves two operations for each value, and in float16 the rounding of the scale.
 """
 
 from __future__ import annotations
