@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import etx
-from etx_plugin_qualcomm import sdk
 
 
 def sample(seed):
@@ -161,10 +160,7 @@ def export(recipe, names, min_sqnr, **arguments):
 
 @pytest.mark.parametrize("names", [NAMES[: len(NAMES) // 2], NAMES[len(NAMES) // 2 :]], ids=["first", "second"])
 @pytest.mark.parametrize(("recipe", "min_sqnr"), [("a16w8", 40), ("fp16", 50)])
-def test_each_function_is_right_on_the_npu(recipe, min_sqnr, names, request):
-    if recipe == "a16w8" and "conv" in names and sdk.find().release.startswith("2.49."):
-        reason = "QNN 2.49 cannot compile the transposition of a convolution's result in this graph."
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=etx.ExportError, strict=True))
+def test_each_function_is_right_on_the_npu(recipe, min_sqnr, names):
     manifest = export(recipe, names, min_sqnr, skip_passes=["common/gptq"] * (recipe != "fp16"))
     assert manifest["verification"]["status"] == "passed"
     left = [entry for entry in manifest["delegation"]["fallback"] if "float16's largest" not in entry["reason"]]

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.nn import functional
 
-from etx.graph import arguments, op_name
-from etx_plugin_qualcomm import _compat
+from etx.graph import arguments, op_name, shape
+from etx_plugin_qualcomm import _compat, sdk
 from etx_plugin_qualcomm._compat import edge, quantized
 from etx_plugin_qualcomm.lowering.calls import Call
 from etx_plugin_qualcomm.lowering.encodings import Encoding
@@ -39,8 +40,10 @@ def convolution(call: Call) -> Value:
         raise UnsupportedError("the NPU takes only two-dimensional convolutions of a batch")
     if is_transposed and (call["groups"] != 1 or set(call["dilation"]) != {1}):
         raise UnsupportedError("the NPU's transposed convolution has no groups and no dilation")
-    weights = _weights(call, x, call["weight"], call["bias"], int(is_transposed))
+    border = int(_needs_a_border(call, x))
+    weights = _weights(call, x, call["weight"], call["bias"], int(is_transposed), border)
     stride, padding, dilation, more = ([call[name][0], call[name][-1]] for name in _SETTINGS)
+    padding = [size + border * step for size, step in zip(padding, dilation, strict=True)]
     args = [
         call.graph.tensor(x, CHANNELS_LAST),
         *weights,
@@ -57,8 +60,19 @@ def convolution(call: Call) -> Value:
 _SETTINGS = ("stride", "padding", "dilation", "output_padding")
 
 
-def _weights(call: Call, x: Value, weight: Node, bias: Node | None, axis: int) -> tuple[Node, Node | None]:
-    """Return the constants of a layer whose output channels lie along the weight's ``axis``."""
+def _needs_a_border(call: Call, x: Value) -> bool:
+    """Before 2.51, QNN cannot transpose the result of a 1x1 depthwise convolution in 16 bits, but can that of a 3x3."""
+    is_scaling = call["groups"] > 1 and shape(call["weight"])[1:] == (1, 1, 1)
+    return is_scaling and bool(x.encoding and x.encoding.high > 255) and sdk.find().release < "2.51"
+
+
+def _weights(
+    call: Call, x: Value, weight: Node, bias: Node | None, axis: int, border: int = 0
+) -> tuple[Node, Node | None]:
+    """Return the constants of a layer whose output channels lie along the weight's ``axis``.
+
+    A quantized kernel gets ``border`` zeros on each side.
+    """
     offsets = None if bias is None else call.stored(bias).flatten()
     if call.is_variable(weight) or weight.meta["val"].dim() < 2:
         raise UnsupportedError("the NPU needs a constant matrix or kernel as the weight")
@@ -76,7 +90,8 @@ def _weights(call: Call, x: Value, weight: Node, bias: Node | None, axis: int) -
         codes, scales, units = (codes / divisor).round().to(torch.int8), scales * growth[:, None], units * growth
     encoding = _by_channel(scales, low, high, torch.int8, axis)
     stored = call.graph.once(
-        (_source(weight), call.node if has_grown else None), lambda: call.graph.constant(_kernel(codes), encoding)
+        (_source(weight), call.node if has_grown or border else None),
+        lambda: call.graph.constant(functional.pad(_kernel(codes), [border] * 4), encoding),
     )
     if offsets is None:
         return stored, None
@@ -120,8 +135,8 @@ def _by_channel(scales: torch.Tensor, low: int, high: int, dtype: torch.dtype, a
 def product(call: Call) -> Value:
     """Translate a product of matrices with four axes, as the softmax and the transposes of attention have them."""
 
-    def sizes(shape: Sequence[int]) -> tuple[int, ...]:
-        return 1, math.prod(shape[:-2]), *shape[-2:]
+    def sizes(given: Sequence[int]) -> tuple[int, ...]:
+        return 1, math.prod(given[:-2]), *given[-2:]
 
     operands = []
     for place, operand in enumerate(call.node.args):
