@@ -60,6 +60,19 @@ def test_verification_finds_a_fault_in_the_context_binary(recipe, monkeypatch):
     assert caught.value.code == "wrong-lowering"
 
 
+def test_a_graph_that_does_not_compile_is_an_error_with_the_compilers_words(monkeypatch):
+    def with_an_unknown_operator(*arguments, translate=backend.translate):
+        operators, origins = translate(*arguments)
+        layer = next(item for item in operators if item.kind == "Conv2d")
+        layer.kind = "Unheard"
+        return operators, origins
+
+    monkeypatch.setattr(backend, "translate", with_an_unknown_operator)
+    with pytest.raises(etx.ExportError, match=r"SM8650, at aten.linear.default in 0\. It says: \w") as caught:
+        export(nn.Sequential(nn.Linear(8, 8)), (2, 8), "fp16", 2)
+    assert caught.value.code == "qualcomm/compiler-failed"
+
+
 def test_two_exports_are_equal_and_leave_other_exports_alone():
     model, x = classifier(), (torch.randn(1, 3, 8, 8),)
 

@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Interpreter, Node
 
+from etx._compat import torch_compat
 from etx.data.samples import Sample
 from etx.job.method import Method
 from etx.job.selection import Selection
@@ -35,6 +36,8 @@ class StretchInputs(Interpreter):
             yield Sample(label, torch.load(self._folder / f"{number}-{index}"))
 
     def run_node(self, n: Node) -> Any:
+        if n.target is torch_compat.ASSERT_SCALAR:  # The saved program has none, and takes sizes that these refuse.
+            return None
         result = super().run_node(n)
         if n in self._values:
             self._values[n] = result.clone(memory_format=torch.contiguous_format)
