@@ -49,7 +49,8 @@ def cells(row: str, result: dict[str, Any]) -> list[str]:
         figures = [f"Fails: {result['failure']}", *[""] * 6]
     else:
         error = f" ± {result['standard_error_db']:.1f}" if "standard_error_db" in result else ""
-        figures = [f"{result['sqnr_db']:.1f}{error}", f"{result['delegated']:.1%}", str(result["partitions"])]
+        mean = f" ({result['mean_db']:.1f})" if "mean_db" in result else ""
+        figures = [f"{result['sqnr_db']:.1f}{error}{mean}", f"{result['delegated']:.1%}", str(result["partitions"])]
         figures += [str(result["products_on_cpu"]), f"{result['bytes'] / 1e6:.1f}", f"{result['seconds']:.0f}"]
         figures += [f"{result['verified_seconds']:.0f}" if tool == "etx" else ""]
     return [MODELS[model], f"`{recipe}`", _TOOLS[tool], *figures]

@@ -101,6 +101,8 @@ def figures(model: str, recipe: str, tool: str) -> dict[str, Any]:
     return {
         "sqnr_db": etx.decibels(float(signal.sum()), float(noise.sum())),
         **({"standard_error_db": standard_error(signal, noise)} if is_many else {}),
+        # With so few logits, one or two samples near the decision have most of the noise.
+        **({"mean_db": float(10 * (signal / noise).log10().mean())} if is_many and entry.kind == "text" else {}),
         "delegated": summary["delegated_ops"] / (summary["delegated_ops"] + sum(item["count"] for item in left)),
         "partitions": summary["partitions"],
         "products_on_cpu": sum(item["count"] for item in left if item["op"].split(".")[1] in _PRODUCTS),

@@ -27,7 +27,7 @@ _ROWS_PER_INPUT, _FEWEST_SAMPLES = 16, 12
 # With 8 bits there is less to gain.
 _MOST_ROWS, _MOST_ROWS_FOR_INT8 = 32768, 8192
 _ROWS_PER_IMAGE = 1024
-# With fewer rows than this for each input, a fit does worse on other samples than ``common/rounding``.
+# With fewer rows than this for each input, a fit to 4 bits does worse on other samples than ``common/rounding``.
 _ROWS_TO_BEAT_ROUNDING = 0.125
 _MOST_SCORED_SAMPLES = 16
 _PROBES_SHARE = 0.05
@@ -61,7 +61,9 @@ def _fit_in_turn(network: Network, fitted: Sequence[Layer], samples: Samples) ->
         left = list(layers)
         if products := [layer for layer in layers if layer in fitted]:
             seen, judged = _moments(layers[0], samples, exact, rounded)
-            least = _width(layers[0]) * _ROWS_TO_BEAT_ROUNDING if "common/rounding" in network.context.passes else 0
+            is_narrow = any(layer.rounded and layer.rounded.grid.bits < 8 for layer in products)
+            is_rounded_well = is_narrow and "common/rounding" in network.context.passes
+            least = _width(layers[0]) * _ROWS_TO_BEAT_ROUNDING if is_rounded_well else 0
             for together in _group_fittable(products) if seen.count > least else ():
                 tolerances = {layer: Tolerance(layer, samples, exact, rounded) for layer in together}
                 changed = _fit(network, tolerances, seen, judged)
@@ -151,7 +153,8 @@ def _fit_once(
     layers = list(tolerances)
     weights, first = [layer.exact().flatten(1) for layer in layers], layers[0]
     assert first.rounded is not None
-    found = compensation.fit(torch.cat(weights), first.rounded.grid, seen, shifts_bias and first.bias is not None)
+    has_bias = shifts_bias and first.bias is not None
+    found = compensation.fit(torch.cat(weights), first.rounded.grid, seen, has_bias, first.rounding is None)
     if found is None:
         network.editor.decline(first.node, "its inputs are constant or not finite")
         return [], []

@@ -191,6 +191,29 @@ def test_sorting_leaves_the_output_last():
     assert last_after_sorting() != "output"
 
 
+def test_a_constant_that_a_list_holds_gets_its_own_copy():
+    from executorch.exir.backend import utils
+
+    class Shared(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.row = nn.Parameter(torch.ones(2))
+
+        def forward(self, x):
+            return torch.cat([x * self.row, self.row]), x + self.row
+
+    def readers(scope):
+        program = torch.export.export(Shared(), (torch.ones(2),))
+        with scope:
+            utils.duplicate_constant_node(program, "p_row")
+        return [len(node.users) for node in program.graph.nodes if node.name.startswith("p_row")]
+
+    if hasattr(utils, "duplicate_constant_nodes"):
+        pytest.skip("ExecuTorch 1.6 has mended this.")
+    assert readers(contextlib.nullcontext()) == [0, 1, 2]
+    assert readers(workarounds.copying_constants_in_lists()) == [1, 1, 1]
+
+
 def test_serializing_without_tracing_partitions_gives_the_same_bytes():
     def serialize(scope):
         manager, calls = edge(nn.Sigmoid()).to_backend(XnnpackPartitioner()), []

@@ -11,6 +11,7 @@ _DAMPING, _FEW_ROWS_DAMPING = 0.01, 0.3
 # A layer compensates this fraction of the earlier layers' error (Arai and Ichikawa, 2025). All of it would overfit.
 _COMPENSATED_SHARE = 0.5
 _SHRINKS = torch.linspace(0.7, 1.1, 17)
+_MOST_REDUNDANCY = 1.25
 
 
 class Moments:
@@ -20,8 +21,11 @@ class Moments:
         self.count = 0
         self.x, self.d = torch.zeros(width), torch.zeros(width)
         self.xx, self.dx = torch.zeros(width, width), torch.zeros(width, width)
+        self._samples: list[tuple[int, torch.Tensor]] = []
 
     def add(self, given: torch.Tensor, exact: torch.Tensor) -> None:
+        """Add the rows of one sample."""
+        self._samples.append((len(given), given.sum(0)))
         difference = exact - given
         self.count += len(given)
         self.x += given.sum(0)
@@ -29,22 +33,41 @@ class Moments:
         self.xx.addmm_(given.T, given)
         self.dx.addmm_(difference.T, given)
 
+    def redundancy(self) -> float:
+        """Return how many rows tell as much about the covariance as one independent row would.
+
+        The patches of a picture are alike, above all in a transformer's late layers. This is the design effect of a
+        cluster sample, with the square of the correlation between two rows of one sample.
+        """
+        mean, pairs = self.x.double() / self.count, sum(rows * (rows - 1) for rows, _ in self._samples)
+        total = float(self.xx.double().trace() - self.count * mean.square().sum())
+        between = sum(float((added - rows * mean).square().sum()) for rows, added in self._samples)
+        correlation = (between - total) * self.count / (pairs * total) if pairs and between > total > 0 else 0
+        return 1 + pairs / self.count * min(correlation, 1) ** 2
+
     def error(self, weight: torch.Tensor, change: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
         """Return how each output's squared error grows if the weight gains ``change`` and the bias ``shift``."""
         drift = 2 * (change @ self.x - weight @ self.d) + self.count * shift
         return ((change @ self.xx - 2 * weight @ self.dx) * change).sum(1) + shift * drift
 
 
-def fit(weight: torch.Tensor, grid: Grid, moments: Moments, has_bias: bool) -> tuple[Rounded, torch.Tensor] | None:
-    """Return the rounded matrix and the amount to add to its bias, or None if the moments are unusable."""
-    width, count = weight.shape[1], moments.count
+def fit(
+    weight: torch.Tensor, grid: Grid, moments: Moments, has_bias: bool, is_weight_only: bool
+) -> tuple[Rounded, torch.Tensor] | None:
+    """Return the rounded matrix and the amount to add to its bias, or None if the moments are unusable.
+
+    If only weights are rounded, there is less to gain, and fitting to a few pictures loses more than that on others.
+    So rows that are alike count for less and shift no bias, and 8-bit weights are not clipped.
+    """
+    width, count, redundancy = weight.shape[1], moments.count, moments.redundancy() if is_weight_only else 1
+    has_bias &= redundancy < _MOST_REDUNDANCY
     hessian, drift = moments.xx.clone(), moments.dx
     if has_bias:
         hessian.addr_(moments.x, moments.x, alpha=-1 / count)
         drift = drift.addr(moments.d, moments.x, alpha=-1 / count)
     # With few rows, chance correlations must count for less. A few huge channels must not drown out the rest.
     diagonal = hessian.diagonal()
-    doubt = _FEW_ROWS_DAMPING * width / count
+    doubt = _FEW_ROWS_DAMPING * width * redundancy / count
     diagonal += (_DAMPING + doubt) * diagonal.median() + doubt * diagonal + 1e-6 * diagonal.mean()
     order = _order(diagonal, grid)
     # The upper Cholesky factor of the inverse is the inverse of the lower factor in the reversed order.
@@ -52,8 +75,9 @@ def fit(weight: torch.Tensor, grid: Grid, moments: Moments, has_bias: bool) -> t
     if failed or not lower.isfinite().all() or not drift.isfinite().all():
         return None
     upper = torch.linalg.solve_triangular(lower, torch.eye(width), upper=False).flip(0, 1)
-    target = weight[:, order] + _COMPENSATED_SHARE * (weight @ drift)[:, order] @ upper.T @ upper
-    codes, scales = _round_columns(target.T.contiguous(), upper, grid)
+    target = weight[:, order] + _COMPENSATED_SHARE / redundancy * (weight @ drift)[:, order] @ upper.T @ upper
+    shrinks = torch.ones(1) if is_weight_only and grid.bits >= 8 else _SHRINKS
+    codes, scales = _round_columns(target.T.contiguous(), upper, grid, shrinks)
     back = order.argsort()
     groups = (order[:: grid.group] // grid.group).argsort() if grid.group else slice(None)
     rounded = Rounded(grid, codes[back].T.contiguous(), scales[groups].T[..., None].contiguous())
@@ -68,7 +92,9 @@ def _order(sizes: torch.Tensor, grid: Grid) -> torch.Tensor:
     return within[groups.amax(1).argsort(descending=True, stable=True)].flatten()
 
 
-def _round_columns(columns: torch.Tensor, upper: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+def _round_columns(
+    columns: torch.Tensor, upper: torch.Tensor, grid: Grid, shrinks: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Round the columns one by one, and let the later columns compensate the error of each.
 
     A group's scales are chosen when its first column is reached. The result is the codes and the scales.
@@ -79,7 +105,7 @@ def _round_columns(columns: torch.Tensor, upper: torch.Tensor, grid: Grid) -> tu
     codes, scales = torch.empty_like(columns), []
     for first in range(0, width, group):
         part = slice(first, first + group)
-        scales.append(steps := search_scales(columns[part], pivots[part] ** -2, grid, width))
+        scales.append(steps := search_scales(columns[part], pivots[part] ** -2, grid, width, shrinks))
         for start in range(first, first + group, _BLOCK):
             end = min(start + _BLOCK, first + group)
             for index in range(start, end):
@@ -91,12 +117,14 @@ def _round_columns(columns: torch.Tensor, upper: torch.Tensor, grid: Grid) -> tu
     return codes, torch.stack(scales)
 
 
-def search_scales(columns: torch.Tensor, costs: torch.Tensor, grid: Grid, width: int) -> torch.Tensor:
+def search_scales(
+    columns: torch.Tensor, costs: torch.Tensor, grid: Grid, width: int, shrinks: torch.Tensor = _SHRINKS
+) -> torch.Tensor:
     """Return the scales with the least weighted error. Smaller steps can be worth clipping the largest weight."""
     covering = grid.covering_scales(columns.T)[:, 0]
     covering = covering.amax(0, keepdim=True) if grid.group is None else covering
     best, least = covering, torch.full_like(covering, torch.inf)
-    for shrink in _SHRINKS:
+    for shrink in shrinks:
         steps = grid.storable(covering * shrink, width)
         errors = costs @ (columns / steps).round_().clamp_(grid.low, grid.high).mul_(steps).sub_(columns).square_()
         errors = errors.sum(0, keepdim=True) if grid.group is None else errors

@@ -38,9 +38,9 @@ _SHARED = (
 _FLOAT32 = [*(f"common/{name}" for name in _SHARED), "coreml/placement"]
 _FLOAT16 = [*_FLOAT32, "common/float16-range", "coreml/float16"]
 # A folded layer scale can make the scales of the integers too small for float16.
-# common/smooth needs each norm's scale.
+# A norm's scale would make a row's weights uneven, and common/smooth needs it.
 _QUANTIZED = [name for name in _FLOAT16 if name not in ("common/fold-scales", "common/fold-norms")]
-_QUANTIZED += ["coreml/weights", "common/smooth", "common/rounding", "common/gptq"]
+_QUANTIZED += ["coreml/weights", "common/rounding", "common/gptq"]
 _FLOAT16_FLOOR_DB = 25
 
 
@@ -60,7 +60,7 @@ def get_supported_recipes() -> list[etx.RecipeSpec]:
             "int4",
             "Core ML, float16 with int4 weights in linears, and int8 in other layers",
             Int4Options,
-            _QUANTIZED,
+            [*_QUANTIZED, "common/smooth"],
             aliases=["coreml_torchao_int4_weight_only_per_group"],
         ),
     ]

@@ -38,6 +38,26 @@ def sorting_the_output_last() -> AbstractContextManager[None]:
     return patch(lowering, "legalize_graph", sort) if hasattr(lowering, "legalize_graph") else nullcontext()
 
 
+def copying_constants_in_lists() -> AbstractContextManager[None]:
+    """ExecuTorch 1.5 copies a constant for each reader, but not where a list holds it, as in ``cat``."""
+    from executorch.exir.backend import utils
+
+    def duplicate(original: Function, program: Any, name: str) -> set[str]:
+        constant = next(node for node in program.graph.find_nodes(op="placeholder") if node.name == name)
+        readers = list(constant.users)[1:]
+        copies: set[str] = original(program, name)
+        made = [node for node in program.graph.find_nodes(op="placeholder") if node.target in copies]
+        for reader, copy in zip(readers, made, strict=True):
+            reader.replace_input_with(constant, copy)
+        return copies
+
+    return (
+        nullcontext()
+        if hasattr(utils, "duplicate_constant_nodes")
+        else patch(utils, "duplicate_constant_node", duplicate)
+    )
+
+
 def without_tracing_partitions() -> AbstractContextManager[None]:
     """Take the shapes of a partition's results from its graph. ``to_executorch`` would trace it twice to find them."""
     from executorch.exir.delegate import executorch_call_delegate
