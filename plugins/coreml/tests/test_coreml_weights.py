@@ -109,3 +109,27 @@ def test_the_pass_stays_within_a_step_of_int8():
     assert check_pass("coreml/weights", model, (x,), recipe="coreml/int8", atol=0.02).changed
     with pytest.raises(AssertionError, match="differs"):
         check_pass("coreml/weights", model, (x,), recipe="coreml/int4", atol=0.02)
+
+
+def test_a_fit_to_few_subjects_is_no_worse_on_others(export, sqnr):
+    """Like crops of four photographs, the samples have many rows, which show few of the directions that others have."""
+
+    def subject():
+        mean, details = torch.randn(128), torch.randn(8, 128) / 4
+        return lambda: mean + torch.randn(200, 8) @ details + torch.randn(200, 128) / 10
+
+    model = nn.Sequential(nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 128)).eval()
+    for layer in model[::2]:
+        layer.weight.data = torch.randn(128, 128) / 8
+    samples = [(crop(),) for crop in [subject() for _ in range(4)] * 3]
+    fitted, rounded = (
+        export(model, samples, "int8", verify=False, skip_passes=skipped).load() for skipped in ([], ["common/gptq"])
+    )
+
+    def gain(inputs):
+        expected = torch.cat([model(x) for x in inputs])
+        after, before = (sqnr(expected, torch.cat([run(x) for x in inputs])) for run in (fitted, rounded))
+        return after - before
+
+    assert gain([x for (x,) in samples]) > 2
+    assert gain([subject()() for _ in range(20)]) > -0.5
