@@ -17,7 +17,7 @@ MODELS = {"resnet18": "ResNet-18", "vit": "ViT-base", "minilm": "MiniLM", "disti
 _TOOLS = {"etx": "etx", "recipe": "ExecuTorch's recipe", "quantizer": "`QnnQuantizer`"}
 _TITLES = ["Model", "Recipe", "Tool", "SQNR, dB", "Delegated", "Partitions", "Products on the CPU", "Size, MB"]
 _TITLES += ["Export, s", "With verification, s"]
-_MOST_SECONDS = 1800
+_MOST_SECONDS = 3600
 
 
 def rows() -> Iterator[str]:
