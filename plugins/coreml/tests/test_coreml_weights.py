@@ -111,6 +111,18 @@ def test_the_pass_stays_within_a_step_of_int8():
         check_pass("coreml/weights", model, (x,), recipe="coreml/int4", atol=0.02)
 
 
+def test_inputs_that_are_silent_in_a_few_rows_keep_their_weights(export, sqnr):
+    model, loud = nn.Linear(512, 64), torch.where(torch.arange(512) < 32, 1, 1e-3)
+    row = torch.randn(1, 512)
+    samples = [((row + torch.randn(1, 512) / 8) * loud,) for _ in range(8)]
+    fitted, rounded = (
+        export(model, samples, "int8", verify=False, skip_passes=skipped).load() for skipped in ([], ["common/gptq"])
+    )
+    others = torch.randn(20, 1, 512)
+    after, before = (sqnr(model(others), torch.stack(list(map(run, others)))) for run in (fitted, rounded))
+    assert after > before - 1
+
+
 def test_a_fit_to_few_subjects_is_no_worse_on_others(export, sqnr):
     """Like crops of four photographs, the samples have many rows, which show few of the directions that others have."""
 

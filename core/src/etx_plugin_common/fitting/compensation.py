@@ -71,7 +71,9 @@ def fit(
     # With few rows, chance correlations must count for less. A few huge channels must not drown out the rest.
     diagonal = hessian.diagonal()
     doubt = _FEW_ROWS_DAMPING * width * redundancy / count
-    diagonal += (_DAMPING + doubt) * diagonal.median() + doubt * diagonal + 1e-6 * diagonal.mean()
+    # In very few rows most channels are silent by chance. They would be given errors hundreds of times their own.
+    typical = diagonal.mean() if is_weight_only and count < width else diagonal.median()
+    diagonal += (_DAMPING + doubt) * typical + doubt * diagonal + 1e-6 * diagonal.mean()
     order = _order(diagonal, grid)
     # The upper Cholesky factor of the inverse is the inverse of the lower factor in the reversed order.
     lower, failed = torch.linalg.cholesky_ex(hessian[order.flip(0)][:, order.flip(0)])
