@@ -58,7 +58,7 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
 
     def rewrite(match: Match) -> Node:
         query, key, given = match["query"], match["key"], match["attn_mask"]
-        name = _unexpanded(given) if given else match["is_causal"] and str((shape(query)[-2], shape(key)[-2]))
+        name: Any = _unexpanded(given) if given else match["is_causal"] and str((shape(query)[-2], shape(key)[-2]))
         if name and name not in masks:
             masks[name] = _given_mask(match, name, hidden) if given else _causal_mask(match, hidden)
         scale = shape(query)[-1] ** -0.5 if match["scale"] is None else match["scale"]

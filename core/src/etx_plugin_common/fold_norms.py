@@ -39,7 +39,8 @@ def _moves_rows(node: Node) -> bool:
         return (arguments(node)["dim"] + 1) % len(shape(node.all_input_nodes[0])) != 0
     if node.target in (aten.reshape.default, aten.unsqueeze.default, aten.squeeze.dim):
         return bool(shape(node)) and same_size(shape(node)[-1], shape(node.all_input_nodes[0])[-1])
-    return bool(order := permutation(node)) and order[-1] == len(order) - 1
+    order = permutation(node) or []
+    return order[-1:] == [len(order) - 1]
 
 
 def _fold(norm: Node, linears: list[Node], constants: Constants) -> None:

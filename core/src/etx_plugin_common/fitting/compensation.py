@@ -57,12 +57,11 @@ def fit(
     """Return the rounded matrix and the amount to add to its bias, or None if the moments are unusable.
 
     If only weights are rounded, there is less to gain, and fitting to a few pictures loses more than that on others.
-    So rows that are alike count for less, and correct neither the bias nor earlier layers. Weights of 8 bits never do
-    that, and are not clipped.
+    So rows that are alike count for less, and correct neither the bias nor earlier layers. And weights of 8 bits are
+    not clipped.
     """
     width, count, redundancy = weight.shape[1], moments.count, moments.redundancy() if is_weight_only else 1
-    is_fine = is_weight_only and grid.bits >= 8
-    corrects = not is_fine and redundancy < _MOST_REDUNDANCY
+    corrects = redundancy < _MOST_REDUNDANCY
     has_bias &= corrects
     hessian, drift = moments.xx.clone(), moments.dx
     if has_bias:
@@ -83,7 +82,8 @@ def fit(
     target = weight[:, order]
     if corrects:
         target += _COMPENSATED_SHARE * (weight @ drift)[:, order] @ upper.T @ upper
-    codes, scales = _round_columns(target.T.contiguous(), upper, grid, torch.ones(1) if is_fine else _SHRINKS)
+    shrinks = torch.ones(1) if is_weight_only and grid.bits >= 8 else _SHRINKS
+    codes, scales = _round_columns(target.T.contiguous(), upper, grid, shrinks)
     back = order.argsort()
     groups = (order[:: grid.group] // grid.group).argsort() if grid.group else slice(None)
     rounded = Rounded(grid, codes[back].T.contiguous(), scales[groups].T[..., None].contiguous())
