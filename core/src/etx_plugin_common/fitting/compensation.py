@@ -40,7 +40,7 @@ class Moments:
         cluster sample, with the square of the correlation between two rows of one sample.
         """
         mean, pairs = self.x.double() / self.count, sum(rows * (rows - 1) for rows, _ in self._samples)
-        total = float(self.xx.double().trace() - self.count * mean.square().sum())
+        total = float(self.xx.diagonal().double().sum() - self.count * mean.square().sum())
         between = sum(float((added - rows * mean).square().sum()) for rows, added in self._samples)
         correlation = (between - total) * self.count / (pairs * total) if pairs and between > total > 0 else 0
         return 1 + pairs / self.count * min(correlation, 1) ** 2
