@@ -110,7 +110,7 @@ def _given_mask(match: Match, mask: Node, hidden: float) -> _Mask:
     if not is_float(mask):
         bias, ones = _choose(add, constants, mask, 0.0, hidden), _choose(add, constants, mask, 1.0, 0.0)
         return _Mask(bias, None, add(aten.amax.default, ones, [-1], True))
-    if not (infinite := _may_be_infinite(mask, constants)):
+    if not (infinite := _infinite_nodes(mask, constants)):
         return _Mask(mask)
     for node in (node for node in infinite if node.op == "call_function"):
         mark(node, READS_INFINITY)
@@ -131,7 +131,7 @@ def _choose(add: Builder, constants: Constants, condition: Node, *numbers: float
     return add(aten.where.self, condition, *(constants.add("mask", torch.tensor(x), is_weight=False) for x in numbers))
 
 
-def _may_be_infinite(mask: Node, constants: Constants) -> set[Node]:
+def _infinite_nodes(mask: Node, constants: Constants) -> set[Node]:
     """Return the nodes that may carry -Inf to an added mask, from an input or a constant. No layer passes it on."""
 
     def brings_it(node: Node) -> bool:
@@ -139,9 +139,9 @@ def _may_be_infinite(mask: Node, constants: Constants) -> set[Node]:
             return node not in constants or bool(constants[node].isinf().any())
         return -math.inf in [item for item in arguments(node).values() if isinstance(item, float)]
 
-    layers = {node for node in mask.graph.nodes if node.target in _LAYERS}
-    sources = reached([mask], lambda node: () if node in layers else filter(is_float, node.all_input_nodes))
-    return reached(filter(brings_it, sources), lambda node: (sources & node.users.keys()) - layers)
+    sources = reached([mask], lambda node: () if node.target in _LAYERS else filter(is_float, node.all_input_nodes))
+    carriers = {node for node in sources if node.target not in _LAYERS}
+    return reached(filter(brings_it, carriers), lambda node: carriers & node.users.keys())
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, is_grouped: bool, *parts: Any) -> Tensor:

@@ -98,7 +98,9 @@ class Snapshot:
         nodes, weights = _nodes(program), _weights(program)
         if nodes != list(self._nodes) or any(map(self.has_changed, nodes)) or weights.keys() != self._weights.keys():
             return True
-        return any(node.meta.get("custom") is not marks for node, marks in zip(nodes, self._marks, strict=True)) or any(
+        if any(node.meta.get("custom") is not marks for node, marks in zip(nodes, self._marks, strict=True)):
+            return True
+        return any(
             weights[name] is not value or torch_compat.write_count(value) != count
             for name, (value, count) in self._weights.items()
         )

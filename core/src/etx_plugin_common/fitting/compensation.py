@@ -25,10 +25,10 @@ class Moments:
 
     def add(self, given: torch.Tensor, exact: torch.Tensor) -> None:
         """Add the rows of one sample."""
-        self._samples.append((len(given), given.sum(0)))
-        difference = exact - given
+        difference, added = exact - given, given.sum(0)
+        self._samples.append((len(given), added))
         self.count += len(given)
-        self.x += given.sum(0)
+        self.x += added
         self.d += difference.sum(0)
         self.xx.addmm_(given.T, given)
         self.dx.addmm_(difference.T, given)

@@ -89,9 +89,9 @@ def _weights(
         divisor = growth.reshape(-1, *[1] * (codes.dim() - axis - 1))
         codes, scales, units = (codes / divisor).round().to(torch.int8), scales * growth[:, None], units * growth
     encoding = _by_channel(scales, low, high, torch.int8, axis)
+    kernel = functional.pad(codes, [border] * 4) if border else _kernel(codes)
     stored = call.graph.once(
-        (_source(weight), call.node if has_grown or border else None),
-        lambda: call.graph.constant(functional.pad(_kernel(codes), [border] * 4), encoding),
+        (_source(weight), call.node if has_grown or border else None), lambda: call.graph.constant(kernel, encoding)
     )
     if offsets is None:
         return stored, None
