@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,18 @@ STEPS = 32
 _TURN = 4
 
 
-def _timed(function: Callable[..., object], *arguments: object) -> float:
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call it in a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def print_table(*rows: Sequence[str]) -> None:
+    lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    print("".join(f"| {' | '.join(line)} |\n" for line in lines), flush=True)
+
+
+def timed(function: Callable[..., object], *arguments: object) -> float:
     start = time.perf_counter()
     function(*arguments)
     return time.perf_counter() - start
@@ -27,11 +40,11 @@ def speeds(engines: Mapping[str, Any], tokens: Sequence[int], length: int, round
     for number in range(rounds + 1):
         names = [*list(engines)[number % len(engines) :], *list(engines)[: number % len(engines)]]
         for name in names:
-            rates[name]["prefill"] += [length / _timed(engines[name].start, tokens[:length])] * bool(number)
+            rates[name]["prefill"] += [length / timed(engines[name].start, tokens[:length])] * bool(number)
         for first in range(length, length + STEPS, _TURN):
             for name in names:
                 # A turn's first step also fills the processor's caches, and wakes the engine's threads.
-                _, *times = (_timed(engines[name].step, token) for token in tokens[first : first + _TURN])
+                _, *times = (timed(engines[name].step, token) for token in tokens[first : first + _TURN])
                 rates[name]["decode"] += [len(times) / sum(times)] * bool(number)
     return {name: {kind: statistics.median(found) for kind, found in kinds.items()} for name, kinds in rates.items()}
 
@@ -39,7 +52,7 @@ def speeds(engines: Mapping[str, Any], tokens: Sequence[int], length: int, round
 def bandwidth() -> float:
     """Bytes a second that one thread reads from an array that no cache holds, by the faster of two loops."""
     values = np.ones(2**27, dtype=np.float32)
-    return values.nbytes / min(_timed(loop) for loop in (values.max, lambda: values @ values) * 8)
+    return values.nbytes / min(timed(loop) for loop in (values.max, lambda: values @ values) * 8)
 
 
 def memory(load: Callable[[], Any], tokens: Sequence[int]) -> int:

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-GGUF_TYPES, FITTED = ("Q4_0", "IQ4_NL"), "IQ4_NL-imatrix"
+# Q4_0 has the fastest kernels, and IQ4_NL with an importance matrix is the most accurate.
+FASTEST, FITTED = "Q4_0", "IQ4_NL-imatrix"
 # Products in int8, logits for the last token alone, and one table for the embedding and the output layer.
 GENAI_OPTIONS = (
     "accuracy_level=4",
@@ -40,8 +41,8 @@ def _importances(model: Any, texts: Sequence[Sequence[int]]) -> dict[str, Any]:
     return {name: values.numpy() for name, values in found.items()}
 
 
-def build_gguf(model_id: str, folder: Path, calibration: Sequence[Sequence[int]] = ()) -> None:
-    """With no vocabulary, since the benchmark gives token ids. ``calibration`` adds a file that is fitted to it."""
+def build_gguf(model_id: str, folder: Path, calibration: Sequence[Sequence[int]]) -> None:
+    """With no vocabulary, since the benchmark gives token ids. The second file is fitted to ``calibration``."""
     import gguf
     import llama_cpp
     import torch
@@ -74,7 +75,7 @@ def build_gguf(model_id: str, folder: Path, calibration: Sequence[Sequence[int]]
     for entry, (name, values) in zip(entries, importances.items(), strict=False):
         entry.name, entry.size = names.get_name(name, try_suffixes=(".weight",)).encode(), len(values)
         entry.data = values.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-    for file, kind in {kind: kind for kind in GGUF_TYPES}.items() | ({(FITTED, "IQ4_NL")} if calibration else set()):
+    for file, kind in ((FASTEST, FASTEST), (FITTED, "IQ4_NL")):
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.imatrix = entries if file == FITTED else None
         settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")

@@ -40,6 +40,7 @@ def export(
     keep_float: Sequence[str] = (),
     keep_on_cpu: Sequence[str] = (),
     train: Callable[[Any], object] | None = None,
+    fit_on: str = "cpu",
     verify: bool = True,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
@@ -70,6 +71,7 @@ def export(
         keep_float: Globs of modules to leave unquantized, such as ``"encoder.layer.5.*"``.
         keep_on_cpu: Globs of modules to leave undelegated. A glob that matches nothing is an error.
         train: For quantization-aware training. It is called with the model to train in place.
+        fit_on: Where the fitting passes compute: ``"cpu"``, ``"cuda"``, ``"cuda:1"`` or ``"mps"``.
         verify: Whether to run the program and compare it with the model.
         min_sqnr: The lowest signal-to-noise ratio that passes, in dB.
         min_agreement: The lowest share of equal top-1 predictions that passes.
@@ -99,6 +101,7 @@ def export(
         keep_on_cpu=keep_on_cpu,
         cpu_recipe=cpu_recipe,
         train=train,
+        fit_on=fit_on,
         verify=verify,
         min_sqnr=min_sqnr,
         min_agreement=min_agreement,

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 ETX_API = 1
 
+_FITTING = ["common/smooth", "common/equalize", "common/rotate", "common/rounding", "common/gptq"]
 # The passes are listed in the order in which they work best.
 _PASSES = [
     etx.PassSpec("dft", "As common/complex, with Fourier transforms as matrix products", before=["common/complex"]),
@@ -51,17 +52,35 @@ _PASSES = [
         after=["common/smooth"],
     ),
     etx.PassSpec(
+        "rotate",
+        "The inputs of 4-bit linears rotated in blocks, and their weights back, which spreads the outliers of both",
+        "quantized",
+        after=["common/smooth", "common/equalize"],
+    ),
+    etx.PassSpec(
         "rounding",
         "Weights rounded so that the errors of each kernel and row cancel, with no samples",
         "quantized",
         before=["common/gptq"],
-        after=["common/smooth", "common/equalize"],
+        after=["common/smooth", "common/equalize", "common/rotate"],
     ),
     etx.PassSpec(
         "gptq",
         "Weights rounded so that their errors cancel on the samples",
         "quantized",
-        after=["common/smooth", "common/equalize"],
+        after=["common/smooth", "common/equalize", "common/rotate"],
+    ),
+    etx.PassSpec(
+        "shortlist",
+        "An output layer that scores every token in 4 bits and the best in 8, and shares both with its table",
+        "quantized",
+        after=_FITTING,
+    ),
+    etx.PassSpec(
+        "guesses",
+        "A language model that can give logits for its last few tokens, so that one call checks guesses",
+        "quantized",
+        after=[*_FITTING, "common/shortlist"],
     ),
 ]
 

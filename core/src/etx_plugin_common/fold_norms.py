@@ -27,13 +27,13 @@ def run(editor: Editor) -> None:
 
 def _linears(norm: Node, constants: Constants) -> list[Node]:
     """Return the readers of ``norm`` if all are linears with weights of their own, and otherwise nothing."""
-    rows = reached([norm], lambda node: filter(_moves_rows, node.users))
+    rows = reached([norm], lambda node: filter(moves_rows, node.users))
     readers = sorted({user for node in rows for user in node.users if user.target is not aten.sym_size.int} - rows)
     is_fit = all(user.target is aten.linear.default and layer_weights(user, constants) for user in readers)
     return readers if is_fit else []
 
 
-def _moves_rows(node: Node) -> bool:
+def moves_rows(node: Node) -> bool:
     """Tell whether ``node`` only moves or chooses whole rows of the last axis."""
     if node.target in (aten.select.int, aten.slice.Tensor):
         return (arguments(node)["dim"] + 1) % len(shape(node.all_input_nodes[0])) != 0

@@ -60,7 +60,7 @@ def _fit_in_turn(network: Network, fitted: Sequence[Layer], samples: Samples) ->
             stream.run(layers[0].node)
         left = list(layers)
         if products := [layer for layer in layers if layer in fitted]:
-            seen, judged = _moments(layers[0], samples, exact, rounded)
+            seen, judged = _moments(network, layers[0], samples, exact, rounded)
             is_narrow = any(layer.rounded and layer.rounded.grid.bits < 8 for layer in products)
             is_rounded_well = is_narrow and "common/rounding" in network.context.passes
             least = _width(layers[0]) * _ROWS_TO_BEAT_ROUNDING if is_rounded_well else 0
@@ -87,12 +87,17 @@ def _width(layer: Layer) -> int:
     return layer.base[0].numel()
 
 
-def _moments(layer: Layer, samples: Samples, exact: Stream, rounded: Stream) -> tuple[Moments, Moments]:
+def _moments(
+    network: Network, layer: Layer, samples: Samples, exact: Stream, rounded: Stream
+) -> tuple[Moments, Moments]:
     """Return the moments of the samples to fit on, and those of the held-out samples."""
-    seen, judged = Moments(_width(layer)), Moments(_width(layer))
+    seen, judged = (Moments(_width(layer), network.context.fit_on) for _ in range(2))
+    is_decoder = bool(network.state) and layer.is_linear and not layer.is_static
     pairs = zip(*(samples.of(stream, layer.source, layer.axis) for stream in (exact, rounded)), strict=True)
     for (is_judged, x), (_, given) in pairs:
-        (judged if is_judged else seen).add(_rows(layer, layer.given(given)), _rows(layer, x))
+        rows = _rows(layer, layer.given(given))
+        factors = compensation.row_weights(rows) if is_decoder else None
+        (judged if is_judged else seen).add(rows, _rows(layer, x), factors)
     return seen, judged
 
 

@@ -67,6 +67,7 @@ _EXPORT_FLAGS = [
     click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these modules unquantized."),
     click.option("--keep-on-cpu", multiple=True, metavar="GLOB", help="Leave these modules undelegated."),
     click.option("--train", metavar="FILE.py:FUNCTION", help="The function that trains the model, with -O qat=true."),
+    click.option("--fit-on", default="cpu", metavar="DEVICE", help="Where to fit the weights: cpu, cuda or mps."),
     *_VERIFICATION_FLAGS,
     click.option("--no-verify", is_flag=True, help="Do not run the program."),
     click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),

@@ -99,7 +99,7 @@ def make_plan(request: Request, context: Context | None = None, has_training: bo
         owner = catalog.find_recipe(context.recipe)
     passes = select_passes(owner.spec.passes if owner else (), added, skipped)
     context.keep_float, context.keep_on_cpu = tuple(request.keep_float), tuple(request.keep_on_cpu)
-    context.passes = tuple(entry.name for entry in passes)
+    context.passes, context.fit_on = tuple(entry.name for entry in passes), request.fit_on
     plan = Plan(
         request=request, recipe=recipe, owner=owner, passes=passes, plugins=plugins, context=context, is_first=is_first
     )
@@ -110,7 +110,7 @@ def cpu_request(request: Request) -> Request | None:
     """Return the request under which the CPU recipe takes its part, if there is such a recipe."""
     if request.cpu_recipe is None:
         return None
-    return Request(model=None, recipe=request.cpu_recipe, keep_float=request.keep_float)
+    return Request(model=None, recipe=request.cpu_recipe, keep_float=request.keep_float, fit_on=request.fit_on)
 
 
 def active_plugins(request: Request) -> ActivePlugins:

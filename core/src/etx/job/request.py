@@ -52,6 +52,7 @@ class Request:
     keep_float: Sequence[str] = ()
     keep_on_cpu: Sequence[str] = ()
     train: Callable[[Any], object] | str | None = None
+    fit_on: str = "cpu"
     verify: bool = True
     min_sqnr: float | None = None
     min_agreement: float | None = None

@@ -35,6 +35,7 @@ class Context:
     - ``method`` names the method that is being transformed. It is None inside a backend's lowering.
     - ``will_train`` is true if the pass's graph will be trained, and so must keep its dropout and its parameters.
     - ``keep_float`` and ``keep_on_cpu`` are the user's globs of modules.
+    - ``fit_on`` is the torch device on which a pass should do its heavy arithmetic.
     - ``state`` is scratch space that lives as long as the export. Use your plugin's prefix as the key.
     - ``fallback`` lists the operators that stayed on the CPU, as the manifest does. It is filled by lowering.
     - ``largest_outlier`` is how many times larger than the rest one value is in verification's outlier probe. Lower it
@@ -52,6 +53,7 @@ class Context:
     will_train: bool = False
     keep_float: tuple[str, ...] = ()
     keep_on_cpu: tuple[str, ...] = ()
+    fit_on: str = "cpu"
     state: dict[str, Any] = field(default_factory=dict)
     fallback: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -20,7 +20,7 @@ from etx.steps.environment import release_memory
 from etx.verification import blame, float_graph, probes
 from etx.verification.floors import FLOAT_FLOOR_DB, HALF_FLOOR_DB, default_floor, floor_for_probes
 from etx.verification.measure import is_exact
-from etx_builtins.generation import generates
+from etx_builtins.generation import generates, guesses
 from etx_builtins.generation.divergence import Differences
 from etx_builtins.generation.eager_methods import expected_outputs
 from etx_builtins.generation.faults import Trial, is_within
@@ -107,6 +107,9 @@ def check_sequences(
             total.add(found)
         count, extra = count + is_sample, extra + (not is_sample)
     assert first is not None
+    if generates(methods[0]) and guesses.takes_guesses(methods[0]):
+        if cause := guesses.find_fault(methods, player, first[0], total):
+            raise _failure("guessed tokens get other logits than the same tokens one at a time", cause)
     recorder.progress("Verifying after a reset")
     release_memory(methods[0].program)
     if checker.trial(first[0], first[1]).differences(_play(load(), first[0])).worst[0] < FLOAT_FLOOR_DB:

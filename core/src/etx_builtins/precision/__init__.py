@@ -23,6 +23,14 @@ if TYPE_CHECKING:
 ETX_API = 1
 
 
+@etx.hookimpl
+def export_scope(plan: Plan) -> None:
+    if plan.request.fit_on != "cpu":
+        from etx_builtins.precision import devices
+
+        devices.check(plan.request.fit_on)
+
+
 @etx.hookimpl(trylast=True)
 def wrap_calibration(method: Method, plan: Plan, recorder: Recorder, samples: Selection) -> tuple[Method, GraphModule]:
     from etx_builtins.precision import calibration

@@ -20,7 +20,8 @@ def fitting_pass(fit: Callable[[Network], None]) -> Callable[[ExportedProgram, e
     def run(program: ExportedProgram, context: etx.Context) -> PassResult:
         def step(editor: Editor) -> None:
             network = Network(program, editor, context)
-            if not any(layer.rounded for layer in network.layers.values()):
+            rounded = [layer for layer in (*network.layers.values(), network.output_layer) if layer and layer.rounded]
+            if not rounded:
                 return
             unchanged = network.snapshot()
             try:
@@ -28,7 +29,7 @@ def fitting_pass(fit: Callable[[Network], None]) -> Callable[[ExportedProgram, e
                     raise CannotFitError("the model was quantized already, and keeps its numbers")
                 if context.shares_tensors:
                     raise CannotFitError("another method has some of the same layers or state")
-                if not any(layer.rounded and layer.base is not None for layer in network.layers.values()):
+                if not any(layer.base is not None for layer in rounded):
                     raise CannotFitError("the float weights are not known, as after training")
                 if not state_is_local(network):
                     raise CannotFitError("state is carried across layers, so they cannot be fitted one at a time")

@@ -7,14 +7,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from etx_plugin_common.simulation.network import Network
+from etx_plugin_common.simulation.network import FEWEST_LOGITS, Network
 from etx_plugin_common.simulation.samples import Samples
 from etx_plugin_common.simulation.spool import Spool
 from etx_plugin_common.simulation.stream import Stream
 
 STRIDE = 8
-# An output with at least this many values per row is taken for the logits of a vocabulary.
-_FEWEST_LOGITS = 8192
 
 
 class HeldOutScorer:
@@ -57,10 +55,14 @@ class HeldOutScorer:
                     yield self._samples.unpadded(number, value)
 
 
+def are_logits(output: torch.Tensor) -> bool:
+    return output.dim() > 0 and output.shape[-1] >= FEWEST_LOGITS
+
+
 def _error(expected: torch.Tensor, found: torch.Tensor) -> float:
     if expected.shape != found.shape or not expected.numel():
         return float(expected.shape != found.shape)
-    if expected.dim() and expected.shape[-1] >= _FEWEST_LOGITS:
+    if are_logits(expected):
         wanted = expected.log_softmax(-1)
         return float((wanted.exp() * (wanted - found.log_softmax(-1))).nansum(-1).mean())
     is_finite = expected.isfinite()

@@ -10,9 +10,10 @@ import torch
 from torch.fx import Node
 
 from etx.graph import Builder, Constants, arguments, channel_axis
-from etx_plugin_common.simulation import grids
+from etx_plugin_common.simulation import grids, products
 from etx_plugin_common.simulation.grids import Rounded
 from etx_plugin_common.simulation.ranges import Range
+from etx_plugin_common.simulation.rotation import rotate
 
 aten = torch.ops.aten
 TARGETS = (aten.linear.default, aten.conv1d.default, aten.conv2d.default, aten.conv1d.padding, aten.conv2d.padding)
@@ -23,7 +24,9 @@ ORIGIN = "float_layer"
 
 @dataclass(frozen=True)
 class Origin:
-    """The float layer, as an index into ``context.float_weights()``, factors for its channels, and its bias.
+    """The float layer, as an index into ``context.float_weights()``, its bias, and how its channels were changed.
+
+    ``outputs`` and ``inputs`` are factors. After those, the channels were rotated in blocks of the given sizes.
 
     It is kept in the node's ``meta["float_layer"]`` for later passes, and for a draft that puts the layer back in
     float. It holds an index so that no second copy of the model's weights is needed.
@@ -33,10 +36,24 @@ class Origin:
     bias: torch.Tensor | None
     outputs: torch.Tensor | None = None
     inputs: torch.Tensor | None = None
+    output_block: int = 1
+    input_block: int = 1
 
     def __call__(self, floats: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None]:
         assert self.index is not None
-        return rescale_weight(floats[self.index], self.outputs, self.inputs), self.bias
+        return self.weight(floats[self.index]), self.bias
+
+    def weight(self, base: torch.Tensor) -> torch.Tensor:
+        """Return the float weight, given the one that the model had."""
+        weight = rotate(rescale_weight(base, self.outputs, self.inputs), self.input_block)
+        return weight if self.output_block == 1 else rotate(weight.T, self.output_block).T.contiguous()
+
+    def linear(self, x: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
+        """Return a linear's float result. This changes ``x`` and the result, and so needs no copy of the weight."""
+        x = rotate(x, self.input_block)
+        y = products.linear(x if self.inputs is None else x * self.inputs, base)
+        y = rotate(y if self.outputs is None else y * self.outputs, self.output_block)
+        return y if self.bias is None else y + self.bias
 
 
 def rescale_weight(weight: torch.Tensor, outputs: torch.Tensor | None, inputs: torch.Tensor | None) -> torch.Tensor:
@@ -102,7 +119,7 @@ class Layer:
         if self.base is None:
             assert self.rounded is not None
             return self.rounded.values()
-        return rescale_weight(self.base, self.origin.outputs, self.origin.inputs)
+        return self.origin.weight(self.base)
 
     def weight(self) -> torch.Tensor:
         """Return the weight that the program will compute with."""
@@ -113,7 +130,11 @@ class Layer:
         return _by_input(weight, self.groups).square().sum((1, 3)).flatten()
 
     def apply(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return self.node.target(x, weight, bias, *list(arguments(self.node).values())[3:])  # type: ignore[operator]
+        """Return the layer's result with this weight and bias. It is computed on the device of ``weight``."""
+        if self.is_linear:
+            return products.linear(x, weight, bias)
+        given = (None if item is None else item.to(weight.device) for item in (x, weight, bias))
+        return self.node.target(*given, *list(arguments(self.node).values())[3:]).cpu()  # type: ignore[operator]
 
     def given(self, x: torch.Tensor) -> torch.Tensor:
         """Return the input as the layer receives it, after rounding."""
@@ -122,10 +143,23 @@ class Layer:
     def rescale(self, outputs: torch.Tensor | None = None, inputs: torch.Tensor | None = None) -> None:
         """Multiply the weights of each output or input channel, and round them again."""
         old = self.origin
-        self.origin = Origin(
-            old.index, _product(old.bias, outputs, True), _product(old.outputs, outputs), _product(old.inputs, inputs)
-        )
+        factors = {"outputs": _product(old.outputs, outputs), "inputs": _product(old.inputs, inputs)}
+        self.origin = replace(old, bias=_product(old.bias, outputs, True), **factors)  # type: ignore[arg-type]
         self.bias = _product(self.bias, outputs, True)
+        self._round()
+
+    def rotate(self, outputs: int = 1, inputs: int = 1) -> None:
+        """Rotate a linear's output channels or its input channels in blocks, and round its weights again."""
+        if outputs > 1:
+            exact, self.bias = (
+                None if bias is None else rotate(bias, outputs) for bias in (self.origin.bias, self.bias)
+            )
+            self.origin = replace(self.origin, bias=exact, output_block=outputs)
+        self.origin = replace(self.origin, input_block=max(inputs, self.origin.input_block))
+        if max(outputs, inputs) > 1:
+            self._round()
+
+    def _round(self) -> None:
         if self.rounded is not None:
             self.rounded = self.rounded.grid.nearest(self.exact()).packed()
 
@@ -143,7 +177,11 @@ class Layer:
             self._make_room_for_bias()
         if self.rounded is not None and self.rounded is not rounded:
             new["weight"] = grids.write(self.rounded, given["weight"], self.node, constants)
-        elif self.origin.outputs is not origin.outputs or self.origin.inputs is not origin.inputs:
+        elif (
+            self.origin.outputs is not origin.outputs
+            or self.origin.inputs is not origin.inputs
+            or self.origin.output_block != origin.output_block
+        ):
             new["weight"] = constants.add(given["weight"].name, self.exact())
         if self.lookups and self.origin.inputs is not origin.inputs:
             self._write_table(constants, origin.inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 import etx
-from etx.graph import Editor, arguments, is_tensor, packet_name, written
+from etx.graph import Builder, Editor, arguments, is_tensor, packet_name, reached, shape, written
 from etx_plugin_common.simulation import grids, layers, ranges
 from etx_plugin_common.simulation.layers import Layer, Origin
 
 # Backends limit the ratio of a static layer's scales.
 _SMALLEST_STATIC_SCALE = 2**-16
+# A result with at least this many values in a row is taken for the logits of a vocabulary.
+FEWEST_LOGITS = 8192
 _TAKE_ANY_RANGE = {
     *("relu", "relu6", "hardtanh", "clamp", "leaky_relu", "hardswish", "silu", "gelu", "add", "sub", "mul", "mean"),
     *("max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "pad"),
@@ -37,6 +39,8 @@ class Network:
     ``steps`` lists the nodes to run, in order, and ``sources`` lists what each of them reads. A layer or a range stands
     for its quantize and dequantize nodes too. ``state`` maps each mutated buffer to the node with its new value, if
     there is one.
+
+    ``output_layer`` is the layer that ``common/shortlist`` will round, if any. In ``layers`` it is still in float.
     """
 
     def __init__(self, program: ExportedProgram, editor: Editor, context: etx.Context) -> None:
@@ -67,6 +71,7 @@ class Network:
                 needed.update(self.sources[node])
         self.steps = list(reversed(self.sources))
         self.layers = {node: layer for node, layer in self.layers.items() if node in self.sources}
+        self.output_layer = self._set_output_layer_aside() if "common/shortlist" in context.passes else None
         self.users: dict[Node, list[Node]] = collections.defaultdict(list)
         for node in self.steps:
             for source in self.sources[node]:
@@ -95,6 +100,21 @@ class Network:
         node.kwargs = {key: given[key] for key in node.kwargs}
         self.sources[node] = node.all_input_nodes
 
+    def change_input(self, readers: Sequence[Layer], change: Callable[[Builder, Node], Node]) -> None:
+        """Put the nodes that ``change`` inserts between the layers' source and its rounding. Call it last in a pass."""
+        source = readers[0].source
+        rounding = reached([layer.node.all_input_nodes[0] for layer in readers], _until(source))
+        first = sorted(user for user in source.users if user in rounding or self.layers.get(user) in readers)
+        first[0].meta["nn_module_stack"] = readers[0].node.meta.get("nn_module_stack", {})
+        changed = change(Builder(first[0]), source)
+        for node in first:
+            node.replace_input_with(source, changed)
+
+    def is_tied(self, layer: Layer) -> bool:
+        """Tell whether an embedding table has the layer's weight."""
+        copies = self._float_copies(layer) if layer.base is not None else ()
+        return any(user.target is torch.ops.aten.embedding.default for copy in copies for user in copy.users)
+
     def snapshot(self) -> list[tuple[Any, str, Any]]:
         """Return everything that a pass may change, as triples of an object, an attribute's name and its value."""
         parts: list[tuple[Any, tuple[str, ...]]] = [(item, ("factor",)) for item in self.ranges.values()]
@@ -116,6 +136,20 @@ class Network:
             layer.write(self.constants)
         for item in dict.fromkeys(self.ranges.values()):
             item.write()
+
+    def _set_output_layer_aside(self) -> Layer | None:
+        """Return the last layer if it gives one token's logits in 4 bits, and put its float twin into ``layers``."""
+        layer = next(reversed(self.layers.values()), None)
+        if not (layer and layer.is_linear and layer.rounded and layer.rounding and layer.base is not None):
+            return None
+        (*rows, logits), (source, weight, *_) = shape(layer.node), layer.node.all_input_nodes
+        is_one_row = all(type(size) is int and size == 1 for size in rows)
+        is_by_row = layer.rounded.grid == grids.Grid(-8, 7, layer.base.shape[1]) and not layer.is_static
+        is_alone = len(source.users) == len(weight.users) == len(_stored(weight).users) == 1
+        if not (is_one_row and logits >= FEWEST_LOGITS and is_by_row and is_alone):
+            return None
+        self.layers[layer.node] = dataclasses.replace(layer, rounded=None, rounding=None, is_own=False, lookups=())
+        return layer
 
     def _is_final_write(self, node: Any) -> bool:
         """Tell whether the node writes a buffer's new value, which tracing places at the end of the graph."""
@@ -183,6 +217,10 @@ class Network:
         alike = (node for node, other in self.constants.items() if node.users and other.shape == layer.base.shape)
         floats = (node for node in alike if self.constants[node].dtype == torch.float32)
         return [node for node in floats if torch.equal(self.constants[node], layer.exact())]
+
+
+def _until(source: Node) -> Callable[[Node], list[Node]]:
+    return lambda node: [] if node is source else node.all_input_nodes
 
 
 def _stored(weight: Node) -> Node:

@@ -29,8 +29,10 @@ class Spool:
         weakref.finalize(self, self._file.close)
         self._values: list[Any] = []
 
-    def append(self, value: Any) -> None:
+    def append(self, value: Any) -> int:
+        """Store ``value``, and return its index."""
         self._values.append(map_aggregate(value, self._store))
+        return len(self._values) - 1
 
     def __getitem__(self, index: int) -> Any:
         return map_aggregate(self._values[index], self._load)

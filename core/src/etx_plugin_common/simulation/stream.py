@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
 
-from etx.graph import arguments, is_tensor, shape, written
+from etx.graph import arguments, is_tensor, reached, shape, written
+from etx_plugin_common.simulation import caches
 from etx_plugin_common.simulation.network import CannotFitError, Network
 from etx_plugin_common.simulation.spool import Spool
 
@@ -40,19 +40,11 @@ class Stream:
     ) -> None:
         self._network, self._numbers, self._exact, self._stride, self._watch = network, numbers, exact, stride, watch
         self._step_numbers = {node: place for place, node in enumerate(network.steps)}
-        self._selections, self._spread = _last_position(network) if stride else ({}, set())
+        self._selections, self._spread = _spread_positions(network) if stride else ({}, set())
         self._next = 0
         self._live: dict[Node, Any] = {
             node: _SpoolView(spool, numbers) for node, spool in zip(network.inputs, inputs, strict=True)
         }
-        # These weights are used in place of a layer's own.
-        self.weights: dict[Node, torch.Tensor] = {}
-
-    def fork(self) -> Stream:
-        """Return a copy that continues from the same point without affecting this stream."""
-        other = copy.copy(self)
-        other._live, other.weights = dict(self._live), {}
-        return other
 
     def values(self, node: Node, start: int = 0) -> Iterator[torch.Tensor]:
         """Yield the node's value for each sample. The node must have run, and a later node must read it."""
@@ -70,6 +62,29 @@ class Stream:
                     held = 0
                 held += layer.size
         self._run_stage(end)
+
+    def run_whole(
+        self, index: int, state: dict[Node, torch.Tensor], watch: Callable[[Node, dict[Node, Any]], None]
+    ) -> list[torch.Tensor]:
+        """Run one sample through the float model in memory, so that it can be differentiated, and return its outputs.
+
+        The stream must be new. ``state`` is updated, and ``watch`` is called with each node and the values so far.
+        """
+        network = self._network
+        values = {node: spool[index] for node, spool in self._live.items()} | state
+        kept = {*network.outputs, *network.state.values()}
+        for node in network.steps:
+            values |= {source: network.constant(source) for source in network.sources[node] if source not in values}
+            if (layer := network.layers.get(node)) and layer.is_linear and layer.base is not None:
+                values[node] = layer.origin.linear(values[layer.source], layer.base.to(network.context.fit_on))
+            else:
+                values[node] = self._value(node, values, {node: self._weight(node)} if layer else {})
+            watch(node, values)
+            for source in set(network.sources[node]) - kept:
+                if network.users[source][-1] is node:
+                    del values[source]
+        state |= {node: values[new].detach() for node, new in network.state.items() if new}
+        return [values[node] for node in network.outputs]
 
     def _run_stage(self, end: int) -> None:
         network = self._network
@@ -106,7 +121,7 @@ class Stream:
 
     def _weight(self, node: Node) -> torch.Tensor:
         layer = self._network.layers[node]
-        return self.weights[node] if node in self.weights else layer.exact() if self._exact else layer.weight()
+        return (layer.exact() if self._exact else layer.weight()).to(self._network.context.fit_on)
 
     def _value(self, node: Node, values: dict[Node, Any], weights: dict[Node, torch.Tensor]) -> Any:
         network = self._network
@@ -141,31 +156,34 @@ class _SpoolView:
 
 def _call(node: Node, values: dict[Node, Any]) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    return node.target(*args, **kwargs)  # type: ignore[operator]
+    return caches.updated(**kwargs) if caches.is_update(node) else node.target(*args, **kwargs)  # type: ignore[operator]
 
 
-def _last_position(network: Network) -> tuple[dict[Node, int], set[Node]]:
-    """Find the nodes that select the last position of a dynamic dimension.
-
-    The result maps each of them to that dimension, and also has the set of these nodes and all that depend on them.
-    """
-    selections, spread, sizes = dict[Node, int](), set[Node](), set[str]()
-    for node in network.steps:
-        given, sources = arguments(node), network.sources[node]
+def last_position(nodes: Iterable[Node]) -> dict[Node, int]:
+    """Return the nodes that select the last position of the one dynamic dimension, each with that dimension."""
+    selections, sizes = dict[Node, int](), set[str]()
+    for node in nodes:
+        given = arguments(node)
         is_last = (node.target is aten.slice.Tensor and given["start"] == -1) or (
             node.target is aten.select.int and given["index"] == -1
         )
-        if not spread.isdisjoint(sources):
-            is_fixed = all(is_tensor(item) and all(type(n) is int for n in shape(item)) for item in (node, *sources))
-            is_convolution = node in network.layers and not network.layers[node].is_linear
-            if not is_fixed or is_convolution or written(node) or node in network.state.values():
-                return {}, set()
-            spread.add(node)
-        elif is_last and type(size := shape(given["self"])[given["dim"]]) is not int:
+        if is_last and type(size := shape(given["self"])[given["dim"]]) is not int:
             selections[node] = given["dim"] % len(shape(given["self"]))
-            spread.add(node)
             sizes.add(str(size))
-    return (selections, spread) if len(sizes) == 1 else ({}, set())
+    return selections if len(sizes) == 1 else {}
+
+
+def _spread_positions(network: Network) -> tuple[dict[Node, int], set[Node]]:
+    """Return ``last_position`` and those nodes with all that depend on them, if all can take more positions."""
+    selections = last_position(network.steps)
+    spread = reached(selections, network.users.__getitem__)
+    for node in spread - set(selections):
+        values = (node, *network.sources[node])
+        is_fixed = all(is_tensor(item) and all(type(n) is int for n in shape(item)) for item in values)
+        is_convolution = node in network.layers and not network.layers[node].is_linear
+        if not is_fixed or is_convolution or written(node) or node in network.state.values():
+            return {}, set()
+    return selections, spread
 
 
 def state_is_local(network: Network) -> bool:

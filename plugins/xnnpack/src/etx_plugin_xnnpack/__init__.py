@@ -8,7 +8,14 @@ import platform
 from typing import TYPE_CHECKING, Any
 
 import etx
-from etx_plugin_xnnpack.options import FloatOptions, GroupedOptions, HalfOptions, Int4PerChannelOptions, Pt2eOptions
+from etx_plugin_xnnpack.options import (
+    FloatOptions,
+    GroupedOptions,
+    HalfOptions,
+    Int4PerChannelOptions,
+    Pt2eOptions,
+    RotatedOptions,
+)
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -18,12 +25,13 @@ if TYPE_CHECKING:
 ETX_API = 1
 
 # They read the layers and the norms as the quantizer left them.
-_FITTING = ("common/smooth", "common/equalize", "common/gptq")
+_FITTING = ("common/smooth", "common/equalize", "common/rotate", "common/gptq", "common/shortlist")
 _PASSES = [
     etx.PassSpec("tanh-gelu", "GELU's tanh form in operators that ExecuTorch 1.5 gets right", after=["common/gelu"]),
     etx.PassSpec("windows", "One-dimensional convolutions as linears, which are then quantized"),
     etx.PassSpec("attention", "Attention as two matrix products and a plain softmax, with one mask for all layers"),
     etx.PassSpec("cached-attention", "Attention over a key-value cache as two matrix products inside the delegate"),
+    etx.PassSpec("rotary", "Rotary positions as one product with a table that all layers share, and one mean"),
     etx.PassSpec("depthwise", "Large depthwise kernels split into ones that XNNPACK runs fast"),
     etx.PassSpec("winograd", "Float 3x3 convolutions with up to half the multiplications, for larger weights"),
     etx.PassSpec("patches", "Wide float convolutions as plain matrix products"),
@@ -31,6 +39,7 @@ _PASSES = [
     etx.PassSpec("transposes", "Transposes merged, with each other and with XNNPACK's changes of layout"),
     etx.PassSpec("prelu", "PReLU on anything but an image, which ExecuTorch fails to lower, in plain arithmetic"),
     etx.PassSpec("embeddings", "Embedding tables as int8, with a scale for each row", "quantized", after=_FITTING),
+    etx.PassSpec("half-cache", "A key-value cache in float16, with cache_bits=16", "quantized", after=_FITTING),
     etx.PassSpec(
         "half",
         "Products in float16, where the samples show that it is safe",
@@ -52,25 +61,30 @@ _ORDER = [
     *("common/complex", "common/missing-kernels"),
     *("common/linears", "common/simplify", "common/batch-norm", "common/conv3d", "common/gelu", "xnnpack/tanh-gelu"),
     *("common/fold-scales", "xnnpack/windows", "common/first-token", "xnnpack/attention"),
-    *("xnnpack/cached-attention", "xnnpack/depthwise"),
+    *("xnnpack/cached-attention", "xnnpack/rotary", "xnnpack/depthwise"),
     *("xnnpack/winograd", "xnnpack/patches", "xnnpack/splits", "xnnpack/transposes", "xnnpack/prelu"),
     *_FITTING,
-    *("xnnpack/embeddings", "xnnpack/half", "xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias"),
+    *("xnnpack/embeddings", "common/guesses", "xnnpack/half-cache"),
+    *("xnnpack/half", "xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias"),
     *("xnnpack/views", "xnnpack/rsqrt"),
 ]
-_QUANTIZED = ("int8-dynamic", "int8-static", "int8-static-per-tensor", "int4-per-channel", "int4-grouped")
+_STATIC, _INT4 = ("int8-static", "int8-static-per-tensor"), ("int4", "int4-per-channel", "int4-grouped")
+_QUANTIZED = ("int8-dynamic", *_STATIC, *_INT4)
 # Winograd's sums do not survive int8. Folded scales make weights small, and the static recipes have a smallest step.
 _ONLY_IN = {
     "xnnpack/winograd": ("fp32", "fp16"),
     "xnnpack/patches": ("fp32",),
     "common/fold-scales": ("fp32", "fp16", "int8-dynamic"),
     "xnnpack/embeddings": _QUANTIZED,
+    "xnnpack/half-cache": _QUANTIZED,
+    "xnnpack/rotary": ("fp32", "int8-dynamic", *_INT4),
     "xnnpack/half": ("fp16", "int8-dynamic"),
     "xnnpack/windows": ("int8-dynamic",),
-    "xnnpack/shared-bias": ("int8-static", "int8-static-per-tensor"),
+    "xnnpack/shared-bias": _STATIC,
     "common/smooth": ("int8-dynamic", "int4-per-channel", "int4-grouped"),
-    "common/equalize": ("int8-static", "int8-static-per-tensor"),
-    "common/gptq": ("int8-static", "int8-static-per-tensor", "int4-per-channel", "int4-grouped"),
+    "common/equalize": _STATIC,
+    "common/gptq": (*_STATIC, *_INT4),
+    **dict.fromkeys(("common/rotate", "common/shortlist", "common/guesses"), ("int4",)),
 }
 
 # Name, summary, options, and ExecuTorch's name for it.
@@ -90,6 +104,7 @@ _RECIPES: list[tuple[str, str, type[etx.Options], str]] = [
         Pt2eOptions,
         "pt2e_int8_static_per_tensor",
     ),
+    ("int4", "for language models: int4 weights behind a rotation, and int8 where that pays", RotatedOptions, ""),
     (
         "int4-per-channel",
         "int4 linear weights per channel; dynamic int8 activations",

@@ -31,6 +31,8 @@ class Costs:
     copy: float
     # A matrix product in float16, as a share of that in float32.
     half: float
+    # A multiplication in a linear with 4-bit weights, and a scale for each row.
+    int4: float
 
     def operator(self, elements: int, each: float) -> float:
         return elements * each + _SETUP * self.pointwise
@@ -42,13 +44,13 @@ class Costs:
 
 
 TABLE = {
-    "cortex-a53": Costs(0.527, 0.525, 0.394, 0.143, 1.12, 1.77, 1.44, 1.16, 1.0),
-    "cortex-a76": Costs(0.315, 0.316, 0.75, 0.137, 1.15, 0.848, 1.44, 1.16, 0.52),
+    "cortex-a53": Costs(0.527, 0.525, 0.394, 0.143, 1.12, 1.77, 1.44, 1.16, 1.0, 0.2),
+    "cortex-a76": Costs(0.315, 0.316, 0.75, 0.137, 1.15, 0.848, 1.44, 1.16, 0.52, 0.09),
     # With SME.
-    "armv9": Costs(0.0178, 0.0179, 0.227, 1.23, 0.546, 0.848, 1.44, 0.967, 0.672),
-    "avx2": Costs(0.0201, 0.0539, 0, 0.0472, 0.112, 0.0551, 0.159, 0.143, 1.89),
+    "armv9": Costs(0.0178, 0.0179, 0.227, 1.23, 0.546, 0.848, 1.44, 0.967, 0.672, 0.04),
+    "avx2": Costs(0.0201, 0.0539, 0, 0.0472, 0.112, 0.0551, 0.159, 0.143, 1.89, 0.015),
     # Derived, not measured: AVX2's row, with twice its matrix rate and a convolution kernel that keeps up with that.
-    "avx512": Costs(0.01, 0.01, 0, 0.0472, 0.112, 0.0551, 0.159, 0.143, 1.89),
+    "avx512": Costs(0.01, 0.01, 0, 0.0472, 0.112, 0.0551, 0.159, 0.143, 1.89, 0.0024),
 }
 # The default is for phones, old and usual.
 _STANDS_FOR = {"any": ("cortex-a53", "cortex-a76")}
@@ -58,5 +60,10 @@ _MARGIN = 0.04
 
 def pays(options: object, estimate: Callable[[Costs], float]) -> bool:
     """On each of the recipe's processors. ``estimate`` gives the cost with a rewrite over that without."""
+    return all(estimate(row) <= 1 - _MARGIN for row in rows(options))
+
+
+def rows(options: object) -> list[Costs]:
+    """Return the costs of each of the recipe's processors."""
     cpu = getattr(options, "cpu", "any")
-    return all(estimate(TABLE[name]) <= 1 - _MARGIN for name in _STANDS_FOR.get(cpu, (cpu,)))
+    return [TABLE[name] for name in _STANDS_FOR.get(cpu, (cpu,))]

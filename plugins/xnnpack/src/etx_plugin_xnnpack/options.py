@@ -7,9 +7,12 @@ from typing import Literal
 import pydantic
 
 import etx
+from etx_plugin_xnnpack import costs
 
 # Each with the feature that marks it, the newest first.
 _CLASSES = {"avx512": "avx512_f", "avx2": "avx2", "armv9": "sme", "cortex-a76": "dot", "cortex-a53": "neon"}
+_CACHE_BITS = "Bits of a key-value cache's floats, 16 or 32."
+_INT8_BUDGET = "The share by which common/gptq may grow the int4 weights, to give the worst layers int8."
 
 
 class FloatOptions(etx.Options):
@@ -35,6 +38,7 @@ class HalfOptions(FloatOptions):
 
 class QuantizedOptions(FloatOptions):
     quantize_embeddings: bool = pydantic.Field(True, description="Store embedding tables as int8.")
+    cache_bits: Literal[16, 32] = pydantic.Field(32, description=_CACHE_BITS)
 
 
 class Pt2eOptions(QuantizedOptions):
@@ -42,12 +46,17 @@ class Pt2eOptions(QuantizedOptions):
 
 
 class Int4Options(QuantizedOptions):
-    int8_budget: float = pydantic.Field(
-        0.025,
-        ge=0,
-        le=1,
-        description="The share by which common/gptq may grow the int4 weights, to give the worst layers int8.",
-    )
+    int8_budget: float = pydantic.Field(0.025, ge=0, le=1, description=_INT8_BUDGET)
+
+
+class RotatedOptions(QuantizedOptions):
+    cache_bits: Literal[16, 32] = pydantic.Field(16, description=_CACHE_BITS)
+    int8_budget: float = pydantic.Field(0.06, ge=0, le=1, description=_INT8_BUDGET)
+
+    @property
+    def float_cost(self) -> float:
+        """What a float product costs on ``cpu``, in products with a 4-bit weight. ``common/rotate`` reads it."""
+        return max(row.matrix / row.int4 for row in costs.rows(self))
 
 
 class Int4PerChannelOptions(Int4Options, Pt2eOptions):

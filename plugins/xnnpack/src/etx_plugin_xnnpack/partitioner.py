@@ -13,16 +13,17 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
 
-from etx.graph import is_tensor, shape
-from etx_plugin_xnnpack.workarounds import casts, dynamic_slices, halves
+from etx.graph import is_tensor, op_name, shape
+from etx_plugin_xnnpack.workarounds import casts, dynamic_slices, halves, means
 
 _MOST_AXES = 6
+_MOVES = ("aten.slice_copy.Tensor", "aten.permute_copy.default", "aten.view_copy.default")
 
 
 class Partitioner(XnnpackPartitioner):
     def __init__(self) -> None:
         super().__init__()
-        for config in (dynamic_slices.Config, casts.Config, halves.Config):
+        for config in (dynamic_slices.Config, casts.Config, halves.Config, means.Config):
             self.target_partitioner_configs[config.target_name] = config()
 
     def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[Node]]:
@@ -34,6 +35,7 @@ class Partitioner(XnnpackPartitioner):
         levels = _levels(list(ep.graph.nodes), group_of, len(groups))
         if levels is None:
             return super().generate_partitions(ep)
+        _sink_moves(groups, group_of, levels)
         members = defaultdict(list)
         for node in ep.graph.nodes:
             if node in group_of:
@@ -44,6 +46,18 @@ class Partitioner(XnnpackPartitioner):
 def _has_few_axes(node: Node) -> bool:
     """ExecuTorch takes tensors of more axes than XNNPACK has, and the program then fails to load."""
     return all(len(shape(item)) <= _MOST_AXES for item in (node, *node.all_input_nodes) if is_tensor(item))
+
+
+def _sink_moves(groups: list[list[Node]], group_of: dict[Node, int], levels: list[int]) -> None:
+    """Put each node that only moves data into the first partition that reads it.
+
+    Its result then needs no planned memory, and is read while a cache still has it. XNNPACK also drops a transpose that
+    only a product reads, as of the keys that an encoder has given.
+    """
+    alone = (group[0] for group in groups if len(group) == 1 and op_name(group[0]) in _MOVES)
+    for node in sorted(alone, reverse=True):
+        if node.users and all(user in group_of for user in node.users):
+            levels[group_of[node]] = min(levels[group_of[user]] for user in node.users)
 
 
 def _levels(nodes: list[Node], group_of: dict[Node, int], count: int) -> list[int] | None:

@@ -14,7 +14,7 @@ import etx
 from etx_plugin_xnnpack import _compat
 from etx_plugin_xnnpack.layouts import merge_transposes
 from etx_plugin_xnnpack.partitioner import Partitioner
-from etx_plugin_xnnpack.workarounds import backend_passes, casts, dynamic_slices, halves, weight_cache
+from etx_plugin_xnnpack.workarounds import backend_passes, casts, dynamic_slices, halves, means, weight_cache
 
 # The graph's inputs and outputs are float32, so the default floor would be that of float32.
 _HALF_FLOOR_DB = 25
@@ -37,8 +37,9 @@ def _int4_per_channel(options: Any) -> etx.QuantizationRecipe:
     """Not torchao's source transform: ExecuTorch lowers that as one group a row, which needs a width of 32n."""
     from etx_plugin_xnnpack.quantizer import Quantizer
 
-    quantizers = [Quantizer(dynamic=True, per_channel=True, qat=options.qat, linear_bits=bits) for bits in (4, 8)]
-    return etx.QuantizationRecipe(quantizers=quantizers, is_qat=options.qat, remedy=_LINEARS_ONLY)
+    qat = getattr(options, "qat", False)
+    quantizers = [Quantizer(dynamic=True, per_channel=True, qat=qat, linear_bits=bits) for bits in (4, 8)]
+    return etx.QuantizationRecipe(quantizers=quantizers, is_qat=qat, remedy=_LINEARS_ONLY)
 
 
 def _int4_grouped(options: Any) -> etx.QuantizationRecipe:
@@ -72,6 +73,7 @@ _QUANTIZATION: dict[str, Callable[[Any], etx.QuantizationRecipe | None]] = {
     "int8-dynamic": functools.partial(_int8, dynamic=True, per_channel=True),
     "int8-static": functools.partial(_int8, dynamic=False, per_channel=True),
     "int8-static-per-tensor": functools.partial(_int8, dynamic=False, per_channel=False),
+    "int4": _int4_per_channel,
     "int4-per-channel": _int4_per_channel,
     "int4-grouped": _int4_grouped,
 }
@@ -80,14 +82,18 @@ _QUANTIZATION: dict[str, Callable[[Any], etx.QuantizationRecipe | None]] = {
 def _scope(context: etx.Context) -> AbstractContextManager[None]:
     merges = "xnnpack/transposes" in context.passes
 
+    def start(program: Any) -> None:
+        means.rename(program)
+        casts.rename(program)
+
     def finish(graph: Any, store: Any) -> None:
         if merges:
             merge_transposes(graph)
         weight_cache.name_by_use(graph, store)
         weight_cache.partitions(context).append(graph)
 
-    visitors = {item.target: item for item in (dynamic_slices.Visitor, casts.Visitor, halves.Visitor)}
-    return _compat.lowering(casts.rename, backend_passes.replacements(merges) | visitors, finish)
+    visitors = {item.target: item for item in (dynamic_slices.Visitor, casts.Visitor, halves.Visitor, means.Visitor)}
+    return _compat.lowering(start, backend_passes.replacements(merges) | visitors, finish)
 
 
 def create(name: str, options: etx.Options) -> etx.ExportRecipe:

@@ -21,6 +21,7 @@ from etx_plugin_deploy.bundle.description import Description, Method
 # The keys of generation.json that choose no greedy token: etx's own, and those for sampling.
 _OTHER_KEYS = {"chat_template", "special_tokens", "max_rewind"}
 _OTHER_KEYS |= {"top_h", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+_MOST_GUESSES = 7
 _OFF = {"repetition_penalty": 1, "encoder_repetition_penalty": 1}
 # The members of `etx::Settings` in templates/cpp/choice.h, with their types in Python.
 IN_CPP: Mapping[str, Any] = {
@@ -44,6 +45,7 @@ class Chat:
     ``around`` is the text that the chat template puts before and after one message, or None without a template.
     ``settings`` are the model's settings that the app applies, as C++ values. ``controls`` are the control tokens with
     their text. They are listed only if the model has stop strings, which may match them.
+    ``most_guesses`` is how many guessed tokens one call may check, which is 0 unless the program can.
     """
 
     method: Method
@@ -54,6 +56,7 @@ class Chat:
     settings: Mapping[str, str]
     controls: Sequence[tuple[int, str]]
     ignored_settings: Sequence[str]
+    most_guesses: int = 0
 
 
 def of(model: Description, applied: Collection[str]) -> Chat | None:
@@ -79,6 +82,7 @@ def of(model: Description, applied: Collection[str]) -> Chat | None:
             code="deploy/settings-ignored",
         )
     added = json.loads(files["tokenizer.json"])["added_tokens"] if "stop_strings" in used else ()
+    takes_guesses = (model.manifest.get("pass_results") or {}).get("common/guesses") == "changed"
     return Chat(
         method,
         context,
@@ -88,6 +92,7 @@ def of(model: Description, applied: Collection[str]) -> Chat | None:
         in_cpp({name: used[name] for name in applied if name in used}),
         [(token["id"], token["content"]) for token in added if token["special"]],
         ignored,
+        min(int(settings.get("max_rewind", 0)), _MOST_GUESSES) if takes_guesses else 0,
     )
 
 

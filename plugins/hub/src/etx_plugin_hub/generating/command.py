@@ -40,6 +40,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Stop after this many new tokens.")
 @click.option("--temperature", type=click.FloatRange(0), default=0.0, metavar="T", help="0, the default, is greedy.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
+@click.option("--no-guess", is_flag=True, help="Compute one token a call, also where the text repeats itself.")
 @etx.runner_flags
 @click.option("--debug", is_flag=True, help="Show tracebacks and logs.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON value.")
@@ -48,6 +49,7 @@ def generate(
     prompt: str | None,
     audio: Path | None,
     raw: bool,
+    no_guess: bool,
     runner: str | None,
     runner_options: dict[str, Any],
     debug: bool,
@@ -64,7 +66,7 @@ def generate(
     from etx_plugin_hub.generating.generator import Generator
 
     with _quiet(debug):
-        generator = Generator(etx.load(path, runner=chosen))
+        generator = Generator(etx.load(path, runner=chosen), guess=not no_guess)
     if generator.takes_audio and audio is None:
         raise etx.UsageError("The program takes audio.", "Give it --audio FILE.", code="bad-input")
     settings["on_text"] = None if as_json else lambda text: click.echo(_printable(text), nl=False)

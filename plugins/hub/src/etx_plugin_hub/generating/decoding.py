@@ -11,15 +11,21 @@ from tokenizers import Tokenizer
 
 import etx
 from etx_plugin_hub.generating import settings
+from etx_plugin_hub.generating.guessing import Guesser
 
 Chooser = Callable[[list[int], torch.Tensor], int]
 
 
 class Decoder:
-    """Keeps track of the tokens that the program's cache holds, so that they are not computed again."""
+    """Keeps track of the tokens that the program's cache holds, so that they are not computed again.
 
-    def __init__(self, program: etx.Program, method: str, chunk: int, max_rewind: int) -> None:
+    With ``guesses``, a step also feeds the tokens that may come next, and keeps their logits in case they do.
+    """
+
+    def __init__(self, program: etx.Program, method: str, chunk: int, max_rewind: int, guesses: bool) -> None:
         self._method, self._chunk, self._max_rewind = program.method(method), chunk, max_rewind
+        self._most_guesses = min(chunk - 1, max_rewind) if guesses else 0
+        self._guesser, self._ahead = Guesser(), list[torch.Tensor]()
         self._held: list[int] = []
         self._farthest = 0
         self._encoded: list[torch.Tensor] = []
@@ -36,18 +42,29 @@ class Decoder:
         if self._farthest - kept > self._max_rewind:  # A sliding window's cache has dropped what is needed.
             kept = self._farthest = 0
         del self._held[kept:]
+        self._guesser, self._ahead = Guesser(), []
         for start in range(kept, len(tokens), self._chunk):
-            logits = self.feed(tokens[start : start + self._chunk])
-        return logits, len(tokens) - kept
+            logits = self._feed(tokens[start : start + self._chunk])
+        return logits[-1:], len(tokens) - kept
 
-    def feed(self, tokens: Sequence[int]) -> torch.Tensor:
+    def step(self, tokens: Sequence[int], room: int) -> torch.Tensor:
+        """The logits after ``tokens``, which are one more than before. At most ``room`` later steps will follow."""
+        if not self._ahead or self._held[len(tokens) - 1] != tokens[-1]:
+            del self._held[len(tokens) - 1 :]
+            guessed = self._guesser.guess(tokens, min(self._most_guesses, room)) if self._most_guesses else []
+            self._ahead = list(self._feed([tokens[-1], *guessed], bool(guessed))[-1 - len(guessed) :].split(1))
+        return self._ahead.pop(0)
+
+    def _feed(self, tokens: Sequence[int], wants_each: bool = False) -> torch.Tensor:
+        """A negative position asks for the logits of each token."""
+        position = -1 - len(self._held) if wants_each else len(self._held)
         self._farthest = max(self._farthest, len(self._held) + len(tokens))
-        self.last_inputs = [torch.tensor([tokens]), *self._encoded, torch.tensor([len(self._held)])]
+        self.last_inputs = [torch.tensor([tokens]), *self._encoded, torch.tensor([position])]
         result = self._method(*self.last_inputs)
         self._held += tokens
         while not isinstance(result, torch.Tensor):
             result = next(iter(result.values() if isinstance(result, Mapping) else result))
-        return result.reshape(-1, result.shape[-1])[-1:]
+        return result.reshape(-1, result.shape[-1])
 
 
 def chooser(saved: Mapping[str, Any], text: settings.Text, temperature: float) -> Chooser:

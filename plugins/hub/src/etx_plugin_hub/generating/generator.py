@@ -23,10 +23,10 @@ class Generator:
     """A program that generates, with its tokenizer. It is not for several threads at once.
 
     Each way to generate takes ``max_tokens``; a ``temperature``, of which 0 is greedy; and ``on_text``, which is called
-    with each new piece of text.
+    with each new piece of text. With ``guess``, a program that can check guessed tokens is given some.
     """
 
-    def __init__(self, program: str | os.PathLike[str] | etx.Program) -> None:
+    def __init__(self, program: str | os.PathLike[str] | etx.Program, *, guess: bool = True) -> None:
         self._program = program = etx.load(program) if isinstance(program, str | os.PathLike) else program
         manifest = program.manifest or {}
         constants, files = manifest.get("constant_methods") or {}, manifest.get("files") or {}
@@ -61,7 +61,8 @@ class Generator:
         self._ends = np.atleast_1d(constants.get("get_eos_ids", [])).tolist()
         length = manifest["methods"][method]["inputs"][0]["shape"][-1]
         chunk = length["max"] if isinstance(length, dict) else length
-        self._decoder = decoding.Decoder(program, method, chunk, self._settings.get("max_rewind", 0))
+        guesses = guess and (manifest.get("pass_results") or {}).get("common/guesses") == "changed"
+        self._decoder = decoding.Decoder(program, method, chunk, self._settings.get("max_rewind", 0), guesses)
         self._is_stop = decoding.stopper(self._settings, self._tokenizer)
         self._messages: list[prompts.Message] = []
 
@@ -191,7 +192,7 @@ class Generator:
             if len(tokens) == last:
                 run.result.stop_reason = "max-tokens" if run.is_full or last < self._context else "context"
                 return
-            logits = run.step(self._decoder.feed, tokens[-1:])
+            logits = run.step(lambda: self._decoder.step(tokens, last - len(tokens) - 1))
 
 
 def _blocks(audio: Any, rate: int) -> Iterable[np.ndarray]:

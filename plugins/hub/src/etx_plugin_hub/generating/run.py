@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -62,9 +62,9 @@ class Run:
         self.result.time_to_first_token_ms = self.result.time_to_first_token_ms or round(self._prefill_seconds * 1e3, 2)
         self.begin()
 
-    def step(self, feed: Callable[[Sequence[int]], torch.Tensor], tokens: Sequence[int]) -> torch.Tensor:
+    def step(self, feed: Callable[[], torch.Tensor]) -> torch.Tensor:
         """A step's time includes the choice of its token, and not the listener's."""
-        logits = feed(tokens)
+        logits = feed()
         self._steps += 1
         self._step_seconds += time.perf_counter() - self._began
         self.begin()

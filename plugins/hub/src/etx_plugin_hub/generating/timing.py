@@ -17,7 +17,7 @@ def measure(program: etx.Program, seconds: float) -> dict[str, Any] | None:
     """Medians, on a prompt of 128 tokens or one window of audio, and 32 steps, whatever the tokens are."""
     if "tokenizer.json" not in ((program.manifest or {}).get("files") or ()):
         return None
-    generator = Generator(program)
+    generator = Generator(program, guess=False)
     runs, deadline = [generator._timed(_PROMPT_TOKENS, _STEPS)], time.perf_counter() + seconds
     while len(runs) <= _FEWEST_RUNS or time.perf_counter() < deadline:
         runs.append(generator._timed(_PROMPT_TOKENS, _STEPS))

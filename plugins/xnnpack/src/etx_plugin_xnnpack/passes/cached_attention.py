@@ -17,13 +17,23 @@ from etx.graph import Builder, Editor, Match, Rule, make_pass, op_name, same_siz
 aten = torch.ops.aten
 # A causal mask is an upper limit on the scores, which falls by this for each position and crosses 0 after the query's.
 _STEP = 2.0**100
+# The filled part is rounded up to this many slots. XNNPACK then seldom has to plan its memory again, and a token has
+# the very same sums whether it comes alone or with others.
+_SLOTS_AT_ONCE = 32
 
 
 @make_pass
 def run(editor: Editor) -> None:
     shared: dict[Any, Node] = {}
     operators = [node.target for node in editor.graph.nodes if op_name(node) == "llama.custom_sdpa.default"]
-    Rule(operators[:1], lambda match: _attention(match, shared), check=_check)(editor)
+    # A slot past the end still holds an earlier text's values. Only a float input could have made those NaN.
+    inputs = [node.meta["val"] for node in editor.graph.find_nodes(op="placeholder") if _is_input(node, editor)]
+    pads = not any(value.is_floating_point() for value in inputs)
+    Rule(operators[:1], lambda match: _attention(match, shared, pads), check=_check)(editor)
+
+
+def _is_input(node: Node, editor: Editor) -> bool:
+    return node not in editor.constants and not any(user.kwargs.get("cache") is node for user in node.users)
 
 
 def _check(match: Match) -> str | None:
@@ -35,7 +45,7 @@ def _check(match: Match) -> str | None:
     return "--keep-on-cpu names it" if match.editor.context.keeps_on_cpu(match.node) else None
 
 
-def _attention(match: Match, shared: dict[Any, Node]) -> Node:
+def _attention(match: Match, shared: dict[Any, Node], pads: bool) -> Node:
     add, query, mask = Builder(match.node, prefer_float=True), match["query"], match["attn_mask"]
     (batch, count, heads, width), groups = shape(query), shape(query)[2] // shape(match["key"])[2]
 
@@ -55,12 +65,15 @@ def _attention(match: Match, shared: dict[Any, Node]) -> Node:
         if not same_size((start.meta["val"] if isinstance(start, Node) else start) + count, slots):
             length = once(operator.add, start, tokens)
         if match["is_causal"] and not same_size(count, 1):
+            if pads and isinstance(length, Node) and slots > _SLOTS_AT_ONCE:
+                blocks = once(operator.floordiv, once(operator.add, length, _SLOTS_AT_ONCE - 1), _SLOTS_AT_ONCE)
+                length = once(torch.sym_min, once(operator.mul, blocks, _SLOTS_AT_ONCE), slots)
             own = once(aten.add.Tensor, once(aten.arange.default, tokens, dtype=torch.float32), start)
             own = once(aten.mul.Tensor, once(aten.add.Tensor, once(aten.reshape.default, own, [-1, 1]), 0.5), _STEP)
             if slots not in shared:
                 shared[slots] = match.constants.add("positions", torch.arange(slots) * _STEP)
-            places = shared[slots] if length is None else add(aten.slice.Tensor, shared[slots], 0, 0, length)
-            limits = add(aten.sub.Tensor, _repeated(once, own, groups), places)
+            places = shared[slots] if length is None else once(aten.slice.Tensor, shared[slots], 0, 0, length)
+            limits = once(aten.sub.Tensor, _repeated(once, own, groups), places)
 
     keys, values = (_by_head(add, match[name], length) for name in ("key", "value"))
     scale = width**-0.5 if match["scale"] is None else match["scale"]

@@ -45,7 +45,12 @@ def _quantize_tables(editor: Editor) -> None:
     known = editor.context.state.setdefault("xnnpack/tables", {})
     for table, values in list(constants.items()):
         lookups = [user for user in table.users if user.target is aten.embedding.default and user.args[0] is table]
-        if not lookups or values.shape[0] < _FEWEST_ROWS or values.shape[1] < _FEWEST_COLUMNS:
+        if (
+            not lookups
+            or values.dtype == torch.uint8
+            or len(values) < _FEWEST_ROWS
+            or values.shape[1] < _FEWEST_COLUMNS
+        ):
             continue
         if any(map(editor.context.keeps_float, lookups)):
             editor.decline(lookups[0], "--keep-float names it")

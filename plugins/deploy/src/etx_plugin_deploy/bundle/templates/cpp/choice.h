@@ -124,4 +124,19 @@ struct Settings {
   }
 };
 
+// Guesses at most `most` tokens, from what followed the same words earlier in the text. Each wrong guess costs time, so
+// a longer match gets more guesses.
+inline Tokens guess(const Tokens& tokens, std::size_t most) {
+  // Attention reads the cache in blocks of 32 slots. Within one, a token has the very sums that it would have alone.
+  const std::size_t last = tokens.size() - 1;
+  most = std::min(most, 31 - last % 32);
+  std::size_t longest = 1, next = 0;
+  for (std::size_t end = last; most && end-- > 0 && longest <= most;) {
+    std::size_t length = 0;
+    while (length <= std::min(end, most) && tokens[end - length] == tokens[last - length]) ++length;
+    if (length > longest) longest = length, next = end + 1;
+  }
+  return {tokens.begin() + next, tokens.begin() + std::min(next + longest - 1, tokens.size())};
+}
+
 }  // namespace etx
