@@ -15,12 +15,8 @@ from measure import print_table
 
 SIZES = ("135M", "360M")
 _ROUNDING_ONLY = ("--skip-pass", "common/smooth", "--skip-pass", "common/gptq", "--max-kl", "1")
-# Each program's file, with the flags that make it.
-_PROGRAMS = {
-    "int4.pte": ("-r", "xnnpack/int4"),
-    "grouped.pte": ("-r", "xnnpack/int4-grouped"),
-    "rounded.pte": ("-r", "xnnpack/int4-grouped", *_ROUNDING_ONLY),
-}
+# Each program's file, with the flags that make it. Fitting the second would take minutes, and leave its speed as it is.
+_PROGRAMS = {"int4.pte": ("-r", "xnnpack/int4"), "grouped.pte": ("-r", "xnnpack/int4-grouped", *_ROUNDING_ONLY)}
 
 
 @dataclass(frozen=True)
@@ -83,7 +79,7 @@ def costs(model: Model) -> None:
 def against_plain(folder: Path) -> None:
     model = Model(f"HuggingFaceTB/SmolLM2-{SIZES[0]}-Instruct", folder / SIZES[0])
     ours, theirs = (
-        model.export("rounded.pte").seconds,
+        model.export("grouped.pte").seconds,
         cost_of(__file__, model.name, model.folder / "plain.pte").seconds,
     )
     print(f"etx, verified: {ours:.0f} s. Plain ExecuTorch: {theirs:.0f} s. Ratio: {ours / theirs:.2f}.", flush=True)

@@ -18,11 +18,11 @@ def compare(model: Model, qemu: str | None) -> None:
 
     counter, rows = counting.Counter(Path(), model.folder.parent, qemu), []
     tokens = np.arange(1000, 1000 + _PROMPT)[None]
-    # A step is run twice, so that XNNPACK has planned its memory. It keeps its products, which its top-k reads.
-    calls = {"step": ((tokens[:, :1], np.array([_PROMPT])), True, 1), "prompt": ((tokens, np.array([0])), False, 0)}
+    # A step keeps its products, since the time of finding its best tokens depends on their values.
+    calls = {"step": ((tokens[:, :1], np.array([_PROMPT])), True), "prompt": ((tokens, np.array([0])), False)}
     for core in ("cortex-a76", "armv9"):
-        for name, (inputs, exact, warm_ups) in calls.items():
+        for name, (inputs, exact) in calls.items():
             files = (model.program(file) for file in ("int4.pte", "grouped.pte"))
-            ours, grouped = (counter.count(file, inputs, core, exact, warm_ups) for file in files)
+            ours, grouped = (counter.count(file, inputs, core, exact) for file in files)
             rows.append([f"{core}, {name}", f"{ours / 1e6:.1f}", f"{grouped / 1e6:.1f}", f"{ours / grouped:.2f}"])
     print_table(["Millions of instructions", "`int4`", "`int4-grouped`", "Ratio"], *rows)

@@ -22,7 +22,7 @@ _OURS = "etx `int4`"
 # Each tool's file, and what loads it for a number of threads.
 _TOOLS: dict[str, tuple[str, Callable[..., Any]]] = {
     _OURS: ("int4.pte", engines.ExecuTorch),
-    "etx `int4-grouped`": ("grouped.pte", engines.ExecuTorch),
+    "etx `int4-grouped`, rounding only": ("grouped.pte", engines.ExecuTorch),
     **{
         f"llama.cpp {kind}{', flash attention' * flash}": (
             f"{kind}.gguf",
@@ -107,7 +107,9 @@ def compare(model: Model) -> None:
         held = apart(_memory, name, folder, tokens[: 128 + measure.STEPS])
         share = (size - _unread(folder / file)) * short[name]["decode"] / read
         figures = (f"{kl:.3f}" for kl in quality[file])
-        rows.append([name.partition(",")[0], f"{size / 1e6:.1f}", f"{held / 1e6:.0f}", *figures, f"{share:.0%}"])
+        rows.append(
+            [name.removesuffix(", flash attention"), f"{size / 1e6:.1f}", f"{held / 1e6:.0f}", *figures, f"{share:.0%}"]
+        )
     print_table(["Tool", "Size, MB", "Memory, MB", "KL, passages", "KL, manual", f"Of {read / 1e9:.1f} GB/s"], *rows)
     print(f"KL is over {' and '.join(str(sum(map(len, texts))) for texts in unseen)} tokens.\n", flush=True)
 

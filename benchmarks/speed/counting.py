@@ -50,7 +50,7 @@ class Counter:
     folder: Path
     qemu: str | None = None
 
-    def count(self, path: Path, sample: Any, core: str, exact: bool = False, warm_ups: int = 0) -> int:
+    def count(self, path: Path, sample: Any, core: str, exact: bool = False) -> int:
         measure: Any = runner(core, self.qemu).measure
         launch, version = measure.args
         if path.suffix == ".pte":
@@ -58,7 +58,7 @@ class Counter:
 
             launch = launch if exact else replace(launch, folder=self._without_products(launch.folder))
             inputs = [torch.as_tensor(array) for array in sample]
-            return measure.func(launch, version, path.read_bytes(), "forward", inputs, 1, warm_ups)["instructions"]
+            return measure.func(launch, version, path.read_bytes(), "forward", inputs, 1, 0)["instructions"]
         python = self.python if exact else self._without_products(self.python)
         launch = emulator.with_counter(launch, version)
         loader = launch.command[: launch.command.index("--library-path") + 1]

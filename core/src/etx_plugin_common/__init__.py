@@ -71,6 +71,13 @@ _PASSES = [
         after=["common/smooth", "common/equalize", "common/rotate"],
     ),
     etx.PassSpec(
+        "narrow-cache",
+        "A key-value cache in 16 or 8 bits, as the recipe's option cache_bits says",
+        "quantized",
+        before=["common/shortlist", "common/guesses"],
+        after=_FITTING,
+    ),
+    etx.PassSpec(
         "shortlist",
         "An output layer that scores every token in 4 bits and the best in 8, and shares both with its table",
         "quantized",

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+CAST = torch.ops.aten._to_copy.default
+
 
 def declared_arguments(operator: Any) -> list[torch.Argument]:
     return operator._schema.arguments

@@ -57,7 +57,9 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
         if unfit or len(results) != 1 or shape(results[0])[:-1] != (1,):
             editor.decline(unfit or output, "what follows the last token's selection cannot take several tokens")
         else:
-            output.replace_input_with(results[0], _widen(tail, selections, _rows(editor, *inputs)))
+            _read_true_position(inputs[1])
+            indices = trace(Builder(tail[0]), editor.constants, _indices, *inputs)
+            output.replace_input_with(results[0], _widen(tail, selections, indices))
 
     names = program.graph_signature.user_inputs
     return make_pass(step, functional=False)(program, context)
@@ -84,24 +86,19 @@ def _can_widen(node: Node) -> bool:
     )
 
 
-def _rows(editor: Editor, tokens: Node, position: Node) -> Node:
-    """Make the graph read the true position. Insert the indices of the tokens that get logits, and return them."""
+def _indices(tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+    """Return the indices of the tokens that get logits."""
+    wanted = ((position < 0).long() * tokens.shape[1]).clamp(1, _MOST_ROWS)
+    rows: Any = wanted.item()
+    torch.sym_constrain_range(rows, min=1, max=_MOST_ROWS)
+    return torch.arange(rows) + tokens.shape[1] - wanted
 
-    def read(tokens: torch.Tensor, position: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        count = tokens.shape[1]
-        wanted = ((position < 0).long() * count).clamp(1, _MOST_ROWS)
-        rows: Any = wanted.item()
-        torch.sym_constrain_range(rows, min=1, max=_MOST_ROWS)
-        return torch.maximum(position, position.bitwise_not()), torch.arange(rows) + count - wanted
 
-    add, readers = (
-        Builder(next(node for node in editor.graph.nodes if node.op == "call_function")),
-        list(position.users),
-    )
-    start, indices = trace(add, editor.constants, read, tokens, position)
+def _read_true_position(position: Node) -> None:
+    add = Builder(next(node for node in position.graph.nodes if node.op == "call_function"))
+    readers, start = list(position.users), add(aten.maximum.default, position, add(aten.bitwise_not.default, position))
     for reader in readers:
         reader.replace_input_with(position, start)
-    return indices
 
 
 def _widen(tail: list[Node], selections: dict[Node, int], indices: Node) -> Node:

@@ -22,7 +22,7 @@ from etx_plugin_common.simulation.network import CannotFitError, Network
 from etx_plugin_common.simulation.samples import Samples
 
 _LARGEST_BLOCKS = (16, 32, 64)
-_ROWS, _FEWEST_SAMPLES = 3072, 12
+_ROWS, _FEWEST_SAMPLES = 2048, 8
 
 
 @fitting_pass

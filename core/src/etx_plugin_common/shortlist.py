@@ -27,7 +27,7 @@ from etx_plugin_common.simulation.samples import Samples
 
 aten = torch.ops.aten
 _BEST_TOKENS = 128
-_ROWS, _FEWEST_SAMPLES = 4096, 12
+_ROWS, _FEWEST_SAMPLES = 3072, 12
 
 
 @fitting_pass

@@ -31,7 +31,7 @@ from etx.graph.constants import Constants
 from etx.graph.nodes import op_name
 from etx.steps.lower.keep_on_cpu import is_kept
 from etx_builtins.blocks import _compat
-from etx_builtins.blocks.repeats import Block, blocks_of
+from etx_builtins.blocks.repeats import Block, blocks_of, own_numbers
 
 # Converting a block has a fixed cost, about that of tracing some dozens of nodes.
 _FEWEST_SAVED_NODES = 300
@@ -93,7 +93,8 @@ class _Blocks:
         output may come from a quantize or dequantize node: a partitioner keeps a quantized layer whole only if it sees
         the conversions before it.
         """
-        values = [node.meta.get("val") for node in (*block.inputs, *block.outputs)]
+        passed_on = [node for node in block.outputs if not _is_only_returned(node)]
+        values = [node.meta.get("val") for node in (*block.inputs, *passed_on)]
         targets = [self._stored[node].target for node in block.inputs if node in self._stored]
         is_distinct = len(set(targets)) == len(targets)
         return (
@@ -180,14 +181,19 @@ def _inline(graph: Graph, template: Graph, copies: dict[Node, Node], first: Bloc
     The template was made from the block ``first``. ``copies`` maps the template's inputs to nodes of ``graph``.
     """
     places = {_origin(old): new.meta.get("nn_module_stack") for old, new in zip(first.nodes, block.nodes, strict=True)}
+    # The conversion keeps these in their order.
+    conversions = iter([found for node in block.nodes if (found := own_numbers(node))])
     for node in template.nodes:
         if node.op == "call_function":
             copies[node] = graph.node_copy(node, copies.__getitem__)
+            for place, value in next(conversions).items() if own_numbers(node) else ():
+                copies[node].update_arg(place, value)
             if stack := places.get(_origin(node)):
                 copies[node].meta["nn_module_stack"] = stack
             if (number := node.meta.get("custom", {}).get(_NUMBER)) is not None:
                 copies[node].meta["custom"] = node.meta["custom"] | block.nodes[number].meta["custom"]
                 del copies[node].meta["custom"][_NUMBER]
+    assert next(conversions, None) is None
     return [copies[node] for node in template.output_node().args[0]]  # type: ignore[union-attr,index]
 
 
@@ -198,12 +204,12 @@ def _origin(node: Node) -> tuple[str, ...]:
 def _can_be_cut(graph: Graph) -> bool:
     """Tell whether the graph has no control flow, no in-place writes and no static quantization.
 
-    With static quantization, a partitioner judges a layer together with the quantize node after it.
+    With static quantization, a partitioner judges a layer together with the quantize node after it. A quantize node
+    that only writes to a cache does not count.
     """
-    return not any(
-        node.op == "get_attr" or writes.written(node) or op_name(node).endswith(".quantize_per_tensor.default")
-        for node in graph.nodes
-    )
+    conversions = (node for node in graph.nodes if op_name(node).endswith(".quantize_per_tensor.default"))
+    is_static = any(user.target is not torch_compat.FUNCTIONAL_CALL for node in conversions for user in node.users)
+    return not is_static and not any(node.op == "get_attr" or writes.written(node) for node in graph.nodes)
 
 
 def _copy_size_expressions(graph: Graph) -> None:
@@ -231,6 +237,14 @@ def _sink_weight_conversions(graph: Graph) -> None:
         is_of_inputs = all(source.op == "placeholder" for source in node.all_input_nodes)
         if node.op == "call_function" and "dequantize" in op_name(node) and is_of_inputs and node.users:
             min(node.users).prepend(node)
+
+
+def _is_only_returned(node: Node) -> bool:
+    """Tell whether ``node`` is a contiguous result that no later block reads, so that its size may depend on values."""
+    value = node.meta.get("val")
+    return (
+        all(user.op == "output" for user in node.users) and torch_compat.is_plain_fake(value) and value.is_contiguous()
+    )  # type: ignore[union-attr]
 
 
 def _is_plain_contiguous(value: Any) -> bool:

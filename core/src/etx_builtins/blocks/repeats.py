@@ -7,12 +7,15 @@ import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from etx.graph import module_globs
-from etx.graph.nodes import op_name
+from etx.graph.nodes import arguments, op_name
+
+_OWN = ("scale", "quant_min", "quant_max")
 
 
 @dataclass(frozen=True)
@@ -85,10 +88,28 @@ def _block(nodes: Sequence[Node], describe: Callable[[Node], Hashable]) -> Block
     form = (
         tuple((describe(node), _describe_value(node)) for node in inputs),
         # Compared as text, 1, 1.0 and True differ, as they do for an operator.
-        tuple((describe(n), n.target, repr(torch.fx.map_arg((n.args, n.kwargs), numbers.get))) for n in nodes),
+        tuple(
+            (describe(n), n.target, repr(torch.fx.map_arg((_form_of_arguments(n), n.kwargs), numbers.get)))
+            for n in nodes
+        ),
         tuple(numbers[node] for node in outputs),
     )
     return Block(nodes, inputs, outputs, form)
+
+
+def own_numbers(node: Node) -> dict[int, Any]:
+    """Return the arguments, by their place, that may differ between blocks of one form: a conversion's scale and range.
+
+    Converting a graph to the Edge dialect leaves those as they are.
+    """
+    names = list(arguments(node)) if op_name(node).startswith("quantized_decomposed.") else []
+    given = zip(names, node.args, strict=False)
+    return {names.index(name): value for name, value in given if name in _OWN and not isinstance(value, Node)}
+
+
+def _form_of_arguments(node: Node) -> list[Any]:
+    own = own_numbers(node)
+    return [None if place in own else value for place, value in enumerate(node.args)]
 
 
 def _describe_value(node: Node) -> str:

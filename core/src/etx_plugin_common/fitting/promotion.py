@@ -13,7 +13,7 @@ from etx_plugin_common.simulation.layers import Layer
 from etx_plugin_common.simulation.network import CannotFitError, Network
 from etx_plugin_common.simulation.samples import Samples
 
-_ROWS, _MOST_SAMPLES = 2560, 64
+_ROWS, _MOST_SAMPLES = 2048, 64
 
 
 def promote(network: Network, layers: Sequence[Layer], samples: Samples) -> None:

@@ -25,7 +25,14 @@ if TYPE_CHECKING:
 ETX_API = 1
 
 # They read the layers and the norms as the quantizer left them.
-_FITTING = ("common/smooth", "common/equalize", "common/rotate", "common/gptq", "common/shortlist")
+_FITTING = (
+    "common/smooth",
+    "common/equalize",
+    "common/rotate",
+    "common/gptq",
+    "common/narrow-cache",
+    "common/shortlist",
+)
 _PASSES = [
     etx.PassSpec("tanh-gelu", "GELU's tanh form in operators that ExecuTorch 1.5 gets right", after=["common/gelu"]),
     etx.PassSpec("windows", "One-dimensional convolutions as linears, which are then quantized"),
@@ -39,7 +46,6 @@ _PASSES = [
     etx.PassSpec("transposes", "Transposes merged, with each other and with XNNPACK's changes of layout"),
     etx.PassSpec("prelu", "PReLU on anything but an image, which ExecuTorch fails to lower, in plain arithmetic"),
     etx.PassSpec("embeddings", "Embedding tables as int8, with a scale for each row", "quantized", after=_FITTING),
-    etx.PassSpec("half-cache", "A key-value cache in float16, with cache_bits=16", "quantized", after=_FITTING),
     etx.PassSpec(
         "half",
         "Products in float16, where the samples show that it is safe",
@@ -64,7 +70,7 @@ _ORDER = [
     *("xnnpack/cached-attention", "xnnpack/rotary", "xnnpack/depthwise"),
     *("xnnpack/winograd", "xnnpack/patches", "xnnpack/splits", "xnnpack/transposes", "xnnpack/prelu"),
     *_FITTING,
-    *("xnnpack/embeddings", "common/guesses", "xnnpack/half-cache"),
+    *("xnnpack/embeddings", "common/guesses"),
     *("xnnpack/half", "xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias"),
     *("xnnpack/views", "xnnpack/rsqrt"),
 ]
@@ -76,7 +82,7 @@ _ONLY_IN = {
     "xnnpack/patches": ("fp32",),
     "common/fold-scales": ("fp32", "fp16", "int8-dynamic"),
     "xnnpack/embeddings": _QUANTIZED,
-    "xnnpack/half-cache": _QUANTIZED,
+    "common/narrow-cache": ("int8-dynamic", *_INT4),
     "xnnpack/rotary": ("fp32", "int8-dynamic", *_INT4),
     "xnnpack/half": ("fp16", "int8-dynamic"),
     "xnnpack/windows": ("int8-dynamic",),

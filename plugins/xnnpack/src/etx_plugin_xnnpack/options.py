@@ -11,7 +11,7 @@ from etx_plugin_xnnpack import costs
 
 # Each with the feature that marks it, the newest first.
 _CLASSES = {"avx512": "avx512_f", "avx2": "avx2", "armv9": "sme", "cortex-a76": "dot", "cortex-a53": "neon"}
-_CACHE_BITS = "Bits of a key-value cache's floats, 16 or 32."
+_CACHE_BITS = "Bits of a key-value cache, in the recipes that do not calibrate. With 8, the keys keep 16."
 _INT8_BUDGET = "The share by which common/gptq may grow the int4 weights, to give the worst layers int8."
 
 
@@ -38,7 +38,7 @@ class HalfOptions(FloatOptions):
 
 class QuantizedOptions(FloatOptions):
     quantize_embeddings: bool = pydantic.Field(True, description="Store embedding tables as int8.")
-    cache_bits: Literal[16, 32] = pydantic.Field(32, description=_CACHE_BITS)
+    cache_bits: Literal[8, 16, 32] = pydantic.Field(32, description=_CACHE_BITS)
 
 
 class Pt2eOptions(QuantizedOptions):
@@ -50,7 +50,7 @@ class Int4Options(QuantizedOptions):
 
 
 class RotatedOptions(QuantizedOptions):
-    cache_bits: Literal[16, 32] = pydantic.Field(16, description=_CACHE_BITS)
+    cache_bits: Literal[8, 16, 32] = pydantic.Field(8, description=_CACHE_BITS)
     int8_budget: float = pydantic.Field(0.06, ge=0, le=1, description=_INT8_BUDGET)
 
     @property

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etx.graph import Builder, Editor, Match, Rule, make_pass, op_name, same_size, shape
+from etx.graph import Builder, Editor, Match, Rule, make_pass, mark, op_name, same_size, shape
+from etx_plugin_xnnpack.passes.views import SAME_IN_EACH_LAYER
 
 aten = torch.ops.aten
 # A causal mask is an upper limit on the scores, which falls by this for each position and crosses 0 after the query's.
@@ -72,8 +73,11 @@ def _attention(match: Match, shared: dict[Any, Node], pads: bool) -> Node:
             own = once(aten.mul.Tensor, once(aten.add.Tensor, once(aten.reshape.default, own, [-1, 1]), 0.5), _STEP)
             if slots not in shared:
                 shared[slots] = match.constants.add("positions", torch.arange(slots) * _STEP)
-            places = shared[slots] if length is None else once(aten.slice.Tensor, shared[slots], 0, 0, length)
-            limits = once(aten.sub.Tensor, _repeated(once, own, groups), places)
+            places = shared[slots] if length is None else add(aten.slice.Tensor, shared[slots], 0, 0, length)
+            limits = add(aten.sub.Tensor, _repeated(once, own, groups), places)
+            # Layers are converted one by one, which they cannot be if they share a tensor of this size.
+            for node in (limits,) if length is None else (places, limits):
+                mark(node, SAME_IN_EACH_LAYER)
 
     keys, values = (_by_head(add, match[name], length) for name in ("key", "value"))
     scale = width**-0.5 if match["scale"] is None else match["scale"]

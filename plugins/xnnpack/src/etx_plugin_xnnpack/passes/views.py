@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from etx.graph import (
     Builder,
     Editor,
     fold_constants,
+    get_mark,
     is_tensor,
     make_pass,
     same_shape,
@@ -23,6 +25,8 @@ from etx.graph import (
 from etx_plugin_xnnpack import _compat
 
 edge = _compat.edge
+# Equal nodes with this mark are merged.
+SAME_IN_EACH_LAYER = "xnnpack/same-in-each-layer"
 _VIEW = edge.view_copy.default
 # With as many elements as their argument, these are views.
 _RESHAPES = (
@@ -48,8 +52,21 @@ def _as_views(editor: Editor) -> None:
             editor.replace(node, Builder(node)(_VIEW, source, sizes))
 
 
+def _share_between_layers(editor: Editor) -> None:
+    """Compute the marked nodes, and the sizes that they and the views take, only once."""
+    first: dict[Any, Node] = {}
+    if not any(get_mark(node, SAME_IN_EACH_LAYER) for node in editor.graph.nodes):
+        return
+    for node in list(editor.graph.nodes):
+        is_size = isinstance(node.meta.get("val"), torch.SymInt)
+        if node.op == "call_function" and (is_size or get_mark(node, SAME_IN_EACH_LAYER)):
+            key = str(node.meta["val"]) if is_size else (node.target, repr((node.args, node.kwargs)))
+            if (same := first.setdefault(key, node)) is not node:
+                editor.replace(node, same)
+
+
 # Lowering has added casts of scalars, which are folded first.
-run = make_pass(fold_constants, _as_views, functional=False)
+run = make_pass(fold_constants, _share_between_layers, _as_views, functional=False)
 
 
 def _keeps_elements(node: Node) -> bool:
