@@ -8,6 +8,7 @@ Attention is still computed in float32.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 from typing import Any
 
@@ -23,7 +24,7 @@ from etx_plugin_common.simulation.network import CannotFitError, Network
 from etx_plugin_common.simulation.samples import Samples
 
 aten = torch.ops.aten
-_VIEWS = (aten.slice.Tensor, aten.reshape.default)
+_VIEWS = (aten.slice.Tensor, aten.reshape.default, aten.clone.default)
 _LARGEST_HALF = torch.finfo(torch.float16).max
 _ROWS, _FEWEST_SAMPLES, _FEWEST_VALUES = 1024, 8, 2**14
 # The int8 range reaches this many times the largest value of the samples.
@@ -43,9 +44,7 @@ def run(program: ExportedProgram, context: etx.Context) -> PassResult:
                 found[update] = [cache, *stored]
             else:
                 editor.decline(update, "its cache is not float32, or is not read by one matrix product alone")
-        values = [
-            update for update, stored in found.items() if bits == 8 and _reader(stored[-1]).target is aten.bmm.default
-        ]
+        values = [update for update, stored in found.items() if bits == 8 and _holds_values(stored[-1])]
         scales = _scales(program, editor, context, values) if values else {}
         for update, stored in found.items():
             name = names[stored[0].name]
@@ -61,20 +60,27 @@ def _readers(node: Node) -> list[Node]:
     return [user for user in node.users if user.op != "output" and user.target is not aten.copy_.default]
 
 
-def _reader(node: Node) -> Node:
-    return _readers(node)[0]
+def _moves_after(node: Node) -> list[Node]:
+    """Return ``node`` and the views and transposes that follow it one after another, each with no other reader."""
+    found = [node]
+    while len(readers := _readers(found[-1])) == 1 and (readers[0].target in _VIEWS or permutation(readers[0])):
+        found += readers
+    return found
 
 
 def _stored(update: Any) -> list[Node]:
-    """Return the updated cache and the views through which one product reads it, or nothing if it has other readers."""
+    """Return the updated cache and its filled part's views, or nothing unless one matrix product alone reads them."""
     found, cache = [user for user in update.users if user.target is operator.getitem], update.kwargs["cache"]
     if len(found) != 1 or _readers(cache) != [update] or cache.meta["val"].dtype != torch.float32:
         return []
-    while len(_readers(found[-1])) == 1:
-        if (reader := _reader(found[-1])).target not in _VIEWS:
-            return found if aten.bmm.default in (reader.target, *(user.target for user in reader.users)) else []
-        found.append(reader)
-    return []
+    moves = _moves_after(found[0])
+    is_product = [reader.target for reader in _readers(moves[-1])] == [aten.bmm.default]
+    return list(itertools.takewhile(lambda node: not permutation(node), moves)) if is_product else []
+
+
+def _holds_values(stored: Node) -> bool:
+    """Tell whether the cache's rows reach their product as rows. Keys are transposed first."""
+    return all(order[-1] == len(order) - 1 for order in filter(None, map(permutation, _moves_after(stored))))
 
 
 def _scales(program: ExportedProgram, editor: Editor, context: etx.Context, updates: list[Node]) -> dict[Node, float]:
@@ -98,7 +104,11 @@ def _scales(program: ExportedProgram, editor: Editor, context: etx.Context, upda
 
 def _narrow(update: Any, stored: list[Node], scale: float | None) -> None:
     """Convert the new values before ``update``, and the filled part after ``stored``. int8 needs a ``scale``."""
-    reader, dtype, grid = _reader(stored[-1]), torch.int8 if scale else torch.float16, (scale, 0, -128, 127, torch.int8)
+    reader, dtype, grid = (
+        _readers(stored[-1])[0],
+        torch.int8 if scale else torch.float16,
+        (scale, 0, -128, 127, torch.int8),
+    )
     if scale:
         value = Builder(update)(
             torch.ops.quantized_decomposed.quantize_per_tensor.default, update.kwargs["value"], *grid

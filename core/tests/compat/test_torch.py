@@ -149,6 +149,12 @@ def test_the_real_fourier_transform():
     assert torch.equal(common.real_fft(x), torch.fft.rfft(x))
 
 
+def test_onednns_linear_and_the_cast():
+    x, weight, bias = torch.randn(2, 3, 8), torch.randn(8, 5).T, torch.randn(5)
+    torch.testing.assert_close(common.onednn_linear(x, weight, bias), nn.functional.linear(x, weight, bias))
+    assert torch.equal(common.CAST(x, dtype=torch.float16), x.half())
+
+
 def test_functional_variants():
     assert torch_compat.functional_variant("aten", "add", "out")[0] is aten.add.Tensor
     assert torch_compat.functional_variant("aten", "full", "out")[0] is aten.full.default

@@ -9,7 +9,7 @@ from torch.export import Dim
 
 import etx
 
-RECIPES = ["fp32", "int8-dynamic", "int8-static", "int8-static-per-tensor", "int4-per-channel", "int4-grouped"]
+RECIPES = ["fp32", "int8-dynamic", "int8-static", "int8-static-per-tensor", "int4", "int4-per-channel", "int4-grouped"]
 
 
 def mlp():

@@ -26,8 +26,9 @@ _WIDEST_FACTOR, _MOST_GROWTH = 32, 4
 # So many of a layer's inputs and outputs stand in for all.
 _JUDGED_INPUTS, _JUDGED_OUTPUTS = 1024, 256
 _DAMPING = 0.05
-# A share of more time is worth twice that share of less error, which is about what spending it on int8 layers gains.
-_WORTH_OF_TIME = 2
+# A rotation must cut the error by half the share that it adds to the arithmetic. It adds less than that to the time,
+# because it reads no weights.
+_WORTH_OF_TIME = 0.5
 
 
 def balancing_factors(weights: Sequence[torch.Tensor], energies: torch.Tensor) -> torch.Tensor:
@@ -52,9 +53,15 @@ def best_block(weights: Sequence[torch.Tensor], grid: Grid, x: torch.Tensor | No
         gains = torch.ones(width) if moments is None else _gains(rotate(rotate(moments, block).T, block))
         steps = compensation.search_scales(columns, gains, Grid(grid.low, grid.high, width), width)
         errors = gains @ ((columns / steps).round().clamp(grid.low, grid.high) * steps - columns).square()
-        return float(errors.sum()) * (1 + costs[block]) ** _WORTH_OF_TIME
+        error = float(errors.sum()) + (0 if x is None else _of_inputs(rotate(x[:, :width], block), weight))
+        return error * (1 + costs[block]) ** _WORTH_OF_TIME
 
     return min(costs, key=score)
+
+
+def _of_inputs(x: torch.Tensor, weight: torch.Tensor) -> float:
+    """Return the squared error of the results if each row of ``x`` is rounded to 8 bits."""
+    return float(((x.amax(1) - x.amin(1)) / 255).square().sum() / 12 * weight.square().sum())
 
 
 def _gains(moments: torch.Tensor) -> torch.Tensor:
