@@ -93,8 +93,8 @@ def test_the_divergence():
 def test_large_tensors_move_to_a_file_and_keep_their_values(model, monkeypatch):
     model.module.table = torch.nn.Parameter(values := torch.randn(9, 5)[2:].t())
     monkeypatch.setitem(sys.modules, "zoo", types.SimpleNamespace(model=lambda: model))
-    for name in ("_FEWEST_BYTES", "_MOST_RESIDENT_BYTES"):
-        monkeypatch.setattr(offload, name, 1)
+    for name in ("_FEWEST_BYTES", "_SECONDS_BETWEEN_RELEASES"):
+        monkeypatch.setattr(offload, name, 0.01)
     for given, is_moved in ((model, False), ("zoo:model", True)):
         assert etx.export(given, None, etx.ExportRecipe()).manifest["verification"]["top1_agreement"] == 1
         assert (model.module.table.data_ptr() != values.data_ptr()) == is_moved

@@ -65,6 +65,17 @@ def finish_step(step: str, method: Method, plan: Plan) -> None:
         borrowing.check_unchanged(method)
 
 
+@etx.hookimpl(trylast=True)
+def wrap_build(methods: list[Method], plan: Plan, proceed: Callable[[], etx.ExportResult]) -> etx.ExportResult:
+    from etx_builtins.generation import offload
+
+    if not methods[0].group.is_borrowed:
+        return proceed()
+    offload.offload(methods, plan.context)
+    with offload.evicting(plan.context):
+        return proceed()
+
+
 @etx.hookimpl
 def wrap_lowering(methods: list[Method], plan: Plan, proceed: Callable[[], etx.ExportResult]) -> etx.ExportResult:
     from etx_builtins.generation import offload

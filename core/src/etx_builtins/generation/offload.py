@@ -1,4 +1,4 @@
-"""Keep a large model's tensors in a temporary file, from the point where they are only read.
+"""Keep a large model's tensors in a temporary file: its weights once it is captured, and the rest before lowering.
 
 The float model, the graph of each stage and the program would otherwise all be in memory at once.
 """
@@ -9,7 +9,8 @@ import collections
 import contextlib
 import mmap
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,19 +18,33 @@ import torch
 from etx.job.method import Method
 from etx.spec.context import Context
 from etx.steps.environment import trim_heap
-from etx.steps.quantize.slices import InSlices
 
 # Below this size, the libraries take more memory than the model does.
 _FEWEST_BYTES = 1_000_000_000
-_MOST_RESIDENT_BYTES = 100_000_000
+_SECONDS_BETWEEN_RELEASES = 0.25
 _ALIGNMENT = 64
-_MAPPING = "generation/offloaded"
+_MAPPINGS = "generation/offloaded"
 
 
-def evicting(context: Context) -> contextlib.AbstractContextManager[Any]:
-    """Return a context in which the pages of offloaded tensors are released soon after PyTorch has read them."""
-    mapping = context.state.get(_MAPPING)
-    return _Evicting(mapping) if mapping and hasattr(mmap, "MADV_DONTNEED") else contextlib.nullcontext()
+@contextlib.contextmanager
+def evicting(context: Context) -> Iterator[None]:
+    """Release the pages of offloaded tensors again and again during the block. PyTorch reads them back as it needs."""
+    mappings, done = context.state.setdefault(_MAPPINGS, []), threading.Event()
+
+    def release() -> None:
+        while not done.wait(_SECONDS_BETWEEN_RELEASES):
+            for mapping in mappings:
+                mapping.madvise(mmap.MADV_DONTNEED)
+            if mappings:
+                trim_heap()
+
+    thread = threading.Thread(target=release, daemon=True)
+    if hasattr(mmap, "MADV_DONTNEED"):
+        thread.start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def offload(methods: Sequence[Method], context: Context) -> None:
@@ -37,8 +52,12 @@ def offload(methods: Sequence[Method], context: Context) -> None:
     by_storage: dict[int, list[torch.Tensor]] = collections.defaultdict(list)
     for tensor in filter(_is_plain, _tensors(methods)):
         by_storage[tensor.untyped_storage().data_ptr()].append(tensor)
+    mappings: list[mmap.mmap] = context.state.setdefault(_MAPPINGS, [])
+    for mapping in mappings:
+        start = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
+        by_storage = {place: found for place, found in by_storage.items() if not start <= place < start + len(mapping)}
     contents = [_bytes_of(tensors[0]) for tensors in by_storage.values()]
-    if sum(map(len, contents)) < _FEWEST_BYTES:
+    if not contents or (not mappings and sum(map(len, contents)) < _FEWEST_BYTES):
         return
     places = []
     try:
@@ -54,7 +73,7 @@ def offload(methods: Sequence[Method], context: Context) -> None:
         storage = torch.frombuffer(mapping, dtype=torch.uint8, count=count, offset=offset).untyped_storage()
         for tensor in tensors:
             tensor.data = tensor.data.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-    context.state[_MAPPING] = mapping
+    mappings.append(mapping)
 
 
 def _tensors(methods: Sequence[Method]) -> Iterator[Any]:
@@ -70,21 +89,3 @@ def _is_plain(value: Any) -> bool:
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-
-
-class _Evicting(InSlices):
-    """A torch function mode that releases the mapped pages whenever enough of them have been read."""
-
-    def __init__(self, mapping: mmap.mmap) -> None:
-        super().__init__()
-        start = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
-        self._mapping, self._addresses, self._read = mapping, range(start, start + len(mapping)), len(mapping)
-
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._read > _MOST_RESIDENT_BYTES:
-            self._mapping.madvise(mmap.MADV_DONTNEED)
-            trim_heap()
-            self._read = 0
-        # Count each weight as float32, since a quantized graph makes a float32 copy of each weight in turn.
-        self._read += sum(4 * item.numel() for item in args if _is_plain(item) and item.data_ptr() in self._addresses)
-        return super().__torch_function__(function, types, args, kwargs)

@@ -7,9 +7,10 @@ from typing import Any
 
 from etx.data.sequences import CallSequence
 from etx.job.request import Floors
+from etx.steps.quantize.slices import InSlices
 from etx.verification import probes
 from etx.verification.verify import Verification
-from etx_builtins.generation import borrowing, generates, offload, samples
+from etx_builtins.generation import borrowing, generates, samples
 from etx_builtins.generation.sequences import (
     DEFAULT_MAX_KL,
     SequenceResults,
@@ -29,7 +30,7 @@ def verify(job: Verification) -> dict[str, Any]:
         data, sequences = job.samples.whole_for_verification(methods[0], samples.EMULATED_SEQUENCES)
     else:
         data, sequences = "example", sequences_from_examples(methods)
-    with offload.evicting(job.context):
+    with InSlices():
         checked = check_sequences(methods, job.load_all, sequences, _probes(job), floors, job.recorder)
     check_budgets(checked, methods, data, floors, job.context)
     found = _figures(checked, data, floor_of(methods, floors), floors) if generates(methods[0]) else {}

@@ -25,6 +25,7 @@ from etx_plugin_hub.readers.columns import Takes, Wanted
 
 # The most tokens of a prompt that one call takes. Memory is planned for them, and a sliding window's cache holds them.
 _CHUNK = 256
+_FEWEST_PASSAGE_TOKENS, _WIDTH_PER_PASSAGE_TOKEN = 160, 6
 
 
 class CannotCacheError(Exception):
@@ -74,10 +75,13 @@ def text(loaded: Loaded) -> GeneratingModel:
         decoder = methods.Decoder(interface.taken_over(model), loaded.context, chunk).eval()
         _try_out({"forward": decoder}, decoder, sequences.of_tokens(model, loaded.filling()[:, :6], [3, 2, 1]))
 
-    def sequence(item: Sequence[str]) -> list[etx.Call]:
-        tokens = loaded.encode(item)
+    def sequence(item: Sequence[str], most: int | None = None) -> list[etx.Call]:
+        tokens = loaded.encode(item)[:, :most]
         return sequences.of_tokens(model, tokens, sequences.prompt_and_steps(tokens.shape[1], chunk))
 
+    # A pass reads only so many tokens, and learns more from the starts of all passages than from half of them whole.
+    width = model.get_input_embeddings().weight.shape[1]
+    start_of = functools.partial(sequence, most=max(_FEWEST_PASSAGE_TOKENS, width // _WIDTH_PER_PASSAGE_TOKEN))
     has_ring = any(cache.is_ring for cache in decoder.caches)  # type: ignore[union-attr]
     return GeneratingModel(
         decoder,
@@ -87,7 +91,7 @@ def text(loaded: Loaded) -> GeneratingModel:
         constant_methods=_constants(loaded, chunk),
         files=side_files.of_model(model, loaded.tokenizer, max_rewind=chunk - 1 if has_ring else loaded.context),
         builtin_samples=lambda _: map(sequence, loaded.builtin_texts()),
-        builtin_calibration=lambda _: map(sequence, calibration_texts("passages.jsonl")),
+        builtin_calibration=lambda _: map(start_of, calibration_texts("passages.jsonl")),
         condense=functools.partial(sequences.as_a_prompt, chunk=chunk),
         probes=lambda _: [sequences.of_tokens(model, loaded.filling(), sequences.to_the_end(loaded.context, chunk))],
         source=loaded.source,
