@@ -26,9 +26,9 @@ _WIDEST_FACTOR, _MOST_GROWTH = 32, 4
 # So many of a layer's inputs and outputs stand in for all.
 _JUDGED_INPUTS, _JUDGED_OUTPUTS = 1024, 256
 _DAMPING = 0.05
-# A rotation must cut the error by half the share that it adds to the arithmetic. It adds less than that to the time,
-# because it reads no weights.
-_WORTH_OF_TIME = 0.5
+# A rotation must cut the error by a fifth of the share that it adds to the arithmetic. It adds far less than that to a
+# step's time, which goes into reading the weights.
+_WORTH_OF_TIME = 0.2
 
 
 def balancing_factors(weights: Sequence[torch.Tensor], energies: torch.Tensor) -> torch.Tensor:
