@@ -90,7 +90,7 @@ RELEASE_DEPENDENT = {
     "workbench": ["test_commands.py::test_compare_and_its_page"],
     "xnnpack": [
         *("test_*compat*.py", "test_xnnpack_recipes.py", "test_kinds_of_model.py", "test_weight_cache.py"),
-        *("test_backend_passes.py", "test_cached_attention.py", "test_deep_models.py"),
+        *("test_backend_passes.py", "test_cached_attention.py", "test_deep_models.py", "test_int4.py"),
     ],
     "hub": [
         "test_*compat*.py",
@@ -103,6 +103,7 @@ RELEASE_DEPENDENT = {
         "test_batch_norms.py::test_executorch_folds_a_shared_layer_wrongly_until_1_6",
         "test_workbench.py::test_tune_promotes_only_the_outlier[xnnpack/int8-static]",
         "generation/test_architectures.py::test_32_greedy_tokens_equal_those_of_transformers[gemma3_text]",
+        "generation/test_int4_recipe.py::test_it_passes_and_guesses_change_no_token[gemma2]",
         "generation/test_architectures.py::test_speech_in_one_window_and_in_several",
     ],
 }

@@ -26,6 +26,7 @@ import counting
 import timing
 
 _SIZE = 28
+_TOKENS, _WIDTH = 128, 1024
 # Channels, filters and taps.
 _CONVOLUTIONS = [(c, f, taps) for c, f in ((32, 32), (128, 128), (256, 32), (32, 256)) for taps in (1, 3, 9)]
 
@@ -57,6 +58,11 @@ def _cost(make: Callable[[], Any], channels: int, qemu: str | None, dtype: Any =
     (spec,) = (item for item in etx.list_recipes() if item.name == "xnnpack/fp32")
     settings: Any = {"verify": False, "skip_passes": spec.passes}
     programs = [etx.export(_Repeated(make, n).to(dtype).eval(), (x,), spec.name, **settings).buffer for n in (1, 3)]
+    return {name: cost / _SIZE**2 for name, cost in _of_one_more(programs, x, qemu).items()}
+
+
+def _of_one_more(programs: list[bytes], x: Any, qemu: str | None) -> dict[str, float]:
+    """The programs have one layer and three."""
     found = {}
     for core in counting.CORES:
         measure: Any = counting.runner(core, qemu).measure
@@ -65,7 +71,15 @@ def _cost(make: Callable[[], Any], channels: int, qemu: str | None, dtype: Any =
     loaded = [Runtime.get().load_program(program) for program in programs]
     calls = [functools.partial(program.load_method("forward").execute, [x]) for program in loaded]
     found["host"] = [min(times) * 1e6 for times in timing.interleaved(calls, 1)]
-    return {name: (three - one) / 2 / _SIZE**2 for name, (one, three) in found.items()}
+    return {name: (three - one) / 2 for name, (one, three) in found.items()}
+
+
+def _int4_cost(qemu: str | None) -> dict[str, float]:
+    """For each multiplication of a prompt's linears, by processor."""
+    x = torch.randn(_TOKENS, _WIDTH)
+    layers = (nn.Sequential(*(nn.Linear(_WIDTH, _WIDTH) for _ in range(count))).eval() for count in (1, 3))
+    programs = [etx.export(model, (x,), "xnnpack/int4-per-channel", verify=False).buffer for model in layers]
+    return {name: cost / _TOKENS / _WIDTH**2 for name, cost in _of_one_more(programs, x, qemu).items()}
 
 
 def _convolution(channels: int, filters: int, taps: int) -> Callable[[], nn.Module]:
@@ -83,11 +97,13 @@ def main(qemu: str | None = None) -> None:
         "copy": (cost(lambda: _Calls(lambda x: torch.cat([x[:, 64:], x[:, :64]], 1)), 128), 2 * 128),
     }
     half = cost(_convolution(128, 128, 1), 128, dtype=torch.float16)
+    int4 = _int4_cost(qemu)
     for name in layers[0]:
         measured = np.array([layer[name] for layer in layers])
         fitted, _ = nnls(terms / measured[:, None], np.ones(len(layers)))
         figures = [*fitted, *(found[name] / count for found, count in singles.values())]
         figures.append(half[name] / layers[_CONVOLUTIONS.index((128, 128, 1))][name])
+        figures.append(int4[name])
         row = ", ".join(f"{value:.3g}" for _, value in zip(dataclasses.fields(Costs), figures, strict=True))
         print(f'"{name}": Costs({row}),  # Off by up to {np.abs(terms @ fitted / measured - 1).max():.0%}')
 

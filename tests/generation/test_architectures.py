@@ -14,10 +14,10 @@ ARCHITECTURES = [
     *("llama", "qwen3", "phi3", "mistral", "qwen2", "gemma2", "gemma3_text", "gpt2", "opt", "gpt_neox", "olmo2"),
     *("granite", "cohere2", "glm4", "starcoder2", "mixtral", "gpt_oss", "deepseek_v3", "t5", "bart", "m2m_100"),
 ]
-# CI runs the two pairs that the README shows: a decoder in int4, and Whisper in int8.
-IN_README = [("mistral", "int4-grouped"), ("whisper", "int8-dynamic")]
+# CI runs a decoder in groups, and Whisper as the README shows it.
+IN_CI = [("mistral", "int4-grouped"), ("whisper", "int8-dynamic")]
 QUANTIZED = [
-    pytest.param(kind, recipe, marks=[] if (kind, recipe) in IN_README else pytest.mark.slow)
+    pytest.param(kind, recipe, marks=[] if (kind, recipe) in IN_CI else pytest.mark.slow)
     for kind in ("mistral", "gpt2", "t5", "whisper")
     for recipe in ("int8-dynamic", "int4-grouped", "int8-static")
 ]
