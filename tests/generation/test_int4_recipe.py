@@ -114,6 +114,15 @@ def test_a_negative_position_gives_the_logits_of_the_last_eight_tokens(exported)
             program(tokens[:, :1], torch.tensor([position]))
 
 
+@pytest.mark.parametrize("recipe", ["int4", "int8-dynamic"])
+def test_a_draft_puts_fitted_layers_back_in_float(tiny, recipe):
+    model = with_outliers(tiny("llama", **MODELS["llama"]))
+    draft = etx.Draft([model.name, "-M", f"task={model.task}", "-r", f"xnnpack/{recipe}", "-O", "cache_bits=32"])
+    rounded, in_float = (draft.accuracy(names, 2) for names in ((), list(draft.modules)))
+    assert in_float["sqnr_db"] > rounded["sqnr_db"] + 6
+    assert in_float["kl_divergence"] < rounded["kl_divergence"] / 4
+
+
 def test_wrong_rows_for_guesses_fail_the_export(tiny, monkeypatch):
     def reversed_rows(*given, usual=guesses._indices):
         return (usual(*given)).flip(0)

@@ -120,6 +120,7 @@ def _widen(tail: list[Node], selections: dict[Node, int], indices: Node) -> Node
             wide[node] = add(aten.permute.default, wide[source], [0, *(axis + 1 for axis in moved)])
         else:
             wide[node] = _by_row(add, node, wide)
+            wide[node].meta["custom"] = dict(node.meta.get("custom", {}))
     return add.reshape(wide[node], [-1, shape(node)[-1]])
 
 
@@ -132,8 +133,10 @@ def _by_row(add: Builder, node: Node, wide: dict[Node, Node]) -> Node:
         )
 
     def from_the_end(name: str, value: Any) -> Any:
-        rank = len(shape(node.all_input_nodes[0])) if name == "dim" else 0
-        return torch.fx.node.map_aggregate(value, lambda axis: axis % rank - rank) if rank else value
+        if name != "dim":
+            return value
+        rank = len(shape(node.all_input_nodes[0]))
+        return value % rank - rank if isinstance(value, int) else [axis % rank - rank for axis in value]
 
     if node.target is operator.getitem:
         return add(node.target, *map_arg(node.args, widened))

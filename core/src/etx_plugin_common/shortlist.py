@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etx.graph import Builder, Constants, arguments, shape
+from etx.graph import Builder, Constants, arguments, mark, shape
 from etx_plugin_common.fitting import promotion
 from etx_plugin_common.fitting.halves import Halves, split
 from etx_plugin_common.fitting.start import fitting_pass
 from etx_plugin_common.simulation import grids, rotation
-from etx_plugin_common.simulation.layers import ORIGIN, Layer
+from etx_plugin_common.simulation.layers import Layer
 from etx_plugin_common.simulation.network import CannotFitError, Network
 from etx_plugin_common.simulation.samples import Samples
 
@@ -42,12 +42,11 @@ def run(network: Network) -> None:
         stored[halves] = _Stored.of(halves, network.constants)
         _score(network, layer, halves, stored[halves])
     for lookup in network.editor.graph.find_nodes(op="call_function", target=aten.embedding.default):
-        table = network.constants.get(lookup.args[0])
-        for weight, halves in known if table is not None and _may_round(network, lookup) else ():
-            if table is not None and table.dtype == weight.dtype and torch.equal(table, weight):
-                stored[halves] = stored.get(halves) or _Stored.of(halves, network.constants)
-                network.editor.replace(lookup, _look_up(lookup, halves, stored[halves], network.constants))
-                break
+        table = network.constants.get(lookup.args[0], torch.empty(0))
+        tied = next((found for weight, found in known if table.dtype == weight.dtype and table.equal(weight)), None)
+        if tied and _may_round(network, lookup):
+            stored[tied] = stored.get(tied) or _Stored.of(tied, network.constants)
+            network.editor.replace(lookup, _look_up(lookup, tied, stored[tied], network.constants))
     # Any other layer that is tied to a table shares its 8 bits, which is smaller than 4 more, and more accurate.
     for layer in network.layers.values():
         if layer.rounded and layer.is_linear and layer.rounded.grid.bits < 8 and network.is_tied(layer):
@@ -126,7 +125,6 @@ def _score(network: Network, layer: Layer, halves: Halves, stored: _Stored) -> N
 
     network.change_input([layer], prepare)
     del network.layers[node]
-    node.meta.pop(ORIGIN, None)
     given, bias = arguments(node), halves.bias if layer.bias is None else halves.bias + layer.bias
     weight = grids.write(halves.coarse, given["weight"], node, constants)
     add, width = Builder(node), len(halves.factors)
@@ -136,4 +134,8 @@ def _score(network: Network, layer: Layer, halves: Halves, stored: _Stored) -> N
     rest = add(aten.matmul.default, _codes(add, stored.fine[0], best), x)
     rest = add.reshape(add(aten.mul.Tensor, rest, add(aten.embedding.default, stored.fine[1], best)), shape(best))
     common = add(aten.linear.default, layer.source, constants.add("mean_row", halves.mean_row[None], is_weight=False))
-    network.editor.replace(node, add(aten.add.Tensor, add(aten.scatter_add.default, scores, -1, best, rest), common))
+    corrected = add(aten.scatter_add.default, scores, -1, best, rest)
+    network.editor.replace(node, add(aten.add.Tensor, corrected, common))
+    # A draft that puts the layer back in float gives it both halves, and then leaves the correction out.
+    network.remember(scores, lambda _: (halves.coarse.values() + halves.fine.values(), bias))
+    mark(corrected, "etx_corrects_rounding")

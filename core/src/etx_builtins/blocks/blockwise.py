@@ -241,10 +241,9 @@ def _sink_weight_conversions(graph: Graph) -> None:
 
 def _is_only_returned(node: Node) -> bool:
     """Tell whether ``node`` is a contiguous result that no later block reads, so that its size may depend on values."""
-    value = node.meta.get("val")
-    return (
-        all(user.op == "output" for user in node.users) and torch_compat.is_plain_fake(value) and value.is_contiguous()
-    )  # type: ignore[union-attr]
+    value: Any = node.meta.get("val")
+    is_contiguous = torch_compat.is_plain_fake(value) and value.is_contiguous()
+    return is_contiguous and all(user.op == "output" for user in node.users)
 
 
 def _is_plain_contiguous(value: Any) -> bool:

@@ -9,10 +9,15 @@ import torch
 from torch.fx import Node
 
 from etx.graph import module_globs
+from etx.graph.builder import get_mark
 from etx.graph.constants import Constants
 from etx.graph.nodes import is_tensor, op_name
 from etx.job.method import Method
+from etx.spec.context import Context
 from etx.steps.supplies import float_weights
+
+# The shared fitting passes mark a layer with an index into the list of this name in ``context.state``.
+_FLOAT_LAYER = "etx_float_layer"
 
 
 class FloatWeights:
@@ -22,7 +27,8 @@ class FloatWeights:
     transform has replaced is looked up in the original model.
     """
 
-    def __init__(self, method: Method) -> None:
+    def __init__(self, method: Method, context: Context) -> None:
+        self._context = context
         program, original = method.program, method.model.module
         self._layers = dict(original.named_modules()) if isinstance(original, torch.nn.Module) else {}
         self._by_module: dict[str, list[torch.Tensor]] = collections.defaultdict(list)
@@ -41,8 +47,8 @@ class FloatWeights:
 
     def of_layer(self, layer: Node, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[Any, Any]:
         """Return the layer's float weight and bias. A pass that rescaled the layer has left a function for that."""
-        if fitted := layer.meta.get("float_layer"):
-            return fitted(self._weights)
+        if (number := get_mark(layer, _FLOAT_LAYER)) is not None:
+            return self._context.state[_FLOAT_LAYER][number](self._weights)
         return self.nearest(layer, weight), None if bias is None else self.nearest(layer, bias)
 
     def nearest(self, reader: Node, value: torch.Tensor) -> torch.Tensor | None:

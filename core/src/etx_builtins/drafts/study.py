@@ -97,7 +97,7 @@ class Study:
         failure = "The quantized graph could not be simulated"
         method = pipeline.rewrite(method, self._plan, self._recorder)
         with boundary(failure, code="quantization-failed"):
-            floats = FloatWeights(method)
+            floats = FloatWeights(method, self._plan.context)
         method, module = pipeline.convert(method, self._plan, self._recorder)
         owners = ConversionOwners(module)
         method = pipeline.quantize(method, module, self._plan, self._recorder)

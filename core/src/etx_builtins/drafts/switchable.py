@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from etx._compat import torch_compat
 from etx.graph import module_globs, programs
+from etx.graph.builder import is_marked
 from etx.graph.nodes import arguments, is_tensor, op_name, short_name
 from etx.job.method import Function
 from etx.steps.quantize.keep_float import fused_head, reads_integers, writes_integers
@@ -94,6 +95,9 @@ class SwitchableGraph:
                 self._switch_constant(node, readers, floats)
             else:
                 self._switch_activation(node, readers)
+        for node in [node for node in module.graph.nodes if is_marked(node, "etx_corrects_rounding")]:
+            for reader in list(node.users):
+                self._choose(reader, node, node, node.all_input_nodes[0], [module_globs.module_name(node)])
         del self._values
         module.graph.eliminate_dead_code()
         for node in list(filter(_converts, module.graph.nodes)):

@@ -19,7 +19,6 @@ aten = torch.ops.aten
 TARGETS = (aten.linear.default, aten.conv1d.default, aten.conv2d.default, aten.conv1d.padding, aten.conv2d.padding)
 # An int32 bias is stored in units of the input's scale times the weight's. It must leave room for the layer's sum.
 _LARGEST_BIAS = 2**30
-ORIGIN = "float_layer"
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,8 @@ class Origin:
 
     ``outputs`` and ``inputs`` are factors. After those, the channels were rotated in blocks of the given sizes.
 
-    It is kept in the node's ``meta["float_layer"]`` for later passes, and for a draft that puts the layer back in
-    float. It holds an index so that no second copy of the model's weights is needed.
+    ``Network.remember`` keeps it for later passes, and for a draft that puts the layer back in float. It holds an index
+    so that no second copy of the model's weights is needed.
     """
 
     index: int | None
@@ -196,8 +195,6 @@ class Layer:
                 new["bias"] = grids.write(Rounded(integers.grid, codes, scales), given["bias"], self.node, constants)
         elif self.bias is not None and self.bias is not bias:
             new["bias"] = constants.add(f"{self.node.name}_bias", self.bias)
-        if self.origin.index is not None:
-            self.node.meta[ORIGIN] = self.origin
         if new:
             self.node.args, self.node.kwargs = tuple((given | new).values()), {}
 

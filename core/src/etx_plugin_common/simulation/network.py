@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 import etx
-from etx.graph import Builder, Editor, arguments, is_tensor, packet_name, reached, shape, written
+from etx.graph import Builder, Editor, arguments, get_mark, is_tensor, mark, packet_name, reached, shape, written
 from etx_plugin_common.simulation import grids, layers, ranges
 from etx_plugin_common.simulation.layers import Layer, Origin
 
@@ -21,6 +21,8 @@ from etx_plugin_common.simulation.layers import Layer, Origin
 _SMALLEST_STATIC_SCALE = 2**-16
 # A result with at least this many values in a row is taken for the logits of a vocabulary.
 FEWEST_LOGITS = 8192
+# A layer's mark of this name, which survives retracing, is an index into the list of this name in ``context.state``.
+_FLOAT_LAYER = "etx_float_layer"
 _TAKE_ANY_RANGE = {
     *("relu", "relu6", "hardtanh", "clamp", "leaky_relu", "hardswish", "silu", "gelu", "add", "sub", "mul", "mean"),
     *("max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "pad"),
@@ -134,8 +136,21 @@ class Network:
     def write(self) -> None:
         for layer in self.layers.values():
             layer.write(self.constants)
+            if layer.origin.index is not None:
+                self.remember(layer.node, layer.origin)
         for item in dict.fromkeys(self.ranges.values()):
             item.write()
+
+    def remember(self, node: Node, float_layer: Callable[[Sequence[torch.Tensor]], Any]) -> None:
+        """Record a function of ``context.float_weights()`` that gives the layer's float weight and bias."""
+        known = self.context.state.setdefault(_FLOAT_LAYER, [])
+        mark(node, _FLOAT_LAYER, len(known))
+        known.append(float_layer)
+
+    def _origin_of(self, node: Node) -> Origin | None:
+        number = get_mark(node, _FLOAT_LAYER)
+        found = None if number is None else self.context.state[_FLOAT_LAYER][number]
+        return found if isinstance(found, Origin) else None
 
     def _set_output_layer_aside(self) -> Layer | None:
         """Return the last layer if it gives one token's logits in 4 bits, and put its float twin into ``layers``."""
@@ -189,7 +204,7 @@ class Network:
         origin, base = Origin(None, bias), None if rounded else values
         if rounded and rounded.codes.dtype == torch.int8:
             floats = self.context.float_weights()
-            origin = node.meta.get(layers.ORIGIN) or Origin(_index_in(floats, rounded), bias)
+            origin = self._origin_of(node) or Origin(_index_in(floats, rounded), bias)
             base = None if origin.index is None else floats[origin.index]
             if rounding and rounding.scale is not None:
                 least = min(float(rounded.scales.min()), _SMALLEST_STATIC_SCALE)

@@ -156,7 +156,8 @@ class _SpoolView:
 
 def _call(node: Node, values: dict[Node, Any]) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    return caches.updated(**kwargs) if caches.is_update(node) else node.target(*args, **kwargs)  # type: ignore[operator]
+    function: Any = caches.updated if caches.is_update(node) else node.target
+    return function(**kwargs) if function is caches.updated else function(*args, **kwargs)
 
 
 def last_position(nodes: Iterable[Node]) -> dict[Node, int]:

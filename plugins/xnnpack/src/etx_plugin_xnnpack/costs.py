@@ -44,13 +44,14 @@ class Costs:
 
 
 TABLE = {
-    "cortex-a53": Costs(0.527, 0.525, 0.394, 0.143, 1.12, 1.77, 1.44, 1.16, 1.0, 0.2),
-    "cortex-a76": Costs(0.315, 0.316, 0.75, 0.137, 1.15, 0.848, 1.44, 1.16, 0.52, 0.09),
+    "cortex-a53": Costs(0.527, 0.525, 0.394, 0.143, 1.12, 1.77, 1.44, 1.16, 1.0, 0.507),
+    "cortex-a76": Costs(0.315, 0.316, 0.75, 0.137, 1.15, 0.848, 1.44, 1.16, 0.52, 0.0966),
     # With SME.
-    "armv9": Costs(0.0178, 0.0179, 0.227, 1.23, 0.546, 0.848, 1.44, 0.967, 0.672, 0.04),
+    "armv9": Costs(0.0178, 0.0179, 0.227, 1.23, 0.546, 0.848, 1.44, 0.967, 0.672, 0.0191),
     "avx2": Costs(0.0201, 0.0539, 0, 0.0472, 0.112, 0.0551, 0.159, 0.143, 1.89, 0.015),
-    # Derived, not measured: AVX2's row, with twice its matrix rate and a convolution kernel that keeps up with that.
-    "avx512": Costs(0.01, 0.01, 0, 0.0472, 0.112, 0.0551, 0.159, 0.143, 1.89, 0.0024),
+    # Derived from AVX2's row, with twice its matrix rate and a convolution kernel that keeps up with that. Only the
+    # last figure is measured, with VNNI.
+    "avx512": Costs(0.01, 0.01, 0, 0.0472, 0.112, 0.0551, 0.159, 0.143, 1.89, 0.0019),
 }
 # The default is for phones, old and usual.
 _STANDS_FOR = {"any": ("cortex-a53", "cortex-a76")}

@@ -56,7 +56,9 @@ def _sink_moves(groups: list[list[Node]], group_of: dict[Node, int], levels: lis
     """
     alone = (group[0] for group in groups if len(group) == 1 and op_name(group[0]) in _MOVES)
     for node in sorted(alone, reverse=True):
-        if node.users and all(user in group_of for user in node.users):
+        # The whole of a delegated tensor would have to be kept for a slice of it.
+        is_part = op_name(node) == _MOVES[0] and node.args[0] in group_of
+        if node.users and not is_part and all(user in group_of for user in node.users):
             levels[group_of[node]] = min(levels[group_of[user]] for user in node.users)
 
 
