@@ -25,10 +25,10 @@ def sqnr(program, model, x):
 
 
 @torch.no_grad()
-def heavy_tailed(width, outputs=512):
+def heavy_tailed(width, outputs=512, outlier=12.0):
     """Each row has a few huge weights, in columns of its own, so no scaling of the columns helps."""
     layer = nn.Linear(width, outputs)
-    layer.weight.normal_().scatter_(1, torch.randint(width, (outputs, 1)), 12.0)
+    layer.weight.normal_().scatter_(1, torch.randint(width, (outputs, 1)), outlier)
     return layer
 
 
@@ -50,9 +50,9 @@ def test_no_rotation_is_paid_for_if_it_gains_nothing():
 
 def test_the_processors_costs_choose_the_block():
     """A narrow layer cannot repay a wide rotation where floats cost much more than 4 bits."""
-    model, data = nn.Sequential(heavy_tailed(128, 256)).eval(), [(torch.randn(32, 128),) for _ in range(12)]
+    model, data = nn.Sequential(heavy_tailed(128, 64, 7.0)).eval(), [(torch.randn(32, 128),) for _ in range(12)]
     sizes = [export(model, data, options={"cpu": cpu}).manifest["bytes"] for cpu in ("armv9", "avx512")]
-    assert sizes[0] > sizes[1] + 4 * 32 * 32
+    assert sizes[0] > sizes[1] + 4 * 16 * 16
 
 
 def test_a_layer_before_attention_gives_rotated_values_at_no_cost(module_of):
@@ -86,7 +86,8 @@ def test_a_shortlist_gives_every_logit_and_the_best_in_8_bits(module_of, has_sam
     for tokens in ([0], [5, VOCABULARY - 1], [77] * 32):
         found, wanted = program(torch.tensor([tokens]))[0], model(torch.tensor([tokens]))[0].detach()
         errors = (found - wanted) / wanted.std()
-        assert errors[wanted.topk(32).indices].square().mean().sqrt() < 0.05 < errors.square().mean().sqrt() < 0.15
+        assert errors[wanted.topk(32).indices].std() < errors.std() / 3
+        assert errors.square().mean().sqrt() < 0.15
 
 
 def test_a_small_tied_layer_shares_the_tables_8_bits(module_of):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import mmap
 import tempfile
 import threading
@@ -21,7 +22,8 @@ from etx.steps.environment import trim_heap
 
 # Below this size, the libraries take more memory than the model does.
 _FEWEST_BYTES = 1_000_000_000
-_SECONDS_BETWEEN_RELEASES = 0.25
+# PyTorch reads some hundreds of megabytes in that time.
+_SECONDS_BETWEEN_RELEASES, _RELEASES_BETWEEN_TRIMS = 0.04, 6
 _ALIGNMENT = 64
 _MAPPINGS = "generation/offloaded"
 
@@ -32,10 +34,12 @@ def evicting(context: Context) -> Iterator[None]:
     mappings, done = context.state.setdefault(_MAPPINGS, []), threading.Event()
 
     def release() -> None:
-        while not done.wait(_SECONDS_BETWEEN_RELEASES):
+        for turn in itertools.count():
+            if done.wait(_SECONDS_BETWEEN_RELEASES):
+                return
             for mapping in mappings:
                 mapping.madvise(mmap.MADV_DONTNEED)
-            if mappings:
+            if mappings and turn % _RELEASES_BETWEEN_TRIMS == 0:
                 trim_heap()
 
     thread = threading.Thread(target=release, daemon=True)

@@ -156,8 +156,10 @@ class _SpoolView:
 
 def _call(node: Node, values: dict[Node, Any]) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    function: Any = caches.updated if caches.is_update(node) else node.target
-    return function(**kwargs) if function is caches.updated else function(*args, **kwargs)
+    function: Any = node.target
+    if caches.is_update(node):
+        function, args = caches.updated, ()
+    return function(*args, **kwargs)
 
 
 def last_position(nodes: Iterable[Node]) -> dict[Node, int]:
