@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import etx
 from etx_builtins.precision import devices
+from etx_plugin_common.fitting import compensation
 
 pytestmark = pytest.mark.filterwarnings("ignore::etx.EtxWarning")
 VOCABULARY = 8193
@@ -53,6 +54,14 @@ def test_the_processors_costs_choose_the_block():
     model, data = nn.Sequential(heavy_tailed(128, 64, 7.0)).eval(), [(torch.randn(32, 128),) for _ in range(12)]
     sizes = [export(model, data, options={"cpu": cpu}).manifest["bytes"] for cpu in ("armv9", "avx512")]
     assert sizes[0] > sizes[1] + 4 * 16 * 16
+
+
+def test_a_second_round_of_rounding_gains_on_other_inputs(monkeypatch):
+    model, mixing = nn.Sequential(heavy_tailed(96, 256, 5.0)).eval(), torch.randn(96, 96) + torch.randn(96)
+    data, x = [(torch.randn(128, 96) @ mixing,) for _ in range(12)], torch.randn(128, 96) @ mixing
+    twice = export(model, data, ["common/rotate"])
+    monkeypatch.setattr(compensation, "_round_again", lambda *_: None)
+    assert sqnr(twice, model, x) > sqnr(export(model, data, ["common/rotate"]), model, x) + 0.1
 
 
 def test_a_layer_before_attention_gives_rotated_values_at_no_cost(module_of):

@@ -23,7 +23,7 @@ from etx.steps.environment import trim_heap
 # Below this size, the libraries take more memory than the model does.
 _FEWEST_BYTES = 1_000_000_000
 # PyTorch reads some hundreds of megabytes in that time.
-_SECONDS_BETWEEN_RELEASES, _RELEASES_BETWEEN_TRIMS = 0.04, 6
+_SECONDS_BETWEEN_RELEASES, _RELEASES_BETWEEN_TRIMS = 0.08, 4
 _ALIGNMENT = 64
 _MAPPINGS = "generation/offloaded"
 

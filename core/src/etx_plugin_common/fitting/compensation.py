@@ -9,6 +9,8 @@ from etx_plugin_common.simulation.products import linear
 
 _BLOCK = 32
 _DAMPING, _FEW_ROWS_DAMPING = 0.01, 0.3
+# A second round of rounding fits the samples more closely. With this much damping, that also holds for unlike inputs.
+_FEW_ROWS_DAMPING_IF_REFINED = 1.5
 # A layer compensates this fraction of the earlier layers' error (Arai and Ichikawa, 2025). All of it would overfit.
 _COMPENSATED_SHARE = 0.5
 _SHRINKS = torch.linspace(0.7, 1.1, 17)
@@ -106,7 +108,8 @@ def fit(
         drift = drift.addr(moments.d, moments.x, alpha=-1 / count)
     # With few rows, chance correlations must count for less. A few huge channels must not drown out the rest.
     diagonal = hessian.diagonal()
-    doubt = _FEW_ROWS_DAMPING * width * redundancy / count
+    refines = _has_narrow_rows(grid, width) and not is_weight_only
+    doubt = (_FEW_ROWS_DAMPING_IF_REFINED if refines else _FEW_ROWS_DAMPING) * width * redundancy / count
     # In very few rows most channels are silent by chance. They would be given errors hundreds of times their own.
     typical = diagonal.mean() if is_weight_only and count < width else diagonal.median()
     diagonal += (_DAMPING + doubt) * typical + doubt * diagonal + 1e-6 * diagonal.mean()
@@ -120,14 +123,15 @@ def fit(
     if corrects:
         target += _COMPENSATED_SHARE * linear(linear(linear(weight, drift.T)[:, order], upper), upper.T)
     shrinks = torch.ones(1) if is_weight_only and grid.bits >= 8 else None
-    codes, scales = _round_columns(target.T.contiguous(), upper, grid, shrinks)
+    codes, scales = _round_columns(target.T.clone(memory_format=torch.contiguous_format), upper, grid, shrinks)
+    if refines:
+        _round_again(codes, target.T / scales, hessian[order][:, order], grid)
     back = order.argsort()
     groups = (order[:: grid.group] // grid.group).argsort() if grid.group else slice(None)
     rounded = Rounded(grid, codes[back].T.contiguous(), scales[groups].T[..., None].contiguous())
     shift = (weight @ moments.d - (rounded.values() - weight) @ moments.x) / count
-    return Rounded(grid, rounded.codes.cpu(), rounded.scales.cpu()), shift.cpu() if has_bias else torch.zeros(
-        len(shift)
-    )
+    shift = shift.cpu() if has_bias else torch.zeros(len(shift))
+    return Rounded(grid, rounded.codes.cpu(), rounded.scales.cpu()), shift
 
 
 def nearest(weight: torch.Tensor, grid: Grid) -> Rounded:
@@ -169,6 +173,28 @@ def _round_columns(
     return codes, torch.stack(scales)
 
 
+def _round_again(codes: torch.Tensor, wanted: torch.Tensor, hessian: torch.Tensor, grid: Grid) -> None:
+    """Give each column in turn its best codes, now that all others are known. This is coordinate descent.
+
+    It mends what clipping left uncompensated. ``wanted`` has the exact weights, in steps of the grid.
+    """
+    pulls, errors = hessian / hessian.diagonal()[:, None], codes - wanted
+    for start in range(0, len(codes), _BLOCK):
+        part = slice(start, start + _BLOCK)
+        before, inner = codes[part], pulls[part, part]
+        best = torch.addmm(before, pulls[part], errors, alpha=-1)
+        for index, column in enumerate(best):
+            change = column.round_().clamp_(grid.low, grid.high) - before[index]
+            best[index + 1 :].addr_(inner[index + 1 :, index], change, alpha=-1)
+        errors[part] += best - before
+        codes[part] = best
+
+
+def _has_narrow_rows(grid: Grid, width: int) -> bool:
+    """Tell whether a whole row of fewer than 8 bits has one scale, so that its largest weights are clipped."""
+    return grid.group == width and grid.bits < 8
+
+
 def search_scales(
     columns: torch.Tensor, costs: torch.Tensor, grid: Grid, width: int, shrinks: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -176,7 +202,7 @@ def search_scales(
     covering = grid.covering_scales(columns.T)[:, 0]
     covering = covering.amax(0, keepdim=True) if grid.group is None else covering
     best, least = covering, torch.full_like(covering, torch.inf)
-    usual = _SHRINKS_OF_ROWS if grid.group == width and grid.bits < 8 else _SHRINKS
+    usual = _SHRINKS_OF_ROWS if _has_narrow_rows(grid, width) else _SHRINKS
     for shrink in (usual if shrinks is None else shrinks).tolist():
         steps = grid.storable(covering * shrink, width)
         errors = costs @ (columns / steps).round_().clamp_(grid.low, grid.high).mul_(steps).sub_(columns).square_()

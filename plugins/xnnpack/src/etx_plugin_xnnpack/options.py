@@ -51,7 +51,7 @@ class Int4Options(QuantizedOptions):
 
 class RotatedOptions(QuantizedOptions):
     cache_bits: Literal[8, 16, 32] = pydantic.Field(8, description=_CACHE_BITS)
-    int8_budget: float = pydantic.Field(0.1, ge=0, le=1, description=_INT8_BUDGET)
+    int8_budget: float = pydantic.Field(0.15, ge=0, le=1, description=_INT8_BUDGET)
 
     @property
     def float_cost(self) -> float:
