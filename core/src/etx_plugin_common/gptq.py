@@ -27,7 +27,7 @@ _ROWS_PER_INPUT, _FEWEST_SAMPLES = 16, 12
 # With 8 bits there is less to gain.
 _MOST_ROWS, _MOST_ROWS_FOR_INT8 = 32768, 8192
 # The tokens of a text are less alike than the pixels of a picture, so a decoder needs fewer rows.
-_ROWS_FOR_TEXT, _ROWS_PER_INPUT_FOR_TEXT = 14336, 4
+_ROWS_FOR_TEXT, _ROWS_PER_INPUT_FOR_TEXT = 9216, 5.5
 _ROWS_PER_IMAGE = 1024
 # With fewer rows than this for each input, a fit to 4 bits does worse on other samples than ``common/rounding``.
 _ROWS_TO_BEAT_ROUNDING = 0.125
@@ -44,7 +44,7 @@ def run(network: Network) -> None:
         return
     most = _MOST_ROWS if any(layer.rounded and layer.rounded.grid.bits < 8 for layer in fitted) else _MOST_ROWS_FOR_INT8
     widest = max(map(_width, fitted))
-    most = min(most, max(_ROWS_FOR_TEXT, _ROWS_PER_INPUT_FOR_TEXT * widest)) if network.state else most
+    most = min(most, max(_ROWS_FOR_TEXT, int(_ROWS_PER_INPUT_FOR_TEXT * widest))) if network.state else most
     samples = Samples(network, min(_ROWS_PER_INPUT * widest, most), _FEWEST_SAMPLES)
     promotion.promote(network, fitted, samples)
     with HeldOutScorer(network, samples, samples.judged[:_MOST_SCORED_SAMPLES]).only_if_better("fitting"):

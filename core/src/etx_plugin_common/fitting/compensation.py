@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from etx_plugin_common.simulation.grids import Grid, Rounded
-from etx_plugin_common.simulation.products import linear
+from etx_plugin_common.simulation.products import gram, linear
 
 _BLOCK = 32
 _DAMPING, _FEW_ROWS_DAMPING = 0.01, 0.3
@@ -67,8 +67,9 @@ class Moments:
 
     def _sums(self) -> torch.Tensor:
         if self._waiting:
-            columns, self._waiting = torch.cat(self._waiting, 1).to(self.device), []
-            self._products += linear(columns, columns[: len(self.x)])
+            (x, d), self._waiting = torch.cat(self._waiting, 1).to(self.device).chunk(2), []
+            self._products[: len(x)] += gram(x)
+            self._products[len(x) :] += linear(d, x)
         return self._products
 
     def redundancy(self) -> float:

@@ -46,7 +46,7 @@ def best_block(weights: Sequence[torch.Tensor], grid: Grid, x: torch.Tensor | No
     common = math.lcm(*costs)
     width = min(weights[0].shape[1], max(_JUDGED_INPUTS // common, 1) * common)
     weight = torch.cat([item[:: math.ceil(len(item) * len(weights) / _JUDGED_OUTPUTS), :width] for item in weights])
-    moments = None if x is None else products.linear(*[x[:, :width].T.contiguous()] * 2)
+    moments = None if x is None else products.gram(x[:, :width].T.contiguous())
 
     def score(block: int) -> float:
         columns = rotate(weight, block).T.contiguous()
