@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import etx
 from etx_builtins.precision import devices
 from etx_plugin_common.fitting import compensation
+from etx_plugin_common.simulation import products
 
 pytestmark = pytest.mark.filterwarnings("ignore::etx.EtxWarning")
 VOCABULARY = 8193
@@ -62,6 +63,12 @@ def test_a_second_round_of_rounding_gains_on_other_inputs(monkeypatch):
     twice = export(model, data, ["common/rotate"])
     monkeypatch.setattr(compensation, "_round_again", lambda *_: None)
     assert sqnr(twice, model, x) > sqnr(export(model, data, ["common/rotate"]), model, x) + 0.1
+
+
+@pytest.mark.parametrize("width", [7, 513, 1031])
+def test_moments_that_are_computed_in_halves_are_the_whole_product(width):
+    x = torch.randn(width, 70)
+    torch.testing.assert_close(products.gram(x), (x.double() @ x.double().T).float(), rtol=0, atol=1e-4)
 
 
 def test_a_layer_before_attention_gives_rotated_values_at_no_cost(module_of):
