@@ -17,8 +17,8 @@ import click
 import etx
 import etx.cli
 
-# Their keys are data, such as the names of a backend's steps.
-OPEN_OBJECTS = ("steps_ms",)
+# Their keys are data, such as the names of a backend's steps, or of the passes that left something alone this time.
+OPEN_OBJECTS = ("steps_ms", "pass_notes")
 
 
 @dataclasses.dataclass

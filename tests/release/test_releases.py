@@ -95,7 +95,12 @@ def test_a_new_required_argument_must_be_listed_too():
 def test_json_keys(release, command, cli):
     shutil.copytree(HERE / release, ".", dirs_exist_ok=True)
     printed = cli(*command.split(), "--json").json
-    lost = set(RECORDS[release]["json_keys"][command]) - surface.json_keys(printed)
+    keys = {
+        key
+        for key in RECORDS[release]["json_keys"][command]
+        if not key.rpartition(".")[0].endswith(surface.OPEN_OBJECTS)
+    }
+    lost = keys - surface.json_keys(printed)
     assert {key.removeprefix("[].") for key in lost} - ANNOUNCED == set()
     if command.startswith("batch"):
         assert [(job["path"], job["status"]) for job in printed["jobs"]] == [("digits/small.pte", "passed")]

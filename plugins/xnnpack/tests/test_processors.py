@@ -31,7 +31,7 @@ def test_rewrites_are_chosen_by_processor(name, channels, size, cpus):
 def test_every_recipe_takes_a_cpu_and_host_becomes_its_class(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"neon": True, "dot": True, "sme": False})
     specs = [spec for spec in etx.list_recipes() if spec.name.startswith("xnnpack/")]
-    assert [spec.options(cpu="host").cpu for spec in specs] == ["cortex-a76"] * 7
+    assert [spec.options(cpu="host").cpu for spec in specs] == ["cortex-a76"] * 8
     with pytest.raises(etx.UsageError, match="cpu=m1"):
         etx.get_recipe("xnnpack/int4-grouped", cpu="m1")
 

@@ -9,7 +9,8 @@ from torch.export import Dim
 
 import etx
 
-RECIPES = ["fp32", "int8-dynamic", "int8-static", "int8-static-per-tensor", "int4", "int4-per-channel", "int4-grouped"]
+# Those that ExecuTorch has too.
+RECIPES = ["fp32", "int8-dynamic", "int8-static", "int8-static-per-tensor", "int4-per-channel", "int4-grouped"]
 
 
 def mlp():
@@ -26,7 +27,10 @@ def export(model, data, recipe, **arguments):
 
 @pytest.mark.parametrize(
     ("recipe", "sqnr", "most_bytes"),
-    zip(RECIPES, [120, 38, 33, 33, 17, 18], [31_000, 13_000, 13_000, 13_000, 9_000, 9_000], strict=True),
+    [
+        *zip(RECIPES, [120, 38, 33, 33, 17, 18], [31_000, 13_000, 13_000, 13_000, 9_000, 9_000], strict=True),
+        ("int4", 20, 9_000),
+    ],
 )
 def test_each_recipe_is_delegated_whole_and_has_its_precision(recipe, sqnr, most_bytes):
     manifest = export(mlp(), samples(4, 64), recipe).manifest
