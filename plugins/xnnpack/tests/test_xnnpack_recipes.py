@@ -249,3 +249,39 @@ def test_calibration_is_streamed(tmp_path):
     done = subprocess.run([sys.executable, "-c", MEMORY], cwd=tmp_path, check=True, stdout=subprocess.PIPE)
     few, many = json.loads(done.stdout)
     assert many <= 1.2 * few
+
+
+def attention_with_near_ties(module_of):
+    """At 100 times these samples the softmax picks one key, and 4-bit weights decide which for two of the queries."""
+
+    def attend(self, x):
+        query, key, value = (part.reshape(1, 8, 2, 8).transpose(1, 2) for part in self.projection(x).chunk(3, -1))
+        return nn.functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).reshape(1, 8, 16)
+
+    torch.manual_seed(0)
+    return module_of(attend, projection=nn.Linear(16, 48)), samples(1, 8, 16, count=3)
+
+
+@pytest.mark.parametrize("recipe", ["int4", "int4-per-channel"])
+def test_a_near_tie_that_fitting_decides_is_no_fault(module_of, recipe):
+    manifest = export(*attention_with_near_ties(module_of), recipe).manifest
+    assert "values 100 times as large" in manifest["verification"]["coverage"]["values"]
+
+
+def test_a_fault_at_large_values_is_found_behind_4_bit_weights(install):
+    source = """
+        import torch
+
+        @hook
+        def get_supported_passes():
+            return [etx.PassSpec("clip", "Wrong above 6", "quantized", after=["common/gptq"])]
+
+        @hook
+        def transform_graph(program):
+            for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default):
+                node.target = torch.ops.aten.relu6.default
+            return program
+    """
+    install("acme", source)
+    with pytest.raises(etx.VerificationError, match=r"(?s)100 times as large.*acme/clip"):
+        export(mlp(), samples(4, 64), "int4-per-channel", passes=["acme/clip"])

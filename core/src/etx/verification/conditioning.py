@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from etx._compat import torch_compat
+from etx.graph import programs
 from etx.graph.nodes import target_name
+from etx.job.method import Function
 
 # These operators do not define which of several equal values they pick.
 _BREAK_TIES = {"topk", "sort", "argsort", "kthvalue", "median", "mode", "argmax", "argmin", "max", "min"}
@@ -56,6 +59,21 @@ def other_rounding(trial: int, least: float = 0.0) -> Iterator[None]:
 
     with torch_compat.intercepting_operators(call):
         yield
+
+
+def with_other_weights(program: ExportedProgram, trial: int) -> Function:
+    """Return the graph with its per-channel 4-bit weights moved by up to half a step, as fitting may move them."""
+    generator = torch.Generator().manual_seed(trial // 2)
+
+    def call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        if "dequantize_per_channel" in target_name(operator) and args[4:6] == (-8, 7):
+            steps = operator(args[0] + 1, *args[1:], **kwargs) - result
+            result += steps * torch.empty_like(result).uniform_(-0.5, 0.5, generator=generator) * (-1) ** trial
+        return result
+
+    with torch_compat.intercepting_operators(call):
+        return programs.eager(program)  # This dequantizes the weights.
 
 
 @contextlib.contextmanager

@@ -40,7 +40,7 @@ class Expectation:
     - ``least_sizes`` has a lower bound on that typical magnitude for each output.
     - ``usual_errors`` has an absolute error for each output, up to which a difference is ignored.
     - ``rounding`` is the relative error of intermediate values, if that is more than a few ULPs.
-    - ``alternative`` is a second reference. A program may be anywhere between the two.
+    - ``alternatives`` are further references. A program may be anywhere between them and the first.
     """
 
     name: str
@@ -49,7 +49,7 @@ class Expectation:
     least_sizes: Sequence[float]
     usual_errors: Sequence[float]
     rounding: float = 0.0
-    alternative: Start | None = None
+    alternatives: Sequence[Start] = ()
 
 
 def run_calls(start: Start, calls: Sequence[Sample]) -> Results | None:
@@ -81,7 +81,7 @@ class ExpectedResults:
             ]
             for call, outputs in zip(calls, results, strict=True)
         ]
-        self._trials = [expectation.alternative] if expectation.alternative else []
+        self._trials = list(expectation.alternatives)
         ways: list[Any] = [functools.partial(other_rounding, trial, expectation.rounding) for trial in range(_TRIALS)]
         self._trials += [self._reference_with(way) for way in (*ways[:2], float64_arithmetic, *ways[2:])]
 

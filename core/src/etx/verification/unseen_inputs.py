@@ -18,6 +18,7 @@ from etx.spec.context import Context
 from etx.steps.capture import integers
 from etx.steps.quantize import weights
 from etx.verification import blame, probes
+from etx.verification.conditioning import with_other_weights
 from etx.verification.error_stats import HUGE, as_real
 from etx.verification.expectation import Expectation, ExpectedResults, Results, Start, run_calls
 from etx.verification.floors import FLOAT_FLOOR_DB, QUANTIZED_FLOOR_DB, floor_for_probes
@@ -29,7 +30,7 @@ _PROBE_MARGIN_DB = 10.0
 _MIN_SHARE = 0.01
 # Coarse arithmetic may have this relative error at each step, and this many times its usual error in the output.
 _COARSE_ROUNDING, _USUAL_ERRORS = 2.0**-7, 4
-_MIN_CALLS = 8
+_MIN_CALLS, _ROUNDINGS = 8, 4
 # A float program with an SQNR under this may be computing in 16 bits.
 _FLOAT32_DB = 75.0
 
@@ -130,7 +131,7 @@ def _model_handles(method: Method, probe: Sample) -> bool:
 
 def _checks_against_model(method: Method, check: _Check) -> list[_Check]:
     """Return a check against the model. A value that replaces a NaN occurs in real use, so it must not saturate."""
-    expectation = replace(check.expectation, name="the model", reference=method.reference, alternative=None)
+    expectation = replace(check.expectation, name="the model", reference=method.reference, alternatives=())
     return [_Check(expectation, None, None)] if method.simulation else []
 
 
@@ -191,10 +192,8 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
     sizes = [min([total.rms, *(part.stats.rms for part in parts)]) for total, parts in measured.outputs()]
     errors = [total.rms_error * _USUAL_ERRORS for total in measured.totals]
 
-    def coarse(name: str, reference: Start, alternative: Start | None = None) -> Expectation:
-        return Expectation(
-            name, reference, min(floor, QUANTIZED_FLOOR_DB), sizes, errors, _COARSE_ROUNDING, alternative
-        )
+    def coarse(name: str, reference: Start, others: Sequence[Start] = ()) -> Expectation:
+        return Expectation(name, reference, min(floor, QUANTIZED_FLOOR_DB), sizes, errors, _COARSE_ROUNDING, others)
 
     def fine(floor: float) -> Expectation:
         return Expectation(
@@ -211,7 +210,9 @@ def _checks(measured: Measurement, floors: Floors) -> list[_Check]:
     first, last = amounts.count((0, 0)), amounts.index(amounts[-1])
     # With dynamic quantization, a backend may choose a range for each row, and so come nearer to the model.
     is_dynamic = any("choose_qparams" in op_name(node) for node in control_flow.all_calls(method.simulation))
-    quantized = coarse("the quantized graph", graph(stages[last]), model if is_dynamic else None)
+    # Another rounding of its weights may decide a near tie, as in a saturated softmax, the other way.
+    rounded = [functools.partial(with_other_weights, stages[last].program, trial) for trial in range(_ROUNDINGS)]
+    quantized = coarse("the quantized graph", graph(stages[last]), [model, *rounded] if is_dynamic else [])
     checks = [_Check(quantized, None, stages[last + 1 :])]
     if first and (floors.min_sqnr is None or floors.min_sqnr >= floor):
         expectation = coarse("the model", model) if method.is_half else fine(FLOAT_FLOOR_DB)
