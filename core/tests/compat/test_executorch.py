@@ -80,11 +80,13 @@ def test_a_tensor_attribute_becomes_an_input():
 
 
 def test_the_first_step_of_lowering_keeps_what_a_partitioner_wants_whole():
-    program = torch.export.export(nn.Linear(2, 2), (X,))
-    manager, verifier = blocks.to_edge({"forward": program}, [XnnpackPartitioner()], EdgeCompileConfig())
-    (node,) = programs.user_outputs(manager.exported_program())
+    program, config = torch.export.export(nn.Linear(2, 2), (X,)), EdgeCompileConfig()
+    converted = blocks.to_edge(program, [XnnpackPartitioner()], config)
+    (node,) = programs.user_outputs(converted)
     assert "linear" in str(node.target)
+    verifier = blocks.edge_verifier(config)
     assert verifier.dialect == "EDGE"
+    verifier().check(converted)
 
 
 def test_the_weights_of_later_partitions_are_collected():

@@ -102,6 +102,16 @@ def test_fake_tensors(trace):
     assert (call.target, len(call.all_input_nodes)) == (aten.linear.default, 2)
 
 
+def test_pending_sizes_are_forgotten(trace):
+    program = trace(torch.neg, Dim.DYNAMIC)
+    mode = given(program).fake_mode
+    with mode:
+        given(program).nonzero()
+    assert mode.shape_env.pending_fresh_unbacked_symbols
+    torch_compat.forget_pending_sizes(program.graph)
+    assert not mode.shape_env.pending_fresh_unbacked_symbols
+
+
 def test_tensors_and_buffers():
     assert [torch_compat.write_count(value) for value in (torch.ones(1), torch.ones(1).add_(1), 3)] == [0, 1, 0]
     slots = [guards.buffer_slots(nn.BatchNorm1d(1, track_running_stats=tracks)) for tracks in (True, False)]

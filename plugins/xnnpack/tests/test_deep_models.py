@@ -69,6 +69,30 @@ def test_converting_in_blocks_gives_the_same_program(module_of, monkeypatch, rec
     assert cut.manifest["delegation"] == plain.manifest["delegation"]
 
 
+@pytest.mark.filterwarnings("ignore::etx.EtxWarning")
+def test_any_block_may_read_an_integer_from_a_tensor(module_of, monkeypatch):
+    def forward(self, x, places):
+        x = x.narrow(1, checked(places[0]), 4).sin()
+        gate = x.sigmoid()
+        for block in self.blocks:
+            x = block(x, gate)
+        return x.narrow(1, checked(places[1]), 2).cos()
+
+    def checked(place):
+        torch._check((start := place.item()) >= 0)
+        torch._check(start <= 2)
+        return start
+
+    joined, usual = [], blockwise._Blocks.joined
+    monkeypatch.setattr(blockwise._Blocks, "joined", lambda *given: joined.append(1) or usual(*given))
+    monkeypatch.setattr(blockwise, "_FEWEST_SAVED_NODES", 5)
+    model, x = module_of(forward, blocks=nn.ModuleList(Block(0.5) for _ in range(5))), torch.randn(1, 6, 32)
+    result = etx.export(model, (x, torch.tensor([1, 2])), "xnnpack/fp32", verify=False)
+    assert joined
+    places = torch.tensor([2, 0])
+    torch.testing.assert_close(etx.Program(result.buffer, result.manifest)(x, places), model(x, places))
+
+
 def test_a_simulation_with_state_holds_one_float_weight_at_a_time(module_of):
     def forward(self, x):
         convert = torch.ops.quantized_decomposed.dequantize_per_channel

@@ -93,9 +93,14 @@ def _fake_mode_of(graph: Graph) -> Any:
 @contextlib.contextmanager
 def fake_mode(graph: Graph) -> Iterator[None]:
     # Without Python's dispatcher, some operators, such as pad, fix a dynamic size at the example's.
-    with (mode := _fake_mode_of(graph)) or contextlib.nullcontext(), enable_python_dispatcher():
+    with _fake_mode_of(graph) or contextlib.nullcontext(), enable_python_dispatcher():
         yield
-    if mode and mode.shape_env:  # The next tracing would ask which of its results have the new sizes.
+    forget_pending_sizes(graph)
+
+
+def forget_pending_sizes(graph: Graph) -> None:
+    """Drop the data-dependent sizes that were just made. The next tracing would ask which of its results have them."""
+    if (mode := _fake_mode_of(graph)) and mode.shape_env:
         mode.shape_env.pending_fresh_unbacked_symbols.clear()
 
 

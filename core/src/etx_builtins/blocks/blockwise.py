@@ -47,13 +47,12 @@ def to_edge(
     if not any(blocks.templates for blocks in cut.values()):
         return None
     parts = {name: blocks.templates or [methods[name]] for name, blocks in cut.items()}
-    flat = {f"{name} {number}": part for name in parts for number, part in enumerate(parts[name])}
-    manager, verifier = _compat.to_edge(flat, partitioners, config)
-    result = {}
-    for name, blocks in cut.items():
-        converted = [manager.exported_program(f"{name} {number}") for number in range(len(parts[name]))]
-        result[name] = blocks.joined(converted, verifier) if blocks.templates else converted[0]
-    return result
+    converted = {name: [_compat.to_edge(part, partitioners, config) for part in parts[name]] for name in parts}
+    verifier = _compat.edge_verifier(config)
+    return {
+        name: blocks.joined(converted[name], verifier) if blocks.templates else converted[name][0]
+        for name, blocks in cut.items()
+    }
 
 
 class _Blocks:
