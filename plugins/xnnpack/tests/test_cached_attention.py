@@ -101,9 +101,8 @@ def test_a_cache_in_fewer_bits_is_smaller_and_as_accurate(module_of):
 
 
 @pytest.mark.filterwarnings("ignore::etx.EtxWarning")
-def test_layers_that_are_converted_once_keep_their_own_scales_and_share_their_mask(module_of, monkeypatch):
-    model, tokens, joined, usual = decoder(module_of, 6), torch.randint(50, (1, 80)), [], blockwise._Blocks.joined
-    monkeypatch.setattr(blockwise._Blocks, "joined", lambda *given: joined.append(1) or usual(*given))
+def test_layers_that_are_converted_once_keep_their_own_scales_and_share_their_mask(module_of, monkeypatch, joined):
+    model, tokens = decoder(module_of, 6), torch.randint(50, (1, 80))
     programs = []
     for fewest in (10**6, 5):
         monkeypatch.setattr(blockwise, "_FEWEST_SAVED_NODES", fewest)

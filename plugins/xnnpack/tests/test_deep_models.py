@@ -48,15 +48,14 @@ def deep(module_of):
         *(pytest.param(f"xnnpack/{name}", marks=pytest.mark.slow) for name in ("int8-dynamic", "int4-grouped")),
     ],
 )
-def test_converting_in_blocks_gives_the_same_program(module_of, monkeypatch, recipe):
-    model, inputs, joined, usual = deep(module_of), (torch.randint(40, (1, 3)),), [], blockwise._Blocks.joined
+def test_converting_in_blocks_gives_the_same_program(module_of, monkeypatch, joined, recipe):
+    model, inputs = deep(module_of), (torch.randint(40, (1, 3)),)
 
     def export():
         shapes, kept = ({1: Dim("length", max=9)},), ["blocks.1.activation"]
         result = etx.export(model, inputs, recipe, dynamic_shapes=shapes, keep_on_cpu=kept, verify=False)
         return etx.Program(result.buffer, result.manifest)
 
-    monkeypatch.setattr(blockwise._Blocks, "joined", lambda *given: joined.append(1) or usual(*given))
     with monkeypatch.context() as patch:
         for name in ("executorch_patches.without_tracing_partitions", "torch_patches.remembering_affine_shapes"):
             patch.setattr(f"etx_builtins.workarounds._compat.{name}", contextlib.nullcontext)
@@ -70,7 +69,7 @@ def test_converting_in_blocks_gives_the_same_program(module_of, monkeypatch, rec
 
 
 @pytest.mark.filterwarnings("ignore::etx.EtxWarning")
-def test_any_block_may_read_an_integer_from_a_tensor(module_of, monkeypatch):
+def test_any_block_may_read_an_integer_from_a_tensor(module_of, monkeypatch, joined):
     def forward(self, x, places):
         x = x.narrow(1, checked(places[0]), 4).sin()
         gate = x.sigmoid()
@@ -83,8 +82,6 @@ def test_any_block_may_read_an_integer_from_a_tensor(module_of, monkeypatch):
         torch._check(start <= 2)
         return start
 
-    joined, usual = [], blockwise._Blocks.joined
-    monkeypatch.setattr(blockwise._Blocks, "joined", lambda *given: joined.append(1) or usual(*given))
     monkeypatch.setattr(blockwise, "_FEWEST_SAVED_NODES", 5)
     model, x = module_of(forward, blocks=nn.ModuleList(Block(0.5) for _ in range(5))), torch.randn(1, 6, 32)
     result = etx.export(model, (x, torch.tensor([1, 2])), "xnnpack/fp32", verify=False)

@@ -15,7 +15,7 @@ def to_edge(program: ExportedProgram, partitioners: Sequence[Any], config: Any) 
     from executorch.exir.program._program import _gen_edge_manager_for_partitioners
 
     manager = _gen_edge_manager_for_partitioners({"forward": partitioners}, {"forward": program}, config, None)
-    # ExecuTorch 1.5.1's passes leave such sizes behind, and all blocks of a method share one shape environment.
+    # ExecuTorch 1.5.1's passes leave data-dependent sizes pending in the shape environment that the blocks share.
     torch_compat.forget_pending_sizes(program.graph)
     return manager.exported_program()
 
