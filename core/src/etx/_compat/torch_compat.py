@@ -25,6 +25,7 @@ ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 # Calls an operator on copies of the arguments that it writes to, and returns those after its own result.
 FUNCTIONAL_CALL = torch.ops.higher_order.auto_functionalized
+READ_NUMBER = torch.ops.aten._local_scalar_dense.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 COND, SCAN, WHILE_LOOP = cond_op, scan_op, while_loop_op
 MAP = torch.ops.higher_order.map_impl
@@ -132,7 +133,7 @@ def intercepting_operators(call: Callable[[Any, tuple[Any, ...], dict[str, Any]]
 
 def depends_on_values(value: Any) -> bool:
     """Return whether a node's value is a number that was read from a tensor, or has such a number as a size."""
-    return isinstance(value, torch.Tensor | torch.SymInt) and bool(free_unbacked_symbols(value))
+    return isinstance(value, torch.Tensor | torch.SymInt | torch.SymBool) and bool(free_unbacked_symbols(value))
 
 
 def size_expression(size: torch.SymInt) -> Any:

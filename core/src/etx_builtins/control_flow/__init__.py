@@ -1,4 +1,4 @@
-"""Branches and loops: ``cond``, ``scan``, ``map`` and ``while_loop``.
+"""Branches and loops: ``cond``, ``scan``, ``map``, ``while_loop``, and Python's own on a tensor's value.
 
 Capture cuts out each body, with its weights, and leaves one call in its place. Each later step takes the bodies as
 methods of their own, and lowering puts them back as ExecuTorch's ``cond`` and ``scan``. Every hook here runs last, so
@@ -7,12 +7,15 @@ that it sees the control flow that other plugins bring in.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import etx
 
 if TYPE_CHECKING:
     from executorch.exir import EdgeProgramManager
+    from torch.export import ExportedProgram
+    from torch.nn import Module
 
     from etx.job.method import Method
     from etx.job.plan import Plan
@@ -23,10 +26,17 @@ ETX_API = 1
 
 
 @etx.hookimpl(trylast=True)
-def get_capture_rewrites(recipe: etx.ExportRecipe) -> list[etx.CaptureRewrite]:
-    from etx_builtins.control_flow import rewrites
+def wrap_tracing(module: Module, proceed: Callable[[], ExportedProgram]) -> ExportedProgram:
+    from etx_builtins.control_flow.python import decisions
 
-    return [rewrites.create_rewrite(recipe)]
+    return decisions.trace(module, proceed)
+
+
+@etx.hookimpl(trylast=True)
+def get_capture_rewrites(recipe: etx.ExportRecipe) -> list[etx.CaptureRewrite]:
+    from etx_builtins.control_flow import number_ranges, rewrites
+
+    return [number_ranges.REWRITE, rewrites.create_rewrite(recipe)]
 
 
 @etx.hookimpl(trylast=True)

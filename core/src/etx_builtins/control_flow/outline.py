@@ -20,6 +20,8 @@ from etx.graph.tracing import constant_value, trace
 aten = torch.ops.aten
 # This marks a branch that etx has inserted, as opposed to one of the model's.
 OURS = "etx_own_control_flow"
+# The most paths that Python's own decisions may make through one call of a module.
+MOST_PATHS = 32
 
 # A function that rewrites a freshly traced body, and returns it with the control flow inside it.
 Finish = Callable[[ExportedProgram], tuple[ExportedProgram, Sequence[ControlFlow]]]
@@ -132,14 +134,24 @@ class _Operands:
         return GraphModule(owner, graph)
 
 
+def _example_and_range(size: Any) -> tuple[int, int, int | None]:
+    """Return the size to trace with, and the lowest and the highest size.
+
+    A side of a Python loop takes a row by its number. So a small count of rows is traced at its largest, and may be
+    one more, or tracing would find that the side of the last row has only one size.
+    """
+    low, high = torch_compat.size_range(size)
+    if torch_compat.depends_on_values(size) and high is not None and low < high <= MOST_PATHS:
+        return max(high, 2), low, max(high, 2) + 1
+    return torch_compat.typical_size(size), low, high
+
+
 def export_body(module: GraphModule, values: Sequence[torch.Tensor]) -> ExportedProgram:
     """Trace the body again, so that its sizes get symbols of their own."""
-    example = tuple(
-        torch.zeros(list(map(torch_compat.typical_size, value.shape)), dtype=value.dtype) for value in values
-    )
-    ranges = [dict(enumerate(map(torch_compat.size_range, value.shape))) for value in values]
+    sizes = [list(map(_example_and_range, value.shape)) for value in values]
+    example = tuple(torch.zeros([item[0] for item in own], dtype=x.dtype) for own, x in zip(sizes, values, strict=True))
     shapes = tuple(
-        {axis: Dim.DYNAMIC(min=low, max=high) for axis, (low, high) in axes.items() if low != high} for axes in ranges
+        {axis: Dim.DYNAMIC(min=low, max=high) for axis, (_, low, high) in enumerate(own) if low != high} for own in sizes
     )
     with torch.no_grad():
         return torch.export.export(module, example, dynamic_shapes=shapes, strict=False)

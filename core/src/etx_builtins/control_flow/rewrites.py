@@ -15,7 +15,7 @@ from etx.errors import UsageError
 from etx.graph import source_lines, writes
 from etx.graph.builder import EXACT, Builder, is_marked
 from etx.graph.nodes import is_tensor, shape
-from etx.graph.tracing import insert
+from etx.graph.tracing import constant_value, insert
 from etx.spec.extensions import CaptureRewrite
 from etx.spec.recipe import ExportRecipe
 from etx.steps.capture.flatten import flatten
@@ -60,6 +60,8 @@ def _rewrite(policy: ControlFlowPolicy, call: CapturedCall) -> Any:
         return call.trace(loops.map_as_scan, loops.as_function(body_of(node, 0)), *args[1:])
     if node.target is torch_compat.SCAN and _is_unrolled(node, policy):
         return call.trace(loops.unroll, loops.as_function(body_of(node, 0)), *args[1:])
+    if node.target is torch_compat.COND and (known := constant_value(args[0], constants)) is not None:
+        return call.trace(loops.as_function(body_of(node, 1 if known else 2)), *args[3])
     if not _can_be_outlined(node):
         return None
     if policy.will_train and not is_marked(node, EXACT):

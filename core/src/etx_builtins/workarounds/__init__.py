@@ -26,6 +26,7 @@ def export_scope(plan: Plan) -> Iterator[None]:
     with (
         torch_patches.listing_operators_once(),
         torch_patches.tracing_any_size(),
+        torch_patches.choosing_convolutions_without_guards(),
         torch_patches.remembering_affine_shapes() if plan.has_source_transform else contextlib.nullcontext(),
         executorch_patches.sorting_the_output_last(),
         executorch_patches.copying_constants_in_lists(),

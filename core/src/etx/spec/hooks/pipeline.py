@@ -77,6 +77,11 @@ def tracing_scope(module: Module, model: Model, example: Example) -> AbstractCon
 
 
 @hookspec
+def wrap_tracing(module: Module, proceed: Callable[[], ExportedProgram]) -> ExportedProgram:
+    """Surround ``torch.export``, inside the tracing scopes. If it fails, you may change something and proceed again."""
+
+
+@hookspec
 def get_capture_rewrites(recipe: ExportRecipe) -> Iterable[CaptureRewrite]:
     """List the operators that you replace at capture: ``return [etx.CaptureRewrite([aten.foo.default], rewrite)]``."""
 
@@ -155,6 +160,11 @@ def edit_program(buffer: bytes, plan: Plan) -> bytes | None:
 @hookspec
 def prepare_verification(methods: Sequence[Method], plan: Plan, recorder: Recorder) -> Sequence[Method] | None:
     """Return the lowered methods changed with ``dataclasses.replace``, before the program is compared with them."""
+
+
+@hookspec
+def wrap_verification(buffer: bytes, proceed: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+    """Surround the verification of a new or a saved program. ``proceed(buffer=...)`` runs other bytes in its place."""
 
 
 @hookspec

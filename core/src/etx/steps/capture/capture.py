@@ -31,8 +31,8 @@ from etx.steps.finish import finish_step
 
 # How the outputs are nested, and their names.
 Returns = tuple[structure.Structure, list[str]]
-# Makes the context manager that surrounds each attempt at tracing.
-Scope = Callable[[], contextlib.AbstractContextManager[None]]
+# Traces the module with these dynamic axes.
+Export = Callable[[Example, dynamic.Dims], ExportedProgram]
 
 
 class _Traced(NamedTuple):
@@ -96,8 +96,12 @@ def _from_module(source: MethodSource, plan: Plan, recorder: Recorder) -> _Trace
 
     module.register_forward_hook(flatten_output)
     reference = functools.partial(float_model, original, example)
-    scope = functools.partial(_tracing, plan, module=module, model=source.model, example=example)
-    trace = functools.partial(_trace, module, example, returned=returned, scope=scope)
+
+    def export(resized: Example, dims: dynamic.Dims) -> ExportedProgram:
+        with _tracing(plan, module=module, model=source.model, example=example):
+            return plan.plugins.wrap("wrap_tracing", lambda: _exported(module, resized, dims), module=module)
+
+    trace = functools.partial(_trace, export, example, returned=returned)
     try:
         program, specs = trace(dims)
     except ExportError as error:
@@ -122,18 +126,17 @@ def _from_module(source: MethodSource, plan: Plan, recorder: Recorder) -> _Trace
 
 
 def _trace(
-    module: torch.nn.Module, example: Example, dims: dynamic.Dims, returned: list[Returns], scope: Scope
+    export: Export, example: Example, dims: dynamic.Dims, returned: list[Returns]
 ) -> tuple[ExportedProgram, tuple[TensorSpec, ...]]:
     example = dynamic.resize_for_tracing(example, dims)
     remedy = "Make that code traceable by torch.export: no Python branch, loop or conversion on a tensor's values."
     with boundary("The model could not be captured", remedy, code="capture-failed"):
         try:
-            with scope():
-                program = _exported(module, example, dims)
+            program = export(example, dims)
         except (RuntimeError, ValueError) as error:
             if (reason := torch_compat.violated_constraint(chain(error))) is None:
                 raise
-            line, instead = _where_fixed(module, example, dims, scope) or ("", "")
+            line, instead = _where_fixed(export, example, dims) or ("", "")
             reason = f"it fixes an axis at the example's size ({line})." if line else reason[:400]
             raise ExportError(
                 f"The model's code does not allow the dynamic shapes: {reason}",
@@ -146,10 +149,10 @@ def _trace(
     return program, dynamic.traced_inputs(program, list(example.tensors), dims)
 
 
-def _where_fixed(module: torch.nn.Module, example: Example, dims: dynamic.Dims, scope: Scope) -> Any:
+def _where_fixed(export: Export, example: Example, dims: dynamic.Dims) -> Any:
     """Find the line that fixes a dynamic axis, by tracing again with axes that may turn out static."""
-    with contextlib.suppress(RuntimeError, ValueError), scope():
-        return fixed_size(torch_compat.place_that_fixed(_exported(module, example, dict.fromkeys(dims, Dim.AUTO))))
+    with contextlib.suppress(RuntimeError, ValueError):
+        return fixed_size(torch_compat.place_that_fixed(export(example, dict.fromkeys(dims, Dim.AUTO))))
     return None
 
 

@@ -33,9 +33,10 @@ def listing_operators_once() -> Iterator[None]:
 
 @contextlib.contextmanager
 def tracing_any_size() -> Iterator[None]:
-    """Correct the results that tracing gives for two operators when a size depends on a tensor's values.
+    """Correct the results that tracing gives for some operators when a size depends on a tensor's values.
 
     ``slice_copy`` must know on which side of the size its ends lie. ``slice`` need not, so it supplies the shape.
+    ``select_copy`` must know that its index is in range, which on one side of a branch only that side knows.
     Tracing says that ``nonzero`` gives a transposed tensor, but the runtime's kernel gives a contiguous one.
     """
     from torch._subclasses.fake_impls import op_implementations_dict as rules
@@ -52,8 +53,15 @@ def tracing_any_size() -> Iterator[None]:
             return contiguous(before[aten.slice.Tensor], mode, aten.slice.Tensor, *args, **kwargs)
         return original(mode, operator, *args, **kwargs)
 
+    def select_copy(original: Function, mode: Any, operator: Any, x: Any, dim: int, index: Any) -> Any:
+        if not (depends_on_values(x) or depends_on_values(index)):
+            return original(mode, operator, x, dim, index)
+        with mode:
+            return x.new_empty([size for axis, size in enumerate(x.shape) if axis != dim % x.dim()])
+
     try:
         with (
+            patch(rules, aten.select_copy.int, select_copy, default=lambda *args, **kwargs: NotImplemented),
             patch(rules, aten.slice_copy.Tensor, slice_copy, default=lambda *args, **kwargs: NotImplemented),
             patch(rules, aten.nonzero.default, contiguous),
         ):
@@ -61,6 +69,17 @@ def tracing_any_size() -> Iterator[None]:
     finally:
         # ``run_decompositions`` deletes torch's own rules for composite operators, which the next tracing needs.
         rules.update(before | rules)
+
+
+def choosing_convolutions_without_guards() -> contextlib.AbstractContextManager[None]:
+    """Keep eager's choice of a convolution's kernel from narrowing a dynamic size, for which memory is then planned."""
+
+    def choose(original: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+        environment = x.fake_mode.shape_env if is_plain_fake(x) else None
+        with environment.suppress_guards() if environment else contextlib.nullcontext():
+            return original(x, *args, **kwargs)
+
+    return patch(torch._C, "_select_conv_backend", choose)
 
 
 @contextlib.contextmanager
