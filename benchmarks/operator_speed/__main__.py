@@ -39,10 +39,12 @@ def measure(name: str) -> tuple[str, Any]:
         return error.code, error.cause
     timing.use_threads(1)
     program = Runtime.get().load_program(result.buffer)
-    calls = [functools.partial(program.load_method("forward").execute, inputs), functools.partial(model, *inputs)]
+    method = program.load_method("forward")._method
+    # Inside a model, an operator's inputs and results are not copied in and out. So that time is taken off.
+    calls = [lambda: (method.set_inputs(inputs), method.execute()), lambda: method.set_inputs(inputs)]
     with torch.no_grad():
-        ours, eager = map(statistics.median, timing.interleaved(calls, 0.15))
-    return "timed", (ours, eager, [entry["op"].split(".")[1] for entry in result.manifest["delegation"]["fallback"]])
+        whole, copying, eager = map(statistics.median, timing.interleaved([*calls, lambda: model(*inputs)], 0.15))
+    return "timed", (whole - copying, eager, [entry["op"].split(".")[1] for entry in result.manifest["delegation"]["fallback"]])
 
 
 def main() -> None:

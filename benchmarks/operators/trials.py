@@ -33,14 +33,16 @@ def _attempt(name: str, dtype: str, column: str, seed: int) -> tuple[str, str]:
 
 def _together(name: str, samples: list[database.Sample], column: str) -> tuple[str, str]:
     model = database.Calls(name, samples).eval()
-    example = tuple(x.clone() for sample in samples for x in sample.tensors)
+    # Every model has an input, even if its operator takes none.
+    example = tuple(x.clone() for sample in samples for x in sample.tensors) or (torch.zeros(1),)
     try:
         program = _plain(model, example) if column == "plain" else _saved(model, example, RECIPES[column])
     except etx.EtxError as error:
         return error.code, " ".join(str(error).split())
     except Exception as error:
         return "refused" if column == "plain" else "unexpected", trial.first_line(error)
-    problem = oracle.fault(name, samples, program, oracle.FLOAT16 if column == "qualcomm" else oracle.FLOAT32)
+    precision = oracle.FLOAT16 if column == "qualcomm" else oracle.FLOAT32
+    problem = oracle.fault(name, samples, lambda inputs: program(inputs or list(example)), precision)
     return (table.WRONG, problem) if problem else (table.RIGHT, "")
 
 

@@ -95,7 +95,7 @@ def test_an_empty_tensor_keeps_its_dynamic_axis(portable, module_of, monkeypatch
 
     model, x, shapes = module_of(forward), torch.randn(5, 2), ({0: Dim("rows", max=6)},)
     if not is_mended:
-        monkeypatch.setattr("etx.steps.lower.empty_tensors._ZEROS", {})
+        monkeypatch.setattr("etx_builtins.workarounds.empty_tensors.REWRITE", etx.CaptureRewrite([], None))
     if is_mended or not version("executorch").startswith("1.5"):
         assert torch.equal(portable(model, (x[:3],), dynamic_shapes=shapes)[1](x), model(x))
     else:

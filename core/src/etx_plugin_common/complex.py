@@ -44,7 +44,8 @@ def _is_complex(node: Node) -> bool:
 
 
 def _is_rewritten(node: Node) -> bool:
-    is_touched = _is_complex(node) or any(map(_is_complex, node.all_input_nodes)) or _name(node).startswith("fft_")
+    is_transform = _name(node).startswith("fft_") and not _name(node).endswith(("shift", "freq"))
+    is_touched = _is_complex(node) or any(map(_is_complex, node.all_input_nodes)) or is_transform
     return node.op in ("call_function", "output") and (is_touched or _name(node) in ("stft", "istft"))
 
 
@@ -85,7 +86,7 @@ class _Rewriter:
                 value = constants[node].resolve_conj()
                 self._pairs[node] = Pair(*(constants.add(node.name, part) for part in (value.real, value.imag)))
             else:
-                self._pairs[node] = self._trace(reader, lambda z: arithmetic.split(torch.view_as_real(z)), node)
+                self._pairs[node] = self._trace(reader, lambda z: arithmetic.split(torch.view_as_real(z.resolve_conj())), node)
         return self._pairs.get(node, node)
 
     def _finish(self, node: Node, result: Any) -> None:

@@ -37,7 +37,7 @@ from etx.graph.nodes import (
     short_name,
 )
 from etx.graph.rules import Match, Rule
-from etx.graph.tracing import trace
+from etx.graph.tracing import constant_value, trace
 from etx.graph.writes import aliased, written
 
 __all__ = [
@@ -53,6 +53,7 @@ __all__ = [
     "arguments",
     "channel_axis",
     "check_globs",
+    "constant_value",
     "drop_neutral",
     "fold_constants",
     "fold_into_layer",

@@ -13,7 +13,7 @@ from etx._compat import torch_compat
 from etx.graph.builder import Builder
 from etx.graph.constants import Constants
 from etx.graph.nodes import is_pure
-from etx.graph.writes import aliased, written
+from etx.graph.writes import may_change
 
 _ORIGIN = ("nn_module_stack", "stack_trace")
 
@@ -48,7 +48,7 @@ def insert(add: Builder, constants: Constants, module: GraphModule, inputs: Sequ
             value = operator.attrgetter(node.target)(module)
             is_tensor = isinstance(value, torch.Tensor)
             copies[node] = constants.add("constant", value, is_weight=False) if is_tensor else add._attribute(value)
-        elif node.target is torch.ops.aten.lift_fresh_copy.default and not _is_written(node):
+        elif node.target is torch.ops.aten.lift_fresh_copy.default and not may_change(node):
             copies[node] = copies[node.all_input_nodes[0]]
         elif node.op == "call_function" and node.target is not torch_compat.ASSERT_METADATA:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
@@ -59,11 +59,6 @@ def insert(add: Builder, constants: Constants, module: GraphModule, inputs: Sequ
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
-def _is_written(node: Node) -> bool:
-    """Tell whether an in-place operator takes ``node`` or a view of it as an argument."""
-    return any(written(user) or (aliased(user) is node and _is_written(user)) for user in node.users)
-
-
 def constant_value(node: Any, constants: Constants) -> Any:
     """Return the value of ``node`` if it is the same in every call, and otherwise None."""
     if not isinstance(node, Node):
@@ -71,7 +66,7 @@ def constant_value(node: Any, constants: Constants) -> Any:
     needed, waiting = {node}, [node]
     while waiting:
         if (item := waiting.pop()) not in constants:
-            if item.op != "call_function" or not is_pure(item) or _is_written(item):
+            if item.op != "call_function" or not is_pure(item) or may_change(item):
                 return None
             waiting += [source for source in item.all_input_nodes if source not in needed]
             needed.update(item.all_input_nodes)

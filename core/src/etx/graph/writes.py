@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from etx._compat import torch_compat
 from etx.graph import programs
 from etx.graph.builder import Builder
-from etx.graph.nodes import arguments, op_name
+from etx.graph.nodes import arguments, op_name, reached
 
 
 def written(node: Node) -> list[Node]:
@@ -42,6 +42,12 @@ def _base(node: Node) -> Node:
     while source := aliased(node):
         node = source
     return node
+
+
+def may_change(node: Node) -> bool:
+    """Tell whether any operator writes to the memory of ``node``, directly or through a view."""
+    sharing = reached([_base(node)], lambda source: (user for user in source.users if aliased(user) is source))
+    return any(source in written(user) for source in sharing for user in source.users)
 
 
 def written_placeholders(graph: Graph) -> list[Node]:

@@ -16,11 +16,7 @@ _LOOP_REMEDY = (
     "Loop with `torch.while_loop` while `step < x.shape[0]`, use a layer that loops by itself, or fix the size."
 )
 _KERNEL_REMEDY = "Do that step outside the model, and pass in its result; or write it with other operators."
-# These are remedies for operators that have no kernel, by a part of the operator's name.
-_REMEDIES = {
-    "unique": "For whole numbers under n, write `(x[:, None] == torch.arange(n)).any(0).nonzero()[:, 0]`.",
-    "embedding_bag": "Use `nn.Embedding`, and then `sum` or `mean` over each bag.",
-}
+_CUSTOM_REMEDY = "Write its body in Python with torch's operators only, or do that step outside the model."
 
 
 def fixed_size(place: tuple[str, int] | None) -> tuple[str, str] | None:
@@ -43,5 +39,6 @@ def no_kernel(cause: str, lines: Mapping[str, str]) -> ExportError:
     """Return the error for a missing kernel, with the model's line. ``cause`` names kernels as the runtime does."""
     names = [f"{namespace}.{name}" for namespace, name in re.findall(r"(\w+)::(\w+)", cause)]
     where = next((f" The model calls it at {lines[name]}." for name in names if name in lines), "")
-    remedy = next((text for word, text in _REMEDIES.items() if any(word in name for name in names)), _KERNEL_REMEDY)
-    return ExportError(cause + where, remedy, code="no-kernel")
+    if any(not name.startswith(("aten.", "prims.", "torchvision.", "quantized")) for name in names):
+        return ExportError(f"{cause} It is a custom operator that cannot be traced.{where}", _CUSTOM_REMEDY, code="no-kernel")
+    return ExportError(cause + where, _KERNEL_REMEDY, code="no-kernel")

@@ -178,9 +178,7 @@ def measure(
         try:
             wanted = expect(probe)
         except UsageError:
-            if probe.required:
-                raise
-            wanted = None
+            wanted = expect(probe := probes.with_indices_inside(method, probe)) if probe.required else None
         is_guess = not (probe.required or probe.is_resized)
         # A quantized program cannot produce NaN or Inf, so an optional probe that expects them is skipped.
         if wanted is None or (is_guess and method.is_quantized and not all(x.isfinite().all() for x in wanted)):

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -58,6 +58,13 @@ def _resize(method: Method, sample: Sample, steps: Mapping[str, int], required: 
         if any(isinstance(axis, Axis) for axis in spec.shape):
             described.append(f"{spec.name} of shape {shape}")
     return Probe(", ".join(described), tensors, required, is_resized=True)
+
+
+def with_indices_inside(method: Method, probe: Probe) -> Probe:
+    """Return a resized probe with its integers under every dynamic size, since they may index an input that shrank."""
+    sides = (zip(spec.shape, x.shape, strict=True) for spec, x in zip(method.signature.inputs, probe.tensors, strict=True))
+    least = max(min((size for side in sides for axis, size in side if isinstance(axis, Axis)), default=1), 1)
+    return replace(probe, tensors=[x % least if x.dtype in (torch.int32, torch.int64) else x for x in probe.tensors])
 
 
 def is_flat(x: torch.Tensor) -> bool:

@@ -94,6 +94,16 @@ def verify(
 ) -> dict[str, Any]:
     """Return the manifest's ``verification``. It raises ``UnavailableError`` if the runner cannot run the program."""
     recorder.progress("Verifying")
+
+    def run(buffer: bytes = program.buffer) -> dict[str, Any]:
+        return _verify(replace(program, buffer=buffer), runner, child, floors, plan, recorder)
+
+    return plan.plugins.wrap("wrap_verification", run, buffer=program.buffer, methods=program.methods)
+
+
+def _verify(
+    program: ProgramToVerify, runner: Runner, child: Child, floors: Floors, plan: Plan, recorder: Recorder
+) -> dict[str, Any]:
     methods = [replace(method, is_emulated=runner.is_emulated) for method in program.methods]
     selection = Selection(plan.request, plan.context)
     job = Verification(program.buffer, methods, runner, child, selection, floors, plan.context, recorder)

@@ -31,7 +31,7 @@ def _ends(node: Any) -> tuple[float, float]:
         return (node, node) if isinstance(node, int | float) else _ANY
     if node.meta["val"].dtype == torch.bool:
         return 0, 1
-    if node.op != "call_function" or any(map(writes.written, node.users)):
+    if node.op != "call_function" or writes.may_change(node):
         return _ANY
     if node.target is operator.getitem:
         source: Any = node.args[0]

@@ -1,7 +1,7 @@
 """Refuses or protects what a traced graph would silently get wrong.
 
-That is state in Python attributes, writes to an input, assumptions about sizes, and checks for NaN that a backend
-would defeat.
+That is state in Python attributes, writes to an input, assumptions about sizes, and the large integers and checks for
+NaN that a backend would defeat.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def tracing_scope(module: Module, model: etx.Model, example: Example) -> context
 
 @etx.hookimpl
 def finish_step(step: str, method: Method, plan: Plan) -> Method | None:
-    from etx_builtins.guards import input_writes, missing_values, shape_guards
+    from etx_builtins.guards import exact_integers, input_writes, missing_values, shape_guards
 
     if step == "trace":
         input_writes.protect(method.program, method.signature.inputs, plan.context)
@@ -41,5 +41,6 @@ def finish_step(step: str, method: Method, plan: Plan) -> Method | None:
         plan.context.state[_TRACED] = method.program
     if step != "capture":
         return None
+    exact_integers.keep_exact(method.program, method.example)
     suspects = shape_guards.suspect_sizes(plan.context.state.pop(_TRACED), method.signature.inputs)
     return missing_values.protect_method(dataclasses.replace(method, suspect_sizes=suspects), plan)

@@ -88,6 +88,8 @@ def _snapshot(module: torch.nn.Module) -> dict[Attribute, list[Any]]:
     known: dict[int, list[Any]] = {}
     found = {}
     for path, owner in module.named_modules():
+        if isinstance(owner, torch.jit.ScriptModule):  # Its Python attributes only cache its methods.
+            continue
         for name, value in vars(owner).items():
             if name not in _MODULE_ATTRIBUTES:
                 if id(value) not in known:

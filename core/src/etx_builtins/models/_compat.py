@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import re
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -35,6 +37,26 @@ def with_shapes_from(functions: Mapping[Any, Function]) -> Iterator[None]:
                 stack.enter_context(patch(operator.py_kernels, key, functools.partial(kernel, function)))
             operator._dispatch_cache.clear()
         yield
+
+
+def custom_operator_names() -> list[str]:
+    """Return the names of the operators outside ATen, as a graph has them."""
+    names = (name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names() if not name.startswith("aten::"))
+    return [name if name.count(".") > 1 else f"{name}.default" for name in names]
+
+
+def python_body(operator: Any) -> tuple[Function, str] | None:
+    """Return the function that computes an operator, and the file that registered it, unless that is native code."""
+    if definition := torch._library.custom_ops.OPDEFS.get(operator.name()):
+        body = definition._init_fn
+        return body, getattr(getattr(inspect.unwrap(body), "__code__", None), "co_filename", "<")
+    places = re.findall(r"^(?:CPU|CompositeExplicit\S*): registered at (.+?):\d", torch._C._dispatch_dump(operator.name()), re.M)
+    fake = torch._library.simple_registry.singleton.find(operator.name()).fake_impl.kernel
+    if not places or not places[0].endswith((".py", "/dev/null")):
+        return None
+    kernel, keys = torch.library.get_kernel(operator, "CPU"), torch.DispatchKeySet(torch.DispatchKey.CPU)
+    # torch.library.impl records its own file, and register_fake that of its caller.
+    return functools.partial(kernel.call_boxed, keys), fake.source.rpartition(":")[0] if fake else places[0]
 
 
 def box_coder() -> type | None:

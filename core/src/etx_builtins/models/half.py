@@ -15,13 +15,16 @@ from torch.fx import GraphModule, Node
 from etx._compat import torch_compat
 from etx.graph import programs
 from etx.graph.builder import EXACT, Builder, mark
-from etx.graph.nodes import arguments, is_tensor, op_name, set_argument
+from etx.graph.constants import Constants
+from etx.graph.nodes import arguments, is_float, is_tensor, op_name, reached, set_argument, short_name
+from etx.graph.writes import aliased
 from etx.job.method import Method
 from etx.spec.context import Context
 from etx_builtins.control_flow.outline import body_of
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
+_COUNTING = ("arange", "linspace")
 
 
 def _is_half(value: Any) -> bool:
@@ -60,6 +63,7 @@ def widen(program: ExportedProgram) -> bool:
     types = {node: node.meta["val"].dtype for node in programs.user_outputs(program) if _is_half(node.meta["val"])}
     nodes = [node for part in parts for node in part.graph.nodes if node not in inputs]
     bit_casts = {node: node.args[0].meta["val"].dtype for node in nodes if node.target is aten.view.dtype}
+    rounded = {node: node.meta["val"].dtype for node in _phases(program)}
     for node in nodes:
         _make_defaults_explicit(node)
     with torch_compat.fake_mode(graph):
@@ -85,10 +89,38 @@ def widen(program: ExportedProgram) -> bool:
     first = len(output.args[0]) - len(programs.user_outputs(program))
     results = [_cast(output, node, types[node]) if node in types else node for node in output.args[0][first:]]
     output.args = ((*output.args[0][:first], *results),)
+    for node, dtype in rounded.items():
+        _round_as_before(node, dtype, program)
     for part in parts:
         part.recompile()
     programs.repair(program)
     return True
+
+
+def _phases(program: ExportedProgram) -> list[Node]:
+    """Return the 16-bit arithmetic on positions that leads to a sine. Its rounding moves a phase by whole radians."""
+    nodes = list(program.graph.nodes)
+    floats = [node for node in programs.user_inputs(program) if is_float(node)]
+    data = reached(floats, lambda node: filter(is_tensor, node.users))
+    waves = [node for node in nodes if short_name(node) in ("sin", "cos", "polar")]
+    found = reached(waves, lambda node: (source for source in node.all_input_nodes if is_float(source)))
+    counts = [node for node in nodes if short_name(node) in _COUNTING and _is_half(node.meta["val"])]
+    found |= set(counts)
+    return [node for node in nodes if node in found and node not in data and _is_rounded(node)]
+
+
+def _is_rounded(node: Node) -> bool:
+    return node.op == "call_function" and _is_half(node.meta["val"]) and (not aliased(node) or short_name(node) == "to")
+
+
+def _round_as_before(node: Node, dtype: torch.dtype, program: ExportedProgram) -> None:
+    users, after, narrow = list(node.users), node.next, None
+    if short_name(node) in _COUNTING and not node.all_input_nodes:  # PyTorch's kernel rounds twice.
+        values = node.target(*node.args, **{**node.kwargs, "dtype": dtype})  # type: ignore[operator]
+        narrow = Constants(program).add(node.name, values, is_weight=False)
+    wide = _cast(after, narrow or _cast(after, node, dtype), torch.float32)
+    for user in users:
+        user.replace_input_with(node, wide)
 
 
 def _cast(before: Node, node: Any, dtype: torch.dtype) -> Node:

@@ -34,7 +34,7 @@ def _rewrite(positions: dict[Node, Node], call: CapturedCall) -> Node:
     if index.meta["val"].dtype == torch.bool:
         # A region that was inlined later may come before the node for which the indices were computed.
         is_known = index in positions and positions[index] < call.node
-        if not is_known or any(index in writes.written(user) for user in index.users):
+        if not is_known or writes.may_change(index):
             positions[index] = add(aten.reshape.default, add(aten.nonzero.default, index), [-1])
         index = positions[index]
     if _may_be_empty(source, len(skipped)):

@@ -37,6 +37,20 @@ def export_scope(plan: Plan) -> Iterator[None]:
 
 
 @etx.hookimpl
+def tracing_scope() -> contextlib.AbstractContextManager[None]:
+    from etx_builtins.workarounds import sizes
+
+    return sizes.keeping_sizes_dynamic()
+
+
+@etx.hookimpl
+def get_capture_rewrites() -> list[etx.CaptureRewrite]:
+    from etx_builtins.workarounds import empty_tensors, scalars, sizes
+
+    return [empty_tensors.REWRITE, scalars.REWRITE, sizes.REWRITE]
+
+
+@etx.hookimpl
 def finish_step(step: str, method: Method, plan: Plan, recorder: Recorder) -> Method | None:
     from etx_builtins.workarounds import batch_norms
 

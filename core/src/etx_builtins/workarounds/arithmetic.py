@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from etx._compat import executorch_compat
+from etx._compat import executorch_compat, torch_compat
 from etx.graph import programs
 from etx.graph.builder import Builder, stays_on_cpu
 from etx.graph.nodes import COMPARISONS, arguments, calls, is_float, is_integer, is_tensor, op_name, shape, short_name
@@ -61,6 +61,14 @@ def _rewrite_size_arithmetic(node: Node) -> Node | None:
     if node.target is operator.mod:
         # Memory is planned from the bounds of a size, and the usual a - a // b * b has far wider bounds.
         return add(operator.mod, add(operator.add, add(operator.mod, *args), args[1]), args[1])
+    if node.target is torch.sym_sum:  # The runtime adds two numbers at a time.
+        terms = args[0] if isinstance(args[0], list | tuple) else args
+        return functools.reduce(functools.partial(add, operator.add), terms)
+    if node.target is operator.pow and not isinstance(args[1], Node):  # Lowering attention makes this for its scale.
+        kernels = _Kernels(node, torch.float64)
+        return add(torch_compat.READ_NUMBER, kernels("pow.Tensor_Scalar", kernels.typed(args[0]), args[1]))
+    if node.target is operator.ne:
+        return add(torch.sym_not, add(operator.eq, *args))
     if node.target is math.floor:  # The runtime has no kernel for it.
         return add(operator.neg, add(math.ceil, add(operator.neg, *args)))
     return None
@@ -169,8 +177,18 @@ def _power(add: _Kernels, base: Any, exponent: Any) -> Node:
 
 
 def _shift(direction: str, add: _Kernels, a: Any, b: Any) -> Node:
-    """Rewrite a shift as ``bitwise_left_shift`` or ``bitwise_right_shift``, the only names that the runtime has."""
-    return add(f"bitwise_{direction}_shift.Tensor", add.typed(a), add.typed(b))
+    """Rewrite a shift as ``bitwise_left_shift`` or ``bitwise_right_shift``, the only names that the runtime has.
+
+    In PyTorch, a shift by a negative amount or by all bits moves every bit out. In the kernel it is undefined.
+    """
+    name, bits = f"bitwise_{direction}_shift.Tensor", torch.iinfo(add.dtype).bits
+    if isinstance(b, int) and 0 <= b < bits:
+        return add(name, add.typed(a), add.typed(b))
+    a, b = add.typed(a), add.typed(b)
+    is_inside = add("logical_and", add("ge.Scalar", b, 0), add("lt.Scalar", b, bits))
+    shifted = add(name, a, add("where.self", is_inside, b, add.typed(bits - 1)))
+    keeps_sign = direction == "right" and add.dtype.is_signed
+    return shifted if keeps_sign else add("mul.Tensor", shifted, add.typed(is_inside))
 
 
 _ON_INTEGERS: dict[str, Callable[..., Node | None]] = {
@@ -178,7 +196,7 @@ _ON_INTEGERS: dict[str, Callable[..., Node | None]] = {
     "fmod": functools.partial(_remainder, _truncating_divide),
     "div": _quotient,
     "pow": _power,
-    "__lshift_": functools.partial(_shift, "left"),
-    "__rshift_": functools.partial(_shift, "right"),
+    **dict.fromkeys(("__lshift_", "bitwise_left_shift"), functools.partial(_shift, "left")),
+    **dict.fromkeys(("__rshift_", "bitwise_right_shift"), functools.partial(_shift, "right")),
     **dict.fromkeys(("floor", "ceil", "trunc"), lambda add, x: add("mul.Scalar", x, 1)),
 }

@@ -16,7 +16,7 @@ from etx.graph import programs
 from etx.graph.builder import Builder
 from etx.graph.nodes import arguments, calls, op_name, shape
 from etx.registry import versions
-from etx_builtins.workarounds import arithmetic
+from etx_builtins.workarounds import arithmetic, kernel_arguments
 
 # The runtime may let the results of these operators share their argument's memory, or may drop them.
 _MAY_SHARE = (
@@ -26,6 +26,7 @@ _MAY_SHARE = (
 
 
 def mend(program: ExportedProgram) -> None:
+    kernel_arguments.adapt(program)
     for step in (arithmetic.make_exact, replace_negative_padding, reshape_empty_cats, copy_old_state, centre_norms):
         step(program)
 

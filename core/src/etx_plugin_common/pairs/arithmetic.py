@@ -224,6 +224,7 @@ FORMS: dict[str, Form] = {
     ),
     "einsum": lambda target, text, items, path: product(lambda *parts: target(text, parts, path=path), items),
     **dict.fromkeys(("conj", "_conj", "conj_physical", "_conj_physical"), _simple(lambda z: Pair(z.real, -z.imag))),
+    **dict.fromkeys(("mH", "matrix_H", "adjoint"), _simple(lambda z: Pair(z.real.mT, -z.imag.mT))),
     "complex": _simple(lambda real, imag: Pair(*torch.broadcast_tensors(real, imag))),
     "view_as_complex": _simple(split),
     "view_as_real": _simple(lambda z: torch.cat([z.real[..., None], z.imag[..., None]], -1)),

@@ -53,6 +53,15 @@ _PASSES = [
         before=["xnnpack/layer-norm", "xnnpack/group-norm"],  # Their parts must stay in float32.
         after=_FITTING,
     ),
+    *(
+        etx.PassSpec(name, summary, "quantized", before=["xnnpack/layer-norm"], after=[*_FITTING, "xnnpack/half"])
+        for name, summary in {
+            "formulas": "Pointwise functions that XNNPACK lacks, such as erf and softplus, as formulas",
+            "reductions": "Sums, means, extremes and softmax over any axes, inside the delegate",
+            "moves": "Unfolding, padding, repeating, rolling and strided slices, inside the delegate",
+            "pooling": "One-dimensional pools, and pools that count their padding, inside the delegate",
+        }.items()
+    ),
     etx.PassSpec("layer-norm", "Layer norm and RMS norm inside the delegate", "quantized", after=_FITTING),
     etx.PassSpec("group-norm", "Group norm and instance norm inside the delegate", "quantized", after=_FITTING),
     etx.PassSpec(
@@ -60,19 +69,21 @@ _PASSES = [
     ),
     etx.PassSpec("views", "Changes of shape as views that XNNPACK takes, also under dynamic shapes", "edge"),
     etx.PassSpec("rsqrt", "The reciprocal square root as a division, because XNNPACK's is NaN at 0", "edge"),
+    etx.PassSpec("waves", "A bound on the argument of a sine, because XNNPACK's is wrong for huge ones", "edge"),
 ]
-_WORKAROUNDS = ("tanh-gelu", "prelu", "shared-bias", "rsqrt")
+_WORKAROUNDS = ("tanh-gelu", "prelu", "shared-bias", "rsqrt", "waves")
 # The recipes' passes, in the order in which they run.
 _ORDER = [
-    *("common/complex", "common/missing-kernels"),
+    *("common/complex", "common/resize", "common/indexing", "common/missing-kernels"),
     *("common/linears", "common/simplify", "common/batch-norm", "common/conv3d", "common/gelu", "xnnpack/tanh-gelu"),
     *("common/fold-scales", "xnnpack/windows", "common/first-token", "xnnpack/attention"),
     *("xnnpack/cached-attention", "xnnpack/rotary", "xnnpack/depthwise"),
     *("xnnpack/winograd", "xnnpack/patches", "xnnpack/splits", "xnnpack/transposes", "xnnpack/prelu"),
     *_FITTING,
     *("xnnpack/embeddings", "common/guesses"),
-    *("xnnpack/half", "xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias"),
-    *("xnnpack/views", "xnnpack/rsqrt"),
+    *("xnnpack/half", "xnnpack/formulas", "xnnpack/reductions", "xnnpack/moves", "xnnpack/pooling"),
+    *("xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias"),
+    *("xnnpack/views", "xnnpack/rsqrt", "xnnpack/waves"),
 ]
 _STATIC, _INT4 = ("int8-static", "int8-static-per-tensor"), ("int4", "int4-per-channel", "int4-grouped")
 _QUANTIZED = ("int8-dynamic", *_STATIC, *_INT4)

@@ -25,6 +25,8 @@ class Partitioner(XnnpackPartitioner):
         super().__init__()
         for config in (dynamic_slices.Config, casts.Config, halves.Config, means.Config):
             self.target_partitioner_configs[config.target_name] = config()
+        # It takes a maximum along any axis of an image, and lowering then fails on two of the four.
+        del self.target_partitioner_configs["max.dim"]
 
     def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[Node]]:
         return [group for group in super().get_matched_nodes_from_configs(ep) if all(map(_has_few_axes, group))]

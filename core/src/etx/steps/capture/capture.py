@@ -22,7 +22,7 @@ from etx.job.recorder import Recorder
 from etx.program import structure
 from etx.program.signature import Axis, Signature, TensorSpec, dtype_name, made_up
 from etx.spec.context import Context
-from etx.steps.capture import dynamic, flatten, inputs, integers, modes, shared_layers, shared_state
+from etx.steps.capture import dynamic, flatten, inputs, modes, shared_layers, shared_state
 from etx.steps.capture.inputs import Example
 from etx.steps.capture.isolate import copy_for_inference
 from etx.steps.capture.rewrites import rewrite
@@ -269,7 +269,6 @@ def _prepare(source: MethodSource, traced: _Traced, plan: Plan, recorder: Record
         method = finish_step("trace", method, plan, recorder)
         rewrites = itertools.chain(*plan.plugins.answers("get_capture_rewrites", recipe=plan.recipe))
         rewritten, flows = rewrite(method.program, list(rewrites))
-        integers.keep_exact(rewritten, example)
         method = replace(method, program=rewritten, control_flow=tuple(flows))
         method = finish_step("capture", method, plan, recorder)
     return replace(
@@ -282,10 +281,10 @@ def _prepare(source: MethodSource, traced: _Traced, plan: Plan, recorder: Record
 def _depends_on_mode(layer: torch.nn.Module) -> bool:
     """Return whether training mode changes what the layer computes. For most layers it does not."""
     dropout = getattr(layer, "p" if "Drop" in type(layer).__name__ else "dropout", 0)
-    reads_mode = "training" in getattr(getattr(type(layer).forward, "__code__", None), "co_names", ())
+    reads_mode = "training" in getattr(getattr(getattr(layer, "forward", None), "__code__", None), "co_names", ())
     is_torch = type(layer).__module__.startswith("torch.")
     has_statistics = getattr(layer, "running_mean", None) is not None
-    return layer.training and (
+    return getattr(layer, "training", False) and (
         has_statistics or (isinstance(dropout, float) and dropout > 0) or (reads_mode and not is_torch)
     )
 

@@ -1,11 +1,11 @@
-"""Tell the integers that a model computes with apart from its indices and masks, and keep that arithmetic exact.
+"""Tell the integers that a model computes with apart from its indices and masks.
 
 Delegates tend to hold an int64 in 32 bits, and to divide and sum in floating point.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -13,17 +13,15 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etx._compat import torch_compat
-from etx.graph import control_flow, programs
-from etx.graph.builder import keep_on_cpu
+from etx.graph import programs
 from etx.graph.nodes import is_float, is_integer, op_name, reached, short_name
 
-_DIVISIONS = {"remainder", "fmod", "div", "floor_divide", "pow", "square", "prod"}
+DIVISIONS = {"remainder", "fmod", "div", "floor_divide", "pow", "square", "prod"}
 _SUMS = {"sum", "cumsum", "mm", "bmm", "matmul", "dot"}
-_ARITHMETIC = {*_DIVISIONS, *_SUMS, "add", "sub", "rsub", "mul"}
+ARITHMETIC = {*DIVISIONS, *_SUMS, "add", "sub", "rsub", "mul"}
 # The result of these operators is small, however large their input is.
 _BOUNDING = {"remainder", "fmod", "clamp", "clip", "bitwise_and", "__and_", "sign", "argmax", "argmin"}
 _INDEXING = ("embedding", "index", "gather", "scatter", "take", "one_hot", "item", "repeat_interleave", "bincount")
-_CASTS = {"to", "_to_copy", "type_as"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Use:
 
     @property
     def is_computed_with(self) -> bool:
-        return self.has(_DIVISIONS | _SUMS) or (self.is_returned and self.has(_ARITHMETIC))
+        return self.has(DIVISIONS | _SUMS) or (self.is_returned and self.has(ARITHMETIC))
 
 
 def use_of(source: Node) -> Use:
@@ -51,13 +49,13 @@ def use_of(source: Node) -> Use:
     readers = [(node, user) for node in unbounded for user in node.users if user.op == "call_function"]
     return Use(
         nodes,
-        is_index=any(_takes_as_index(user, node) for node, user in readers),
+        is_index=any(takes_as_index(user, node) for node, user in readers),
         becomes_float=any(is_float(user) for _, user in readers),
         is_returned=any(user.op == "output" for node in nodes for user in node.users),
     )
 
 
-def _takes_as_index(user: Node, node: Node) -> bool:
+def takes_as_index(user: Node, node: Node) -> bool:
     """Tell whether ``user`` may index with ``node``. Any operator outside ATen may, and might not check the index."""
     if torch_compat.schema(user) and not op_name(user).startswith("aten."):
         return True
@@ -67,33 +65,6 @@ def _takes_as_index(user: Node, node: Node) -> bool:
 
 def is_mask(x: torch.Tensor) -> bool:
     return bool(((x == 0) | (x == 1)).all())
-
-
-def keep_exact(program: ExportedProgram, example: Sequence[torch.Tensor] | None) -> None:
-    """Keep on the CPU the arithmetic on integers that may be large: inputs, state, and casts from floats.
-
-    The body of a branch or a loop has no ``example``, so any of its inputs may be a mask.
-    """
-    for _, flow in control_flow.find_flows(program):
-        for body in flow.bodies:
-            keep_exact(body, None)
-    graph, signature = program.graph, program.graph_signature
-    given = programs.user_inputs(program)
-    masks = given if example is None else [node for node, x in zip(given, example, strict=True) if is_mask(x)]
-    state = set(signature.buffers_to_mutate.values())
-    for source in filter(is_integer, graph.nodes):
-        is_cast = short_name(source) in _CASTS and is_float(source.args[0])
-        if not (is_cast or source in given or signature.inputs_to_buffers.get(source.name) in state):
-            continue
-        use = use_of(source)
-        if use.is_index or is_cast or source in masks:
-            is_needed = use.has(_DIVISIONS) or (use.is_computed_with and not (use.is_index or use.becomes_float))
-        else:
-            is_needed = True
-        if is_needed and (use.has(_ARITHMETIC) or source.meta["val"].dtype == torch.int64):
-            readers = {user for node in use.nodes for user in node.users if not _takes_as_index(user, node)}
-            for node in filter(torch_compat.schema, use.nodes | readers):
-                keep_on_cpu(node)
 
 
 def exact_outputs(program: ExportedProgram) -> list[int]:

@@ -22,8 +22,9 @@ from etx.registry.active import scheme_owner
 from etx.registry.functions import find_function, must_exist
 from etx.spec.context import Context
 from etx.spec.records import Model
+from etx.steps.capture import torchscript
 
-_FORMS = "MODEL is demo:digits, file.py:factory, package.module:factory, model.pt2, or a plugin's scheme."
+_FORMS = "MODEL is demo:digits, file.py:factory, package.module:factory, model.pt2, a TorchScript file, or a plugin's scheme."
 
 
 def load(plan: Plan, recorder: Recorder) -> list[MethodSource]:
@@ -78,7 +79,9 @@ def load(plan: Plan, recorder: Recorder) -> list[MethodSource]:
 
 def _method_source(name: str, model: Model, given: dict[str, Any], group: MethodGroup) -> MethodSource:
     module = model.module
-    if not isinstance(module, torch.nn.Module | ExportedProgram) or isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, torch.jit.ScriptModule):
+        model = dataclasses.replace(model, module=torchscript.Wrapper(module))
+    elif not isinstance(module, torch.nn.Module | ExportedProgram):
         raise UsageError(
             f"The model is a {type(module).__name__}, not a torch.nn.Module or an ExportedProgram.",
             "Give an eager module. A factory returns one, or (module, example_inputs).",
@@ -110,6 +113,9 @@ def _load_by_name(text: str, options: Mapping[str, Any], context: Context) -> An
             code="bad-model",
         ):
             return torch.export.load(text)
+    if torchscript.is_saved_at(text):
+        with boundary(f"The TorchScript file {text} could not be loaded", "Save it anew.", UsageError, code="bad-model"):
+            return torch.jit.load(text, map_location="cpu")
     scheme, colon, reference = text.partition(":")
     if not colon:
         hint = f"Name the function that builds the model, as in {text}:model." if text.endswith(".py") else _FORMS

@@ -24,7 +24,7 @@ from etx.spec.context import Context, delegate_stage
 from etx.spec.recipe import ExportRecipe, LoweringRecipe
 from etx.steps import passes
 from etx.steps.finish import in_turn
-from etx.steps.lower import delegation, empty_tensors
+from etx.steps.lower import delegation
 from etx.steps.lower.keep_on_cpu import KeepOnCpuPartitioner
 
 # Runs the edge passes and the partitioners.
@@ -65,8 +65,6 @@ def to_backends(
         partitioners = [KeepOnCpuPartitioner(partitioner, context.keep_on_cpu) for partitioner in partitioners]
     stages = {method.name: EdgeStage(method, edge_passes, context, recorder) for method in methods}
     programs = {method.name: method.program for method in methods}
-    for program in programs.values():
-        empty_tensors.replace_with_zeros(program)
     config = edge_config(recipe, programs.values())
     constants = methods[0].group.constant_methods
     transforms = {name: [stage] for name, stage in stages.items()} if edge_passes or recorder.debug else None

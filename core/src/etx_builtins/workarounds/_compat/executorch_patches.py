@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,16 +14,21 @@ from etx._compat.patching import Function, patch
 from etx._compat.torch_compat import depends_on_values, is_plain_fake, sizes_of, typical_size
 
 
-def ordering_any_strides() -> AbstractContextManager[None]:
+@contextmanager
+def ordering_any_strides() -> Iterator[None]:
     """Let ExecuTorch find the layout of a tensor whose strides depend on values. It sorts them, and cannot compare."""
     from executorch.exir import tensor
+    from executorch.exir.passes import memory_format_ops_pass, replace_view_copy_with_view_pass
 
     def order(original: Function, *strides_and_sizes: Sequence[Any]) -> Any:  # ExecuTorch 1.5 gives no sizes.
         if not any(map(depends_on_values, strides_and_sizes[0])):
             return original(*strides_and_sizes)
         return original(*(item and tuple(map(typical_size, item)) for item in strides_and_sizes))
 
-    return patch(tensor, "dim_order_from_stride", order)
+    with ExitStack() as stack:
+        for module in (tensor, memory_format_ops_pass, replace_view_copy_with_view_pass):
+            stack.enter_context(patch(module, "dim_order_from_stride", order, default=tensor.dim_order_from_stride))
+        yield
 
 
 def sorting_the_output_last() -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from etx._compat.patching import Function, patch
-from etx._compat.torch_compat import depends_on_values, is_plain_fake, map_tensors, sizes_of
+from etx._compat.torch_compat import depends_on_values, is_plain_fake, map_tensors, size_range, sizes_of
 
 
 @contextlib.contextmanager
@@ -37,6 +37,7 @@ def tracing_any_size() -> Iterator[None]:
 
     ``slice_copy`` must know on which side of the size its ends lie. ``slice`` need not, so it supplies the shape.
     ``select_copy`` must know that its index is in range, which on one side of a branch only that side knows.
+    ``masked_select`` gives no bound if its tensor is tiny, and too low a bound if its mask is the larger.
     Tracing says that ``nonzero`` gives a transposed tensor, but the runtime's kernel gives a contiguous one.
     """
     from torch._subclasses.fake_impls import op_implementations_dict as rules
@@ -59,8 +60,17 @@ def tracing_any_size() -> Iterator[None]:
         with mode:
             return x.new_empty([size for axis, size in enumerate(x.shape) if axis != dim % x.dim()])
 
+    def masked_select(original: Function, mode: Any, operator: Any, x: Any, mask: Any) -> Any:
+        with mode:
+            x = x.expand(torch.broadcast_shapes(x.shape, mask.shape))
+        result = original(mode, operator, x, mask)
+        if (most := size_range(x.numel())[1]) is not None:
+            torch._check(result.shape[0] <= most)
+        return result
+
     try:
         with (
+            patch(rules, aten.masked_select.default, masked_select),
             patch(rules, aten.select_copy.int, select_copy, default=lambda *args, **kwargs: NotImplemented),
             patch(rules, aten.slice_copy.Tensor, slice_copy, default=lambda *args, **kwargs: NotImplemented),
             patch(rules, aten.nonzero.default, contiguous),

@@ -15,20 +15,20 @@ from etx.graph import Builder, op_name
 from etx_plugin_xnnpack import _compat
 
 # XNNPACK pools the two axes before the last, whatever the rank.
-_AXES = [-3, -2]
+AXES = [-3, -2]
 # It stands for the mean inside a partition, where the backend's passes would change the layout around a mean.
 _STAND_IN = _compat.edge.sum.dim_IntList
 
 
 def of_rows(add: Builder, x: Node) -> Node:
     """Insert the mean of ``x`` over the two axes before its last, and return it."""
-    return add(torch.ops.aten.mean.dim, x, _AXES)
+    return add(torch.ops.aten.mean.dim, x, AXES)
 
 
 def _is_of_rows(node: Node) -> bool:
     value = node.all_input_nodes[0].meta["val"]
     is_float = value.dtype == torch.float32 and "quantize" not in op_name(node.all_input_nodes[0])
-    return node.args[1:] == (_AXES,) and not node.kwargs and is_float and value.dim() > 4 and value.is_contiguous()
+    return node.args[1:] == (AXES,) and not node.kwargs and is_float and value.dim() > 4 and value.is_contiguous()
 
 
 class Config(MeanDimConfig):

@@ -1,0 +1,58 @@
+"""Run the float model so that a probe cannot crash it, and so that its sorts have only one right result."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from etx._compat import torch_compat
+from etx.graph import control_flow
+from etx.graph.nodes import op_name, target_name
+from etx.job.method import Function, Method
+
+aten = torch.ops.aten
+# These kernels of torchvision check nothing, and read wherever a box says.
+_REGIONS = tuple(f"torchvision.{name}.default" for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"))
+_UNSTABLE = ("aten.sort.default", "aten.sort.stable", "aten.argsort.default", "aten.kthvalue.default")
+# A box that is this many times larger than its image has more sampling points than memory holds.
+_LARGEST_BOX = 16
+
+
+def guarded(method: Method) -> Method:
+    """Return the method with such a reference, if its model needs one."""
+    if not any(op_name(node) in (*_REGIONS, *_UNSTABLE) for node in control_flow.all_calls(method.first_graph)):
+        return method
+
+    def start() -> Function:
+        function = method.reference()
+
+        def run(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+            with torch_compat.intercepting_operators(_call):
+                return function(tensors)
+
+        vars(run).update(vars(function))
+        return run
+
+    return dataclasses.replace(method, reference=start)
+
+
+def _call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if target_name(operator) in _REGIONS:
+        _check_boxes(*args[:3])
+    if operator is aten.kthvalue.default:
+        x, k, dim, keepdim = (*args, *(-1, False)[len(args) - 2 :])
+        found = [torch.atleast_1d(part).narrow(dim, k - 1, 1) for part in x.sort(dim=dim, stable=True)]
+        return tuple(part if keepdim and x.dim() else part.squeeze(dim) for part in found)
+    if operator is aten.sort.default:  # With AVX-512, it leaves equal values in any order.
+        return aten.sort.stable(args[0], stable=True, **dict(zip(("dim", "descending"), args[1:], strict=False)))
+    return operator(*args, **(kwargs | {"stable": True} if operator is aten.sort.stable else kwargs))
+
+
+def _check_boxes(images: torch.Tensor, boxes: torch.Tensor, scale: float) -> None:
+    if not ((boxes[:, 0] > -1) & (boxes[:, 0] < len(images))).all():
+        raise IndexError(f"a box names an image that is not among the {len(images)} of the batch")
+    if not (boxes[:, 1:].abs() * scale <= _LARGEST_BOX * max(images.shape[2:])).all():
+        raise ValueError("a box lies far outside its image")
