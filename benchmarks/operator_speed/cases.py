@@ -50,7 +50,7 @@ CASES: dict[str, tuple[Any, ...]] = {
     "lerp": (lambda x, y: x.lerp(y, 0.3), TOKENS, POSITIVE),
     "comparison": (lambda x: x > 0, TOKENS),
     "where": (lambda x, y: torch.where(x > 0, x, y), TOKENS, POSITIVE),
-    "masked_fill, constant mask": (lambda x: x.masked_fill(CAUSAL, -1e4), SCORES),
+    "masked attention scores": (lambda x: (x @ x.mT).masked_fill(CAUSAL, -1e4).softmax(-1), randn(1, 6, 197, 64)),
     "masked_fill": (lambda x, mask: x.masked_fill(mask, -1e4), SCORES, rand(1, 1, 1, 197) > 0.8),
     "tril": (torch.tril, SCORES),
     "nan_to_num": (torch.nan_to_num, TOKENS),

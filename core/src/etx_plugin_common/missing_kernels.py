@@ -134,7 +134,7 @@ def _substitute(find: _Finder, editor: Editor) -> None:
             result = trace(add, editor.constants, function, **_with_hints(node, editor))
         else:
             result = trace(add, editor.constants, function, *node.args, **node.kwargs)
-        if result is NotImplemented:
+        if result is None:
             editor.decline(node, f"{name} has no substitute for these arguments")
             continue
         added = []

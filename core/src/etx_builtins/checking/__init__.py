@@ -14,12 +14,14 @@ import click
 import etx
 
 if TYPE_CHECKING:
+    from executorch.exir import EdgeProgramManager
+
     from etx.job.method import Method
     from etx.job.plan import Plan
 
 ETX_API = 1
 
-_STATE = "checking"
+_STATE, _PORTABLE = "checking", "checking/portable"
 
 
 @etx.hookimpl
@@ -47,13 +49,26 @@ def wrap_build(methods: list[Method], plan: Plan, proceed: Callable[[], etx.Expo
 
 
 @etx.hookimpl(trylast=True)
+def finish_lowering(method: Method, manager: EdgeProgramManager, plan: Plan) -> None:
+    from etx_builtins.checking import slow_operators
+
+    if not method.is_body and plan.recipe.lowering_recipe and plan.recipe.lowering_recipe.partitioners:
+        left = slow_operators.left_on_the_cpu(manager.exported_program(method.name))
+        plan.context.state.setdefault(_PORTABLE, {})[method.name] = left
+
+
+@etx.hookimpl(trylast=True)
 def create_verifier() -> etx.Verifier:
-    return etx.Verifier(_record_answers)
+    return etx.Verifier(_record)
 
 
-def _record_answers(verification: Any) -> None:
-    if data := verification.context.state.get(_STATE):  # There is none if a saved program is being verified again.
+def _record(verification: Any) -> None:
+    from etx_builtins.checking import slow_operators
+
+    state = verification.context.state
+    if data := state.get(_STATE):  # There is none if a saved program is being verified again.
         data.record_answers(verification)
+        slow_operators.note_slow_ones(verification, state.get(_PORTABLE, {}))
 
 
 @etx.hookimpl

@@ -23,6 +23,7 @@ from etx.runtime.child import Child
 from etx.spec.records import Call, Runner
 from etx_builtins.checking import calls as sources
 from etx_builtins.checking import contents, made_up
+from etx_builtins.noise import fixed
 
 # For each method and each made-up call, the shape and bytes of each output.
 Recorded = dict[str, list[list[dict[str, Any]]]]
@@ -80,11 +81,11 @@ def outputs_of(
 ) -> Iterator[Outputs]:
     """Run the program on calls from ``encode_calls``, and return the outputs of each without decoding them.
 
-    If no runner is given and the program cannot run here, the outputs that its manifest records are returned.
+    A program that draws noise gets fixed noise. If no runner is given and the program cannot run here, the outputs that its manifest records are returned.
     """
     try:
         chosen = runner or runners.runner_for(saved.manifest)
-        return _run_calls(child, chosen, saved.buffer, saved.signatures, saved.shares_state, calls)
+        return _run_calls(child, chosen, fixed.in_program(saved.buffer), saved.signatures, saved.shares_state, calls)
     except (UnavailableError, RunError) as error:
         if runner or not (recorded := _recorded_for(saved, calls)):
             raise

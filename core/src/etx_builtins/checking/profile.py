@@ -43,7 +43,7 @@ def measure(
         "first_run_ms": round(first_ms, 3),
         "load_ms": round(load_ms, 3),
         "memory_bytes": max(memory, 0) + len(program),
-        "breakdown": _breakdown(program, name, inputs, min(len(times) // 4 + 1, _MOST_PROFILED_RUNS)),
+        "breakdown": breakdown(program, name, inputs, min(len(times) // 4 + 1, _MOST_PROFILED_RUNS)),
     }
 
 
@@ -79,7 +79,7 @@ def _time_calls(call: Callable[[], object], fewest: int, seconds: float) -> list
     return times
 
 
-def _breakdown(program: bytes, name: str, inputs: list[torch.Tensor], runs: int) -> list[dict[str, Any]]:
+def breakdown(program: bytes, name: str, inputs: list[torch.Tensor], runs: int) -> list[dict[str, Any]]:
     """Run the method again with the runtime's tracer on. Return a row for each partition and each kind of kernel."""
     from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 

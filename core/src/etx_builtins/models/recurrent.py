@@ -30,9 +30,10 @@ def _gates(values: Tensor, count: int) -> list[Tensor]:
 
 
 def _lstm(from_input: Tensor, from_hidden: Tensor, _hidden: Tensor, cell: Tensor) -> list[Tensor]:
-    write, keep, new, show = _gates(from_input + from_hidden, 4)
-    cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
-    return [show.sigmoid() * cell.tanh(), cell]
+    # Starting an operator costs more than a small one computes, so one sigmoid takes all four parts.
+    write, keep, _, show = _gates((total := from_input + from_hidden).sigmoid(), 4)
+    cell = keep * cell + write * _gates(total, 4)[2].tanh()
+    return [show * cell.tanh(), cell]
 
 
 def _gru(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> list[Tensor]:

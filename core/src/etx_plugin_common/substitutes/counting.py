@@ -31,7 +31,7 @@ def _unique(self: Tensor, dim: int | None = None, **_: Any) -> Any:
     x, axis = (self.reshape(-1), 0) if dim is None else (self, dim)
     rows, order = x.movedim(axis, 0).reshape(x.shape[axis], -1), torch.arange(x.shape[axis])
     if not isinstance(rows.shape[1], int):
-        return NotImplemented
+        return None
     for column in reversed(range(rows.shape[1])):  # Stable sorts, from the last column, order whole rows.
         order = order.index_select(0, sort(rows[:, column].index_select(0, order), 0)[1])
     values, runs, counts = _runs(x.index_select(axis, order), axis)
@@ -100,7 +100,7 @@ def _tensor_split(self: Tensor, tensor_indices_or_sections: Tensor, dim: int) ->
     """Look each part up. Lowering cannot slice from a place that is read from a tensor."""
     places, size, parts = tensor_indices_or_sections, self.shape[dim], []
     if not places.dim():
-        return NotImplemented
+        return None
     ends = pad(pad(torch.where(places < 0, places + size, places).clamp(0, size), (1, 0)), (0, 1), value=size)
     for start, end in itertools.pairwise(ends.unbind()):
         torch.ops.aten.sym_constrain_range(length := (end - start).clamp(min=0).item(), min=0, max=size)

@@ -44,7 +44,7 @@ def _frexp(self: Tensor) -> tuple[Tensor, Tensor]:
 
 def _nextafter(self: Tensor, other: Tensor) -> Any:
     if (dtype := torch.result_type(self, other)) == torch.float64:
-        return NotImplemented
+        return None
     limits, x = torch.finfo(dtype), self.double()
     # Under a power of 2 the steps are half as long. Three quarters of a step round to the next number on both sides.
     step = (2.0 ** _exponent(self)).clamp(limits.tiny, limits.max) * limits.eps
@@ -80,7 +80,7 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "aten.hypot.default": _hypot,
     "aten.signbit.default": lambda self: _is_negative(self),
     **dict.fromkeys(("aten.copysign.Tensor", "aten.copysign.Scalar"), _copysign),
-    "aten.angle.default": lambda self: NotImplemented if self.is_complex() else _floats(self) * 0 + (self < 0) * math.pi,
+    "aten.angle.default": lambda self: None if self.is_complex() else _floats(self) * 0 + (self < 0) * math.pi,
     "aten.round.decimals": _round,
     "aten.frexp.Tensor": _frexp,
     "aten.nextafter.default": _nextafter,

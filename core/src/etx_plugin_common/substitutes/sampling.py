@@ -69,7 +69,7 @@ def _cubic_weights(length: Any, count: Any, scale: float | None, align_corners: 
 
 def _bicubic_antialias(self: Tensor, output_size: Any, align_corners: bool, scales_h: Any, scales_w: Any) -> Any:
     if not self.is_floating_point():
-        return NotImplemented
+        return None
     sides = zip(self.shape[2:], output_size, (scales_h, scales_w), strict=True)
     rows, columns = (_cubic_weights(*side, align_corners).to(self.dtype) for side in sides)
     return torch.nn.functional.linear(torch.nn.functional.linear(self, columns).mT, rows).mT.contiguous()

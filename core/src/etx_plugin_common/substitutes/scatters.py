@@ -56,7 +56,7 @@ def _put(self: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tenso
 
 def _as_strided_scatter(self: Tensor, src: Tensor, size: Any, stride: Any, storage_offset: Any) -> Any:
     if not self.is_contiguous():
-        return NotImplemented
+        return None
     places = torch.full((), storage_offset or 0)
     for length, step in zip(size, stride, strict=True):
         places = places[..., None] + torch.arange(length) * step

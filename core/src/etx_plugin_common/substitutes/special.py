@@ -67,7 +67,7 @@ def _erfc(x: Tensor) -> Tensor:
 def _erfinv_from(y: Tensor, remainder: Tensor) -> Tensor:
     """Return ``erfinv(y)``. ``remainder`` is ``1 - y²``, which the caller may know more precisely."""
     root = (2 - remainder.log()).sqrt()
-    return torch.where(remainder > 0, _ERFINV(1 / root) * root, torch.where(remainder == 0, math.inf, remainder * math.nan)) * y
+    return _ERFINV(1 / root) * root * y
 
 
 def _to_nearest_integer(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from etx.graph import Match, Rule, is_pointwise, is_tensor, op_name, packet_name, permutation, shape, trace
 
-# It takes the operator's arguments, and returns ``NotImplemented`` for those that it leaves alone.
+# It takes the operator's arguments, and returns None for those that it leaves alone.
 Substitute = Callable[..., Any]
 _IMAGE_LAYERS = ("conv2d", "conv_transpose2d", "max_pool2d", "avg_pool2d", "upsample_bilinear2d", "batch_norm")
 
@@ -41,9 +41,7 @@ def _is_never_empty(value: torch.Tensor) -> bool:
 
 def _substitute(table: Mapping[Any, Substitute], match: Match) -> Node | None:
     result = trace(match.add, match.constants, table[match.node.target], *match.arguments.values())
-    if result is NotImplemented:
-        return None
-    if is_tensor(match.node):
+    if result is None or is_tensor(match.node):
         return result
     used = [user for user in match.node.users if user.users and user.target is operator.getitem]
     for user in used if all(result[user.args[1]] is not None for user in used) else ():

@@ -119,6 +119,10 @@ class Description:
         return delegate_files.needed_by(self.manifest, self.linked)
 
     @property
+    def draws_noise(self) -> bool:
+        return _draws_noise(self.manifest)
+
+    @property
     def compares_outputs(self) -> bool:
         return any(call.expected for call in self.answers)
 
@@ -217,6 +221,10 @@ class Description:
         ]
 
 
+def _draws_noise(manifest: Mapping[str, Any]) -> bool:
+    return any(name.startswith("aten::rand") for name in manifest["operators"])
+
+
 def describe(
     path: Path,
     result: etx.ExportResult,
@@ -245,6 +253,9 @@ def describe(
         if not inputs:
             error.remedy = f"If it takes only certain values, give the self-test's with --inputs. {error.remedy}"
         raise
+    if _draws_noise(result.manifest):
+        answers = [] if target == "firmware" else answer_sources.without_outputs(path, inputs)
+        warn("The program draws new noise in each call, so no self-test compares its outputs.", code="deploy/no-self-test")
     described = Description(names.identifiers([path.stem], "model")[0], result, answers, bool(answers_from))
     outputs = (output for call in described.calls for output in call.outputs)
     if described.compares_outputs and not any(map(_shows_something, outputs)):

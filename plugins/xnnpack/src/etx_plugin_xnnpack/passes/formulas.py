@@ -70,7 +70,7 @@ def _log1p(x: Tensor) -> Tensor:
 
 def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Any:
     if threshold < 17 or beta <= 0:  # From 17 on, PyTorch's linear part equals the formula in float32.
-        return NotImplemented
+        return None
     tail = _log1p((x.abs() * -beta).exp())
     return x.relu() + (tail if beta == 1 else tail / beta)
 
@@ -83,7 +83,7 @@ def _mish(x: Tensor) -> Tensor:
 
 def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Any:
     if (scale == 1 and input_scale == 1) or input_scale <= 0:
-        return NotImplemented
+        return None
     inner = functional.elu(x if input_scale == 1 else x * input_scale, alpha * input_scale)
     return inner * (scale / input_scale)
 
@@ -120,12 +120,12 @@ def _power(x: Tensor, exponent: Any) -> Any:
         3: lambda: x * x * x,
         4: lambda: (x**2) ** 2,
     }
-    is_taken = type(exponent) is int and exponent == 2
-    return forms[exponent]() if isinstance(exponent, int | float) and exponent in forms and not is_taken else NotImplemented
+    return forms[exponent]() if isinstance(exponent, int | float) and exponent in forms else None
 
 
 def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
-    return start * (1 - weight) + end * weight
+    is_nearer_the_end = isinstance(weight, float | int) and weight >= 0.5
+    return end - (end - start) * (1 - weight) if is_nearer_the_end else start + (end - start) * weight
 
 
 def _clamp(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
@@ -191,4 +191,4 @@ _FILLS: dict[Any, Substitute] = {
     **dict.fromkeys((aten.masked_fill.Scalar, aten.masked_fill.Tensor), _fill_by_bounds),
     **dict.fromkeys((aten.where.self, aten.where.ScalarOther), lambda keep, x, value: _fill_by_bounds(x, ~keep, value)),
 }
-run = make_pass(rule(_EXACT), rule(_NEAR, _may_be_near), rule(_FILLS, _masks_scores))
+run = make_pass(rule(_EXACT, lambda match: repr(match.arguments.get("exponent")) != "2"), rule(_NEAR, _may_be_near), rule(_FILLS, _masks_scores))

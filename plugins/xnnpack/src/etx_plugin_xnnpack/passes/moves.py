@@ -73,7 +73,7 @@ def _is_too_many(sides: Sequence[Sequence[int]]) -> bool:
 
 def _im2col(x: Tensor, *settings: Sequence[int]) -> Any:
     if _is_too_many(sides := _windows(x.shape[-2:], *settings)):
-        return NotImplemented
+        return None
     (tall, down, above, step, rows), (wide, across, beside, stride, columns) = sides
     y = torch.constant_pad_nd(x, (beside, beside, above, above)) if above or beside else x
     # Columns come first, while the tensor is small, since their rows are the short ones.
@@ -84,7 +84,7 @@ def _im2col(x: Tensor, *settings: Sequence[int]) -> Any:
 
 def _col2im(x: Tensor, sizes: Sequence[int], *settings: Sequence[int]) -> Any:
     if _is_too_many(sides := _windows(sizes := list(sizes) * (2 // len(sizes)), *settings)):
-        return NotImplemented
+        return None
     (tall, down, above, step, rows), (wide, across, beside, stride, columns) = sides
     # With the channels last, every copy is of long rows.
     y = x.reshape(-1, x.shape[-2] // (tall * wide), tall, wide, rows, columns).permute(0, 2, 4, 3, 5, 1)
@@ -98,7 +98,7 @@ def _unfold(x: Tensor, axis: int, size: int, step: int) -> Any:
     axis, shifts = axis % x.dim(), -(-size // step)
     count, sizes = (x.shape[axis] - size) // step + 1, list(x.shape)
     if shifts > _MOST_SLICES:
-        return NotImplemented
+        return None
     blocks = _fit(_in_three_axes(x, axis), 1, 0, (count + shifts - 1) * step).unflatten(1, (-1, step))
     parts = [_part(_part(blocks, 1, n, count), 2, 0, min(step, size - n * step)) for n in range(shifts)]
     return _join(parts, 2).transpose(2, 3).reshape(*sizes[:axis], count, *sizes[axis + 1 :], size)
@@ -106,7 +106,7 @@ def _unfold(x: Tensor, axis: int, size: int, step: int) -> Any:
 
 def _strided_slice(x: Tensor, axis: int, start: Any, end: Any, step: int) -> Any:
     if step == 1:
-        return NotImplemented
+        return None
     places, axis, sizes = range(x.shape[axis])[start:end:step], axis % x.dim(), list(x.shape)
     sizes[axis], (block, phase) = len(places), divmod(places[0], step)
     blocks = _fit(_in_three_axes(x, axis), 1, 0, -(-x.shape[axis] // step) * step).unflatten(1, (-1, step))
@@ -142,7 +142,7 @@ def _roll(x: Tensor, shifts: Sequence[int], axes: Sequence[int]) -> Tensor:
 
 def _pad(x: Tensor, pads: Sequence[int], mode: str, _value: Any) -> Any:
     if mode == "constant" or min(pads, default=-1) < 0:
-        return NotImplemented
+        return None
     for axis, before, after in zip(reversed(range(x.dim())), pads[::2], pads[1::2], strict=False):
         size = x.shape[axis]
         ends = {"reflect": (1, size - 1 - after), "circular": (size - before, 0), "replicate": (0, size - 1)}[mode]
@@ -190,7 +190,7 @@ def _repeat(x: Tensor, times: Sequence[int]) -> Tensor:
 def _nearest(x: Tensor, sizes: Any, scales: Any) -> Any:
     factors = scales or [after / before for before, after in zip(x.shape[2:], sizes, strict=True)]
     if any(factor % 1 for factor in factors):
-        return NotImplemented
+        return None
     y = x.movedim(1, -1) if x.shape[1] >= _NARROW else x
     first = 2 if y is x else 1
     for axis in reversed(range(len(factors))):
@@ -207,7 +207,7 @@ def _copies(match: Match) -> bool:
 
 def _on_channels_last(x: Tensor, axis: int, *rest: Any) -> Any:
     found = _strided_slice(x.permute(0, 2, 3, 1), (0, 3, 1, 2)[axis], *rest)
-    return found if found is NotImplemented else found.permute(0, 3, 1, 2)
+    return found if found is None else found.permute(0, 3, 1, 2)
 
 
 _TABLE: dict[Any, Substitute] = {

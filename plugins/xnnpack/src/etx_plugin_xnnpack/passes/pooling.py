@@ -35,7 +35,7 @@ def _average(
     """Pad with zeros, pool whole windows, and correct the windows that PyTorch divides by something else."""
     kernel, stride, padding = _pair(kernel), _pair(stride or kernel), _pair(padding)
     if x.dim() == 4 and not (rounds_up or divisor or (counts_padding and any(padding))):
-        return NotImplemented
+        return None
     sides = list(zip(x.shape[-2:], kernel, stride, padding, strict=True))
     rows, columns = counts = [_divisors(*side, rounds_up, counts_padding) for side in sides]
     ends = [max((len(own) - 1) * s + k - size - p, 0) for own, (size, k, s, p) in zip(counts, sides, strict=True)]
@@ -53,7 +53,7 @@ def _as_image(x: Tensor) -> Tensor:
 def _average_1d(x: Tensor, kernel: Any, stride: Any, padding: Any, *flags: bool) -> Tensor:
     settings = [kernel[0], 1], [(stride or kernel)[0], 1], [padding[0], 0], *flags
     y = _average(_as_image(x), *settings)
-    return (aten.avg_pool2d(_as_image(x), *settings) if y is NotImplemented else y).reshape(*x.shape[:-1], -1)
+    return (aten.avg_pool2d(_as_image(x), *settings) if y is None else y).reshape(*x.shape[:-1], -1)
 
 
 def _max_1d(x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, rounds_up: bool) -> Tensor:

@@ -76,7 +76,7 @@ def _amin(x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
 def _variance_and_mean(x: Tensor, dims: Any, correction: Any, keepdim: bool, has_root: bool = False) -> Any:
     count, correction = math.prod(x.shape[axis] for axis in _axes(x, dims)), 1 if correction is None else correction
     if count <= correction:
-        return NotImplemented
+        return None
     # The second mean is the rounding of the first, which would be all the variance of a constant.
     mean = _mean(x, dims, True)
     rest = _mean(centred := x - mean, dims, True)
@@ -86,13 +86,13 @@ def _variance_and_mean(x: Tensor, dims: Any, correction: Any, keepdim: bool, has
 
 def _variance(*arguments: Any, has_root: bool = False) -> Any:
     found = _variance_and_mean(*arguments, has_root=has_root)
-    return found if found is NotImplemented else found[0]
+    return found if found is None else found[0]
 
 
 def _norm(x: Tensor, order: Any, dims: Any = None, keepdim: bool = False, _dtype: Any = None) -> Any:
     if order in (None, 2):
         return _sum(x**2, dims, keepdim).sqrt()
-    return (_sum if order == 1 else _amax)(x.abs(), dims, keepdim) if order in (1, math.inf) else NotImplemented
+    return (_sum if order == 1 else _amax)(x.abs(), dims, keepdim) if order in (1, math.inf) else None
 
 
 def _shifted(x: Tensor, dims: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -112,15 +112,15 @@ def _log_softmax(x: Tensor, dim: int, _dtype: Any) -> Tensor:
 
 
 def _softmax(x: Tensor, dim: int, _dtype: Any) -> Any:
-    if dim % x.dim() == x.dim() - 1:
-        return NotImplemented
+    if dim % x.dim() == x.dim() - 1:  # Once the channels are last.
+        return x.softmax(-1)
     growth = (x - _amax(x, dim, True)).exp()
     return growth * torch.div(_ONE, _sum(growth, dim, True))
 
 
 def _cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Any:
     if a.dim() != b.dim() or a.shape[dim] != b.shape[dim]:
-        return NotImplemented
+        return None
     return _sum(a * b, dim) / _norm(a, 2, dim).clamp(min=eps) / _norm(b, 2, dim).clamp(min=eps)
 
 
@@ -160,6 +160,8 @@ def _is_slow(match: Match) -> bool:
         return False
     if match.node.target in (aten.max.dim, aten.min.dim):
         return not any(user.args[1] and user.users for user in match.node.users)
+    if match.node.target is aten.softmax.int:
+        return match["dim"] not in (-1, len(shape(match.node)) - 1)
     if match.node.target is not aten.mean.dim:
         return True
     rank, dims = len(shape(match["self"])), match["dim"] or ()
