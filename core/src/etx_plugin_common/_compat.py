@@ -41,7 +41,12 @@ def _lowering_decompositions() -> dict[Any, Callable[..., Any]]:
 
 def lowering_decomposition(operator: Any) -> Callable[..., Any] | None:
     """Return the function into which conversion to the Edge dialect expands an operator, if it does."""
-    return _lowering_decompositions().get(operator) or (operator.decompose if operator._can_decompose() else None)
+
+    def composite(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # Tracing would otherwise take this for a call of the operator.
+            return operator.decompose(*args, **kwargs)
+
+    return _lowering_decompositions().get(operator) or (composite if operator._can_decompose() else None)
 
 
 def further_decomposition(operator: Any) -> Callable[..., Any] | None:

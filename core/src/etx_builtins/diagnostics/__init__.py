@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import etx
@@ -19,6 +19,14 @@ def export_scope() -> contextlib.AbstractContextManager[None]:
     from etx_builtins.diagnostics import explain
 
     return explain.explaining_capture()
+
+
+@etx.hookimpl
+def check_methods(methods: Sequence[Method]) -> None:
+    from etx_builtins.diagnostics import explain
+
+    for method in methods:
+        explain.refuse_unknown_types(method.program)
 
 
 @etx.hookimpl(trylast=True)

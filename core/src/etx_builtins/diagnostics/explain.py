@@ -8,6 +8,7 @@ import re
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.nn.utils.rnn import PackedSequence
@@ -74,6 +75,13 @@ def explaining_sizes(programs: Iterable[ExportedProgram], except_codes: Sequence
             cause = f"{error.cause} The cause may be a size that depends on values. The first such is at {varying}."
             raise ExportError(cause, _SELECTION_REMEDY, code=error.code) from error.__cause__
         raise
+
+
+def refuse_unknown_types(program: ExportedProgram) -> None:
+    for node in filter(is_tensor, control_flow.all_calls(program)):
+        if node.meta["val"].dtype == torch.complex32:
+            cause = f"ExecuTorch has no kernels for complex32. The model makes such a tensor at {source_lines.quoted(node)}."
+            raise ExportError(cause, "Use complex64, as in `x.cfloat()`.", code="no-kernel")
 
 
 def _is_unbounded(node: Node) -> bool:

@@ -16,14 +16,15 @@ from etx.job.method import Function, Method
 aten = torch.ops.aten
 # These kernels of torchvision check nothing, and read wherever a box says.
 _REGIONS = tuple(f"torchvision.{name}.default" for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"))
-_UNSTABLE = ("aten.sort.default", "aten.sort.stable", "aten.argsort.default", "aten.kthvalue.default")
+# These may give the index of any of several equal values.
+_UNSTABLE = ("aten.sort.", "aten.argsort.default", "aten.kthvalue.", "aten.mode.")
 # A box that is this many times larger than its image has more sampling points than memory holds.
 _LARGEST_BOX = 16
 
 
 def guarded(method: Method) -> Method:
     """Return the method with such a reference, if its model needs one."""
-    if not any(op_name(node) in (*_REGIONS, *_UNSTABLE) for node in control_flow.all_calls(method.first_graph)):
+    if not any(op_name(node).startswith((*_REGIONS, *_UNSTABLE)) for node in control_flow.all_calls(method.first_graph)):
         return method
 
     def start() -> Function:
@@ -46,6 +47,11 @@ def _call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x, k, dim, keepdim = (*args, *(-1, False)[len(args) - 2 :])
         found = [torch.atleast_1d(part).narrow(dim, k - 1, 1) for part in x.sort(dim=dim, stable=True)]
         return tuple(part if keepdim and x.dim() else part.squeeze(dim) for part in found)
+    if operator is aten.mode.default:
+        x, dim, keepdim = (*args, *(-1, False)[len(args) - 1 :])
+        values, indices = operator(x, dim, True)
+        indices = (x == values).cumsum(dim).argmax(dim, keepdim=True).reshape(indices.shape)  # That of the last.
+        return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
     if operator is aten.sort.default:  # With AVX-512, it leaves equal values in any order.
         return aten.sort.stable(args[0], stable=True, **dict(zip(("dim", "descending"), args[1:], strict=False)))
     return operator(*args, **(kwargs | {"stable": True} if operator is aten.sort.stable else kwargs))

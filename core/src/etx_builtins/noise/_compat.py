@@ -18,6 +18,7 @@ def with_strided_reads(buffer: bytes, views: Mapping[str, View]) -> bytes:
     from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
 
     file = deserialize_pte_binary(buffer)
+    file.program.segments = []  # An empty one is left, and all are written anew.
     constants = file.program.constant_buffer = file.program.constant_buffer or [schema.Buffer(b"")]
     for plan in file.program.execution_plan:
 

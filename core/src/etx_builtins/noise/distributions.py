@@ -90,7 +90,8 @@ def compute(operator: Any, draw: Draw, given: Mapping[str, Any]) -> Tensor:
     shape = torch.broadcast_shapes(*(x.shape for x in tensors)) if shape is None else shape
     result = OPERATORS[operator](draw, shape, **given)
     is_count = OPERATORS[operator] is _multinomial or not (tensors or result.is_floating_point())
-    dtype = given.get("dtype") or (torch.int64 if is_count else tensors[0].dtype if tensors else torch.float32)
+    dtype = torch.int64 if is_count else tensors[0].dtype if tensors else torch.float32
+    dtype = given["dtype"] if isinstance(given.get("dtype"), torch.dtype) else dtype
     result = result if result.dtype == dtype else result.to(dtype)
     return tensors[0].copy_(result) if operator.overloadpacket.__name__.endswith("_") else result
 

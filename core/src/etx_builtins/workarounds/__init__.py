@@ -45,9 +45,9 @@ def tracing_scope() -> contextlib.AbstractContextManager[None]:
 
 @etx.hookimpl
 def get_capture_rewrites() -> list[etx.CaptureRewrite]:
-    from etx_builtins.workarounds import empty_tensors, scalars, sizes
+    from etx_builtins.workarounds import empty_tensors, integer_steps, scalars, sizes
 
-    return [empty_tensors.REWRITE, scalars.REWRITE, sizes.REWRITE]
+    return [empty_tensors.REWRITE, integer_steps.REWRITE, scalars.REWRITE, sizes.REWRITE]
 
 
 @etx.hookimpl

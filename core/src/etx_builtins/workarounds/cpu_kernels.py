@@ -110,7 +110,7 @@ def centre_norms(program: ExportedProgram) -> None:
 
     The kernels compute the variance as E[x²] - E[x]², which loses all precision if the mean is far from 0.
     """
-    norms = [node for node in calls(program.graph_module) if _reduced_axes(node) is not None and _ignores_mean(node)]
+    norms = [node for node in calls(program.graph_module) if _reduced_axes(node) is not None and _can_be_centred(node)]
     for node in norms:
         x: Any = node.args[0]
         add, given, view = Builder(node), arguments(node), executorch_compat.edge_operator("aten", "view_copy")
@@ -120,8 +120,11 @@ def centre_norms(program: ExportedProgram) -> None:
         if rows is not x:
             centred = add(view, centred, [add.size(x, axis) for axis in range(len(shape(x)))])
         node.update_arg(0, centred)
+        for item in (item for item in node.users if item.args[1] == 1 and item.users):
+            _put_back(item, mean)
     for module in {node.graph.owning_module for node in norms}:
         module.recompile()  # type: ignore[union-attr]
+    programs.name_outputs(program)
 
 
 def _reduced_axes(node: Node) -> list[int] | None:
@@ -147,7 +150,16 @@ def _has_old_norms() -> bool:
     return (versions.installed("executorch") or "").startswith("1.5.")
 
 
-def _ignores_mean(node: Node) -> bool:
-    """Tell whether the norm is in float32 and nothing reads its second result, the mean, which would become 0."""
-    is_unread = all(user.target is operator.getitem and (user.args[1] != 1 or not user.users) for user in node.users)
-    return is_unread and node.all_input_nodes[0].meta["val"].dtype == torch.float32
+def _can_be_centred(node: Node) -> bool:
+    is_unpacked = all(user.target is operator.getitem for user in node.users)
+    return is_unpacked and node.all_input_nodes[0].meta["val"].dtype == torch.float32
+
+
+def _put_back(remainder: Node, mean: Node) -> None:
+    """Add the mean that was taken off to the norm's own second result, which is the mean of what it was given."""
+    add, users = Builder(remainder.next), list(remainder.users)
+    sizes = [add.size(remainder, axis) for axis in range(len(shape(remainder)))]
+    mean = add(executorch_compat.edge_operator("aten", "view_copy"), mean, sizes)
+    total = add(executorch_compat.edge_operator("aten", "add", "Tensor"), remainder, mean)
+    for user in users:
+        user.replace_input_with(remainder, total)

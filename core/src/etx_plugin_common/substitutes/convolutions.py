@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, conv_transpose2d, pad
 
-from etx_plugin_common.substitutes.sampling import sample
+from etx_plugin_common.substitutes.sampling import linear_taps, sample
 
 
 def _deform_conv2d(
@@ -25,7 +25,7 @@ def _deform_conv2d(
         starts = torch.arange(results[axis]) * given[f"stride_{name}"] - given[f"pad_{name}"]
         taps = torch.arange(kernel[axis]) * given[f"dilation_{name}"]
         steps = starts.reshape(-1, *[1] * (4 - axis)) + taps.reshape(-1, *[1] * (1 - axis))
-        places.append(offsets[axis] + steps.to(offset.dtype))
+        places.append(linear_taps(offsets[axis] + steps.to(offset.dtype)))
     pixels = input.reshape(count * parts, channels // parts, -1).transpose(1, 2).reshape(-1, channels // parts)
     rows = sample(pixels, torch.arange(count * parts).reshape(count, 1, 1, parts, 1, 1), sizes, places)
     if use_mask:

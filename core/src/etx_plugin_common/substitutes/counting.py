@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -96,18 +95,6 @@ def _histogram(self: Tensor, bins: Any, range: Any = None, **rest: Any) -> tuple
     return counts, edges
 
 
-def _tensor_split(self: Tensor, tensor_indices_or_sections: Tensor, dim: int) -> Any:
-    """Look each part up. Lowering cannot slice from a place that is read from a tensor."""
-    places, size, parts = tensor_indices_or_sections, self.shape[dim], []
-    if not places.dim():
-        return None
-    ends = pad(pad(torch.where(places < 0, places + size, places).clamp(0, size), (1, 0)), (0, 1), value=size)
-    for start, end in itertools.pairwise(ends.unbind()):
-        torch.ops.aten.sym_constrain_range(length := (end - start).clamp(min=0).item(), min=0, max=size)
-        parts.append(self.index_select(dim, torch.arange(length) + start))
-    return parts
-
-
 def nonzero_static(self: Tensor, size: int, fill_value: int) -> Tensor:
     return pad(self.nonzero(), (0, 0, 0, size), value=fill_value)[:size]
 
@@ -120,6 +107,5 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "aten.histc.default": histc,
     **dict.fromkeys(("aten.histogram.bin_ct", "aten.histogram.bins_tensor"), _histogram),
     **{f"aten.histogramdd.{overload}": _histogramdd for overload in ("default", "int_bins", "TensorList_bins")},
-    "aten.tensor_split.tensor_indices_or_sections": _tensor_split,
     "aten.nonzero_static.default": nonzero_static,
 }

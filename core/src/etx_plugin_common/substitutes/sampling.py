@@ -2,57 +2,71 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_NEAREST = 1
+_LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
+# The places along one axis that a point reads, each with its weight.
+Taps = list[tuple[Tensor, Tensor]]
 
 
-def sample(pixels: Tensor, first: Tensor, sizes: Sequence[Any], places: Sequence[Tensor], is_nearest: bool = False) -> Tensor:
-    """Interpolate linearly at each point, with zeros outside the image. Return a row of channels for each point.
+def linear_taps(place: Tensor) -> Taps:
+    low = place.floor()
+    return [(low, 1 - (share := place - low)), (low + 1, share)]
 
-    ``pixels`` has a row for each pixel of several images of these ``sizes``. ``first`` is the number of each point's
-    image, and ``places`` has its coordinate along each axis.
+
+def _cubic_taps(place: Tensor) -> Taps:
+    (low, after), (_, before) = linear_taps(place)
+    near = [(1.25 * x - 2.25) * x * x + 1 for x in (before, after)]
+    weights = [-0.75 * before * after * after, *near, -0.75 * after * before * before]
+    return [(low + step, weight) for step, weight in enumerate(weights, -1)]
+
+
+def sample(pixels: Tensor, first: Tensor, sizes: Sequence[Any], axes: Sequence[Taps]) -> Tensor:
+    """Return a row of channels for each point, as the weighted sum of its taps. A tap outside the image is 0.
+
+    ``pixels`` has a row for each pixel of several images of these ``sizes``. ``first`` is each point's image.
     """
-    axes = []
-    for place, size in zip(places, sizes, strict=True):
-        low = (place := place.clamp(-2, size + 1)).round() if is_nearest else place.floor()
-        taps = [(low, torch.ones_like(low))] if is_nearest else [(low, low + 1 - place), (low + 1, place - low)]
-        # A tap is inside the image if clamping does not move it.
-        clamped = [(at, at.clamp(0, size - 1), share) for at, share in taps]
-        axes.append([(inside.long(), share * (1 - (at - inside).abs().clamp(max=1))) for at, inside, share in clamped])
+
+    def inside(place: Tensor, weight: Tensor, size: Any) -> tuple[Tensor, Tensor]:
+        nearest = place.clamp(0, size - 1)
+        return nearest.long(), weight * (1 - (place - nearest).abs().clamp(max=1))
+
     total: Any = None
-    for corner in itertools.product(*axes):
+    for corner in itertools.product(*([inside(*tap, size) for tap in own] for own, size in zip(axes, sizes, strict=True))):
         rows = first
-        for (at, _), size in zip(corner, sizes, strict=True):
-            rows = rows * size + at
-        weights: Any = math.prod(share for _, share in corner)
+        for (place, _), size in zip(corner, sizes, strict=True):
+            rows = rows * size + place
+        weights = functools.reduce(torch.mul, (weight for _, weight in corner))
         term = pixels.index_select(0, rows.reshape(-1)) * weights.reshape(-1, 1)
         total = term if total is None else total + term
     return total
 
 
-def _coordinates(grid: Tensor, size: Any, padding: int, align_corners: bool) -> Tensor:
+def _grid_taps(grid: Tensor, size: Any, mode: int, padding: int, align_corners: bool) -> Taps:
+    def padded(place: Tensor) -> Tensor:
+        if padding == _REFLECTION:
+            start, span = (0.0, torch.sym_max(size - 1, 1)) if align_corners else (-0.5, size)
+            place = span - ((place - start).abs().fmod(2 * span) - span).abs() + start
+        return place if padding == _ZEROS else place.clamp(0, size - 1)
+
     place = (grid + 1) / 2 * (size - 1) if align_corners else ((grid + 1) * size - 1) / 2
-    if padding == _REFLECTION:
-        start, span = (0.0, torch.sym_max(size - 1, 1)) if align_corners else (-0.5, size)
-        distance = (place - start).abs()
-        place = span - (distance.fmod(2 * span) - span).abs() + start
-    return place if padding == _ZEROS else place.clamp(0, size - 1)
+    if mode == _CUBIC:
+        return [(padded(tap), weight) for tap, weight in _cubic_taps(place)]
+    return [(padded(place).round(), torch.ones_like(place))] if mode == _NEAREST else linear_taps(padded(place))
 
 
 def grid_sample(input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool) -> Tensor:
     count, channels, *sizes = input.shape
-    parts = reversed(grid.reshape(count, -1, len(sizes)).unbind(-1))
-    places = [_coordinates(part, size, padding_mode, align_corners) for part, size in zip(parts, sizes, strict=True)]
-    pixels = input.flatten(2).transpose(1, 2).reshape(-1, channels)
-    rows = sample(pixels, torch.arange(count)[:, None], sizes, places, interpolation_mode == _NEAREST)
+    parts = zip(reversed(grid.reshape(count, -1, len(sizes)).unbind(-1)), sizes, strict=True)
+    axes = [_grid_taps(part, size, interpolation_mode, padding_mode, align_corners) for part, size in parts]
+    rows = sample(input.flatten(2).transpose(1, 2).reshape(-1, channels), torch.arange(count)[:, None], sizes, axes)
     return rows.reshape(count, -1, channels).transpose(1, 2).reshape(count, channels, *grid.shape[1:-1]).contiguous()
 
 

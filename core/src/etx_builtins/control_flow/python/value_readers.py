@@ -42,7 +42,14 @@ def _corrcoef(input: Tensor) -> Tensor:
     return (covariances / deviations[:, None] / deviations).clamp(-1, 1)
 
 
+def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
+    if not isinstance(num_classes, int) or num_classes != -1:
+        return torch.nn.functional.one_hot(tensor, num_classes)
+    return (tensor[..., None] == torch.arange(tensor.max().item() + 1)).long()
+
+
 _BY_NAME = {"equal": _equal, "allclose": _allclose, "narrow": _narrow, "cov": _cov, "corrcoef": _corrcoef}
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     getattr(owner, name): function for name, function in _BY_NAME.items() for owner in (torch, torch.Tensor)
 }
+REPLACEMENTS[torch.nn.functional.one_hot] = _one_hot

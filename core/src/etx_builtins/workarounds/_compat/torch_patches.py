@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from etx._compat.patching import Function, patch
 from etx._compat.torch_compat import depends_on_values, is_plain_fake, map_tensors, size_range, sizes_of
@@ -38,6 +39,7 @@ def tracing_any_size() -> Iterator[None]:
     ``slice_copy`` must know on which side of the size its ends lie. ``slice`` need not, so it supplies the shape.
     ``select_copy`` must know that its index is in range, which on one side of a branch only that side knows.
     ``masked_select`` gives no bound if its tensor is tiny, and too low a bound if its mask is the larger.
+    ``unique_consecutive`` gives a wrong shape for a negative dimension.
     Tracing says that ``nonzero`` gives a transposed tensor, but the runtime's kernel gives a contiguous one.
     """
     from torch._subclasses.fake_impls import op_implementations_dict as rules
@@ -51,7 +53,11 @@ def tracing_any_size() -> Iterator[None]:
 
     def slice_copy(original: Function, mode: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
         if any(map(depends_on_values, (*args, *kwargs.values()))):
-            return contiguous(before[aten.slice.Tensor], mode, aten.slice.Tensor, *args, **kwargs)
+            count = len(pending := mode.shape_env.pending_fresh_unbacked_symbols)
+            result = contiguous(before[aten.slice.Tensor], mode, aten.slice.Tensor, *args, **kwargs)
+            # A copy has no offset, for which the slice may have made a symbol.
+            pending[count:] = [symbol for symbol in pending[count:] if symbol in free_unbacked_symbols(result)]
+            return result
         return original(mode, operator, *args, **kwargs)
 
     def select_copy(original: Function, mode: Any, operator: Any, x: Any, dim: int, index: Any) -> Any:
@@ -68,8 +74,13 @@ def tracing_any_size() -> Iterator[None]:
             torch._check(result.shape[0] <= most)
         return result
 
+    def unique_consecutive(original: Function, mode: Any, operator: Any, x: Any, *settings: Any) -> Any:
+        dims = [dim if dim is None else dim % max(x.dim(), 1) for dim in settings[2:]]
+        return original(mode, operator, x, *settings[:2], *dims)
+
     try:
         with (
+            patch(rules, aten.unique_consecutive.default, unique_consecutive),
             patch(rules, aten.masked_select.default, masked_select),
             patch(rules, aten.select_copy.int, select_copy, default=lambda *args, **kwargs: NotImplemented),
             patch(rules, aten.slice_copy.Tensor, slice_copy, default=lambda *args, **kwargs: NotImplemented),
