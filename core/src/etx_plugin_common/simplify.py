@@ -32,6 +32,7 @@ _COPIES = {
     *("expand", "expand_as", "reshape", "reshape_as", "flatten", "slice", "squeeze"),
 }
 _FILLS = {aten.new_ones.default: 1, aten.new_zeros.default: 0}
+_LIKES = {aten.ones_like.default: 1, aten.zeros_like.default: 0, aten.full_like.default: None}
 
 
 def _drop_copies(editor: Editor) -> None:
@@ -48,6 +49,9 @@ def _drop_copies(editor: Editor) -> None:
                 editor.replace(node, add(aten.expand.default, source, list(shape(node))))
         elif node.target in _FILLS:
             editor.replace(node, add(aten.full.default, node.args[1], _FILLS[node.target], dtype=dtype))
+        elif node.target in _LIKES and all(isinstance(size, int) for size in shape(node)):
+            value = node.args[1] if node.target is aten.full_like.default else _LIKES[node.target]
+            editor.replace(node, add(aten.full.default, list(shape(node)), value, dtype=dtype))
         elif node.target is aten.ge.Scalar and node.args[1] == 0 and (count := _arange_length(source)) is not None:
             # Hugging Face writes "every position" like this, which is not a constant under dynamic shapes.
             sizes = [size if isinstance(size, int) else count for size in shape(node)]

@@ -295,3 +295,40 @@ def test_faster_rcnn_with_proposals_and_without(module_of):
         assert_same(program, model, images, atol=1e-3, rtol=1e-4)
         counts.add(len(program(images)[0]["boxes"]))
     assert min(counts) == 0 < max(counts)
+
+
+def tiny_rcnn(module_of, kind):
+    detection, pool = torchvision.models.detection, torchvision.ops.MultiScaleRoIAlign(["0"], 4, 2)
+    head = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())
+    if kind == "mask":
+        own = {"mask_roi_pool": pool, "mask_head": head, "mask_predictor": detection.mask_rcnn.MaskRCNNPredictor(8, 8, 3)}
+    else:
+        predictor = detection.keypoint_rcnn.KeypointRCNNPredictor(8, 3)
+        own = {"keypoint_roi_pool": pool, "keypoint_head": head, "keypoint_predictor": predictor}
+    model = (detection.MaskRCNN if kind == "mask" else detection.KeypointRCNN)(
+        module_of(lambda net, x: net.first(x), out_channels=8, first=nn.Conv2d(3, 8, 8, 8, bias=False)),
+        min_size=64,
+        rpn_anchor_generator=detection.anchor_utils.AnchorGenerator(((16, 32),), ((1.0,),)),
+        rpn_score_thresh=0.52,
+        rpn_post_nms_top_n_test=10,
+        box_roi_pool=torchvision.ops.MultiScaleRoIAlign(["0"], 3, 2),
+        box_head=detection.faster_rcnn.TwoMLPHead(72, 16),
+        box_predictor=detection.faster_rcnn.FastRCNNPredictor(16, 3),
+        **own,
+    )
+    for layer in (model.rpn.head.conv[0][0], model.rpn.head.cls_logits):
+        nn.init.kaiming_normal_(layer.weight)
+    return model
+
+
+@pytest.mark.parametrize("kind", ["mask", "keypoint"])
+def test_masks_and_keypoints_of_any_number_of_boxes(module_of, kind):
+    manifest, program = export(model := tiny_rcnn(module_of, kind), ([torch.rand(3, 48, 72)],))
+    assert not on_the_cpu(manifest) & LAYERS
+    grey = torch.tensor(model.transform.image_mean)[:, None, None].expand(3, 48, 72)
+    counts = set()
+    for strength in (0.001, 0.1, 1):
+        images = [grey + (torch.rand(3, 48, 72) - 0.5) * strength]
+        assert_same(program, model, images, atol=1e-3, rtol=1e-4)
+        counts.add(len(program(images)[0]["boxes"]))
+    assert min(counts) == 0 < max(counts)

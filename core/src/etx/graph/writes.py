@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from etx._compat import torch_compat
 from etx.graph import programs
 from etx.graph.builder import Builder
-from etx.graph.nodes import arguments, op_name, reached
+from etx.graph.nodes import arguments, is_tensor, op_name, reached
 
 
 def written(node: Node) -> list[Node]:
@@ -36,6 +36,13 @@ def aliased(node: Node) -> Node | None:
     schema = torch_compat.schema(node)
     shares = schema and (any(result.alias_info for result in schema.returns) or schema.name == "aten::dropout")
     return node.all_input_nodes[0] if shares and node.all_input_nodes else None
+
+
+def viewed(node: Node) -> Node | None:
+    """Return the node whose memory the result shares. By its schema alone, a ``reshape`` that copies would count."""
+    if (source := aliased(node)) is None or not (is_tensor(node) and is_tensor(source)):
+        return source
+    return source if node.meta["val"].untyped_storage() is source.meta["val"].untyped_storage() else None
 
 
 def _base(node: Node) -> Node:

@@ -8,7 +8,7 @@ from typing import Any
 
 from etx.data.samples import Sample
 from etx.errors import UnavailableError
-from etx.graph import programs
+from etx.graph import control_flow, programs
 from etx.job.method import Method
 from etx.spec.extensions import ProbeSource
 from etx_builtins.control_flow import branch_inputs
@@ -25,10 +25,17 @@ class BranchCoverage(ProbeSource):
         self._method, self._sides = method, branch_inputs.sides_of(method)
         self._run = programs.eager(method.captured) if method.captured and self._sides else None
         self._counts, self._probed = collections.Counter[Side](), set[Side]()
+        flows = control_flow.find_flows(method.captured) if method.captured else []
+        self._outermost = {site: flow.site for node, flow in flows for site in control_flow.sites_at(node)}
 
     @property
     def _untaken(self) -> list[Side]:
-        return [side for side in self._sides if not self._counts[side] and side not in self._probed]
+        taken = {self._in_source(side) for side in self._sides if self._counts[side] or side in self._probed}
+        return [side for side in self._sides if self._in_source(side) not in taken]
+
+    def _in_source(self, side: Side) -> tuple[Any, ...]:
+        """A Python branch has a cond on each path that leads to it, and some paths no input can take. They are one."""
+        return self._outermost[side[0]], side[0].place, side[1]
 
     def add(self, sample: Sample, is_probe: bool) -> None:
         taken = branch_inputs.sides_taken(self._run, sample) if self._run else set()
@@ -57,7 +64,7 @@ class BranchCoverage(ProbeSource):
     def unusual(self, first: Sample) -> list[Sample]:
         """Return probes for the sides that nothing has taken yet. Those sides count as taken from now on."""
         found: list[Sample] = []
-        for side in self._untaken:
+        for side in (side for side in self._untaken if side in self._untaken):  # Finding one may settle the next.
             own = list(itertools.islice(branch_inputs.samples_reaching(self._method, first, side), 2))
             self._probed |= {side} if own else set()
             found += own
@@ -74,13 +81,17 @@ class BranchCoverage(ProbeSource):
                 "Give a sample that does, with --eval or evaluation=.",
                 code="cannot-verify",
             )
+        counts, places = collections.Counter[Any](), dict[Any, None]()
+        for side in self._sides:
+            counts[self._in_source(side)] += self._counts[side]
+            places[self._in_source(side)[:2]] = None
         branches = [
             {
                 "method": self._method.name,
-                "place": site.place,
-                **{name: self._counts[site, number] for number, name in enumerate(SIDES)},
-                "probed": [name for number, name in enumerate(SIDES) if not self._counts[site, number]],
+                "place": place[1],
+                **{name: counts[*place, number] for number, name in enumerate(SIDES)},
+                "probed": [name for number, name in enumerate(SIDES) if not counts[*place, number]],
             }
-            for site in dict.fromkeys(site for site, _ in self._sides)
+            for place in places
         ]
         return {"branches": branches} if branches else {}

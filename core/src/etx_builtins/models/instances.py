@@ -58,11 +58,11 @@ def find_keypoints(largest: Sequence[int], maps: Tensor, rois: Tensor) -> tuple[
             torch.ops.aten.sym_constrain_range(size, min=1, max=most)
             sides.append(_resizing(torch.arange(size).float(), counts[1 - axis], own.shape[axis - 2], _cubic, 2))
         # The width comes first, as in PyTorch. The first of equal peaks is in the first of their rows.
-        strips = torch.mm(own.flatten(0, 1), sides[1].t()).unflatten(0, own.shape[:2])
-        resized = torch.bmm(sides[0].expand(own.shape[0], -1, -1), strips)
-        in_rows, columns = resized.max(2)
-        scores, rows = in_rows.max(1)
-        return [torch.stack([columns.gather(1, rows[:, None])[:, 0], rows], 1).float(), scores]
+        strips = torch.bmm(own.transpose(0, 1).reshape(1, -1, own.shape[2]), sides[1].t()[None])
+        resized = torch.bmm(sides[0][None], strips.reshape(1, own.shape[1], -1))
+        in_rows, columns = resized.reshape(sides[0].shape[0], own.shape[0], sides[1].shape[0]).max(2)
+        scores, rows = in_rows.max(0)
+        return [torch.stack([columns.gather(0, rows[None])[0], rows], 1).float(), scores]
 
     with marking(PREFERS_FLOAT):
         sizes = (rois[:, 2:] - rois[:, :2]).clamp(min=1)

@@ -82,7 +82,9 @@ def suppress(boxes: Tensor, scores: Tensor, classes: Tensor | None, threshold: f
 
         def take_best(gone: Tensor, ranks: Tensor, *columns: Tensor) -> list[Tensor]:
             gone = gone.narrow(0, 0, ranks.shape[0])
-            rank, best = ranks.clamp(min=torch.finfo(ranks.dtype).min).masked_fill(gone, -math.inf).max(0, keepdim=True)
+            # A comparison with -Inf would count as the model's own check for it, and keep the whole detector on the CPU.
+            lowest = torch.finfo(ranks.dtype).min
+            rank, best = ranks.clamp(min=lowest).masked_fill(gone, -math.inf).max(0, keepdim=True)
             own = [column.index_select(0, best) for column in columns]
             width, height = (
                 (torch.minimum(columns[n + 2], own[n + 2]) - torch.maximum(columns[n], own[n])).relu() for n in (0, 1)
@@ -91,7 +93,7 @@ def suppress(boxes: Tensor, scores: Tensor, classes: Tensor | None, threshold: f
             overlaps = shared / (own[4] + columns[4] - shared) > limit
             overlaps = overlaps if classes is None else overlaps & (columns[5] == own[5])
             gone = (gone | overlaps).scatter(0, best, True)
-            return [torch.constant_pad_nd(gone, (0, room - ranks.shape[0])), best.masked_fill(rank == -math.inf, -1)]
+            return [torch.constant_pad_nd(gone, (0, room - ranks.shape[0])), best.masked_fill(rank < lowest, -1)]
 
         def idle(gone: Tensor, *_: Tensor) -> list[Tensor]:
             return [gone.clone(), torch.full((1,), -1)]

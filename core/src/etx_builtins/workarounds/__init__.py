@@ -26,6 +26,7 @@ def export_scope(plan: Plan) -> Iterator[None]:
     with (
         torch_patches.listing_operators_once(),
         torch_patches.tracing_any_size(),
+        torch_patches.forgetting_sizes_inside_loops(),
         torch_patches.choosing_convolutions_without_guards(),
         torch_patches.remembering_affine_shapes() if plan.has_source_transform else contextlib.nullcontext(),
         executorch_patches.sorting_the_output_last(),
@@ -52,8 +53,10 @@ def get_capture_rewrites() -> list[etx.CaptureRewrite]:
 
 @etx.hookimpl
 def finish_step(step: str, method: Method, plan: Plan, recorder: Recorder) -> Method | None:
-    from etx_builtins.workarounds import batch_norms
+    from etx_builtins.workarounds import batch_norms, strides
 
+    if step == "trace":
+        strides.flatten_sources(method.program)
     if step != "rewrite":
         return None
     return batch_norms.fold(method, plan.recipe.quantization_recipe, plan.context, recorder)

@@ -52,7 +52,8 @@ def take(x: Tensor, axis: int, places: np.ndarray | Tensor) -> Tensor:
 
 def index(known: np.ndarray | None, axes: Sequence[int], sizes: Sequence[int], x: Tensor, *indices: Tensor) -> Tensor:
     """Index the ``axes`` of ``x``, for a result of these ``sizes``. Axes that are not neighbours go first."""
-    places = flat_places(indices, [x.shape[axis] for axis in axes]).reshape(-1) if known is None else known
+    # An NPU looks rows up by 32-bit integers.
+    places = flat_places(indices, [x.shape[axis] for axis in axes]).reshape(-1).int() if known is None else known
     first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     if axes[1:]:
         x = x.movedim(tuple(axes), tuple(range(first, first + len(axes)))).flatten(first, first + len(axes) - 1)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 ETX_API = 1
 
-_NEEDED = ("common/dft", "common/missing-kernels")
+_NEEDED = ("common/dft", "common/resize", "common/indexing", "common/missing-kernels")
 # Those that save cycles on Ethos-U.
 _SHARED = ("common/linears", "common/simplify", "common/first-token")
 _FITTING = ("common/equalize", "common/gptq")

@@ -32,7 +32,7 @@ _PASSES = [
     etx.PassSpec("placement", "Each operator converted alone, and left on the CPU if that fails or is wrong", "edge"),
 ]
 _SHARED = (
-    *("complex", "missing-kernels", "linears", "simplify", "batch-norm", "gelu"),
+    *("complex", "resize", "indexing", "missing-kernels", "linears", "simplify", "batch-norm", "gelu"),
     *("fold-scales", "fold-norms", "first-token", "attention"),
 )
 _FLOAT32 = [*(f"common/{name}" for name in _SHARED), "coreml/placement"]

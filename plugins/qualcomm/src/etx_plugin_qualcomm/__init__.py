@@ -28,7 +28,7 @@ _PASSES = [
 _SHARED = [
     f"common/{name}"
     for name in (
-        *("dft", "missing-kernels", "linears", "simplify", "batch-norm", "conv3d", "conv2d"),
+        *("dft", "resize", "indexing", "missing-kernels", "linears", "simplify", "batch-norm", "conv3d", "conv2d"),
         *("gelu", "fold-scales", "first-token"),
     )
 ]

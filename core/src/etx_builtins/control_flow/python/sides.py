@@ -94,7 +94,7 @@ class Body:
             self.copy_of(node)
 
     def _base(self, node: Node) -> Node:
-        while source := _viewed(node := self._shared.get(node, node)):
+        while source := writes.viewed(node := self._shared.get(node, node)):
             node = source
         return node
 
@@ -104,7 +104,7 @@ class Body:
         if node not in self._copies:
             if node.op == "get_attr" and isinstance(body := _attribute(node), GraphModule):
                 self._owner.add_module(str(node.target), body)
-            elif node not in self._own and not _is_number(node) and not _viewed(node):
+            elif node not in self._own and not _is_number(node) and not writes.viewed(node):
                 return self._copies.setdefault(node, self._operand(node))
             elif writes.written(node) and node not in self._own:
                 return self.copy_of(writes.written(node)[0])
@@ -164,10 +164,3 @@ def _is_step(node: Node, side: Side) -> bool:
 
 def _form(node: Node) -> tuple[Any, str]:
     return node.target, repr(torch.fx.map_arg((node.args, node.kwargs), lambda _: None))
-
-
-def _viewed(node: Node) -> Node | None:
-    """Return the node whose memory the result shares. By its schema alone, a ``reshape`` that copies would count."""
-    if (source := writes.aliased(node)) is None or not (is_tensor(node) and is_tensor(source)):
-        return source
-    return source if node.meta["val"].untyped_storage() is source.meta["val"].untyped_storage() else None

@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from etx._compat.patching import Function, patch
-from etx._compat.torch_compat import depends_on_values, is_plain_fake, map_tensors, size_range, sizes_of
+from etx._compat.torch_compat import SCAN, depends_on_values, is_plain_fake, map_tensors, size_range, sizes_of
 
 
 @contextlib.contextmanager
@@ -90,6 +90,17 @@ def tracing_any_size() -> Iterator[None]:
     finally:
         # ``run_decompositions`` deletes torch's own rules for composite operators, which the next tracing needs.
         rules.update(before | rules)
+
+
+def forgetting_sizes_inside_loops() -> contextlib.AbstractContextManager[None]:
+    """Let a loop's body have sizes that depend on values. Tracing would look for them among the loop's results."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    def scan(original: Function, mode: Any, *args: Any, **kwargs: Any) -> Any:
+        with mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext():
+            return original(mode, *args, **kwargs)
+
+    return patch(SCAN.python_key_table, FakeTensorMode, scan)
 
 
 def choosing_convolutions_without_guards() -> contextlib.AbstractContextManager[None]:

@@ -64,8 +64,8 @@ def _round(x: Tensor) -> Tensor:
 
 def _log1p(x: Tensor) -> Tensor:
     """The second term puts back what adding 1 has rounded away."""
-    total = x + 1
-    return total.log() + (x - (total - 1)) / total.clamp(min=_TINY)
+    near = x.clamp(max=1)
+    return (x + 1).log() + (near - ((total := near + 1) - 1)) / total.clamp(min=_TINY)
 
 
 def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Any:

@@ -115,6 +115,12 @@ def _strided_slice(x: Tensor, axis: int, start: Any, end: Any, step: int) -> Any
     return _part(_part(blocks.permute(2, 0, 1, 3), 0, phase, 1), 2, block, len(places)).reshape(sizes)
 
 
+def _select(x: Tensor, axis: int, place: int) -> Tensor | None:
+    if x.dim() == 1 or x.shape[axis] == 1:  # A single number, or a view.
+        return None
+    return _part(x, axis, place % x.shape[axis], 1).squeeze(axis)
+
+
 def _reversed(x: Tensor, axis: int) -> Tensor:
     length = x.shape[axis]
     if length <= 4:
@@ -213,6 +219,7 @@ def _on_channels_last(x: Tensor, axis: int, *rest: Any) -> Any:
 _TABLE: dict[Any, Substitute] = {
     **{aten.im2col.default: _im2col, aten.col2im.default: _col2im, aten.unfold.default: _unfold},
     **{aten.slice.Tensor: _strided_slice, aten.flip.default: _flip, aten.roll.default: _roll, aten.pad.default: _pad},
+    aten.select.int: _select,
     **{aten.repeat.default: _repeat, aten.repeat_interleave.self_int: _each_repeated},
     **{getattr(aten, f"upsample_nearest{rank}d").vec: _nearest for rank in (1, 2, 3)},
 }
