@@ -53,6 +53,8 @@ QUALCOMM_WHEELS = {"1.5.1": "2.5.0", "1.6.0": "2.7.0"}
 TEST_TOOLS = ["pytest", "pytest-xdist", "pytest-timeout", "hypothesis", "psutil"]
 # Tests and benchmarks take their photographs from the first two, and write their recordings with the third.
 MEDIA = ["scikit-image", "scikit-learn", "soundfile"]
+# PyTorch's operator database imports this.
+OPERATOR_DATABASE = ["expecttest"]
 PLUGIN_TEST_LIBRARIES = {"workbench": ["distributed", "playwright"], "xnnpack": ["torchvision"], "hub": ["soundfile"]}
 # The hub comes just before `together`, so that the large libraries which they share are installed once.
 SUITES = [
@@ -64,7 +66,8 @@ SUITES = [
 ]
 # `together` has every suite's libraries, because one of its tests collects the tests of the others.
 # Its tests of releases build a plugin with pip and hatchling.
-ALL_LIBRARIES = [*MEDIA, "pip", "hatchling", *(library for suite in SUITES for library in suite.libraries)]
+ALL_LIBRARIES = [*MEDIA, *OPERATOR_DATABASE, "pip", "hatchling"]
+ALL_LIBRARIES += [library for suite in SUITES for library in suite.libraries]
 SUITES.append(Suite("together", "tests", FOLDERS, ALL_LIBRARIES))
 # These are the tests that a partial lane runs, as globs inside each suite's folder.
 RELEASE_DEPENDENT = {
@@ -91,6 +94,7 @@ RELEASE_DEPENDENT = {
     "xnnpack": [
         *("test_*compat*.py", "test_xnnpack_recipes.py", "test_kinds_of_model.py", "test_weight_cache.py"),
         *("test_backend_passes.py", "test_cached_attention.py", "test_deep_models.py", "test_int4.py"),
+        *("test_valid_models.py", "test_delegated_operators.py"),
     ],
     "hub": [
         "test_*compat*.py",
@@ -100,6 +104,7 @@ RELEASE_DEPENDENT = {
     "together": [
         *("test_vgf_with_xnnpack.py", "test_vulkan_example.py", "test_cpu_recipe.py", "test_*qualcomm*.py"),
         "release/test_releases.py::test_a_program_gives_what_it_gave",
+        "test_operators.py::test_a_seeded_slice_of_the_database[xnnpack]",
         "test_batch_norms.py::test_executorch_folds_a_shared_layer_wrongly_until_1_6",
         "test_workbench.py::test_tune_promotes_only_the_outlier[xnnpack/int8-static]",
         "generation/test_architectures.py::test_32_greedy_tokens_equal_those_of_transformers[gemma3_text]",
@@ -109,7 +114,7 @@ RELEASE_DEPENDENT = {
 }
 PYTEST = ["pytest", "-n", "auto", "--maxprocesses", "4", "--dist", "worksteal", "--durations", "5"]
 BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup", "generation"]
-BENCHMARKS += ["fitting", "costs", "kinds", "accelerators"]
+BENCHMARKS += ["fitting", "costs", "kinds", "accelerators", "operator_speed"]
 PEERS = ["onnxruntime", "onnx", "onnxscript", "ai-edge-litert", "matplotlib"]
 GENERATION_PEERS = ["llama-cpp-python", "gguf", "onnxruntime-genai", "onnx_ir", "ctranslate2"]
 LITERT_TOOLS = ["litert-torch", "ai-edge-quantizer", "timm", "transformers"]
@@ -254,6 +259,19 @@ def sweep(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def operators(session: nox.Session) -> None:
+    """Export PyTorch's operator database beside plain ExecuTorch, and print the tables of docs/operators.md.
+
+    It resumes. A lane may be named first after --, and the script's own arguments follow.
+    """
+    lanes, arguments = {lane.name: lane for lane in LANES}, list(session.posargs)
+    lane = lanes[arguments.pop(0)] if arguments and arguments[0] in lanes else MAIN
+    backends = (f"plugins/{name}" for name in ("xnnpack", "arm", "qualcomm", "coreml"))
+    install(session, ["core", *backends], *OPERATOR_DATABASE, lane=lane)
+    session.run("python", "benchmarks/operators", "--results", f"build/operators-{lane.name}.jsonl", *arguments)
+
+
+@nox.session(default=False)
 def support(session: nox.Session) -> None:
     """Write docs/support/ from the full conformance checks of each backend, or of those named after --."""
     install(session, FOLDERS)
@@ -324,8 +342,8 @@ def benchmark(session: nox.Session) -> None:
             session.run("python", "benchmarks/speed", *tools, *arguments)
         elif name in ("rewrites", "costs"):
             session.run("python", f"benchmarks/{name}.py", newer_qemu(session))
-        elif name == "accelerators":
-            session.run("python", "benchmarks/accelerators", *arguments)
+        elif name in ("accelerators", "operator_speed"):
+            session.run("python", f"benchmarks/{name}", *arguments)
         elif name == "generation":
             # llama.cpp is built for this processor. GCC 12 takes the stores that set AMX up for dead, and it crashes.
             native = {"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF", "CXXFLAGS": "-fno-tree-dse -fno-dse"}

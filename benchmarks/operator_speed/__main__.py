@@ -44,7 +44,11 @@ def measure(name: str) -> tuple[str, Any]:
     calls = [lambda: (method.set_inputs(inputs), method.execute()), lambda: method.set_inputs(inputs)]
     with torch.no_grad():
         whole, copying, eager = map(statistics.median, timing.interleaved([*calls, lambda: model(*inputs)], 0.15))
-    return "timed", (whole - copying, eager, [entry["op"].split(".")[1] for entry in result.manifest["delegation"]["fallback"]])
+    return "timed", (
+        whole - copying,
+        eager,
+        [entry["op"].split(".")[1] for entry in result.manifest["delegation"]["fallback"]],
+    )
 
 
 def main() -> None:
@@ -58,7 +62,9 @@ def main() -> None:
     print("| Operator | Eager, µs | etx over eager | On portable kernels |\n|---|---|---|---|")
     for name in (name for name in CASES if any(fnmatch.fnmatch(name, glob) for glob in globs)):
         outcome, found = trial.isolated(functools.partial(measure, name), 300)
-        cells = [f"{found[1] * 1000:.0f}", f"{found[0] / found[1]:.2f}", ", ".join(found[2])] if outcome == "timed" else []
+        cells = (
+            [f"{found[1] * 1000:.0f}", f"{found[0] / found[1]:.2f}", ", ".join(found[2])] if outcome == "timed" else []
+        )
         print(f"| {' | '.join([name, *(cells or ['', outcome, found])])} |", flush=True)
 
 

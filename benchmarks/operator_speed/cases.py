@@ -9,7 +9,12 @@ from torch.nn import functional as F
 torch.manual_seed(0)
 # A transformer's tokens, a convolutional network's features, a picture, attention's scores, a classifier's logits,
 # a segmenter's logits, a vocoder's features, and a graph's nodes and edges.
-TOKENS, FEATURES, PICTURE, SCORES = randn(1, 197, 384), randn(1, 64, 56, 56), rand(1, 3, 224, 224), randn(1, 6, 197, 197)
+TOKENS, FEATURES, PICTURE, SCORES = (
+    randn(1, 197, 384),
+    randn(1, 64, 56, 56),
+    rand(1, 3, 224, 224),
+    randn(1, 6, 197, 197),
+)
 LOGITS, CLASSES, SIGNAL, VOLUME = randn(1, 32000), randn(1, 21, 128, 128), randn(1, 128, 1000), randn(1, 16, 16, 32, 32)
 NODES, SOURCE, TARGET = randn(1000, 32), randint(0, 1000, (5000,)), randint(0, 1000, (5000,))
 ROWS, ORDER, BIAS = randint(0, 197, (64,)), torch.randperm(384), randint(0, 169, (49, 49))
@@ -41,9 +46,15 @@ _ACTIVATIONS += " glu tanhshrink softshrink"
 CASES: dict[str, tuple[Any, ...]] = {
     **{name: (getattr(torch, name), TOKENS) for name in _POINTWISE.split()},
     **{name: (getattr(F, name), TOKENS) for name in _ACTIVATIONS.split()},
-    **{name: (getattr(torch, name), POSITIVE) for name in "log log2 log10 log1p sqrt rsqrt reciprocal lgamma".split()},
-    **{name: (getattr(torch, name), UNIT) for name in "acos atanh erfinv".split()},
-    **{name: (getattr(torch, name), TOKENS, POSITIVE) for name in "add mul div maximum atan2 remainder".split()},
+    **{
+        name: (getattr(torch, name), POSITIVE)
+        for name in ["log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "lgamma"]
+    },
+    **{name: (getattr(torch, name), UNIT) for name in ["acos", "atanh", "erfinv"]},
+    **{
+        name: (getattr(torch, name), TOKENS, POSITIVE)
+        for name in ["add", "mul", "div", "maximum", "atan2", "remainder"]
+    },
     "pow(3)": (lambda x: x**3, TOKENS),
     "pow(0.3)": (lambda x: x**0.3, POSITIVE),
     "clamp": (lambda x: x.clamp(-1, 2), TOKENS),

@@ -130,7 +130,9 @@ def _fault_of_noise(name: str, samples: list[Sample], run: Run) -> str | None:
             return f"Result {index} has another shape or type."
         a, b = (torch.stack(side).reshape(_DRAWS, -1)[:, :16].T.double().sort().values for side in (got, want))
         points = torch.cat([a, b], 1)
-        gaps = torch.searchsorted(a.contiguous(), points, right=True) - torch.searchsorted(b.contiguous(), points, right=True)
+        gaps = torch.searchsorted(a.contiguous(), points, right=True) - torch.searchsorted(
+            b.contiguous(), points, right=True
+        )
         if gaps.abs().max() > 0.25 * _DRAWS:  # Chance gives that once in 10⁸ times.
             return f"Result {index} has another distribution."
     return None

@@ -33,7 +33,7 @@ def totals(results: Sequence[Result]) -> str:
 
 
 def operators(results: Sequence[Result]) -> str:
-    """Return a row for each operator. A cell says ``right`` if every type is, and otherwise names those that are not."""
+    """Return a row for each operator. A cell says ``right`` if every type is, or names those that are not."""
     rows: dict[str, dict[str, list[Result]]] = {}
     for result in results:
         if result.outcome != NO_SAMPLE:

@@ -53,8 +53,21 @@ def _plain(model: torch.nn.Module, example: tuple[torch.Tensor, ...]) -> oracle.
     return lambda inputs: program(inputs)[-count:]  # Inputs that were written to come first.
 
 
+class _BesideALayer(torch.nn.Module):
+    """A recipe for an NPU may refuse a model of which its backend takes nothing."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model, self.layer = model, torch.nn.Linear(4, 4)
+
+    def forward(self, x: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.layer(x), *self.model(*tensors)
+
+
 def _saved(model: torch.nn.Module, example: tuple[torch.Tensor, ...], recipe: str) -> oracle.Run:
+    first = () if recipe == RECIPES["xnnpack"] else (torch.randn(2, 4),)
     with tempfile.TemporaryDirectory() as folder:
-        trial.export(model, example, recipe).save(path := Path(folder, "operator.pte"))
+        result = trial.export(_BesideALayer(model).eval() if first else model, (*first, *example), recipe)
+        result.save(path := Path(folder, "operator.pte"))
         program = etx.load(path)
-    return lambda inputs: program(*inputs)
+    return lambda inputs: program(*first, *inputs)[len(first) :]

@@ -6,42 +6,25 @@ Each result is added to a file at once, and a second run does only what that fil
 import argparse
 import concurrent.futures
 import contextlib
-import dataclasses
 import fnmatch
 import hashlib
 import itertools
-import json
 import multiprocessing
 import os
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "shared"))
 
 import architectures
 import table
 import trials
+from journal import Journal
 
 _CHOSEN = Path(__file__).with_name("chosen.txt")
 # The server imports the libraries once, and each architecture gets a fork of it.
 _FORKS = multiprocessing.get_context("forkserver")
-
-
-class Journal:
-    def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.Lock()
-        self.results: dict[tuple[str, str], table.Result] = {}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        for line in path.read_text().splitlines() if path.exists() else ():
-            with contextlib.suppress(ValueError):  # The last line of a run that was killed.
-                result = table.Result(**json.loads(line))
-                self.results[result.architecture, result.column] = result
-
-    def add(self, result: table.Result) -> None:
-        with self._lock, self._path.open("a") as file:
-            file.write("\n" + json.dumps(dataclasses.asdict(result)))
-            self.results[result.architecture, result.column] = result
-        print(f"{result.architecture}, {result.column}: {result.outcome} in {result.seconds} s", file=sys.stderr)
 
 
 def run(journal: Journal, architecture: str, columns: Sequence[str]) -> None:
@@ -85,10 +68,11 @@ def main() -> None:
     parser.add_argument("-j", "--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
     # The server may not be given this script's folder, and skips what it cannot import without a word.
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_CHOSEN.parent), os.environ.get("PYTHONPATH")]))
+    folders = [str(_CHOSEN.parent), str(_CHOSEN.parent.with_name("shared")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     os.environ["SWEEP_COLUMNS"] = " ".join(options.columns)
     _FORKS.set_forkserver_preload(["preload"])
-    journal = Journal(options.results)
+    journal = Journal(options.results, table.Result)
     if options.choose:
         _CHOSEN.write_text("".join(f"{name}\n" for name in choose(journal)))
     chosen = _CHOSEN.read_text().split()

@@ -22,6 +22,10 @@ class Result:
     variation: float | None = None
     classes: int | None = None
 
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.architecture, self.column
+
 
 def markdown(results: Sequence[Result]) -> str:
     columns = list(dict.fromkeys(result.column for result in results))

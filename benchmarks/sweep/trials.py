@@ -1,23 +1,19 @@
 """One architecture through each tool, each in a process of its own."""
 
-import contextlib
-import multiprocessing
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import architectures
-import psutil
 import table
 import torch
+import trial
 import weights
 from architectures import Built
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir import to_edge_transform_and_lower
 from torch.utils._pytree import tree_leaves
 
 import etx
-from etx.runtime.child import Child
 
 RECIPES = {"fp32": "xnnpack/fp32", "int8": "xnnpack/int8-dynamic", "qualcomm": "qualcomm/a16w8"}
 RECIPES |= {"qualcomm-fp16": "qualcomm/fp16", "coreml": "coreml/fp16"}
@@ -34,31 +30,17 @@ def report(sender: Any, architecture: str, columns: Sequence[str]) -> None:
         built = architectures.build(*architecture.split(":"))
     except Exception as error:
         for column in columns:
-            sender.send(table.Result(architecture, column, "not-built", _first_line(error), 0))
+            sender.send(table.Result(architecture, column, "not-built", trial.first_line(error), 0))
         return
     figures = round(weights.variation(built.outputs), 3), weights.classes(built.outputs)
     for column in columns:
-        outcome = ("passed", "") if column == "eager" else _isolated(built, column)
+        outcome = (
+            ("passed", "")
+            if column == "eager"
+            else trial.isolated(functools.partial(_trial, built, column), _MOST_SECONDS)
+        )
         sender.send(table.Result(architecture, column, *outcome, round(time.monotonic() - start, 1), *figures))
         start = time.monotonic()
-
-
-def _isolated(built: Built, column: str) -> tuple[str, str]:
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=lambda: sender.send(_trial(built, column)))
-    process.start()
-    sender.close()
-    try:
-        return receiver.recv() if receiver.poll(_MOST_SECONDS) else ("hang", f"No result in {_MOST_SECONDS} s.")
-    except EOFError:
-        process.join(5)
-        return "crash", f"The process ended with {process.exitcode}."
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for member in (*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)):
-                member.kill()
-        process.join()
 
 
 def _trial(built: Built, column: str) -> tuple[str, str]:
@@ -68,11 +50,7 @@ def _trial(built: Built, column: str) -> tuple[str, str]:
     except etx.EtxError as error:
         return error.code, str(error)
     except Exception as error:
-        return "failed" if column == "plain" else "unexpected", _first_line(error)
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+        return "failed" if column == "plain" else "unexpected", trial.first_line(error)
 
 
 def _etx(built: Built, column: str) -> tuple[str, str]:
@@ -80,9 +58,7 @@ def _etx(built: Built, column: str) -> tuple[str, str]:
     convolutions = sum(parameter.numel() for parameter in model.parameters() if parameter.dim() > 2)
     linears = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, torch.nn.Linear))
     recipe = (RECIPES | _FOR_CONVOLUTIONS if convolutions > linears else RECIPES)[column]
-    with Child(fork=True, keep=True):  # The export finds this server for verification, and need not import a new one.
-        pass
-    manifest = etx.export(model, built.calibration[0], recipe, **samples).manifest
+    manifest = trial.export(model, built.calibration[0], recipe, **samples).manifest
     verification = manifest["verification"]
     figures = f"{recipe}, {verification.get('sqnr_db')} dB, {manifest['delegation']['partitions']} partitions."
     return verification["status"], " ".join([figures, *manifest["notes"]])
@@ -90,14 +66,9 @@ def _etx(built: Built, column: str) -> tuple[str, str]:
 
 def _plain(built: Built) -> tuple[str, str]:
     """As ExecuTorch's tutorial has it, and held to the floor that etx has for float32."""
-    from executorch.runtime import Runtime
-
-    program = torch.export.export(built.model, (), built.calibration[0])
-    buffer = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
-    loaded = Runtime.get().load_program(buffer)
-    method = loaded.load_method("forward")
+    program = trial.plain(built.model, (), built.calibration[0])
     for sample, expected in zip(built.evaluation, built.outputs, strict=True):
-        for wanted, got in zip(expected, method.execute(tree_leaves(sample)), strict=True):
+        for wanted, got in zip(expected, program(tree_leaves(sample)), strict=True):
             wanted, got = wanted.double(), got.double()
             if got.shape != wanted.shape or not (got - wanted).norm() <= wanted.norm() * 10 ** (-_FLOOR_DB / 20):
                 return "wrong", "It runs, and its result is not the model's."

@@ -22,7 +22,9 @@ _FITTING = ["common/smooth", "common/equalize", "common/rotate", "common/roundin
 _PASSES = [
     etx.PassSpec("dft", "As common/complex, with Fourier transforms as matrix products", before=["common/complex"]),
     etx.PassSpec("complex", "Complex values, the FFT family, stft and istft on pairs of real tensors"),
-    etx.PassSpec("resize", "Resizing as matrix products, and grid sampling as lookups", before=["common/missing-kernels"]),
+    etx.PassSpec(
+        "resize", "Resizing as matrix products, and grid sampling as lookups", before=["common/missing-kernels"]
+    ),
     etx.PassSpec("indexing", "Indexing as slices, joins and lookups of whole rows", before=["common/missing-kernels"]),
     etx.PassSpec("missing-kernels", "Operators that ExecuTorch has no kernel for, such as sort, made of others"),
     etx.PassSpec("linears", "Products with a constant matrix as linear layers, which are then quantized"),

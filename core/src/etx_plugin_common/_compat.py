@@ -11,9 +11,9 @@ import torch
 from torch import _decomp
 from torch.utils._python_dispatch import TorchDispatchMode
 
-aten = torch.ops.aten
-CAST = aten._to_copy.default
-ANTIALIASED = (aten._upsample_bilinear2d_aa.vec, aten._upsample_bicubic2d_aa.vec)
+_aten = torch.ops.aten
+CAST = _aten._to_copy.default
+ANTIALIASED = (_aten._upsample_bilinear2d_aa.vec, _aten._upsample_bicubic2d_aa.vec)
 
 
 def declared_arguments(operator: Any) -> list[torch.Argument]:
@@ -36,7 +36,7 @@ def schema(operator: Any) -> Any:
 
 @functools.cache
 def _lowering_decompositions() -> dict[Any, Callable[..., Any]]:
-    return _decomp._core_aten_decompositions_post_autograd() | _decomp.get_decompositions([aten.linalg_vector_norm])
+    return _decomp._core_aten_decompositions_post_autograd() | _decomp.get_decompositions([_aten.linalg_vector_norm])
 
 
 def lowering_decomposition(operator: Any) -> Callable[..., Any] | None:

@@ -86,7 +86,9 @@ class _Rewriter:
                 value = constants[node].resolve_conj()
                 self._pairs[node] = Pair(*(constants.add(node.name, part) for part in (value.real, value.imag)))
             else:
-                self._pairs[node] = self._trace(reader, lambda z: arithmetic.split(torch.view_as_real(z.resolve_conj())), node)
+                self._pairs[node] = self._trace(
+                    reader, lambda z: arithmetic.split(torch.view_as_real(z.resolve_conj())), node
+                )
         return self._pairs.get(node, node)
 
     def _finish(self, node: Node, result: Any) -> None:

@@ -36,7 +36,9 @@ def _rows_of(match: Match, index: Node, axis: int) -> Node:
     """Return ``index`` before it was repeated along the axes after ``axis``, if it was."""
     source: Any = index.args[0] if index.target in _EXPANDS else index
     sizes = (1,) * (len(shape(index)) - len(shape(source))) + shape(source)
-    is_repeated = source is not index and sizes[: axis + 1] == shape(index)[: axis + 1] and set(sizes[axis + 1 :]) <= {1}
+    is_repeated = (
+        source is not index and sizes[: axis + 1] == shape(index)[: axis + 1] and set(sizes[axis + 1 :]) <= {1}
+    )
     return source if is_repeated else index
 
 
@@ -58,14 +60,18 @@ def _index(match: Match) -> Node | None:
         if any(((value < -size) | (value >= size)).any() for value, size in zip(values, sizes, strict=True)):
             return None
         places = lookups.flat_places(values, sizes).reshape(-1).numpy()
-    return _trace(match, functools.partial(lookups.index, places, list(given), shape(match.node)), match["self"], *given.values())
+    return _trace(
+        match, functools.partial(lookups.index, places, list(given), shape(match.node)), match["self"], *given.values()
+    )
 
 
 def _select_constant(match: Match) -> Node | None:
     places = constant_value(match["index"], match.constants)
     if places is None or not lookups.has_better_form(shape(match["self"]), match["dim"], places.reshape(-1).numpy()):
         return None
-    return _trace(match, functools.partial(lookups.take, axis=match["dim"], places=places.reshape(-1).numpy()), match["self"])
+    return _trace(
+        match, functools.partial(lookups.take, axis=match["dim"], places=places.reshape(-1).numpy()), match["self"]
+    )
 
 
 def _gather(match: Match) -> Node | None:
@@ -80,7 +86,9 @@ def _gather(match: Match) -> Node | None:
 def _assigns_a_stretch(match: Match) -> bool:
     """State is left alone, since other passes and the runtime update it in place."""
     is_plain = match.arguments.get("step", 1) == 1 and all(not isinstance(x, Node) for x in match.node.args[2:])
-    return is_plain and _is_static(*match.node.all_input_nodes) and match["self"].op != "placeholder" and _is_free(match)
+    return (
+        is_plain and _is_static(*match.node.all_input_nodes) and match["self"].op != "placeholder" and _is_free(match)
+    )
 
 
 def _assign(match: Match) -> Node:

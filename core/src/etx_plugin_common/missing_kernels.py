@@ -68,17 +68,17 @@ def _decomposition(target: Any, args: Any, kwargs: Any) -> Callable[..., Any] | 
         return _PRIMITIVES.get(packet) or getattr(aten, packet, None)
     if target.namespace != "aten":
         return None
-    if expand := _compat.lowering_decomposition(target):
-        calls = _compat.operators_called(lambda: expand(*args, **kwargs))
-        inner = (call for call in calls if call[0] is not target and call[0].namespace == "aten")
-        return expand if any(str(call[0]) in _SUBSTITUTES or _decomposition(*call) for call in inner) else None
+    if lowering := _compat.lowering_decomposition(target):
+        calls = _compat.operators_called(functools.partial(lowering, *args, **kwargs))
+        parts = (call for call in calls if call[0] is not target and call[0].namespace == "aten")
+        return lowering if any(str(call[0]) in _SUBSTITUTES or _decomposition(*call) for call in parts) else None
     schema = _compat.schema(target)
     is_pure = not schema.is_mutable and not any(result.alias_info for result in schema.returns)
     is_pure &= any("Tensor" in str(result.type) for result in schema.returns)
     if not is_pure or not (expand := _compat.further_decomposition(target)) or _has_kernel(target):
         return None
     # Some only call a primitive that stands for the operator itself.
-    inner = [call[0] for call in _compat.operators_called(lambda: expand(*args, **kwargs))]
+    inner = [call[0] for call in _compat.operators_called(functools.partial(expand, *args, **kwargs))]
     primitives = [_decomposition(item, (), {}) for item in inner if item.namespace == "prims"]
     is_circular = target in inner or any(item in (None, target.overloadpacket) for item in primitives)
     return expand if inner and not is_circular else None

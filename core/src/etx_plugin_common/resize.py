@@ -18,7 +18,12 @@ from etx_plugin_common import _compat
 from etx_plugin_common.substitutes.sampling import grid_sample
 
 aten = torch.ops.aten
-_RESIZES = [aten.upsample_linear1d.vec, aten.upsample_bicubic2d.vec, aten.upsample_trilinear3d.vec, *_compat.ANTIALIASED]
+_RESIZES = [
+    aten.upsample_linear1d.vec,
+    aten.upsample_bicubic2d.vec,
+    aten.upsample_trilinear3d.vec,
+    *_compat.ANTIALIASED,
+]
 _POOLS = {aten.adaptive_avg_pool1d.default: 1, aten.adaptive_avg_pool2d.default: 2, aten.adaptive_avg_pool3d.default: 3}
 _MOST_WEIGHTS = 1 << 24
 # Most of a large matrix is zeros. It is cut into blocks that each read about this many pixels, up to so many blocks.

@@ -19,6 +19,7 @@ from etx.graph import programs
 from etx_builtins.blocks import _compat as blocks
 from etx_builtins.checking import _compat as checking
 from etx_builtins.control_flow import _compat as control_flow
+from etx_builtins.noise import _compat as noise
 from etx_builtins.simulation import _compat as simulation
 from etx_builtins.workarounds._compat import executorch_patches as workarounds
 from etx_builtins.workarounds._compat import segments
@@ -232,3 +233,13 @@ def test_serializing_without_tracing_partitions_gives_the_same_bytes():
     buffer, is_traced = serialize(contextlib.nullcontext())
     assert is_traced
     assert serialize(workarounds.without_tracing_partitions()) == (buffer, False)
+
+
+def test_a_random_kernel_becomes_a_read_of_a_constant(module_of):
+    program = torch.export.export(module_of(lambda _, x: x + torch.rand(2, 2)), (torch.ones(1),))
+    table = torch.arange(9.0).numpy()
+    edited = noise.with_strided_reads(
+        to_edge(program).to_executorch().buffer, {"aten::rand": lambda _: (table, [5, 2])}
+    )
+    loaded = Runtime.get().load_program(edited)
+    assert loaded.load_method("forward").execute([torch.ones(1)])[0].tolist() == [[1, 3], [6, 8]]

@@ -12,6 +12,7 @@ from torch.export import Dim
 
 from etx._compat import torch_compat, torch_patches
 from etx.graph import programs
+from etx_builtins.control_flow import _compat as control_flow
 from etx_builtins.diagnostics import _compat as diagnostics
 from etx_builtins.generation import _compat as generation
 from etx_builtins.guards import _compat as guards
@@ -313,3 +314,93 @@ def test_tracing_takes_sizes_that_depend_on_values():
         assert torch.ones(5, 2).nonzero().stride()[0] == 1
         with pytest.raises(GuardOnDataDependentSymNode):
             aten.slice_copy.Tensor(found, 0, 0, 4)
+
+
+def test_decompositions_and_what_they_call():
+    x = torch.empty(3, device="meta")
+    assert common.schema(aten.sum.default).name == "aten::sum"
+    assert common.lowering_decomposition(aten.sum.dim_IntList) is None
+    for operator, inner in (
+        (aten.sum.default, aten.sum.dim_IntList),
+        (aten.linalg_vander.default, aten.cumprod.default),
+    ):
+        expand = common.lowering_decomposition(operator)
+        assert inner in [call[0] for call in common.operators_called(lambda expand=expand: expand(x))]
+    assert common.further_decomposition(aten.addmv.default)(torch.ones(1), torch.ones(1, 2), torch.ones(2)) == 3
+    assert [operator(torch.ones(1, 1, 4, 4), [2, 2], False, None).sum() for operator in common.ANTIALIASED] == [4, 4]
+
+
+def test_a_typical_size_is_the_examples_or_three(trace):
+    program = trace(lambda x: x[x > 0], Dim.DYNAMIC)
+    assert [common.typical_size(x.shape[0]) for x in (given(program), returned(program))] == [4, 3]
+
+
+def test_a_number_is_read_by_one_operator(trace):
+    program = trace(lambda x: x * x.long().max().item()).run_decompositions()
+    assert program.graph.find_nodes(op="call_function", target=torch_compat.READ_NUMBER)
+
+
+def test_the_python_body_of_a_custom_operator():
+    torch.library.custom_op("compat::twice", lambda x: x * 2, mutates_args=(), schema="(Tensor x) -> Tensor")
+    torch.library.define("compat::thrice", "(Tensor x) -> Tensor")
+    torch.library.impl("compat::thrice", "CPU", lambda x: x * 3)
+    torch.library.register_fake("compat::thrice", lambda x: x.clone())
+    assert {"compat.twice.default", "compat.thrice.default"} <= set(models.custom_operator_names())
+    found = [models.python_body(operator.default) for operator in (torch.ops.compat.twice, torch.ops.compat.thrice)]
+    assert [(body(torch.ones(())), file) for body, file in found] == [(2, __file__), (3, __file__)]
+    assert models.python_body(aten.relu.default) is None
+
+
+def test_the_choice_of_a_convolution_makes_a_guard(trace):
+    def guards_of():
+        program = trace(lambda x: torch.conv1d(x.expand(1, 64, -1), torch.ones(8, 64, 1)), Dim.DYNAMIC)
+        return len(guards.guards(given(program).shape[0]))
+
+    with workarounds.choosing_convolutions_without_guards():
+        patched = guards_of()
+    assert patched < guards_of()
+
+
+def test_a_size_inside_a_loop_is_forgotten():
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    with FakeTensorMode(shape_env=ShapeEnv()) as mode, workarounds.forgetting_sizes_inside_loops():
+        torch_compat.SCAN(lambda row: [row.nonzero().sum()], [], [torch.ones(3, 2)], ())
+    assert not mode.shape_env.pending_fresh_unbacked_symbols
+
+
+def test_what_capturing_a_python_branch_needs_of_the_tracer(trace, module_of):
+    with pytest.raises(Exception, match="data-dependent") as raised:
+        trace(lambda x: x if x.sum() > 0 else -x)
+    assert control_flow.needs_a_value(raised.value)
+    assert not control_flow.needs_a_value(RuntimeError())
+    assert not control_flow.tracer()
+    failing, called = module_of(lambda _, x: x.item(), count=torch.ones(1)), []
+    assert control_flow.attributes(failing)[1].keys() == {"count"}
+
+    def function(x):
+        depth = len(control_flow.tracer().module_stack)
+        with control_flow.keeping_the_module_stack():
+            control_flow.tracer().module_stack["left behind"] = "", nn.Module
+        assert len(control_flow.tracer().module_stack) == depth
+        assert control_flow.has_known_value(torch.tensor(1))
+        assert not control_flow.has_known_value(x)
+        before, first = control_flow.known_sizes(), x.nonzero()
+        control_flow.forget_counts()
+        second = x.nonzero()
+        assert len(control_flow.known_sizes() - before) == 2
+        with control_flow.ignoring_checks_of_known_sizes(lambda symbols: True):
+            torch._check(first.shape[0] <= 1)
+        assert torch_compat.size_range(first.shape[0]) == (0, 4)
+        with torch.no_grad():
+            assert any(map(control_flow.is_mode_switch, control_flow.tracer().graph.nodes))
+        return (
+            control_flow.record_call(aten.split.Tensor, (control_flow.node_of(x), 2), [x[:2], x[2:]])[1],
+            first,
+            second,
+        )
+
+    with control_flow.around_each_module(lambda call, layer, *args: called.append(layer) or call(layer, *args)):
+        program = trace(function)
+    assert called
+    assert program.module()(torch.arange(4.0))[0].tolist() == [2, 3]

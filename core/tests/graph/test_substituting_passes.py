@@ -79,6 +79,9 @@ MISSING = {
         functional.adaptive_avg_pool3d(x, (1, 2, 4)),
         functional.adaptive_max_pool2d(x, 4),
     ],
+    "special": lambda x: [x.erfc(), x.tanh().mul(0.99).erfinv(), (x.abs() + 0.1).lgamma(), x.tanh().i0()],
+    "counting": lambda x: [*x.tanh().round().unique(return_inverse=True, return_counts=True), x.round().mode(1)[0]],
+    "decomposed": lambda x: [torch.addmv(x[0, 0, :, 0], x[0, 0], x[1, 1, 1]), x.quantile(0.3, 2), x.logaddexp2(-x)],
     "formulas": lambda x: [
         x.hypot(x * 2),
         x.tanh().exp2(),
@@ -88,7 +91,8 @@ MISSING = {
     ],
 }
 LACKED = "sort argsort median kthvalue nonzero_static histc cumprod cummax cummin logcumsumexp bucketize searchsorted "
-LACKED += "max_pool3d avg_pool3d adaptive_avg_pool3d adaptive_max_pool2d hypot exp2 copysign fmax bilinear"
+LACKED += "max_pool3d avg_pool3d adaptive_avg_pool3d adaptive_max_pool2d hypot exp2 copysign fmax bilinear "
+LACKED += "erfc erfinv lgamma i0 _unique2 mode addmv quantile logaddexp2"
 
 
 @pytest.mark.parametrize("kind", MISSING)

@@ -44,6 +44,16 @@ def test_the_wrappers_and_the_scopes_surround_their_steps(export):
             return around("tracing")
 
         @hook
+        def wrap_tracing(proceed):
+            with around("torch.export"):
+                return proceed()
+
+        @hook
+        def wrap_verification(buffer, proceed):
+            with around("verification"):
+                return proceed(buffer=bytes(buffer))
+
+        @hook
         def finish_step(step):
             events.append(step)
 
@@ -59,8 +69,9 @@ def test_the_wrappers_and_the_scopes_surround_their_steps(export):
     """
     assert export(source).manifest["verification"]["status"] == "passed"
     assert sys.modules["etx_plugin_p"].events == [
-        *("export", "scope", "tracing", "/tracing", "trace", "capture", "build forward", "rewrite", "quantize"),
-        *("lowering", "/lowering", "/build forward", "/scope", "/export"),
+        *("export", "scope", "tracing", "torch.export", "/torch.export", "/tracing", "trace", "capture"),
+        *("build forward", "rewrite", "quantize", "lowering", "verification", "/verification"),
+        *("/lowering", "/build forward", "/scope", "/export"),
     ]
 
 

@@ -12,14 +12,15 @@ import etx
 
 X = torch.tensor([0.5, -1.0, 2.0, 3.0, 1.0, 0.25])
 COUNTS = torch.tensor([2, 0, 1, 2])
-GRU, BAG = nn.GRU(1, 3), nn.EmbeddingBag(3, 2)
+GRU = nn.GRU(1, 3)
+PASSES = ["common/missing-kernels"]
 LENGTH = {"dynamic_shapes": {"x": {0: Dim("length", max=12)}}}
 
 
 def branch(x):
     if x.sum() > 0:  # refused
         return x * 2
-    return -x
+    return -x.sum()
 
 
 def halving(x):
@@ -41,12 +42,6 @@ def counted(x):
 
 def number(x):
     return x * [1, 2, 3, 4, 5, 6][int(x.argmax())]  # refused
-
-
-def count(x):
-    if len(x[x > 1]) == 0:  # refused
-        return x.new_zeros(())
-    return x[x > 1].sum()
 
 
 def numpy(x):
@@ -76,50 +71,49 @@ def durations(x):
     return torch.arange(4.0).repeat_interleave(x)  # refused
 
 
-def bounded_durations(x):
-    result = torch.arange(4.0).repeat_interleave(x)
-    torch._check(result.shape[0] <= 1000)
-    return result
+def classes(x):
+    return nn.functional.one_hot(x)  # refused
 
 
-def unique(x):
-    return x.unique()  # refused
+def counts(x):
+    return x.bincount()  # refused
 
 
-def bag(x):
-    return BAG(x[None])  # refused
+def bounded(function, axis):
+    def call(x):
+        result = function(x)
+        torch._check(result.shape[axis] <= 1000)
+        return result
+
+    return call
 
 
 CASES = {
-    "where": (branch, X, "decides by", "torch.where", lambda x: torch.where(x.sum() > 0, x * 2, -x), {}),
-    "cond": (branch, X, "decides by", "torch.cond", lambda x: torch.cond(x.sum() > 0, lambda: x * 2, lambda: -x), {}),
+    "where": (branch, X, "decides by", "torch.where", lambda x: torch.where(x.sum() > 0, x * 2, -x.sum()), {}),
+    "cond": (
+        branch,
+        X,
+        "decides by",
+        "torch.cond",
+        lambda x: torch.cond(x.sum() > 0, lambda: x * 2, lambda: -x.sum().repeat(6)),
+        {},
+    ),
     "loop": (halving, X, "loops as often", "& (step < 100)", counted, {}),
     "no bound": (endless, X, "no bound", "& (step < 100)", counted, {}),
     "number": (number, X, "Python number", "index with it", lambda x: x * torch.arange(1, 7)[x.argmax()[None]], {}),
-    "count": (count, X, "how many values", "any count", lambda x: x[x > 1].sum(), {}),
     "numpy": (numpy, X, "NumPy", "torch's function", torch.tanh, {}),
     "packed": (packed, X, "packed sequence", "without packing", lambda x: GRU(x[:, None, None])[1], LENGTH),
     "steps": (stepping, X, "fixes an axis", "torch.while_loop", stepping_in_a_loop, LENGTH),
-    "size": (durations, COUNTS, "no upper bound", "torch._check", bounded_durations, {}),
-    "unique": (
-        *(unique, COUNTS, "no kernel", "any(0).nonzero()"),
-        *(lambda x: (x[:, None] == torch.arange(3)).any(0).nonzero()[:, 0], {}),
-    ),
-    "bag": (
-        bag,
-        COUNTS,
-        "no kernel",
-        "nn.Embedding",
-        lambda x: nn.functional.embedding(x[None], BAG.weight).mean(1),
-        {},
-    ),
+    "size": (durations, COUNTS, "no upper bound", "torch._check", bounded(durations, 0), {}),
+    "classes": (classes, COUNTS, "no upper bound", "torch._check", bounded(classes, 1), {}),
+    "counts": (counts, COUNTS, "no upper bound", "torch._check", bounded(counts, 0), {}),
 }
 
 
 class Model(nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.function, self.layers = function, nn.ModuleList([GRU, BAG])
+        self.function, self.layers = function, nn.ModuleList([GRU])
 
     def forward(self, x):
         return self.function(x)
@@ -127,7 +121,7 @@ class Model(nn.Module):
 
 def refusal(function, *inputs, **arguments):
     with pytest.raises(etx.EtxError) as raised:
-        etx.export(Model(function), inputs, etx.ExportRecipe(), **arguments)
+        etx.export(Model(function), inputs, etx.ExportRecipe(), passes=PASSES, **arguments)
     assert re.search(r"test_remedies.py, line [0-9]+: `.*# refused`", raised.value.cause)
     assert not re.search(r"\b[us][0-9]+\b", str(raised.value))
     return raised.value
@@ -139,9 +133,9 @@ def test_the_remedy_works(portable, capfd, function, x, cause, remedy, mended, a
     assert "def forward" not in capfd.readouterr().err
     assert cause in error.cause
     assert remedy in error.remedy
-    _, program = portable(Model(mended), (x,), **arguments)
+    _, program = portable(Model(mended), (x,), passes=PASSES, **arguments)
     for other in (x, x.flip(0), -x if x.is_floating_point() else x.roll(1)):
-        torch.testing.assert_close(program(other), function(other))
+        torch.testing.assert_close(found := program(other), function(other).expand_as(found))
 
 
 def test_a_step_with_no_kernel_is_done_outside(portable, module_of):

@@ -26,18 +26,43 @@ def rms_norm(x):
 
 def after_a_convolution(x):
     y = F.conv2d(x, torch.linspace(-1, 1, 144).reshape(12, 12, 1, 1))
-    return [y.mean(1, True), y.amax((2, 3)), y.softmax(1), y.norm(dim=1), y.max(1)[0], y[:, :, ::2], y[:, 1::3], y.std((2, 3), keepdim=True)]
+    return [
+        y.mean(1, True),
+        y.amax((2, 3)),
+        y.softmax(1),
+        y.norm(dim=1),
+        y.max(1)[0],
+        y[:, :, ::2],
+        y[:, 1::3],
+        y.std((2, 3), keepdim=True),
+    ]
 
 
 POINTWISE = [torch.erf, torch.atan, torch.sign, torch.round, F.mish, F.softplus, F.logsigmoid, F.selu, F.softshrink]
-POINTWISE += [lambda x: F.celu(x, 0.5), lambda x: x**3, lambda x: x.atan2(x.transpose(0, 0) - 1), lambda x: x.lerp(-x, 0.7)]
-POINTWISE += [lambda x: (x.abs() + 1e-3).log10(), lambda x: x.abs().log1p(), lambda x: x.tanh().mul(0.9).acos(), rms_norm]
+POINTWISE += [
+    lambda x: F.celu(x, 0.5),
+    lambda x: x**3,
+    lambda x: x.atan2(x.transpose(0, 0) - 1),
+    lambda x: x.lerp(-x, 0.7),
+]
+POINTWISE += [
+    lambda x: (x.abs() + 1e-3).log10(),
+    lambda x: x.abs().log1p(),
+    lambda x: x.tanh().mul(0.9).acos(),
+    rms_norm,
+]
 REDUCTIONS = [
     lambda x, f=function, axes=axes: f(x, axes)
     for function in (torch.sum, torch.mean, torch.amax, torch.amin, torch.logsumexp, torch.var)
     for axes in (-1, 1, (0, 2))
 ]
-REDUCTIONS += [torch.sum, torch.max, lambda x: x.softmax(1), lambda x: x.log_softmax(-1), lambda x: F.normalize(x, dim=2)]
+REDUCTIONS += [
+    torch.sum,
+    torch.max,
+    lambda x: x.softmax(1),
+    lambda x: x.log_softmax(-1),
+    lambda x: F.normalize(x, dim=2),
+]
 REDUCTIONS += [lambda x: F.cosine_similarity(x, x + 1, -1), after_a_convolution]
 MOVES = [
     *(lambda x: F.unfold(x, 3, padding=1), lambda x: F.unfold(x, (2, 3), (2, 1), (1, 0), (3, 2)), assigned),
@@ -48,7 +73,11 @@ MOVES = [
 ]
 WINDOWS = [
     lambda x: F.fold(x.reshape(2, 12 * 9, 10), (9, 4), 3, padding=1, stride=2),
-    *(lambda x: F.avg_pool2d(x, 3, 1, 1), lambda x: F.avg_pool2d(x, 3, 2, 1, True, False), lambda x: F.avg_pool1d(x[0], 4, 2, 2)),
+    *(
+        lambda x: F.avg_pool2d(x, 3, 1, 1),
+        lambda x: F.avg_pool2d(x, 3, 2, 1, True, False),
+        lambda x: F.avg_pool1d(x[0], 4, 2, 2),
+    ),
     *(lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"), lambda x: F.adaptive_avg_pool2d(x, (4, 3))),
     lambda x: F.interpolate(x.flatten(1)[None], scale_factor=1.5, mode="linear", align_corners=True),
     lambda x: F.interpolate(x[None], (5, 20, 7), mode="trilinear"),
@@ -68,7 +97,9 @@ def exported(module_of, functions):
     return model, etx.Program(result.buffer, result.manifest), left
 
 
-@pytest.mark.parametrize("functions", [POINTWISE, REDUCTIONS, WINDOWS, LOOKUPS], ids=["pointwise", "reductions", "windows", "lookups"])
+@pytest.mark.parametrize(
+    "functions", [POINTWISE, REDUCTIONS, WINDOWS, LOOKUPS], ids=["pointwise", "reductions", "windows", "lookups"]
+)
 def test_arithmetic_stays_in_the_delegate(module_of, functions):
     model, program, left = exported(module_of, functions)
     assert left <= ({"index_select"} if functions is LOOKUPS else set())
@@ -98,7 +129,9 @@ def test_a_logarithm_before_a_floor_stays_exact(module_of):
 
 def test_an_rms_norm_with_a_power_is_one_partition(module_of):
     layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
-    model = module_of(lambda self, x: self.layers[2](rms_norm(self.layers[1](rms_norm(self.layers[0](x))))), layers=layers)
+    model = module_of(
+        lambda self, x: self.layers[2](rms_norm(self.layers[1](rms_norm(self.layers[0](x))))), layers=layers
+    )
     delegation = etx.export(model, (randn(1, 5, 16),), "xnnpack/fp32").manifest["delegation"]
     assert (delegation["partitions"], delegation["fallback"]) == (1, [])
 
@@ -107,7 +140,10 @@ def test_layers_after_a_selection_are_delegated_even_if_it_is_empty(module_of):
     head = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(), nn.ConvTranspose2d(4, 2, 2, 2), nn.Flatten(), nn.Linear(72, 3))
     model = module_of(lambda self, x: self.head(x[x[:, 0, 0, 0] > 0]), head=head)
     result = etx.export(model, (randn(6, 2, 5, 5),), "xnnpack/fp32")
-    assert not {entry["op"] for entry in result.manifest["delegation"]["fallback"]} & {"aten.convolution.default", "aten.addmm.default"}
+    assert not {entry["op"] for entry in result.manifest["delegation"]["fallback"]} & {
+        "aten.convolution.default",
+        "aten.addmm.default",
+    }
     program = etx.Program(result.buffer, result.manifest)
     for x in (randn(6, 2, 5, 5), torch.rand(6, 2, 5, 5), -torch.rand(6, 2, 5, 5)):
         torch.testing.assert_close(program(x), model(x))

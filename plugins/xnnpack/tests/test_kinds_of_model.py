@@ -301,7 +301,11 @@ def tiny_rcnn(module_of, kind):
     detection, pool = torchvision.models.detection, torchvision.ops.MultiScaleRoIAlign(["0"], 4, 2)
     head = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())
     if kind == "mask":
-        own = {"mask_roi_pool": pool, "mask_head": head, "mask_predictor": detection.mask_rcnn.MaskRCNNPredictor(8, 8, 3)}
+        own = {
+            "mask_roi_pool": pool,
+            "mask_head": head,
+            "mask_predictor": detection.mask_rcnn.MaskRCNNPredictor(8, 8, 3),
+        }
     else:
         predictor = detection.keypoint_rcnn.KeypointRCNNPredictor(8, 3)
         own = {"keypoint_roi_pool": pool, "keypoint_head": head, "keypoint_predictor": predictor}

@@ -158,7 +158,9 @@ def test_embedding_bags(module_of, mode):
     def forward(self, x, offsets):
         return self.bag(x), self.padded(x.flatten(), offsets)
 
-    model = module_of(forward, bag=nn.EmbeddingBag(30, 8, mode=mode), padded=nn.EmbeddingBag(30, 8, mode=mode, padding_idx=2))
+    model = module_of(
+        forward, bag=nn.EmbeddingBag(30, 8, mode=mode), padded=nn.EmbeddingBag(30, 8, mode=mode, padding_idx=2)
+    )
     _, program = export(model, (randint(0, 30, (3, 5)), torch.tensor([0, 4, 9])))
     assert_same(program, model, randint(0, 5, (3, 5)), torch.tensor([0, 0, 14]))
 
@@ -254,7 +256,9 @@ torch.library.register_fake("valid_models::pair", lambda x: (torch.empty_like(x)
 def test_a_custom_operator_is_traced_through_or_named(module_of):
     model = module_of(lambda _, x: torch.ops.valid_models.pair(wave(x, 2.0)))
     assert_same(export(model, (randn(5),))[1], model, randn(5))
-    with pytest.raises(etx.ExportError, match=r"in_numpy.*a custom operator.*test_valid_models.py, line(.|\n)*torch's operators"):
+    with pytest.raises(
+        etx.ExportError, match=r"in_numpy.*a custom operator.*test_valid_models.py, line(.|\n)*torch's operators"
+    ):
         export(module_of(lambda _, x: in_numpy(x)), (randn(5),))
 
 

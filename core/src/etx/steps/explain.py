@@ -40,5 +40,7 @@ def no_kernel(cause: str, lines: Mapping[str, str]) -> ExportError:
     names = [f"{namespace}.{name}" for namespace, name in re.findall(r"(\w+)::(\w+)", cause)]
     where = next((f" The model calls it at {lines[name]}." for name in names if name in lines), "")
     if any(not name.startswith(("aten.", "prims.", "torchvision.", "quantized")) for name in names):
-        return ExportError(f"{cause} It is a custom operator that cannot be traced.{where}", _CUSTOM_REMEDY, code="no-kernel")
+        return ExportError(
+            f"{cause} It is a custom operator that cannot be traced.{where}", _CUSTOM_REMEDY, code="no-kernel"
+        )
     return ExportError(cause + where, _KERNEL_REMEDY, code="no-kernel")

@@ -176,7 +176,7 @@ def measure(
     )
     for probe in _probes(method, first, sources):
         try:
-            wanted = expect(probe)
+            wanted: Sequence[torch.Tensor] | None = expect(probe)
         except UsageError:
             wanted = expect(probe := probes.with_indices_inside(method, probe)) if probe.required else None
         is_guess = not (probe.required or probe.is_resized)

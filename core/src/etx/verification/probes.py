@@ -62,7 +62,9 @@ def _resize(method: Method, sample: Sample, steps: Mapping[str, int], required: 
 
 def with_indices_inside(method: Method, probe: Probe) -> Probe:
     """Return a resized probe with its integers under every dynamic size, since they may index an input that shrank."""
-    sides = (zip(spec.shape, x.shape, strict=True) for spec, x in zip(method.signature.inputs, probe.tensors, strict=True))
+    sides = (
+        zip(spec.shape, x.shape, strict=True) for spec, x in zip(method.signature.inputs, probe.tensors, strict=True)
+    )
     least = max(min((size for side in sides for axis, size in side if isinstance(axis, Axis)), default=1), 1)
     return replace(probe, tensors=[x % least if x.dtype in (torch.int32, torch.int64) else x for x in probe.tensors])
 

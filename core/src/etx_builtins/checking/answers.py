@@ -81,7 +81,8 @@ def outputs_of(
 ) -> Iterator[Outputs]:
     """Run the program on calls from ``encode_calls``, and return the outputs of each without decoding them.
 
-    A program that draws noise gets fixed noise. If no runner is given and the program cannot run here, the outputs that its manifest records are returned.
+    A program that draws noise gets fixed noise. If no runner is given and the program cannot run here, the outputs
+    that its manifest records are returned.
     """
     try:
         chosen = runner or runners.runner_for(saved.manifest)

@@ -37,7 +37,11 @@ class Portable:
 def _elements(node: Node) -> int:
     values = torch_compat.flatten(node.meta.get("val"))[0]
     # A lookup reads only a few rows of its table.
-    values += [] if packet_name(node).startswith(("embedding", "index")) else [x.meta.get("val") for x in node.all_input_nodes]
+    values += (
+        []
+        if packet_name(node).startswith(("embedding", "index"))
+        else [x.meta.get("val") for x in node.all_input_nodes]
+    )
     count = max((programs.example_numel(value) for value in values if isinstance(value, torch.Tensor)), default=0)
     return count * 100 if packet_name(node) in _PRODUCTS else count
 

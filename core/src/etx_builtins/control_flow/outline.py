@@ -151,7 +151,8 @@ def export_body(module: GraphModule, values: Sequence[torch.Tensor]) -> Exported
     sizes = [list(map(_example_and_range, value.shape)) for value in values]
     example = tuple(torch.zeros([item[0] for item in own], dtype=x.dtype) for own, x in zip(sizes, values, strict=True))
     shapes = tuple(
-        {axis: Dim.DYNAMIC(min=low, max=high) for axis, (_, low, high) in enumerate(own) if low != high} for own in sizes
+        {axis: Dim.DYNAMIC(min=low, max=high) for axis, (_, low, high) in enumerate(own) if low != high}
+        for own in sizes
     )
     with torch.no_grad():
         return torch.export.export(module, example, dynamic_shapes=shapes, strict=False)

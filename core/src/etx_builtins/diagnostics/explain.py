@@ -80,7 +80,7 @@ def explaining_sizes(programs: Iterable[ExportedProgram], except_codes: Sequence
 def refuse_unknown_types(program: ExportedProgram) -> None:
     for node in filter(is_tensor, control_flow.all_calls(program)):
         if node.meta["val"].dtype == torch.complex32:
-            cause = f"ExecuTorch has no kernels for complex32. The model makes such a tensor at {source_lines.quoted(node)}."
+            cause = f"ExecuTorch has no kernels for complex32, which the model makes at {source_lines.quoted(node)}."
             raise ExportError(cause, "Use complex64, as in `x.cfloat()`.", code="no-kernel")
 
 

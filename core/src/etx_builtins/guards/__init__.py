@@ -33,9 +33,10 @@ def tracing_scope(module: Module, model: etx.Model, example: Example) -> context
 
 @etx.hookimpl
 def finish_step(step: str, method: Method, plan: Plan) -> Method | None:
-    from etx_builtins.guards import exact_integers, input_writes, missing_values, shape_guards
+    from etx_builtins.guards import exact_integers, input_writes, missing_values, shape_guards, training_mode
 
     if step == "trace":
+        training_mode.check(method.model.module, plan.context)
         input_writes.protect(method.program, method.signature.inputs, plan.context)
         # The capture rewrites add their own guards to this program, and may then trace a new one that has none.
         plan.context.state[_TRACED] = method.program

@@ -1,7 +1,7 @@
 """This plugin adapts the kinds of model that ``torch.export`` or ExecuTorch cannot take as they are.
 
-Those are recurrent layers, detectors, ``istft`` with a dynamic length, models in 16-bit floats, TorchScript modules, and
-custom operators with a Python body.
+Those are recurrent layers, detectors, ``istft`` with a dynamic length, models in 16-bit floats, TorchScript modules,
+and custom operators with a Python body.
 """
 
 from __future__ import annotations

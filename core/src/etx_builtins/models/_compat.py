@@ -50,7 +50,9 @@ def python_body(operator: Any) -> tuple[Function, str] | None:
     if definition := torch._library.custom_ops.OPDEFS.get(operator.name()):
         body = definition._init_fn
         return body, getattr(getattr(inspect.unwrap(body), "__code__", None), "co_filename", "<")
-    places = re.findall(r"^(?:CPU|CompositeExplicit\S*): registered at (.+?):\d", torch._C._dispatch_dump(operator.name()), re.M)
+    places = re.findall(
+        r"^(?:CPU|CompositeExplicit\S*): registered at (.+?):\d", torch._C._dispatch_dump(operator.name()), re.M
+    )
     fake = torch._library.simple_registry.singleton.find(operator.name()).fake_impl.kernel
     if not places or not places[0].endswith((".py", "/dev/null")):
         return None

@@ -1,4 +1,4 @@
-"""This module replaces, during tracing, the parts of torchvision's detectors that branch or loop on a count of boxes."""
+"""Replace, during tracing, the parts of torchvision's detectors that branch or loop on a count of boxes."""
 
 from __future__ import annotations
 

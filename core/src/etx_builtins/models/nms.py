@@ -82,7 +82,7 @@ def suppress(boxes: Tensor, scores: Tensor, classes: Tensor | None, threshold: f
 
         def take_best(gone: Tensor, ranks: Tensor, *columns: Tensor) -> list[Tensor]:
             gone = gone.narrow(0, 0, ranks.shape[0])
-            # A comparison with -Inf would count as the model's own check for it, and keep the whole detector on the CPU.
+            # A comparison with -Inf would count as the model's own check for it, and keep the detector on the CPU.
             lowest = torch.finfo(ranks.dtype).min
             rank, best = ranks.clamp(min=lowest).masked_fill(gone, -math.inf).max(0, keepdim=True)
             own = [column.index_select(0, best) for column in columns]

@@ -24,7 +24,9 @@ class PhaseAligner(OutputAligner):
     def __init__(self, outputs: Sequence[int]) -> None:
         self._outputs = outputs
 
-    def align(self, expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor], is_exact: bool) -> list[torch.Tensor]:
+    def align(
+        self, expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor], is_exact: bool
+    ) -> list[torch.Tensor]:
         near, result = 0.01 if is_exact else 0.3, list(actual)
         for index in self._outputs:
             wanted, got = expected[index], actual[index]

@@ -24,7 +24,9 @@ _LARGEST_BOX = 16
 
 def guarded(method: Method) -> Method:
     """Return the method with such a reference, if its model needs one."""
-    if not any(op_name(node).startswith((*_REGIONS, *_UNSTABLE)) for node in control_flow.all_calls(method.first_graph)):
+    if not any(
+        op_name(node).startswith((*_REGIONS, *_UNSTABLE)) for node in control_flow.all_calls(method.first_graph)
+    ):
         return method
 
     def start() -> Function:
@@ -43,18 +45,26 @@ def guarded(method: Method) -> Method:
 def _call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if target_name(operator) in _REGIONS:
         _check_boxes(*args[:3])
-    if operator is aten.kthvalue.default:
-        x, k, dim, keepdim = (*args, *(-1, False)[len(args) - 2 :])
-        found = [torch.atleast_1d(part).narrow(dim, k - 1, 1) for part in x.sort(dim=dim, stable=True)]
-        return tuple(part if keepdim and x.dim() else part.squeeze(dim) for part in found)
-    if operator is aten.mode.default:
-        x, dim, keepdim = (*args, *(-1, False)[len(args) - 1 :])
-        values, indices = operator(x, dim, True)
-        indices = (x == values).cumsum(dim).argmax(dim, keepdim=True).reshape(indices.shape)  # That of the last.
-        return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
-    if operator is aten.sort.default:  # With AVX-512, it leaves equal values in any order.
-        return aten.sort.stable(args[0], stable=True, **dict(zip(("dim", "descending"), args[1:], strict=False)))
-    return operator(*args, **(kwargs | {"stable": True} if operator is aten.sort.stable else kwargs))
+    return _WITH_ONE_RESULT.get(operator, operator)(*args, **kwargs)
+
+
+def _sort(x: torch.Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+    return aten.sort.stable(x, stable=True, dim=dim, descending=descending)
+
+
+def _kthvalue(x: torch.Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    found = [torch.atleast_1d(part).narrow(dim, k - 1, 1) for part in _sort(x, dim)]
+    return tuple(part if keepdim and x.dim() else part.squeeze(dim) for part in found)
+
+
+def _mode(x: torch.Tensor, dim: int = -1, keepdim: bool = False) -> Any:
+    values, indices = aten.mode.default(x, dim, True)
+    last = (x == values).cumsum(dim).argmax(dim, keepdim=True).reshape(indices.shape)
+    return (values, last) if keepdim else (values.squeeze(dim), last.squeeze(dim))
+
+
+_WITH_ONE_RESULT: dict[Any, Any] = {aten.sort.default: _sort, aten.sort.stable: _sort}
+_WITH_ONE_RESULT |= {aten.kthvalue.default: _kthvalue, aten.mode.default: _mode}
 
 
 def _check_boxes(images: torch.Tensor, boxes: torch.Tensor, scale: float) -> None:

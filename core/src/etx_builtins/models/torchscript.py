@@ -20,7 +20,9 @@ def restore_parameters(module: torch.nn.Module) -> None:
 def _convolution(x: Any, weight: Any, bias: Any, *settings: Any) -> torch.Tensor:
     stride, padding, dilation, is_transposed, extra, groups = settings[:6]
     if is_transposed:
-        return getattr(torch, f"conv_transpose{weight.dim() - 2}d")(x, weight, bias, stride, padding, extra, groups, dilation)
+        return getattr(torch, f"conv_transpose{weight.dim() - 2}d")(
+            x, weight, bias, stride, padding, extra, groups, dilation
+        )
     return getattr(torch, f"conv{weight.dim() - 2}d")(x, weight, bias, stride, padding, dilation, groups)
 
 

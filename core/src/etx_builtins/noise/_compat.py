@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 # For the largest shape of a result, it gives a float32 table and the strides with which to read that.
-View = Callable[[Sequence[int]], tuple[np.ndarray, list[int]]]
+_View = Callable[[Sequence[int]], tuple[np.ndarray, list[int]]]
 
 
-def with_strided_reads(buffer: bytes, views: Mapping[str, View]) -> bytes:
+def with_strided_reads(buffer: bytes, views: Mapping[str, _View]) -> bytes:
     """Replace each call of the named kernels, which take only a shape, with ``as_strided_copy`` of a new constant."""
     from executorch.exir import schema
     from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary

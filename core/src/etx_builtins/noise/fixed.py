@@ -60,4 +60,6 @@ def in_program(buffer: bytes) -> bytes:
     """Return the program with a read of the table in place of each call of a random kernel."""
     if b"aten::rand" not in buffer:
         return buffer
-    return _compat.with_strided_reads(buffer, {name: functools.partial(_view, is_normal=v) for name, v in _KERNELS.items()})
+    return _compat.with_strided_reads(
+        buffer, {name: functools.partial(_view, is_normal=v) for name, v in _KERNELS.items()}
+    )

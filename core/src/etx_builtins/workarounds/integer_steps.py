@@ -14,7 +14,9 @@ from etx.spec.extensions import CaptureRewrite
 def _linspace(start: Any, end: Any, steps: int, dtype: torch.dtype, **_: Any) -> Tensor:
     first, last = ((x if torch.is_tensor(x) else torch.full((), x)).to(dtype).double() for x in (start, end))
     places, step = torch.arange(steps), (last - first) / max(steps - 1, 1)
-    return torch.where(places < max(steps // 2, 1), first + step * places.double(), last - step * (steps - 1 - places).double()).to(dtype)
+    return torch.where(
+        places < max(steps // 2, 1), first + step * places.double(), last - step * (steps - 1 - places).double()
+    ).to(dtype)
 
 
 REWRITE = CaptureRewrite(

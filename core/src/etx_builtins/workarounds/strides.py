@@ -1,4 +1,4 @@
-"""Make ``as_strided`` read a flat tensor. In the Edge dialect every tensor is contiguous, which would change its result."""
+"""Make ``as_strided`` read a flat tensor. The Edge dialect makes every tensor contiguous, which changes its result."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ aten = torch.ops.aten
 
 
 def flatten_sources(program: ExportedProgram) -> None:
-    readers = (node for node in list(calls(program.graph_module)) if node.target in (aten.as_strided.default, aten.as_strided_copy.default))
+    readers = (
+        node
+        for node in list(calls(program.graph_module))
+        if node.target in (aten.as_strided.default, aten.as_strided_copy.default)
+    )
     modules: set[Any] = {node.graph.owning_module for node in readers if _flatten_source(node)}
     for module in modules:
         module.recompile()

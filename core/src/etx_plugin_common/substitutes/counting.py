@@ -49,11 +49,11 @@ def _mode(self: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
 
 
 def _bincount(self: Tensor, weights: Tensor | None, minlength: Any) -> Tensor:
-    size = (self.max() + 1).clamp(min=minlength).long().item()
+    size: Any = (self.max() + 1).clamp(min=minlength).long().item()
     torch.ops.aten.sym_constrain_range(size, min=0)
     ones = torch.ones_like(self, dtype=torch.int64)
     weights = ones if weights is None else weights if weights.dtype == torch.float32 else weights.double()
-    return weights.new_zeros(size).scatter_add(0, self.long(), weights)  # type: ignore[call-overload]
+    return weights.new_zeros(size).scatter_add(0, self.long(), weights)
 
 
 def histc(self: Tensor, bins: int, min: float, max: float) -> Tensor:
@@ -75,7 +75,9 @@ def _edges(x: Tensor, bins: Any, ends: Sequence[float] | None) -> Tensor:
     return torch.where(steps < (bins + 1) // 2, low + steps * width, high - (bins - steps) * width)
 
 
-def _histogramdd(self: Tensor, bins: Any, range: Any, weight: Tensor | None, density: bool) -> tuple[Tensor, list[Tensor]]:
+def _histogramdd(
+    self: Tensor, bins: Any, range: Any, weight: Tensor | None, density: bool
+) -> tuple[Tensor, list[Tensor]]:
     columns = self.reshape(-1, self.shape[-1]).unbind(1)
     bins = [bins] * len(columns) if isinstance(bins, int) else bins
     edges = [_edges(x, bins[n], range and range[2 * n : 2 * n + 2]) for n, x in enumerate(columns)]

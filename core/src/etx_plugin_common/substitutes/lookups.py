@@ -1,4 +1,4 @@
-"""Implement indexing with slices and with ``index_select``, which copies whole rows. ``common/indexing`` traces this."""
+"""Implement indexing with slices and with ``index_select``, which copies whole rows."""
 
 from __future__ import annotations
 
@@ -76,7 +76,9 @@ def assign(axis: int, start: int, sizes: Sequence[int], x: Tensor, new: Tensor) 
     end = start + new.shape[axis]
     before = [x.narrow(axis, 0, start)] if start else []
     after = [x.narrow(axis, end, x.shape[axis] - end)] if end < x.shape[axis] else []
-    return torch.cat([*before, new, *after], axis) if before or after else new.clone(memory_format=torch.contiguous_format)
+    return (
+        torch.cat([*before, new, *after], axis) if before or after else new.clone(memory_format=torch.contiguous_format)
+    )
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,10 @@ class Groups:
     def reduce(self, axis: int, kind: str, includes_old: bool, is_zero: bool, old: Tensor, source: Tensor) -> Tensor:
         """Look up the rows of all groups of about one size at once, and reduce them along one more axis."""
         old, source, is_sum = old.movedim(axis, 0), source.movedim(axis, 0), kind in ("sum", "mean")
-        sizes, members = np.bincount(self.targets, minlength=self.count), self.places[self.targets.argsort(kind="stable")]
+        sizes, members = (
+            np.bincount(self.targets, minlength=self.count),
+            self.places[self.targets.argsort(kind="stable")],
+        )
         starts, widths = sizes.cumsum() - sizes, np.array([_rounded_up(size) for size in sizes])
         rows = _with_zeros(source) if is_sum else source
         parts, order = [], []

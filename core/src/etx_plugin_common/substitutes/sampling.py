@@ -39,7 +39,9 @@ def sample(pixels: Tensor, first: Tensor, sizes: Sequence[Any], axes: Sequence[T
         return nearest.long(), weight * (1 - (place - nearest).abs().clamp(max=1))
 
     total: Any = None
-    for corner in itertools.product(*([inside(*tap, size) for tap in own] for own, size in zip(axes, sizes, strict=True))):
+    for corner in itertools.product(
+        *([inside(*tap, size) for tap in own] for own, size in zip(axes, sizes, strict=True))
+    ):
         rows = first
         for (place, _), size in zip(corner, sizes, strict=True):
             rows = rows * size + place
@@ -71,7 +73,7 @@ def grid_sample(input: Tensor, grid: Tensor, interpolation_mode: int, padding_mo
 
 
 def _cubic_weights(length: Any, count: Any, scale: float | None, align_corners: bool) -> Tensor:
-    """Return the weight of each pixel in each result. The filter is as wide as a result's pixels, if those are wider."""
+    """Return the weight of each pixel in each result. Where the image shrinks, the filter widens."""
     ratio = torch.full((), length, dtype=torch.float32) / count if not scale else torch.full((), 1 / scale)
     if align_corners:
         ratio = torch.full((), length - 1, dtype=torch.float32) / torch.sym_max(count - 1, 1)

@@ -24,7 +24,7 @@ def _fit(function: Function, degree: int, low: float = 0.0, high: float = 1.0) -
 
     def evaluate(t: Tensor) -> Tensor:
         u = t * (2 / (high - low)) - (high + low) / (high - low)
-        return functools.reduce(lambda total, term: total * u + term, reversed(others), highest)  # type: ignore[no-any-return]
+        return functools.reduce(lambda total, term: total * u + term, reversed(others), highest)
 
     return evaluate
 

@@ -24,7 +24,11 @@ def rule(table: Mapping[Any, Substitute], where: Callable[[Match], object] = lam
 
 def _is_for_xnnpack(match: Match) -> bool:
     node, sources = match.node, list(filter(is_tensor, match.node.all_input_nodes))
-    if not sources or match.editor.context.keeps_on_cpu(node) or match.arguments.get("dtype") not in (None, torch.float32):
+    if (
+        not sources
+        or match.editor.context.keeps_on_cpu(node)
+        or match.arguments.get("dtype") not in (None, torch.float32)
+    ):
         return False
     if "dequantize" in op_name(sources[0]) and any("quantize" in op_name(user) for user in node.users):
         return False  # It runs on integers.

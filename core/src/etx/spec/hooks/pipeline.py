@@ -163,7 +163,9 @@ def prepare_verification(methods: Sequence[Method], plan: Plan, recorder: Record
 
 
 @hookspec
-def wrap_verification(buffer: bytes, methods: Sequence[Method], proceed: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+def wrap_verification(
+    buffer: bytes, methods: Sequence[Method], proceed: Callable[..., dict[str, Any]]
+) -> dict[str, Any]:
     """Surround the verification of a new or a saved program. ``proceed(buffer=...)`` runs other bytes in its place."""
 
 

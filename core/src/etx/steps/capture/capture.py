@@ -82,8 +82,6 @@ def _from_module(source: MethodSource, plan: Plan, recorder: Recorder) -> _Trace
     dims = {(other, axis): dim for (name, axis), dim in dims.items() if name in linked for other in linked} | dims
     module = copy_for_inference(original, share_parameters=source.group.is_borrowed)
     is_graph = isinstance(original, torch.fx.GraphModule)
-    if not is_graph:
-        _warn_of_training(context, [name for name, layer in original.named_modules() if _depends_on_mode(layer)])
     plan.plugins.answers("transform_module", module=module, plan=plan, recorder=recorder)
     recorder.progress("Capturing the graph")
 
@@ -255,7 +253,7 @@ def _prepare(source: MethodSource, traced: _Traced, plan: Plan, recorder: Record
     with boundary("The captured graph could not be prepared", code="capture-failed"):
         if reference is None:
             in_training = modes.to_eval(program.graph_module)
-            _warn_of_training(plan.context, [module_globs.module_name(node) for node in in_training])
+            warn_of_training(plan.context, [module_globs.module_name(node) for node in in_training])
             reference = functools.partial(programs.eager, programs.copied(program, weights=True))
         method = Method(
             name=source.name,
@@ -278,18 +276,7 @@ def _prepare(source: MethodSource, traced: _Traced, plan: Plan, recorder: Record
     )
 
 
-def _depends_on_mode(layer: torch.nn.Module) -> bool:
-    """Return whether training mode changes what the layer computes. For most layers it does not."""
-    dropout = getattr(layer, "p" if "Drop" in type(layer).__name__ else "dropout", 0)
-    reads_mode = "training" in getattr(getattr(getattr(layer, "forward", None), "__code__", None), "co_names", ())
-    is_torch = type(layer).__module__.startswith("torch.")
-    has_statistics = getattr(layer, "running_mean", None) is not None
-    return getattr(layer, "training", False) and (
-        has_statistics or (isinstance(dropout, float) and dropout > 0) or (reads_mode and not is_torch)
-    )
-
-
-def _warn_of_training(context: Context, names: list[str]) -> None:
+def warn_of_training(context: Context, names: list[str]) -> None:
     if names:
         where = names[0] or "(model)"
         context.warn(

@@ -24,7 +24,7 @@ from etx.spec.context import Context
 from etx.spec.records import Model
 from etx.steps.capture import torchscript
 
-_FORMS = "MODEL is demo:digits, file.py:factory, package.module:factory, model.pt2, a TorchScript file, or a plugin's scheme."
+_FORMS = "MODEL is demo:digits, file.py:factory, package.module:factory, model.pt2, TorchScript, or a plugin's scheme."
 
 
 def load(plan: Plan, recorder: Recorder) -> list[MethodSource]:
@@ -114,7 +114,9 @@ def _load_by_name(text: str, options: Mapping[str, Any], context: Context) -> An
         ):
             return torch.export.load(text)
     if torchscript.is_saved_at(text):
-        with boundary(f"The TorchScript file {text} could not be loaded", "Save it anew.", UsageError, code="bad-model"):
+        with boundary(
+            f"The TorchScript file {text} could not be loaded", "Save it anew.", UsageError, code="bad-model"
+        ):
             return torch.jit.load(text, map_location="cpu")
     scheme, colon, reference = text.partition(":")
     if not colon:

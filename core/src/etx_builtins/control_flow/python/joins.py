@@ -28,7 +28,9 @@ def join(recording: Recording, condition: Tensor, sides: Sequence[Side], place: 
     pairs = [(first[n], second[n]) for n in differing]
     # A cond has results of one shape. So a size that differs is padded to its bound, and returned as a number.
     keys = [{axis: str([x.shape[axis] for x in pair]) for axis in _differing_axes(*pair)} for pair in pairs]
-    sizes = {key: [x.shape[axis] for x in pair] for pair, own in zip(pairs, keys, strict=True) for axis, key in own.items()}
+    sizes = {
+        key: [x.shape[axis] for x in pair] for pair, own in zip(pairs, keys, strict=True) for axis, key in own.items()
+    }
     returned = []
     for number, side in enumerate(sides):
         with _adding_to(side, recording):
@@ -63,7 +65,9 @@ def _pad(x: Tensor, pair: Sequence[Tensor]) -> Tensor:
         sizes[axis] = max(filter(None, bounds))
     if not axes or same_size(x.numel(), 0):
         return x.new_zeros(sizes) if axes else x
-    return torch.constant_pad_nd(x, [end for axis in reversed(range(x.dim())) for end in (0, sizes[axis] - x.shape[axis])])
+    return torch.constant_pad_nd(
+        x, [end for axis in reversed(range(x.dim())) for end in (0, sizes[axis] - x.shape[axis])]
+    )
 
 
 @contextlib.contextmanager

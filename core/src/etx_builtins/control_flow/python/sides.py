@@ -153,7 +153,9 @@ def _is_reusable(node: Node) -> bool:
 def _is_operator(node: Node) -> bool:
     """Tell whether a node makes tensors. The nodes of numbers come when first needed, and so differ between runs."""
     is_stand_in = node.target is aten.alias.default  # See ``discard``.
-    return node.op == "call_function" and not is_stand_in and isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+    return (
+        node.op == "call_function" and not is_stand_in and isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+    )
 
 
 def _is_step(node: Node, side: Side) -> bool:

@@ -23,7 +23,9 @@ def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     return input.index_select(dim, torch.arange(length) + torch.where(start < 0, start + input.shape[dim], start))
 
 
-def _cov(input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None) -> Tensor:
+def _cov(
+    input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
+) -> Tensor:
     rows = torch.atleast_2d(input if input.is_floating_point() else input.float())
     weights = torch.ones(rows.shape[1], dtype=rows.dtype)
     for given in (fweights, aweights):
@@ -48,7 +50,13 @@ def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
     return (tensor[..., None] == torch.arange(tensor.max().item() + 1)).long()
 
 
-_BY_NAME = {"equal": _equal, "allclose": _allclose, "narrow": _narrow, "cov": _cov, "corrcoef": _corrcoef}
+_BY_NAME: dict[str, Any] = {
+    "equal": _equal,
+    "allclose": _allclose,
+    "narrow": _narrow,
+    "cov": _cov,
+    "corrcoef": _corrcoef,
+}
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     getattr(owner, name): function for name, function in _BY_NAME.items() for owner in (torch, torch.Tensor)
 }

@@ -255,7 +255,10 @@ def describe(
         raise
     if _draws_noise(result.manifest):
         answers = [] if target == "firmware" else answer_sources.without_outputs(path, inputs)
-        warn("The program draws new noise in each call, so no self-test compares its outputs.", code="deploy/no-self-test")
+        warn(
+            "The program draws new noise in each call, so no self-test compares its outputs.",
+            code="deploy/no-self-test",
+        )
     described = Description(names.identifiers([path.stem], "model")[0], result, answers, bool(answers_from))
     outputs = (output for call in described.calls for output in call.outputs)
     if described.compares_outputs and not any(map(_shows_something, outputs)):

@@ -5,7 +5,6 @@ XNNPACK can neither compare nor select. So a formula is one expression for all i
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,15 +25,22 @@ _PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum", "linear")
 _BETWEEN = ("add", "mul", "tanh", "reshape", "permute", "transpose", "to", "clone", "squeeze", "unsqueeze")
 
 
-def _odd_polynomial(function: Callable[[np.ndarray], np.ndarray], end: float, terms: int, weight: Any = 1) -> list[float]:
+def _odd_polynomial(
+    function: Callable[[np.ndarray], np.ndarray], end: float, terms: int, weight: Any = 1
+) -> list[float]:
     """Return the coefficients of x, x³ and so on that come nearest to an odd function, from 0 to ``end``."""
     x = np.sin(np.linspace(0.001, 1, 200) * np.pi / 2) * end
-    return np.polynomial.polynomial.polyfit(x * x, function(x) / x, terms - 1, w=weight(x) if callable(weight) else None).tolist()
+    return np.polynomial.polynomial.polyfit(
+        x * x, function(x) / x, terms - 1, w=weight(x) if callable(weight) else None
+    ).tolist()
 
 
 def _evaluate(coefficients: Sequence[float], x: Tensor) -> Tensor:
     square = x * x
-    return x * functools.reduce(lambda total, term: total * square + term, coefficients[-2::-1], coefficients[-1])  # type: ignore[no-any-return]
+    total = square * coefficients[-1]
+    for term in coefficients[-2:0:-1]:
+        total = (total + term) * square
+    return (total + coefficients[0]) * x
 
 
 _erfc = np.vectorize(math.erfc)
@@ -173,7 +179,11 @@ def _fill_by_bounds(x: Tensor, mask: Tensor, value: Any) -> Tensor:
     """Clamp between bounds that meet where the mask is set. Those have only the size of the mask."""
     high = torch.where(mask, value, math.inf)
     is_lowest = isinstance(value, float) and value == -math.inf
-    return torch.minimum(x, high) if is_lowest else torch.maximum(torch.minimum(x, high), torch.where(mask, value, -math.inf))
+    return (
+        torch.minimum(x, high)
+        if is_lowest
+        else torch.maximum(torch.minimum(x, high), torch.where(mask, value, -math.inf))
+    )
 
 
 def _masks_scores(match: Match) -> bool:
@@ -184,11 +194,19 @@ def _masks_scores(match: Match) -> bool:
     while packet_name(source) in _BETWEEN or (packet_name(source) == "div" and not is_tensor(source.args[1])):
         source = source.args[0]
     is_small = constant_value(mask, match.constants) is not None or str(shape(mask)) != str(shape(match.node))
-    return is_small and packet_name(source) in _PRODUCTS and all("softmax" in packet_name(user) for user in match.node.users)
+    return (
+        is_small
+        and packet_name(source) in _PRODUCTS
+        and all("softmax" in packet_name(user) for user in match.node.users)
+    )
 
 
 _FILLS: dict[Any, Substitute] = {
     **dict.fromkeys((aten.masked_fill.Scalar, aten.masked_fill.Tensor), _fill_by_bounds),
     **dict.fromkeys((aten.where.self, aten.where.ScalarOther), lambda keep, x, value: _fill_by_bounds(x, ~keep, value)),
 }
-run = make_pass(rule(_EXACT, lambda match: repr(match.arguments.get("exponent")) != "2"), rule(_NEAR, _may_be_near), rule(_FILLS, _masks_scores))
+run = make_pass(
+    rule(_EXACT, lambda match: repr(match.arguments.get("exponent")) != "2"),
+    rule(_NEAR, _may_be_near),
+    rule(_FILLS, _masks_scores),
+)

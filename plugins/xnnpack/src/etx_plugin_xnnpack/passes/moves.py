@@ -62,7 +62,7 @@ def _overlap(x: Tensor, step: int, dilation: int, length: int) -> Tensor:
 
 
 def _windows(sizes: Sequence[int], *settings: Sequence[int]) -> list[tuple[int, int, int, int, int]]:
-    """Return the kernel, the dilation, the padding, the step and the number of windows, for the rows and the columns."""
+    """Return the kernel, the dilation, the padding, the step and the number of windows, for each of the two axes."""
     both = zip(sizes, *(list(setting) * (2 // len(setting)) for setting in settings), strict=True)
     return [(k, d, p, s, (size + 2 * p - d * (k - 1) - 1) // s + 1) for size, k, d, p, s in both]
 
@@ -167,7 +167,7 @@ def _border(x: Tensor, axis: int, mode: str, start: int, length: int) -> list[Te
 
 
 def _expand(x: Tensor, sizes: Sequence[int], _implicit: Any = False) -> Tensor:
-    """Multiply by ones, since XNNPACK repeats only as it broadcasts. Each axis has a factor, so that these are small."""
+    """Multiply by ones, since XNNPACK repeats only as it broadcasts. Each axis has its own, so that they are few."""
     x = x.reshape(*[1] * (len(sizes) - x.dim()), *x.shape) if len(sizes) > x.dim() else x
     for axis in reversed(range(x.dim())):
         if sizes[axis] > x.shape[axis]:
@@ -217,16 +217,24 @@ def _on_channels_last(x: Tensor, axis: int, *rest: Any) -> Any:
 
 
 _TABLE: dict[Any, Substitute] = {
-    **{aten.im2col.default: _im2col, aten.col2im.default: _col2im, aten.unfold.default: _unfold},
-    **{aten.slice.Tensor: _strided_slice, aten.flip.default: _flip, aten.roll.default: _roll, aten.pad.default: _pad},
+    aten.im2col.default: _im2col,
+    aten.col2im.default: _col2im,
+    aten.unfold.default: _unfold,
+    aten.slice.Tensor: _strided_slice,
     aten.select.int: _select,
-    **{aten.repeat.default: _repeat, aten.repeat_interleave.self_int: _each_repeated},
+    aten.flip.default: _flip,
+    aten.roll.default: _roll,
+    aten.pad.default: _pad,
+    aten.repeat.default: _repeat,
+    aten.repeat_interleave.self_int: _each_repeated,
     **{getattr(aten, f"upsample_nearest{rank}d").vec: _nearest for rank in (1, 2, 3)},
 }
 
 
 def _is_slow(match: Match) -> bool:
-    is_plain = match.arguments.get("mode") == "constant" or (match.node.target is aten.slice.Tensor and match["step"] == 1)
+    is_plain = match.arguments.get("mode") == "constant" or (
+        match.node.target is aten.slice.Tensor and match["step"] == 1
+    )
     return not is_plain and has_fixed_sizes(match)
 
 

@@ -51,7 +51,7 @@ def _as_image(x: Tensor) -> Tensor:
 
 
 def _average_1d(x: Tensor, kernel: Any, stride: Any, padding: Any, *flags: bool) -> Tensor:
-    settings = [kernel[0], 1], [(stride or kernel)[0], 1], [padding[0], 0], *flags
+    settings: Any = [kernel[0], 1], [(stride or kernel)[0], 1], [padding[0], 0], *flags
     y = _average(_as_image(x), *settings)
     return (aten.avg_pool2d(_as_image(x), *settings) if y is None else y).reshape(*x.shape[:-1], -1)
 

@@ -51,7 +51,7 @@ def _sum_of(x: Tensor, is_mean: bool = False) -> Tensor:
 
 
 def _largest_of(x: Tensor) -> Tensor:
-    """Pool with the other axes as channels. XNNPACK wants those last, which they are unless the last axis is reduced."""
+    """Pool with the other axes as channels. XNNPACK wants those last, as they are unless the last axis is reduced."""
     outer, count, inner = x.shape
     image = x.reshape(1, outer, count, 1) if inner == 1 else x.reshape(outer, count, 1, inner).permute(0, 3, 1, 2)
     return functional.max_pool2d(image, (count, 1))
@@ -84,8 +84,8 @@ def _variance_and_mean(x: Tensor, dims: Any, correction: Any, keepdim: bool, has
     return variance.sqrt() if has_root else variance, (mean + rest).reshape(variance.shape)
 
 
-def _variance(*arguments: Any, has_root: bool = False) -> Any:
-    found = _variance_and_mean(*arguments, has_root=has_root)
+def _variance(x: Tensor, dims: Any, correction: Any, keepdim: bool, has_root: bool = False) -> Any:
+    found = _variance_and_mean(x, dims, correction, keepdim, has_root)
     return found if found is None else found[0]
 
 

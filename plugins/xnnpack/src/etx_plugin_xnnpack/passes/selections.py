@@ -39,7 +39,9 @@ def run(editor: Editor) -> None:
             continue
         add, is_layer = Builder(node), packet_name(node) in _LAYERS and sources == [node.args[0]]
         if is_layer and sources[0] not in longer:
-            longer[sources[0]] = add(aten.constant_pad_nd.default, sources[0], [0, 0] * (len(shape(sources[0])) - 1) + [0, 1])
+            longer[sources[0]] = add(
+                aten.constant_pad_nd.default, sources[0], [0, 0] * (len(shape(sources[0])) - 1) + [0, 1]
+            )
         is_row_by_row = is_layer or is_pointwise(node) or packet_name(node) in _ROW_BY_ROW
         if is_row_by_row and all(source in longer and len(shape(source)) >= len(shape(node)) for source in sources):
             if editor.may_change(node):

@@ -22,4 +22,6 @@ def _is_delegated(match: Match) -> bool:
     return match["self"].meta["val"].dtype == torch.float32 and not match.editor.context.keeps_on_cpu(match.node)
 
 
-run = make_pass(Rule([torch.ops.aten.sin.default, torch.ops.aten.cos.default], _bound, where=_is_delegated), functional=False)
+run = make_pass(
+    Rule([torch.ops.aten.sin.default, torch.ops.aten.cos.default], _bound, where=_is_delegated), functional=False
+)
