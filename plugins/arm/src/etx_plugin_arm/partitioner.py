@@ -1,18 +1,23 @@
-"""Arm's partitioners, taught the fused operator and to keep each result's conversion with it."""
+"""Arm's partitioners, taught the fused operator, what TOSA lacks, and to keep each result's conversion with it."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from executorch.backends.arm.ethosu import EthosUPartitioner
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 from executorch.backends.arm.vgf import VgfPartitioner
 from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.passes.operator_support import OperatorSupportBase
 
+from etx.graph import is_tensor, packet_name
 from etx_plugin_arm import _compat
 from etx_plugin_arm.quantization import pointwise
 
 _BASES = {"tosa": TOSAPartitioner, "ethos-u": EthosUPartitioner, "vgf": VgfPartitioner}
+_ARITHMETIC = ("add", "mul", "maximum", "minimum", "amax", "amin", "where", "masked_fill")
 _QUANTIZE = _compat.edge.quantized_decomposed.quantize_per_tensor.default
 
 
@@ -26,8 +31,23 @@ class _KeepsConversions:
         return result
 
 
+class _LeavesWhatTosaLacks:
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
+        """Arm keeps a ``pad`` of integers whole and then refuses it, and the runtime has no kernel for that."""
+        operators, keeps = super().ops_to_not_decompose(ep)  # type: ignore[misc]
+        return operators, lambda node: keeps(node) and not (is_tensor(node) and node.meta["val"].dtype == torch.int64)
+
+
+class _NoArithmeticOnTruthValues(OperatorSupportBase):
+    """Arm takes these operators whatever their type, and then fails or writes an invalid graph."""
+
+    def is_node_supported(self, submodules: Any, node: Node) -> bool:
+        return not (packet_name(node) in _ARITHMETIC and is_tensor(node) and node.meta["val"].dtype == torch.bool)
+
+
 def create(kind: str, spec: Any) -> Any:
-    partitioner = type(_BASES[kind].__name__, (_KeepsConversions, _BASES[kind]), {})(spec)
+    own = type(_BASES[kind].__name__, (_KeepsConversions, _LeavesWhatTosaLacks, _BASES[kind]), {})
+    partitioner = own(spec, [_NoArithmeticOnTruthValues()])
     partitioner.register_custom_partition_op(pointwise.OPERATOR)
     if kind == "vgf" and not spec.tosa_spec.support_float():  # That operator's shader needs TOSA's float profile.
         _compat.forget_custom_operator(partitioner, _compat.edge.aten.grid_sampler_2d.default)
