@@ -114,7 +114,7 @@ RELEASE_DEPENDENT = {
 }
 PYTEST = ["pytest", "-n", "auto", "--maxprocesses", "4", "--dist", "worksteal", "--durations", "5"]
 BENCHMARKS = ["speed", "rewrites", "shared_passes", "export_time", "workbench", "arm", "startup", "generation"]
-BENCHMARKS += ["fitting", "costs", "kinds", "accelerators", "operator_speed"]
+BENCHMARKS += ["fitting", "costs", "kinds", "accelerators", "operator_speed", "widths"]
 PEERS = ["onnxruntime", "onnx", "onnxscript", "ai-edge-litert", "matplotlib"]
 GENERATION_PEERS = ["llama-cpp-python", "gguf", "onnxruntime-genai", "onnx_ir", "ctranslate2"]
 LITERT_TOOLS = ["litert-torch", "ai-edge-quantizer", "timm", "transformers"]

@@ -7,7 +7,6 @@ import argparse
 import concurrent.futures
 import contextlib
 import fnmatch
-import hashlib
 import itertools
 import multiprocessing
 import os
@@ -22,7 +21,6 @@ import table
 import trials
 from journal import Journal
 
-_CHOSEN = Path(__file__).with_name("chosen.txt")
 # The server imports the libraries once, and each architecture gets a fork of it.
 _FORKS = multiprocessing.get_context("forkserver")
 
@@ -64,20 +62,18 @@ def main() -> None:
     parser.add_argument("--draw", type=int, help="only the first so many, in the order of the SHA-256 of their names")
     parser.add_argument("--retry", action="store_true", help="run again what etx failed on")
     parser.add_argument("--afresh", action="store_true", help="run again what has a result")
-    parser.add_argument("--choose", action="store_true", help=f"first write {_CHOSEN.name} anew")
+    parser.add_argument("--choose", action="store_true", help=f"first write {architectures.CHOSEN.name} anew")
     parser.add_argument("-j", "--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
     # The server may not be given this script's folder, and skips what it cannot import without a word.
-    folders = [str(_CHOSEN.parent), str(_CHOSEN.parent.with_name("shared")), os.environ.get("PYTHONPATH")]
+    folders = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "shared"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     os.environ["SWEEP_COLUMNS"] = " ".join(options.columns)
     _FORKS.set_forkserver_preload(["preload"])
     journal = Journal(options.results, table.Result)
     if options.choose:
-        _CHOSEN.write_text("".join(f"{name}\n" for name in choose(journal)))
-    chosen = _CHOSEN.read_text().split()
-    if options.draw:
-        chosen = sorted(chosen, key=lambda name: hashlib.sha256(name.encode()).digest())[: options.draw]
+        architectures.CHOSEN.write_text("".join(f"{name}\n" for name in choose(journal)))
+    chosen = architectures.chosen()[: options.draw] if options.draw else sorted(architectures.chosen())
     found = (name for glob in options.names or ["*"] for name in fnmatch.filter(chosen, glob) or [glob])
     names = list(dict.fromkeys(found))
 

@@ -18,27 +18,50 @@ import transformers
 import weights
 from torch.utils.flop_counter import FlopCounterMode
 
+CHOSEN = Path(__file__).with_name("chosen.txt")
 COUNTS = {"transformers": 60, "timm": 30, "torchvision": 20}
-MOST_PARAMETERS, MOST_OPERATIONS = 40_000_000, 10e9
-CALIBRATION_SAMPLES, EVALUATION_SAMPLES = 16, 8
 _SIDE, _VOCABULARY = 64, 256
 # The most that a setting of transformers may be, by the names that it goes under.
-_SIZES = {
+_WIDTHS = {
     64: "hidden_size d_model n_embd dim embed_dim emb_dim embedding_size projection_dim word_embed_proj_dim "
     "encoder_hidden_size decoder_hidden_size output_hidden_size pooler_hidden_size hidden_size_global",
     128: "intermediate_size ffn_dim d_ff n_inner d_inner encoder_ffn_dim decoder_ffn_dim hidden_dim ffn_hidden_size "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size mlp_dim dff "
     "max_position_embeddings n_positions",
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads "
-    "num_key_value_heads num_experts num_local_experts n_routed_experts",
+    "num_key_value_heads",
+    16: "head_dim d_kv d_head rotary_dim",
+}
+_COUNTS = {
+    4: "num_experts num_local_experts n_routed_experts",
     2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
     "num_encoder_layers num_experts_per_tok",
     1: "n_group topk_group first_k_dense_replace",
-    16: "head_dim d_kv d_head rotary_dim",
     224: "image_size",
     _VOCABULARY: "vocab_size",
 }
-_LIMITS = {name: most for most, names in _SIZES.items() for name in names.split()}
+
+
+@dataclass(frozen=True)
+class Scale:
+    """How large the models and their samples are. At real widths, only depths and counts are cut."""
+
+    has_real_widths: bool
+    most_parameters: int
+    most_operations: float
+    tokens: int
+    sound: int
+    calibration_samples: int
+    evaluation_samples: int
+
+    @property
+    def limits(self) -> dict[str, int]:
+        tables = [_COUNTS] if self.has_real_widths else [_COUNTS, _WIDTHS]
+        return {name: most for table in tables for most, names in table.items() for name in names.split()}
+
+
+SMALL = Scale(False, 40_000_000, 10e9, tokens=12, sound=4000, calibration_samples=16, evaluation_samples=8)
+REAL = Scale(True, 60_000_000, 30e9, tokens=128, sound=32000, calibration_samples=2, evaluation_samples=1)
 
 
 @dataclass(frozen=True)
@@ -57,33 +80,43 @@ def candidates(library: str) -> list[str]:
         names = list(transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES)
     else:
         names = timm.list_modules() if library == "timm" else list(_torchvision_families())
+    return _shuffled(names)
+
+
+def chosen() -> list[str]:
+    """The sweep's architectures, in the order of their names' SHA-256."""
+    return _shuffled(CHOSEN.read_text().split())
+
+
+def _shuffled(names: list[str]) -> list[str]:
     return sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest())
 
 
-def build(library: str, name: str) -> Built:
+def build(library: str, name: str, scale: Scale = SMALL) -> Built:
     """The model and its samples. Raises unless it is small enough, and gives finite values in eager PyTorch."""
     torch.manual_seed(0)
-    model, makers = {"transformers": _transformers, "timm": _timm, "torchvision": _torchvision}[library](name)
-    if sum(map(torch.numel, model.parameters())) > MOST_PARAMETERS:
+    model, makers = {"transformers": _transformers, "timm": _timm, "torchvision": _torchvision}[library](name, scale)
+    if sum(map(torch.numel, model.parameters())) > scale.most_parameters:
         raise ValueError("too many parameters")
     weights.wake(model.eval())
     errors = []
     for make in makers:
         try:
-            return _with_samples(model, make)
+            return _with_samples(model, make, scale)
         except Exception as error:
             errors.append(error)
     raise errors[0] if errors else ValueError("its inputs are of no kind that the sweep makes")
 
 
 @torch.no_grad()
-def _with_samples(model: torch.nn.Module, make: Any) -> Built:
+def _with_samples(model: torch.nn.Module, make: Any, scale: Scale) -> Built:
     with FlopCounterMode(display=False) as counter:
         model.requires_grad_(False)(**make())  # The counter would hook gradients.
     model.requires_grad_(True)
-    if counter.get_total_flops() > MOST_OPERATIONS:
+    if counter.get_total_flops() > scale.most_operations:
         raise ValueError("too many operations")
-    calibration, evaluation = ([make() for _ in range(count)] for count in (CALIBRATION_SAMPLES, EVALUATION_SAMPLES))
+    counts = scale.calibration_samples, scale.evaluation_samples
+    calibration, evaluation = ([make() for _ in range(count)] for count in counts)
     weights.settle(model, calibration)
     outputs = [tuple(_tensors(model(**sample))) for sample in evaluation]
     if not outputs[0] or not all(x.numel() and x.isfinite().all() for x in _tensors(outputs)):
@@ -111,12 +144,12 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
             yield from _tensors(item)
 
 
-def _shrink(config: Any) -> None:
+def _shrink(config: Any, limits: dict[str, int]) -> None:
     for key, value in list(vars(config).items()):
         if isinstance(value, transformers.PreTrainedConfig):
-            _shrink(value)
-        elif type(value) is int and key in _LIMITS:
-            setattr(config, key, min(value, _LIMITS[key]))
+            _shrink(value, limits)
+        elif type(value) is int and key in limits:
+            setattr(config, key, min(value, limits[key]))
         elif type(value) is int and key.endswith(("_token_id", "_token_index")) and value >= _VOCABULARY:
             setattr(config, key, 1)
         elif key == "depths" and isinstance(value, list | tuple):
@@ -126,11 +159,11 @@ def _shrink(config: Any) -> None:
             setattr(config, key, list(itertools.islice(itertools.cycle(dict.fromkeys(kinds)), count)))
 
 
-def _transformers(name: str) -> tuple[torch.nn.Module, list[Any]]:
+def _transformers(name: str, scale: Scale) -> tuple[torch.nn.Module, list[Any]]:
     config = transformers.AutoConfig.for_model(name)
-    _shrink(config)
+    _shrink(config, scale.limits)
     with torch.device("meta"):
-        if transformers.AutoModel.from_config(config).num_parameters() > MOST_PARAMETERS:
+        if transformers.AutoModel.from_config(config).num_parameters() > scale.most_parameters:
             raise ValueError("too many parameters")
     model = transformers.AutoModel.from_config(config).float()
     vision, audio = (getattr(config, key, None) or config for key in ("vision_config", "audio_config"))
@@ -138,10 +171,10 @@ def _transformers(name: str) -> tuple[torch.nn.Module, list[Any]]:
     sides = side if isinstance(side, list | tuple) else (side, side)
     bins, frames = getattr(audio, "num_mel_bins", 80), 2 * getattr(audio, "max_source_positions", 32)
     kinds = {
-        "input_ids": inputs.text,
-        "decoder_input_ids": lambda: inputs.text(inputs.TOKENS // 2),
+        "input_ids": lambda: inputs.text(scale.tokens),
+        "decoder_input_ids": lambda: inputs.text(scale.tokens // 2),
         "pixel_values": lambda: inputs.picture(getattr(vision, "num_channels", 3), *sides),
-        "input_values": lambda: inputs.sound(4000),
+        "input_values": lambda: inputs.sound(scale.sound),
         "input_features": lambda: inputs.picture(1, bins, frames)[0],
     }
     taken = inspect.signature(model.forward).parameters
@@ -149,7 +182,8 @@ def _transformers(name: str) -> tuple[torch.nn.Module, list[Any]]:
 
     def maker(keys: tuple[str, ...]) -> Any:
         chosen = {key: kinds[key] for key in keys}
-        chosen |= {"attention_mask": inputs.mask} if "input_ids" in keys and "attention_mask" in taken else {}
+        if "input_ids" in keys and "attention_mask" in taken:
+            chosen["attention_mask"] = lambda: inputs.mask(scale.tokens)
         return lambda: {key: make() for key, make in chosen.items()}
 
     # As many kinds of input as it takes together.
@@ -200,9 +234,9 @@ def _at_a_small_size(model: torch.nn.Module, makers: list[Any]) -> tuple[torch.n
     return model, [make]
 
 
-def _timm(family: str) -> tuple[torch.nn.Module, list[Any]]:
+def _timm(family: str, scale: Scale) -> tuple[torch.nn.Module, list[Any]]:
     model = timm.create_model(_smallest(timm.list_models(module=family), timm.create_model), num_classes=10)
-    shapes = [(3, _SIDE, _SIDE), model.pretrained_cfg["input_size"]]
+    shapes = [(3, _SIDE, _SIDE), model.pretrained_cfg["input_size"]][scale.has_real_widths :]
     return _at_a_small_size(model, [lambda shape=shape: {"x": inputs.picture(*shape)} for shape in shapes])
 
 
@@ -214,11 +248,12 @@ def _torchvision_families() -> dict[str, list[str]]:
     return families
 
 
-def _torchvision(family: str) -> tuple[torch.nn.Module, list[Any]]:
+def _torchvision(family: str, scale: Scale) -> tuple[torch.nn.Module, list[Any]]:
     kind = family.rpartition(".")[0]
     settings: dict[str, Any] = {} if kind == "optical_flow" else {"num_classes": 10}
     settings |= {"weights_backbone": None} if kind in ("detection", "segmentation") else {}
-    settings |= {"min_size": 128, "max_size": 128} if kind == "detection" and "ssd" not in family else {}
+    sides = (224, 320) if scale.has_real_widths else (_SIDE, 128, 224, 299)
+    settings |= dict.fromkeys(["min_size", "max_size"], sides[1]) if kind == "detection" and "ssd" not in family else {}
 
     if kind == "detection":  # With random weights, no score would reach the threshold.
         settings |= {"box_score_thresh": 0, "rpn_post_nms_top_n_test": 20} if "rcnn" in family else {"score_thresh": 0}
@@ -233,4 +268,4 @@ def _torchvision(family: str) -> tuple[torch.nn.Module, list[Any]]:
         shape = (3, 16, side, side) if kind == "video" else (3, side, side)
         return {key: list(inputs.pixels(*shape)) if kind == "detection" else inputs.picture(*shape) for key in names}
 
-    return _at_a_small_size(model, [lambda side=side: images(side) for side in (_SIDE, 128, 224, 299)])
+    return _at_a_small_size(model, [lambda side=side: images(side) for side in sides])

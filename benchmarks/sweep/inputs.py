@@ -3,8 +3,6 @@
 import torch
 from torch.nn import functional
 
-TOKENS = 12
-
 
 def picture(*shape: int) -> torch.Tensor:
     """A batch of one, with the channels first. Each has its own colour and contrast, and shapes of every size."""
@@ -28,11 +26,11 @@ def sound(length: int) -> torch.Tensor:
     return functional.layer_norm(tones.sum(0, keepdim=True) + 0.5 * torch.randn(1, length), [length])
 
 
-def text(length: int = TOKENS) -> torch.Tensor:
+def text(length: int) -> torch.Tensor:
     """Its tokens are in every vocabulary, and are not the special ones."""
     return torch.randint(5, 30, (1, length))
 
 
-def mask() -> torch.Tensor:
+def mask(length: int) -> torch.Tensor:
     """It hides up to four tokens at the end."""
-    return (torch.arange(TOKENS) < TOKENS - torch.randint(5, ())).long()[None]
+    return (torch.arange(length) < length - torch.randint(5, ())).long()[None]

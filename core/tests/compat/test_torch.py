@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 
 from etx._compat import torch_compat, torch_patches
-from etx.graph import programs
+from etx.graph import programs, writes
 from etx_builtins.control_flow import _compat as control_flow
 from etx_builtins.diagnostics import _compat as diagnostics
 from etx_builtins.generation import _compat as generation
@@ -101,6 +101,18 @@ def test_fake_tensors(trace):
     module = torch_compat.traced(program.graph, nn.functional.linear, [fake, fake])
     (call,) = (node for node in module.graph.nodes if node.op == "call_function")
     assert (call.target, len(call.all_input_nodes)) == (aten.linear.default, 2)
+
+
+def test_a_write_through_a_view_is_traced_as_a_new_tensor(trace):
+    def with_a_zero(x):
+        x = x.clone()
+        x[1:2].mul_(0)
+        return x
+
+    program = trace(torch.neg)
+    module = torch_compat.traced(program.graph, with_a_zero, [given(program)])
+    assert not any(map(writes.written, module.graph.nodes))
+    assert module(torch.ones(4)).tolist() == [1, 0, 1, 1]
 
 
 def test_pending_sizes_are_forgotten(trace):
@@ -353,8 +365,11 @@ def test_the_python_body_of_a_custom_operator():
 
 def test_the_choice_of_a_convolution_makes_a_guard(trace):
     def guards_of():
-        program = trace(lambda x: torch.conv1d(x.expand(1, 64, -1), torch.ones(8, 64, 1)), Dim.DYNAMIC)
-        return len(guards.guards(given(program).shape[0]))
+        x = given(trace(torch.neg, Dim.DYNAMIC))
+        with x.fake_mode:
+            image, weight = x.new_empty(1, 64, x.shape[0], 1), x.new_empty(8, 64, 1, 1)
+            torch.ops.aten.convolution(image, weight, None, [2, 1], [0, 0], [1, 1], False, [0, 0], 1)
+        return len(guards.guards(x.shape[0]))
 
     with workarounds.choosing_convolutions_without_guards():
         patched = guards_of()

@@ -98,6 +98,7 @@ CASES = {
     "bilinear": lambda m, x, s, t, k: F.interpolate(x, (20, 17), mode="bilinear"),
     "corners": lambda m, x, s, t, k: F.interpolate(x, (20, 17), mode="bilinear", align_corners=True),
     "pad": lambda m, x, s, t, k: F.pad(m.depthwise(x), (1, 2, -1, 3)),
+    "circular": lambda m, x, s, t, k: F.pad(x, (1, 2, 0, 1), "circular"),
     "reflect": lambda m, x, s, t, k: F.pad(x, (1, 2, 2, 1), "reflect"),
     "cat": lambda m, x, s, t, k: torch.cat([x, m.depthwise(x) * 3], 1),
     "token": lambda m, x, s, t, k: torch.cat([m.positions[:, :1], s], 1) * 2,

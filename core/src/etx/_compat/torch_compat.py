@@ -17,9 +17,12 @@ from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
@@ -111,12 +114,13 @@ def fake_tensor(graph: Graph, tensor: torch.Tensor) -> torch.Tensor:
 
 def traced(graph: Graph, function: Callable[..., Any], values: Sequence[Any]) -> GraphModule:
     """Trace ``function`` on values of ``graph``'s nodes. Composite operators such as ``linear`` stay whole."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     with fake_mode(graph), torch.no_grad(), torch.fx.traceback.preserve_node_meta():
         # Two nodes may have one value, and tracing would take them for one.
         distinct = [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
-        return make_fx(function, pre_dispatch=True, _allow_non_fake_inputs=True)(*distinct)
+        module = make_fx(function, pre_dispatch=True, _allow_non_fake_inputs=True)(*distinct)
+        # Passes take a graph for functional, and would lose a write that is only seen through a view.
+        writes = any(not node.users and re.match(r"aten\.\w+_\.", str(node.target)) for node in module.graph.nodes)
+        return make_fx(torch.func.functionalize(module), _allow_non_fake_inputs=True)(*distinct) if writes else module
 
 
 def intercepting_operators(call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> TorchDispatchMode:
@@ -166,9 +170,6 @@ def typical_size(size: int | torch.SymInt) -> int:
 def translated_size(size: Any, pairs: Sequence[tuple[Any, Any]]) -> Any:
     """Express a size of one tracing in the symbols of another. Each pair has an old size and the new one for it."""
     import sympy
-    from torch.utils._sympy.interp import sympy_interp
-    from torch.utils._sympy.reference import PythonReferenceAnalysis
-
     if isinstance(size, int):
         return size
     known = {size_expression(old): new for old, new in pairs if isinstance(old, torch.SymInt)}

@@ -150,6 +150,15 @@ def _pad(x: Tensor, amounts: Sequence[int], value: float = 0) -> Any:
     return aten.constant_pad_nd.default(x, [max(item, 0) for item in amounts], value) if max(amounts) > 0 else x
 
 
+def _circular_pad(x: Tensor, amounts: Sequence[int]) -> Any:
+    if min(amounts) < 0:
+        return NotImplemented
+    for place, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
+        parts = [x.narrow(-place, -before, before)] if before else []
+        x = torch.cat([*parts, x, *([x.narrow(-place, 0, after)] if after else [])], -place)
+    return x
+
+
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
     for shift, dim in zip(shifts, dims, strict=False):
         if cut := -shift % x.shape[dim]:
@@ -229,6 +238,7 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     aten.adaptive_avg_pool2d.default: _adaptive_pool,
     aten.conv2d.padding: _same_convolution,
     aten.max_pool1d.default: functools.partial(_as_2d, aten.max_pool2d.default),
+    aten._pad_circular.default: _circular_pad,
     aten.roll.default: _roll,
     aten.flip.default: _flip,
     aten.repeat.default: _repeat,
