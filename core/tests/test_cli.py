@@ -21,9 +21,9 @@ class Net(torch.nn.Module):
         print("a debugging line")
         return x * 2 if ids is None else x + ids
 
-class Branchy(torch.nn.Module):
+class WithNumpy(torch.nn.Module):
     def forward(self, x):
-        return x if x.sum() > 0 else -x
+        return x / x.numpy().std()
 
 def bare():
     return Net()
@@ -31,8 +31,8 @@ def bare():
 def raises():
     raise KeyError("no checkpoint")
 
-def branchy():
-    return Branchy(), (torch.ones(2),)
+def with_numpy():
+    return WithNumpy(), (torch.ones(2),)
 
 def misfit():
     return torch.nn.Linear(3, 3), (torch.ones(2),)
@@ -57,7 +57,7 @@ def export(acme, cli):
         ("nets.py", (), 2, ["nets.py:model"]),
         ("nets.py:bar", (), 2, ["Did you mean bare?"]),
         ("nets.py:raises", (), 2, ["no checkpoint", "nets.py, line 16"]),
-        ("nets.py:branchy", (), 1, ["could not be captured", "nets.py, line 10"]),
+        ("nets.py:with_numpy", (), 1, ["could not be captured", "nets.py, line 10"]),
         ("nets.py:misfit", (), 2, ["fails on its example inputs"]),
         ("nets.py:nothing", (), 2, ["NoneType"]),
         ("nets.py:bare", (), 2, ["--input"]),

@@ -52,11 +52,13 @@ def test_a_batch_norm_is_folded_before_a_reader_and_beside_it(module_of, reader)
 
 
 def test_a_view_that_the_reader_sees_through_is_declined_and_nothing_is_copied(module_of):
-    model = module_of(lambda self, x: self.layer(x)[:1].as_strided((4, 4), (8, 1)), layer=nn.Linear(8, 8))
+    model = module_of(
+        lambda self, x: torch.view_as_complex(self.layer(x)[:1].reshape(4, 2)).abs(), layer=nn.Linear(8, 8)
+    )
     result = check_pass("common/first-token", model, X)
     assert (result.status, result.declined) == (
         "declined",
-        ["(model): as_strided depends on how its result lies in memory"],
+        ["(model): view_as_complex depends on how its result lies in memory"],
     )
     assert "aten.clone.default" not in map(op_name, result.program.graph.nodes)
 
