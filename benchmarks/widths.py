@@ -63,6 +63,7 @@ def _with_etx(model: torch.nn.Module, sample: dict[str, Any]) -> Callable[[], An
 
 def _measure(name: str) -> tuple[str, Any]:
     """Return ``timed`` and the milliseconds, or else which step failed and why."""
+    torch.set_num_threads(1)  # A fork has no thread pool, and autograd's threads would race to make one.
     step, calls = "not built", []
     try:
         built = architectures.build(*name.split(":"), architectures.REAL)
@@ -88,7 +89,8 @@ def _table(results: Sequence[Result]) -> str:
         lines.append(f"| {name} | {timed[name][0]:.1f} | {ratios[name][0]:.2f} | {ratios[name][1]:.2f} |")
     means = [f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios.values(), strict=True)]
     lines += [f"| Geometric mean of {len(timed)} | | {' | '.join(means)} |", ""]
-    lines += [f"- {r.architecture}: {r.outcome}. {r.message}" for r in results if not r.milliseconds]
+    for outcome in sorted({result.outcome for result in results} - {"timed"}):
+        lines.append(f"- {outcome}: {', '.join(item.architecture for item in results if item.outcome == outcome)}")
     return "\n".join(lines)
 
 

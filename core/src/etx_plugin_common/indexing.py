@@ -9,11 +9,9 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from etx.graph import Builder, Match, Rule, constant_value, make_pass, op_name, shape, trace
-from etx_plugin_common import _compat
 from etx_plugin_common.substitutes import lookups
 
 aten = torch.ops.aten
@@ -124,19 +122,6 @@ def _reduce_by_constants(match: Match) -> Node | None:
     return trace(Builder(match.node, prefer_float=True), match.constants, function, x, source)
 
 
-def _one_hot(match: Match) -> Node:
-    """Write ones into zeros, in the type that the result is cast to. Lowering would compare with every class."""
-    user, *others = match.node.users
-    is_cast = not others and user.target in (aten.to.dtype, _compat.CAST) and match.editor.may_change(user)
-    dtype, sizes = (user if is_cast else match.node).meta["val"].dtype, shape(match.node)
-
-    def function(x: Tensor) -> Tensor:
-        return torch.zeros(sizes, dtype=dtype).scatter(-1, x[..., None], 1)
-
-    match.editor.replace(user if is_cast else match.node, _trace(match, function, match["self"]))
-    return match.node
-
-
 def _has_fixed_sizes(match: Match) -> bool:
     return _is_free(match) and _is_static(match.node, *match.node.all_input_nodes) and bool(shape(match["self"]))
 
@@ -148,5 +133,4 @@ run = make_pass(
     Rule(aten.gather.default, _gather, where=_has_fixed_sizes),
     Rule([aten.slice_scatter.default, aten.select_scatter.default], _assign, where=_assigns_a_stretch),
     Rule(_SCATTERS, _reduce_by_constants, where=_has_fixed_sizes),
-    Rule(aten.one_hot.default, _one_hot, where=_has_fixed_sizes),
 )

@@ -80,8 +80,8 @@ def test_estimates_cover_all_partitions_and_a_compiled_program_cannot_run_here(e
 
 
 def test_a_kernel_that_executorch_lacks_is_not_hidden_by_pytorch(export, between_convolutions):
-    with pytest.raises(etx.VerificationError, match=r"aten::mode.* \(in 1\)"):
-        export(between_convolutions(lambda x: x.mode(keepdim=True).values), SHAPE)
+    with pytest.raises(etx.VerificationError, match=r"aten::linalg_matrix_exp.* \(in 1\)"):
+        export(between_convolutions(lambda x: torch.matrix_exp(x)), SHAPE)
 
 
 def test_nothing_on_the_npu_is_an_error_with_the_reason(export):

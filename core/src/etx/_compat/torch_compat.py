@@ -170,6 +170,7 @@ def typical_size(size: int | torch.SymInt) -> int:
 def translated_size(size: Any, pairs: Sequence[tuple[Any, Any]]) -> Any:
     """Express a size of one tracing in the symbols of another. Each pair has an old size and the new one for it."""
     import sympy
+
     if isinstance(size, int):
         return size
     known = {size_expression(old): new for old, new in pairs if isinstance(old, torch.SymInt)}

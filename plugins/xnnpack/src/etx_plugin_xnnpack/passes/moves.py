@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Node
 
-from etx.graph import Match, is_pointwise, make_pass, packet_name
+from etx.graph import Match, Rule, is_pointwise, make_pass, packet_name, shape, trace
+from etx_plugin_xnnpack import _compat
 from etx_plugin_xnnpack.substituting import Substitute, has_fixed_sizes, is_channels_last, rule
 
 aten = torch.ops.aten
@@ -231,6 +233,23 @@ _TABLE: dict[Any, Substitute] = {
 }
 
 
+def _one_hot(match: Match) -> Node:
+    """Write ones into zeros, in the type that the result is cast to. Lowering would compare with every class."""
+    user, *others = match.node.users
+    is_cast = not others and user.target in (aten.to.dtype, _compat.ATEN_CAST) and match.editor.may_change(user)
+    dtype, sizes = (user if is_cast else match.node).meta["val"].dtype, shape(match.node)
+
+    def function(x: Tensor) -> Tensor:
+        return torch.zeros(sizes, dtype=dtype).scatter(-1, x[..., None], 1)
+
+    match.editor.replace(user if is_cast else match.node, trace(match.add, match.constants, function, match["self"]))
+    return match.node
+
+
+def _has_fixed_classes(match: Match) -> bool:
+    return len(sizes := shape(match.node)) > 1 and all(isinstance(size, int) and size > 0 for size in sizes)
+
+
 def _is_slow(match: Match) -> bool:
     is_plain = match.arguments.get("mode") == "constant" or (
         match.node.target is aten.slice.Tensor and match["step"] == 1
@@ -242,4 +261,5 @@ run = make_pass(
     rule({aten.slice.Tensor: _on_channels_last}, lambda match: _is_slow(match) and is_channels_last(match["self"])),
     rule(_TABLE, _is_slow),
     rule({aten.expand.default: _expand, aten.expand_as.default: lambda x, other: _expand(x, other.shape)}, _copies),
+    Rule(aten.one_hot.default, _one_hot, where=_has_fixed_classes),
 )
