@@ -32,7 +32,9 @@ _COPIES = {
     *("expand", "expand_as", "reshape", "reshape_as", "flatten", "slice", "squeeze"),
 }
 _FILLS = {aten.new_ones.default: 1, aten.new_zeros.default: 0}
-_LIKES = {aten.ones_like.default: 1, aten.zeros_like.default: 0, aten.full_like.default: None}
+# The value that each fills with, or None if that is its second argument.
+_LIKES = {aten.ones_like.default: 1, aten.zeros_like.default: 0, aten.zero.default: 0}
+_LIKES |= {aten.full_like.default: None, aten.fill.Scalar: None}
 
 
 def _drop_copies(editor: Editor) -> None:
@@ -50,7 +52,7 @@ def _drop_copies(editor: Editor) -> None:
         elif node.target in _FILLS:
             editor.replace(node, add(aten.full.default, node.args[1], _FILLS[node.target], dtype=dtype))
         elif node.target in _LIKES and all(isinstance(size, int) for size in shape(node)):
-            value = node.args[1] if node.target is aten.full_like.default else _LIKES[node.target]
+            value = node.args[1] if _LIKES[node.target] is None else _LIKES[node.target]
             editor.replace(node, add(aten.full.default, list(shape(node)), value, dtype=dtype))
         elif node.target is aten.ge.Scalar and node.args[1] == 0 and (count := _arange_length(source)) is not None:
             # Hugging Face writes "every position" like this, which is not a constant under dynamic shapes.

@@ -49,7 +49,7 @@ def test_right_only_when_mended(module_of, monkeypatch, recipe, forward):
     samples = [(x,) for x in torch.randn(4, 2, 8, 8, 8)]
 
     def export():
-        skipped = ["common/simplify", "common/batch-norm"]
+        skipped = ["common/simplify", "common/batch-norm", "xnnpack/formulas"]
         return etx.export(model, samples[0], f"xnnpack/{recipe}", calibration=samples, min_sqnr=25, skip_passes=skipped)
 
     assert export().manifest["verification"]["status"] == "passed"

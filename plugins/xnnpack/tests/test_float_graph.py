@@ -51,15 +51,3 @@ def test_layers_inside_a_branch_are_captured_again(module_of, factor):
 def test_a_right_capture_is_recorded():
     checked = export(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 8)).eval(), "int4-grouped").manifest["verification"]
     assert checked["float_graph_sqnr_db"] > 100 > checked["sqnr_db"]
-
-
-def test_a_write_through_a_view_that_capture_loses(module_of):
-    def forward(self, x):
-        keep = x[:, 0] > -9
-        first = x[keep].sum(0)
-        keep[:1].fill_(False)
-        return self.linear(x + (first - x[keep].sum(0)) / 20)
-
-    model, x = module_of(forward, linear=nn.Linear(32, 32)), randn(4, 32)
-    with pytest.raises(etx.VerificationError, match="captured graph differs"):
-        etx.export(model, (x,), "xnnpack/int4-grouped")

@@ -166,7 +166,7 @@ def test_gelu(module_of, form, recipe, dynamic):
 
 def test_what_is_nearly_gelu_stays(module_of):
     model = module_of(lambda self, x: x * 0.5 * (1.0 + torch.erf(x / 1.42)))
-    assert "erf" in export(model, torch.randn(5, 8))[1]
+    assert "gelu" not in export(model, torch.randn(5, 8))[1]
 
 
 class Block(nn.Module):

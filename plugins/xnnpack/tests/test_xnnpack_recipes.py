@@ -204,7 +204,8 @@ def test_several_quantized_methods():
 
 def test_a_fallback_is_traced_to_its_module_with_the_partitioners_reason(module_of):
     model = module_of(lambda self, x: self.pool(self.conv(x)), conv=nn.Conv2d(1, 2, 1), pool=nn.AvgPool2d(3, 1, 1))
-    (entry,) = export(model, samples(1, 1, 6, 6), "fp32").manifest["delegation"]["fallback"]
+    result = export(model, samples(1, 1, 6, 6), "fp32", skip_passes=["xnnpack/pooling"])
+    (entry,) = result.manifest["delegation"]["fallback"]
     assert (entry["op"], entry["count"], entry["modules"]) == ("aten.avg_pool2d.default", 1, ["pool"])
     assert "pad" in entry["reason"]
 

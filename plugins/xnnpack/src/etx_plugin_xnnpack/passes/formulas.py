@@ -47,6 +47,7 @@ _erfc = np.vectorize(math.erfc)
 # The tangent is flat where erf is, so there the polynomial need not be near.
 _ERF = _odd_polynomial(lambda x: np.log(2 / _erfc(x) - 1) / 2, 4, 7, lambda x: _erfc(x) * (1 + x) + 1e-6)
 _TWICE_ATAN = _odd_polynomial(lambda x: 2 * np.arctan(x), 1, 9)
+_TWICE_ATANH = _odd_polynomial(lambda x: 2 * np.arctanh(x), 1 / 3, 4)
 
 
 def _reciprocal(x: Tensor) -> Tensor:
@@ -68,16 +69,20 @@ def _round(x: Tensor) -> Tensor:
     return low + (x - low - 0.5 + is_odd * 2.0**-30).ceil()
 
 
+def _small_log1p(x: Tensor) -> Tensor:
+    """This holds from -0.5 to 1. Adding 1 would round a small value away, and XNNPACK's logarithm is coarse near 1."""
+    return _evaluate(_TWICE_ATANH, x / (x + 2))
+
+
 def _log1p(x: Tensor) -> Tensor:
-    """The second term puts back what adding 1 has rounded away."""
-    near = x.clamp(max=1)
-    return (x + 1).log() + (near - ((total := near + 1) - 1)) / total.clamp(min=_TINY)
+    near = x.clamp(-0.5, 1)
+    return _small_log1p(near) + ((x + 1) / (near + 1)).log()
 
 
 def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Any:
     if threshold < 17 or beta <= 0:  # From 17 on, PyTorch's linear part equals the formula in float32.
         return None
-    tail = _log1p((x.abs() * -beta).exp())
+    tail = _small_log1p((x.abs() * -beta).exp())
     return x.relu() + (tail if beta == 1 else tail / beta)
 
 
