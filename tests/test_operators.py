@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # For each backend: how many cases are drawn, and how many of those must export and be right.
-SLICES = {"xnnpack": (40, 39), "tosa": (8, 2), "coreml": (8, 6), "qualcomm": (8, 2)}
+SLICES = {"xnnpack": (40, 39), "tosa": (8, 7), "coreml": (8, 8), "qualcomm": (8, 7)}
 
 
 @pytest.mark.parametrize("column", SLICES)
@@ -27,11 +27,11 @@ def test_a_seeded_slice_of_the_database(column, tmp_path):
 def test_the_judge_finds_a_program_that_is_right_only_on_tame_values():
     pytest.importorskip("expecttest")
     code = """
-import database, oracle
+import database, oracle, torch
 samples = database.samples("abs", "float32", 0)
 assert oracle.fault("abs", samples, lambda xs: [x.abs() for x in xs], oracle.FLOAT32) is None
 assert "large" in oracle.fault("abs", samples, lambda xs: [x.abs().clamp(max=99) for x in xs], oracle.FLOAT32)
-samples = database.samples("rand_like", "float32", 0)
+samples = [item for item in database.samples("rand_like", "float32", 0) if torch.float64 not in item.leaves[1:]][:1]
 assert "distribution" in oracle.fault("rand_like", samples, lambda xs: [x * 0 + 0.5 for x in xs], oracle.FLOAT32)
 """
     subprocess.run([sys.executable, "-c", code], cwd=ROOT / "benchmarks/operators", check=True)

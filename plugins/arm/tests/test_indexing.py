@@ -26,3 +26,13 @@ def test_assigned_slices_of_very_different_sizes(module_of):
     torch.testing.assert_close(
         etx.Program(result.buffer, result.manifest)(x)[..., 2:], model(x)[..., 2:], atol=0.03, rtol=0
     )
+
+
+def test_arithmetic_on_a_mask_stays_on_the_cpu(module_of):
+    def forward(self, x, mask):
+        return self.linear(x), mask.sin(), mask.maximum(mask.flip(0)), mask.expand(2, 4, 4).tril()
+
+    model, x = module_of(forward, linear=nn.Linear(4, 4)), randn(4, 4)
+    result = etx.export(model, (x, x > 0), "arm/tosa-fp32")
+    assert result.manifest["delegation"]["partitions"]
+    torch.testing.assert_close(etx.Program(result.buffer, result.manifest)(x, x < 0), model(x, x < 0))

@@ -12,12 +12,13 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
-from etx.graph import is_tensor, packet_name
+from etx.graph import is_pointwise, is_tensor, packet_name
 from etx_plugin_arm import _compat
 from etx_plugin_arm.quantization import pointwise
 
 _BASES = {"tosa": TOSAPartitioner, "ethos-u": EthosUPartitioner, "vgf": VgfPartitioner}
 _ARITHMETIC = ("add", "mul", "maximum", "minimum", "amax", "amin", "where", "masked_fill")
+_COPIES = ("_to_copy", "_to_dim_order_copy", "clone")
 _QUANTIZE = _compat.edge.quantized_decomposed.quantize_per_tensor.default
 
 
@@ -42,7 +43,16 @@ class _NoArithmeticOnTruthValues(OperatorSupportBase):
     """Arm takes these operators whatever their type, and then fails or writes an invalid graph."""
 
     def is_node_supported(self, submodules: Any, node: Node) -> bool:
-        return not (packet_name(node) in _ARITHMETIC and is_tensor(node) and node.meta["val"].dtype == torch.bool)
+        if not is_tensor(node):
+            return True
+        if node.meta["val"].dtype == torch.bool:
+            ranks = {source.meta["val"].dim() for source in node.all_input_nodes if is_tensor(source)}
+            return packet_name(node) not in _ARITHMETIC and not (
+                packet_name(node).startswith("logical_") and len(ranks) > 1
+            )
+        # As in the sine of a mask, the operator would itself convert its only input.
+        types = {source.meta["val"].dtype for source in node.all_input_nodes if is_tensor(source)}
+        return not (is_pointwise(node) and types == {torch.bool} and packet_name(node) not in _COPIES)
 
 
 def create(kind: str, spec: Any) -> Any:
