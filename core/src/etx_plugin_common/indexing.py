@@ -93,7 +93,7 @@ def _assign(match: Match) -> Node:
     axis, source = match["dim"], match["src"]
     start = slice(match.arguments.get("start", match.arguments.get("index")), None).indices(shape(match.node)[axis])[0]
     # Assignment copies into the old part, which the result then no longer depends on.
-    source = source.args[1] if op_name(source) == "aten.copy.default" else source
+    source = source.args[1] if op_name(source) in ("aten.copy.default", "aten.fill.Tensor") else source
     return _trace(match, functools.partial(lookups.assign, axis, start, shape(match["src"])), match["self"], source)
 
 

@@ -95,8 +95,9 @@ def _mish(x: Tensor) -> Tensor:
 def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Any:
     if (scale == 1 and input_scale == 1) or input_scale <= 0:
         return None
-    inner = functional.elu(x if input_scale == 1 else x * input_scale, alpha * input_scale)
-    return inner * (scale / input_scale)
+    # ExecuTorch 1.5.1 delegates no ELU. Unlike the exponential less 1, this keeps the digits of a small value.
+    half = (x.clamp(max=0) * (input_scale / 2)).tanh()
+    return x.relu() * scale + half / (half - 1) * (-2 * alpha * scale)
 
 
 def _angle(rise: Tensor, run: Tensor, length: Tensor) -> Tensor:
