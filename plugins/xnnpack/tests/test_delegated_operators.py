@@ -120,6 +120,13 @@ def test_a_small_softplus_keeps_its_digits(module_of):
     torch.testing.assert_close(program(x), model(x), rtol=1e-5, atol=0)
 
 
+def test_inverse_functions_are_infinite_at_their_ends(module_of):
+    functions = [torch.erfinv, torch.atanh, torch.log1p, lambda x: torch.special.ndtri((x + 1) / 2)]
+    model, program, _ = exported(module_of, [lambda x, f=f: f(x.clamp(-1, 1)).clamp(-9, 9) for f in functions])
+    x = randint(-4, 5, (2, 12, 9, 10)) / 4
+    torch.testing.assert_close(program(x), model(x))
+
+
 def test_a_logarithm_before_a_floor_stays_exact(module_of):
     model, program, left = exported(module_of, [lambda x: (x.abs() + 1).log10().floor()])
     x = (10.0 ** randint(0, 7, (2, 12, 9, 10))) - 1

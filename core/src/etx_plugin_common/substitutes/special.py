@@ -66,8 +66,10 @@ def _erfc(x: Tensor) -> Tensor:
 
 def _erfinv_from(y: Tensor, remainder: Tensor) -> Tensor:
     """Return ``erfinv(y)``. ``remainder`` is ``1 - y²``, which the caller may know more precisely."""
-    root = (2 - remainder.log()).sqrt()
-    return _ERFINV(1 / root) * root * y
+    # A backend's root of an infinity may be NaN. So at ±1 the root stays finite, and the last factor is infinite.
+    finite = (logarithm := remainder.log()).clamp(min=-104)
+    root = (2 - finite).sqrt()
+    return _ERFINV(1 / root) * root * y * (finite - logarithm + 1)
 
 
 def _to_nearest_integer(x: Tensor) -> Tensor:
