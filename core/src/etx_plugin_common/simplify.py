@@ -33,7 +33,7 @@ _COPIES = {
 }
 _FILLS = {aten.new_ones.default: 1, aten.new_zeros.default: 0}
 # The value that each fills with, or None if that is its second argument.
-_LIKES = {aten.ones_like.default: 1, aten.zeros_like.default: 0, aten.zero.default: 0}
+_LIKES: dict[Any, int | None] = {aten.ones_like.default: 1, aten.zeros_like.default: 0, aten.zero.default: 0}
 _LIKES |= {aten.full_like.default: None, aten.fill.Scalar: None}
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.cond import cond_op
@@ -169,8 +170,6 @@ def typical_size(size: int | torch.SymInt) -> int:
 
 def translated_size(size: Any, pairs: Sequence[tuple[Any, Any]]) -> Any:
     """Express a size of one tracing in the symbols of another. Each pair has an old size and the new one for it."""
-    import sympy
-
     if isinstance(size, int):
         return size
     known = {size_expression(old): new for old, new in pairs if isinstance(old, torch.SymInt)}
