@@ -30,7 +30,7 @@ from torch.utils._pytree import tree_leaves
 
 import etx
 
-_FLOOR_DB, _SECONDS, _MOST_SECONDS = 60, 2, 600
+_SECONDS, _MOST_SECONDS = 2, 600
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,11 @@ def _measure(name: str) -> tuple[str, Any]:
     step, calls = "not built", []
     try:
         built = architectures.build(*name.split(":"), architectures.REAL)
-        sample, wanted = built.evaluation[0], built.outputs[0][0].double()
+        sample, wanted = built.evaluation[0], built.outputs[0][0]
         for tool, load in (("ONNX Runtime", _with_onnxruntime), ("etx", _with_etx)):
             step = f"{tool} failed"
             calls.insert(0, load(built.model, sample))
-            got = torch.as_tensor(calls[0]()).double()
-            if got.shape != wanted.shape or not (got - wanted).norm() <= wanted.norm() * 10 ** (-_FLOOR_DB / 20):
+            if not trial.is_close(torch.as_tensor(calls[0]()), wanted):
                 return step, "Its first output is not the model's."
     except Exception as error:
         return step, trial.first_line(error)

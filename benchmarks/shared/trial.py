@@ -13,6 +13,8 @@ from executorch.exir import to_edge_transform_and_lower
 import etx
 from etx.runtime.child import Child
 
+_FLOOR_DB = 60
+
 
 def isolated(function: Callable[[], tuple[str, Any]], seconds: float) -> tuple[str, Any]:
     """Return the outcome and the details that ``function`` gives in a fork, or else what became of that fork."""
@@ -35,6 +37,12 @@ def isolated(function: Callable[[], tuple[str, Any]], seconds: float) -> tuple[s
 
 def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+
+
+def is_close(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+    """Tell whether a result reaches the floor that etx has for float32."""
+    got, wanted = got.double(), wanted.double()
+    return got.shape == wanted.shape and bool((got - wanted).norm() <= wanted.norm() * 10 ** (-_FLOOR_DB / 20))
 
 
 def export(*args: Any, **kwargs: Any) -> etx.ExportResult:

@@ -19,7 +19,7 @@ RECIPES = {"fp32": "xnnpack/fp32", "int8": "xnnpack/int8-dynamic", "qualcomm": "
 RECIPES |= {"qualcomm-fp16": "qualcomm/fp16", "coreml": "coreml/fp16"}
 # These take the place of those where convolutions have most of the weights.
 _FOR_CONVOLUTIONS = {"int8": "xnnpack/int8-static", "qualcomm": "qualcomm/int8"}
-_FLOOR_DB, _MOST_SECONDS = 60, 900
+_MOST_SECONDS = 900
 
 
 def report(sender: Any, architecture: str, columns: Sequence[str]) -> None:
@@ -69,7 +69,6 @@ def _plain(built: Built) -> tuple[str, str]:
     program = trial.plain(built.model, (), built.calibration[0])
     for sample, expected in zip(built.evaluation, built.outputs, strict=True):
         for wanted, got in zip(expected, program(tree_leaves(sample)), strict=True):
-            wanted, got = wanted.double(), got.double()
-            if got.shape != wanted.shape or not (got - wanted).norm() <= wanted.norm() * 10 ** (-_FLOOR_DB / 20):
+            if not trial.is_close(got, wanted):
                 return "wrong", "It runs, and its result is not the model's."
     return "passed", ""

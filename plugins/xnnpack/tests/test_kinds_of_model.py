@@ -288,10 +288,14 @@ def test_faster_rcnn_with_proposals_and_without(module_of):
     for layer in (model.rpn.head.conv[0][0], model.rpn.head.cls_logits):
         nn.init.kaiming_normal_(layer.weight)
     _, program = export(model, ([torch.rand(3, 64, 64)],))
-    grey = torch.tensor(model.transform.image_mean)[:, None, None].expand(3, 64, 64)
+    assert_same_with_and_without_boxes(program, model, (3, 64, 64), (0.01, 0.03, 1))
+
+
+def assert_same_with_and_without_boxes(program, model, shape, strengths):
+    grey = torch.tensor(model.transform.image_mean)[:, None, None].expand(shape)
     counts = set()
-    for strength in (0.01, 0.03, 1):
-        images = [grey + (torch.rand(3, 64, 64) - 0.5) * strength]
+    for strength in strengths:
+        images = [grey + (torch.rand(shape) - 0.5) * strength]
         assert_same(program, model, images, atol=1e-3, rtol=1e-4)
         counts.add(len(program(images)[0]["boxes"]))
     assert min(counts) == 0 < max(counts)
@@ -329,10 +333,4 @@ def tiny_rcnn(module_of, kind):
 def test_masks_and_keypoints_of_any_number_of_boxes(module_of, kind):
     manifest, program = export(model := tiny_rcnn(module_of, kind), ([torch.rand(3, 48, 72)],))
     assert not on_the_cpu(manifest) & LAYERS
-    grey = torch.tensor(model.transform.image_mean)[:, None, None].expand(3, 48, 72)
-    counts = set()
-    for strength in (0.001, 0.1, 1):
-        images = [grey + (torch.rand(3, 48, 72) - 0.5) * strength]
-        assert_same(program, model, images, atol=1e-3, rtol=1e-4)
-        counts.add(len(program(images)[0]["boxes"]))
-    assert min(counts) == 0 < max(counts)
+    assert_same_with_and_without_boxes(program, model, (3, 48, 72), (0.001, 0.1, 1))

@@ -14,14 +14,14 @@ def _is_negative(x: Tensor) -> Tensor:
     return (x < 0) | (1 / x < 0)  # The second test finds -0.
 
 
-def _floats(x: Tensor) -> Tensor:
+def as_floats(x: Tensor) -> Tensor:
     return x if x.is_floating_point() else x.float()
 
 
 def _copysign(self: Tensor, other: Any) -> Tensor:
     if not isinstance(other, Tensor):
-        return _floats(self).abs() * math.copysign(1, other)
-    size = _floats(self.to(torch.result_type(self, other))).abs()
+        return as_floats(self).abs() * math.copysign(1, other)
+    size = as_floats(self.to(torch.result_type(self, other))).abs()
     return torch.where(_is_negative(other), -size, size)
 
 
@@ -80,7 +80,7 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "aten.hypot.default": _hypot,
     "aten.signbit.default": lambda self: _is_negative(self),
     **dict.fromkeys(("aten.copysign.Tensor", "aten.copysign.Scalar"), _copysign),
-    "aten.angle.default": lambda self: None if self.is_complex() else _floats(self) * 0 + (self < 0) * math.pi,
+    "aten.angle.default": lambda self: None if self.is_complex() else as_floats(self) * 0 + (self < 0) * math.pi,
     "aten.round.decimals": _round,
     "aten.frexp.Tensor": _frexp,
     "aten.nextafter.default": _nextafter,

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, special
 
+from etx_plugin_common.substitutes.formulas import as_floats
+
 Function = Callable[[Tensor], Tensor]
 
 
@@ -99,7 +101,7 @@ def _i1e(x: Tensor) -> Tensor:
 
 
 def _of_floats(function: Function) -> Callable[..., Tensor]:
-    return lambda self: function(self if self.is_floating_point() else self.float())
+    return lambda self: function(as_floats(self))
 
 
 _FUNCTIONS: dict[str, Function] = {

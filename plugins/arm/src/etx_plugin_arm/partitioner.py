@@ -45,14 +45,12 @@ class _NoArithmeticOnTruthValues(OperatorSupportBase):
     def is_node_supported(self, submodules: Any, node: Node) -> bool:
         if not is_tensor(node):
             return True
+        name, inputs = packet_name(node), [source.meta["val"] for source in node.all_input_nodes if is_tensor(source)]
         if node.meta["val"].dtype == torch.bool:
-            ranks = {source.meta["val"].dim() for source in node.all_input_nodes if is_tensor(source)}
-            return packet_name(node) not in _ARITHMETIC and not (
-                packet_name(node).startswith("logical_") and len(ranks) > 1
-            )
+            mixes_ranks = name.startswith("logical_") and len({x.dim() for x in inputs}) > 1
+            return not (name in _ARITHMETIC or mixes_ranks)
         # As in the sine of a mask, the operator would itself convert its only input.
-        types = {source.meta["val"].dtype for source in node.all_input_nodes if is_tensor(source)}
-        return not (is_pointwise(node) and types == {torch.bool} and packet_name(node) not in _COPIES)
+        return not (is_pointwise(node) and {x.dtype for x in inputs} == {torch.bool} and name not in _COPIES)
 
 
 def create(kind: str, spec: Any) -> Any:
