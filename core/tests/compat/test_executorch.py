@@ -194,6 +194,15 @@ def test_sorting_leaves_the_output_last():
     assert last_after_sorting() != "output"
 
 
+def test_constants_are_lifted_in_a_program_without_inputs(module_of):
+    model = module_of(lambda self: (self.layer.bias + 2) * 3, layer=nn.Linear(2, 2))
+    with workarounds.lifting_constants_in_order():
+        program = to_edge(torch.export.export(model, ())).exported_program()
+    assert torch.equal(program.module()(), model())
+    with pytest.raises(Exception, match="does not match node name"):
+        to_edge(torch.export.export(model, ()))
+
+
 def test_a_constant_that_a_list_holds_gets_its_own_copy():
     from executorch.exir.backend import utils
 

@@ -42,6 +42,7 @@ POINTWISE = [torch.erf, torch.atan, torch.sign, torch.round, F.mish, F.softplus,
 POINTWISE += [
     lambda x: F.celu(x, 0.5),
     lambda x: x**3,
+    lambda x: x % 1,
     lambda x: x.atan2(x.transpose(0, 0) - 1),
     lambda x: x.lerp(-x, 0.7),
 ]
@@ -70,6 +71,7 @@ MOVES = [
     *(lambda x, mode=mode: F.pad(x, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate", "circular")),
     *(lambda x: x.repeat(2, 1, 1, 3), lambda x: x.repeat_interleave(2, -1), lambda x: F.interpolate(x, scale_factor=2)),
     *(lambda x: x[:, [2, 3, 4, 0]], lambda x: x[:, :3].flip(1), lambda x: F.max_pool1d(x[0], 3, 2, 1)),
+    *(lambda x, f=f, k=k: f(x[..., 1:], k) for f in (torch.tril, torch.triu) for k in (-1, 0, 1)),
 ]
 WINDOWS = [
     lambda x: F.fold(x.reshape(2, 12 * 9, 10), (9, 4), 3, padding=1, stride=2),

@@ -31,6 +31,7 @@ def export_scope(plan: Plan) -> Iterator[None]:
         torch_patches.remembering_affine_shapes() if plan.has_source_transform else contextlib.nullcontext(),
         executorch_patches.sorting_the_output_last(),
         executorch_patches.copying_constants_in_lists(),
+        executorch_patches.lifting_constants_in_order(),
         executorch_patches.without_tracing_partitions(),
         executorch_patches.ordering_any_strides(),
     ):

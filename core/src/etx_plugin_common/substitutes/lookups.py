@@ -20,8 +20,13 @@ def flat_places(indices: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     places: Any = None
     for index, size in zip(indices, sizes, strict=True):
         index = torch.where(index < 0, index + size, index).long()
-        places = index if places is None else places * size + index
+        places = index if places is None else _place(places, size, index)
     return places
+
+
+def _place(outer: Tensor, size: int, index: Tensor) -> Tensor:
+    """An index outside its axis gives a place that the lookup refuses. It would otherwise name another row's value."""
+    return torch.where(index == index.clamp(0, size - 1), outer * size + index, -1)
 
 
 def _stretches(places: np.ndarray) -> list[np.ndarray]:
@@ -64,7 +69,7 @@ def index(known: np.ndarray | None, axes: Sequence[int], sizes: Sequence[int], x
 def gather_rows(axis: int, sizes: Sequence[int], x: Tensor, rows: Tensor) -> Tensor:
     """Implement ``gather`` with an index that is the same along all axes after ``axis``."""
     outer = math.prod(sizes[:axis])
-    places = rows.reshape(outer, -1) + torch.arange(outer)[:, None] * x.shape[axis] if outer > 1 else rows
+    places = _place(torch.arange(outer)[:, None], x.shape[axis], rows.reshape(outer, -1)) if outer > 1 else rows
     return x.reshape(outer * x.shape[axis], -1).index_select(0, places.reshape(-1)).reshape(sizes)
 
 

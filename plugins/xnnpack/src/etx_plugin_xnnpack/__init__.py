@@ -61,6 +61,7 @@ _PASSES = [
             "reductions": "Sums, means, extremes and softmax over any axes, inside the delegate",
             "moves": "Unfolding, padding, repeating, rolling and strided slices, inside the delegate",
             "pooling": "One-dimensional pools, and pools that count their padding, inside the delegate",
+            "fallbacks": "Masking, gathering and scattering, in the forms in which the CPU's kernels are fastest",
         }.items()
     ),
     etx.PassSpec("layer-norm", "Layer norm and RMS norm inside the delegate", "quantized", after=_FITTING),
@@ -84,7 +85,7 @@ _ORDER = [
     *_FITTING,
     *("xnnpack/embeddings", "common/guesses"),
     *("xnnpack/half", "xnnpack/formulas", "xnnpack/reductions", "xnnpack/moves", "xnnpack/pooling"),
-    *("xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias"),
+    *("xnnpack/fallbacks", "xnnpack/layer-norm", "xnnpack/group-norm", "xnnpack/shared-bias"),
     *("xnnpack/views", "xnnpack/rsqrt", "xnnpack/waves"),
 ]
 _STATIC, _INT4 = ("int8-static", "int8-static-per-tensor"), ("int4", "int4-per-channel", "int4-grouped")

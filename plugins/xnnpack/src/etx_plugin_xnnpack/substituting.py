@@ -33,8 +33,8 @@ def _is_for_xnnpack(match: Match) -> bool:
     if "dequantize" in op_name(sources[0]) and any("quantize" in op_name(user) for user in node.users):
         return False  # It runs on integers.
     first = node.meta["val"] if is_tensor(node) else node.meta["val"][0]
-    masks = [match.arguments.get(name) for name in ("mask", "condition")]
-    values = [first, *(source.meta["val"] for source in sources if source not in masks)]
+    choices = [match.arguments.get(name) for name in ("mask", "condition", "index")]
+    values = [first, *(source.meta["val"] for source in sources if source not in choices)]
     return all(x.dtype == torch.float32 for x in values) and bool(shape(sources[0])) and _is_never_empty(first)
 
 

@@ -63,6 +63,19 @@ def copying_constants_in_lists() -> AbstractContextManager[None]:
     )
 
 
+def lifting_constants_in_order() -> AbstractContextManager[None]:
+    """In a program that has only stored inputs, ExecuTorch lifts constants in the reverse order of their signature."""
+    from executorch.exir.program import _program
+
+    def lift(original: Function, program: Any) -> Any:
+        names = [node.name for node in original(program).graph.find_nodes(op="placeholder")]
+        if not program.graph_signature.user_inputs:
+            program.graph_signature.input_specs.sort(key=lambda spec: names.index(spec.arg.name))
+        return program
+
+    return patch(_program, "lift_constant_tensor_pass", lift)
+
+
 def without_tracing_partitions() -> AbstractContextManager[None]:
     """Take the shapes of a partition's results from its graph. ``to_executorch`` would trace it twice to find them."""
     from executorch.exir.delegate import executorch_call_delegate

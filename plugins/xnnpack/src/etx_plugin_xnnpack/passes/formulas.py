@@ -152,6 +152,8 @@ _EXACT: dict[Any, Substitute] = {
     aten.round.default: _round,
     aten.softshrink.default: lambda x, limit: x - x.clamp(-limit, limit),
     aten.clamp.Tensor: _clamp,
+    # This is the phase of an oscillator. With another divisor, the quotient would be rounded.
+    aten.remainder.Scalar: lambda x, divisor: x - x.floor() if repr(divisor) in ("1", "1.0") else None,
 }
 _NEAR: dict[Any, Substitute] = {
     **dict.fromkeys((aten.erf.default, aten.special_erf.default), lambda x: _evaluate(_ERF, x.clamp(-4, 4)).tanh()),

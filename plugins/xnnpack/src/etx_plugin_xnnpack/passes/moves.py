@@ -5,6 +5,7 @@ None of them multiplies by 0, so an infinity stays where it is.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -148,6 +149,27 @@ def _roll(x: Tensor, shifts: Sequence[int], axes: Sequence[int]) -> Tensor:
     return x.clone()
 
 
+def _triangle(is_lower: bool, x: Tensor, diagonal: int) -> Any:
+    """Cut the matrices into rows of one more element, which all end or start at the diagonal, and pad those with zeros.
+
+    Rows of one element less then undo the slant.
+    """
+    size, reach = x.shape[-1], diagonal if is_lower else -diagonal
+    if x.shape[-2] != size or size < _NARROW or not -2 < reach < 2:
+        return None
+    before = size - diagonal if is_lower else -diagonal
+    slanted = _window(x.reshape(-1, size * size), -before, size * (size + 1)).reshape(-1, size + 1)
+    padded = torch.constant_pad_nd(slanted, (0, size)).reshape(-1, size * (2 * size + 1))
+    return _part(_window(padded, before, 2 * size * size).reshape(-1, 2 * size), 1, 0, size).reshape(x.shape)
+
+
+def _window(rows: Tensor, start: int, length: int) -> Tensor:
+    """Return ``length`` elements of each row from ``start`` on, with zeros outside the row."""
+    if start > 0:
+        rows = _part(rows, 1, start, min(length, rows.shape[1] - start))
+    return _fit(rows, 1, max(-start, 0), length)
+
+
 def _pad(x: Tensor, pads: Sequence[int], mode: str, _value: Any) -> Any:
     if mode == "constant" or min(pads, default=-1) < 0:
         return None
@@ -226,6 +248,8 @@ _TABLE: dict[Any, Substitute] = {
     aten.select.int: _select,
     aten.flip.default: _flip,
     aten.roll.default: _roll,
+    aten.tril.default: functools.partial(_triangle, True),
+    aten.triu.default: functools.partial(_triangle, False),
     aten.pad.default: _pad,
     aten.repeat.default: _repeat,
     aten.repeat_interleave.self_int: _each_repeated,
