@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etx.graph import Match, is_tensor, make_pass, shape
+from etx.graph import Match, Rule, is_tensor, make_pass, shape, trace
 from etx_plugin_xnnpack.substituting import Substitute, has_fixed_sizes, rule
 
 aten = torch.ops.aten
@@ -106,11 +106,19 @@ def _spans_the_other_axes(match: Match) -> bool:
 _SELECTIONS: dict[Any, Substitute] = {
     **dict.fromkeys((aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf), _where),
     **dict.fromkeys((aten.masked_fill.Scalar, aten.masked_fill.Tensor), lambda x, mask, value: _where(mask, value, x)),
-    aten.nan_to_num.default: _nan_to_num,
 }
 _INDEXED: dict[Any, Substitute] = {
     aten.gather.default: _gather,
     aten.scatter_add.default: _scatter_add,
     aten.index_add.default: _index_add,
 }
-run = make_pass(rule(_SELECTIONS, _selects_slowly), rule(_INDEXED, _spans_the_other_axes))
+run = make_pass(
+    rule(_SELECTIONS, _selects_slowly),
+    rule(_INDEXED, _spans_the_other_axes),
+    # The guard of NaNs has marked this operator to stay on the CPU, and its parts inherit the mark.
+    Rule(
+        aten.nan_to_num.default,
+        lambda match: trace(match.add, match.constants, _nan_to_num, *match.arguments.values()),
+        where=lambda match: match.node.meta["val"].dtype == torch.float32 and _selects_slowly(match),
+    ),
+)
