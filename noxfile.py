@@ -94,7 +94,7 @@ RELEASE_DEPENDENT = {
     "xnnpack": [
         *("test_*compat*.py", "test_xnnpack_recipes.py", "test_kinds_of_model.py", "test_weight_cache.py"),
         *("test_backend_passes.py", "test_cached_attention.py", "test_deep_models.py", "test_int4.py"),
-        *("test_valid_models.py", "test_delegated_operators.py"),
+        *("test_valid_models.py", "test_delegated_operators.py", "test_fallbacks.py"),
     ],
     "hub": [
         "test_*compat*.py",

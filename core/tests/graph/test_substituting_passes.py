@@ -130,4 +130,5 @@ def test_every_transposed_convolution_becomes_a_plain_one(arguments):
 @pytest.mark.parametrize("shape", [(2, 4, 9, 5, 6), (4, 7, 5, 6)])
 def test_a_convolution_over_frames(shape):
     layer = nn.Conv3d(4, 6, (3, 2, 3), (2, 1, 2), (1, 0, 1), (2, 1, 1), groups=2)
-    assert "conv3d" not in names(check_pass("common/conv3d", layer, (torch.randn(shape),)))
+    for each in (layer, *(nn.Conv3d(4, 6, (2, 2, 3), padding=padding) for padding in ("same", "valid"))):
+        assert "conv3d" not in names(check_pass("common/conv3d", each, (torch.randn(shape),)))

@@ -42,6 +42,15 @@ def test_integer_operators_are_exact(portable, module_of, dtype):
     torch.testing.assert_close(program(x, y), model(x, y), rtol=0, atol=0)
 
 
+def test_arguments_that_an_older_kernel_refuses(portable, module_of):
+    def forward(_, x):
+        counted = x[0, :1] + torch.arange(False, True, True, dtype=torch.int64)
+        return x.narrow_copy(-1, 1, 2), x.log_softmax(0, torch.float64), x[0, 0].double().log_softmax(0), counted
+
+    _, program = portable(model := module_of(forward), (torch.randn(3, 4),))
+    torch.testing.assert_close(program(x := torch.randn(3, 4) * 500), model(x))
+
+
 def of_sizes(_, x):
     n = x.shape[0]
     sizes = [-n % 4, n % -4, (3 - n) % n, (n - 2) % 5, -(-n // 4), (5 - n) // 3, n // -3, math.ceil(n / 4)]

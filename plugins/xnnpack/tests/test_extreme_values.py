@@ -145,6 +145,29 @@ def test_clamps_in_a_row(monkeypatch, clamps, ends):
         export(model, x)
 
 
+def test_a_root_of_a_huge_value(module_of):
+    functions = [torch.sqrt, lambda x: (2 / x).sqrt(), lambda x: (x.abs() * 0.5 + 1).relu().sqrt()]
+    model = module_of(lambda _, x: [function(x) for function in functions])
+    program, x = export(model, torch.rand(6) + 0.1), torch.tensor([0, 1e-30, 0.25, 1e38, 3.4e38, math.inf])
+    torch.testing.assert_close(program(x), model(x))
+
+
+def test_rounding_is_exact_at_every_size(module_of):
+    model, halves = module_of(lambda _, x: x.round()), torch.arange(-8, 8) / 2
+    sizes = 2.0 ** torch.arange(-140, 129.0)
+    x = torch.cat([(halves + sizes[:, None]).flatten(), sizes * 1.7, *(halves.nextafter(halves + n) for n in (-1, 1))])
+    program = export(model, torch.randn(2 * len(x)))
+    assert not program.manifest["delegation"]["fallback"]
+    x = torch.cat([x, -x])
+    assert torch.equal(program(x), model(x))
+
+
+def test_the_sinc_of_an_integer_is_no_false_alarm(module_of):
+    program = export(module_of(lambda _, x: x.sinc()), torch.ones(4, dtype=torch.bool))
+    found = program(torch.tensor([True, False] * 2))
+    torch.testing.assert_close(found, torch.tensor([0.0, 1.0] * 2))
+
+
 def test_rsqrt_at_zero(module_of):
     model, x = module_of(lambda _, x: x.rsqrt().clamp(max=10)), torch.tensor([0, 1e-40, 0.25, 3e38, math.inf])
     assert_close(export(model, torch.rand(5) + 0.1)(x), model(x))

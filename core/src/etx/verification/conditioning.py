@@ -84,8 +84,8 @@ def float64_arithmetic() -> Iterator[None]:
         types: set[torch.dtype] = set()
 
         def widen(x: torch.Tensor) -> torch.Tensor:
-            types.add(x.dtype)
-            return x.double() if x.dtype == torch.float32 else x
+            types.add(dtype := torch.result_type(x, 1.0) if operator is torch.ops.aten.sinc.default else x.dtype)
+            return x.double() if dtype == torch.float32 else x  # The sinc of an integer is only rounding error.
 
         if _allows_new_inputs(operator) and operator.namespace == "aten" and "dtype" not in kwargs:
             wide = torch_compat.map_tensors(widen, (args, kwargs))

@@ -13,7 +13,7 @@ from etx.job.request import Floors
 from etx.program.signature import TensorSpec
 from etx.spec.context import Context
 from etx.verification import alignment, blame
-from etx.verification.conditioning import other_rounding
+from etx.verification.conditioning import float64_arithmetic, other_rounding
 from etx.verification.error_stats import ErrorStats, compare
 from etx.verification.expectation import Start
 from etx.verification.floors import (
@@ -116,10 +116,9 @@ def _near_zero_outputs(measured: Measurement, floors: Floors, context: Context) 
     ]
     if not tiny or floors.min_sqnr is not None:
         return []
-    usual, again = method.reference()(measured.first.tensors), method.reference()
-    with other_rounding(0):
-        other = again(measured.first.tensors)
-    found = [index for index in tiny if compare(usual[index], other[index], None).sqnr_db < QUANTIZED_FLOOR_DB]
+    usual = method.reference()(measured.first.tensors)
+    others = [way(method.reference())(measured.first.tensors) for way in (other_rounding(0), float64_arithmetic())]
+    found = [n for n in tiny if any(compare(usual[n], other[n], None).sqnr_db < QUANTIZED_FLOOR_DB for other in others)]
     for name in (method.signature.outputs[index].name for index in found):
         context.warn(f"{name} is 0 but for rounding, in the model too. Verify on other inputs.", code="low-accuracy")
     return found

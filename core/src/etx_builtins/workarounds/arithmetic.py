@@ -42,6 +42,8 @@ def _replacement(node: Node) -> Node | None:
     name = short_name(node)
     if name == "sum" and (is_integer(node) or _dtype(node) == torch.float64):
         return _sum(_Kernels(node), **arguments(node))
+    if name == "_log_softmax" and _dtype(node) == torch.float64:
+        return _log_softmax(_Kernels(node), *list[Any](node.args[:2]))
     if is_float(node) and stays_on_cpu(node):
         return _rewrite_for_non_finite(_Kernels(node), node)
     if name in COMPARISONS and all(map(is_integer, node.args)):
@@ -111,6 +113,13 @@ def _sum(add: _Kernels, self: Node, dim: Any = None, keepdim: bool = False, dtyp
     axis = dim[0] % len(shape(self))
     total = add("sum.dim_IntList", add("unsqueeze_copy", self, axis), [axis, axis + 1], dtype=dtype)
     return add("unsqueeze_copy", total, axis) if keepdim else total
+
+
+def _log_softmax(add: _Kernels, x: Node, dim: int) -> Node:
+    """The optimized kernel of ExecuTorch 1.5 takes no float64."""
+    distances = add("sub.Tensor", x, add("amax", x, [dim], True))
+    growth = add("exp", distances)
+    return add("sub.Tensor", distances, add("log", _sum(add, growth, [dim], True) or growth))
 
 
 def _rewrite_for_non_finite(add: _Kernels, node: Node) -> Node | None:

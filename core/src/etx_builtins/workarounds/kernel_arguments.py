@@ -29,14 +29,21 @@ def _adapt(node: Node) -> bool:
         return True
     if packet_name(node) == "arange" and is_integer(node):
         return _count_in_integers(node, given)
+    if packet_name(node) == "narrow_copy" and given["dim"] < 0:  # ExecuTorch 1.5's kernel would abort.
+        set_argument(node, "dim", given["dim"] % len(shape(node)))
+        return True
     if packet_name(node) in _WITH_INDEX:
         return _cast(node, "index", torch.int64)
     return op_name(node) in _WITH_NUMBER and is_float(node) and _cast(node, "self", node.meta["val"].dtype)
 
 
 def _count_in_integers(node: Node, given: dict[str, Any]) -> bool:
-    """PyTorch drops the fractions of the start and the step first. The kernel drops that of each result."""
-    if not any(isinstance(given.get(name), float) for name in ("start", "step")) or not isinstance(shape(node)[0], int):
+    """PyTorch drops the fractions of the start and the step first. The kernel drops that of each result.
+
+    ExecuTorch 1.5's kernel also takes no truth values.
+    """
+    is_refused = any(isinstance(given.get(name), float | bool) for name in ("start", "step"))
+    if not is_refused or not isinstance(shape(node)[0], int):
         return False
     start, step = int(given["start"]), int(given.get("step", 1))
     node.args, node.kwargs = (start, start + step * shape(node)[0], step), {"dtype": node.meta["val"].dtype}

@@ -70,7 +70,7 @@ _PASSES = [
         "shared-bias", "A copy of the bias for each call of a statically quantized layer", "quantized", after=_FITTING
     ),
     etx.PassSpec("views", "Changes of shape as views that XNNPACK takes, also under dynamic shapes", "edge"),
-    etx.PassSpec("rsqrt", "The reciprocal square root as a division, because XNNPACK's is NaN at 0", "edge"),
+    etx.PassSpec("rsqrt", "Square roots in other forms, because XNNPACK's are NaN at 0 or at infinity", "edge"),
     etx.PassSpec("waves", "A bound on the argument of a sine, because XNNPACK's is wrong for huge ones", "edge"),
 ]
 _WORKAROUNDS = ("tanh-gelu", "prelu", "shared-bias", "rsqrt", "waves")

@@ -60,7 +60,7 @@ def _nan_to_num(x: Tensor, nan: Any, highest: Any, lowest: Any) -> Tensor:
 
 
 def _flat_places(sizes: Sequence[int], axis: int, index: Tensor) -> Tensor:
-    """Return the places in a flat tensor whose ``axis`` came first. An index outside the axis is then outside it too."""
+    """Return the places in a flat tensor whose ``axis`` came first. An index outside the axis stays outside."""
     others = [1 if number == axis else size for number, size in enumerate(sizes)]
     offsets = torch.arange(math.prod(others)).reshape(others)
     if index.numel() == index.shape[axis]:  # A sum is fast only if one operand has the whole shape.

@@ -19,7 +19,7 @@ from etx.graph import Match, constant_value, is_float, is_pointwise, is_tensor, 
 from etx_plugin_xnnpack.substituting import Substitute, rule
 
 aten = torch.ops.aten
-_ONE, _HUGE, _TINY = torch.ones(()), 2.0**126, 2.0**-126
+_ONE, _HUGE, _TINY, _WHOLE = torch.ones(()), 2.0**126, 2.0**-126, 2.0**23
 _STEPS = ("floor", "ceil", "round", "trunc", "floor_divide", "sign")
 _PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum", "linear")
 _BETWEEN = ("add", "mul", "tanh", "reshape", "permute", "transpose", "to", "clone", "squeeze", "unsqueeze")
@@ -63,10 +63,9 @@ def _sign_of_zero_too(x: Tensor) -> Tensor:
 
 
 def _round(x: Tensor) -> Tensor:
-    """Round half to even. An odd floor tips an exact half upwards, by less than any other difference from a half."""
-    low = x.floor()
-    is_odd = low - (low * 0.5).floor() * 2
-    return low + (x - low - 0.5 + is_odd * 2.0**-30).ceil()
+    """Round half to even, as a sum does that has no bits left for a fraction. Larger values are whole already."""
+    near, shift = x.clamp(-_WHOLE, _WHOLE), (x * 2.0**30).clamp(-_WHOLE, _WHOLE)
+    return x + (near + shift - shift - near)
 
 
 def _small_log1p(x: Tensor) -> Tensor:
