@@ -32,6 +32,9 @@ _PASSES = [
     etx.PassSpec("batch-norm", "Batch norm folded into the layer before it"),
     etx.PassSpec("conv2d", "One-dimensional and transposed convolutions as plain two-dimensional ones"),
     etx.PassSpec("transposed", "Also transposed convolutions of stride 1 or 2 as plain ones", after=["common/conv2d"]),
+    etx.PassSpec(
+        "transposed-1d", "Strided 1-D transposed convolutions as one plain convolution", after=["common/batch-norm"]
+    ),
     etx.PassSpec("conv3d", "Three-dimensional convolutions as two-dimensional ones", after=["common/batch-norm"]),
     etx.PassSpec("gelu", "A GELU that is written as a formula, as one operator"),
     etx.PassSpec("rms-norm", "A norm that is written as a formula, as one operator"),

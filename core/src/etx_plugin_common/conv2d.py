@@ -24,7 +24,7 @@ _TWO_DIMENSIONAL: dict[Any, Any] = {
 _LONGEST_STRIDE = 3
 
 
-def _rewrite_as_2d(match: Match) -> Node | None:
+def rewrite_as_2d(match: Match) -> Node | None:
     add, given = match.add, dict(match.arguments)
     given["input"] = add(aten.unsqueeze.default, given["input"], -2)
     given["weight"] = match.constants.add(given["weight"].name, match.constants[given["weight"]][:, :, None])
@@ -61,7 +61,7 @@ def _is_a_row_with_a_long_stride(match: Match) -> bool:
 
 
 run = make_pass(
-    Rule(list(_TWO_DIMENSIONAL), _rewrite_as_2d, check=check),
+    Rule(list(_TWO_DIMENSIONAL), rewrite_as_2d, check=check),
     Rule(aten.conv_transpose2d.input, rewrite_by_phase, where=_has_phases, check=check),
     Rule(aten.conv2d.default, _move_stride_to_channels, where=_is_a_row_with_a_long_stride, check=check),
 )

@@ -132,3 +132,10 @@ def test_a_convolution_over_frames(shape):
     layer = nn.Conv3d(4, 6, (3, 2, 3), (2, 1, 2), (1, 0, 1), (2, 1, 1), groups=2)
     for each in (layer, *(nn.Conv3d(4, 6, (2, 2, 3), padding=padding) for padding in ("same", "valid"))):
         assert "conv3d" not in names(check_pass("common/conv3d", each, (torch.randn(shape),)))
+
+
+@pytest.mark.parametrize("settings", [(16, 8, 4), (4, 2, 1, 1), (3, 3), (4, 4, 5, 3)])
+def test_a_strided_transposed_line_becomes_one_convolution(settings):
+    model = nn.Sequential(nn.ConvTranspose1d(3, 5, *settings), nn.ReLU())
+    found = names(check_pass("common/transposed-1d", model, (torch.randn(2, 3, 9),)))
+    assert {name for name in found if "conv" in name} == {"conv2d"}

@@ -64,7 +64,8 @@ REDUCTIONS += [
     lambda x: x.log_softmax(-1),
     lambda x: F.normalize(x, dim=2),
 ]
-REDUCTIONS += [lambda x: F.cosine_similarity(x, x + 1, -1), after_a_convolution]
+REDUCTIONS += [lambda x, f=f: f(x.flatten()[:2048], -1) for f in (torch.sum, torch.mean, torch.amax)]
+REDUCTIONS += [lambda x: x.reshape(-1, 80).amin(-1), lambda x: F.cosine_similarity(x, x + 1, -1), after_a_convolution]
 MOVES = [
     *(lambda x: F.unfold(x, 3, padding=1), lambda x: F.unfold(x, (2, 3), (2, 1), (1, 0), (3, 2)), assigned),
     *(lambda x: x.unfold(2, 5, 2), lambda x: x[..., 1::3], lambda x: x[:, ::2], lambda x: x.roll((2, -3), (1, 3))),

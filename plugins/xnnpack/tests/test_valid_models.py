@@ -273,3 +273,15 @@ def test_the_summary_names_a_slow_operator_and_its_line(module_of):
     assert "test_valid_models.py, line" in note
     assert "`return self.linear(x).gather(-1, places)`" in note
     assert not export(network(), (rand(64, 3, 8, 8),))[0].manifest["notes"]
+
+
+def test_efficient_sam_leaves_no_large_operator_to_the_portable_kernels():
+    from executorch.examples.models.efficient_sam.efficient_sam_core.efficient_sam import build_efficient_sam
+
+    model = build_efficient_sam(48, 1).eval()
+    del model.image_encoder.blocks[1:], model.mask_decoder.transformer.layers[1:]
+    inputs = torch.rand(1, 3, 1024, 1024), torch.rand(1, 1, 1, 2) * 1024, torch.ones(1, 1, 1)
+    result = etx.export(model, inputs, "xnnpack/fp32")
+    left = {entry["op"].split(".")[1] for entry in result.manifest["delegation"]["fallback"]}
+    assert result.manifest["verification"]["status"] == "passed"
+    assert not left & {"index", "native_layer_norm", "native_group_norm", "convolution", "bmm", "_softmax"}, left

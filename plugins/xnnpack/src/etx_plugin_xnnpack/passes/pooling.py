@@ -47,17 +47,18 @@ def _average(
 
 
 def _as_image(x: Tensor) -> Tensor:
-    return x.reshape(-1, *x.shape[-2:], 1)
+    """Make the signal one row. XNNPACK's average pool takes fifteen times as long for one column."""
+    return x.reshape(-1, x.shape[-2], 1, x.shape[-1])
 
 
 def _average_1d(x: Tensor, kernel: Any, stride: Any, padding: Any, *flags: bool) -> Tensor:
-    settings: Any = [kernel[0], 1], [(stride or kernel)[0], 1], [padding[0], 0], *flags
+    settings: Any = [1, kernel[0]], [1, (stride or kernel)[0]], [0, padding[0]], *flags
     y = _average(_as_image(x), *settings)
     return (aten.avg_pool2d(_as_image(x), *settings) if y is None else y).reshape(*x.shape[:-1], -1)
 
 
 def _max_1d(x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, rounds_up: bool) -> Tensor:
-    settings = [kernel[0], 1], [(stride or kernel)[0], 1], [padding[0], 0], [dilation[0], 1], rounds_up
+    settings = [1, kernel[0]], [1, (stride or kernel)[0]], [0, padding[0]], [1, dilation[0]], rounds_up
     return aten.max_pool2d(_as_image(x), *settings).reshape(*x.shape[:-1], -1)
 
 

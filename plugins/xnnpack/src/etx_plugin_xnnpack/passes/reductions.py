@@ -20,6 +20,8 @@ aten = torch.ops.aten
 _ONE = torch.ones(())
 # A linear adds its terms one after another, so a longer row loses digits. Its weights would also take room.
 _LONGEST_ROW = 4096
+# A row of more elements than this is summed faster in two steps, the first of which leaves one of these widths.
+_SHORT_ROW, _WIDTHS = 1024, (64, 32, 16)
 
 
 def _axes(x: Tensor, dims: Any) -> list[int]:
@@ -41,8 +43,16 @@ def _reduce(function: Callable[[Tensor], Tensor], x: Tensor, dims: Any, keepdim:
     return x.reshape(sizes)
 
 
+def _lanes(x: Tensor) -> int:
+    """Return into how many columns to fold a long last axis, or 0. The kernels work on many columns at once."""
+    _, count, inner = x.shape
+    return next((width for width in _WIDTHS if inner == 1 and count % width == 0 and count >= 4 * width), 0)
+
+
 def _sum_of(x: Tensor, is_mean: bool = False) -> Tensor:
     outer, count, inner = x.shape
+    if count > _SHORT_ROW and (width := _lanes(x)):
+        return _sum_of(_sum_of(x.reshape(outer, -1, width), is_mean).reshape(outer, width, 1), is_mean)
     if inner == 1 and count <= _LONGEST_ROW:
         total = functional.linear(x.reshape(outer, count), torch.from_numpy(np.ones((1, count), np.float32)))
         return total / count if is_mean else total
@@ -53,6 +63,8 @@ def _sum_of(x: Tensor, is_mean: bool = False) -> Tensor:
 def _largest_of(x: Tensor) -> Tensor:
     """Pool with the other axes as channels. XNNPACK wants those last, as they are unless the last axis is reduced."""
     outer, count, inner = x.shape
+    if count > max(_WIDTHS) and (width := _lanes(x)):
+        return _largest_of(_largest_of(x.reshape(outer, -1, width)).reshape(outer, width, 1))
     image = x.reshape(1, outer, count, 1) if inner == 1 else x.reshape(outer, count, 1, inner).permute(0, 3, 1, 2)
     return functional.max_pool2d(image, (count, 1))
 
