@@ -21,7 +21,7 @@ def _for_three_axes(setting: Sequence[int]) -> list[int]:
 
 def _rewrite_as_2d(match: Match) -> Node:
     stride, dilation = (_for_three_axes(match[name]) for name in ("stride", "dilation"))
-    weight, taps, frames = match["weight"], shape(match["weight"])[2], shape(match.node)[-3]
+    weight, taps = match["weight"], shape(match["weight"])[2]
     if isinstance(padding := match["padding"], str):
         span = (taps - 1) * dilation[0] * (padding == "same")
         before, after = span // 2, span - span // 2
@@ -35,6 +35,7 @@ def _rewrite_as_2d(match: Match) -> Node:
     def convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x = (pad(x, (0, 0, 0, 0, before, after)) if after else x).transpose(-3, -4)
         starts = range(0, taps * dilation[0], dilation[0])
+        frames = (x.shape[-4] - starts[-1] - 1) // stride[0] + 1
         windows = [x[..., start : start + (frames - 1) * stride[0] + 1 : stride[0], :, :, :] for start in starts]
         images = torch.cat(windows, -2).reshape(-1, x.shape[-3] * taps, *x.shape[-2:])
         weight = weight.flatten(1, 2) if weight.dim() > 4 else weight
@@ -44,9 +45,5 @@ def _rewrite_as_2d(match: Match) -> Node:
     return trace(match.add, match.constants, convolution, match["input"], weight, match["bias"])
 
 
-def _check(match: Match) -> str | None:
-    return None if isinstance(shape(match.node)[-3], int) else "its number of frames is dynamic"
-
-
 _CONVOLUTIONS = [torch.ops.aten.conv3d.default, torch.ops.aten.conv3d.padding]
-run = make_pass(Rule(_CONVOLUTIONS, _rewrite_as_2d, check=_check), functional=False)
+run = make_pass(Rule(_CONVOLUTIONS, _rewrite_as_2d), functional=False)

@@ -62,6 +62,16 @@ def test_a_saved_program_runs_with_cpu_operators_between_its_partitions(export, 
     np.testing.assert_allclose(np.load("out.npz")["y"], model(x)["y"].detach(), atol=1e-5 if "fp" in recipe else 0.02)
 
 
+@pytest.mark.parametrize("recipe", ["tosa-fp32", "tosa-int8"])
+def test_a_branch_on_a_number_that_is_read_from_a_tensor(export, module_of, recipe):
+    model = module_of(lambda _, x: x.tanh() if x.sum().item() > 0 else x.sigmoid())
+    result = export(model, (4, 8), recipe)
+    assert result.manifest["delegation"]["partitions"]
+    program = etx.Program(result.buffer, result.manifest)
+    for x in (torch.rand(4, 8), -torch.rand(4, 8)):
+        torch.testing.assert_close(program(x), model(x), atol=0.05, rtol=0)
+
+
 def test_state_starts_at_its_value(export, module_of):
     model = module_of(lambda self, x: x.tanh() + self.count.add_(1), count=torch.tensor([10.0]))
     result = export(model, torch.ones(1), "tosa-fp32")

@@ -31,6 +31,12 @@ def test_a_saved_program_runs_from_its_file(tmp_path):
     assert float(printed) == pytest.approx(model(torch.ones(1, 16, 3, 3)).sum().item(), abs=1e-3)
 
 
+def test_a_number_that_is_read_from_a_tensor_stays_on_the_cpu(module_of):
+    model = module_of(lambda _, x: x.tanh() if x.sum().item() > 0 else x * x.max().item())
+    manifest = export(model, (4, 8), "fp32").manifest
+    assert (manifest["verification"]["status"], manifest["backends"]) == ("passed", ["OpenvinoBackend"])
+
+
 def saturating():
     """Every weight and every input is at the top of its range, so that a pair of products is as large as it can be."""
     model = nn.Sequential(nn.Conv2d(64, 64, 1, bias=False), nn.Flatten(), nn.Linear(64, 64, bias=False))

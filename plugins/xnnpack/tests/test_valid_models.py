@@ -275,6 +275,17 @@ def test_the_summary_names_a_slow_operator_and_its_line(module_of):
     assert not export(network(), (rand(64, 3, 8, 8),))[0].manifest["notes"]
 
 
+def test_a_video_with_any_number_of_frames():
+    model = nn.Sequential(nn.Conv3d(4, 6, 3, 2, padding=1), nn.ReLU(), nn.Conv3d(6, 6, 3, padding="same")).eval()
+    result = etx.export(
+        model, (randn(2, 4, 7, 6, 6),), "xnnpack/fp32", dynamic_shapes=({2: Dim.DYNAMIC(min=1, max=16)},)
+    )
+    assert "aten.convolution.default" not in [entry["op"] for entry in result.manifest["delegation"]["fallback"]]
+    program = etx.Program(result.buffer, result.manifest)
+    for x in (randn(2, 4, frames, 6, 6) for frames in (1, 2, 9, 16)):
+        torch.testing.assert_close(program(x), model(x), rtol=1e-4, atol=1e-5)
+
+
 def test_efficient_sam_leaves_no_large_operator_to_the_portable_kernels():
     from executorch.examples.models.efficient_sam.efficient_sam_core.efficient_sam import build_efficient_sam
 

@@ -33,10 +33,26 @@ class _KeepsConversions:
 
 
 class _LeavesWhatTosaLacks:
+    def partition(self, exported_program: ExportedProgram) -> Any:
+        """Hide each reader of a float or a truth value that ``item()`` gave. Arm's checks take that for a tensor."""
+        hidden = {node: node.target for node in exported_program.graph.nodes if _reads_a_number(node)}
+        for node in hidden:
+            node.target = torch.sym_ite
+        try:
+            return super().partition(exported_program)  # type: ignore[misc]
+        finally:
+            for node, target in hidden.items():
+                node.target = target
+
     def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
         """Arm keeps a ``pad`` of integers whole and then refuses it, and the runtime has no kernel for that."""
         operators, keeps = super().ops_to_not_decompose(ep)  # type: ignore[misc]
         return operators, lambda node: keeps(node) and not (is_tensor(node) and node.meta["val"].dtype == torch.int64)
+
+
+def _reads_a_number(node: Node) -> bool:
+    values = (source.meta.get("val") for source in node.all_input_nodes)
+    return is_tensor(node) and any(isinstance(value, torch.SymBool | torch.SymFloat) for value in values)
 
 
 class _NoArithmeticOnTruthValues(OperatorSupportBase):

@@ -55,7 +55,7 @@ def refusal(node: Node, constants: Collection[str]) -> str | None:
     if op_name(node) not in _OPERATORS:
         return "OpenVINO has no such operator"
     if not all(
-        is_tensor(source) or isinstance(source.meta.get("val"), tuple | list) for source in node.all_input_nodes
+        is_tensor(item) or isinstance(item.meta.get("val"), tuple | list) for item in (node, *node.all_input_nodes)
     ):
         return "it reads a number that is known only as the program runs"
     inputs = [source.meta["val"] for source in node.all_input_nodes if is_tensor(source)]

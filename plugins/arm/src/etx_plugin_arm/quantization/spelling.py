@@ -40,8 +40,17 @@ def _split_ends(model: GraphModule) -> None:
             model.graph.erase_node(node)
 
 
+def _fill_numbers(model: GraphModule) -> None:
+    """The quantizer takes every ``scalar_tensor`` for a constant, also one of a number that ``item()`` gave."""
+    for node in model.graph.find_nodes(op="call_function", target=aten.scalar_tensor.default):
+        if isinstance(node.args[0], Node):
+            blank = Builder(node)(aten.zeros.default, [], dtype=node.meta["val"].dtype)
+            node.target, node.args, node.kwargs = aten.fill.Scalar, (blank, node.args[0]), {}
+
+
 def normalize(model: GraphModule) -> None:
     _split_ends(model)
+    _fill_numbers(model)
     for node in model.graph.nodes:
         if node.op != "call_function" or not str(node.target).startswith("aten."):
             continue
