@@ -9,15 +9,35 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+sys.path.append(str(Path(__file__).parents[1] / "shared"))
+
+from journal import Journal
 
 MODELS = {"resnet18": "ResNet-18", "vit": "ViT-base", "minilm": "MiniLM", "distilbert": "DistilBERT"}
 _TOOLS = {"etx": "etx", "recipe": "ExecuTorch's recipe", "quantizer": "`QnnQuantizer`"}
 _TITLES = ["Model", "Recipe", "Tool", "SQNR, dB", "Delegated", "Partitions", "Products on the CPU", "Size, MB"]
 _TITLES += ["Export, s", "With verification, s"]
 _MOST_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Result:
+    row: str
+    executorch: str
+    figures: dict[str, Any]
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.row, self.executorch
+
+    @property
+    def outcome(self) -> str:
+        return self.figures.get("failure", "measured")
 
 
 def rows() -> Iterator[str]:
@@ -63,18 +83,13 @@ def main() -> None:
     parser.add_argument("--afresh", action="store_true", help="run again what has a result")
     parser.add_argument("--print", action="store_true", help="run nothing, and print the results that there are")
     options, release = parser.parse_args(), version("executorch")
-    options.results.parent.mkdir(parents=True, exist_ok=True)
-    options.results.touch()
-    stored = map(json.loads, options.results.read_text().splitlines())
-    results = {result["row"]: result for result in stored if result["executorch"] == release}
+    journal = Journal(options.results, Result)
     print(f"| {' | '.join(_TITLES)} |\n{'|---' * len(_TITLES)}|")
     for row in (row for row in rows() if any(fnmatch.fnmatch(row, glob) for glob in options.names or ["*"])):
-        if not options.print and (options.afresh or row not in results):
-            results[row] = {"row": row, "executorch": release, **measure(row)}
-            with options.results.open("a") as file:
-                print(json.dumps(results[row]), file=file)
-        if row in results:
-            print(f"| {' | '.join(cells(row, results[row]))} |", flush=True)
+        if not options.print and (options.afresh or (row, release) not in journal.results):
+            journal.add(Result(row, release, measure(row)))
+        if result := journal.results.get((row, release)):
+            print(f"| {' | '.join(cells(row, result.figures))} |", flush=True)
 
 
 if __name__ == "__main__":

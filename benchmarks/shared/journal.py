@@ -17,7 +17,7 @@ class Journal:
         self.results: dict[tuple[str, ...], Any] = {}
         path.parent.mkdir(parents=True, exist_ok=True)
         for line in path.read_text().splitlines() if path.exists() else ():
-            with contextlib.suppress(ValueError):  # The last line of a run that was killed.
+            with contextlib.suppress(ValueError, TypeError):  # The last line of a killed run, or other fields.
                 result = kind(**json.loads(line))
                 self.results[result.key] = result
 

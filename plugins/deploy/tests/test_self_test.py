@@ -25,3 +25,12 @@ def test_the_inputs_cover_the_range_of_the_example(cli, module_of):
     (stored,) = Path("out").rglob("call_1_input_0.bin")
     values = np.fromfile(stored, np.float32)
     assert (values.min(), values.max()) == (0, 255)
+
+
+def test_a_program_that_draws_noise_has_no_outputs_to_compare(cli, module_of):
+    model = module_of(lambda self, x: x + torch.randn_like(x))
+    etx.export(model, (torch.rand(8),), etx.ExportRecipe(), verify=False).save("a.pte")
+    done = cli("bundle", "a.pte", "--for", "android", "-o", "out")
+    assert done.code == 0
+    assert "draws new noise" in done.err
+    assert [path.name for path in Path("out").rglob("call_1_*.bin")] == ["call_1_input_0.bin"]

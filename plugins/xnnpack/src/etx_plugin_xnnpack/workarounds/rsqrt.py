@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etx.graph import Constants, Match, Rule, arguments, make_pass, packet_name, reached
+from etx.graph import Constants, Match, Rule, arguments, is_float, make_pass, packet_name, reached
 from etx_plugin_xnnpack._compat import edge
 
 # The reciprocal root of a larger value is all but 0.
@@ -59,22 +59,22 @@ def _may_be_huge(match: Match) -> bool:
             return bool(match.constants[node].abs().le(_LARGEST).all())
         name, is_constant = packet_name(node), [source in match.constants for source in node.all_input_nodes]
         is_bounded = name in ("clamp", "hardtanh") and node.args[2:] and node.args[2] is not None
-        return bool(name in _ORDINARY or is_bounded or (name == "mul" and not any(is_constant)))
+        return bool(name in _ORDINARY or is_bounded or "quantize" in name or (name == "mul" and not any(is_constant)))
 
     def passes_on(node: Node) -> bool:
         name = packet_name(node)
         return name in (*_PASS_ON, "clamp", "mul") or (name == "div" and node.args[1] in match.constants)
 
     def sources(node: Node) -> list[Node]:
-        return node.all_input_nodes if passes_on(node) and not is_ordinary(node) else []
+        return list(filter(is_float, node.all_input_nodes)) if passes_on(node) and not is_ordinary(node) else []
 
     is_float32 = match.node.meta["val"].dtype == match["self"].meta["val"].dtype == torch.float32
     return is_float32 and not all(passes_on(node) or is_ordinary(node) for node in reached([match["self"]], sources))
 
 
 def _is_delegated(match: Match) -> bool:
-    is_float = match["self"].meta["val"].dtype in (torch.float32, torch.float16)
-    return is_float and not match.editor.context.keeps_on_cpu(match.node)
+    has_kernel = match["self"].meta["val"].dtype in (torch.float32, torch.float16)
+    return has_kernel and not match.editor.context.keeps_on_cpu(match.node)
 
 
 run = make_pass(
