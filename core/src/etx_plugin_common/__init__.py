@@ -29,6 +29,7 @@ _PASSES = [
     etx.PassSpec("missing-kernels", "Operators that ExecuTorch has no kernel for, such as sort, made of others"),
     etx.PassSpec("linears", "Products with a constant matrix as linear layers, which are then quantized"),
     etx.PassSpec("simplify", "Constants folded, repeated work done once, idle casts and copies dropped"),
+    etx.PassSpec("fold-products", "Linears of constants stored, even if the program grows", after=["common/simplify"]),
     etx.PassSpec("batch-norm", "Batch norm folded into the layer before it"),
     etx.PassSpec("conv2d", "One-dimensional and transposed convolutions as plain two-dimensional ones"),
     etx.PassSpec("transposed", "Also transposed convolutions of stride 1 or 2 as plain ones", after=["common/conv2d"]),

@@ -139,3 +139,13 @@ def test_a_strided_transposed_line_becomes_one_convolution(settings):
     model = nn.Sequential(nn.ConvTranspose1d(3, 5, *settings), nn.ReLU())
     found = names(check_pass("common/transposed-1d", model, (torch.randn(2, 3, 9),)))
     assert {name for name in found if "conv" in name} == {"conv2d"}
+
+
+@pytest.mark.parametrize(("rows", "linears"), [(16, 1), (17, 2)])
+def test_a_linear_of_constants_is_stored_unless_it_outgrows_the_weight(module_of, rows, linears):
+    def forward(self, x):
+        return self.layer(x) @ self.layer(self.table.weight.tanh()).T
+
+    model = module_of(forward, layer=nn.Linear(16, 8), table=nn.Embedding(rows, 16))
+    graph = check_pass("common/fold-products", model, (torch.randn(3, 16),)).program.graph
+    assert len(graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)) == linears

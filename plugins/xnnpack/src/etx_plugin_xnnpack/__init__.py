@@ -77,7 +77,8 @@ _WORKAROUNDS = ("tanh-gelu", "prelu", "shared-bias", "rsqrt", "waves")
 # The recipes' passes, in the order in which they run.
 _ORDER = [
     *("common/complex", "common/resize", "common/indexing", "common/missing-kernels"),
-    *("common/linears", "common/simplify", "common/batch-norm", "common/conv3d", "common/gelu", "xnnpack/tanh-gelu"),
+    *("common/linears", "common/simplify", "common/fold-products", "common/batch-norm", "common/conv3d"),
+    *("common/gelu", "xnnpack/tanh-gelu"),
     *("common/transposed-1d", "common/fold-scales", "xnnpack/windows", "common/first-token", "xnnpack/attention"),
     *("xnnpack/cached-attention", "xnnpack/rotary", "xnnpack/depthwise"),
     *("xnnpack/winograd", "xnnpack/patches", "xnnpack/selections", "xnnpack/splits"),
@@ -93,7 +94,7 @@ _QUANTIZED = ("int8-dynamic", *_STATIC, *_INT4)
 # Winograd's sums do not survive int8. Folded scales make weights small, and the static recipes have a smallest step.
 _ONLY_IN = {
     "xnnpack/winograd": ("fp32", "fp16"),
-    **dict.fromkeys(("xnnpack/patches", "common/transposed-1d"), ("fp32",)),
+    **dict.fromkeys(("xnnpack/patches", "common/transposed-1d", "common/fold-products"), ("fp32",)),
     "common/fold-scales": ("fp32", "fp16", "int8-dynamic"),
     "xnnpack/embeddings": _QUANTIZED,
     "common/narrow-cache": ("int8-dynamic", *_INT4),
