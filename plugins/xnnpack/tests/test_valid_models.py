@@ -296,3 +296,19 @@ def test_efficient_sam_leaves_no_large_operator_to_the_portable_kernels():
     left = {entry["op"].split(".")[1] for entry in result.manifest["delegation"]["fallback"]}
     assert result.manifest["verification"]["status"] == "passed"
     assert not left & {"index", "native_layer_norm", "native_group_norm", "convolution", "bmm", "_softmax"}, left
+
+
+@pytest.mark.parametrize("recipe", ["int8-dynamic", "int4-per-channel"])
+def test_a_branch_that_cannot_run_on_the_example_is_quantized(module_of, recipe):
+    def forward(self, x, marks):
+        if marks.any():
+            chosen = x[marks > 0]
+            torch._check(chosen.shape[0] > 0)
+            return self.layer(x + chosen.amax(0))
+        return x
+
+    model, none, some = module_of(forward, layer=nn.Linear(32, 32)), torch.zeros(6).long(), torch.arange(6) % 2
+    evaluation = [(randn(6, 32), marks) for marks in (none, some) * 4]
+    _, program = export(model, (randn(6, 32), none), f"xnnpack/{recipe}", evaluation=evaluation)
+    found, wanted = program(x := randn(6, 32), some), model(x, some)
+    assert 1e-3 < (found - wanted).norm() / wanted.norm() < 0.2

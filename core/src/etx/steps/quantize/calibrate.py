@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from etx.data.samples import Sample
 from etx.errors import UsageError, boundary
 from etx.graph import nan_checks
+from etx.graph.nodes import reached
 from etx.job.group import set_state
 from etx.job.method import Calibration, Method
 from etx.job.recorder import Recorder
@@ -48,7 +49,10 @@ def calibrate(
 ) -> Calibration | None:
     """Run the samples through the observers, and describe the data. Return None if no range depends on the inputs."""
     if not range_observers(module):
-        _run(module, Sample("the example", method.example))  # Only weights are observed, so any input will do.
+        if method.is_body:  # Its example may be the other side's, and invalid here. So only the constants are run.
+            torch.fx.Interpreter(module).run(initial_env=dict.fromkeys(_varying(module)), enable_io_processing=False)
+        else:
+            _run(module, Sample("the example", method.example))  # Only weights are observed, so any input will do.
         return None
     count, first = 0, list[Sample]()
     source, data = samples.read()
@@ -75,16 +79,13 @@ def range_observers(module: GraphModule) -> list[Node]:
     """Return the observers that measure a range which depends on the inputs."""
     from torchao.quantization.pt2e import FixedQParamsObserver, PlaceholderObserver
 
-    varying, observers = set(), []
-    for node in module.graph.nodes:
-        if node.op == "placeholder" or any(source in varying for source in node.all_input_nodes):
-            varying.add(node)
-            if node.op == "call_module":
-                observer = module.get_submodule(node.target)
-                fixed = isinstance(observer, PlaceholderObserver | FixedQParamsObserver)
-                if hasattr(observer, "calculate_qparams") and not fixed and not getattr(observer, "is_dynamic", False):
-                    observers.append(node)
-    return observers
+    found = {n: module.get_submodule(str(n.target)) for n in sorted(_varying(module)) if n.op == "call_module"}
+    found = {n: x for n, x in found.items() if hasattr(x, "calculate_qparams") and not getattr(x, "is_dynamic", False)}
+    return [n for n, observer in found.items() if not isinstance(observer, PlaceholderObserver | FixedQParamsObserver)]
+
+
+def _varying(module: GraphModule) -> set[Node]:
+    return reached(module.graph.find_nodes(op="placeholder"), lambda node: node.users)
 
 
 def _refuse_non_finite(method: Method, sample: Sample, exempt: Sequence[bool]) -> Sample:
