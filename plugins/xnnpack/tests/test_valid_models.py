@@ -269,7 +269,7 @@ def test_the_summary_names_a_slow_operator_and_its_line(module_of):
     inputs = randn(512, 64), randint(0, 64, (512, 512))
     result, _ = export(module_of(forward, linear=nn.Linear(64, 64)), inputs)
     (note,) = result.manifest["notes"]
-    assert note.startswith("gather takes about")
+    assert note.startswith("index_select takes about")  # That is what the gather has become.
     assert "test_valid_models.py, line" in note
     assert "`return self.linear(x).gather(-1, places)`" in note
     assert not export(network(), (rand(64, 3, 8, 8),))[0].manifest["notes"]
@@ -298,7 +298,7 @@ def test_efficient_sam_leaves_no_large_operator_to_the_portable_kernels():
     assert not left & {"index", "native_layer_norm", "native_group_norm", "convolution", "bmm", "_softmax"}, left
 
 
-@pytest.mark.parametrize("recipe", ["int8-dynamic", "int4-per-channel"])
+@pytest.mark.parametrize("recipe", ["int8-dynamic", "int4-per-channel", "fp16"])
 def test_a_branch_that_cannot_run_on_the_example_is_quantized(module_of, recipe):
     def forward(self, x, marks):
         if marks.any():
@@ -311,4 +311,4 @@ def test_a_branch_that_cannot_run_on_the_example_is_quantized(module_of, recipe)
     evaluation = [(randn(6, 32), marks) for marks in (none, some) * 4]
     _, program = export(model, (randn(6, 32), none), f"xnnpack/{recipe}", evaluation=evaluation)
     found, wanted = program(x := randn(6, 32), some), model(x, some)
-    assert 1e-3 < (found - wanted).norm() / wanted.norm() < 0.2
+    assert 1e-3 * (recipe != "fp16") <= (found - wanted).norm() / wanted.norm() < 0.2

@@ -19,6 +19,7 @@ from etx.job.method import Calibration, Method, StageGraph
 from etx.job.selection import Selection
 from etx.program.signature import Axis, Signature, TensorSpec, dtype_name, packed
 from etx.spec.records import Model
+from etx_builtins.control_flow import branch_inputs
 
 # For each call of the method, about this many calls of a body are kept as its samples.
 _CALLS_PER_SAMPLE = 16
@@ -55,7 +56,7 @@ def through(step: Step, method: Method, selection: Selection) -> Method:
         for number in range(0 if flow.site.is_exact else len(flow.bodies)):
             own = BodySelection(selection, method, flow.site, number)
             body = as_method(method, flow.bodies[number])
-            body = step(replace(body, example=own.example() or body.example), own)
+            body = step(replace(body, example=own.example(body) or body.example), own)
             stages = []
             for stage in (*body.stages, StageGraph("", body.program)):
                 bodies = (*flow.bodies[:number], stage.program, *flow.bodies[number + 1 :])
@@ -101,9 +102,15 @@ class BodySelection(Selection):
         """Restate the body's calibration as the whole method's."""
         return Calibration(own.source, self._count, (), self._held_out, own.probes)
 
-    def example(self) -> list[torch.Tensor] | None:
-        """Return the body's first operands when the whole method runs on its example, or None if it is not reached."""
-        first = next(self.of([Sample("the example", self.whole.example)], either_side=True), None)
+    def example(self, body: Method) -> list[torch.Tensor] | None:
+        """Return the body's first operands when the whole method runs on its example, or None if it is not reached.
+
+        They may be those of the other side of a branch. If the body fails on them, other inputs are sought.
+        """
+        given = Sample("the example", self.whole.example)
+        first = next(self.of([given], either_side=True), None)
+        if first and self.side[0].place and not _can_take(body, first):
+            first = next(self.of(branch_inputs.samples_reaching(self.whole, given, self.side)), first)
         return list(first.tensors) if first else None
 
     def of(self, samples: Iterable[Sample], either_side: bool = False) -> Iterator[Sample]:
@@ -128,6 +135,15 @@ class BodySelection(Selection):
             chosen = [Sample(sample.label, list(map(packed, inputs))) for inputs in _pick_calls(calls)]
             calls.clear()
             yield from chosen
+
+
+def _can_take(body: Method, sample: Sample) -> bool:
+    try:
+        with torch.no_grad():
+            body.reference()([x.clone() for x in sample.tensors])
+    except (RuntimeError, IndexError, AssertionError):
+        return False
+    return True
 
 
 def _pick_calls(calls: Sequence[Sequence[torch.Tensor]]) -> list[Sequence[torch.Tensor]]:
