@@ -24,6 +24,8 @@ _SHARE, _LEAST_MS = 0.25, 0.1
 # Measuring takes seconds. It is skipped if the slowest kernels could not reach that share beside the fastest products.
 _SLOW_MS_PER_ELEMENT, _FAST_MS_PER_PRODUCT = 2e-5, 2e-8
 _PRODUCTS = ("convolution", "mm", "bmm", "addmm", "_cdist_forward")
+# These fill or copy whole blocks, as they do for the results of a loop.
+_BLOCKS = ("cat", "copy", "full", "view_copy")
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ def _elements(node: Node) -> int:
         else [x.meta.get("val") for x in node.all_input_nodes]
     )
     count = max((programs.example_numel(value) for value in values if isinstance(value, torch.Tensor)), default=0)
-    return count * 100 if packet_name(node) in _PRODUCTS else count
+    name = packet_name(node)
+    return count * 100 if name in _PRODUCTS else count // 100 if name in _BLOCKS else count
 
 
 def left_on_the_cpu(program: ExportedProgram) -> dict[str, Portable]:
