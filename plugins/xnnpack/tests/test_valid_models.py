@@ -263,16 +263,21 @@ def test_a_custom_operator_is_traced_through_or_named(module_of):
 
 
 def test_the_summary_names_a_slow_operator_and_its_line(module_of):
-    def forward(self, x, places):
-        return self.linear(x).gather(-1, places)
+    def forward(self, x):
+        return self.linear(x).tanh().tan()
 
-    inputs = randn(512, 64), randint(0, 64, (512, 512))
-    result, _ = export(module_of(forward, linear=nn.Linear(64, 64)), inputs)
+    result, _ = export(module_of(forward, linear=nn.Linear(4, 1024)), (randn(2048, 4),))
     (note,) = result.manifest["notes"]
-    assert note.startswith("index_select takes about")  # That is what the gather has become.
+    assert note.startswith("tan takes about")
     assert "test_valid_models.py, line" in note
-    assert "`return self.linear(x).gather(-1, places)`" in note
+    assert "`return self.linear(x).tanh().tan()`" in note
     assert not export(network(), (rand(64, 3, 8, 8),))[0].manifest["notes"]
+
+
+def test_the_summary_names_a_slow_operator_inside_a_branch(module_of):
+    model = module_of(lambda _, x: x.tanh().tan() if x[0, 0] > 0 else -x)
+    notes = export(model, (rand(2048, 1024),))[0].manifest["notes"]
+    assert any(note.startswith("tan takes about") for note in notes)
 
 
 def test_a_video_with_any_number_of_frames():

@@ -52,9 +52,9 @@ def wrap_build(methods: list[Method], plan: Plan, proceed: Callable[[], etx.Expo
 def finish_lowering(method: Method, manager: EdgeProgramManager, plan: Plan) -> None:
     from etx_builtins.checking import slow_operators
 
-    if not method.is_body and plan.recipe.lowering_recipe and plan.recipe.lowering_recipe.partitioners:
-        left = slow_operators.left_on_the_cpu(manager.exported_program(method.name))
-        plan.context.state.setdefault(_PORTABLE, {})[method.name] = left
+    if plan.recipe.lowering_recipe and plan.recipe.lowering_recipe.partitioners:
+        left = plan.context.state.setdefault(_PORTABLE, {}).setdefault(method.name, {})
+        slow_operators.record(manager.exported_program(method.name), left)
 
 
 @etx.hookimpl(trylast=True)

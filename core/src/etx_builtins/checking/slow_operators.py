@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from etx._compat import torch_compat
 from etx.errors import EtxError
-from etx.graph import programs, source_lines
+from etx.graph import control_flow, programs, source_lines
 from etx.graph.nodes import calls, op_name, packet_name
 from etx.runtime import host
 from etx.verification.verify import Verification
@@ -24,8 +24,6 @@ _SHARE, _LEAST_MS = 0.25, 0.1
 # Measuring takes seconds. It is skipped if the slowest kernels could not reach that share beside the fastest products.
 _SLOW_MS_PER_ELEMENT, _FAST_MS_PER_PRODUCT = 2e-5, 2e-8
 _PRODUCTS = ("convolution", "mm", "bmm", "addmm", "_cdist_forward")
-# These fill or copy whole blocks, as they do for the results of a loop.
-_BLOCKS = ("cat", "copy", "full", "view_copy")
 
 
 @dataclass(frozen=True)
@@ -45,19 +43,18 @@ def _elements(node: Node) -> int:
         else [x.meta.get("val") for x in node.all_input_nodes]
     )
     count = max((programs.example_numel(value) for value in values if isinstance(value, torch.Tensor)), default=0)
-    name = packet_name(node)
-    return count * 100 if name in _PRODUCTS else count // 100 if name in _BLOCKS else count
+    return count * 100 if packet_name(node) in _PRODUCTS else count
 
 
-def left_on_the_cpu(program: ExportedProgram) -> dict[str, Portable]:
-    """Return the operators of a lowered program that run on portable kernels, by the name of the kernel."""
+def record(program: ExportedProgram, left: dict[str, Portable]) -> None:
+    """Put a lowered method's or body's portable operators into ``left``, by kernel. The largest use of each is kept."""
     found = collections.defaultdict(list)
     for node in (node for node in calls(program.graph_module) if torch_compat.schema(node)):
-        found[op_name(node).split(".")[1]].append(node)
-    return {
-        name: Portable(sum(map(_elements, nodes)), source_lines.quoted(max(nodes, key=_elements)))
-        for name, nodes in found.items()
-    }
+        if op_name(node) != str(control_flow.CALL):
+            found[op_name(node).split(".")[1]].append(node)
+    for name, nodes in found.items():
+        own = Portable(sum(map(_elements, nodes)), source_lines.quoted(max(nodes, key=_elements)))
+        left[name] = max(left.get(name, own), own, key=lambda item: item.elements)
 
 
 def note_slow_ones(job: Verification, left: dict[str, dict[str, Portable]]) -> None:
