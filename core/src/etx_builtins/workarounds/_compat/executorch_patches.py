@@ -68,8 +68,9 @@ def lifting_constants_in_order() -> AbstractContextManager[None]:
     from executorch.exir.program import _program
 
     def lift(original: Function, program: Any) -> Any:
-        names = [node.name for node in original(program).graph.find_nodes(op="placeholder")]
+        original(program)
         if not program.graph_signature.user_inputs:
+            names = [node.name for node in program.graph.find_nodes(op="placeholder")]
             program.graph_signature.input_specs.sort(key=lambda spec: names.index(spec.arg.name))
         return program
 

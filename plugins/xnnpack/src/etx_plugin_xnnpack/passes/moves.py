@@ -154,8 +154,8 @@ def _triangle(is_lower: bool, x: Tensor, diagonal: int) -> Any:
 
     Rows of one element less then undo the slant.
     """
-    size, reach = x.shape[-1], diagonal if is_lower else -diagonal
-    if x.shape[-2] != size or size < _NARROW or not -2 < reach < 2:
+    size = x.shape[-1]
+    if x.shape[-2] != size or size < _NARROW or not -2 < diagonal < 2:
         return None
     before = size - diagonal if is_lower else -diagonal
     slanted = _window(x.reshape(-1, size * size), -before, size * (size + 1)).reshape(-1, size + 1)
